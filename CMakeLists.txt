@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.24)
+project(shardwright LANGUAGES CXX)
+
+option(SHARDWRIGHT_RUNTIME "Build the runtime and the Python module, which need torch" ON)
+option(SHARDWRIGHT_TESTS "Build the core's tests, which need GoogleTest" OFF)
+option(SHARDWRIGHT_UNITY "Compile each folder of the runtime as one file" ON)
+option(SHARDWRIGHT_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
+                    $<$<BOOL:${SHARDWRIGHT_WERROR}>:-Werror>)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/shardwright/core/*.cpp)
+add_library(shardwright_core STATIC ${core_sources})
+target_include_directories(shardwright_core PUBLIC csrc)
+
+if(SHARDWRIGHT_RUNTIME)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  include(cmake/Torch.cmake)
+
+  file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS csrc/shardwright/runtime/*.cpp)
+  add_library(shardwright_runtime STATIC ${runtime_sources})
+  target_link_libraries(shardwright_runtime PUBLIC shardwright_core libtorch)
+  target_precompile_headers(shardwright_runtime PRIVATE csrc/shardwright/runtime/precompiled.h)
+  # Most of a file's compile time goes to torch's templates, which the files of a folder then share.
+  set_target_properties(shardwright_runtime PROPERTIES UNITY_BUILD ${SHARDWRIGHT_UNITY}
+                                                       UNITY_BUILD_MODE GROUP)
+  foreach(source ${runtime_sources})
+    string(REGEX REPLACE ".*/runtime/([^/]+)/.*" "\\1" folder "${source}")
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
+  endforeach()
+
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/shardwright/bindings/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+  target_link_libraries(_C PRIVATE shardwright_runtime "${torch_python_library}")
+  target_compile_definitions(_C PRIVATE SHARDWRIGHT_TORCH_VERSION="${TORCH_VERSION}")
+  install(TARGETS _C LIBRARY DESTINATION shardwright)
+endif()
+
+if(SHARDWRIGHT_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
+  add_executable(core_tests ${test_sources})
+  target_link_libraries(core_tests PRIVATE shardwright_core GTest::gtest_main)
+endif()

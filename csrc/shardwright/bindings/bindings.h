@@ -1,0 +1,57 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "shardwright/core/layout/placement.h"
+
+namespace shardwright::bindings {
+
+namespace py = pybind11;
+
+// Whatever may wait for other ranks must let Python's other threads run.
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+// Python's base class of Shard, Replicate, Partial and RaggedShard.
+struct PlacementObject {
+  Placement placement;
+};
+
+Placements to_placements(const py::handle& sequence);
+py::tuple to_python(const Placements& placements);
+
+// Keeps pybind11 from needing a holder of a const type.
+struct LayoutHandle {
+  LayoutRef layout;
+};
+
+// An object that acts for as long as it lives, as a context manager that ends its life.
+template <typename Object>
+class Scope {
+ public:
+  template <typename... Arguments>
+    requires std::constructible_from<Object, const Arguments&...>
+  explicit Scope(const Arguments&... arguments) : object_(std::make_unique<Object>(arguments...)) {}
+
+  Object& get() {
+    if (!object_) throw std::logic_error("this context has ended");
+    return *object_;
+  }
+  void end() { object_.reset(); }
+
+ private:
+  std::unique_ptr<Object> object_;
+};
+
+template <typename Object>
+py::class_<Scope<Object>> bind_scope(py::module_& module, const char* name) {
+  return py::class_<Scope<Object>>(module, name)
+      .def("__enter__", [](const py::object& self) { return self; })
+      .def("__exit__", [](Scope<Object>& self, const py::args& /*error*/) { self.end(); });
+}
+
+void bind_layout(py::module_& module);
+void bind_tensor(py::module_& module);
+void bind_parallel(py::module_& module);
+
+}  // namespace shardwright::bindings

@@ -1,0 +1,8 @@
+#include "shardwright/bindings/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("built_with_torch") = SHARDWRIGHT_TORCH_VERSION;
+  shardwright::bindings::bind_layout(module);
+  shardwright::bindings::bind_tensor(module);
+  shardwright::bindings::bind_parallel(module);
+}

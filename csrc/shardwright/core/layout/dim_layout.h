@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "shardwright/core/layout/axis_part.h"
+#include "shardwright/core/shape.h"
+
+namespace shardwright {
+
+// One digit of a tensor dimension's index. It is whole, or split over `parts`, in which case the
+// rank at position p holds [bounds[p], bounds[p + 1]).
+struct Factor {
+  int64_t extent = 1;
+  Parts parts;
+  std::vector<int64_t> bounds;
+
+  bool is_split() const { return !parts.empty(); }
+  Range held_at(const Coordinate& coordinate) const;
+  bool operator==(const Factor&) const = default;
+};
+
+// Which part of a split factor one rank holds, as torch.chunk has it. Trailing ranks may hold
+// nothing. chunk(10, 4, 3) is [9, 10).
+Range chunk(int64_t extent, int count, int index);
+
+Factor whole_factor(int64_t extent);
+
+// Chunks by each part in turn.
+Factor chunked_factor(int64_t extent, const Parts& parts);
+
+// Gives each position its own size.
+Factor sized_factor(const Parts& parts, const std::vector<int64_t>& sizes);
+
+// How much of a split factor each position holds.
+std::vector<int64_t> sizes_of(const Factor& factor);
+
+// A dimension's factors, major first. A fused QKV weight is {3 whole, heads split, head_dim whole}.
+using DimLayout = std::vector<Factor>;
+
+// The one spelling of a dimension: at most one whole factor, then split ones. A whole factor after
+// a split one joins it, so 3 heads of 64 held as [2, 1] become 192 held as [128, 64].
+DimLayout canonical(const DimLayout& dim);
+
+int64_t extent_of(const DimLayout& dim);
+int64_t local_extent(const DimLayout& dim, const Coordinate& coordinate);
+int64_t largest_local_extent(const DimLayout& dim);
+Parts parts_of(const DimLayout& dim);
+bool is_split(const DimLayout& dim);
+
+// The ascending ranges of indices that a rank holds. Its shard stores them back to back.
+std::vector<Range> runs_of(const DimLayout& dim, const Coordinate& coordinate);
+
+// The same distribution, seen as several dimensions of the given extents. Gives nothing if the
+// shards cut across them: 6 held as [3, 3] is 2 x 3, but not 3 x 2.
+std::optional<std::vector<DimLayout>> unflatten(const DimLayout& dim, const Shape& extents);
+
+}  // namespace shardwright

@@ -1,0 +1,233 @@
+#include "shardwright/core/layout/layout.h"
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <numeric>
+#include <unordered_map>
+
+#include "shardwright/core/error.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::array kReduceNames{"sum", "avg", "max", "min", "product", "all", "any", "norm"};
+
+uint64_t hash_parts(uint64_t hash, const Parts& parts) {
+  for (const AxisPart& part : parts) {
+    hash = mix_hash(mix_hash(mix_hash(hash, part.axis), part.size), part.stride);
+  }
+  return hash;
+}
+
+uint64_t hash_of(const Layout& layout) {
+  uint64_t hash = layout.ragged() ? 1 : 2;
+  for (const DimLayout& dim : layout.dims()) {
+    for (const Factor& factor : dim) {
+      hash = hash_parts(mix_hash(hash, factor.extent), factor.parts);
+      for (const int64_t bound : factor.bounds) hash = mix_hash(hash, bound);
+    }
+  }
+  for (const Pending& pending : layout.pending()) {
+    hash = hash_parts(mix_hash(hash, static_cast<uint64_t>(pending.reduce)), pending.parts);
+  }
+  return hash;
+}
+
+// Holds layouts weakly, so that a run with ever-changing shapes does not grow.
+class InternTable {
+ public:
+  LayoutRef intern(Layout&& layout) {
+    const uint64_t hash = hash_of(layout);
+    const std::scoped_lock lock(mutex_);
+    for (auto [entry, end] = entries_.equal_range(hash); entry != end; ++entry) {
+      LayoutRef known = entry->second.lock();
+      if (known && known->dims() == layout.dims() && known->pending() == layout.pending() &&
+          known->ragged() == layout.ragged()) {
+        return known;
+      }
+    }
+    if (entries_.size() >= sweep_at_) {
+      std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_at_ = 2 * entries_.size() + kFirstSweep;
+    }
+    LayoutRef fresh = std::make_shared<const Layout>(std::move(layout));
+    entries_.emplace(hash, fresh);
+    return fresh;
+  }
+
+ private:
+  static constexpr size_t kFirstSweep = 1024;
+  std::mutex mutex_;
+  std::unordered_multimap<uint64_t, std::weak_ptr<const Layout>> entries_;
+  size_t sweep_at_ = kFirstSweep;
+};
+
+void claim(Parts& used, const Parts& parts) {
+  for (const AxisPart& part : parts) {
+    if (part.size < 1 || part.stride < 1)
+      fail("a part of an axis needs a positive size and stride");
+    if (!used.empty() && overlap(used, {part})) {
+      fail("a layout cannot use mesh axis ", part.axis, " twice");
+    }
+    used.push_back(part);
+  }
+}
+
+void check_ragged(const Ragged& ragged, size_t dim_count) {
+  if (ragged.dim_count < 1 || std::cmp_greater(ragged.dim_count, dim_count)) {
+    fail("a ragged split cannot flatten ", ragged.dim_count, " of ", dim_count, " dimensions");
+  }
+  if (std::ssize(ragged.units) != ragged.part.size || std::ranges::min(ragged.units) < 0 ||
+      std::ranges::max(ragged.units) == 0) {
+    fail("a ragged split over ", ragged.part.size,
+         " ranks needs that many non-negative units, not all zero; got ", bracketed(ragged.units));
+  }
+}
+
+std::string describe_dim(const DimLayout& dim, const Mesh& mesh) {
+  std::string text;
+  for (const Factor& factor : dim) {
+    text += concatenate(text.empty() ? "" : " x ", factor.extent);
+    if (!factor.is_split()) continue;
+    text += " over " + to_string(factor.parts, mesh);
+    if (factor == chunked_factor(factor.extent, factor.parts)) continue;
+    text += " as " + bracketed(sizes_of(factor));
+  }
+  return text;
+}
+
+}  // namespace
+
+const char* to_string(ReduceOp reduce) { return kReduceNames.at(static_cast<size_t>(reduce)); }
+
+ReduceOp reduce_op_named(const std::string& name) {
+  if (name == "prod") return ReduceOp::kProduct;
+  const auto* const found = std::ranges::find(kReduceNames, name);
+  if (found == kReduceNames.end()) {
+    fail("unknown reduction '", name, "'; choose from ", bracketed(kReduceNames));
+  }
+  return static_cast<ReduceOp>(found - kReduceNames.begin());
+}
+
+LayoutRef Layout::make(std::vector<DimLayout> dims, const std::vector<Pending>& pending,
+                       std::optional<Ragged> ragged) {
+  Layout layout;
+  Parts used;
+  layout.shape_.reserve(dims.size());
+  for (DimLayout& dim : dims) {
+    if (dim.size() != 1 || dim[0].extent == 0) dim = canonical(dim);
+    layout.shape_.push_back(extent_of(dim));
+    for (const Factor& factor : dim) claim(used, factor.parts);
+  }
+  layout.dims_ = std::move(dims);
+  if (ragged) {
+    check_ragged(*ragged, layout.dims_.size());
+    claim(used, {ragged->part});
+    layout.ragged_ = std::move(ragged);
+  }
+  // A ragged split stays a split on an axis of one rank, because its shard is still flat.
+  layout.split_parts_ = as_set(used);
+  if (layout.ragged_ && layout.split_parts_.empty()) layout.split_parts_ = {layout.ragged_->part};
+  for (const Pending& next : pending) {
+    if (position_count(next.parts) == 1) continue;
+    claim(used, next.parts);
+    if (layout.pending_.empty() || layout.pending_.back().reduce != next.reduce) {
+      layout.pending_.push_back({next.reduce, {}});
+    }
+    Parts& parts = layout.pending_.back().parts;
+    parts.insert(parts.end(), next.parts.begin(), next.parts.end());
+    parts = as_set(parts);
+  }
+  // Never destroyed: tensors may outlive static destructors.
+  static auto* const table = new InternTable();
+  return table->intern(std::move(layout));
+}
+
+LayoutRef Layout::replicated(std::span<const int64_t> shape) {
+  std::vector<DimLayout> dims;
+  dims.reserve(shape.size());
+  for (const int64_t extent : shape) dims.push_back({whole_factor(extent)});
+  return make(std::move(dims));
+}
+
+LayoutRef Layout::with_pending(const std::vector<Pending>& pending) const {
+  return make(dims_, pending, ragged_);
+}
+
+Shape Layout::block_shape(const Coordinate& coordinate) const {
+  Shape shape;
+  shape.reserve(dims_.size());
+  for (const DimLayout& dim : dims_) shape.push_back(local_extent(dim, coordinate));
+  return shape;
+}
+
+Range Layout::ragged_range(const Coordinate& coordinate) const {
+  const Shape block = block_shape(coordinate);
+  if (!ragged_) return {0, element_count(block)};
+  const int64_t cell_size = element_count(std::span(block).subspan(ragged_->dim_count));
+  // The product of cells and units can pass 64 bits.
+  const __int128_t cells = element_count(std::span(block).first(ragged_->dim_count));
+  const auto& units = ragged_->units;
+  const auto own = units.begin() + position_in({ragged_->part}, coordinate);
+  const __int128_t before = std::accumulate(units.begin(), own, __int128_t{0});
+  const __int128_t total = std::accumulate(own, units.end(), before);
+  return {static_cast<int64_t>(cells * before / total) * cell_size,
+          static_cast<int64_t>(cells * (before + *own) / total) * cell_size};
+}
+
+Shape Layout::local_shape(const Coordinate& coordinate) const {
+  return ragged_ ? Shape{ragged_range(coordinate).size()} : block_shape(coordinate);
+}
+
+int64_t Layout::largest_local_count() const {
+  int64_t count = 1;
+  for (const DimLayout& dim : dims_) count *= largest_local_extent(dim);
+  if (!ragged_) return count;
+  const double total = std::accumulate(ragged_->units.begin(), ragged_->units.end(), 0.0);
+  const double share = static_cast<double>(std::ranges::max(ragged_->units)) / total;
+  return static_cast<int64_t>(static_cast<double>(count) * share);
+}
+
+void check_fits(const Layout& layout, const Mesh& mesh) {
+  Parts parts = layout.split_parts();
+  for (const Pending& pending : layout.pending()) {
+    parts.insert(parts.end(), pending.parts.begin(), pending.parts.end());
+  }
+  for (const AxisPart& part : parts) {
+    if (part.axis < 0 || part.axis >= mesh.axis_count() ||
+        mesh.shape()[part.axis] % (part.size * part.stride) != 0) {
+      fail("the layout takes ", part.size, " ranks at stride ", part.stride, " of axis ", part.axis,
+           ", which the ", to_string(mesh), " does not have");
+    }
+  }
+}
+
+std::string to_string(const Parts& parts, const Mesh& mesh) {
+  std::string text;
+  for (const AxisPart& part : parts) {
+    if (!text.empty()) text += "*";
+    text += mesh.names().empty() ? concatenate("axis ", part.axis) : mesh.names()[part.axis];
+    if (part != mesh.whole_axis(part.axis)) {
+      text += concatenate("(", part.size, " at stride ", part.stride, ")");
+    }
+  }
+  return text;
+}
+
+std::string to_string(const Layout& layout, const Mesh& mesh) {
+  std::vector<std::string> dims;
+  for (const DimLayout& dim : layout.dims()) dims.push_back(describe_dim(dim, mesh));
+  std::string text = bracketed(dims);
+  if (const auto& ragged = layout.ragged()) {
+    text += concatenate(", first ", ragged->dim_count, " ragged over ",
+                        to_string({ragged->part}, mesh), " as ", bracketed(ragged->units));
+  }
+  for (const Pending& pending : layout.pending()) {
+    text += concatenate(", pending ", to_string(pending.reduce), " over ",
+                        to_string(pending.parts, mesh));
+  }
+  return text;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,70 @@
+#include "shardwright/core/rules/table.h"
+
+namespace shardwright {
+namespace {
+
+// A product of the last two operands. An operand before them is a bias.
+Rule product(std::string_view notation) {
+  return {[notation](const Call& call) {
+    Signature signature = from_notation(notation, call);
+    for (Signature::Operand& operand : signature.operands) operand.linearity = Linearity::kScaled;
+    if (call.operand_count() == 3) {
+      signature.operands[0] = {signature.broadcast(call.shape(0), signature.results[0].dims),
+                               Linearity::kBias};
+    }
+    return signature;
+  }};
+}
+
+// Queries (..., heads, length, width) against keys and values that may have fewer heads.
+Signature attention(const Call& call) {
+  const Shape& query = call.shape(0);
+  const Shape& key = call.shape(1);
+  const Shape& value = call.shape(2);
+  covered_if(query.size() >= 2 && key.size() == query.size() && value.size() == query.size());
+  Signature signature;
+  FactorDims query_batch = signature.add_dims(Shape(query.begin(), query.end() - 2));
+  FactorDims key_batch = query_batch;
+  if (call.flag("enable_gqa") && query.size() >= 3) {
+    // Query heads go with their KV head, so they are split as (KV head, head within the group).
+    const size_t heads = query.size() - 3;
+    covered_if(key[heads] > 0 && query[heads] % key[heads] == 0);
+    const int kv_head = signature.add_factor(key[heads]);
+    key_batch[heads] = {kv_head};
+    query_batch[heads] = {kv_head, signature.add_factor(query[heads] / key[heads])};
+  }
+  const auto whole = [&](int64_t extent) {
+    return FactorList{signature.add_factor(extent, Splitting::kNever)};
+  };
+  const auto with = [](FactorDims dims, const FactorList& rows, const FactorList& columns) {
+    dims.insert(dims.end(), {rows, columns});
+    return dims;
+  };
+  // A causal mask needs each query's position, which the kernels do not take.
+  const FactorList queries{signature.add_factor(
+      query[query.size() - 2], call.flag("is_causal") ? Splitting::kNever : Splitting::kAny)};
+  const FactorList keys = whole(key[key.size() - 2]);
+  const FactorList width = whole(query.back());
+  const FactorList value_width = whole(value.back());
+  signature.operands = {{with(query_batch, queries, width)},
+                        {signature.broadcast(key, with(key_batch, keys, width))},
+                        {signature.broadcast(value, with(key_batch, keys, value_width))}};
+  if (const auto mask = call.operand("attn_mask")) {
+    signature.operands.push_back(
+        {signature.broadcast(call.shape(*mask), with(query_batch, queries, keys))});
+  }
+  signature.results = {{with(query_batch, queries, value_width), ReduceOp::kSum, true}};
+  return signature;
+}
+
+}  // namespace
+
+void add_product_rules(RuleTable& rules) {
+  rules.add({"mm.", "addmm."}, product("mk,kn->mn"));
+  rules.add({"bmm.", "baddbmm."}, product("bmk,bkn->bmn"));
+  rules.add({"mv.", "addmv."}, product("mk,k->m"));
+  rules.add({"dot."}, product("k,k->"));
+  rules.add({"scaled_dot_product_attention."}, attention);
+}
+
+}  // namespace shardwright

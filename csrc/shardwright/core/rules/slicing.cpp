@@ -1,0 +1,199 @@
+// Operators that take pieces out of one dimension, or put pieces together along it.
+//
+// Where the pieces are equal, the dimension is (piece, index within the piece) and the second
+// factor may be split. That is how a fused QKV or gate-and-up product comes apart for free.
+
+#include <algorithm>
+
+#include "shardwright/core/rules/table.h"
+
+namespace shardwright {
+namespace {
+
+// One dimension of a large tensor against the same dimension of a piece of it.
+struct Cut {
+  Signature signature;
+  FactorDims large;
+  FactorDims piece;
+  int dim = 0;
+};
+
+Cut cut_along(const Shape& large, int64_t dim) {
+  Cut cut;
+  cut.large = cut.piece = cut.signature.add_dims(large);
+  cut.dim = wrap_dim(dim, static_cast<int>(large.size()));
+  return cut;
+}
+
+void into_equal_pieces(Cut& cut, int64_t count, int64_t size) {
+  const int piece = cut.signature.add_factor(count, Splitting::kNever);
+  const int within = cut.signature.add_factor(size);
+  cut.large[cut.dim] = {piece, within};
+  cut.piece[cut.dim] = {within};
+}
+
+void into_any_piece(Cut& cut, int64_t size) {
+  cut.signature.keep_whole(cut.large[cut.dim]);
+  cut.piece[cut.dim] = {cut.signature.add_factor(size, Splitting::kNever)};
+}
+
+Signature taking(Cut cut) {
+  cut.signature.operands = {{cut.large, Linearity::kMoved}};
+  cut.signature.results = {{cut.piece}};
+  return std::move(cut.signature);
+}
+
+// The gradient of taking a piece: the piece, with zeros around it.
+Signature embedding_in_zeros(Cut cut) {
+  cut.signature.operands = {{cut.piece, Linearity::kScaled}};
+  cut.signature.results = {{cut.large}};
+  cut.signature.pass_local_shape("input_sizes", cut.large);
+  return std::move(cut.signature);
+}
+
+Cut slice(const Call& call, const Shape& large) {
+  Cut cut = cut_along(large, required(call.integer("dim")));
+  const int64_t extent = large[cut.dim];
+  const auto clamped = [&](int64_t index) {
+    return std::clamp<int64_t>(index < 0 ? index + extent : index, 0, extent);
+  };
+  const int64_t begin = clamped(call.integer("start").value_or(0));
+  const int64_t length =
+      std::max<int64_t>(clamped(call.integer("end").value_or(extent)) - begin, 0);
+  const int64_t step = required(call.integer("step"));
+  covered_if(step > 0);
+  if (step != 1 || length == 0 || extent % length != 0 || begin % length != 0) {
+    into_any_piece(cut, length == 0 ? 0 : (length - 1) / step + 1);
+    return cut;
+  }
+  into_equal_pieces(cut, extent / length, length);
+  cut.signature.local_arguments = {{"start", {{cut.piece[cut.dim], begin / length}}},
+                                   {"end", {{cut.piece[cut.dim], begin / length + 1}}}};
+  return cut;
+}
+
+Cut select(const Call& call, const Shape& large) {
+  Cut cut = cut_along(large, required(call.integer("dim")));
+  cut.signature.keep_whole(cut.large[cut.dim]);
+  cut.piece.erase(cut.piece.begin() + cut.dim);
+  return cut;
+}
+
+Signature unbind(const Call& call) {
+  const Cut cut = select(call, call.shape(0));
+  Signature signature = taking(cut);
+  signature.results.assign(call.shape(0)[cut.dim], {cut.piece});
+  return signature;
+}
+
+// The dimensions of each piece of the given sizes.
+std::vector<FactorDims> into_pieces(Cut& cut, const Shape& sizes) {
+  if (!sizes.empty() && std::ranges::count(sizes, sizes[0]) == std::ssize(sizes)) {
+    into_equal_pieces(cut, std::ssize(sizes), sizes[0]);
+    return {sizes.size(), cut.piece};
+  }
+  std::vector<FactorDims> pieces;
+  for (const int64_t size : sizes) {
+    into_any_piece(cut, size);
+    pieces.push_back(cut.piece);
+  }
+  return pieces;
+}
+
+Signature split(const Call& call) {
+  Cut cut = cut_along(call.shape(0), required(call.integer("dim")));
+  const int64_t extent = call.shape(0)[cut.dim];
+  Shape sizes = call.integers("split_sizes").value_or(Shape{});
+  if (const auto size = call.integer("split_size")) {
+    covered_if(*size > 0 && extent > 0);
+    for (int64_t rest = extent; rest > 0; rest -= *size) sizes.push_back(std::min(rest, *size));
+  }
+  const std::vector<FactorDims> pieces = into_pieces(cut, sizes);
+  Signature signature = taking(cut);
+  signature.results.clear();
+  for (const FactorDims& piece : pieces) signature.results.push_back({piece});
+  return signature;
+}
+
+Linearity linearity_of_joined(const Call& call) {
+  const auto same_kind = [&](const OperandType& type) {
+    return type.kind == call.operands[0].kind;
+  };
+  return std::ranges::all_of(call.operands, same_kind) ? Linearity::kMoved : Linearity::kNone;
+}
+
+Signature concatenation(const Call& call) {
+  // PyTorch skips operands of shape (0,), and Hugging Face's caches start as one.
+  const auto is_skipped = [&](int operand) { return call.shape(operand) == Shape{0}; };
+  std::vector<int> joined;
+  for (int operand = 0; operand < call.operand_count(); ++operand) {
+    covered_if(!call.operands[operand].written);
+    if (!is_skipped(operand)) joined.push_back(operand);
+  }
+  covered_if(!joined.empty());
+  Shape large = call.shape(joined[0]);
+  const int dim = wrap_dim(required(call.integer("dim")), call.dim_count(joined[0]));
+  Shape sizes;
+  large[dim] = 0;
+  for (const int operand : joined) {
+    covered_if(call.shape(operand).size() == large.size());
+    large[dim] += sizes.emplace_back(call.shape(operand)[dim]);
+  }
+  Cut cut = cut_along(large, dim);
+  const std::vector<FactorDims> pieces = into_pieces(cut, sizes);
+  const Linearity linearity = linearity_of_joined(call);
+  auto piece = pieces.begin();
+  for (int operand = 0; operand < call.operand_count(); ++operand) {
+    cut.signature.operands.push_back(
+        is_skipped(operand) ? Signature::Operand{cut.signature.add_dims({0}, Splitting::kNever)}
+                            : Signature::Operand{*piece++, linearity});
+  }
+  cut.signature.results = {{cut.large}};
+  return std::move(cut.signature);
+}
+
+Signature stack(const Call& call) {
+  covered_if(std::ranges::none_of(call.operands, &OperandType::written));
+  Signature signature;
+  FactorDims dims = signature.add_dims(call.shape(0));
+  signature.operands.assign(call.operands.size(), {dims, linearity_of_joined(call)});
+  const int dim = wrap_dim(required(call.integer("dim")), call.dim_count(0) + 1);
+  dims.insert(dims.begin() + dim, {signature.add_factor(call.operand_count(), Splitting::kNever)});
+  signature.results = {{dims}};
+  return signature;
+}
+
+Signature constant_pad(const Call& call) {
+  const Shape pad = required(call.integers("pad"));
+  covered_if(pad.size() % 2 == 0 && pad.size() / 2 <= call.shape(0).size());
+  Cut cut = cut_along(call.shape(0), 0);
+  for (int pair = 0; pair < std::ssize(pad) / 2; ++pair) {
+    const auto sides = std::span(pad).subspan(size_t{2} * pair, 2);
+    cut.dim = call.dim_count(0) - 1 - pair;
+    if (sides[0] != 0 || sides[1] != 0) {
+      into_any_piece(cut, call.shape(0)[cut.dim] + sides[0] + sides[1]);
+    }
+  }
+  Signature signature = taking(cut);
+  signature.operands[0].linearity = Linearity::kNone;
+  return signature;
+}
+
+}  // namespace
+
+void add_slicing_rules(RuleTable& rules) {
+  const auto input_sizes = [](const Call& call) { return required(call.integers("input_sizes")); };
+  rules.add({"slice.Tensor"}, [](const Call& call) { return taking(slice(call, call.shape(0))); });
+  rules.add({"select.int"}, [](const Call& call) { return taking(select(call, call.shape(0))); });
+  rules.add({"slice_backward."},
+            [=](const Call& call) { return embedding_in_zeros(slice(call, input_sizes(call))); });
+  rules.add({"select_backward."},
+            [=](const Call& call) { return embedding_in_zeros(select(call, input_sizes(call))); });
+  rules.add({"unbind.int"}, unbind);
+  rules.add({"split.Tensor", "split_with_sizes"}, split);
+  rules.add({"cat"}, concatenation);
+  rules.add({"stack"}, stack);
+  rules.add({"constant_pad_nd."}, constant_pad);
+}
+
+}  // namespace shardwright

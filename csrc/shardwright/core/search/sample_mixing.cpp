@@ -1,0 +1,86 @@
+#include "shardwright/core/search/sample_mixing.h"
+
+#include <algorithm>
+
+#include "shardwright/core/reshard/plan.h"
+#include "shardwright/core/rules/strategy.h"
+
+namespace shardwright {
+namespace {
+
+// Follows the batch through the graph on an imagined mesh with one sample on each rank.
+class BatchTrace {
+ public:
+  BatchTrace(const Graph& graph, int sample_count)
+      : graph_(graph), mesh_(Mesh::of_shape({sample_count})), is_summary_(graph.values.size()) {
+    for (const Graph::Value& value : graph.values) {
+      std::vector<DimLayout> dims = Layout::replicated(value.type.shape)->dims();
+      if (value.is_batch) dims[0] = {chunked_factor(sample_count, mesh_.all_axes())};
+      layouts_.push_back(Layout::make(std::move(dims)));
+    }
+  }
+
+  bool mixes(const Graph::Node& node) {
+    std::vector<LayoutRef> layouts;
+    bool has_samples = false;
+    bool has_summary = false;
+    for (const int value : node.operands) {
+      layouts.push_back(layouts_[value]);
+      has_samples = has_samples || carries_samples(value);
+      has_summary = has_summary || is_summary_[value];
+    }
+    if (has_samples && (has_summary || !node.signature)) return true;
+    if (has_summary) {
+      for (const int value : node.results) {
+        if (value >= 0) is_summary_[value] = true;
+      }
+    }
+    if (!node.signature || std::ranges::none_of(layouts, &Layout::is_split)) return false;
+    return follow(node, choose_strategy({node.call, *node.signature, layouts, mesh_}));
+  }
+
+ private:
+  // Masks and positions are integers, and models inspect them across the batch to pick a kernel.
+  bool is_real(int value) const { return graph_.values[value].type.kind >= NumberKind::kFloating; }
+  bool carries_samples(int value) const { return layouts_[value]->is_split() && is_real(value); }
+
+  bool follow(const Graph::Node& node, const Strategy& strategy) {
+    for (size_t index = 0; index < node.operands.size(); ++index) {
+      const int value = node.operands[index];
+      if (!carries_samples(value) || !node.signature->operands[index].is_read) continue;
+      const ReshardPlan plan = plan_reshard(layouts_[value], strategy.operands[index], mesh_);
+      if (std::ranges::any_of(plan, &Step::communicates)) return true;
+    }
+    for (size_t index = 0; index < node.results.size(); ++index) {
+      const int value = node.results[index];
+      if (value < 0) continue;
+      const Layout& layout = *strategy.results[index];
+      if (!layout.pending().empty() && is_real(value)) {
+        if (element_count(layout.shape()) > 1) return true;
+        is_summary_[value] = true;
+      }
+      layouts_[value] = layout.with_pending({});
+    }
+    return false;
+  }
+
+  const Graph& graph_;
+  Mesh mesh_;
+  std::vector<LayoutRef> layouts_;
+  // Whether a value derives from a reduction over all samples.
+  std::vector<bool> is_summary_;
+};
+
+}  // namespace
+
+std::optional<std::string> find_sample_mixing(const Graph& graph) {
+  const auto batch = std::ranges::find_if(graph.values, &Graph::Value::is_batch);
+  if (batch == graph.values.end()) return std::nullopt;
+  BatchTrace trace(graph, static_cast<int>(batch->type.shape[0]));
+  for (const Graph::Node& node : graph.nodes) {
+    if (trace.mixes(node)) return node.name;
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardwright

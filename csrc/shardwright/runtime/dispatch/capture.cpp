@@ -1,0 +1,70 @@
+#include "shardwright/runtime/dispatch/capture.h"
+
+#include <ATen/Functions.h>
+
+namespace shardwright {
+namespace {
+
+thread_local Capture* current_capture = nullptr;
+
+}  // namespace
+
+Capture::Capture(const DeviceMesh& own_mesh)
+    : mesh_(own_mesh), previous_(std::exchange(current_capture, this)) {}
+
+Capture::~Capture() { current_capture = previous_; }
+
+Capture* Capture::current() { return current_capture; }
+
+at::Tensor Capture::stand_in(const at::Tensor& tensor, Role role, bool keep_data) {
+  // Only a parameter is sure not to be written by a forward pass.
+  at::Tensor local = !keep_data ? at::empty_like(tensor, tensor.options().device(at::kMeta))
+                     : role == Role::kParameter ? tensor.detach()
+                                                : tensor.detach().clone();
+  const c10::Device device = local.is_meta() ? mesh_.device() : local.device();
+  at::Tensor result = wrap_replicated(std::move(local), mesh_, device);
+  Graph::Value& value = graph_.values[value_of(result)];
+  value.is_parameter = role == Role::kParameter;
+  value.is_batch = role == Role::kBatch;
+  return result;
+}
+
+int Capture::value_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return -1;
+  const bool is_plain = distributed_impl(tensor) == nullptr;
+  if (const auto known = values_.find(tensor.unsafeGetTensorImpl()); known != values_.end()) {
+    return known->second;
+  }
+  const int value = static_cast<int>(graph_.values.size());
+  graph_.values.push_back({type_of(tensor)});
+  if (!is_plain) {
+    values_[tensor.unsafeGetTensorImpl()] = value;
+    seen_.emplace_back(tensor.getIntrusivePtr());
+  }
+  return value;
+}
+
+void Capture::record(Invocation& call, void (*run)(Invocation&)) {
+  Graph::Node node{call.info.name, call.describe(), {}, {}, {}};
+  if (call.info.rule != nullptr) node.signature = signature_of(*call.info.rule, node.call);
+  for (const Operand& operand : call.operands) node.operands.push_back(value_of(operand.tensor));
+  const size_t first_inner_node = graph_.nodes.size();
+  run(call);
+  // An operator that was carried out by others is described by them.
+  if (graph_.nodes.size() > first_inner_node) return;
+  for (size_t index = 0; index < call.slot_count(); ++index) {
+    const c10::IValue& slot = call.slot(index);
+    if (!slot.isTensor() && !slot.isTensorList()) continue;
+    for (const at::Tensor& result :
+         slot.isTensor() ? std::vector{slot.toTensor()} : slot.toTensorVector()) {
+      // A result is a new value even if the operator wrote it in place.
+      values_.erase(result.unsafeGetTensorImpl());
+      node.results.push_back(value_of(result));
+    }
+  }
+  if (node.signature && node.signature->results.size() != node.results.size())
+    node.signature.reset();
+  graph_.nodes.push_back(std::move(node));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,236 @@
+#include "shardwright/runtime/dispatch/decision.h"
+
+#include <ATen/Functions.h>
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <bit>
+
+#include "shardwright/runtime/kernels/loss_parallel.h"
+#include "shardwright/runtime/tensor/geometry.h"
+
+namespace shardwright {
+namespace {
+
+// Everything besides the call itself that a decision depends on.
+struct Circumstances {
+  bool accumulates = false;
+  LossParallelState loss_parallel;
+};
+
+Circumstances circumstances_of(const Invocation& call) {
+  Circumstances circumstances;
+  const bool has_pending = std::ranges::any_of(call.operands, [](const Operand& operand) {
+    return operand.layout && !operand.layout->pending().empty();
+  });
+  // Recomputation also runs inside the backward pass, but with gradients enabled.
+  circumstances.accumulates = has_pending && !at::GradMode::is_enabled() &&
+                              torch::autograd::get_current_graph_task_id() != -1;
+  if (call.info.is_class_loss) circumstances.loss_parallel = current_loss_parallel();
+  return circumstances;
+}
+
+class Key {
+ public:
+  Key(const Invocation& call, const Circumstances& circumstances) {
+    add_address(&call.info);
+    add_address(&call.mesh());
+    add((circumstances.accumulates ? 1 : 0) + (circumstances.loss_parallel.active ? 2 : 0));
+    add_address(circumstances.loss_parallel.mesh);
+    for (const Operand& operand : call.operands) {
+      const c10::TensorImpl& tensor = *operand.tensor.unsafeGetTensorImpl();
+      add_address(operand.layout.get());
+      add((int64_t{operand.argument} << 16) + (tensor.dim() << 8) +
+          static_cast<int64_t>(tensor.dtype().toScalarType()));
+      if (!operand.layout) add_all(tensor.sizes());
+      add_all(tensor.strides());
+    }
+    for (size_t index = 0; index < call.info.argument_count; ++index) {
+      if (call.info.argument_is_in_key[index]) add_argument(call.slot(index));
+    }
+  }
+
+  bool operator==(const Key& other) const { return words_ == other.words_; }
+  struct Hash {
+    size_t operator()(const Key& key) const { return key.hash_; }
+  };
+
+ private:
+  enum Tag : int8_t { kOther = -1, kInteger = -2, kReal = -3, kList = -4 };
+
+  void add(int64_t word) {
+    words_.push_back(word);
+    hash_ = mix_hash(hash_, word);
+  }
+  void add_address(const void* address) { add(std::bit_cast<int64_t>(address)); }
+  void add_all(at::IntArrayRef words) {
+    for (const int64_t word : words) add(word);
+  }
+  void add_argument(const c10::IValue& value) {
+    if (value.isInt() || value.isBool()) {
+      add_all({kInteger, value.isInt() ? value.toInt() : value.toBool() ? 1 : 0});
+    } else if (value.isDouble()) {
+      add_all({kReal, std::bit_cast<int64_t>(value.toDouble())});
+    } else if (value.isList()) {
+      const auto elements = value.toListRef();
+      add_all({kList, static_cast<int64_t>(elements.size())});
+      for (const c10::IValue& element : elements) {
+        add(element.isInt()                                      ? element.toInt()
+            : element.isTensor() && element.toTensor().defined() ? 1
+                                                                 : 0);
+      }
+    } else {
+      add(kOther);
+    }
+  }
+
+  c10::SmallVector<int64_t, 32> words_;
+  uint64_t hash_ = 0;
+};
+
+Shape strides_for_format(const Shape& shape, at::MemoryFormat format) {
+  if (format == at::MemoryFormat::ChannelsLast && shape.size() == 4) {
+    return c10::get_channels_last_strides_2d(at::IntArrayRef(shape));
+  }
+  if (format == at::MemoryFormat::ChannelsLast3d && shape.size() == 5) {
+    return c10::get_channels_last_strides_3d(at::IntArrayRef(shape));
+  }
+  return contiguous_strides(shape);
+}
+
+Shape result_strides(const Invocation& call, const Signature::Result& result, const Shape& shape) {
+  if (call.info.name == "aten::new_empty_strided") {
+    return strides_in_order_of(shape, call.slot(2).toIntVector());
+  }
+  if (const auto index = call.index_of("memory_format"); index && call.slot(*index).isInt()) {
+    const at::MemoryFormat format = call.slot(*index).toMemoryFormat();
+    if (format != at::MemoryFormat::Preserve) return strides_for_format(shape, format);
+  }
+  const at::Tensor* model = nullptr;
+  for (const Operand& operand : call.operands) {
+    if (!result.keeps_order || operand.tensor.sizes() != at::IntArrayRef(shape)) continue;
+    // A broadcast operand says less about the order than a later one that is not.
+    if (std::ranges::count(operand.tensor.strides(), 0) == 0)
+      return dense_strides_of(operand.tensor);
+    if (model == nullptr) model = &operand.tensor;
+  }
+  return model != nullptr ? dense_strides_of(*model) : contiguous_strides(shape);
+}
+
+// Lets PyTorch work out the geometry of a view, and refuse it just as it would in one process.
+std::vector<at::Tensor> view_skeletons(const Invocation& call, at::IntArrayRef base_strides) {
+  torch::jit::Stack stack(&call.slot(0), &call.slot(0) + call.info.argument_count);
+  stack[0] = make_skeleton(call.operands[0].tensor.sizes(), base_strides);
+  if (call.info.name == "aten::_reshape_alias") {
+    return {stack[0].toTensor().view(stack[1].toIntVector())};
+  }
+  if (call.info.name == "aten::_conj" || call.info.name == "aten::_neg_view")
+    return {stack[0].toTensor()};
+  call.info.handle.callBoxed(stack);
+  return stack[0].isTensor() ? std::vector{stack[0].toTensor()} : stack[0].toTensorVector();
+}
+
+void add_inputs(Decision& decision, const Invocation& call, const std::vector<LayoutRef>& from,
+                const std::vector<LayoutRef>& to) {
+  const DeviceMesh& mesh = call.mesh();
+  decision.inputs.reserve(from.size());
+  for (size_t index = 0; index < from.size(); ++index) {
+    Decision::Input& input =
+        decision.inputs.emplace_back(Decision::Input{from[index], to[index], {}, {}});
+    if (input.from == input.to) continue;
+    input.move = Move::between(input.from, mesh, input.to, mesh);
+    if (call.operands[index].is_written || call.info.kind == OperatorInfo::Kind::kView) {
+      input.move_back = Move::between(input.to, mesh, input.from, mesh);
+    }
+  }
+}
+
+void add_outputs(Decision& decision, const Invocation& call, const Signature& signature,
+                 const Strategy& strategy) {
+  std::vector<at::Tensor> views;
+  if (call.info.kind == OperatorInfo::Kind::kView) {
+    const at::Tensor& base = call.operands[0].tensor;
+    views = view_skeletons(call, base.strides());
+    if (decision.inputs[0].move) views = view_skeletons(call, dense_strides_of(base));
+  }
+  for (size_t index = 0; index < strategy.results.size(); ++index) {
+    Decision::Output& output = decision.outputs.emplace_back();
+    output.layout = strategy.results[index];
+    const Shape& shape = output.layout->shape();
+    output.skeleton =
+        views.empty() ? make_skeleton(shape, result_strides(call, signature.results[index], shape))
+                      : views.at(index);
+    output.local_sizes = output.layout->local_shape(call.mesh().coordinate());
+    output.local_strides = strides_in_order_of(output.local_sizes, output.skeleton.strides());
+  }
+}
+
+void add_local_arguments(Decision& decision, const Invocation& call, const Signature& signature,
+                         const Strategy& strategy) {
+  for (const Signature::LocalArgument& argument : signature.local_arguments) {
+    Shape sizes;
+    for (const Signature::LocalSize& size : argument.sizes) {
+      int64_t& value = sizes.emplace_back(size.multiplier);
+      for (const int factor : size.factors) {
+        value *= local_extent(strategy.factors[factor], call.mesh().coordinate());
+      }
+    }
+    const size_t index = required(call.index_of(argument.name));
+    decision.local_arguments.emplace_back(
+        index, call.slot(index).isList() ? c10::IValue(sizes) : c10::IValue(sizes[0]));
+  }
+}
+
+Decision make_decision(const Invocation& call, const Circumstances& circumstances) {
+  std::vector<LayoutRef> layouts;
+  layouts.reserve(call.operands.size());
+  for (const Operand& operand : call.operands) {
+    layouts.push_back(operand.layout ? operand.layout : Layout::replicated(operand.tensor.sizes()));
+  }
+  Decision decision;
+  const Call described = call.describe();
+  const std::optional<Signature> signature =
+      call.info.rule != nullptr ? signature_of(*call.info.rule, described) : std::nullopt;
+  if (!signature) {
+    std::vector<LayoutRef> whole;
+    whole.reserve(layouts.size());
+    for (const LayoutRef& layout : layouts) whole.push_back(Layout::replicated(layout->shape()));
+    add_inputs(decision, call, layouts, whole);
+    return decision;
+  }
+  const Strategy strategy = choose_strategy(
+      {described, *signature, layouts, call.mesh().grid(), circumstances.accumulates});
+  decision.has_rule = true;
+  add_inputs(decision, call, layouts, strategy.operands);
+  for (size_t index = 0; index < layouts.size(); ++index) {
+    decision.inputs[index].is_read = signature->operands[index].is_read;
+  }
+  add_outputs(decision, call, *signature, strategy);
+  add_local_arguments(decision, call, *signature, strategy);
+  for (const DimLayout& factor : strategy.factors) {
+    for (const AxisPart& part : parts_of(factor)) decision.split_parts.push_back(part);
+  }
+  if (circumstances.loss_parallel.active) {
+    decision.complaint = check_class_split(*layouts[0], call.mesh(), circumstances.loss_parallel);
+  }
+  return decision;
+}
+
+}  // namespace
+
+std::shared_ptr<const Decision> decide(const Invocation& call) {
+  // Far more than one training step needs, yet only megabytes when shapes never repeat.
+  constexpr size_t kMostCached = 8192;
+  thread_local std::unordered_map<Key, std::shared_ptr<const Decision>, Key::Hash> cache;
+  const Circumstances circumstances = circumstances_of(call);
+  Key key(call, circumstances);
+  if (const auto known = cache.find(key); known != cache.end()) return known->second;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  // The decision holds the operands' layouts, so their addresses in the key stay theirs.
+  auto decision = std::make_shared<const Decision>(make_decision(call, circumstances));
+  if (cache.size() >= kMostCached) cache.clear();
+  cache.emplace(std::move(key), decision);
+  return decision;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "shardwright/core/rules/strategy.h"
+#include "shardwright/runtime/dispatch/invocation.h"
+#include "shardwright/runtime/tensor/move.h"
+
+namespace shardwright {
+
+// How one operator runs for given shapes, layouts and arguments: all that can be worked out once.
+struct Decision {
+  struct Input {
+    LayoutRef from;
+    LayoutRef to;
+    // Null if the operand stays as it is.
+    MoveRef move;
+    // For a moved operand that is written or viewed.
+    MoveRef move_back;
+    bool is_read = true;
+  };
+  struct Output {
+    LayoutRef layout;
+    // Global sizes and strides. A view's offset counts from its base's.
+    at::Tensor skeleton;
+    Shape local_sizes;
+    Shape local_strides;
+  };
+
+  std::vector<Input> inputs;
+  // Without a rule the operator runs on whole tensors, and the results are as they come.
+  bool has_rule = false;
+  std::vector<Output> outputs;
+  std::vector<std::pair<size_t, c10::IValue>> local_arguments;
+  // The parts over which ranks do different work.
+  Parts split_parts;
+  // Why the `loss_parallel` context is not content with this call, if it is not.
+  std::string complaint;
+};
+
+// Cached by thread, for a bounded number of different calls.
+std::shared_ptr<const Decision> decide(const Invocation& call);
+
+}  // namespace shardwright

@@ -1,0 +1,190 @@
+#include "shardwright/runtime/dispatch/dispatch.h"
+
+#include <ATen/Functions.h>
+
+#include "shardwright/runtime/dispatch/capture.h"
+#include "shardwright/runtime/dispatch/decision.h"
+#include "shardwright/runtime/kernels/random.h"
+#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/geometry.h"
+
+namespace shardwright {
+namespace {
+
+using Kind = OperatorInfo::Kind;
+
+// An `out=` argument may be resized, which must not reach the other tensors that hold its shard.
+void unshare_out_arguments(Invocation& call) {
+  for (Operand& operand : call.operands) {
+    if (operand.is_written && operand.impl != nullptr) operand.local = at::alias(operand.local);
+  }
+}
+
+bool adopt_if_resized(const Invocation& call, const Operand& operand) {
+  if (!call.info.has_out_argument || operand.local.sizes() == operand.tensor.sizes()) return false;
+  if (operand.impl == nullptr) {
+    if (!operand.local.is_same(operand.tensor))
+      operand.tensor.resize_(operand.local.sizes()).copy_(operand.local);
+    return true;
+  }
+  const at::Tensor resized = wrap_replicated(operand.local, call.mesh(), operand.tensor.device());
+  operand.impl->rebind(*distributed_impl(resized));
+  return true;
+}
+
+// With whole operands, the results are whole too and have just the geometry of their shards.
+void wrap_whole_results(Invocation& call, const std::shared_ptr<Family>* viewed) {
+  call.wrap_results([&](at::Tensor local, size_t /*position*/) {
+    const c10::Device device = call.device_of(local);
+    // A sparse result cannot be distributed, and as a plain tensor it counts as replicated.
+    if (local.layout() != at::kStrided || local.is_quantized()) return local;
+    at::Tensor result = wrap_replicated(std::move(local), call.mesh(), device);
+    if (viewed != nullptr)
+      distributed_impl(result)->become_view_of(*call.operands[0].impl, *viewed, 0);
+    return result;
+  });
+}
+
+const std::shared_ptr<Family>* viewed_family(const Invocation& call) {
+  const DistributedImpl* base = call.operands[0].impl;
+  return call.info.kind == Kind::kView && base != nullptr ? &base->family() : nullptr;
+}
+
+void run_replicated(Invocation& call) {
+  if (call.info.has_out_argument) unshare_out_arguments(call);
+  call.pass_locals();
+  call.call_operator();
+  wrap_whole_results(call, viewed_family(call));
+  if (!call.info.writes) return;
+  for (const Operand& operand : call.operands) {
+    if (operand.is_written) adopt_if_resized(call, operand);
+  }
+  call.note_writes();
+}
+
+void warn_of_gathering(const Invocation& call) {
+  const bool gathers_much = std::ranges::any_of(call.operands, [](const Operand& operand) {
+    return operand.layout && operand.layout->is_split() && operand.tensor.numel() > 1;
+  });
+  if (!gathers_much || call.info.has_warned.exchange(true)) return;
+  TORCH_WARN(
+      "Shardwright has no rule for this call of ", call.info.name,
+      ", so every rank gathers the inputs and runs it whole. The result is right, but slow.");
+}
+
+void move_operands(Invocation& call, const Decision& decision) {
+  for (size_t index = 0; index < call.operands.size(); ++index) {
+    const Decision::Input& input = decision.inputs[index];
+    if (!input.move) continue;
+    Operand& operand = call.operands[index];
+    if (!input.is_read) {
+      operand.local = at::empty(input.move->local_shape(), operand.local.options());
+      continue;
+    }
+    operand.local = input.move->reduction_steps() > 0 ? read_shard(operand.tensor, *input.move)
+                                                      : input.move->run(operand.local);
+    if (!input.move_back) continue;
+    const Shape strides =
+        strides_in_order_of(operand.local.sizes(), dense_strides_of(operand.tensor));
+    operand.local = at::empty_strided(operand.local.sizes(), strides, operand.local.options())
+                        .copy_(operand.local);
+  }
+}
+
+// as_strided may reach any part of the storage, but only this tensor's part has been gathered.
+void check_reach(const Invocation& call) {
+  const DistributedImpl& base = *call.operands[0].impl;
+  TORCH_CHECK(call.info.name != "aten::as_strided" || base.family()->is_covered_by(base),
+              "as_strided of a partial view of a distributed tensor is not supported; take it of "
+              "the base, or of a clone");
+}
+
+void wrap_by_rule(Invocation& call, const Decision& decision,
+                  const std::shared_ptr<Family>* viewed) {
+  call.wrap_results([&](at::Tensor local, size_t position) {
+    const Decision::Output& output = decision.outputs.at(position);
+    TORCH_INTERNAL_ASSERT(local.sizes() == at::IntArrayRef(output.local_sizes), "the rule of ",
+                          call.info.name, " expected a shard of ", output.local_sizes, ", not ",
+                          local.sizes());
+    const c10::Device device = call.device_of(local);
+    if (viewed == nullptr) local = with_strides(std::move(local), output.local_strides);
+    auto result = c10::make_intrusive<DistributedImpl>(
+        std::move(local), output.layout->is_replicated() ? nullptr : output.layout, call.mesh(),
+        device, *output.skeleton.unsafeGetTensorImpl());
+    if (viewed != nullptr) {
+      const DistributedImpl& base = *call.operands[0].impl;
+      result->become_view_of(base, *viewed, decision.inputs[0].move ? 0 : base.storage_offset());
+    }
+    return at::Tensor(std::move(result));
+  });
+}
+
+void run_by_decision(Invocation& call) {
+  TORCH_CHECK(call.info.kind != Kind::kCollective || call.is_replicated(), call.info.name,
+              " got a tensor that is split or pending; pass its to_local(), or use redistribute");
+  const std::shared_ptr<const Decision> decision = decide(call);
+  if (!decision->has_rule) warn_of_gathering(call);
+  if (call.info.has_out_argument) unshare_out_arguments(call);
+  move_operands(call, *decision);
+
+  const std::shared_ptr<Family>* viewed = viewed_family(call);
+  std::shared_ptr<Family> cut;
+  if (const Decision::Input& input = decision->inputs[0]; viewed != nullptr && input.move) {
+    check_reach(call);
+    const Operand& base = call.operands[0];
+    cut = std::make_shared<Family>(
+        Family::Cut{base.impl->local(), *viewed, base.local, input.move, input.move_back});
+    viewed = &cut;
+  }
+
+  call.pass_locals();
+  for (const auto& [index, value] : decision->local_arguments) call.slot(index) = value;
+  if (call.info.kernel != nullptr && decision->has_rule) {
+    call.info.kernel(call, *decision);
+  } else if (call.info.is_random) {
+    run_with_agreed_seed(call);
+  } else {
+    call.call_operator();
+  }
+
+  if (decision->has_rule) {
+    wrap_by_rule(call, *decision, viewed);
+  } else {
+    wrap_whole_results(call, viewed);
+  }
+  if (!call.info.writes) return;
+  for (size_t index = 0; index < call.operands.size(); ++index) {
+    const Operand& operand = call.operands[index];
+    if (!operand.is_written || (!decision->has_rule && adopt_if_resized(call, operand))) continue;
+    if (const MoveRef& move_back = decision->inputs[index].move_back) {
+      write_shard(operand.tensor, operand.local, *move_back);
+    }
+  }
+  call.note_writes();
+}
+
+void run(Invocation& call) {
+  if (call.info.kind == Kind::kEach && run_on_each(call)) return;
+  call.expect_one_mesh();
+  if (call.info.kind == Kind::kInPlaceView) {
+    run_in_place_view(call);
+  } else if (call.is_replicated() && !call.info.is_random) {
+    run_replicated(call);
+  } else {
+    run_by_decision(call);
+  }
+}
+
+}  // namespace
+
+void dispatch(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  Invocation call(info_of(handle), *stack);
+  if (Capture* capture = Capture::current()) [[unlikely]] {
+    capture->record(call, run);
+  } else {
+    run(call);
+  }
+}
+
+}  // namespace shardwright

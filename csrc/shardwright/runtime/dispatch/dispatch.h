@@ -1,0 +1,19 @@
+#pragma once
+
+#include "shardwright/runtime/dispatch/invocation.h"
+
+namespace shardwright {
+
+// Registers our kernels with PyTorch's dispatcher. Call it before making a distributed tensor.
+void install_dispatch();
+
+// The kernel of every operator that has a distributed operand, below autograd.
+void dispatch(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
+
+// `_foreach_` operators and fused optimizers. Returns false if the lists do not line up.
+bool run_on_each(Invocation& call);
+
+// `t_`, `squeeze_`, `resize_` and the like.
+void run_in_place_view(Invocation& call);
+
+}  // namespace shardwright

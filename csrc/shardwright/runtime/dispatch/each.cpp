@@ -1,0 +1,133 @@
+// `_foreach_` operators and fused optimizers. Position i of every list belongs together, so one
+// call on the shards is enough once the tensors at each position lie alike.
+
+#include <ATen/Functions.h>
+
+#include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/geometry.h"
+
+namespace shardwright {
+namespace {
+
+// The operands of each list position. Tensors outside lists, such as a learning rate, are apart.
+struct Columns {
+  std::vector<c10::SmallVector<Operand*, 6>> by_position;
+  std::vector<Operand*> shared;
+};
+
+Columns sort_into_columns(Invocation& call) {
+  Columns columns;
+  size_t position = 0;
+  int previous_argument = -1;
+  for (Operand& operand : call.operands) {
+    if (call.slot(operand.argument).isTensor()) {
+      columns.shared.push_back(&operand);
+      continue;
+    }
+    position = operand.argument == previous_argument ? position + 1 : 0;
+    previous_argument = operand.argument;
+    if (position == columns.by_position.size()) columns.by_position.emplace_back();
+    columns.by_position[position].push_back(&operand);
+  }
+  return columns;
+}
+
+bool line_up(const Columns& columns) {
+  return std::ranges::all_of(columns.by_position, [](const auto& column) {
+    return std::ranges::all_of(column, [&](const Operand* operand) {
+      return operand->tensor.dim() == 0 || operand->tensor.sizes() == column[0]->tensor.sizes();
+    });
+  });
+}
+
+// Where the tensors of one position meet. `layout` is null for replicated.
+struct Target {
+  const DeviceMesh* mesh = nullptr;
+  LayoutRef layout;
+};
+
+Target target_of(c10::ArrayRef<Operand*> column) {
+  for (const Operand* operand : column) {
+    if (operand->impl == nullptr) continue;
+    const LayoutRef& layout = operand->layout;
+    if (!layout || !layout->is_split()) return {&operand->impl->mesh(), nullptr};
+    return {&operand->impl->mesh(), layout->pending().empty() ? layout : layout->with_pending({})};
+  }
+  return {};
+}
+
+using WriteBacks = std::vector<std::pair<const Operand*, MoveRef>>;
+
+void bring_to(const Target& target, Operand& operand, const at::Tensor& leader,
+              WriteBacks& write_backs) {
+  const DeviceMesh* own_mesh = operand.impl != nullptr ? &operand.impl->mesh() : target.mesh;
+  const bool is_scalar = operand.tensor.dim() == 0;
+  if (own_mesh == target.mesh && operand.layout == (is_scalar ? nullptr : target.layout)) return;
+  const LayoutRef layout =
+      target.layout && !is_scalar ? target.layout : Layout::replicated(operand.tensor.sizes());
+  // Fused kernels walk all their tensors in memory order.
+  const at::Tensor shard = copy_shard(operand.tensor, *target.mesh, layout);
+  operand.local = with_strides(shard, strides_in_order_of(shard.sizes(), dense_strides_of(leader)));
+  if (operand.is_written) {
+    write_backs.emplace_back(
+        &operand, Move::between(layout, *target.mesh, layout_of(operand.tensor), *own_mesh));
+  }
+}
+
+bool is_euclidean(const c10::IValue& order) { return order.toScalar().toDouble() == 2; }
+
+void run_norms_one_by_one(Invocation& call) {
+  c10::List<at::Tensor> norms;
+  for (const Operand& operand : call.operands) {
+    norms.push_back(at::linalg_vector_norm(operand.tensor, call.slot(1).toScalar(), std::nullopt,
+                                           false, call.slot(2).toOptional<at::ScalarType>()));
+  }
+  call.set_results(std::move(norms));
+}
+
+}  // namespace
+
+bool run_on_each(Invocation& call) {
+  const bool takes_norms = call.info.name == "aten::_foreach_norm.Scalar";
+  if (takes_norms && !is_euclidean(call.slot(1))) {
+    run_norms_one_by_one(call);
+    return true;
+  }
+  const Columns columns = sort_into_columns(call);
+  if (!line_up(columns)) return false;
+
+  WriteBacks write_backs;
+  std::vector<Target> targets;
+  targets.reserve(columns.by_position.size());
+  for (const auto& column : columns.by_position) {
+    const Target& target = targets.emplace_back(target_of(column));
+    for (Operand* operand : column) bring_to(target, *operand, column[0]->tensor, write_backs);
+  }
+  for (Operand* operand : columns.shared) {
+    if (operand->impl != nullptr)
+      bring_to({&operand->impl->mesh(), nullptr}, *operand, operand->tensor, write_backs);
+  }
+
+  call.pass_locals();
+  call.call_operator();
+
+  call.wrap_results([&](at::Tensor local, size_t position) {
+    const Target& target = targets[position];
+    const c10::Device device = call.device_of(local);
+    if (target.mesh == nullptr) return local;
+    if (!target.layout) return wrap_replicated(std::move(local), *target.mesh, device);
+    if (takes_norms) {
+      const LayoutRef pending = Layout::make({}, {{ReduceOp::kNorm, target.layout->split_parts()}});
+      return wrap(std::move(local), pending, *target.mesh, device);
+    }
+    return wrap(std::move(local), target.layout, *target.mesh, device,
+                dense_strides_of(columns.by_position[position][0]->tensor));
+  });
+  for (const auto& [operand, move_back] : write_backs)
+    write_shard(operand->tensor, operand->local, *move_back);
+  call.note_writes();
+  return true;
+}
+
+}  // namespace shardwright

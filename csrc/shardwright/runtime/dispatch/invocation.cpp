@@ -1,0 +1,172 @@
+#include "shardwright/runtime/dispatch/invocation.h"
+
+#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/gradient_hooks.h"
+
+namespace shardwright {
+namespace {
+
+bool holds_tensor(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
+bool is_list_of_tensors(const c10::IValue& value) {
+  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
+}
+
+NumberKind kind_of(at::ScalarType type) {
+  if (type == at::kBool) return NumberKind::kBoolean;
+  if (at::isComplexType(type)) return NumberKind::kComplex;
+  return at::isFloatingType(type) ? NumberKind::kFloating : NumberKind::kInteger;
+}
+
+}  // namespace
+
+OperandType type_of(const at::Tensor& tensor) {
+  return {tensor.sizes().vec(), kind_of(tensor.scalar_type()),
+          static_cast<int>(tensor.element_size())};
+}
+
+Invocation::Invocation(const OperatorInfo& operator_info, torch::jit::Stack& stack)
+    : info(operator_info), stack_(stack), base_(stack.size() - info.argument_count) {
+  for (int argument = 0; std::cmp_less(argument, info.argument_count); ++argument) {
+    const c10::IValue& value = slot(argument);
+    if (holds_tensor(value)) {
+      add_operand(value.toTensor(), argument);
+    } else if (is_list_of_tensors(value)) {
+      for (const c10::IValue& element : value.toListRef()) {
+        if (holds_tensor(element)) add_operand(element.toTensor(), argument);
+      }
+    }
+  }
+  TORCH_CHECK(mesh_ != nullptr, info.name, " cannot run on the device that Shardwright reserves");
+}
+
+void Invocation::add_operand(const at::Tensor& tensor, int argument) {
+  Operand& operand = operands.emplace_back();
+  operand.tensor = tensor;
+  operand.impl = distributed_impl(tensor);
+  operand.argument = argument;
+  operand.is_written = info.writes && info.writes_argument[argument];
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr) watch_gradient(tensor);
+  if (operand.impl == nullptr) {
+    operand.local = tensor;
+    return;
+  }
+  const DistributedImpl& impl = *operand.impl;
+  if (mesh_ == nullptr) mesh_ = &impl.mesh();
+  if (mesh_ != &impl.mesh() && !mesh_->grid().same_grid(impl.mesh().grid()))
+    other_mesh_ = &impl.mesh();
+  if (impl.is_shape_only()) shape_only_device_ = impl.device();
+  operand.local = impl.local();
+  operand.layout = impl.layout_if_any();
+  if (Family* family = impl.family_if_any()) {
+    family->before_read();
+    if (operand.layout && !operand.layout->pending().empty() && !operand.is_written &&
+        info.kind == OperatorInfo::Kind::kGeneral) {
+      if (at::Tensor reduced = family->remembered_reduction(operand.local); reduced.defined()) {
+        operand.local = std::move(reduced);
+        operand.layout = operand.layout->is_split() ? operand.layout->with_pending({}) : nullptr;
+      }
+    }
+  }
+  is_replicated_ = is_replicated_ && !operand.layout;
+}
+
+void Invocation::expect_one_mesh() const {
+  TORCH_CHECK(other_mesh_ == nullptr, info.name, " got tensors on the ", to_string(mesh_->grid()),
+              " and on the ", to_string(other_mesh_->grid()),
+              "; redistribute one to the other's mesh");
+}
+
+std::optional<size_t> Invocation::index_of(std::string_view argument) const {
+  return info.handle.schema().argumentIndexWithName(argument);
+}
+
+c10::IValue& Invocation::argument(std::string_view name) {
+  const std::optional<size_t> index = index_of(name);
+  if (!index) throw std::logic_error(info.name + " has no argument " + std::string(name));
+  return slot(*index);
+}
+
+Call Invocation::describe() const {
+  Call call;
+  for (const Operand& operand : operands) {
+    call.operands.push_back(type_of(operand.tensor));
+    call.operands.back().written = operand.is_written;
+  }
+  int next_operand = 0;
+  const auto position_of = [&](const c10::IValue& value) {
+    return holds_tensor(value) ? next_operand++ : -1;
+  };
+  call.arguments.reserve(info.argument_count);
+  for (size_t index = 0; index < info.argument_count; ++index) {
+    const c10::IValue& value = slot(index);
+    const std::string& name = info.handle.schema().arguments()[index].name();
+    auto& described = call.arguments.emplace_back(Argument{name, {}}).value;
+    if (holds_tensor(value)) {
+      described = OperandList{{position_of(value)}};
+    } else if (is_list_of_tensors(value)) {
+      OperandList list;
+      for (const c10::IValue& element : value.toListRef())
+        list.positions.push_back(position_of(element));
+      described = std::move(list);
+    } else if (!info.argument_is_in_key[index]) {
+      continue;
+    } else if (value.isInt() && name == "dtype") {
+      described = kind_of(value.toScalarType());
+    } else if (value.isInt() || value.isBool()) {
+      described = value.isInt() ? value.toInt() : int64_t{value.toBool() ? 1 : 0};
+    } else if (value.isDouble()) {
+      described = value.toDouble();
+    } else if (value.isIntList()) {
+      described = value.toIntVector();
+    }
+  }
+  return call;
+}
+
+void Invocation::pass_locals() {
+  if (is_shape_only()) {
+    for (Operand& operand : operands) {
+      if (!operand.local.unsafeGetTensorImpl()->is_wrapped_number())
+        operand.local = operand.local.to(at::kMeta);
+    }
+    for (size_t index = 0; index < info.argument_count; ++index) {
+      if (slot(index).isDevice()) slot(index) = c10::Device(at::kMeta);
+    }
+  }
+  for (auto* operand = operands.begin(); operand != operands.end();) {
+    c10::IValue& value = slot(operand->argument);
+    if (value.isTensor()) {
+      value.toTensor() = (operand++)->local;
+      continue;
+    }
+    // The caller may still hold the list.
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t index = 0; index < list.size(); ++index) {
+      if (holds_tensor(list.get(index))) list.set(index, (operand++)->local);
+    }
+    value = std::move(list);
+  }
+}
+
+void Invocation::note_writes() const {
+  for (const Operand& operand : operands) {
+    if (!operand.is_written || operand.impl == nullptr) continue;
+    if (Family* family = operand.impl->family_if_any()) family->after_write();
+  }
+}
+
+c10::IValue Invocation::original_argument(int argument) const {
+  if (info.handle.schema().arguments()[argument].type()->kind() != c10::TypeKind::ListType) {
+    return std::ranges::find(operands, argument, &Operand::argument)->tensor;
+  }
+  c10::List<at::Tensor> list;
+  for (const Operand& operand : operands) {
+    if (operand.argument == argument) list.push_back(operand.tensor);
+  }
+  return list;
+}
+
+}  // namespace shardwright

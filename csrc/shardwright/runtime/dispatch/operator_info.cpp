@@ -1,0 +1,115 @@
+#include "shardwright/runtime/dispatch/operator_info.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <mutex>
+
+#include "shardwright/runtime/kernels/kernels.h"
+
+namespace shardwright {
+namespace {
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+bool is_scalar(const c10::Argument& argument) {
+  c10::TypePtr type = argument.type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  return type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType;
+}
+
+bool is_pointwise(const std::string& name) {
+  for (const char* overload : {"", "Tensor", "Scalar"}) {
+    const auto handle = c10::Dispatcher::singleton().findSchema({"aten::" + name, overload});
+    if (handle && handle->hasTag(at::Tag::pointwise)) return true;
+  }
+  return false;
+}
+
+bool applies_to_each(std::string name) {
+  for (const char* optimizer :
+       {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}) {
+    if (name == optimizer) return true;
+  }
+  constexpr std::string_view kPrefix = "_foreach_";
+  if (!name.starts_with(kPrefix)) return false;
+  name.erase(0, kPrefix.size());
+  if (name.ends_with('_')) name.pop_back();
+  return name == "copy" || name == "zero" || name == "norm" || is_pointwise(name);
+}
+
+OperatorInfo::Kind classify(const c10::OperatorHandle& handle) {
+  using Kind = OperatorInfo::Kind;
+  if (handle.hasTag(at::Tag::inplace_view)) return Kind::kInPlaceView;
+  if (is_view_operator(handle.schema()) || aten_name(handle) == "_unsafe_view") return Kind::kView;
+  if (applies_to_each(aten_name(handle)) && !handle.schema().arguments().back().is_out())
+    return Kind::kEach;
+  if (handle.schema().name().find("c10d") != std::string::npos) return Kind::kCollective;
+  return Kind::kGeneral;
+}
+
+}  // namespace
+
+std::string aten_name(const c10::OperatorHandle& handle) {
+  constexpr std::string_view kNamespace = "aten::";
+  const std::string& name = handle.operator_name().name;
+  return name.starts_with(kNamespace) ? name.substr(kNamespace.size()) : "";
+}
+
+bool is_view_operator(const c10::FunctionSchema& schema) {
+  return !schema.arguments().empty() && !schema.returns().empty() &&
+         schema.arguments()[0].alias_info() != nullptr && !is_written(schema.arguments()[0]) &&
+         schema.returns()[0].alias_info() != nullptr;
+}
+
+OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
+    : handle(operator_handle),
+      name(c10::toString(handle.operator_name())),
+      kind(classify(handle)),
+      is_builtin(!aten_name(handle).empty()),
+      is_random(handle.hasTag(at::Tag::nondeterministic_seeded)),
+      argument_count(handle.schema().arguments().size()) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const std::string short_name = aten_name(handle);
+  is_class_loss = short_name == "cross_entropy_loss" || short_name == "nll_loss_nd";
+  has_out_argument = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
+  kernel = has_out_argument ? nullptr : find_local_kernel(short_name, schema.overload_name());
+  rule = rule_table().find(short_name, schema.overload_name());
+  if (handle.hasTag(at::Tag::pointwise) && rule == nullptr && schema.returns().size() == 1 &&
+      schema.returns()[0].type()->kind() == c10::TypeKind::TensorType) {
+    rule = &pointwise_rule();
+  }
+  // A random operator may be split only if its kernel knows where each element lies.
+  if (is_random && kernel == nullptr && short_name != "scaled_dot_product_attention")
+    rule = nullptr;
+  for (const c10::Argument& argument : schema.arguments()) {
+    writes_argument.push_back(is_written(argument));
+    writes = writes || is_written(argument);
+    argument_is_in_key.push_back(rule != nullptr && (rule->reads_scalars || !is_scalar(argument)));
+  }
+  for (const c10::Argument& result : schema.returns()) {
+    const auto same = std::ranges::find_if(schema.arguments(), [&](const c10::Argument& argument) {
+      return is_written(result) && is_written(argument) &&
+             argument.alias_info()->beforeSets() == result.alias_info()->beforeSets();
+    });
+    returned_argument.push_back(same == schema.arguments().end()
+                                    ? -1
+                                    : static_cast<int>(same - schema.arguments().begin()));
+  }
+}
+
+const OperatorInfo& info_of(const c10::OperatorHandle& handle) {
+  thread_local ska::flat_hash_map<c10::OperatorHandle, const OperatorInfo*> seen;
+  const auto known = seen.find(handle);
+  if (known != seen.end() && known->second->is_builtin) return *known->second;
+
+  // Other operators can be removed, and their handle's address then be given to a new one.
+  static std::mutex mutex;
+  static auto* const infos = new std::map<std::pair<size_t, std::string>, OperatorInfo>();
+  const std::scoped_lock lock(mutex);
+  const std::pair key(std::hash<c10::OperatorHandle>()(handle), c10::toString(handle.schema()));
+  return *(seen[handle] = &infos->try_emplace(key, handle).first->second);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+
+#include "shardwright/core/rules/table.h"
+
+namespace shardwright {
+
+class Invocation;
+struct Decision;
+
+// Replaces the operator where running it unchanged on the shards would be wrong. It finds the
+// shards and local sizes on the stack, and leaves its results there.
+using LocalKernel = void (*)(Invocation&, const Decision&);
+
+// What dispatch needs to know of an operator, read once from its schema and the rule table.
+struct OperatorInfo {
+  enum class Kind : uint8_t {
+    kGeneral,
+    kView,
+    kInPlaceView,  // changes its argument's shape, as `t_` does
+    kEach,         // applies to lists of tensors, element by element
+    kCollective,   // one of c10d's own
+  };
+
+  explicit OperatorInfo(const c10::OperatorHandle& operator_handle);
+
+  c10::OperatorHandle handle;
+  // "aten::add.Tensor"
+  std::string name;
+  Kind kind = Kind::kGeneral;
+  const Rule* rule = nullptr;
+  LocalKernel kernel = nullptr;
+  bool is_builtin = false;
+  bool is_random = false;
+  bool is_class_loss = false;
+  size_t argument_count = 0;
+  std::vector<bool> writes_argument;
+  bool writes = false;
+  bool has_out_argument = false;
+  // Whether a change of this argument's value can change the decision.
+  std::vector<bool> argument_is_in_key;
+  // For each result, the argument that it returns as it is, or -1.
+  std::vector<int> returned_argument;
+  mutable std::atomic<bool> has_warned = false;
+};
+
+const OperatorInfo& info_of(const c10::OperatorHandle& handle);
+
+// "add" for aten::add.Tensor, and nothing for an operator of another namespace.
+std::string aten_name(const c10::OperatorHandle& handle);
+
+// Whether the result shares memory with the first argument.
+bool is_view_operator(const c10::FunctionSchema& schema);
+
+}  // namespace shardwright

@@ -1,0 +1,115 @@
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/kernels/kernels.h"
+
+namespace shardwright {
+namespace {
+
+using c10::DispatchKey;
+
+// PyTorch's own autograd kernel is registered for every backend, so it is also found under this
+// key.
+void run_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+  handle.redispatchBoxed(
+      keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther), stack);
+}
+
+// The gradient of a write through a view is found by as_strided, unless the view is replayed.
+// Replaying keeps it split.
+void run_autograd_with_replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                              torch::jit::Stack* stack) {
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const bool previous = state.get_view_replay_enabled();
+  const auto restore = c10::make_scope_exit([&] { state.set_view_replay_enabled(previous); });
+  state.set_view_replay_enabled(previous || state.get_grad_mode());
+  run_autograd(handle, keys, stack);
+}
+
+bool takes_tensors(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+    return argument.type()->str().find("Tensor") != std::string::npos;
+  });
+}
+
+// PyTorch's generic kernels for these read only metadata, or call views that have rules.
+bool keeps_generic_kernel(const std::string& name) {
+  static const std::set<std::string> names{"is_same_size",
+                                           "is_pinned",
+                                           "dense_dim",
+                                           "sparse_dim",
+                                           "_fw_primal",
+                                           "_make_dual",
+                                           "unsafe_split",
+                                           "unsafe_split_with_sizes",
+                                           "_has_same_storage_numel",
+                                           "detach_"};
+  return names.contains(name);
+}
+
+// A fallback does not catch operators that have a kernel for all backends.
+bool escapes_fallback(const c10::OperatorHandle& handle) {
+  return handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+         handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+         (handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+          handle.hasKernelForDispatchKey(DispatchKey::CPU) &&
+          handle.hasKernelForDispatchKey(DispatchKey::Autograd));
+}
+
+// Kernels stay registered for the life of the process.
+torch::Library& library(const char* name_space, DispatchKey key) {
+  static auto* const libraries = new std::list<torch::Library>();
+  return libraries->emplace_back(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
+
+template <c10::BoxedKernel::BoxedKernelFunction* Kernel>
+torch::CppFunction boxed() {
+  return torch::CppFunction::makeFromBoxedFunction<Kernel>();
+}
+
+template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* Kernel>
+torch::CppFunction boxed() {
+  return torch::CppFunction::makeFromBoxedFunction<Kernel>();
+}
+
+void register_kernels() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  library("_", kDistributedKey).fallback(boxed<dispatch>());
+  if (!dispatcher.hasBackendFallbackForDispatchKey(kDistributedAutogradKey)) {
+    library("_", kDistributedAutogradKey).fallback(boxed<run_autograd>());
+  }
+  torch::Library& below_autograd = library("aten", kDistributedKey);
+  torch::Library& at_autograd = library("aten", kDistributedAutogradKey);
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto handle = dispatcher.findSchema(name);
+    if (!handle || aten_name(*handle).empty() || keeps_generic_kernel(aten_name(*handle))) continue;
+    const std::string full_name = c10::toString(name);
+    if (is_region_operator(full_name)) {
+      // inference_mode skips the autograd key.
+      at_autograd.impl(full_name.c_str(), boxed<run_region_operator>());
+      below_autograd.impl(full_name.c_str(), boxed<run_region_operator>());
+      continue;
+    }
+    if (escapes_fallback(*handle) && takes_tensors(handle->schema())) {
+      below_autograd.impl(full_name.c_str(), boxed<dispatch>());
+    }
+    if (is_view_operator(handle->schema()) && full_name != "aten::detach" &&
+        !handle->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
+      at_autograd.impl(full_name.c_str(), boxed<run_autograd_with_replay>());
+    }
+  }
+}
+
+}  // namespace
+
+void install_dispatch() {
+  static std::once_flag once;
+  std::call_once(once, register_kernels);
+}
+
+}  // namespace shardwright

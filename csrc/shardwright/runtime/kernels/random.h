@@ -1,0 +1,39 @@
+#pragma once
+
+#include "shardwright/runtime/dispatch/decision.h"
+
+// Random numbers are a function of a key and an element's global position, so they do not depend on
+// the layout, and a rank makes only its own. Each operator draws its key from PyTorch's CPU
+// generator, which seeding sets and recomputation restores.
+
+namespace shardwright {
+
+// Takes "name.overload".
+LocalKernel find_random_kernel(const std::string& name);
+
+// Runs any other random operator on whole tensors, with the same seed on every rank.
+void run_with_agreed_seed(Invocation& call);
+
+// One micro-batch of a training step on `mesh`, for as long as it lives. Ranks have agreed on
+// `seed`, so they need not compare each key. A sample gets the same numbers in any micro-batch or
+// replica.
+class MicroBatchRandomness {
+ public:
+  // `rows` are the micro-batch's positions in the whole batch.
+  MicroBatchRandomness(const DeviceMesh& mesh, uint64_t seed, Range rows);
+  ~MicroBatchRandomness();
+  MicroBatchRandomness(const MicroBatchRandomness&) = delete;
+  MicroBatchRandomness& operator=(const MicroBatchRandomness&) = delete;
+
+  // Recomputation repeats the draw from PyTorch's generator, and so gets the same key again.
+  uint64_t key_for(uint64_t draw);
+  Range rows() const { return rows_; }
+
+ private:
+  const DeviceMesh& mesh_;
+  uint64_t seed_;
+  Range rows_;
+  std::unordered_map<uint64_t, uint64_t> keys_;
+};
+
+}  // namespace shardwright

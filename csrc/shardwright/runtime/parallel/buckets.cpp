@@ -1,0 +1,139 @@
+#include "shardwright/runtime/parallel/buckets.h"
+
+#include <ATen/Functions.h>
+
+#include <algorithm>
+
+namespace shardwright {
+
+void ArrivalBuckets::add(size_t parameter, at::Tensor shard, const Parts& parts) {
+  auto bucket = std::ranges::find_if(open_, [&](const Bucket& open) {
+    return open.parts == parts && open.shards[0].second.dtype() == shard.dtype();
+  });
+  if (bucket == open_.end()) bucket = open_.insert(bucket, {parts, {}, 0});
+  bucket->bytes += shard.numel() * shard.element_size();
+  bucket->shards.emplace_back(parameter, std::move(shard));
+  if (bucket->bytes < bucket_bytes_) return;
+  launch(*bucket);
+  open_.erase(bucket);
+}
+
+void ArrivalBuckets::launch(Bucket& bucket) {
+  const at::Tensor& first = bucket.shards[0].second;
+  const at::Tensor buffer = at::empty({bucket.bytes / first.element_size()}, first.options());
+  int64_t offset = 0;
+  for (const auto& [parameter, shard] : bucket.shards) {
+    launched_.emplace_back(
+        parameter, buffer.narrow(0, offset, shard.numel()).view(shard.sizes()).copy_(shard));
+    offset += shard.numel();
+  }
+  waits_.push_back(mesh_.group_along(bucket.parts).start_sum(buffer));
+}
+
+Summed ArrivalBuckets::finish() {
+  for (Bucket& bucket : open_) launch(bucket);
+  for (const Wait& wait : waits_) wait();
+  Summed summed = std::move(launched_);
+  clear();
+  return summed;
+}
+
+void ArrivalBuckets::clear() {
+  open_.clear();
+  waits_.clear();
+  launched_.clear();
+}
+
+FixedBuckets::FixedBuckets(const Group& group, const std::vector<Slot>& slots, int64_t bucket_bytes)
+    : group_(group) {
+  // A small first bucket gets the network going early.
+  constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
+  for (const bool last : {false, true}) {
+    std::map<at::ScalarType, size_t> open;
+    for (const Slot& slot : slots) {
+      if (slot.comes_last != last) continue;
+      const auto [entry, is_new] = open.try_emplace(slot.like.scalar_type(), buckets_.size());
+      if (is_new) buckets_.emplace_back().options = slot.like.options();
+      const size_t index = entry->second;
+      Bucket& bucket = buckets_[index];
+      places_[slot.parameter] = {index, bucket.size, slot.like.sizes().vec(), false, {}};
+      bucket.size += slot.like.numel();
+      ++bucket.place_count;
+      const int64_t limit = index == 0 ? std::min(kFirstBucketBytes, bucket_bytes) : bucket_bytes;
+      if (bucket.size * slot.like.element_size() >= limit) open.erase(entry);
+    }
+  }
+}
+
+at::Tensor FixedBuckets::window(const Place& place) {
+  Bucket& bucket = buckets_[place.bucket];
+  // The last step's gradients are views of the buffer. It is reused once they are gone.
+  if (bucket.filled_count == 0 &&
+      (!bucket.buffer.defined() || bucket.buffer.storage().use_count() > 1)) {
+    bucket.buffer = at::empty({bucket.size}, bucket.options);
+  }
+  return bucket.buffer.as_strided(place.shape, contiguous_strides(place.shape), place.offset);
+}
+
+void FixedBuckets::add(size_t parameter, const at::Tensor& shard) {
+  Place& place = places_.at(parameter);
+  if (place.bucket < waits_.size()) {
+    place.late =
+        place.late.defined() ? place.late.add_(shard) : shard.clone(at::MemoryFormat::Contiguous);
+    return;
+  }
+  if (place.is_filled) {
+    window(place).add_(shard);
+    return;
+  }
+  window(place).copy_(shard);
+  place.is_filled = true;
+  ++buckets_[place.bucket].filled_count;
+  while (waits_.size() < buckets_.size()) {
+    const Bucket& next = buckets_[waits_.size()];
+    if (next.filled_count < next.place_count) break;
+    waits_.push_back(group_.start_sum(next.buffer));
+  }
+}
+
+Summed FixedBuckets::finish() {
+  if (buckets_.empty()) return {};
+  std::vector<int> flags;
+  for (const auto& [parameter, place] : places_) {
+    flags.insert(flags.end(), {place.is_filled ? 1 : 0, place.late.defined() ? 1 : 0});
+    if (place.is_filled) continue;
+    window(place).zero_();
+    ++buckets_[place.bucket].filled_count;
+  }
+  while (waits_.size() < buckets_.size())
+    waits_.push_back(group_.start_sum(buckets_[waits_.size()].buffer));
+  const at::Tensor counts =
+      group_.all_reduce(at::tensor(flags, buckets_[0].options.dtype(at::kInt)), ReduceOp::kSum)
+          .cpu();
+  for (const Wait& wait : waits_) wait();
+
+  Summed summed;
+  const int* count = counts.const_data_ptr<int>();
+  for (const auto& [parameter, place] : places_) {
+    const at::Tensor sum = window(place);
+    if (count[1] > 0) {
+      sum.add_(group_.all_reduce(place.late.defined() ? place.late : at::zeros_like(sum),
+                                 ReduceOp::kSum));
+    }
+    if (count[0] > 0) summed.emplace_back(parameter, sum);
+    count += 2;
+  }
+  clear();
+  return summed;
+}
+
+void FixedBuckets::clear() {
+  waits_.clear();
+  for (Bucket& bucket : buckets_) bucket.filled_count = 0;
+  for (auto& [parameter, place] : places_) {
+    place.is_filled = false;
+    place.late.reset();
+  }
+}
+
+}  // namespace shardwright

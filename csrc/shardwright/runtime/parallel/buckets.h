@@ -1,0 +1,86 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwright/runtime/comm/device_mesh.h"
+
+// Two ways to sum many gradients with few collectives, while the backward pass goes on.
+
+namespace shardwright {
+
+// A parameter's index, and its summed gradient shard.
+using Summed = std::vector<std::pair<size_t, at::Tensor>>;
+
+// For ranks that run one program, and so see the same gradients in the same order. A bucket leaves
+// as soon as it is full.
+class ArrivalBuckets {
+ public:
+  ArrivalBuckets(const DeviceMesh& mesh, int64_t bucket_bytes)
+      : mesh_(mesh), bucket_bytes_(bucket_bytes) {}
+
+  void add(size_t parameter, at::Tensor shard, const Parts& parts);
+  Summed finish();
+  void clear();
+
+ private:
+  struct Bucket {
+    Parts parts;
+    Summed shards;
+    int64_t bytes = 0;
+  };
+
+  void launch(Bucket& bucket);
+
+  const DeviceMesh& mesh_;
+  int64_t bucket_bytes_;
+  std::vector<Bucket> open_;
+  std::vector<Wait> waits_;
+  Summed launched_;
+};
+
+// For replicas that each run their own program, and may use different parameters. Buckets are laid
+// out in advance and leave in that order, so replicas cannot get out of step.
+class FixedBuckets {
+ public:
+  struct Slot {
+    size_t parameter = 0;
+    at::Tensor like;
+    // Its gradient may be ready only at the end, so it must not hold up the others.
+    bool comes_last = false;
+  };
+
+  // `slots` are in the order in which gradients are expected.
+  FixedBuckets(const Group& group, const std::vector<Slot>& slots, int64_t bucket_bytes);
+
+  void add(size_t parameter, const at::Tensor& shard);
+  // Leaves out the parameters that no replica used.
+  Summed finish();
+  void clear();
+
+ private:
+  struct Place {
+    size_t bucket = 0;
+    int64_t offset = 0;
+    Shape shape;
+    bool is_filled = false;
+    // What arrived after the bucket had left, as under reentrant checkpointing.
+    at::Tensor late;
+  };
+  struct Bucket {
+    at::TensorOptions options;
+    int64_t size = 0;
+    size_t place_count = 0;
+    size_t filled_count = 0;
+    at::Tensor buffer;
+  };
+
+  at::Tensor window(const Place& place);
+
+  const Group& group_;
+  std::map<size_t, Place> places_;
+  std::vector<Bucket> buckets_;
+  // One for each bucket that has left.
+  std::vector<Wait> waits_;
+};
+
+}  // namespace shardwright

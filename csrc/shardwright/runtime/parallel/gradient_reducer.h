@@ -1,0 +1,65 @@
+#pragma once
+
+#include <torch/csrc/autograd/variable.h>
+
+#include "shardwright/runtime/parallel/buckets.h"
+
+namespace shardwright {
+
+// Takes a model's gradients as autograd produces them, sums them over ranks in buckets, and adds
+// them to `.grad`. A gradient stays apart from `.grad` until it is complete, so nothing that is
+// already there is ever reduced twice.
+//
+// After a plain `backward()` the gradients are complete when it returns. A step of several
+// micro-batches runs from `begin_step` to `finish_step`, and reduces once.
+class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
+ public:
+  // `replica_parts` are the data-parallel axes.
+  GradientReducer(const DeviceMesh& mesh, Parts replica_parts, int64_t bucket_bytes);
+
+  // Call before every forward pass: parameters may have been replaced, frozen or converted.
+  void watch(const std::vector<at::Tensor>& parameters);
+
+  // With `per_replica`, each replica runs its own samples, and all gradients are summed over them.
+  void begin_step(bool per_replica);
+  // Multiplies what has been gathered so far. The next backward pass starts the reductions.
+  void before_last_backward(double scale);
+  void finish_step();
+  // Drops the step's gradients.
+  void abandon_step();
+
+  // Returns what autograd should add to `.grad` itself, which may be nothing.
+  at::Tensor receive(size_t index, const at::Tensor& gradient);
+
+ private:
+  using Accumulator = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
+  struct Parameter {
+    at::Tensor tensor;
+    // Autograd holds the node only weakly, and our hook lives in it.
+    Accumulator accumulator;
+    std::shared_ptr<bool> is_watched;
+    at::Tensor held;
+  };
+  enum class Phase : uint8_t { kOutsideStep, kGathering, kReducing };
+
+  bool is_current(const std::vector<at::Tensor>& parameters) const;
+  at::Tensor in_parameter_layout(size_t index, const at::Tensor& gradient) const;
+  void hold(size_t index, const at::Tensor& gradient);
+  // Returns the gradient if it needs no reduction.
+  at::Tensor route(size_t index, const at::Tensor& gradient);
+  void finish_reductions();
+  void deliver(size_t index, const at::Tensor& shard) const;
+
+  const DeviceMesh& mesh_;
+  Parts replica_parts_;
+  int64_t bucket_bytes_;
+  std::vector<Parameter> parameters_;
+  std::mutex mutex_;
+  Phase phase_ = Phase::kOutsideStep;
+  bool per_replica_ = false;
+  int finishing_task_ = -1;
+  ArrivalBuckets pending_buckets_;
+  std::optional<FixedBuckets> replica_buckets_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,226 @@
+#include "shardwright/runtime/tensor/convert.h"
+
+#include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "shardwright/core/error.h"
+#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/geometry.h"
+#include "shardwright/runtime/tensor/gradient_hooks.h"
+
+namespace shardwright {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using TensorFunction = std::function<at::Tensor(const at::Tensor&)>;
+
+// An autograd node for a conversion. The context lives in `backward` itself, because the engine may
+// call it on another thread.
+struct Conversion : torch::autograd::Function<Conversion> {
+  struct Saved : torch::CustomClassHolder {
+    explicit Saved(TensorFunction function) : backward(std::move(function)) {}
+    TensorFunction backward;
+  };
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const TensorFunction& convert, const TensorFunction& backward) {
+    context->saved_data["backward"] =
+        at::IValue::make_capsule(c10::make_intrusive<Saved>(backward));
+    return convert(input);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto saved = context->saved_data["backward"].toCapsule();
+    return {static_cast<const Saved&>(*saved).backward(gradients[0]), {}, {}};
+  }
+};
+
+template <typename Forward, typename Backward>
+at::Tensor differentiably(const at::Tensor& input, const Forward& forward,
+                          const Backward& backward) {
+  if (!input.requires_grad() || !at::GradMode::is_enabled()) return forward(input);
+  return Conversion::apply(input, TensorFunction(forward), TensorFunction(backward));
+}
+
+// The derivative of the value by each share of it.
+double weight_of_share(const Layout& layout) {
+  double weight = 1;
+  for (const Pending& pending : layout.pending()) {
+    TORCH_CHECK(pending.reduce == ReduceOp::kSum || pending.reduce == ReduceOp::kAverage,
+                "a share of a pending ", to_string(pending.reduce),
+                " has no gradient of its own; redistribute it first");
+    if (pending.reduce == ReduceOp::kAverage) weight /= position_count(pending.parts);
+  }
+  return weight;
+}
+
+at::Tensor scaled(const at::Tensor& tensor, double factor) {
+  return factor == 1 ? tensor : tensor * factor;
+}
+
+// The same memory, outside any autograd graph.
+at::Tensor detached_alias(const at::Tensor& tensor, const c10::VariableVersion& version) {
+  const bool is_inference = tensor.is_inference();
+  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      is_inference        ? c10::VariableVersion(c10::VariableVersion::DISABLED)
+      : version.enabled() ? version
+                          : c10::VariableVersion(0),
+      true));
+}
+
+void check_plain(const at::Tensor& tensor, const char* function) {
+  TORCH_CHECK_TYPE(distributed_impl(tensor) == nullptr, function,
+                   " takes a plain tensor; use redistribute for one that is already distributed");
+  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, function, " takes dense tensors only");
+}
+
+at::Tensor on_device_of(const DeviceMesh& mesh, const at::Tensor& tensor) {
+  if (tensor.is_meta() || tensor.device().type() == mesh.device().type()) return tensor;
+  return tensor.to(mesh.device());
+}
+
+at::Tensor shape_only_shard(const Layout& layout, const DeviceMesh& mesh, const at::Tensor& like) {
+  return at::empty(layout.local_shape(mesh.coordinate()), like.options().device(at::kMeta));
+}
+
+// The layout in which one rank holds everything.
+LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index) {
+  std::vector<int64_t> sizes(mesh.grid().size());
+  sizes[index] = shape[0];
+  std::vector<DimLayout> dims = Layout::replicated(shape)->dims();
+  dims[0] = {sized_factor(mesh.grid().all_axes(), sizes)};
+  return Layout::make(std::move(dims));
+}
+
+at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& mesh, const LayoutRef& layout,
+                         int source_index) {
+  if (whole.dim() == 0) {
+    const LayoutRef one = Layout::make({{whole_factor(1)}}, layout->pending());
+    return receive_shard(whole.view(1), mesh, one, source_index).view({});
+  }
+  const LayoutRef held = held_by_one(layout->shape(), mesh, source_index);
+  const at::Tensor own = whole.narrow(0, 0, held->local_shape(mesh.coordinate())[0]);
+  return copy_shard(wrap(own, held, mesh, whole.device()), mesh, layout);
+}
+
+}  // namespace
+
+at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                      std::optional<int> source_index) {
+  check_plain(tensor, "distribute_tensor");
+  if (source_index && (*source_index < 0 || *source_index >= mesh.grid().size())) {
+    fail("src_data_rank is ", *source_index, ", but the mesh has ", mesh.grid().size(), " ranks");
+  }
+  const at::Tensor whole = tensor.detach();
+  at::Tensor shard;
+  if (!mesh.is_member()) {
+    shard = shape_only_shard(*layout, mesh, whole);
+  } else if (source_index && mesh.grid().size() > 1) {
+    shard = receive_shard(on_device_of(mesh, whole), mesh, layout, *source_index);
+  } else {
+    shard = on_device_of(mesh, copy_shard(whole, mesh, layout));
+  }
+  const c10::Device device = mesh.is_member()  ? shard.device()
+                             : whole.is_meta() ? at::kMeta
+                                               : mesh.device();
+  return wrap(shard, layout, mesh, device).set_requires_grad(tensor.requires_grad());
+}
+
+at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  const DeviceMesh& source_mesh = impl != nullptr ? impl->mesh() : mesh;
+  const LayoutRef source = layout_of(tensor);
+  // No node, so that a pending gradient flows on and is added up before it is reduced.
+  if (impl != nullptr && &source_mesh == &mesh && source == layout) return at::alias(tensor);
+  watch_gradient(tensor);
+  return differentiably(
+      tensor,
+      [&](const at::Tensor& input) {
+        return wrap(copy_shard(input, mesh, layout), layout, mesh, input.device());
+      },
+      [source, &source_mesh](const at::Tensor& gradient) {
+        return redistribute(gradient, source_mesh, source->with_pending({}));
+      });
+}
+
+at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const LayoutRef& layout,
+                      at::OptionalIntArrayRef strides) {
+  check_plain(local, "from_local");
+  if (const Shape expected = layout->local_shape(mesh.coordinate());
+      mesh.is_member() && local.sizes() != at::IntArrayRef(expected)) {
+    fail("rank ", mesh.rank(), " passed a shard of shape ", bracketed(local.sizes()),
+         ", but holds ", bracketed(expected), " of the layout ", to_string(*layout, mesh.grid()));
+  }
+  if (local.requires_grad()) watch_gradient(local);
+  return differentiably(
+      on_device_of(mesh, local),
+      [&](const at::Tensor& input) {
+        if (!mesh.is_member()) {
+          return wrap(shape_only_shard(*layout, mesh, input), layout, mesh, mesh.device(), strides);
+        }
+        const c10::VariableVersion& version = input.unsafeGetTensorImpl()->version_counter();
+        at::Tensor result =
+            wrap(detached_alias(input, version), layout, mesh, input.device(), strides);
+        if (version.enabled() && !result.is_inference()) {
+          result.unsafeGetTensorImpl()->set_version_counter(version);
+        }
+        return result;
+      },
+      [layout, &mesh, shape = local.requires_grad() ? local.sizes().vec() : Shape{},
+       is_meta = local.is_meta()](const at::Tensor& gradient) {
+        if (!mesh.is_member() && !is_meta) return at::zeros(shape, gradient.options());
+        return scaled(to_local(gradient, mesh, layout->with_pending({})), weight_of_share(*layout));
+      });
+}
+
+LayoutRef layout_of_shards(const at::Tensor& local, const DeviceMesh& mesh,
+                           const Placements& placements) {
+  const auto splits = [](const Placement& placement) {
+    return std::holds_alternative<Shard>(placement) ||
+           std::holds_alternative<RaggedShard>(placement);
+  };
+  if (std::ranges::none_of(placements, splits) || !mesh.is_member()) {
+    return layout_from(placements, mesh.grid(), local.sizes());
+  }
+  // A message of fixed length lets ranks notice that they disagree even on the dimension count.
+  constexpr int64_t kMostDims = 64;
+  Shape message = local.sizes().vec();
+  message.resize(kMostDims + 1, -1);
+  const Group& group = mesh.group_along(mesh.grid().all_axes());
+  const at::Tensor replies = group.all_gather(at::tensor(message).to(mesh.device())).cpu();
+  std::vector<Shape> shapes(mesh.grid().size());
+  for (int64_t member = 0; member < group.size(); ++member) {
+    const int64_t* const reply = replies.const_data_ptr<int64_t>() + member * (kMostDims + 1);
+    shapes[mesh.grid().index_of(group.ranks()[member]).value_or(0)].assign(
+        reply, std::find(reply, reply + kMostDims, -1));
+  }
+  return layout_from_shards(placements, mesh.grid(), shapes);
+}
+
+at::Tensor to_local(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                    const LayoutRef& gradient_layout) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  const bool stays = layout_of(tensor) == layout && (impl == nullptr || &impl->mesh() == &mesh);
+  if (stays && impl == nullptr && !tensor.requires_grad()) return tensor;
+  watch_gradient(tensor);
+  return differentiably(
+      tensor,
+      [&](const at::Tensor& input) {
+        if (!stays) return copy_shard(input, mesh, layout);
+        if (impl == nullptr)
+          return detached_alias(input, input.unsafeGetTensorImpl()->version_counter());
+        impl->family()->before_read();
+        return detached_alias(impl->local(), impl->family()->version());
+      },
+      [layout, gradient_layout, &mesh,
+       strides = dense_strides_of(tensor)](const at::Tensor& gradient) {
+        const LayoutRef laid_out = gradient_layout ? gradient_layout : layout->with_pending({});
+        return from_local(
+            gradient_layout ? gradient : scaled(gradient, 1 / weight_of_share(*layout)), mesh,
+            laid_out, strides);
+      });
+}
+
+}  // namespace shardwright

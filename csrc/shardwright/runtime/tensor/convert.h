@@ -1,0 +1,30 @@
+#pragma once
+
+#include "shardwright/core/layout/placement.h"
+#include "shardwright/runtime/tensor/impl.h"
+
+// Differentiable ways into, out of and between layouts.
+
+namespace shardwright {
+
+// Splits a plain tensor. The result is a new leaf. Every rank takes its shard from the tensor of
+// the rank at `source_index` of the mesh, or from its own if there is none.
+at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                      std::optional<int> source_index);
+
+at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout);
+
+// Shares memory with `local` if its memory order is that of `strides`.
+at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const LayoutRef& layout,
+                      at::OptionalIntArrayRef strides = std::nullopt);
+
+// Asks every rank of the mesh for the shape of its shard.
+LayoutRef layout_of_shards(const at::Tensor& local, const DeviceMesh& mesh,
+                           const Placements& placements);
+
+// This rank's shard under `layout`. Its gradient is taken to lie as `gradient_layout` says; by
+// default that is `layout` with nothing pending.
+at::Tensor to_local(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                    const LayoutRef& gradient_layout = nullptr);
+
+}  // namespace shardwright

@@ -1,0 +1,84 @@
+#include "shardwright/runtime/tensor/family.h"
+
+#include <ATen/Functions.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+namespace shardwright {
+
+Family::Family(Cut cut)
+    : version_(cut.base_family->version_),
+      element_count_(element_count(cut.to_copy->to()->shape())),
+      cut_(std::make_unique<Cut>(std::move(cut))),
+      base_stamp_(cut_->base_family->stamp()) {}
+
+void Family::refresh_copy() {
+  Family& base = *cut_->base_family;
+  base.before_read();
+  if (base.stamp() == base_stamp_) return;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  cut_->copy.copy_(cut_->to_copy->run(cut_->base_local));
+  base_stamp_ = base.stamp();
+  ++writes_;
+}
+
+void Family::after_write() {
+  ++writes_;
+  reduced_.reset();
+  if (!cut_) return;
+  cut_->base_local.copy_(cut_->to_base->run(cut_->copy));
+  cut_->base_family->after_write();
+  base_stamp_ = cut_->base_family->stamp();
+}
+
+bool Family::is_covered_by(const DistributedImpl& member) const {
+  return member.numel() == element_count_ && member.is_non_overlapping_and_dense();
+}
+
+at::Tensor Family::remembered_reduction(const at::Tensor& local) const {
+  if (!reduced_.defined() || reduced_stamp_ != stamp()) return {};
+  const int64_t offset = local.numel() == 0 ? 0 : local.storage_offset() - reduced_offset_;
+  return reduced_.as_strided(local.sizes(), local.strides(), offset);
+}
+
+at::Tensor Family::reduce_and_remember(const DistributedImpl& member, const Move& move) {
+  const at::Tensor& local = member.local();
+  if (at::Tensor known = remembered_reduction(local); known.defined()) return known;
+  // A conjugate view reads the same memory differently from its base.
+  if (!is_covered_by(member) || local.is_complex())
+    return move.run(local, 0, move.reduction_steps());
+  reduced_ = move.run(local.as_strided({local.numel()}, {1}), 0, move.reduction_steps());
+  reduced_offset_ = local.storage_offset();
+  reduced_stamp_ = stamp();
+  return remembered_reduction(local);
+}
+
+at::Tensor read_shard(const at::Tensor& tensor, const Move& move) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  if (impl == nullptr) return move.run(tensor);
+  if (Family* family = impl->family_if_any()) family->before_read();
+  if (move.reduction_steps() == 0) return move.run(impl->local());
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return move.run(impl->family()->reduce_and_remember(*impl, move), move.reduction_steps());
+}
+
+at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  return read_shard(tensor, *Move::between(layout_of(tensor), impl != nullptr ? impl->mesh() : mesh,
+                                           layout, mesh));
+}
+
+at::Tensor copy_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  at::Tensor shard = read_shard(tensor, mesh, layout);
+  const bool is_fresh = shard.use_count() == 1 && shard.storage().use_count() == 1;
+  return is_fresh && shard.is_contiguous() ? shard : shard.clone(at::MemoryFormat::Contiguous);
+}
+
+void write_shard(const at::Tensor& tensor, const at::Tensor& shard, const Move& move_back) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  const at::Tensor& target = impl != nullptr ? impl->local() : tensor;
+  if (shard.is_same(target) || shard.is_meta()) return;
+  target.copy_(move_back.run(shard));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,112 @@
+#include "shardwright/runtime/tensor/impl.h"
+
+#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/geometry.h"
+
+namespace shardwright {
+namespace {
+
+c10::DispatchKeySet keys_for(c10::Device device) {
+  const c10::BackendComponent backend =
+      device.is_cpu() ? c10::BackendComponent::CPUBit
+                      : c10::toBackendComponent(c10::computeDispatchKey({}, {}, device));
+  return c10::DispatchKeySet(kDistributedKey) | c10::getAutocastRelatedKeySetFromBackend(backend);
+}
+
+}  // namespace
+
+DistributedImpl::DistributedImpl(at::Tensor local, LayoutRef layout, const DeviceMesh& mesh,
+                                 c10::Device device, const c10::TensorImpl& geometry)
+    : TensorImpl(keys_for(device), local.dtype(), device),
+      local_(std::move(local)),
+      layout_(std::move(layout)),
+      mesh_(&mesh) {
+  copy_generic_tensor_metadata(&geometry, this);
+  data_type_ = local_.dtype();
+  device_opt_ = device;
+  set_storage_access_should_throw();
+}
+
+const std::shared_ptr<Family>& DistributedImpl::family() const {
+  if (!family_) {
+    family_ =
+        std::make_shared<Family>(version_counter(), is_non_overlapping_and_dense() ? numel() : -1);
+  }
+  return family_;
+}
+
+void DistributedImpl::become_view_of(const DistributedImpl& base, std::shared_ptr<Family> family,
+                                     int64_t offset) {
+  // A view is an inference tensor exactly if its base is, whichever mode it is made in.
+  key_set_ = base.key_set_;
+  version_counter_ =
+      base.version_counter_.enabled() ? c10::VariableVersion(0) : base.version_counter_;
+  family_ = std::move(family);
+  storage_offset_ += offset;
+}
+
+void DistributedImpl::rebind(const DistributedImpl& other) {
+  copy_generic_tensor_metadata(&other, this);
+  set_storage_access_should_throw();
+  family_ = other.family();
+  local_ = other.local_;
+  layout_ = other.layout_;
+  mesh_ = other.mesh_;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
+    const c10::VariableVersion& version, bool allow_metadata_change) const {
+  auto copy = c10::make_intrusive<DistributedImpl>(local_, layout_, *mesh_, device(), *this);
+  copy_tensor_metadata(this, copy.get(), version, allow_metadata_change);
+  copy->family_ = family();
+  return copy;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
+    c10::VariableVersion&& version, bool allow_metadata_change) const {
+  const c10::VariableVersion taken = std::move(version);
+  return shallow_copy_and_detach(taken, allow_metadata_change);
+}
+
+void DistributedImpl::shallow_copy_from(const c10::intrusive_ptr<c10::TensorImpl>& other) {
+  rebind(expect_distributed(at::TensorBase(other)));
+}
+
+void DistributedImpl::release_resources() {
+  TensorImpl::release_resources();
+  local_.reset();
+  family_.reset();
+}
+
+const char* DistributedImpl::tensorimpl_type_name() const {
+  return "a distributed tensor; take its to_local() or full_tensor() first";
+}
+
+DistributedImpl& expect_distributed(const at::TensorBase& tensor) {
+  DistributedImpl* impl = distributed_impl(tensor);
+  TORCH_CHECK_TYPE(impl != nullptr, "expected a distributed tensor, but this one is plain");
+  return *impl;
+}
+
+LayoutRef layout_of(const at::TensorBase& tensor) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  return impl != nullptr ? impl->layout() : Layout::replicated(tensor.sizes());
+}
+
+at::Tensor wrap(at::Tensor local, const LayoutRef& layout, const DeviceMesh& mesh,
+                c10::Device device, at::OptionalIntArrayRef strides) {
+  const at::Tensor skeleton =
+      make_skeleton(layout->shape(), strides ? *strides : contiguous_strides(layout->shape()));
+  const Shape local_strides = strides_in_order_of(local.sizes(), skeleton.strides());
+  return at::detail::make_tensor<DistributedImpl>(with_strides(std::move(local), local_strides),
+                                                  layout->is_replicated() ? nullptr : layout, mesh,
+                                                  device, *skeleton.unsafeGetTensorImpl());
+}
+
+at::Tensor wrap_replicated(at::Tensor local, const DeviceMesh& mesh, c10::Device device) {
+  const c10::TensorImpl& geometry = *local.unsafeGetTensorImpl();
+  return at::detail::make_tensor<DistributedImpl>(std::move(local), nullptr, mesh, device,
+                                                  geometry);
+}
+
+}  // namespace shardwright

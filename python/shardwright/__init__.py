@@ -1,0 +1,56 @@
+"""Train an unmodified PyTorch or Hugging Face model on many devices."""
+
+from shardwright import _torch_version  # noqa: F401  # must come before the extension loads
+from shardwright._C import Partial, Placement, RaggedShard, Replicate, Shard
+from shardwright._layout import AxisPart, Factor, Layout
+from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, loss_parallel
+from shardwright._mesh import DeviceMesh, init_device_mesh
+from shardwright._modules import distribute_module, parallelize_module
+from shardwright._parallel.model import parallelize, plan_of
+from shardwright._parallel.plan import Plan
+from shardwright._parallel.step import forward_backward
+from shardwright._record import record_collectives
+from shardwright._styles import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+)
+from shardwright._tensor import DTensor, distribute_tensor, layout_of
+from shardwright._tensor_methods import install_tensor_methods as _install_tensor_methods
+
+_install_tensor_methods()
+
+__all__ = [
+    "AxisPart",
+    "ColwiseParallel",
+    "DTensor",
+    "DeviceMesh",
+    "Factor",
+    "Layout",
+    "ParallelStyle",
+    "Partial",
+    "Placement",
+    "Plan",
+    "PrepareModuleInput",
+    "PrepareModuleOutput",
+    "RaggedShard",
+    "Replicate",
+    "RowwiseParallel",
+    "SequenceParallel",
+    "Shard",
+    "distribute_module",
+    "distribute_tensor",
+    "forward_backward",
+    "get_loss_parallel_count",
+    "init_device_mesh",
+    "is_loss_parallel_active",
+    "layout_of",
+    "loss_parallel",
+    "parallelize",
+    "parallelize_module",
+    "plan_of",
+    "record_collectives",
+]

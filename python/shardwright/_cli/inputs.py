@@ -1,0 +1,82 @@
+"""Everything that can be checked before a rank starts."""
+
+import os
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardwright import _C
+from shardwright._cli.documents import read_documents
+from shardwright._cli.errors import UsageError
+from shardwright._cli.launch import is_first_rank, is_in_job
+from shardwright._cli.models import ModelSource, find_model
+
+OUTPUTS = ("metrics.jsonl", "plan.json", "model")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    rank_count: int
+    device_type: str
+    documents: list[str]
+    source: ModelSource
+    seq_len: int
+
+
+def _rank_count(options: Namespace) -> int:
+    count = int(os.environ["WORLD_SIZE"]) if is_in_job() else options.nproc or 1
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    if options.nproc not in (None, count, on_host):
+        raise UsageError(f"--nproc is {options.nproc}, but torchrun has started {on_host} ranks.")
+    try:
+        _C.parse_degrees(options.parallel, count)
+    except ValueError as error:
+        hint = "" if is_in_job() or options.nproc else " --nproc sets the number of ranks."
+        raise UsageError(f"{error}{hint}") from error
+    return count
+
+
+def _device_type(options: Namespace, rank_count: int) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    available = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    chosen: str = options.device or available[-1]
+    if chosen not in available:
+        raise UsageError(f"this machine has no '{chosen}' device; --device can be {available}.")
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_in_job() else rank_count
+    if chosen != "cpu" and on_host > torch.accelerator.device_count():
+        raise UsageError(
+            f"{on_host} ranks need as many {chosen} devices, but this machine has "
+            f"{torch.accelerator.device_count()}. Start fewer, or pass --device cpu."
+        )
+    return chosen
+
+
+def _check_out(folder: Path, overwrite: bool) -> None:
+    existing = next(path for path in [folder, *folder.absolute().parents] if os.path.lexists(path))
+    if not existing.is_dir():
+        raise UsageError(f"cannot write to {folder}: {existing} is not a folder.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"cannot write to {folder}: no permission for {existing}.")
+    if not overwrite and any((folder / name).exists() for name in OUTPUTS):
+        raise UsageError(f"{folder} holds an earlier run. Choose another --out, or pass --overwrite.")
+
+
+def _seq_len(options: Namespace, source: ModelSource) -> int:
+    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+    if options.seq_len is None:
+        return int(min(options.default_seq_len, limit or options.default_seq_len))
+    if limit and options.seq_len > limit:
+        raise UsageError(f"--seq-len is {options.seq_len}, but the model has {limit} positions.")
+    return int(options.seq_len)
+
+
+def check_inputs(options: Namespace) -> Inputs:
+    rank_count = _rank_count(options)
+    device_type = _device_type(options, rank_count)
+    if options.command == "train" and is_first_rank():
+        _check_out(options.out, options.overwrite)
+    documents = read_documents(options.data, options.text_field)
+    source = find_model(options.model)
+    return Inputs(rank_count, device_type, documents, source, _seq_len(options, source))

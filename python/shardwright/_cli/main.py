@@ -1,0 +1,42 @@
+"""The shardwright command."""
+
+import importlib.util
+import os
+import sys
+
+from shardwright._cli.arguments import parse_arguments
+from shardwright._cli.errors import RunError, UsageError
+from shardwright._cli.launch import is_first_rank, is_in_job, launch
+
+INTERRUPTED = 130
+
+
+def _run(words: list[str]) -> int:
+    options = parse_arguments(words)
+    if importlib.util.find_spec("transformers") is None:
+        raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
+    # Imported late, so that --help and a mistyped option answer without loading transformers.
+    from shardwright._cli import inputs, train, verify
+
+    checked = inputs.check_inputs(options)
+    if not is_in_job() and checked.rank_count > 1:
+        return launch(words, checked.rank_count)
+    command = train.train if options.command == "train" else verify.verify
+    command(options, checked)
+    return 0
+
+
+def main() -> int:
+    try:
+        return _run(sys.argv[1:])
+    except UsageError as error:
+        # An input may be wrong on one host only, so each host says what it found.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"shardwright: {error}", file=sys.stderr)
+        return 2
+    except RunError as error:
+        if is_first_rank():
+            print(f"shardwright: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED

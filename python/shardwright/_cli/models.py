@@ -1,0 +1,147 @@
+"""Finding, loading and saving Hugging Face models."""
+
+import contextlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers.utils import hub
+
+from shardwright import _C
+from shardwright._cli.errors import UsageError
+from shardwright._mesh import DeviceMesh
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    config: Any
+    tokenizer: Any
+    weights: str | None
+    """Where from_pretrained finds them. None for random weights."""
+
+    def load(self) -> Any:
+        model_class: Any = transformers.AutoModelForCausalLM
+        if self.weights is None:
+            return model_class.from_config(self.config, dtype=torch.float32)
+        return model_class.from_pretrained(self.weights, config=self.config, dtype=torch.float32)
+
+    def encode(self, document: str) -> list[int]:
+        tokens: list[int] = self.tokenizer(document, verbose=False)["input_ids"]
+        end = self.tokenizer.eos_token_id
+        return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
+
+
+def _byte_tokenizer(vocabulary_size: int) -> Any:
+    """One token for each byte, and one for the end of a document if there is room."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(byte_level.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    special = {"eos_token": "<|end|>"} if vocabulary_size > len(vocabulary) else {}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def _small_llama() -> Any:
+    settings: dict[str, Any] = {
+        "vocab_size": 257,
+        "hidden_size": 128,
+        "intermediate_size": 384,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "bos_token_id": None,
+        "eos_token_id": 256,
+    }
+    return transformers.LlamaConfig(**settings)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def _read_config(name: str) -> Any:
+    if not os.path.exists(name) and (name.endswith(".json") or name.startswith((".", "/", "~"))):
+        raise UsageError(f"cannot find the model {name}: there is no such file or folder.")
+    if os.path.isdir(name) and not Path(name, "config.json").is_file():
+        raise UsageError(f"the folder {name} is not a model: it has no config.json.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        if os.path.exists(name):
+            raise UsageError(f"cannot read the model {name}: {_first_line(error)}") from error
+        raise UsageError(
+            f"cannot find the model {name}: it is no file or folder, and the Hugging Face Hub "
+            f"did not give it ({_first_line(error)})"
+        ) from error
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{name} is a '{config.model_type}' model, not a causal language model.")
+    return config
+
+
+def _has_any(place: str, files: tuple[str, ...]) -> bool:
+    for file in files:
+        with contextlib.suppress(OSError):
+            if hub.cached_file(place, file):
+                return True
+    return False
+
+
+def find_model(name: str | None) -> ModelSource:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = _small_llama() if name is None else _read_config(name)
+    vocabulary_size = config.get_text_config().vocab_size
+    weights = None
+    tokenizer = _byte_tokenizer(vocabulary_size)
+    if name is not None:
+        is_config = os.path.isfile(name)
+        place = str(Path(name).parent) if is_config else name
+        if not is_config and _has_any(place, WEIGHT_FILES):
+            weights = name
+        elif not os.path.exists(name):
+            raise UsageError(f"the model {name} has no PyTorch weights that could be downloaded.")
+        if _has_any(place, TOKENIZER_FILES):
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+            except Exception as error:
+                raise UsageError(f"cannot read {name}'s tokenizer: {_first_line(error)}") from error
+    if len(tokenizer) > vocabulary_size:
+        raise UsageError(
+            f"the tokenizer has {len(tokenizer)} tokens, but {name} has room for {vocabulary_size}."
+        )
+    return ModelSource(config, tokenizer, weights)
+
+
+def save_model(model: Any, source: ModelSource, folder: Path) -> None:
+    """Every rank calls this. The first collects the weights and writes the folder."""
+    first_rank = DeviceMesh(model.device.type, [0])
+    collected: dict[int, torch.Tensor] = {}
+    state = model.state_dict(keep_vars=True)
+    for tensor in state.values():
+        value = tensor.detach()
+        if _C.is_distributed(value) and id(tensor) not in collected:
+            value = value.redistribute(first_rank, [_C.Replicate()]).to_local()
+        collected.setdefault(id(tensor), value.cpu())
+    if first_rank.get_coordinate() is None:
+        return
+    # A model that is already there stays until the new one is whole.
+    staging = folder.with_name(folder.name + ".partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    model.save_pretrained(staging, state_dict={name: collected[id(state[name])] for name in state})
+    source.tokenizer.save_pretrained(staging)
+    shutil.rmtree(folder, ignore_errors=True)
+    staging.rename(folder)

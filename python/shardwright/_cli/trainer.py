@@ -1,0 +1,127 @@
+"""One rank's part in a training run, shared by train and verify."""
+
+import inspect
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import shardwright as sw
+from shardwright._cli.errors import RunError, UsageError
+from shardwright._cli.inputs import Inputs
+from shardwright._cli.launch import is_first_rank
+from shardwright._cli.packing import packed_batches, to_batch
+from shardwright._tensor import whole
+
+FINAL_LR_FRACTION = 0.1
+
+
+def lr_fraction(step: int, steps: int, warmup: int) -> float:
+    """Linear warm-up, then cosine decay to a tenth. `step` counts from 0."""
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / max(steps - warmup - 1, 1)
+    return FINAL_LR_FRACTION + (1 - FINAL_LR_FRACTION) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def say(text: object) -> None:
+    if is_first_rank():
+        print(text, flush=True)
+
+
+def load_model(options: Namespace, inputs: Inputs) -> Any:
+    torch.manual_seed(options.seed)
+    try:
+        return inputs.source.load()
+    except Exception as error:
+        raise UsageError(f"cannot load the model {options.model}: {error}") from error
+
+
+class Trainer:
+    def __init__(self, options: Namespace, inputs: Inputs) -> None:
+        self.options = options
+        self.inputs = inputs
+        self.model = load_model(options, inputs)
+        self._takes_positions = "position_ids" in inspect.signature(self.model.forward).parameters
+        if inputs.source.weights is None:
+            say("Starting from random weights.")
+        example = self._arguments(to_batch([[[0] * min(inputs.seq_len, 16)]] * 2, min(inputs.seq_len, 16)))
+        sw.parallelize(self.model, example, options.parallel, device_type=inputs.device_type)
+
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [parameter for parameter in parameters if parameter.dim() >= 2]},
+            {"params": [parameter for parameter in parameters if parameter.dim() < 2], "weight_decay": 0},
+        ]
+        default_lr = 1e-3 if inputs.source.weights is None else 5e-5
+        self.optimizer = torch.optim.AdamW(
+            groups,
+            lr=default_lr if options.lr is None else options.lr,
+            weight_decay=options.weight_decay,
+            fused=True,
+        )
+        warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: lr_fraction(step, options.steps, warmup)
+        )
+
+    def _arguments(self, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
+        # With a cache, models ignore the restarts in position_ids.
+        arguments = {**batch, "use_cache": False}
+        if not self._takes_positions:
+            del arguments["position_ids"]
+        return arguments
+
+    def _logits_after(self, row: list[list[int]]) -> torch.Tensor:
+        batch = self._arguments(to_batch([row], sum(map(len, row))))
+        del batch["labels"]
+        device = self.model.device
+        batch = {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+        with torch.no_grad():
+            return whole(self.model(**batch).logits)[0]
+
+    def _keeps_documents_apart(self) -> bool:
+        """Not every architecture honours restarting positions, so this asks the model itself."""
+        self.model.eval()
+        ahead, behind = self._logits_after([[3, 4]]), self._logits_after([[3, 5]])
+        if not torch.allclose(ahead[0], behind[0], rtol=1e-4, atol=1e-5, equal_nan=True):
+            raise UsageError(f"{self.options.model} is not causal: its tokens see later ones.")
+        first, second = (self._logits_after([other, [3, 4]])[2:] for other in ([5, 6], [7, 8]))
+        return self._takes_positions and torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+
+    def batches(self) -> Iterator[dict[str, Any]]:
+        share_rows = self._keeps_documents_apart()
+        if not share_rows:
+            say("This model cannot keep packed documents apart, so each row holds one document.")
+        batches = packed_batches(
+            self.inputs.documents,
+            self.inputs.source.encode,
+            rows=self.options.global_batch,
+            length=self.inputs.seq_len,
+            seed=self.options.seed,
+            share_rows=share_rows,
+        )
+        return map(self._arguments, batches)
+
+    def precision(self) -> torch.autocast:
+        enabled = self.options.dtype == "bf16"
+        return torch.autocast(self.inputs.device_type, torch.bfloat16, enabled=enabled)
+
+    def compute_gradients(self, batch: dict[str, Any]) -> float:
+        self.optimizer.zero_grad()
+        with self.precision():
+            return float(sw.forward_backward(self.model, batch, micro_batch=self.options.micro_batch))
+
+    def update(self, step: int, loss: float) -> float:
+        """Returns the gradients' norm before clipping."""
+        limit = self.options.max_grad_norm or math.inf
+        norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit))
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise RunError(
+                f"step {step} gave the loss {loss} and the gradient norm {norm}. Try a lower --lr."
+            )
+        self.optimizer.step()
+        self.schedule.step()
+        return norm

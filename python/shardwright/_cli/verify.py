@@ -1,0 +1,106 @@
+"""shardwright verify: the same steps in one plain process and in parallel."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+import shardwright as sw
+from shardwright._cli.errors import RunError
+from shardwright._cli.inputs import Inputs
+from shardwright._cli.launch import is_first_rank
+from shardwright._cli.trainer import Trainer, load_model, say
+from shardwright._parallel.batch import map_tensors
+from shardwright._parallel.model import state_of
+from shardwright._tensor import whole
+
+DEFAULT_TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
+
+# A gradient that is zero in exact arithmetic, such as a key bias's, holds only rounding errors. So
+# none counts as smaller than this fraction of the model's largest.
+NOISE_FLOOR = 1e-3
+
+
+class Difference(NamedTuple):
+    fraction: float
+    name: str
+
+
+def compare_gradients(
+    expected: Mapping[str, torch.Tensor | None], actual: Mapping[str, torch.Tensor | None]
+) -> list[Difference]:
+    """For each parameter in order, the largest difference over the expected gradient's largest value."""
+    largest = {
+        name: float(value.abs().max()) for name, value in expected.items() if value is not None
+    }
+    floor = max(NOISE_FLOOR * max(largest.values(), default=0), torch.finfo().tiny)
+    differences = []
+    for name, value in expected.items():
+        other = actual[name]
+        if value is None or other is None:
+            differences.append(Difference(0 if value is other else float("inf"), name))
+        else:
+            error = (value - other).abs().max().nan_to_num(float("inf"), float("inf"))
+            differences.append(Difference(float(error) / max(largest[name], floor), name))
+    return differences
+
+
+def _gathered(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
+    """Whole values on the first rank, and nothing on the others."""
+    gathered = {}
+    for name, tensor in tensors.items():
+        value = None if tensor is None else whole(tensor.detach())
+        if is_first_rank():
+            gathered[name] = value
+    return gathered
+
+
+def _judge(
+    trainer: Trainer, reference: Any, batch: dict[str, Any], loss: float, gradients: Any
+) -> tuple[bool, str]:
+    options = trainer.options
+    tolerance = DEFAULT_TOLERANCES[options.dtype] if options.tolerance is None else options.tolerance
+    reference.zero_grad()
+    with trainer.precision():
+        expected = reference(**map_tensors(batch, lambda tensor: tensor.to(reference.device))).loss
+    expected.backward()
+    differences = compare_gradients(
+        {name: parameter.grad for name, parameter in reference.named_parameters()}, gradients
+    )
+    for fraction, name in differences:
+        if fraction > tolerance:
+            return False, (
+                f"the gradient of {name} differs from one process's by {fraction:.2e} of its "
+                f"largest value; the tolerance is {tolerance:g}."
+            )
+    losses = f"loss {loss:.6f}, in one process {expected.item():.6f}"
+    if not abs(loss - expected.item()) <= tolerance * abs(expected.item()):
+        return False, f"{losses}."
+    worst = max(differences)
+    return True, f"{losses}; largest gradient difference {worst.fraction:.1e} ({worst.name})"
+
+
+def verify(options: Namespace, inputs: Inputs) -> None:
+    trainer = Trainer(options, inputs)
+    batches = trainer.batches()
+    # Our random numbers are not PyTorch's, so dropout is off.
+    model = trainer.model.eval()
+    reference: Any = load_model(options, inputs).to(model.device).eval() if is_first_rank() else None
+    parameters = dict(model.named_parameters())
+    for step in range(1, options.steps + 1):
+        batch = next(batches)
+        loss = trainer.compute_gradients(batch)
+        # Both start each step from the same weights, or Adam would magnify rounding errors.
+        weights = _gathered(parameters)
+        gradients = _gathered({name: parameter.grad for name, parameter in parameters.items()})
+        agrees, verdict = True, ""
+        if is_first_rank():
+            if step > 1:
+                reference.load_state_dict(weights, strict=False)
+            agrees, verdict = _judge(trainer, reference, batch, loss, gradients)
+        if not state_of(model).mesh._handle.broadcast(torch.tensor(agrees)):
+            raise RunError(f"step {step}: {verdict}")
+        say(f"step {step}: {verdict}")
+        trainer.update(step, loss)
+    say(f"{sw.plan_of(model).parallel} matches one process in the loss and all {len(parameters)} gradients.")

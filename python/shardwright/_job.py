@@ -1,0 +1,100 @@
+"""This process's place in a torch.distributed job, and the process groups that meshes use."""
+
+import atexit
+import hashlib
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from shardwright import _C
+
+
+class Job:
+    """One default process group, or a process that runs alone."""
+
+    def __init__(self, world: Any) -> None:
+        self.world = world
+        self.rank: int = 0 if world is None else world.rank()
+        self.rank_count: int = 1 if world is None else world.size()
+        self._groups: dict[tuple[int, ...], Any] = {tuple(range(self.rank_count)): world}
+        self.communicator = _C.Communicator(self.rank, self.rank_count, self.group)
+
+    def group(self, ranks: list[int]) -> Any:
+        """The process group of these ranks. Only they need to ask for it."""
+        key = tuple(sorted(ranks))
+        if key not in self._groups:
+            self._groups[key] = self._create_group(list(key))
+        return self._groups[key]
+
+    def _create_group(self, ranks: list[int]) -> Any:
+        # dist.new_group names a group by how many this rank has made before, so ranks that meet
+        # in an operator, having made different groups so far, would never find each other.
+        name: Any = "shardwright-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
+        world = self.world
+        options = getattr(world._get_backend(world._device_types[0]), "options", None)
+        # With a bound device, NCCL would split the world's communicator, which needs every rank.
+        bound_device, world.bound_device_id = world.bound_device_id, None
+        try:
+            group, _ = distributed_c10d._new_process_group_helper(
+                len(ranks),
+                ranks.index(self.rank),
+                ranks,
+                dist.get_backend(),
+                distributed_c10d._get_default_store(),
+                name,
+                timeout=getattr(options, "_timeout", dist.default_pg_timeout),
+            )
+        finally:
+            world.bound_device_id = bound_device
+        positions: Any = distributed_c10d._world.pg_group_ranks
+        positions[group] = {rank: position for position, rank in enumerate(ranks)}
+        return group
+
+    def close(self) -> None:
+        self.communicator.close()
+        self._groups.clear()
+        self.world = None
+
+
+_job: Job | None = None
+_started_process_group = False
+
+
+def current_job(device_type: str) -> Job:
+    """Joins the job that torchrun describes, unless the program has done so already."""
+    global _job, _started_process_group
+    if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        dist.init_process_group(dist.get_default_backend_for_device(local_device(device_type)))
+        _started_process_group = True
+    world = dist.group.WORLD if dist.is_initialized() else None
+    if _job is None or _job.world is not world:
+        if _job is not None:
+            _job.close()
+        _job = Job(world)
+    return _job
+
+
+def local_device(device_type: str) -> torch.device:
+    """This rank's device. torchrun's local rank picks one, unless the program has."""
+    if torch.device(device_type).index is not None:
+        raise ValueError(f"a mesh takes a device type such as 'cuda', not '{device_type}'")
+    if device_type == "cpu":
+        return torch.device("cpu")
+    module = torch.get_device_module(device_type)
+    if not module.is_available():
+        raise ValueError(f"this machine has no '{device_type}' device")
+    if "LOCAL_RANK" in os.environ and not module.is_initialized():
+        module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
+    return torch.device(device_type, module.current_device())
+
+
+@atexit.register
+def _leave_job() -> None:
+    # Backends must stop their threads while the interpreter is still whole.
+    if _job is not None:
+        _job.close()
+    if _started_process_group and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,43 @@
+"""A batch is a dict of a model's keyword arguments. Its tensors' first dimension counts samples."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+Batch: TypeAlias = Mapping[str, Any]
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0
+
+
+def count_rows(batch: Batch) -> int:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"a batch is a dict of the model's keyword arguments, not a {type(batch).__name__}"
+        )
+    sizes = [len(value) for value in tree_leaves(dict(batch)) if _has_rows(value)]
+    if not sizes or sizes[0] == 0:
+        raise ValueError("the batch holds no tensor with at least one row")
+    if _has_rows(batch.get("input_ids")):
+        return len(batch["input_ids"])
+    # A tensor of one row, such as shared position_ids, is broadcast against the others.
+    return next((size for size in sizes if size != 1), 1)
+
+
+def map_samples(batch: Batch, rows: int, change: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+    """Applies `change` to the tensors that have one row for each sample."""
+    changed: dict[str, Any] = tree_map(
+        lambda value: change(value) if _has_rows(value) and len(value) == rows else value,
+        dict(batch),
+    )
+    return changed
+
+
+def map_tensors(batch: Batch, change: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+    changed: dict[str, Any] = tree_map(
+        lambda value: change(value) if isinstance(value, torch.Tensor) else value, dict(batch)
+    )
+    return changed

@@ -1,0 +1,72 @@
+"""Runs a model once on stand-ins, to learn its graph."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._mesh import DeviceMesh
+from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._tensor import whole
+
+
+@contextmanager
+def _training_without_trace(model: nn.Module) -> Iterator[None]:
+    """Training mode, after which even the attributes that a forward pass caches are as before."""
+    states = [(module, dict(vars(module))) for module in model.modules()]
+    try:
+        model.train()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for module, state in states:
+            vars(module).clear()
+            vars(module).update(state)
+
+
+def _model_arguments(model: nn.Module, batch: Batch, device: torch.device) -> dict[str, Any]:
+    arguments = map_tensors(batch, lambda tensor: whole(tensor).to(device))
+    if "labels" not in inspect.signature(model.forward).parameters:
+        arguments.pop("labels", None)
+    return arguments
+
+
+def _run(model: nn.Module, arguments: Batch, mesh: DeviceMesh, with_weights: bool) -> _C.Graph:
+    with _training_without_trace(model), _C.Capture(mesh._handle) as capture:
+        state = {
+            name: capture.stand_in(parameter, _C.Role.PARAMETER, with_weights)
+            for name, parameter in model.named_parameters()
+        }
+        for name, buffer in model.named_buffers():
+            state[name] = capture.stand_in(buffer.to(mesh._handle.device if not buffer.is_meta else "meta"), _C.Role.OTHER, True)
+        stand_ins = map_samples(
+            arguments,
+            count_rows(arguments),
+            lambda tensor: capture.stand_in(tensor, _C.Role.BATCH, True),
+        )
+        torch.func.functional_call(model, state, (), stand_ins)
+        return capture.graph()
+
+
+def capture_graph(model: nn.Module, batch: Batch, mesh: DeviceMesh) -> _C.Graph:
+    """The graph numbers parameters in the order of `named_parameters`."""
+    own_mesh = DeviceMesh(mesh.device_type, [mesh.get_rank()])
+    arguments = _model_arguments(model, batch, mesh._handle.device)
+    if count_rows(arguments) == 1:
+        # One sample cannot show whether samples affect each other.
+        arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
+    try:
+        return _run(model, arguments, own_mesh, with_weights=False)
+    except (RuntimeError, NotImplementedError) as error:
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise RuntimeError(
+                "the model could not be run without its weights. If it branches on values that "
+                f"depend on them, load them before calling parallelize. The cause: {error}"
+            ) from error
+    return _run(model, arguments, own_mesh, with_weights=True)

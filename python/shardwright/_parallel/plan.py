@@ -1,0 +1,172 @@
+"""What parallelize decided, as a value that can be read, stored and used again."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from shardwright import _C
+from shardwright._layout import Axis, AxisPart, Factor, Layout, from_shaped, to_shaped
+
+FORMAT = "shardwright-plan"
+VERSION = 1
+AXES = ("dp", "tp")
+
+
+def grid_for(dp: int, tp: int) -> _C.Grid:
+    return _C.Grid([dp, tp], range(dp * tp), AXES)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The degrees of parallelism, and each parameter's shape and layout.
+
+    `mixes_samples` names the operator through which samples affect each other, if there is one. The
+    batch then stays one distributed tensor, instead of each replica running its own part.
+    """
+
+    degrees: Mapping[str, int]
+    shapes: Mapping[str, tuple[int, ...]]
+    layouts: Mapping[str, Layout]
+    mixes_samples: str | None = None
+
+    @property
+    def parallel(self) -> str:
+        """The degrees in the form that `parallelize` takes, such as "dp=2,tp=2"."""
+        return _C.describe_degrees(self.degrees["dp"], self.degrees["tp"])
+
+    def to_json(self) -> str:
+        header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "parallel": self.parallel,
+            "degrees": dict(self.degrees),
+            "mixes_samples": self.mixes_samples,
+        }
+        # One line for each parameter keeps the file readable, and its diffs short.
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+        parameters = ",\n".join(
+            f"    {json.dumps(name)}: "
+            + json.dumps({"shape": shape, "layout": _encode_layout(self.layouts[name])})
+            for name, shape in self.shapes.items()
+        )
+        return "\n".join(["{", *lines, '  "parameters": {', parameters, "  }", "}", ""])
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Plan:
+        try:
+            return _decode_plan(json.loads(text))
+        except KeyError as error:
+            raise ValueError(f"not a valid plan: it lacks {error}") from error
+        except (TypeError, AttributeError, ValueError) as error:
+            raise ValueError(f"not a valid plan: {error}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        try:
+            return Plan.from_json(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is {error}") from error
+
+    def __str__(self) -> str:
+        grid = grid_for(self.degrees["dp"], self.degrees["tp"])
+        shaped = {name: to_shaped(self.layouts[name], grid, self.shapes[name]) for name in self.shapes}
+        total = sum(map(math.prod, self.shapes.values()))
+        held = sum(layout.largest_local_count for layout in shaped.values())
+        lines = [f"Plan {self.parallel}: a rank holds at most {held:,} of {total:,} parameters."]
+        if self.mixes_samples and self.degrees["dp"] > 1:
+            lines.append(f"Replicas run as one program: {self.mixes_samples} may mix samples.")
+        # Repeated blocks are shown once.
+        names: dict[tuple[str, str], list[str]] = {}
+        for name, layout in shaped.items():
+            pattern = re.sub(r"\.\d+\.", ".*.", name)
+            names.setdefault((pattern, layout.describe(grid)), []).append(name)
+        rows = [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
+        width = max((len(name) for name, _ in rows), default=0)
+        return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])
+
+
+def plan_from_graph(model: nn.Module, graph: _C.Graph, dp: int, tp: int) -> Plan:
+    grid = grid_for(dp, tp)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    layouts = [from_shaped(shaped, grid) for shaped in graph.split_parameters(grid, AXES.index("tp"))]
+    return Plan(
+        {"dp": dp, "tp": tp},
+        shapes,
+        dict(zip(shapes, layouts, strict=True)),
+        graph.find_sample_mixing(),
+    )
+
+
+def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
+    needed = math.prod(plan.degrees.values())
+    if needed != rank_count:
+        raise ValueError(f"the plan {plan.parallel} needs {needed} ranks; the job has {rank_count}")
+    _check_layouts(plan)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    for name in [*shapes, *plan.shapes]:
+        if shapes.get(name) != plan.shapes.get(name):
+            raise ValueError(
+                f"the plan is for another model: {name} is {plan.shapes.get(name, 'absent')} in "
+                f"the plan and {shapes.get(name, 'absent')} in the model"
+            )
+
+
+def _check_layouts(plan: Plan) -> None:
+    grid = grid_for(plan.degrees["dp"], plan.degrees["tp"])
+    for name, shape in plan.shapes.items():
+        dims, pending, ragged = to_shaped(plan.layouts[name], grid, shape).to_tuple()
+        axes = {AXES[part[0]] for factors in dims for _, parts, _ in factors for part in parts}
+        if pending or ragged or "dp" in axes:
+            raise ValueError(f"{name} may only be split over tp, but is {plan.layouts[name]}")
+
+
+def _encode_layout(layout: Layout) -> list[list[dict[str, Any]]]:
+    def encode(factor: Factor) -> dict[str, Any]:
+        axes = [vars(axis) if isinstance(axis, AxisPart) else axis for axis in factor.axes]
+        fields = {"extent": factor.extent, "axes": axes, "sizes": factor.sizes}
+        return {key: value for key, value in fields.items() if value}
+
+    return [[encode(factor) for factor in factors] for factors in layout.dims]
+
+
+def _decode_factor(fields: dict[str, Any]) -> Factor:
+    axes: list[Axis] = [
+        AxisPart(**axis) if isinstance(axis, dict) else axis for axis in fields.get("axes", [])
+    ]
+    return Factor(fields.get("extent"), axes, fields.get("sizes"))
+
+
+def _decode_plan(document: Any) -> Plan:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it does not say "format": "{FORMAT}"')
+    if document["version"] != VERSION:
+        raise ValueError(
+            f"it has format version {document['version']!r}, and this Shardwright reads {VERSION}"
+        )
+    degrees = {axis: document["degrees"][axis] for axis in AXES}
+    if not all(type(degree) is int and 1 <= degree <= 2**20 for degree in degrees.values()):
+        raise ValueError(f"its degrees {degrees} are not rank counts")
+    parameters = document["parameters"]
+    plan = Plan(
+        degrees,
+        {name: tuple(entry["shape"]) for name, entry in parameters.items()},
+        {
+            name: Layout(*([*map(_decode_factor, factors)] for factors in entry["layout"]))
+            for name, entry in parameters.items()
+        },
+        document["mixes_samples"],
+    )
+    _check_layouts(plan)
+    return plan

@@ -1,0 +1,200 @@
+"""forward_backward: one batch, as micro-batches on replicas, with the gradients of one process."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.model import BY_SAMPLE, ParallelState, state_of
+from shardwright._tensor import whole
+
+LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor]
+
+IGNORED_LABEL = -100
+
+
+@dataclass
+class _MicroBatch:
+    arguments: dict[str, Any]
+    rows: range
+    """Its samples' positions in the whole batch."""
+
+
+def _runs_per_replica(state: ParallelState) -> bool:
+    return state.plan.degrees["dp"] > 1 and state.plan.mixes_samples is None
+
+
+def _own_part(state: ParallelState, batch: Batch, rows: int) -> _MicroBatch:
+    mesh = state.mesh._handle
+    if not _runs_per_replica(state):
+        return _MicroBatch(map_tensors(batch, whole), range(rows))
+    share = -(-rows // state.plan.degrees["dp"])
+    own = range(rows)[mesh.coordinate[0] * share :][:share]
+
+    def take(tensor: torch.Tensor) -> torch.Tensor:
+        if _C.is_distributed(tensor):
+            return _C.local_of(_C.redistribute(tensor, mesh, BY_SAMPLE), False, None)
+        return tensor[own.start : own.stop]
+
+    return _MicroBatch(map_samples(batch, rows, take), own)
+
+
+def _micro_batches(state: ParallelState, batch: Batch, size: int | None) -> Iterator[_MicroBatch]:
+    rows = count_rows(batch)
+    part = _own_part(state, batch, rows)
+    replicas_together = 1 if _runs_per_replica(state) else state.plan.degrees["dp"]
+    step = size * replicas_together if size else rows
+    device = state.mesh._handle.device
+    for start in range(0, len(part.rows), step):
+        piece = slice(start, start + step)
+        arguments = map_samples(part.arguments, len(part.rows), lambda tensor: tensor[piece])  # noqa: B023
+        arguments = map_tensors(arguments, lambda tensor: tensor.to(device))
+        if replicas_together > 1 and state.main_input in arguments:
+            arguments[state.main_input] = state.split(arguments[state.main_input])
+        yield _MicroBatch(arguments, part.rows[piece])
+
+
+def _loss_of(model: nn.Module, micro: _MicroBatch, loss_fn: LossFunction | None) -> torch.Tensor:
+    loss: Any
+    if loss_fn is not None:
+        inputs = {name: value for name, value in micro.arguments.items() if name != "labels"}
+        loss = loss_fn(model(**inputs), micro.arguments)
+    else:
+        output = model(**micro.arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if loss is None:
+            raise ValueError("the model's output has no loss: put labels in the batch, or pass loss_fn")
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
+    return loss
+
+
+def _weight_of(micro: _MicroBatch, label_counts: list[torch.Tensor]) -> float:
+    """What the micro-batch's mean loss has divided by."""
+    counts = [float(count) for count in label_counts]
+    if len(set(counts)) > 1:
+        warnings.warn(
+            "the loss adds up means over different labels, so micro-batches and replicas cannot be "
+            "weighted exactly. They are weighted by the labels of the first.",
+            stacklevel=2,
+        )
+    if counts:
+        return counts[0]
+    labels = micro.arguments.get("labels")
+    if isinstance(labels, torch.Tensor) and labels.dtype == torch.long:
+        return float((labels != IGNORED_LABEL).sum())
+    return len(micro.rows)
+
+
+@contextmanager
+def _randomness(state: ParallelState, seed: int, rows: range) -> Iterator[None]:
+    """Also seeds plain random operators, so that the ranks of a replica take the same branches."""
+    mesh = state.mesh._handle
+    generators = [torch.default_generator]
+    if mesh.device.type != "cpu":
+        generators.append(torch.get_device_module(mesh.device).default_generators[mesh.device.index])
+    saved = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed + rows.start)
+        with _C.MicroBatchRandomness(mesh, seed, rows.start, rows.stop):
+            yield
+    finally:
+        for generator, generator_state in zip(generators, saved, strict=True):
+            generator.set_state(generator_state)
+
+
+class _Step:
+    """The total weight is known only after the last forward pass, so earlier backward passes use an
+    estimate of it, and their gradients are corrected once."""
+
+    def __init__(self, model: nn.Module, state: ParallelState, loss_fn: LossFunction | None) -> None:
+        self.model, self.state, self.loss_fn = model, state, loss_fn
+        self.weight = 0.0
+        self.weighted_loss = 0.0
+        self.estimate = 0.0
+        self.has_total = False
+        # Hugging Face's losses are sums over this count if they are given it, not means.
+        self.losses_add_up = False
+
+    def run(self, batch: Batch, micro_batch: int | None) -> float:
+        self.losses_add_up = self.loss_fn is None and batch.get("num_items_in_batch") is not None
+        seed = int(self.state.mesh._handle.broadcast(torch.randint(2**62, (), device="cpu")))
+        micro_batches = list(_micro_batches(self.state, batch, micro_batch))
+        rows = count_rows(batch)
+        try:
+            for micro in micro_batches:
+                with _randomness(self.state, seed, micro.rows):
+                    self._run_one(micro, micro is micro_batches[-1], rows)
+        except Exception:
+            if not self.has_total:
+                self._share_totals(failed=True)
+            raise
+        if not micro_batches:
+            self._share_totals()
+        self.state.reducer.finish_step()
+        return self.weighted_loss / self.weight if self.weight else float("nan")
+
+    def _run_one(self, micro: _MicroBatch, is_last: bool, rows: int) -> None:
+        with _C.LabelCounter() as counter:
+            loss = _loss_of(self.model, micro, self.loss_fn)
+            weight = 1.0 if self.losses_add_up else _weight_of(micro, counter.counts())
+        # Without live labels the mean is NaN, and counts for nothing.
+        value = float(loss.detach())
+        self.weighted_loss += value * weight if weight else 0.0
+        self.weight += weight
+        self.estimate = self.estimate or weight * rows / len(micro.rows)
+        if is_last:
+            self._share_totals()
+        divisor = self.weight if is_last else self.estimate
+        loss.backward(torch.full_like(loss, weight / divisor if weight else 0.0))
+
+    def _share_totals(self, failed: bool = False) -> None:
+        self.has_total = True
+        if _runs_per_replica(self.state):
+            own = torch.tensor([self.weight, self.weighted_loss, failed], dtype=torch.float64)
+            totals = self.state.mesh["dp"]._handle.all_gather(own).cpu()
+            self.weight, self.weighted_loss, failures = totals.sum(0).tolist()
+            if failures and not failed:
+                replicas = totals[:, 2].nonzero().flatten().tolist()
+                raise RuntimeError(f"the step failed on data-parallel replicas {replicas}")
+        if self.losses_add_up:
+            self.weight = 1.0
+        self.state.reducer.before_last_backward(self.estimate / self.weight if self.weight else 1.0)
+
+
+def forward_backward(
+    model: nn.Module,
+    batch: Batch,
+    loss_fn: LossFunction | None = None,
+    micro_batch: int | None = None,
+) -> torch.Tensor:
+    """Adds the whole batch's gradients to `.grad`, and returns its loss on every rank.
+
+    The loss is the output's `.loss`, or `loss_fn(output, micro_batch)`, in which case `labels` is
+    kept from the model. Either must be a mean. `micro_batch` is the number of samples that a
+    replica runs at a time. Micro-batches and replicas are weighted by the labels that their loss
+    counts, or else by their rows.
+    """
+    state = state_of(model)
+    if micro_batch is not None and (type(micro_batch) is not int or micro_batch < 1):
+        raise ValueError(f"micro_batch is a positive number of samples, not {micro_batch!r}")
+    count_rows(batch)
+    state.reducer.watch(list(model.parameters()))
+    state.reducer.begin_step(_runs_per_replica(state))
+    state.is_in_step = True
+    try:
+        loss = _Step(model, state, loss_fn).run(batch, micro_batch)
+    except BaseException:
+        state.reducer.abandon_step()
+        raise
+    finally:
+        state.is_in_step = False
+    dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+    return torch.tensor(loss, dtype=dtype, device=state.mesh._handle.device)

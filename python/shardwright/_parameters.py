@@ -1,0 +1,45 @@
+"""Turning a parameter into a distributed one without changing which object it is."""
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._mesh import DeviceMesh
+from shardwright._tensor import Placements, distribute_tensor
+
+
+def distribute_parameter(
+    name: str,
+    parameter: nn.Parameter,
+    mesh: DeviceMesh,
+    placements: Placements | None,
+    src_data_rank: int | None,
+) -> None:
+    """Ties, and optimizers that were built earlier, keep working because the object stays."""
+    if _C.is_distributed(parameter):
+        # A tied weight keeps its first layout, and operators move it if another suits them better.
+        if _C.mesh_of(parameter) is mesh._handle:
+            return
+        raise ValueError(f"the parameter {name} is already distributed over another mesh")
+
+    def split(tensor: torch.Tensor) -> torch.Tensor:
+        return distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=src_data_rank)
+
+    replacement = torch.Tensor._make_subclass(
+        type(parameter), split(parameter), parameter.requires_grad
+    )
+    replacement.__dict__.update(parameter.__dict__)
+    if parameter.grad is not None:
+        replacement.grad = split(parameter.grad)
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    try:
+        torch.utils.swap_tensors(parameter, replacement)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"cannot distribute the parameter {name} while something else refers to it. Delete "
+            "views of it, weak references, and outputs of earlier forward passes first."
+        ) from error
+    if hooks[0]:
+        parameter._backward_hooks = hooks[0]
+    if hooks[1]:
+        parameter._post_accumulate_grad_hooks = hooks[1]

@@ -1,0 +1,27 @@
+"""A record of the collectives that this rank starts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from shardwright import _C
+
+
+class Collective(NamedTuple):
+    kind: str
+    """all_reduce, all_gather, reduce_scatter, all_to_all or broadcast."""
+    ranks: tuple[int, ...]
+    bytes: int
+    """The larger of this rank's input and output."""
+
+
+@contextmanager
+def record_collectives() -> Iterator[list[Collective]]:
+    """Yields a list that grows by a (kind, ranks, bytes) record for each collective, in any thread."""
+    records: list[Collective] = []
+
+    def append(kind: str, ranks: list[int], size: int) -> None:
+        records.append(Collective(kind, tuple(ranks), size))
+
+    with _C.CollectiveListener(append):
+        yield records

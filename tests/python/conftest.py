@@ -1,0 +1,5 @@
+from ranks import close_pools
+
+
+def pytest_sessionfinish():
+    close_pools()

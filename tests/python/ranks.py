@@ -1,0 +1,114 @@
+"""Runs test functions on a pool of ranks that is started once for each world size."""
+
+import datetime
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+
+TEST_SECONDS = 300
+# Long enough for a slow peer, since ranks may outnumber cores.
+COLLECTIVE_SECONDS = 120
+# How long the other ranks get to report after one has failed.
+GRACE_SECONDS = 3
+
+
+def _serve(rank, size, port, backend, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    timeout = datetime.timedelta(seconds=COLLECTIVE_SECONDS)
+    store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    while request := connection.recv():
+        module, name, arguments = request
+        try:
+            torch.manual_seed(0)
+            with warnings.catch_warnings():
+                # An operator that silently falls back to gathering would hide a broken rule.
+                warnings.filterwarnings("error", message="Shardwright has no rule")
+                getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+            connection.send(None)
+        except BaseException:
+            connection.send(traceback.format_exc())
+    dist.destroy_process_group()
+
+
+class Pool:
+    def __init__(self, size, backend):
+        import torch.distributed as dist
+
+        # Forking from a server that has imported these saves each rank many seconds.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["shardwright", "models"])
+        self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = (rank, size, self.store.port, backend, theirs)
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+            self.connections.append(ours)
+
+    def run(self, request):
+        """Returns what went wrong, by rank."""
+        for connection in self.connections:
+            connection.send(request)
+        failures, waiting = {}, list(self.connections)
+        while waiting and (ready := wait(waiting, GRACE_SECONDS if failures else TEST_SECONDS)):
+            for connection in ready:
+                waiting.remove(connection)
+                try:
+                    report = connection.recv()
+                except (EOFError, ConnectionError):
+                    report = "the process died"
+                if report:
+                    failures[self.connections.index(connection)] = report
+        return failures | {self.connections.index(silent): "no answer" for silent in waiting}
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+_pools = {}
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def on_ranks(size, backend="gloo"):
+    """Makes a test run on every rank. `size` is a number, or a function of the test's arguments."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            key = (size(**arguments) if callable(size) else size, backend)
+            if key not in _pools:
+                _pools[key] = Pool(*key)
+            failures = _pools[key].run((test.__module__, test.__name__, arguments))
+            if failures:
+                # The ranks may no longer be in step.
+                _pools.pop(key).close()
+                reports = {report: rank for rank, report in reversed(failures.items())}
+                text = "\n".join(f"rank {rank}: {report}" for report, rank in reports.items())
+                pytest.fail(text, pytrace=False)
+
+        run.__signature__ = inspect.signature(test)
+        return run
+
+    return decorate

@@ -1,0 +1,82 @@
+"""Writes through views, and to their bases, behave as in one process."""
+
+import itertools
+
+import pytest
+import torch
+from checks import S0, S1, P, R, assert_same, check_function, counting, line, may_gather, spread, square
+from ranks import on_ranks
+
+import shardwright as sw
+
+VIEWS = {
+    "rows": lambda tensor: tensor[1:3],
+    "row": lambda tensor: tensor[1],
+    "column": lambda tensor: tensor[:, 0],
+    "nested": lambda tensor: tensor[1:].t()[::2].detach(),
+    "misaligned": lambda tensor: tensor.view(3, 4),
+    "chunk": lambda tensor: tensor.chunk(2)[1],
+    "diagonal": lambda tensor: tensor.diagonal(),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@on_ranks(4)
+def test_writes_reach_both_ways(name):
+    for placements in itertools.product([R, S0, S1, P], repeat=2):
+        plain, split = counting(4, 3), spread(counting(4, 3), square(), placements)
+        with may_gather():
+            views = [(VIEWS[name](base), VIEWS[name](base)) for base in (plain, split)]
+        for base, (view, _) in zip((plain, split), views, strict=True):
+            view.add_(10)
+            base.mul_(2)
+            view.clamp_(max=33)
+            base.data.sub_(1)
+        assert_same(split, plain)
+        assert_same(views[1][0], views[0][0])
+        assert_same(views[1][1], views[0][1])
+
+
+@on_ranks(4)
+def test_gradients_through_writes():
+    def overwrite(first, second):
+        result = first * 1
+        view = result[:, 1:]
+        result[1] = second
+        view.mul_(second[1:])
+        result.view(-1).relu_()
+        return result, view
+
+    for first, second in itertools.product([[R], [S0], [S1], [P]], [[S0], None]):
+        check_function(overwrite, [torch.randn(4, 3), torch.randn(3)], line(), [first, second])
+
+
+@on_ranks(2)
+def test_a_write_through_a_view_keeps_the_gradient_split():
+    leaf = sw.distribute_tensor(counting(4, 6).requires_grad_(), line(), [S0])
+    with sw.record_collectives() as records:
+        result = leaf * 2
+        result[:, 1:4].mul_(3)
+        result.sum().backward()
+    assert records == []
+    assert_same(leaf.grad, torch.tensor([2.0, 6, 6, 6, 2, 2]).expand(4, 6))
+
+
+@on_ranks(2)
+def test_plain_targets_and_out_arguments():
+    split = sw.distribute_tensor(counting(4, 2), line(), [S0])
+    assert_same(torch.zeros(4, 2).copy_(split).add_(split), counting(4, 2) * 2)
+    for out in (torch.empty(0), split.new_empty(0), torch.empty_like(split)):
+        with may_gather():
+            assert torch.add(split, 1, out=out) is out
+        assert_same(out, counting(4, 2) + 1)
+
+
+@on_ranks(2)
+def test_autograd_notices_a_write_to_a_saved_shard():
+    leaf = sw.distribute_tensor(counting(4).requires_grad_(), line(), [S0])
+    result = leaf.square().sum()
+    with torch.no_grad():
+        leaf.to_local().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
