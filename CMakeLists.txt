@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.25)
 project(shardwright LANGUAGES CXX)
 
 option(SHARDWRIGHT_RUNTIME "Build the runtime and the Python module, which need torch" ON)
@@ -44,7 +44,12 @@ if(SHARDWRIGHT_RUNTIME)
 endif()
 
 if(SHARDWRIGHT_TESTS)
-  find_package(GTest REQUIRED)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  # An installed GoogleTest is used if there is one.
+  FetchContent_Declare(googletest SYSTEM GIT_REPOSITORY https://github.com/google/googletest.git
+                       GIT_TAG v1.15.2 GIT_SHALLOW ON FIND_PACKAGE_ARGS NAMES GTest)
+  FetchContent_MakeAvailable(googletest)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE shardwright_core GTest::gtest_main)

@@ -40,7 +40,9 @@ def parallelize_module(
     """
     mesh = mesh_or_current(device_mesh)
     if mesh.ndim != 1:
-        raise ValueError(f'tensor parallel takes a mesh of one axis, such as mesh["tp"], not {mesh}')
+        raise ValueError(
+            f'tensor parallel takes a mesh of one axis, such as mesh["tp"], not {mesh}'
+        )
     if parallelize_plan is None:
         warnings.warn("parallelize_module was given no plan, and changes nothing", stacklevel=2)
         return module

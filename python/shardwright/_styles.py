@@ -179,7 +179,9 @@ class PrepareModuleInput(ParallelStyle):
             if self.positional:
                 inputs = _convert_each(inputs, device_mesh, self.positional, local)
             return inputs, {
-                name: _convert(value, device_mesh, self.given.get(name), self.desired.get(name), local)
+                name: _convert(
+                    value, device_mesh, self.given.get(name), self.desired.get(name), local
+                )
                 for name, value in keywords.items()
             }
 

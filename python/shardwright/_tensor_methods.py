@@ -1,6 +1,6 @@
 """Python sees a distributed tensor as a torch.Tensor, so its own methods go on that class.
 
-Plain tensors, and the class itself, see exactly what they saw before, `hasattr` included.
+Plain tensors see exactly what they saw before, `hasattr` included.
 """
 
 import copy
@@ -27,6 +27,9 @@ class _WhenDistributed:
             return self._distributed.__get__(instance, owner)
         if self._plain is not _MISSING:
             return self._plain.__get__(instance, owner)
+        # Tools such as torch.compile read every name that dir() lists for the class.
+        if instance is None:
+            return self._distributed
         raise AttributeError(f"'{owner.__name__}' object has no attribute '{self._name}'")
 
 

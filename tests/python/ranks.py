@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 
 import pytest
 
+FOLDER = os.path.dirname(__file__)
 TEST_SECONDS = 300
 # Long enough for a slow peer, since ranks may outnumber cores.
 COLLECTIVE_SECONDS = 120
@@ -50,7 +51,10 @@ class Pool:
 
         # Forking from a server that has imported these saves each rank many seconds.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["shardwright", "models"])
+        context.set_forkserver_preload(["checks", "models", "torch._dynamo", "torch.testing"])
+        # The server does not inherit sys.path.
+        if FOLDER not in (path := os.environ.get("PYTHONPATH", "")):
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [FOLDER, path]))
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.connections, self.processes = [], []
         for rank in range(size):

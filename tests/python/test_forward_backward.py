@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from checks import assert_same, assert_same_gradients, kinds, may_gather
-from ranks import on_ranks
 from torch import nn
 
 import shardwright as sw
+from checks import assert_same, assert_same_gradients, kinds, may_gather
+from ranks import on_ranks
 
 
 def squared_error(output, batch):
@@ -22,7 +22,9 @@ def regression_batch(rows=6, width=4):
 
 
 def mlp(*middle, width=4, hidden=5):
-    return nn.Sequential(nn.Linear(width, hidden, bias=not middle), *middle, nn.Tanh(), nn.Linear(hidden, width))
+    return nn.Sequential(
+        nn.Linear(width, hidden, bias=not middle), *middle, nn.Tanh(), nn.Linear(hidden, width)
+    )
 
 
 def check_step(model, reference, batch, loss_fn=squared_error, **options):
@@ -48,7 +50,9 @@ def test_an_mlp_is_split_by_column_and_then_by_row():
 @on_ranks(2)
 def test_a_loss_function_is_weighted_by_its_live_labels():
     def shifted(output, batch):
-        return F.cross_entropy(output[:, :-1].transpose(1, 2), batch["labels"][:, 1:], ignore_index=0)
+        return F.cross_entropy(
+            output[:, :-1].transpose(1, 2), batch["labels"][:, 1:], ignore_index=0
+        )
 
     reference = mlp()
     labels = torch.tensor([[1, 0, 2], [0, 3, 1], [2, 2, 2]])

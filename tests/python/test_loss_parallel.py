@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from checks import S0, S1, S2, P, R, assert_same, check_function, kinds, line, square
-from ranks import on_ranks
 
 import shardwright as sw
+from checks import S0, S1, S2, P, R, assert_same, check_function, kinds, line, square
+from ranks import on_ranks
 
 TARGET = torch.tensor([0, 5, 2, 3])
 
@@ -36,7 +36,12 @@ def test_every_option(shape):
     for (target, options), weight, smoothing, reduction in itertools.product(
         targets, [None, torch.rand(shape[dim])], [0.0, 0.1], ["mean", "sum", "none"]
     ):
-        options = {**options, "weight": weight, "label_smoothing": smoothing, "reduction": reduction}
+        options = {
+            **options,
+            "weight": weight,
+            "label_smoothing": smoothing,
+            "reduction": reduction,
+        }
         with sw.loss_parallel():
             check_loss(shape, line(), [sw.Shard(dim)], target, **options)
         check_loss(shape, line(), [S0], target, **options)
@@ -46,7 +51,9 @@ def test_every_option(shape):
 def test_two_axes():
     target = torch.tensor([[0, 5], [-100, 1], [2, 2]])
     for placements in itertools.product([R, S0, S1, S2, P], repeat=2):
-        check_loss((3, 6, 2), square(), placements, target, label_smoothing=0.2, weight=torch.rand(6))
+        check_loss(
+            (3, 6, 2), square(), placements, target, label_smoothing=0.2, weight=torch.rand(6)
+        )
     with sw.loss_parallel(square()["tp"]):
         check_loss((4, 6), square(), [S0, S1], TARGET)
         check_loss((4, 6), square(), [S0, S1], TARGET, [S0, R])
@@ -85,6 +92,20 @@ def test_extreme_logits():
     check_function(F.cross_entropy, [logits, TARGET], line(), [[S1], None])
 
 
+@pytest.mark.parametrize("peak", [5, 30001])
+@on_ranks(4)
+def test_a_large_vocabulary_rounds_as_in_one_process(peak):
+    # One process loses about 1e-4 of this sum, and a more exact result would not match it.
+    logits = torch.randn(4, 50257) / 4 - 17.2
+    logits[:, peak] = 0
+    split = sw.distribute_tensor(logits.requires_grad_(), line(), [S1])
+    with sw.record_collectives() as records:
+        for tensor in (logits, split):
+            F.cross_entropy(tensor, TARGET, reduction="sum").backward()
+    assert kinds(records) == ["all_gather", "all_reduce"]
+    assert_same(split.grad, logits.grad, rtol=0, atol=2e-6)
+
+
 @on_ranks(2)
 def test_half_precision_is_summed_in_fp32():
     logits, target = torch.randn(4, 3000).bfloat16(), TARGET * 500
@@ -111,7 +132,9 @@ def test_log_softmax_with_nll_loss():
     for placements, reduction in itertools.product([[S1, S1], [S0, S1], [S0, R]], ["mean", "none"]):
 
         def loss(logits, reduction=reduction):
-            return F.nll_loss(logits.log_softmax(1), TARGET % 5, weight, ignore_index=2, reduction=reduction)
+            return F.nll_loss(
+                logits.log_softmax(1), TARGET % 5, weight, ignore_index=2, reduction=reduction
+            )
 
         check_function(loss, [torch.randn(4, 5)], square(), [placements])
     logits = split_logits()
@@ -128,7 +151,10 @@ def test_logits_that_are_not_split_as_expected():
         check_loss((4, 6), mesh, placements, TARGET)
         with sw.loss_parallel(expected), pytest.raises(ValueError, match="expects the classes"):
             check_loss((4, 6), mesh, placements, TARGET)
-        with sw.loss_parallel(expected, strict=False), pytest.warns(UserWarning, match="general path"):
+        with (
+            sw.loss_parallel(expected, strict=False),
+            pytest.warns(UserWarning, match="general path"),
+        ):
             check_loss((4, 6), mesh, placements, TARGET)
         check_loss((4, 6), mesh, placements, TARGET)
 

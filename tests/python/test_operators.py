@@ -6,10 +6,23 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import S0, S1, P, R, assert_same, check_function, counting, kinds, line, may_gather, spread, square
-from ranks import on_ranks
 
 import shardwright as sw
+from checks import (
+    S0,
+    S1,
+    P,
+    R,
+    assert_same,
+    check_function,
+    counting,
+    kinds,
+    line,
+    may_gather,
+    spread,
+    square,
+)
+from ranks import on_ranks
 
 INDEX = torch.tensor([[2, 0], [1, 2]])
 attention = F.scaled_dot_product_attention
@@ -32,13 +45,20 @@ CASES = {
     "softmax": (lambda a: (a.softmax(0), a.log_softmax(1), a.cumsum(1)), (3, 5)),
     "sort": (lambda a: (*a.sort(0), *a.topk(2)), (3, 5)),
     "triangle": (lambda a: (a.tril(), a.flip(0)), (2, 3, 3)),
-    "reshape": (lambda a: [a.reshape(size) for size in [(24,), (2, 12), (2, 3, 4), (1, 4, 6, 1), (8, 3)]], (6, 4)),
+    "reshape": (
+        lambda a: [a.reshape(size) for size in [(24,), (2, 12), (2, 3, 4), (1, 4, 6, 1), (8, 3)]],
+        (6, 4),
+    ),
     "uneven reshape": (lambda a: (a.reshape(15), a.reshape(3, 5), a.t().reshape(-1)), (5, 3)),
     "permute": (lambda a: (a.permute(2, 0, 1).flatten(1), a.mT.contiguous()), (2, 3, 4)),
     "squeeze": (lambda a: (a.squeeze(), a.unsqueeze(1), a.expand(3, 2, 5, 4)), (2, 1, 4)),
     "slice": (lambda a: (a[1:3], a[:, 3:], a[::2, -1], a[2], a[:0], *a.unbind(1)), (4, 6)),
     "split": (lambda a: (*a.chunk(3, 1), *a.split([1, 3]), *a.split(4, 1)), (4, 6)),
-    "join": (lambda a, b: (torch.cat([a, b]), torch.cat([a, b[:, :1]], 1), torch.stack([a, b], 1)), (3, 4), (3, 4)),
+    "join": (
+        lambda a, b: (torch.cat([a, b]), torch.cat([a, b[:, :1]], 1), torch.stack([a, b], 1)),
+        (3, 4),
+        (3, 4),
+    ),
     "pad": (lambda a: F.pad(a, (1, 2), value=3), (3, 4)),
     "index": (lambda a: (a[:, INDEX], a[INDEX, :, INDEX], a.index_select(1, INDEX[0])), (3, 4, 5)),
     "embedding": (lambda a: F.embedding(INDEX, a, padding_idx=1), (3, 4)),
@@ -49,9 +69,22 @@ CASES = {
     "layer_norm": (lambda a, b, c: F.layer_norm(a, (5,), b, c), (3, 2, 5), (5,), (5,)),
     "rms_norm": (lambda a, b: F.rms_norm(a, (5,), b), (3, 2, 5), (5,)),
     "convolution": (lambda a, b, c: F.conv2d(a, b, c, padding=1), (2, 1, 4, 8), (2, 1, 3, 3), (2,)),
-    "mse_loss": (lambda a, b: (F.mse_loss(a, b), F.huber_loss(a, b), F.smooth_l1_loss(a, b, reduction="sum")), (5, 3), (5, 3)),
+    "mse_loss": (
+        lambda a, b: (
+            F.mse_loss(a, b),
+            F.huber_loss(a, b),
+            F.smooth_l1_loss(a, b, reduction="sum"),
+        ),
+        (5, 3),
+        (5, 3),
+    ),
     "attention": (attention, (2, 3, 4, 8), (2, 3, 5, 8), (2, 3, 5, 8), (1, 3, 4, 5)),
-    "grouped attention": (lambda *inputs: attention(*inputs, is_causal=True, enable_gqa=True), (1, 6, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8)),
+    "grouped attention": (
+        lambda *inputs: attention(*inputs, is_causal=True, enable_gqa=True),
+        (1, 6, 4, 8),
+        (1, 2, 4, 8),
+        (1, 2, 4, 8),
+    ),
     "in place": (lambda a, b: a.clone().add_(b).mul_(2).clamp_(max=1), (3, 4), (4,)),
     "in-place views": (lambda a: a.clone().t_().unsqueeze_(0).transpose_(0, 2), (3, 4)),
     "no rule": (lambda a: (a[a > 0], a.nonzero(), a.diagonal(), a.roll(1), a.prod(0)), (5, 3)),
@@ -88,8 +121,14 @@ def test_operator(name):
 @on_ranks(2)
 def test_splits_that_agree_need_no_collective():
     x = sw.distribute_tensor(torch.randn(2, 3, 8), line(), [R])
-    fused = sw.distribute_tensor(torch.randn(8, 36), line(), sw.Layout(None, (sw.Factor(3), sw.Factor(axes="tp", sizes=(8, 4)))))
-    output = sw.distribute_tensor(torch.randn(12, 8), line(), sw.Layout(sw.Factor(axes="tp", sizes=(8, 4)), None))
+    fused = sw.distribute_tensor(
+        torch.randn(8, 36),
+        line(),
+        sw.Layout(None, (sw.Factor(3), sw.Factor(axes="tp", sizes=(8, 4)))),
+    )
+    output = sw.distribute_tensor(
+        torch.randn(12, 8), line(), sw.Layout(sw.Factor(axes="tp", sizes=(8, 4)), None)
+    )
     with sw.record_collectives() as records:
         heads = [part.view(2, 3, 3, 4).transpose(1, 2) for part in (x @ fused).split(12, -1)]
         result = attention(*heads).transpose(1, 2).flatten(2) @ output
@@ -151,7 +190,12 @@ def test_random_numbers_do_not_depend_on_the_layout():
         torch.manual_seed(7 if not any(mesh.get_coordinate()) else 8)
         ones = sw.distribute_tensor(torch.ones(40, 50), mesh, placements)
         with may_gather():
-            values = [ones.clone().normal_(), torch.rand_like(ones), F.dropout(ones, 0.25), ones.multinomial(2)]
+            values = [
+                ones.clone().normal_(),
+                torch.rand_like(ones),
+                F.dropout(ones, 0.25),
+                ones.multinomial(2),
+            ]
         return torch.cat([value.full_tensor().float() for value in values], 1)
 
     expected = sample(sw.DeviceMesh("cpu", [torch.distributed.get_rank()]), [R])
@@ -166,6 +210,10 @@ def test_random_numbers_do_not_depend_on_the_layout():
 
 @on_ranks(2)
 def test_the_random_kernel_of_accelerators_gives_the_cpus_bits():
-    like = sw.distribute_tensor(torch.empty(3, 12), line(), sw.Layout(None, (sw.Factor(2), sw.Factor(6, "tp"))))
+    like = sw.distribute_tensor(
+        torch.empty(3, 12), line(), sw.Layout(None, (sw.Factor(2), sw.Factor(6, "tp")))
+    )
     key = 2**64 - 12345
-    assert torch.equal(sw._C.counter_uniform(key, like, True), sw._C.counter_uniform(key, like, False))
+    assert torch.equal(
+        sw._C.counter_uniform(key, like, True), sw._C.counter_uniform(key, like, False)
+    )

@@ -3,10 +3,10 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from checks import S0, S1, P, R, assert_same, check_function, counting, kinds, line, spread, square
-from ranks import on_ranks
 
 import shardwright as sw
+from checks import S0, S1, P, R, assert_same, check_function, counting, kinds, line, spread, square
+from ranks import on_ranks
 
 MAJOR, MINOR = sw.AxisPart("tp", 2, 2), sw.AxisPart("tp", 2, 1)
 
@@ -38,7 +38,7 @@ def test_strided_uneven_partial_axis_and_ragged_layouts():
     ]
     for source, target in itertools.product(layouts, repeat=2):
         moved = sw.distribute_tensor(tensor, mesh, source).redistribute(mesh, target)
-        assert sw.layout_of(moved) == target
+        assert sw.layout_of(moved) == target, sw.layout_of(moved)
         assert_same(moved, tensor)
     strided = sw.distribute_tensor(tensor, mesh, layouts[0])
     assert_same(strided.to_local(), tensor[:, dist.get_rank() :: 4])
@@ -54,7 +54,9 @@ def test_ragged_shards_are_flat_ranges():
     with sw.record_collectives() as records:
         moved = ragged.redistribute(placements=[sw.RaggedShard((0, 1), (2, 1))])
     assert records == [("all_to_all", (0, 1), 64 * 4)]
-    assert_same(moved * 2, tensor * 2)
+    assert (moved * 2 + ragged).placements == moved.placements
+    assert_same(moved * 2 + ragged, tensor * 3)
+    check_function(lambda x: (x.sin(), x.sum(1), x[1:]), [tensor], line(), [moved.placements])
 
 
 @on_ranks(2)
@@ -80,7 +82,13 @@ def test_pending_reductions_apply_in_axis_order():
     shares = torch.randn(2, 2, 3)
     shares[1, 0, 0] = float("nan")
     own = shares[mesh.get_coordinate()]
-    reductions = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin, "product": torch.prod}
+    reductions = {
+        "sum": torch.sum,
+        "avg": torch.mean,
+        "max": torch.amax,
+        "min": torch.amin,
+        "product": torch.prod,
+    }
     for first, second in itertools.product(reductions, repeat=2):
         tensor = sw.DTensor.from_local(own, mesh, [sw.Partial(first), sw.Partial(second)])
         expected = reductions[second](reductions[first](shares, 0), 0)
@@ -95,7 +103,9 @@ def test_pending_reductions_apply_in_axis_order():
 def test_any_dtype_moves(dtype):
     tensor = (counting(3, 5) % 3).to(dtype)
     for source, target in itertools.product([S0, S1, P, R], repeat=2):
-        assert_same(sw.distribute_tensor(tensor, line(), [source]).redistribute(None, [target]), tensor)
+        assert_same(
+            sw.distribute_tensor(tensor, line(), [source]).redistribute(None, [target]), tensor
+        )
 
 
 @on_ranks(4)
@@ -160,7 +170,9 @@ def test_meshes():
     with mesh["tp"]:
         assert sw.distribute_tensor(counting(2)).device_mesh == mesh["tp"]
     with pytest.raises(RuntimeError, match="redistribute one"):
-        sw.distribute_tensor(counting(2), mesh["tp"]) + sw.distribute_tensor(counting(2), mesh["dp"])
+        sw.distribute_tensor(counting(2), mesh["tp"]) + sw.distribute_tensor(
+            counting(2), mesh["dp"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -183,7 +195,9 @@ def test_wrong_layouts(placements, error, message):
         sw.distribute_tensor(counting(4, 2), line(), placements)
 
 
-@pytest.mark.parametrize(("ranks", "message"), [([0, 0], "twice"), ([0, 5], "job of 2 ranks"), ([], "shape")])
+@pytest.mark.parametrize(
+    ("ranks", "message"), [([0, 0], "twice"), ([0, 5], "job of 2 ranks"), ([], "shape")]
+)
 @on_ranks(2)
 def test_wrong_meshes(ranks, message):
     with pytest.raises(ValueError, match=message):

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from checks import S0, S1, R, assert_same, assert_same_gradients, kinds, line, square
-from models import build, make_batch
-from ranks import on_ranks
 from torch import nn
 
 import shardwright as sw
+from checks import S0, S1, R, assert_same, assert_same_gradients, kinds, line, square
+from models import build, make_batch
+from ranks import on_ranks
 
 COLUMN_THEN_ROW = {"0": sw.ColwiseParallel(), "2": sw.RowwiseParallel()}
 
@@ -37,7 +37,10 @@ def test_sizes_that_do_not_divide():
 
 @on_ranks(4)
 def test_a_sub_mesh_and_local_outputs():
-    plan = {"0": sw.ColwiseParallel(use_local_output=True), "2": sw.RowwiseParallel(use_local_output=True)}
+    plan = {
+        "0": sw.ColwiseParallel(use_local_output=True),
+        "2": sw.RowwiseParallel(use_local_output=True),
+    }
     model = check_plan(mlp(), plan, torch.randn(3, 4), square()["tp"])
     assert not isinstance(model(torch.randn(3, 4)), sw.DTensor)
     with pytest.raises(ValueError, match="one axis"):
@@ -60,7 +63,9 @@ def test_tied_weights_stay_tied(style):
 def test_an_optimizer_that_was_built_first_keeps_working():
     reference, inputs = mlp(), torch.randn(3, 4)
     model = copy.deepcopy(reference)
-    optimizers = [torch.optim.Adam(module.parameters(), 0.1, fused=True) for module in (model, reference)]
+    optimizers = [
+        torch.optim.Adam(module.parameters(), 0.1, fused=True) for module in (model, reference)
+    ]
     for step in range(3):
         if step == 1:
             sw.parallelize_module(model, line(), COLUMN_THEN_ROW)
@@ -81,9 +86,12 @@ def llama_plan(sequence_parallel):
     }
     if sequence_parallel:
         plan["model.norm"] = plan["model.layers.*.*layernorm"] = sw.SequenceParallel()
-        plan["model.layers.*.mlp"] = sw.PrepareModuleInput(input_layouts=S1, desired_input_layouts=R)
+        plan["model.layers.*.mlp"] = sw.PrepareModuleInput(
+            input_layouts=S1, desired_input_layouts=R
+        )
         plan["model.layers.*.self_attn"] = sw.PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": S1}, desired_input_kwarg_layouts={"hidden_states": R}
+            input_kwarg_layouts={"hidden_states": S1},
+            desired_input_kwarg_layouts={"hidden_states": R},
         )
     return plan
 
@@ -108,7 +116,9 @@ def test_a_hand_written_transformer_plan(name, sequence_parallel):
 
 @on_ranks(2)
 def test_prepare_module_output():
-    plan = sw.PrepareModuleOutput(output_layouts=S0, desired_output_layouts=R, use_local_output=True)
+    plan = sw.PrepareModuleOutput(
+        output_layouts=S0, desired_output_layouts=R, use_local_output=True
+    )
     module = sw.parallelize_module(nn.Identity(), line(), plan)
     assert module(torch.full((1 + dist.get_rank(),), dist.get_rank())).tolist() == [0, 1, 1]
 
@@ -121,7 +131,10 @@ def test_distribute_module():
 
     reference, inputs = mlp(), torch.randn(3, 4)
     model = sw.distribute_module(
-        copy.deepcopy(reference), line(), partition, output_fn=lambda _, output, mesh: output.full_tensor()
+        copy.deepcopy(reference),
+        line(),
+        partition,
+        output_fn=lambda _, output, mesh: output.full_tensor(),
     )
     for module in (model, reference):
         F.mse_loss(module(inputs), inputs).backward()

@@ -4,10 +4,22 @@ import itertools
 
 import pytest
 import torch
-from checks import S0, S1, P, R, assert_same, check_function, counting, line, may_gather, spread, square
-from ranks import on_ranks
 
 import shardwright as sw
+from checks import (
+    S0,
+    S1,
+    P,
+    R,
+    assert_same,
+    check_function,
+    counting,
+    line,
+    may_gather,
+    spread,
+    square,
+)
+from ranks import on_ranks
 
 VIEWS = {
     "rows": lambda tensor: tensor[1:3],

@@ -35,22 +35,91 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     count = _at_least(int, 1)
     amount = _at_least(float, 0)
     add = parser.add_argument
-    add("--model", metavar="NAME|DIR|CONFIG", help="a Hugging Face causal language model, or a config file to start from random weights (default: a small Llama)")
-    add("--data", metavar="FILE", nargs="+", action="extend", type=Path, help="text files, or JSON Lines with a document in each line (default: Python's help topics)")
-    add("--text-field", metavar="KEY", default="text", help="where JSON Lines hold the document (default: %(default)s)")
-    add("--nproc", metavar="N", type=count, help="start this many ranks on this host (default: join torchrun's job, or run alone)")
-    add("--parallel", metavar="SPEC", default="auto", help="degrees such as dp=2,tp=2; auto gives the ranks that are left to dp (default: %(default)s)")
+    add(
+        "--model",
+        metavar="NAME|DIR|CONFIG",
+        help="a Hugging Face causal language model, or a config file to start from random weights (default: a small Llama)",
+    )
+    add(
+        "--data",
+        metavar="FILE",
+        nargs="+",
+        action="extend",
+        type=Path,
+        help="text files, or JSON Lines with a document in each line (default: Python's help topics)",
+    )
+    add(
+        "--text-field",
+        metavar="KEY",
+        default="text",
+        help="where JSON Lines hold the document (default: %(default)s)",
+    )
+    add(
+        "--nproc",
+        metavar="N",
+        type=count,
+        help="start this many ranks on this host (default: join torchrun's job, or run alone)",
+    )
+    add(
+        "--parallel",
+        metavar="SPEC",
+        default="auto",
+        help="degrees such as dp=2,tp=2; auto gives the ranks that are left to dp (default: %(default)s)",
+    )
     add("--device", metavar="TYPE", help="cpu, cuda, ... (default: the accelerator, if any)")
     add("--steps", metavar="N", type=count, default=steps, help="(default: %(default)s)")
-    add("--seq-len", metavar="N", type=_at_least(int, 2), help=f"tokens in a row (default: {seq_len}, or the model's limit if that is less)")
-    add("--global-batch", metavar="N", type=count, default=8, help="rows in a step, over all ranks (default: %(default)s)")
-    add("--micro-batch", metavar="N", type=count, help="rows that a replica runs at a time (default: all of its share)")
-    add("--lr", metavar="X", type=amount, help="peak learning rate (default: 5e-5 for trained weights, 1e-3 for random ones)")
-    add("--warmup-steps", metavar="N", type=_at_least(int, 0), help="(default: a tenth of the steps)")
-    add("--weight-decay", metavar="X", type=amount, default=0.01, help="on matrices only (default: %(default)s)")
-    add("--max-grad-norm", metavar="X", type=amount, default=1.0, help="0 turns clipping off (default: %(default)s)")
+    add(
+        "--seq-len",
+        metavar="N",
+        type=_at_least(int, 2),
+        help=f"tokens in a row (default: {seq_len}, or the model's limit if that is less)",
+    )
+    add(
+        "--global-batch",
+        metavar="N",
+        type=count,
+        default=8,
+        help="rows in a step, over all ranks (default: %(default)s)",
+    )
+    add(
+        "--micro-batch",
+        metavar="N",
+        type=count,
+        help="rows that a replica runs at a time (default: all of its share)",
+    )
+    add(
+        "--lr",
+        metavar="X",
+        type=amount,
+        help="peak learning rate (default: 5e-5 for trained weights, 1e-3 for random ones)",
+    )
+    add(
+        "--warmup-steps",
+        metavar="N",
+        type=_at_least(int, 0),
+        help="(default: a tenth of the steps)",
+    )
+    add(
+        "--weight-decay",
+        metavar="X",
+        type=amount,
+        default=0.01,
+        help="on matrices only (default: %(default)s)",
+    )
+    add(
+        "--max-grad-norm",
+        metavar="X",
+        type=amount,
+        default=1.0,
+        help="0 turns clipping off (default: %(default)s)",
+    )
     add("--seed", metavar="N", type=_at_least(int, 0), default=0, help="(default: %(default)s)")
-    add("--dtype", choices=["fp32", "bf16"], default="fp32", help="bf16 computes under autocast and keeps fp32 weights (default: %(default)s)")
+    add(
+        "--dtype",
+        choices=["fp32", "bf16"],
+        default="fp32",
+        help="bf16 computes under autocast and keeps fp32 weights (default: %(default)s)",
+    )
     parser.set_defaults(default_seq_len=seq_len)
 
 
@@ -61,10 +130,23 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
     train = commands.add_parser("train", help="train a causal language model", allow_abbrev=False)
     _add_shared(train, steps=100, seq_len=128)
-    train.add_argument("--out", metavar="DIR", type=Path, required=True, help="receives metrics.jsonl, plan.json and model/")
+    train.add_argument(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        required=True,
+        help="receives metrics.jsonl, plan.json and model/",
+    )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
 
-    verify = commands.add_parser("verify", help="compare a parallel run's gradients with one process's", allow_abbrev=False)
+    verify = commands.add_parser(
+        "verify", help="compare a parallel run's gradients with one process's", allow_abbrev=False
+    )
     _add_shared(verify, steps=2, seq_len=64)
-    verify.add_argument("--tolerance", metavar="X", type=_at_least(float, 0), help="as a fraction of each gradient's largest value (default: 1e-4, or 0.1 for bf16)")
+    verify.add_argument(
+        "--tolerance",
+        metavar="X",
+        type=_at_least(float, 0),
+        help="as a fraction of each gradient's largest value (default: 1e-4, or 0.1 for bf16)",
+    )
     return parser.parse_args(words)

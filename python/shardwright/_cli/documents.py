@@ -30,7 +30,9 @@ def _lines_of(path: Path) -> Iterator[str]:
     except UnicodeError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise UsageError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from error
 
 
 def _is_json_object(line: str) -> bool:
@@ -60,7 +62,9 @@ def _json_documents(path: Path, lines: Iterable[str], field: str) -> Iterator[st
                 f"{where}: there is no '{field}', only {list(record)}. Choose one with --text-field."
             )
         if not isinstance(record[field], str):
-            raise UsageError(f"{where}: '{field}' is {json.dumps(record[field])[:40]}, not a string.")
+            raise UsageError(
+                f"{where}: '{field}' is {json.dumps(record[field])[:40]}, not a string."
+            )
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         yield record[field].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -60,7 +60,9 @@ def _check_out(folder: Path, overwrite: bool) -> None:
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"cannot write to {folder}: no permission for {existing}.")
     if not overwrite and any((folder / name).exists() for name in OUTPUTS):
-        raise UsageError(f"{folder} holds an earlier run. Choose another --out, or pass --overwrite.")
+        raise UsageError(
+            f"{folder} holds an earlier run. Choose another --out, or pass --overwrite."
+        )
 
 
 def _seq_len(options: Namespace, source: ModelSource) -> int:

@@ -116,7 +116,9 @@ def find_model(name: str | None) -> ModelSource:
             raise UsageError(f"the model {name} has no PyTorch weights that could be downloaded.")
         if _has_any(place, TOKENIZER_FILES):
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    place, trust_remote_code=False
+                )
             except Exception as error:
                 raise UsageError(f"cannot read {name}'s tokenizer: {_first_line(error)}") from error
     if len(tokenizer) > vocabulary_size:

@@ -47,13 +47,18 @@ class Trainer:
         self._takes_positions = "position_ids" in inspect.signature(self.model.forward).parameters
         if inputs.source.weights is None:
             say("Starting from random weights.")
-        example = self._arguments(to_batch([[[0] * min(inputs.seq_len, 16)]] * 2, min(inputs.seq_len, 16)))
+        example = self._arguments(
+            to_batch([[[0] * min(inputs.seq_len, 16)]] * 2, min(inputs.seq_len, 16))
+        )
         sw.parallelize(self.model, example, options.parallel, device_type=inputs.device_type)
 
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups = [
             {"params": [parameter for parameter in parameters if parameter.dim() >= 2]},
-            {"params": [parameter for parameter in parameters if parameter.dim() < 2], "weight_decay": 0},
+            {
+                "params": [parameter for parameter in parameters if parameter.dim() < 2],
+                "weight_decay": 0,
+            },
         ]
         default_lr = 1e-3 if inputs.source.weights is None else 5e-5
         self.optimizer = torch.optim.AdamW(
@@ -78,7 +83,10 @@ class Trainer:
         batch = self._arguments(to_batch([row], sum(map(len, row))))
         del batch["labels"]
         device = self.model.device
-        batch = {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+        batch = {
+            key: value.to(device) if torch.is_tensor(value) else value
+            for key, value in batch.items()
+        }
         with torch.no_grad():
             return whole(self.model(**batch).logits)[0]
 
@@ -112,7 +120,9 @@ class Trainer:
     def compute_gradients(self, batch: dict[str, Any]) -> float:
         self.optimizer.zero_grad()
         with self.precision():
-            return float(sw.forward_backward(self.model, batch, micro_batch=self.options.micro_batch))
+            return float(
+                sw.forward_backward(self.model, batch, micro_batch=self.options.micro_batch)
+            )
 
     def update(self, step: int, loss: float) -> float:
         """Returns the gradients' norm before clipping."""

@@ -60,7 +60,9 @@ def _judge(
     trainer: Trainer, reference: Any, batch: dict[str, Any], loss: float, gradients: Any
 ) -> tuple[bool, str]:
     options = trainer.options
-    tolerance = DEFAULT_TOLERANCES[options.dtype] if options.tolerance is None else options.tolerance
+    tolerance = (
+        DEFAULT_TOLERANCES[options.dtype] if options.tolerance is None else options.tolerance
+    )
     reference.zero_grad()
     with trainer.precision():
         expected = reference(**map_tensors(batch, lambda tensor: tensor.to(reference.device))).loss
@@ -86,7 +88,9 @@ def verify(options: Namespace, inputs: Inputs) -> None:
     batches = trainer.batches()
     # Our random numbers are not PyTorch's, so dropout is off.
     model = trainer.model.eval()
-    reference: Any = load_model(options, inputs).to(model.device).eval() if is_first_rank() else None
+    reference: Any = (
+        load_model(options, inputs).to(model.device).eval() if is_first_rank() else None
+    )
     parameters = dict(model.named_parameters())
     for step in range(1, options.steps + 1):
         batch = next(batches)
@@ -103,4 +107,6 @@ def verify(options: Namespace, inputs: Inputs) -> None:
             raise RunError(f"step {step}: {verdict}")
         say(f"step {step}: {verdict}")
         trainer.update(step, loss)
-    say(f"{sw.plan_of(model).parallel} matches one process in the loss and all {len(parameters)} gradients.")
+    say(
+        f"{sw.plan_of(model).parallel} matches one process in the loss and all {len(parameters)} gradients."
+    )

@@ -44,7 +44,11 @@ def _run(model: nn.Module, arguments: Batch, mesh: DeviceMesh, with_weights: boo
             for name, parameter in model.named_parameters()
         }
         for name, buffer in model.named_buffers():
-            state[name] = capture.stand_in(buffer.to(mesh._handle.device if not buffer.is_meta else "meta"), _C.Role.OTHER, True)
+            state[name] = capture.stand_in(
+                buffer.to(mesh._handle.device if not buffer.is_meta else "meta"),
+                _C.Role.OTHER,
+                True,
+            )
         stand_ins = map_samples(
             arguments,
             count_rows(arguments),

@@ -81,7 +81,9 @@ class Plan:
 
     def __str__(self) -> str:
         grid = grid_for(self.degrees["dp"], self.degrees["tp"])
-        shaped = {name: to_shaped(self.layouts[name], grid, self.shapes[name]) for name in self.shapes}
+        shaped = {
+            name: to_shaped(self.layouts[name], grid, self.shapes[name]) for name in self.shapes
+        }
         total = sum(map(math.prod, self.shapes.values()))
         held = sum(layout.largest_local_count for layout in shaped.values())
         lines = [f"Plan {self.parallel}: a rank holds at most {held:,} of {total:,} parameters."]
@@ -100,7 +102,9 @@ class Plan:
 def plan_from_graph(model: nn.Module, graph: _C.Graph, dp: int, tp: int) -> Plan:
     grid = grid_for(dp, tp)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    layouts = [from_shaped(shaped, grid) for shaped in graph.split_parameters(grid, AXES.index("tp"))]
+    layouts = [
+        from_shaped(shaped, grid) for shaped in graph.split_parameters(grid, AXES.index("tp"))
+    ]
     return Plan(
         {"dp": dp, "tp": tp},
         shapes,

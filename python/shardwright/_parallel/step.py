@@ -69,7 +69,9 @@ def _loss_of(model: nn.Module, micro: _MicroBatch, loss_fn: LossFunction | None)
         output = model(**micro.arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if loss is None:
-            raise ValueError("the model's output has no loss: put labels in the batch, or pass loss_fn")
+            raise ValueError(
+                "the model's output has no loss: put labels in the batch, or pass loss_fn"
+            )
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
     return loss
@@ -98,7 +100,9 @@ def _randomness(state: ParallelState, seed: int, rows: range) -> Iterator[None]:
     mesh = state.mesh._handle
     generators = [torch.default_generator]
     if mesh.device.type != "cpu":
-        generators.append(torch.get_device_module(mesh.device).default_generators[mesh.device.index])
+        generators.append(
+            torch.get_device_module(mesh.device).default_generators[mesh.device.index]
+        )
     saved = [generator.get_state() for generator in generators]
     try:
         for generator in generators:
@@ -114,7 +118,9 @@ class _Step:
     """The total weight is known only after the last forward pass, so earlier backward passes use an
     estimate of it, and their gradients are corrected once."""
 
-    def __init__(self, model: nn.Module, state: ParallelState, loss_fn: LossFunction | None) -> None:
+    def __init__(
+        self, model: nn.Module, state: ParallelState, loss_fn: LossFunction | None
+    ) -> None:
         self.model, self.state, self.loss_fn = model, state, loss_fn
         self.weight = 0.0
         self.weighted_loss = 0.0

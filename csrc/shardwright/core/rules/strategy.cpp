@@ -184,6 +184,32 @@ Strategy strategy_led_by(const StrategyRequest& request, int leader) {
   return strategy;
 }
 
+// A ragged shard is flat, so it can stay only where each element is treated alike and alone.
+std::optional<Strategy> keep_ragged(const StrategyRequest& request) {
+  const Signature& signature = request.signature;
+  const int leader = written_operand(request.call).value_or(0);
+  const LayoutRef& layout = request.layouts[leader];
+  const FactorDims& dims = signature.operands[leader].dims;
+  const auto is_elementwise = [&](const Signature::Result& result) {
+    return result.keeps_order && result.dims == dims;
+  };
+  const auto is_free = [](const auto& factor) { return factor.splitting == Splitting::kAny; };
+  if (!layout->ragged() || signature.finished_factor >= 0 ||
+      !std::ranges::all_of(signature.results, is_elementwise) ||
+      !std::ranges::all_of(signature.factors, is_free)) {
+    return std::nullopt;
+  }
+  const bool only_moves =
+      signature.operands.size() == 1 && signature.operands[0].linearity == Linearity::kMoved;
+  const LayoutRef kept = only_moves ? layout : layout->with_pending({});
+  Strategy strategy{layout->dims(), {}, {signature.results.size(), kept}, 0};
+  for (const Signature::Operand& operand : signature.operands) {
+    if (!operand.dims.empty() && operand.dims != dims) return std::nullopt;
+    strategy.operands.push_back(operand.dims.empty() ? Layout::replicated({}) : kept);
+  }
+  return strategy;
+}
+
 double seconds_with_reductions(const Strategy& strategy, const StrategyRequest& request) {
   double seconds = strategy.seconds;
   for (const LayoutRef& result : strategy.results) {
@@ -196,6 +222,7 @@ double seconds_with_reductions(const Strategy& strategy, const StrategyRequest& 
 }  // namespace
 
 Strategy choose_strategy(const StrategyRequest& request) {
+  if (auto ragged = keep_ragged(request)) return std::move(*ragged);
   if (const auto written = written_operand(request.call)) return strategy_led_by(request, *written);
   Strategy best = strategy_led_by(request, 0);
   for (int leader = 1; leader < request.call.operand_count() && best.seconds > 0; ++leader) {

@@ -231,15 +231,15 @@ void split_large_leftovers(std::map<int, LayoutRef>& layouts, const Graph& graph
   }
   const std::vector<int> base = bases_of_views(graph);
   for (auto& [value, layout] : layouts) {
-    if (layout->is_split() || layout->shape().size() != 2 ||
-        size_of(graph, value) < smallest_split.value_or(0)) {
-      continue;
-    }
-    if (const auto dim = output_dim(graph, ties, base, value)) {
-      std::vector<DimLayout> dims = layout->dims();
-      dims[*dim] = {chunked_factor(layout->shape()[*dim], {axis})};
-      layout = Layout::make(std::move(dims));
-    }
+    if (layout->is_split() || layout->shape().size() != 2) continue;
+    const std::optional<int> dim = output_dim(graph, ties, base, value);
+    if (!dim) continue;
+    // A small projection to few features, such as a lone KV head's, is not worth a collective.
+    const bool narrows = layout->shape()[*dim] < layout->shape()[1 - *dim];
+    if (narrows && size_of(graph, value) < smallest_split.value_or(0)) continue;
+    std::vector<DimLayout> dims = layout->dims();
+    dims[*dim] = {chunked_factor(layout->shape()[*dim], {axis})};
+    layout = Layout::make(std::move(dims));
   }
 }
 

@@ -158,8 +158,11 @@ void add_outputs(Decision& decision, const Invocation& call, const Signature& si
     output.layout = strategy.results[index];
     const Shape& shape = output.layout->shape();
     output.skeleton =
-        views.empty() ? make_skeleton(shape, result_strides(call, signature.results[index], shape))
-                      : views.at(index);
+        views.empty()
+            ? make_skeleton(shape, output.layout->ragged()
+                                       ? contiguous_strides(shape)
+                                       : result_strides(call, signature.results[index], shape))
+            : views.at(index);
     output.local_sizes = output.layout->local_shape(call.mesh().coordinate());
     output.local_strides = strides_in_order_of(output.local_sizes, output.skeleton.strides());
   }

@@ -106,7 +106,8 @@ class ClassLoss {
     const at::Tensor scores = around(local_operand(call_, decision_, 0), class_dim_);
     const ClassWeights weights = has_probabilities_ ? weigh_probabilities() : weigh_indices(scores);
     const Group& group = call_.mesh().group_along(classes_.parts);
-    if (takes_logits_) return split_cross_entropy(scores, weights, group);
+    const ClassShard shard{classes_.held_at(call_.mesh().coordinate()).begin, classes_.extent};
+    if (takes_logits_) return split_cross_entropy(scores, weights, shard, group);
 
     const at::Tensor own =
         weights.index.defined()

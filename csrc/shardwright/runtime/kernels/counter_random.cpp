@@ -59,6 +59,12 @@ uint64_t scramble(uint64_t bits) {
 
 at::Tensor counter_uniform(CounterStream stream, const Layout& layout, const Coordinate& coordinate,
                            c10::Device device) {
+  if (layout.ragged()) {
+    const Range kept = layout.ragged_range(coordinate);
+    return counter_uniform(stream, *Layout::make(layout.dims()), coordinate, device)
+        .view(-1)
+        .slice(0, kept.begin, kept.end);
+  }
   if (!device.is_cpu() && !device.is_meta()) {
     return counter_uniform_portable(stream, layout, coordinate, device);
   }

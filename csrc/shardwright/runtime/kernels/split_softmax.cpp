@@ -7,6 +7,8 @@
 
 #include <bit>
 
+#include "shardwright/runtime/kernels/softmax_lanes.h"
+
 namespace shardwright {
 namespace {
 
@@ -36,6 +38,28 @@ Normalizer merge(const at::Tensor& peaks, const at::Tensor& masses) {
   return {peak, (masses * (peaks - peak).exp_()).sum(0).log_()};
 }
 
+// With few classes, what PyTorch's lanes lose is not worth a second collective.
+bool follows_cpu_lanes(const at::Tensor& scores, const ClassShard& classes) {
+  constexpr int64_t kManyClasses = 1024;
+  return scores.is_cpu() && scores.scalar_type() == at::kFloat && scores.size(2) == 1 &&
+         classes.count >= kManyClasses;
+}
+
+// Each rank's message ends with its first class and its lane sums. See softmax_lanes.h.
+at::Tensor mass_as_in_one_process(const at::Tensor& terms, const at::Tensor& own_peak,
+                                  const at::Tensor& messages, const ClassShard& classes,
+                                  const Group& group) {
+  const at::Tensor peaks = messages.narrow(2, 0, 1);
+  const at::Tensor peak = peaks.amax(0);
+  const at::Tensor is_before = messages.narrow(2, -kLaneCount - 1, 1) < classes.first;
+  const at::Tensor carried =
+      (messages.narrow(2, -kLaneCount, kLaneCount) * (peaks - peak).exp_() * is_before).sum(0);
+  return group.all_reduce(
+      continue_lanes(terms, classes.first, (own_peak - peak).exp_().contiguous(),
+                     carried.contiguous()),
+      ReduceOp::kSum);
+}
+
 void refuse_second_derivative() {
   TORCH_CHECK(!at::GradMode::is_enabled(),
               "a softmax over split classes has no second derivative; redistribute the logits so "
@@ -45,7 +69,7 @@ void refuse_second_derivative() {
 struct SplitCrossEntropy : torch::autograd::Function<SplitCrossEntropy> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& scores,
                             const std::optional<at::Tensor>& dense, const ClassWeights& weights,
-                            const Group* group) {
+                            const ClassShard& classes, const Group* group) {
     const at::Tensor peak = local_peak(scores, at::toOpMathType(scores.scalar_type()));
     const at::Tensor shifted = scores - peak;
     at::Tensor weight = at::zeros_like(peak);
@@ -60,10 +84,20 @@ struct SplitCrossEntropy : torch::autograd::Function<SplitCrossEntropy> {
       weighted +=
           at::where(weights.at_index != 0, shifted.gather(1, weights.index) * weights.at_index, 0);
     }
-    const at::Tensor mass = shifted.exp_().sum(1, true);
+    const at::Tensor terms = shifted.exp_().contiguous();
 
-    const auto all = group->all_gather(at::stack({peak, mass, weight, weighted})).unbind(1);
-    const Normalizer normalizer = merge(all[0], all[1]);
+    std::vector<at::Tensor> message{peak, terms.sum(1, true), weight, weighted};
+    const bool follows_lanes = follows_cpu_lanes(scores, classes);
+    if (follows_lanes) {
+      message.insert(message.end(),
+                     {at::full_like(peak, classes.first), sum_by_lane(terms, classes.first)});
+    }
+    const at::Tensor messages = group->all_gather(at::cat(message, 1).contiguous());
+    const auto all = messages.narrow(2, 0, 4).split(1, 2);
+    Normalizer normalizer = merge(all[0], all[1]);
+    if (follows_lanes) {
+      normalizer.log_mass = mass_as_in_one_process(terms, peak, messages, classes, *group).log();
+    }
     const at::Tensor gap = (normalizer.peak - all[0]) + normalizer.log_mass;
     context->save_for_backward({scores, dense.value_or(at::Tensor()), weights.index,
                                 weights.at_index, normalizer.peak, normalizer.log_mass,
@@ -89,7 +123,7 @@ struct SplitCrossEntropy : torch::autograd::Function<SplitCrossEntropy> {
     if (weights.dense.defined()) result.addcmul_(weights.dense, gradient, -1);
     if (weights.index.defined())
       result.scatter_add_(1, weights.index, -gradient * weights.at_index);
-    return {result.to(scores.scalar_type()), dense_gradient, {}, {}};
+    return {result.to(scores.scalar_type()), dense_gradient, {}, {}, {}};
   }
 };
 
@@ -122,10 +156,10 @@ struct SplitLogSoftmax : torch::autograd::Function<SplitLogSoftmax> {
 }  // namespace
 
 at::Tensor split_cross_entropy(const at::Tensor& scores, const ClassWeights& weights,
-                               const Group& group) {
+                               const ClassShard& classes, const Group& group) {
   std::optional<at::Tensor> dense;
   if (weights.dense.defined()) dense = weights.dense;
-  return SplitCrossEntropy::apply(scores, dense, weights, &group);
+  return SplitCrossEntropy::apply(scores, dense, weights, classes, &group);
 }
 
 at::Tensor split_log_softmax(const at::Tensor& scores, const Group& group) {

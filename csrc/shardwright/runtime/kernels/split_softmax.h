@@ -18,10 +18,16 @@ struct ClassWeights {
   at::Tensor at_index;
 };
 
+// This rank's classes start at `first`, of `count` in all.
+struct ClassShard {
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
 // -sum(weights * log_softmax(scores)) of shape (rows, 1, positions), the same on all ranks. It
 // takes one all-gather of four numbers a row, and no collective backward.
 at::Tensor split_cross_entropy(const at::Tensor& scores, const ClassWeights& weights,
-                               const Group& group);
+                               const ClassShard& classes, const Group& group);
 
 // One collective forward and one backward.
 at::Tensor split_log_softmax(const at::Tensor& scores, const Group& group);

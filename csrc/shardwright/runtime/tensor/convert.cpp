@@ -98,7 +98,7 @@ at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& mesh, const 
                          int source_index) {
   if (whole.dim() == 0) {
     const LayoutRef one = Layout::make({{whole_factor(1)}}, layout->pending());
-    return receive_shard(whole.view(1), mesh, one, source_index).view({});
+    return receive_shard(whole.view(1), mesh, one, source_index).squeeze(0);
   }
   const LayoutRef held = held_by_one(layout->shape(), mesh, source_index);
   const at::Tensor own = whole.narrow(0, 0, held->local_shape(mesh.coordinate())[0]);

@@ -1,0 +1,59 @@
+# Each target does its own set-up. It needs Python 3.10 or later, and a C++20 compiler.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+
+CPP_FILES := $(shell find csrc tests/core -name '*.cpp' -o -name '*.h')
+INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
+TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
+	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
+
+.PHONY: setup demo test test-core test-python lint format bench clean
+
+setup: .venv/built
+
+.venv/tools: requirements-dev.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/uv || $(VENV)/bin/python -m pip install --quiet uv
+	$(INSTALL) --compile-bytecode --requirements requirements-dev.txt
+	touch $@
+
+.venv/built: .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter csrc/%,$(CPP_FILES))
+	$(VENV)/bin/python -m pip install --no-build-isolation --no-deps --editable . \
+		--config-settings build-dir=build/runtime
+	touch $@
+
+demo: setup
+	$(VENV)/bin/shardwright train --nproc 2 --parallel tp=2 --device cpu --steps 60 --out build/demo --overwrite
+
+test: lint test-core test-python
+
+build/core/build.ninja: .venv/tools
+	$(VENV)/bin/cmake -S . -B build/core -G Ninja -DSHARDWRIGHT_RUNTIME=OFF -DSHARDWRIGHT_TESTS=ON \
+		-DSHARDWRIGHT_WERROR=ON -DCMAKE_CXX_FLAGS="-O1 -D_GLIBCXX_ASSERTIONS"
+
+test-core: build/core/build.ninja
+	$(VENV)/bin/cmake --build build/core
+	build/core/core_tests --gtest_brief=1
+
+test-python: setup
+	$(VENV)/bin/pytest -q
+
+lint: setup build/core/build.ninja
+	$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/python tools/clang_tidy.py build/runtime build/core
+
+format: .venv/tools
+	$(VENV)/bin/clang-format -i $(CPP_FILES)
+	$(VENV)/bin/ruff format .
+
+bench: setup
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/run.py $(if $(ONLY),--only $(ONLY))
+
+clean:
+	rm -rf build .venv/built

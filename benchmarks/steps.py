@@ -1,0 +1,136 @@
+"""One training step of an 8-block Llama: forward, backward and fused AdamW, in fp32."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, parallel
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import shardwright as sw
+from timing import interleave, say
+
+SETTINGS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+# The model's settings, the tokens in each of the batch's 2 rows, and the rounds to time.
+SIZES = {
+    "small": ((128, 384, 4, 2, 2048), 64, 30),
+    "medium": ((512, 1536, 8, 4, 16384), 256, 5),
+}
+
+Step = Callable[[], object]
+
+
+def _with_optimizer(parameters: Any, compute: Step, model: Any) -> Step:
+    # PyTorch's fused optimizer cannot take plain and distributed tensors in one group.
+    groups: dict[type, list[Any]] = {}
+    for parameter in parameters:
+        groups.setdefault(type(parameter), []).append(parameter)
+    optimizer = torch.optim.AdamW(
+        [{"params": group} for group in groups.values()], 1e-4, fused=True
+    )
+
+    def step() -> object:
+        model.zero_grad()
+        loss = compute()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def _backward(model: Any, batch: dict[str, Any], context: Any = contextlib.nullcontext) -> Step:
+    def compute() -> object:
+        with context():
+            loss = model(**batch).loss
+            loss.backward()
+        return loss
+
+    return compute
+
+
+def _own_rows(batch: dict[str, Any]) -> dict[str, Any]:
+    ids = batch["input_ids"].chunk(dist.get_world_size())[dist.get_rank()]
+    return {**batch, "input_ids": ids, "labels": ids}
+
+
+def _limit(model: Any, batch: dict[str, Any]) -> Step:
+    """Half the batch and half the optimizer, with no communication."""
+    halves = [torch.nn.Parameter(whole.detach().chunk(2)[0]) for whole in model.parameters()]
+    backward = _backward(model, _own_rows(batch))
+
+    def compute() -> object:
+        loss = backward()
+        for half, whole in zip(halves, model.parameters(), strict=True):
+            half.grad = whole.grad[: len(half)]
+        return loss
+
+    return _with_optimizer(halves, compute, model)
+
+
+def _shardwright(model: Any, batch: dict[str, Any], degrees: str) -> Step:
+    sw.parallelize(model, batch, degrees)
+    return _with_optimizer(model.parameters(), lambda: sw.forward_backward(model, batch), model)
+
+
+def _pytorch_tp(model: Any, batch: dict[str, Any]) -> Step:
+    """Megatron's split, with plain tensors between the layers, and loss parallel."""
+    plan: dict[str, Any] = {
+        "model.embed_tokens": parallel.RowwiseParallel(input_layouts=Replicate()),
+        "model.layers.*.self_attn.[qkv]_proj": parallel.ColwiseParallel(),
+        "model.layers.*.self_attn.o_proj": parallel.RowwiseParallel(),
+        "model.layers.*.mlp.[gu]*_proj": parallel.ColwiseParallel(),
+        "model.layers.*.mlp.down_proj": parallel.RowwiseParallel(),
+        "lm_head": parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
+    }
+    parallel.parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
+    return _with_optimizer(
+        model.parameters(), _backward(model, batch, parallel.loss_parallel), model
+    )
+
+
+def _pytorch_ddp(model: Any, batch: dict[str, Any]) -> Step:
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _with_optimizer(model.parameters(), _backward(wrapped, _own_rows(batch)), model)
+
+
+def training_step(size: str) -> dict[str, float]:
+    values, length, rounds = SIZES[size]
+    torch.manual_seed(0)
+    settings: dict[str, Any] = dict(zip(SETTINGS, values, strict=True))
+    model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=8, **settings))
+    ids = torch.randint(settings["vocab_size"], (2, length))
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    ranks = dist.get_world_size()
+    rivals = {
+        "limit": _limit(copy.deepcopy(model), batch),
+        "Shardwright tp": _shardwright(copy.deepcopy(model), batch, f"tp={ranks}"),
+        "PyTorch TP": _pytorch_tp(copy.deepcopy(model), batch),
+        "Shardwright dp": _shardwright(copy.deepcopy(model), batch, f"dp={ranks}"),
+        "PyTorch DDP": _pytorch_ddp(copy.deepcopy(model), batch),
+    }
+    seconds = interleave(rivals, rounds, warmup=2)
+    # Having taken the same steps, the rivals must have arrived at the same loss.
+    losses: list[Any] = [
+        rivals[name]() for name in ("Shardwright tp", "Shardwright dp", "PyTorch TP")
+    ]
+    for loss in losses[1:]:
+        torch.testing.assert_close(loss.item(), losses[0].item(), rtol=1e-3, atol=0)
+
+    say(f"\n{size + ' step':<18}{'ms':>9}{'over the limit':>16}")
+    for name, value in seconds.items():
+        say(f"{name:<18}{value * 1e3:>9.1f}{value / seconds['limit']:>15.2f}x")
+    return {
+        f"{size}_tp_speedup": seconds["PyTorch TP"] / seconds["Shardwright tp"],
+        f"{size}_dp_speedup": seconds["PyTorch DDP"] / seconds["Shardwright dp"],
+    }

@@ -1,0 +1,34 @@
+"""Timing on noisy machines: rivals take turns, and each is given its median."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def interleave(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, warmup: int = 3
+) -> dict[str, float]:
+    """Seconds for one call of each rival. A round lasts as long as its slowest rank."""
+    seconds = torch.zeros(warmup + rounds, len(rivals), dtype=torch.float64)
+    # Keeps collections of the many objects that imports leave out of the measurements.
+    gc.collect()
+    gc.freeze()
+    for turn in range(warmup + rounds):
+        for index, rival in enumerate(rivals.values()):
+            dist.barrier()
+            started = time.perf_counter()
+            for _ in range(calls):
+                rival()
+            seconds[turn, index] = (time.perf_counter() - started) / calls
+    gc.unfreeze()
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return dict(zip(rivals, map(statistics.median, seconds[warmup:].t().tolist()), strict=True))

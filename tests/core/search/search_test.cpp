@@ -1,0 +1,81 @@
+#include <gtest/gtest.h>
+
+#include "shardwright/core/error.h"
+#include "shardwright/core/rules/table.h"
+#include "shardwright/core/search/degrees.h"
+#include "shardwright/core/search/factor_classes.h"
+#include "shardwright/core/search/sample_mixing.h"
+#include "shardwright/core/search/tensor_parallel.h"
+
+namespace shardwright {
+namespace {
+
+int add_input(Graph& graph, const Shape& shape, bool is_parameter) {
+  graph.values.push_back({{shape}, is_parameter, !is_parameter});
+  return static_cast<int>(graph.values.size()) - 1;
+}
+
+int add_node(Graph& graph, const char* name, const std::vector<int>& operands,
+             std::vector<Argument> arguments = {}) {
+  Call call{std::move(arguments), {}};
+  for (const int value : operands) call.operands.push_back(graph.values[value].type);
+  const Signature signature = required(signature_of(*rule_table().find(name, ""), call));
+  const int result = static_cast<int>(graph.values.size());
+  graph.values.push_back({{signature.shape_of(signature.results[0].dims)}});
+  graph.nodes.push_back({name, call, signature, operands, {result}});
+  return result;
+}
+
+TEST(FactorClasses, RefineToTheFinestView) {
+  FactorClasses classes;
+  const int features = classes.add(576);
+  const int heads = classes.add(9);
+  const int width = classes.add(64);
+  classes.unify({features}, {heads, width});
+  classes.keep_whole({width});
+  classes.unify({heads}, {classes.add(3), classes.add(3)});
+  std::vector<std::pair<int64_t, bool>> found;
+  for (const int member : classes.finest({features}))
+    found.emplace_back(classes.extent(member), classes.is_whole(member));
+  EXPECT_EQ(found, (std::vector<std::pair<int64_t, bool>>{{3, false}, {3, false}, {64, true}}));
+}
+
+TEST(TensorParallel, ResidualMlpsAreSplitByTheirWidth) {
+  Graph graph;
+  int hidden = add_input(graph, {4, 8}, false);
+  std::vector<int> weights;
+  for (int block = 0; block < 2; ++block) {
+    weights.push_back(add_input(graph, {8, 30}, true));
+    const int wide = add_node(graph, "gelu", {add_node(graph, "mm", {hidden, weights.back()})});
+    weights.push_back(add_input(graph, {30, 8}, true));
+    hidden = add_node(graph, "addmm", {hidden, wide, weights.back()});
+  }
+  const Mesh mesh = Mesh::of_shape({4}, {"tp"});
+  const auto layouts = split_parameters(graph, mesh.whole_axis(0));
+  for (size_t index = 0; index < weights.size(); ++index) {
+    EXPECT_EQ(to_string(*layouts.at(weights[index]), mesh),
+              index % 2 == 0 ? "[8, 30 over tp]" : "[30 over tp, 8]");
+  }
+}
+
+TEST(SampleMixing, OnlyAlongTheBatch) {
+  Graph graph;
+  const int input = add_input(graph, {4, 8}, false);
+  add_node(graph, "mean", {add_node(graph, "_softmax", {input}, {{"dim", 1}})});
+  EXPECT_EQ(find_sample_mixing(graph), std::nullopt);
+  add_node(graph, "cumsum", {input}, {{"dim", 0}});
+  EXPECT_EQ(find_sample_mixing(graph), "cumsum");
+}
+
+TEST(Degrees, Parse) {
+  EXPECT_EQ(parse_degrees("tp=2, dp=3", 6), (Degrees{3, 2}));
+  EXPECT_EQ(parse_degrees("auto,tp=2,pp=1", 8), (Degrees{4, 2}));
+  EXPECT_EQ(parse_degrees("auto,dp=2", 8), (Degrees{2, 4}));
+  for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "pp=4",
+                            "auto,tp=3", "tp=99999999999"}) {
+    EXPECT_THROW(parse_degrees(wrong, 4), Error) << wrong;
+  }
+}
+
+}  // namespace
+}  // namespace shardwright

@@ -1,0 +1,151 @@
+"""The shardwright command, from its arguments to its files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
+
+import shardwright as sw
+from models import build
+from shardwright._cli import main, trainer
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "cpu"]
+
+
+@pytest.fixture
+def here(monkeypatch, tmp_path):
+    """Runs the command in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["shardwright", *map(str, words)])
+        return main.main()
+
+    return run
+
+
+def launch(*words, module="shardwright"):
+    command = [sys.executable, "-m", module, *map(str, words)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def metrics_in(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_parallel_training_equals_one_rank(here):
+    build("gpt2", vocab_size=257, resid_pdrop=0.1).save_pretrained("start")
+    arguments = ["train", "--model", "start", "--lr", "1e-3", *SHORT]
+    assert here(*arguments, "--out", "alone") == 0
+    result = launch(
+        *arguments, "--out", "run", "--nproc", 4, "--parallel", "dp=2,tp=2", "--micro-batch", 2
+    )
+    assert "tokens/s" in result.stderr
+
+    assert [line["step"] for line in metrics_in("run")] == [1, 2, 3, 4]
+    for ours, alone in zip(metrics_in("run"), metrics_in("alone"), strict=True):
+        assert ours.pop("seconds") > 0 < alone.pop("seconds")
+        assert ours == pytest.approx(alone, rel=1e-4)
+    assert sw.Plan.load("run/plan.json").parallel == "dp=2,tp=2"
+
+    ids = AutoTokenizer.from_pretrained("run/model")("the statement", return_tensors="pt").input_ids
+    models = [
+        AutoModelForCausalLM.from_pretrained(name) for name in ("run/model", "alone/model", "start")
+    ]
+    losses = [model(input_ids=ids, labels=ids).loss.item() for model in models]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert losses[0] < losses[2]
+    assert models[0].lm_head.weight is models[0].transformer.wte.weight
+
+
+def test_verify_passes_in_parallel():
+    result = launch("verify", "--nproc", 2, "--parallel", "tp=2", *SHORT)
+    assert "tp=2 matches one process" in result.stdout
+
+
+def test_verify_names_the_first_wrong_gradient(here, monkeypatch, capsys):
+    compute = trainer.Trainer.compute_gradients
+
+    def faulty(self, batch):
+        loss = compute(self, batch)
+        for block in self.model.model.layers[1:]:
+            block.mlp.up_proj.weight.grad.mul_(1.001)
+        return loss
+
+    monkeypatch.setattr(trainer.Trainer, "compute_gradients", faulty)
+    assert here("verify", *SHORT) == 1
+    assert "gradient of model.layers.1.mlp.up_proj.weight differs" in capsys.readouterr().err
+
+
+def test_the_example_learns(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = launch(
+        *rendezvous,
+        "--nproc-per-node=2",
+        EXAMPLES / "parallelize.py",
+        module="torch.distributed.run",
+    )
+    assert float(result.stdout.split()[-1]) < 3
+
+
+def test_a_model_that_cannot_pack_gets_one_document_a_row(here, capsys):
+    BloomConfig(vocab_size=257, hidden_size=16, n_layer=1, n_head=2).to_json_file("bloom.json")
+    assert here("train", "--model", "bloom.json", "--out", "run", "--dtype", "bf16", *SHORT) == 0
+    assert "each row holds one document" in capsys.readouterr().out
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(here, capsys):
+    model = build("llama", vocab_size=257)
+    with torch.no_grad():
+        model.lm_head.weight[7] = torch.inf
+    model.save_pretrained("broken")
+    assert here("train", "--model", "broken", "--out", "run", *SHORT) == 1
+    assert "step 1 gave the loss nan" in capsys.readouterr().err
+    assert not Path("run/model").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--data missing.jsonl", "cannot read missing.jsonl: No such file"),
+        ("--data .", "Is a directory"),
+        ("--model ./missing", "cannot find the model ./missing"),
+        ("--model no/such/model", "cannot find the model no/such/model"),
+        ("--model earlier", "has no config.json"),
+        ("--model t5.json", "not a causal language model"),
+        ("--model earlier/metrics.jsonl", "cannot read the model"),
+        ("--parallel dp=2,tp=3", "on 2 ranks: the product of the degrees is 6"),
+        ("--parallel fsdp=2", "has dp and tp only"),
+        ("--steps 0", "at least 1"),
+        ("--lr nan", "expected a number"),
+        ("--seq-len 9999", "the model has 2048 positions"),
+        ("--out earlier", "holds an earlier run"),
+        ("--out t5.json/run", "is not a folder"),
+        ("--device abacus", "has no 'abacus' device"),
+    ],
+)
+def test_wrong_input_gets_one_message_before_any_rank_starts(
+    here, monkeypatch, capsys, words, message
+):
+    Path("earlier").mkdir()
+    Path("earlier/metrics.jsonl").write_text("kept")
+    T5Config().to_json_file("t5.json")
+    monkeypatch.setattr(main, "launch", lambda *_: pytest.fail("ranks were started"))
+    assert here("train", "--nproc", 2, "--device", "cpu", "--out", "run", *words.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("run").exists()
+    assert Path("earlier/metrics.jsonl").read_text() == "kept"
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    fractions = [trainer.lr_fraction(step, steps=7, warmup=2) for step in range(7)]
+    assert fractions == pytest.approx([0.5, 1, 1, 0.868198, 0.55, 0.231802, 0.1])

@@ -1,0 +1,40 @@
+"""The same checks on GPUs and NCCL. Skipped without them."""
+
+import copy
+
+import pytest
+import torch
+
+import shardwright as sw
+from checks import assert_same, assert_same_gradients
+from models import build, make_batch
+from ranks import on_ranks
+
+
+def on_gpus(parallel, count):
+    reason = f"needs {count} GPUs"
+    return pytest.param(
+        parallel, count, marks=pytest.mark.skipif(torch.cuda.device_count() < count, reason=reason)
+    )
+
+
+@pytest.mark.parametrize(
+    ("parallel", "count"), [on_gpus("dp=1", 1), on_gpus("tp=2", 2), on_gpus("dp=2", 2)]
+)
+@on_ranks(lambda count, **_: count, backend="nccl")
+def test_training_matches_one_process(parallel, count):
+    for name in ("gpt2", "llama-9-heads"):
+        reference = build(name).cuda()
+        batch = {key: value.cuda() for key, value in make_batch(style="padded").items()}
+        model = sw.parallelize(copy.deepcopy(reference), batch, parallel)
+        expected = reference(**batch).loss
+        expected.backward()
+        assert_same(sw.forward_backward(model, batch, micro_batch=1), expected.detach())
+        assert_same_gradients(model, reference)
+        norms = [
+            torch.nn.utils.clip_grad_norm_(each.parameters(), 1.0) for each in (model, reference)
+        ]
+        assert_same(*norms)
+        for each in (model, reference):
+            torch.optim.SGD(each.parameters(), 0.1, fused=True).step()
+        assert_same(model.lm_head.weight, reference.lm_head.weight)
