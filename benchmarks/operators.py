@@ -1,4 +1,4 @@
-"""The cost of dispatch: operators on shards of 4x8 floats, where the arithmetic is next to nothing."""
+"""The cost of dispatch: operators on shards of 4x8 floats, with next to no arithmetic."""
 
 import itertools
 import statistics

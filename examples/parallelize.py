@@ -1,4 +1,4 @@
-"""Trains a small Llama on any number of ranks: torchrun --nproc-per-node 2 examples/parallelize.py"""
+"""Trains a small Llama on all ranks: torchrun --nproc-per-node 2 examples/parallelize.py"""
 
 from typing import Any
 

@@ -62,7 +62,7 @@ class Factor:
 class Layout:
     """How a tensor lies on a mesh, with one entry for each tensor dimension.
 
-    An entry is None (whole), an axis, a tuple of axes, a Factor, or a tuple of Factors, major first:
+    An entry is None (whole), an axis or a Factor, or a tuple of either, major first:
 
         Layout(("tp", "dp"), None)
         Layout(None, (Factor(3), Factor(768, "tp")))  # fused QKV

@@ -19,8 +19,8 @@ def loss_parallel(mesh: DeviceMesh | None = None, strict: bool = True) -> Iterat
     """States that the logits of cross_entropy and nll_loss have their classes split over `mesh`.
 
     Such logits are never gathered, inside this context or outside it. Inside, distributed logits
-    that lie otherwise raise ValueError if `strict`, and else warn and take the general path. With no
-    mesh, the logits' own is used.
+    that lie otherwise raise ValueError if `strict`, and else warn and take the general path. With
+    no mesh, the logits' own is used.
     """
     handle = None if mesh is None else mesh_or_current(mesh)._handle
     token = _state.set((handle, bool(strict), get_loss_parallel_count() + 1))

@@ -68,7 +68,7 @@ def distribute_module(
     input_fn: Callable[[nn.Module, Any, DeviceMesh], Any] | None = None,
     output_fn: Callable[[nn.Module, Any, DeviceMesh], Any] | None = None,
 ) -> nn.Module:
-    """Calls `partition_fn(name, submodule, mesh)` on each submodule, and replicates what is left."""
+    """Calls `partition_fn(name, submodule, mesh)` on each submodule, and replicates the rest."""
     mesh = mesh_or_current(device_mesh)
     if partition_fn is not None:
         for name, submodule in module.named_modules():

@@ -17,7 +17,7 @@ class Collective(NamedTuple):
 
 @contextmanager
 def record_collectives() -> Iterator[list[Collective]]:
-    """Yields a list that grows by a (kind, ranks, bytes) record for each collective, in any thread."""
+    """Yields a list that gains a (kind, ranks, bytes) record for each collective, on any thread."""
     records: list[Collective] = []
 
     def append(kind: str, ranks: list[int], size: int) -> None:

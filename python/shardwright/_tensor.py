@@ -36,7 +36,7 @@ class _DTensorType(type):
 class DTensor(metaclass=_DTensorType):
     """What a distributed tensor adds to a tensor.
 
-    Its type is torch.Tensor or nn.Parameter, and `isinstance(x, DTensor)` tells it from a plain one.
+    Its type is torch.Tensor or nn.Parameter, and `isinstance(x, DTensor)` recognises it.
     """
 
     def __init__(self, *arguments: object, **keywords: object) -> None:

@@ -38,7 +38,8 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--model",
         metavar="NAME|DIR|CONFIG",
-        help="a Hugging Face causal language model, or a config file to start from random weights (default: a small Llama)",
+        help="a Hugging Face causal language model, or a config file to start from random "
+        "weights (default: a small Llama)",
     )
     add(
         "--data",
@@ -46,7 +47,8 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         nargs="+",
         action="extend",
         type=Path,
-        help="text files, or JSON Lines with a document in each line (default: Python's help topics)",
+        help="text files, or JSON Lines with a document in each line "
+        "(default: Python's help topics)",
     )
     add(
         "--text-field",
@@ -64,7 +66,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "--parallel",
         metavar="SPEC",
         default="auto",
-        help="degrees such as dp=2,tp=2; auto gives the ranks that are left to dp (default: %(default)s)",
+        help="such as dp=2,tp=2; auto gives dp the ranks that are left (default: %(default)s)",
     )
     add("--device", metavar="TYPE", help="cpu, cuda, ... (default: the accelerator, if any)")
     add("--steps", metavar="N", type=count, default=steps, help="(default: %(default)s)")

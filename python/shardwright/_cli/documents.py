@@ -53,13 +53,15 @@ def _json_documents(path: Path, lines: Iterable[str], field: str) -> Iterator[st
             record = json.loads(line)
         except json.JSONDecodeError as error:
             raise UsageError(
-                f"{where}, column {error.colno}: {error.msg}. JSON Lines has one whole object on each line."
+                f"{where}, column {error.colno}: {error.msg}. "
+                "JSON Lines has one whole object on each line."
             ) from error
         if not isinstance(record, dict):
             raise UsageError(f'{where}: expected an object such as {{"{field}": "..."}}.')
         if field not in record:
             raise UsageError(
-                f"{where}: there is no '{field}', only {list(record)}. Choose one with --text-field."
+                f"{where}: there is no '{field}', only {list(record)}. "
+                "Choose one with --text-field."
             )
         if not isinstance(record[field], str):
             raise UsageError(

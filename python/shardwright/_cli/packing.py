@@ -62,7 +62,7 @@ def packed_batches(
     seed: int,
     share_rows: bool = True,
 ) -> Iterator[dict[str, torch.Tensor]]:
-    """Documents are cut at the ends of rows. Without `share_rows`, a row holds one and is padded."""
+    """Documents are cut where rows end. Without `share_rows`, a row holds one and is padded."""
     if all(len(encode(document)) < 2 for document in documents):
         raise RunError("no document has two tokens, so there is nothing to predict.")
     stream = _rows(map(encode, _shuffled_forever(documents, seed)), length, share_rows)

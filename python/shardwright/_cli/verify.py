@@ -30,7 +30,7 @@ class Difference(NamedTuple):
 def compare_gradients(
     expected: Mapping[str, torch.Tensor | None], actual: Mapping[str, torch.Tensor | None]
 ) -> list[Difference]:
-    """For each parameter in order, the largest difference over the expected gradient's largest value."""
+    """For each parameter, the largest difference over the expected gradient's largest value."""
     largest = {
         name: float(value.abs().max()) for name, value in expected.items() if value is not None
     }
@@ -108,5 +108,6 @@ def verify(options: Namespace, inputs: Inputs) -> None:
         say(f"step {step}: {verdict}")
         trainer.update(step, loss)
     say(
-        f"{sw.plan_of(model).parallel} matches one process in the loss and all {len(parameters)} gradients."
+        f"{sw.plan_of(model).parallel} matches one process "
+        f"in the loss and all {len(parameters)} gradients."
     )

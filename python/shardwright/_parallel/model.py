@@ -116,7 +116,7 @@ def parallelize(
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
-    `parallel` is a Plan, or degrees such as "dp=2,tp=2"; "auto" gives the ranks that are left to dp.
+    `parallel` is a Plan, or degrees such as "dp=2,tp=2"; "auto" gives dp the ranks that are left.
     The split is worked out from one forward pass on `example_batch`, which needs no weights. Every
     rank takes its shards of rank 0's weights, onto `device_type` (by default, where the model is).
     """
