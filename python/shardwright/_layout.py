@@ -31,7 +31,7 @@ def _as_axes(axes: Axes) -> tuple[Axis, ...]:
     for axis in listed:
         if not isinstance(axis, str | int | AxisPart):
             raise TypeError(f"a mesh axis is a name, an index or an AxisPart, not {axis!r}")
-    return listed  # type: ignore[return-value]
+    return listed
 
 
 @dataclass(frozen=True, init=False)

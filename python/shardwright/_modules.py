@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._mesh import DeviceMesh, mesh_or_current
-from shardwright._parameters import distribute_parameter
+from shardwright._parameters import distribute_parameter, swappable_parameters
 from shardwright._styles import ParallelStyle
 from shardwright._tensor import distribute_tensor
 
@@ -73,9 +73,10 @@ def distribute_module(
     if partition_fn is not None:
         for name, submodule in module.named_modules():
             partition_fn(name, submodule, mesh)
-    for name, parameter in module.named_parameters():
-        if not _C.is_distributed(parameter):
-            distribute_parameter(name, parameter, mesh, None, 0)
+    with swappable_parameters(module):
+        for name, parameter in module.named_parameters():
+            if not _C.is_distributed(parameter):
+                distribute_parameter(name, parameter, mesh, None, 0)
     for submodule in module.modules():
         for name, buffer in submodule.named_buffers(recurse=False):
             if not _C.is_distributed(buffer):

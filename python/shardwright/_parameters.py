@@ -1,11 +1,31 @@
 """Turning a parameter into a distributed one without changing which object it is."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._mesh import DeviceMesh
 from shardwright._tensor import Placements, distribute_tensor
+
+
+@contextmanager
+def swappable_parameters(model: nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, which would block the swap."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            weights = layer._flat_weights
+            layer._flat_weight_refs = [
+                None if each is None else weakref.ref(each) for each in weights
+            ]
 
 
 def distribute_parameter(

@@ -13,24 +13,29 @@ import torch
 from shardwright import _C
 from shardwright._tensor import DTensor, layout_of, whole
 
-_MISSING = object()
+_ADDED = {
+    name: vars(DTensor)[name]
+    for name in ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
+}
+
+
+def _missing_attribute(tensor: torch.Tensor, name: str) -> Any:
+    # As attributes of the class, these would make `hasattr` true for any tensor in torch.compile.
+    if name in _ADDED and _C.is_distributed(tensor):
+        return _ADDED[name].__get__(tensor)
+    return object.__getattribute__(tensor, name)
 
 
 class _WhenDistributed:
+    """Replaces one of torch.Tensor's methods for distributed tensors only."""
+
     def __init__(self, name: str, distributed: Any) -> None:
-        self._name = name
         self._distributed = distributed
-        self._plain: Any = inspect.getattr_static(torch.Tensor, name, _MISSING)
+        self._plain: Any = inspect.getattr_static(torch.Tensor, name)
 
     def __get__(self, instance: object, owner: type) -> Any:
-        if _C.is_distributed(instance):
-            return self._distributed.__get__(instance, owner)
-        if self._plain is not _MISSING:
-            return self._plain.__get__(instance, owner)
-        # Tools such as torch.compile read every name that dir() lists for the class.
-        if instance is None:
-            return self._distributed
-        raise AttributeError(f"'{owner.__name__}' object has no attribute '{self._name}'")
+        method = self._distributed if _C.is_distributed(instance) else self._plain
+        return method.__get__(instance, owner)
 
 
 def _describe(tensor: torch.Tensor, **options: object) -> str:
@@ -78,7 +83,6 @@ def install_tensor_methods() -> None:
         **{name: _on_whole_value(name) for name in ("tolist", "numpy")},
         **{name: _on_plain_tensor_of_same_type(name) for name in ("new", "new_tensor")},
     }
-    for name in ("to_local", "full_tensor", "redistribute", "placements", "device_mesh"):
-        methods[name] = vars(DTensor)[name]
     for name, method in methods.items():
         setattr(torch.Tensor, name, _WhenDistributed(name, method))
+    torch.Tensor.__getattr__ = _missing_attribute  # type: ignore[attr-defined]

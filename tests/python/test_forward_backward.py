@@ -71,15 +71,142 @@ def test_batch_norm_sees_the_whole_batch():
     assert model[1].num_batches_tracked == 1
 
 
-class Centered(nn.Module):
-    def forward(self, x):
-        return x - x.mean()
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("lazy", None)
+
+    def forward(self, input):
+        return self.function(self, input)
+
+
+def add_to_total(module, x):
+    module.total.add_(x.detach().sum())
+    return x
+
+
+MIXING = {
+    "centered": lambda _, x: x - x.mean(),
+    "integer count": lambda _, x: x / (x > 0).sum(),
+    "peak": lambda _, x: x / x.abs().max().item(),
+    "buffer": add_to_total,
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+@on_ranks(2)
+def test_a_statistic_of_the_batch_is_noticed(name):
+    reference = mlp(Applying(MIXING[name]))
+    model = prepare(reference, "dp=2")
+    check_step(model, reference, regression_batch())
+    assert_same(model[1].total, reference[1].total)
 
 
 @on_ranks(2)
-def test_a_statistic_of_the_batch_is_noticed():
-    reference = mlp(Centered())
-    check_step(prepare(reference, "dp=2"), reference, regression_batch())
+def test_mixing_can_be_declared():
+    reference = mlp(Applying(lambda _, x: x / len(x)))
+    model = sw.parallelize(copy.deepcopy(reference), regression_batch(), mixes_samples=True)
+    check_step(model, reference, regression_batch())
+
+
+class RootLoss(nn.Linear):
+    def forward(self, input, labels):
+        return {"loss": F.mse_loss(super().forward(input), labels).sqrt()}
+
+
+@on_ranks(2)
+def test_a_models_own_loss_that_is_not_a_mean():
+    reference, batch = RootLoss(4, 4), regression_batch()
+    model = prepare(reference, "dp=2")
+    reference(**batch)["loss"].backward()
+    sw.forward_backward(model, batch)
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_a_loss_function_can_state_its_divisor():
+    def masked(output, batch):
+        mask = batch["labels"] > 1
+        return (
+            F.cross_entropy(output, batch["labels"], reduction="none") * mask
+        ).sum() / mask.sum(), mask.sum()
+
+    reference = mlp()
+    batch = {"input": torch.randn(4, 4), "labels": torch.tensor([2, 3, 0, 2])}
+    model = prepare(reference, "dp=2")
+    masked(reference(batch["input"]), batch)[0].backward()
+    sw.forward_backward(model, batch, masked)
+    assert_same_gradients(model, reference)
+    with pytest.warns(UserWarning, match="what it divides by cannot be seen"):
+        sw.forward_backward(model, batch, lambda *given: masked(*given)[0])
+
+
+@on_ranks(2)
+def test_a_teacher_inside_the_loss_function():
+    reference, teacher = mlp(), mlp()
+    model, parallel_teacher = prepare(reference, "dp=2"), prepare(teacher, "dp=2")
+
+    def distill(output, batch):
+        chosen = parallel_teacher if isinstance(output, sw.DTensor) else teacher
+        return F.mse_loss(output, chosen(batch["input"]).detach())
+
+    check_step(model, reference, regression_batch(5), distill)
+
+
+@on_ranks(2)
+def test_a_trainable_tensor_outside_the_model_is_refused():
+    model, scale = prepare(mlp(), "dp=2"), nn.Parameter(torch.ones(()))
+    with pytest.raises(ValueError, match="outside the model"):
+        sw.forward_backward(model, regression_batch(), lambda output, _: (output * scale).mean())
+
+
+class Mixer(nn.Linear):
+    def forward(self, input, table):
+        return super().forward(input) @ table
+
+
+@on_ranks(2)
+def test_an_input_without_a_row_for_each_sample_is_not_sliced():
+    reference, table = Mixer(4, 4), torch.randn(4, 4)
+    model = prepare(reference, "dp=2", {**regression_batch(2), "table": table})
+    batch = {**regression_batch(4), "table": table}
+    squared_error(reference(batch["input"], table), batch).backward()
+    sw.forward_backward(model, batch, squared_error)
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_post_accumulate_hooks_see_the_whole_gradient_once():
+    reference = mlp()
+    model, seen = prepare(reference, "dp=2"), []
+    model[0].bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.clone()))
+    for step in range(2):
+        check_step(model, reference, regression_batch(), micro_batch=1)
+        assert len(seen) == step + 1
+        assert_same(seen[-1], reference[0].bias.grad)
+
+
+def fill_lazily(module, x):
+    if module.lazy is None:
+        module.lazy = x.new_ones(5)
+    return x * module.lazy
+
+
+@on_ranks(2)
+def test_planning_leaves_no_trace_in_the_model():
+    reference = mlp(Applying(fill_lazily))
+    check_step(prepare(reference, "tp=2"), reference, regression_batch())
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+@on_ranks(2)
+def test_recurrent_layers(layer):
+    reference = nn.Sequential(layer(4, 4, batch_first=True), Applying(lambda _, x: x[0]))
+    batch = {"input": torch.randn(4, 3, 4), "labels": torch.randn(4, 3, 4)}
+    with may_gather():
+        check_step(prepare(reference, "dp=2", batch), reference, batch)
 
 
 class Branching(nn.Module):
@@ -103,6 +230,7 @@ def test_replicas_may_use_different_parameters():
 
 class BranchesOnWeights(nn.Linear):
     def forward(self, input):
+        self.bias.data.mul_(0.5)
         return super().forward(input) * (2 if self.weight.sum() > 0 else 3)
 
 

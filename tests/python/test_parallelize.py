@@ -35,6 +35,7 @@ def check_step(model, reference, batch, **options):
 @on_ranks(rank_count)
 def test_matches_one_process_with_accumulation(name, parallel):
     model, reference = prepare(name, parallel)
+    assert sw.plan_of(model).mixes_samples is None
     check_step(model, reference, make_batch(), micro_batch=1)
     check_step(model, reference, make_batch(5, 7, seed=1, style="packed"), micro_batch=2)
     check_step(model, reference, make_batch(3, 12, seed=2, style="padded"))

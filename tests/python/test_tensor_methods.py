@@ -19,6 +19,7 @@ def test_plain_tensors_are_unchanged():
     assert not isinstance(tensor, sw.DTensor)
     for name in ("to_local", "full_tensor", "redistribute", "placements", "device_mesh"):
         assert not hasattr(tensor, name)
+        assert not hasattr(torch.Tensor, name)
     assert repr(tensor) == "tensor([1., 1.])"
     assert torch.Tensor.tolist is torch._C.TensorBase.tolist
     assert pickle.loads(pickle.dumps(tensor)).tolist() == copy.deepcopy(tensor).tolist() == [1, 1]

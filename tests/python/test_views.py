@@ -49,6 +49,25 @@ def test_writes_reach_both_ways(name):
         assert_same(views[1][1], views[0][1])
 
 
+@on_ranks(2)
+def test_one_call_writes_several_views_of_one_base():
+    plain, split = counting(4, 2), sw.distribute_tensor(counting(4, 2), line(), [S0])
+    for base in (plain, split):
+        lower = base[2:]
+        torch._foreach_add_([base[0], lower[0], base[:, 1][1], lower[1]], 10)
+    assert_same(split, plain)
+
+
+@on_ranks(2)
+def test_batch_norm_updates_split_statistics():
+    plain = [torch.zeros(3), torch.ones(3)]
+    split = [sw.distribute_tensor(tensor, line(), [S0]) for tensor in plain]
+    for statistics in (plain, split):
+        with may_gather():
+            torch.nn.functional.batch_norm(counting(4, 3), *statistics, training=True)
+    assert_same(split[0], plain[0])
+
+
 @on_ranks(4)
 def test_gradients_through_writes():
     def overwrite(first, second):

@@ -43,12 +43,14 @@ void bind_parallel(py::module_& module) {
                                                  bucket_bytes);
       }))
       .def("watch", &GradientReducer::watch, Unlocked())
+      .def("foreign_leaves", &GradientReducer::foreign_leaves, Unlocked())
       .def("begin_step", &GradientReducer::begin_step, Unlocked())
       .def("before_last_backward", &GradientReducer::before_last_backward, Unlocked())
       .def("finish_step", &GradientReducer::finish_step, Unlocked())
       .def("abandon_step", &GradientReducer::abandon_step, Unlocked());
   bind_scope<LabelCounter>(module, "LabelCounter")
       .def(py::init<>())
+      .def("saw_only_means", [](Scope<LabelCounter>& self) { return self.get().saw_only_means; })
       .def("counts", [](Scope<LabelCounter>& self) { return self.get().counts; });
   bind_scope<MicroBatchRandomness>(module, "MicroBatchRandomness")
       .def(py::init([](const DeviceMesh& mesh, uint64_t seed, int64_t begin, int64_t end) {

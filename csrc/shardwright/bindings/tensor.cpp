@@ -95,15 +95,16 @@ at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& grad
       gradient_request.is_none() ? nullptr : resolve(gradient_request, impl.mesh(), tensor.sizes());
   const py::gil_scoped_release unlocked;
   return shown(tensor, to_local(tensor, impl.mesh(),
-                                whole ? Layout::replicated(tensor.sizes()) : impl.layout(),
+                                whole ? Layout::replicated(tensor.sizes()) : impl.distribution(),
                                 gradient_layout));
 }
 
 py::tuple placements(const at::Tensor& tensor) {
   const DistributedImpl& impl = expect_distributed(tensor);
-  const auto found = placements_of(*impl.layout(), impl.mesh().grid());
+  const auto found = placements_of(*impl.distribution(), impl.mesh().grid());
   if (!found) {
-    fail("placements cannot express the layout ", to_string(*impl.layout(), impl.mesh().grid()),
+    fail("placements cannot express the layout ",
+         to_string(*impl.distribution(), impl.mesh().grid()),
          "; use shardwright.layout_of(tensor)");
   }
   return to_python(*found);
@@ -118,7 +119,7 @@ void bind_conversions(py::module_& module) {
       "mesh_of", [](const at::Tensor& tensor) { return &expect_distributed(tensor).mesh(); },
       kBorrowed);
   module.def("layout_of", [](const at::Tensor& tensor) {
-    return LayoutHandle{expect_distributed(tensor).layout()};
+    return LayoutHandle{expect_distributed(tensor).distribution()};
   });
   module.def("placements_of", placements);
   module.def("distribute", [](const at::Tensor& tensor, const DeviceMesh& mesh,
@@ -166,7 +167,7 @@ void bind_tensor(py::module_& module) {
   module.def("counter_uniform", [](uint64_t key, const at::Tensor& like, bool portable) {
     const DistributedImpl& impl = expect_distributed(like);
     return (portable ? counter_uniform_portable : counter_uniform)(
-        {key, 0}, *impl.layout(), impl.mesh().coordinate(), like.device());
+        {key, 0}, *impl.distribution(), impl.mesh().coordinate(), like.device());
   });
 }
 

@@ -112,6 +112,8 @@ def find_model(name: str | None) -> ModelSource:
         place = str(Path(name).parent) if is_config else name
         if not is_config and _has_any(place, WEIGHT_FILES):
             weights = name
+        elif not is_config and any(Path(name).glob("*.safetensors")):
+            raise UsageError(f"{name} has weights, but neither {' nor '.join(WEIGHT_FILES[:2])}.")
         elif not os.path.exists(name):
             raise UsageError(f"the model {name} has no PyTorch weights that could be downloaded.")
         if _has_any(place, TOKENIZER_FILES):

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 
 from shardwright._cli.errors import RunError
-from shardwright._parallel.step import IGNORED_LABEL
+from shardwright._parallel.loss import IGNORED_LABEL
 
 Row: TypeAlias = list[list[int]]
 """The pieces of documents that fill one row."""

@@ -50,10 +50,15 @@ class Trainer:
         example = self._arguments(
             to_batch([[[0] * min(inputs.seq_len, 16)]] * 2, min(inputs.seq_len, 16))
         )
-        sw.parallelize(self.model, example, options.parallel, device_type=inputs.device_type)
+        try:
+            sw.parallelize(self.model, example, options.parallel, device_type=inputs.device_type)
+        except torch.distributed.DistError:
+            raise
+        except RuntimeError as error:
+            raise UsageError(f"the model {options.model} does not run: {error}") from error
 
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [parameter for parameter in parameters if parameter.dim() >= 2]},
             {
                 "params": [parameter for parameter in parameters if parameter.dim() < 2],

@@ -27,6 +27,14 @@ def count_rows(batch: Batch) -> int:
     return next((size for size in sizes if size != 1), 1)
 
 
+def shared_inputs(batch: Batch) -> set[str]:
+    """The arguments that this batch shows to have no row for each sample, such as a mask."""
+    rows = count_rows(batch)
+    return {
+        name for name, value in batch.items() if _has_rows(value) and len(value) not in (1, rows)
+    }
+
+
 def map_samples(batch: Batch, rows: int, change: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
     """Applies `change` to the tensors that have one row for each sample."""
     changed: dict[str, Any] = tree_map(

@@ -1,5 +1,6 @@
 """Runs a model once on stand-ins, to learn its graph."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -15,19 +16,31 @@ from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tens
 from shardwright._tensor import whole
 
 
+def _items(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
 @contextmanager
 def _training_without_trace(model: nn.Module) -> Iterator[None]:
     """Training mode, after which even the attributes that a forward pass caches are as before."""
-    states = [(module, dict(vars(module))) for module in model.modules()]
+    containers: list[Any] = [vars(module) for module in model.modules()]
+    containers += [
+        value
+        for state in containers
+        for value in state.values()
+        if isinstance(value, dict | list | set)
+    ]
+    contents = [copy.copy(container) for container in containers]
     try:
         model.train()
         with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        for module, state in states:
-            vars(module).clear()
-            vars(module).update(state)
+        for container, content in zip(containers, contents, strict=True):
+            if list(map(id, _items(container))) != list(map(id, _items(content))):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(content)
 
 
 def _model_arguments(model: nn.Module, batch: Batch, device: torch.device) -> dict[str, Any]:
@@ -45,7 +58,7 @@ def _run(model: nn.Module, arguments: Batch, mesh: DeviceMesh, with_weights: boo
         }
         for name, buffer in model.named_buffers():
             state[name] = capture.stand_in(
-                buffer.to(mesh._handle.device if not buffer.is_meta else "meta"),
+                buffer if buffer.is_meta else buffer.to(mesh._handle.device),
                 _C.Role.OTHER,
                 True,
             )

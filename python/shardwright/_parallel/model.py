@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -11,10 +12,10 @@ from torch import nn
 from shardwright import _C
 from shardwright._job import current_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
-from shardwright._parallel.batch import Batch, count_rows
+from shardwright._parallel.batch import Batch, count_rows, shared_inputs
 from shardwright._parallel.capture import capture_graph
 from shardwright._parallel.plan import AXES, Plan, check_plan_fits, plan_from_graph
-from shardwright._parameters import distribute_parameter
+from shardwright._parameters import distribute_parameter, swappable_parameters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,19 +26,25 @@ BY_SAMPLE = (_C.Shard(0), _C.Replicate())
 class ParallelState:
     """What a parallelized model carries. It is also the model's forward pre-hook."""
 
-    def __init__(self, plan: Plan, mesh: DeviceMesh, main_input: str | None) -> None:
+    # Inside a step, any model that is called, such as a teacher, is given a replica's own samples.
+    in_step: ClassVar[ParallelState | None] = None
+
+    def __init__(
+        self, plan: Plan, mesh: DeviceMesh, main_input: str | None, shared_inputs: set[str]
+    ) -> None:
         self.plan = plan
         self.mesh = mesh
         self.main_input = main_input
         self.reducer = _C.GradientReducer(mesh._handle, AXES.index("dp"), BUCKET_BYTES)
-        self.is_in_step = False
+        self.shared_inputs = shared_inputs
 
     def __call__(
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self.is_in_step:
+        if ParallelState.in_step is not self:
+            self.reducer.watch(list(model.parameters()))
+        if ParallelState.in_step is not None:
             return None
-        self.reducer.watch(list(model.parameters()))
         # Masks and labels stay plain. Operators slice them to fit what the main input leads to.
         if self.main_input in keywords:
             return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
@@ -52,7 +59,7 @@ class ParallelState:
         return _C.redistribute(value, self.mesh._handle, BY_SAMPLE)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelState:
-        return ParallelState(self.plan, self.mesh, self.main_input)
+        return ParallelState(self.plan, self.mesh, self.main_input, self.shared_inputs)
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be pickled; save its state_dict() instead")
@@ -113,12 +120,14 @@ def parallelize(
     parallel: str | Plan = "auto",
     *,
     device_type: str | None = None,
+    mixes_samples: bool | None = None,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
     `parallel` is a Plan, or degrees such as "dp=2,tp=2"; "auto" gives dp the ranks that are left.
     The split is worked out from one forward pass on `example_batch`, which needs no weights. Every
     rank takes its shards of rank 0's weights, onto `device_type` (by default, where the model is).
+    `mixes_samples` overrides what that pass shows about samples affecting each other.
     """
     if not isinstance(parallel, str | Plan):
         raise TypeError(f"parallel is a string such as 'dp=2,tp=2', or a Plan, not {parallel!r}")
@@ -135,12 +144,15 @@ def parallelize(
         plan = parallel
     else:
         plan = plan_from_graph(model, capture_graph(model, example_batch, mesh), dp, tp)
+    if mixes_samples is not None:
+        plan = replace(plan, mixes_samples="the model" if mixes_samples else None)
     _check_ranks_agree(plan, mesh)
 
-    for name, parameter in model.named_parameters():
-        distribute_parameter(name, parameter, mesh, plan.layouts[name], 0)
+    with swappable_parameters(model):
+        for name, parameter in model.named_parameters():
+            distribute_parameter(name, parameter, mesh, plan.layouts[name], 0)
     _share_buffers(model, mesh)
-    state = ParallelState(plan, mesh, main_input)
+    state = ParallelState(plan, mesh, main_input, shared_inputs(example_batch))
     state.reducer.watch(list(model.parameters()))
     model.register_forward_pre_hook(state, with_kwargs=True)
     return model

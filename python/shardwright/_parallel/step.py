@@ -1,22 +1,19 @@
 """forward_backward: one batch, as micro-batches on replicas, with the gradients of one process."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.loss import LossFunction, is_already_normalized, weighted_loss
 from shardwright._parallel.model import BY_SAMPLE, ParallelState, state_of
 from shardwright._tensor import whole
-
-LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor]
-
-IGNORED_LABEL = -100
 
 
 @dataclass
@@ -46,6 +43,8 @@ def _own_part(state: ParallelState, batch: Batch, rows: int) -> _MicroBatch:
 
 
 def _micro_batches(state: ParallelState, batch: Batch, size: int | None) -> Iterator[_MicroBatch]:
+    shared = {name: value for name, value in batch.items() if name in state.shared_inputs}
+    batch = {name: value for name, value in batch.items() if name not in shared}
     rows = count_rows(batch)
     part = _own_part(state, batch, rows)
     replicas_together = 1 if _runs_per_replica(state) else state.plan.degrees["dp"]
@@ -54,44 +53,10 @@ def _micro_batches(state: ParallelState, batch: Batch, size: int | None) -> Iter
     for start in range(0, len(part.rows), step):
         piece = slice(start, start + step)
         arguments = map_samples(part.arguments, len(part.rows), lambda tensor: tensor[piece])  # noqa: B023
-        arguments = map_tensors(arguments, lambda tensor: tensor.to(device))
+        arguments = map_tensors(arguments | shared, lambda tensor: tensor.to(device))
         if replicas_together > 1 and state.main_input in arguments:
             arguments[state.main_input] = state.split(arguments[state.main_input])
         yield _MicroBatch(arguments, part.rows[piece])
-
-
-def _loss_of(model: nn.Module, micro: _MicroBatch, loss_fn: LossFunction | None) -> torch.Tensor:
-    loss: Any
-    if loss_fn is not None:
-        inputs = {name: value for name, value in micro.arguments.items() if name != "labels"}
-        loss = loss_fn(model(**inputs), micro.arguments)
-    else:
-        output = model(**micro.arguments)
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if loss is None:
-            raise ValueError(
-                "the model's output has no loss: put labels in the batch, or pass loss_fn"
-            )
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
-    return loss
-
-
-def _weight_of(micro: _MicroBatch, label_counts: list[torch.Tensor]) -> float:
-    """What the micro-batch's mean loss has divided by."""
-    counts = [float(count) for count in label_counts]
-    if len(set(counts)) > 1:
-        warnings.warn(
-            "the loss adds up means over different labels, so micro-batches and replicas cannot be "
-            "weighted exactly. They are weighted by the labels of the first.",
-            stacklevel=2,
-        )
-    if counts:
-        return counts[0]
-    labels = micro.arguments.get("labels")
-    if isinstance(labels, torch.Tensor) and labels.dtype == torch.long:
-        return float((labels != IGNORED_LABEL).sum())
-    return len(micro.rows)
 
 
 @contextmanager
@@ -126,14 +91,15 @@ class _Step:
         self.weighted_loss = 0.0
         self.estimate = 0.0
         self.has_total = False
-        # Hugging Face's losses are sums over this count if they are given it, not means.
         self.losses_add_up = False
 
     def run(self, batch: Batch, micro_batch: int | None) -> float:
-        self.losses_add_up = self.loss_fn is None and batch.get("num_items_in_batch") is not None
+        self.losses_add_up = is_already_normalized(batch, self.loss_fn)
         seed = int(self.state.mesh._handle.broadcast(torch.randint(2**62, (), device="cpu")))
         micro_batches = list(_micro_batches(self.state, batch, micro_batch))
-        rows = count_rows(batch)
+        rows = count_rows(
+            {name: batch[name] for name in batch if name not in self.state.shared_inputs}
+        )
         try:
             for micro in micro_batches:
                 with _randomness(self.state, seed, micro.rows):
@@ -148,9 +114,12 @@ class _Step:
         return self.weighted_loss / self.weight if self.weight else float("nan")
 
     def _run_one(self, micro: _MicroBatch, is_last: bool, rows: int) -> None:
-        with _C.LabelCounter() as counter:
-            loss = _loss_of(self.model, micro, self.loss_fn)
-            weight = 1.0 if self.losses_add_up else _weight_of(micro, counter.counts())
+        is_part = len(micro.rows) < rows
+        loss, weight = weighted_loss(
+            self.model, micro.arguments, len(micro.rows), self.loss_fn, is_part
+        )
+        if is_part and loss.requires_grad:
+            self._check_leaves(loss)
         # Without live labels the mean is NaN, and counts for nothing.
         value = float(loss.detach())
         self.weighted_loss += value * weight if weight else 0.0
@@ -159,7 +128,21 @@ class _Step:
         if is_last:
             self._share_totals()
         divisor = self.weight if is_last else self.estimate
-        loss.backward(torch.full_like(loss, weight / divisor if weight else 0.0))
+        if loss.requires_grad or (weight and torch.is_grad_enabled()):
+            loss.backward(torch.full_like(loss, weight / divisor if weight else 0.0))
+
+    def _check_leaves(self, loss: torch.Tensor) -> None:
+        for leaf in self.state.reducer.foreign_leaves(loss):
+            message = (
+                f"the loss trains a tensor of shape {tuple(leaf.shape)} outside the model, whose "
+                "gradient micro-batches and replicas would get wrong. Make it a parameter of the "
+                "model, or detach it."
+            )
+            if isinstance(leaf, nn.Parameter):
+                raise ValueError(message)
+            # Other leaves may be temporaries, whose gradients nobody reads.
+            if not _C.is_distributed(leaf):
+                warnings.warn(message, stacklevel=2)
 
     def _share_totals(self, failed: bool = False) -> None:
         self.has_total = True
@@ -186,21 +169,23 @@ def forward_backward(
     The loss is the output's `.loss`, or `loss_fn(output, micro_batch)`, in which case `labels` is
     kept from the model. Either must be a mean. `micro_batch` is the number of samples that a
     replica runs at a time. Micro-batches and replicas are weighted by the labels that their loss
-    counts, or else by their rows.
+    counts, or else by their rows. `loss_fn` may instead return (loss, what it divided by).
     """
     state = state_of(model)
     if micro_batch is not None and (type(micro_batch) is not int or micro_batch < 1):
         raise ValueError(f"micro_batch is a positive number of samples, not {micro_batch!r}")
+    if ParallelState.in_step is not None:
+        raise RuntimeError("forward_backward cannot run inside another forward_backward")
     count_rows(batch)
     state.reducer.watch(list(model.parameters()))
     state.reducer.begin_step(_runs_per_replica(state))
-    state.is_in_step = True
+    ParallelState.in_step = state
     try:
         loss = _Step(model, state, loss_fn).run(batch, micro_batch)
     except BaseException:
         state.reducer.abandon_step()
         raise
     finally:
-        state.is_in_step = False
+        ParallelState.in_step = None
     dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
     return torch.tensor(loss, dtype=dtype, device=state.mesh._handle.device)

@@ -206,7 +206,7 @@ void check_fits(const Layout& layout, const Mesh& mesh) {
 std::string to_string(const Parts& parts, const Mesh& mesh) {
   std::string text;
   for (const AxisPart& part : parts) {
-    if (!text.empty()) text += "*";
+    if (!text.empty()) text += '*';
     text += mesh.names().empty() ? concatenate("axis ", part.axis) : mesh.names()[part.axis];
     if (part != mesh.whole_axis(part.axis)) {
       text += concatenate("(", part.size, " at stride ", part.stride, ")");

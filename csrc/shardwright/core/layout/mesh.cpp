@@ -8,7 +8,7 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kMostRanks = int64_t{1} << 24;
+constexpr int64_t kMostRanks = 1U << 24U;
 
 int rank_count(const std::vector<int>& shape) {
   if (shape.empty()) fail("a mesh needs at least one axis");
@@ -87,10 +87,11 @@ std::vector<int> Mesh::ranks_along(const Parts& parts, const Coordinate& coordin
   Coordinate moved = coordinate;
   for (int position = 0; position < std::ssize(members); ++position) {
     int rest = position;
-    for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
-      int& value = moved[part->axis];
-      value += (rest % part->size - value / part->stride % part->size) * part->stride;
-      rest /= part->size;
+    for (size_t digit = parts.size(); digit-- > 0;) {
+      const AxisPart& part = parts[digit];
+      int& value = moved[part.axis];
+      value += (rest % part.size - value / part.stride % part.size) * part.stride;
+      rest /= part.size;
     }
     int index = 0;
     for (int axis = 0; axis < axis_count(); ++axis) index = index * shape_[axis] + moved[axis];
@@ -116,6 +117,7 @@ Mesh Mesh::sub_mesh(const std::vector<int>& axes, const Coordinate& coordinate) 
 
 std::string to_string(const Mesh& mesh) {
   std::vector<std::string> axes;
+  axes.reserve(mesh.axis_count());
   for (int axis = 0; axis < mesh.axis_count(); ++axis) {
     axes.push_back(
         concatenate(mesh.names().empty() ? "" : mesh.names()[axis] + "=", mesh.shape()[axis]));

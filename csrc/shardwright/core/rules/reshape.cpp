@@ -34,7 +34,8 @@ struct FactorCursor {
   int64_t remaining() const { return done() ? 0 : rest[dim]; }
   void take(int factor, int64_t extent) {
     dims[dim].push_back(factor);
-    if ((rest[dim] /= extent) == 1) ++dim;
+    rest[dim] /= extent;
+    if (rest[dim] == 1) ++dim;
   }
 
   Shape rest;

@@ -31,12 +31,14 @@ class BatchTrace {
     }
     if (has_samples && (has_summary || !node.signature)) return true;
     if (has_summary) {
+      if (!keeps_a_mean(node)) return true;
       for (const int value : node.results) {
         if (value >= 0) is_summary_[value] = true;
       }
     }
     if (!node.signature || std::ranges::none_of(layouts, &Layout::is_split)) return false;
-    return follow(node, choose_strategy({node.call, *node.signature, layouts, mesh_}));
+    const Signature& signature = *node.signature;
+    return follow(node, signature, choose_strategy({node.call, signature, layouts, mesh_}));
   }
 
  private:
@@ -44,10 +46,31 @@ class BatchTrace {
   bool is_real(int value) const { return graph_.values[value].type.kind >= NumberKind::kFloating; }
   bool carries_samples(int value) const { return layouts_[value]->is_split() && is_real(value); }
 
-  bool follow(const Graph::Node& node, const Strategy& strategy) {
+  // The replicas' losses can be averaged only if the loss is linear in what it sums over samples.
+  bool keeps_a_mean(const Graph::Node& node) const {
+    const bool gives_reals =
+        std::ranges::any_of(node.results, [&](int value) { return value >= 0 && is_real(value); });
+    int scaled_count = 0;
     for (size_t index = 0; index < node.operands.size(); ++index) {
       const int value = node.operands[index];
-      if (!carries_samples(value) || !node.signature->operands[index].is_read) continue;
+      if (!is_summary_[value]) {
+        // A buffer would come to differ between replicas.
+        if (node.call.operands[index].written && is_real(value)) return false;
+        continue;
+      }
+      if (!is_real(value) && !gives_reals) continue;
+      if (!is_real(value) || !node.signature) return false;
+      const Linearity linearity = node.signature->operands[index].linearity;
+      scaled_count += linearity == Linearity::kScaled ? 1 : 0;
+      if (linearity == Linearity::kNone || scaled_count > 1) return false;
+    }
+    return true;
+  }
+
+  bool follow(const Graph::Node& node, const Signature& signature, const Strategy& strategy) {
+    for (size_t index = 0; index < node.operands.size(); ++index) {
+      const int value = node.operands[index];
+      if (!carries_samples(value) || !signature.operands[index].is_read) continue;
       const ReshardPlan plan = plan_reshard(layouts_[value], strategy.operands[index], mesh_);
       if (std::ranges::any_of(plan, &Step::communicates)) return true;
     }
@@ -55,8 +78,10 @@ class BatchTrace {
       const int value = node.results[index];
       if (value < 0) continue;
       const Layout& layout = *strategy.results[index];
-      if (!layout.pending().empty() && is_real(value)) {
-        if (element_count(layout.shape()) > 1) return true;
+      if (!layout.pending().empty()) {
+        const bool is_total =
+            element_count(layout.shape()) == 1 && layout.pending()[0].reduce == ReduceOp::kSum;
+        if (is_real(value) && !is_total) return true;
         is_summary_[value] = true;
       }
       layouts_[value] = layout.with_pending({});

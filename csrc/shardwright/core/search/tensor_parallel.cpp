@@ -111,6 +111,23 @@ std::vector<int> bases_of_views(const Graph& graph) {
   return base;
 }
 
+void add_node(Candidate& candidate, int member, int index, const Graph& graph, const Ties& ties,
+              const std::vector<int>& base) {
+  const Graph::Node& node = graph.nodes[index];
+  const auto lacks_it = [&](int value) {
+    return ties.dims_of_value.contains(value) && !ties.classes_in(value).contains(member);
+  };
+  candidate.nodes.insert(index);
+  for (const int value : node.results) {
+    if (lacks_it(value)) candidate.pending_values.insert(value);
+  }
+  for (const int value : node.operands) {
+    if (lacks_it(value) && !graph.values[base[value]].is_parameter) {
+      candidate.pending_gradients.insert(base[value]);
+    }
+  }
+}
+
 std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
   std::map<int, Candidate> by_member;
   for (const auto& [value, dims] : ties.dims_of_value) {
@@ -127,18 +144,7 @@ std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
     for (const int member : touched) {
       const auto candidate = by_member.find(member);
       if (candidate == by_member.end()) continue;
-      const auto lacks_it = [&](int value) {
-        return ties.dims_of_value.contains(value) && !ties.classes_in(value).contains(member);
-      };
-      candidate->second.nodes.insert(index);
-      for (const int value : node.results) {
-        if (lacks_it(value)) candidate->second.pending_values.insert(value);
-      }
-      for (const int value : node.operands) {
-        if (lacks_it(value) && !graph.values[base[value]].is_parameter) {
-          candidate->second.pending_gradients.insert(base[value]);
-        }
-      }
+      add_node(candidate->second, member, index, graph, ties, base);
     }
   }
   std::vector<Candidate> candidates;
@@ -203,9 +209,11 @@ LayoutRef layout_under(const std::map<int, Parts>& chosen, const Ties& ties, int
 std::optional<int> output_dim(const Graph& graph, const Ties& ties, const std::vector<int>& base,
                               int weight) {
   for (const Graph::Node& node : graph.nodes) {
-    for (size_t index = 0; node.signature && index < node.operands.size(); ++index) {
+    if (!node.signature) continue;
+    const Signature& signature = *node.signature;
+    for (size_t index = 0; index < node.operands.size(); ++index) {
       if (base[node.operands[index]] != weight || node.operands.size() < 2 ||
-          node.signature->operands[index].linearity != Linearity::kScaled) {
+          signature.operands[index].linearity != Linearity::kScaled) {
         continue;
       }
       const std::set<int> kept = ties.classes_in(node.results[0]);

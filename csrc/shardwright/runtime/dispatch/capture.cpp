@@ -17,10 +17,9 @@ Capture::~Capture() { current_capture = previous_; }
 Capture* Capture::current() { return current_capture; }
 
 at::Tensor Capture::stand_in(const at::Tensor& tensor, Role role, bool keep_data) {
-  // Only a parameter is sure not to be written by a forward pass.
-  at::Tensor local = !keep_data ? at::empty_like(tensor, tensor.options().device(at::kMeta))
-                     : role == Role::kParameter ? tensor.detach()
-                                                : tensor.detach().clone();
+  // A copy, because a forward pass may write to anything, even a weight.
+  at::Tensor local = keep_data ? tensor.detach().clone()
+                               : at::empty_like(tensor, tensor.options().device(at::kMeta));
   const c10::Device device = local.is_meta() ? mesh_.device() : local.device();
   at::Tensor result = wrap_replicated(std::move(local), mesh_, device);
   Graph::Value& value = graph_.values[value_of(result)];

@@ -40,7 +40,7 @@ class Key {
     for (const Operand& operand : call.operands) {
       const c10::TensorImpl& tensor = *operand.tensor.unsafeGetTensorImpl();
       add_address(operand.layout.get());
-      add((int64_t{operand.argument} << 16) + (tensor.dim() << 8) +
+      add((int64_t{operand.argument} * 256 + tensor.dim()) * 256 +
           static_cast<int64_t>(tensor.dtype().toScalarType()));
       if (!operand.layout) add_all(tensor.sizes());
       add_all(tensor.strides());

@@ -147,14 +147,28 @@ void Invocation::pass_locals() {
     for (size_t index = 0; index < list.size(); ++index) {
       if (holds_tensor(list.get(index))) list.set(index, (operand++)->local);
     }
-    value = std::move(list);
+    value = list;
   }
 }
 
 void Invocation::note_writes() const {
+  // Cut views of one base each send back a whole copy, so each must first take in the others'
+  // writes.
+  std::vector<std::pair<const DistributedImpl*, at::Tensor>> cut_views;
   for (const Operand& operand : operands) {
     if (!operand.is_written || operand.impl == nullptr) continue;
-    if (Family* family = operand.impl->family_if_any()) family->after_write();
+    Family* family = operand.impl->family_if_any();
+    if (family == nullptr) continue;
+    if (family->is_cut()) {
+      cut_views.emplace_back(operand.impl, operand.impl->local().clone());
+    } else {
+      family->after_write();
+    }
+  }
+  for (const auto& [view, written] : cut_views) {
+    view->family()->before_read();
+    view->local().copy_(written);
+    view->family()->after_write();
   }
 }
 

@@ -84,8 +84,11 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
   if (is_random && kernel == nullptr && short_name != "scaled_dot_product_attention")
     rule = nullptr;
   for (const c10::Argument& argument : schema.arguments()) {
-    writes_argument.push_back(is_written(argument));
-    writes = writes || is_written(argument);
+    // Batch norm's schemas do not admit that it updates its statistics.
+    const bool is_statistic =
+        argument.name().starts_with("running_") && !short_name.ends_with("backward");
+    writes_argument.push_back(is_written(argument) || is_statistic);
+    writes = writes || writes_argument.back();
     argument_is_in_key.push_back(rule != nullptr && (rule->reads_scalars || !is_scalar(argument)));
   }
   for (const c10::Argument& result : schema.returns()) {

@@ -40,12 +40,12 @@ class ClassLoss {
   at::Tensor run() {
     if (decision_.split_parts.empty()) {
       at::Tensor loss = run_natively(reduction_);
-      if (LabelCounter* counter = LabelCounter::current()) counter->counts.push_back(denominator());
+      if (LabelCounter::current() != nullptr) report_count(denominator());
       return loss;
     }
     check_arguments();
     const at::Tensor divisor = denominator();
-    if (LabelCounter* counter = LabelCounter::current()) counter->counts.push_back(divisor);
+    report_count(divisor);
     at::Tensor losses =
         classes_.is_split() ? run_on_split_classes() : run_natively(at::Reduction::None);
     if (reduction_ == at::Reduction::None) return losses.reshape(decision_.outputs[0].local_sizes);
@@ -58,6 +58,16 @@ class ClassLoss {
   }
 
  private:
+  void report_count(const at::Tensor& count) const {
+    LabelCounter* counter = LabelCounter::current();
+    // A loss without a gradient is only a metric.
+    if (counter == nullptr ||
+        (counter->ignores_metrics && !call_.operands[0].tensor.requires_grad()))
+      return;
+    counter->counts.push_back(count);
+    counter->saw_only_means = counter->saw_only_means && reduction_ == at::Reduction::Mean;
+  }
+
   void check_arguments() const {
     TORCH_CHECK(smoothing_ >= 0 && smoothing_ <= 1,
                 "label_smoothing must be between 0.0 and 1.0. Got: ", smoothing_);

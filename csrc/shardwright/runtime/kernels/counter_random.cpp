@@ -10,7 +10,7 @@ constexpr uint64_t kIncrement = 0x9E3779B97F4A7C15ULL;
 constexpr uint64_t kFirstMultiplier = 0xBF58476D1CE4E5B9ULL;
 constexpr uint64_t kSecondMultiplier = 0x94D049BB133111EBULL;
 // 52 bits and a half fit a double exactly, which keeps both 0 and 1 out.
-constexpr int kDroppedBits = 12;
+constexpr unsigned kDroppedBits = 12;
 constexpr double kUnit = 0x1p-52;
 
 // For each dimension, what each local index adds to the global row-major position.
@@ -44,8 +44,8 @@ double* fill(double* output, uint64_t key, int64_t position, std::span<const Sha
 }
 
 // Tensors shift with the sign.
-at::Tensor shifted_right(const at::Tensor& bits, int count) {
-  return at::bitwise_right_shift(bits, count)
+at::Tensor shifted_right(const at::Tensor& bits, unsigned count) {
+  return at::bitwise_right_shift(bits, int64_t{count})
       .bitwise_and_(static_cast<int64_t>(~uint64_t{0} >> count));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 
 #include "shardwright/runtime/comm/device_mesh.h"
 
@@ -35,6 +36,9 @@ class LabelCounter {
   static LabelCounter* current();
 
   std::vector<at::Tensor> counts;
+  // False once a loss has left the dividing to its caller, who may not divide by the count.
+  bool saw_only_means = true;
+  bool ignores_metrics = at::GradMode::is_enabled();
 
  private:
   LabelCounter* previous_;

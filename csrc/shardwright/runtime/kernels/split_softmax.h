@@ -25,7 +25,8 @@ struct ClassShard {
 };
 
 // -sum(weights * log_softmax(scores)) of shape (rows, 1, positions), the same on all ranks. It
-// takes one all-gather of four numbers a row, and no collective backward.
+// takes one all-gather of a few numbers a row, one all-reduce more for many classes on a CPU, and
+// no collective backward.
 at::Tensor split_cross_entropy(const at::Tensor& scores, const ClassWeights& weights,
                                const ClassShard& classes, const Group& group);
 

@@ -47,7 +47,7 @@ void ArrivalBuckets::clear() {
 FixedBuckets::FixedBuckets(const Group& group, const std::vector<Slot>& slots, int64_t bucket_bytes)
     : group_(group) {
   // A small first bucket gets the network going early.
-  constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
+  constexpr int64_t kFirstBucketBytes = 1U << 20U;
   for (const bool last : {false, true}) {
     std::map<at::ScalarType, size_t> open;
     for (const Slot& slot : slots) {

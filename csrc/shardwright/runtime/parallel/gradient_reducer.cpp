@@ -3,6 +3,9 @@
 #include <ATen/Functions.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <unordered_set>
 
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/family.h"
@@ -13,22 +16,38 @@ namespace {
 
 using torch::autograd::variable_list;
 
-// Runs only when a gradient is about to be accumulated, so `torch.autograd.grad` is left alone.
-class ReducerHook final : public torch::autograd::FunctionPreHook {
- public:
-  ReducerHook(std::weak_ptr<GradientReducer> reducer, size_t index, std::weak_ptr<bool> is_watched)
-      : reducer_(std::move(reducer)), index_(index), is_watched_(std::move(is_watched)) {}
+using torch::autograd::impl::post_acc_grad_hooks;
 
+// The user's post-accumulate hook must not run until `.grad` has the gradient, so it is set aside
+// while autograd accumulates nothing.
+using HookSetAside = std::shared_ptr<std::unique_ptr<torch::autograd::PostAccumulateGradHook>>;
+
+// Runs only when a gradient is about to be accumulated, so `torch.autograd.grad` is left alone.
+struct BeforeAccumulation final : torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& gradients) override {
-    const std::shared_ptr<GradientReducer> reducer = reducer_.lock();
-    if (!reducer || is_watched_.expired() || !gradients[0].defined()) return gradients;
-    return {reducer->receive(index_, gradients[0])};
+    const std::shared_ptr<GradientReducer> owner = reducer.lock();
+    if (!owner || is_watched.expired() || !gradients[0].defined()) return gradients;
+    at::Tensor complete = owner->receive(index, gradients[0]);
+    if (!complete.defined()) *set_aside = std::move(post_acc_grad_hooks(*parameter));
+    return {std::move(complete)};
   }
 
- private:
-  std::weak_ptr<GradientReducer> reducer_;
-  size_t index_;
-  std::weak_ptr<bool> is_watched_;
+  std::weak_ptr<GradientReducer> reducer;
+  size_t index = 0;
+  std::weak_ptr<bool> is_watched;
+  // The node that owns this hook owns the tensor too.
+  const at::Tensor* parameter = nullptr;
+  HookSetAside set_aside;
+};
+
+struct AfterAccumulation final : torch::autograd::FunctionPostHook {
+  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
+    if (*set_aside) post_acc_grad_hooks(*parameter) = std::move(*set_aside);
+    return outputs;
+  }
+
+  const at::Tensor* parameter = nullptr;
+  HookSetAside set_aside;
 };
 
 at::Tensor shard_of(const at::Tensor& tensor) {
@@ -39,7 +58,8 @@ at::Tensor shard_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-GradientReducer::GradientReducer(const DeviceMesh& mesh, Parts replica_parts, int64_t bucket_bytes)
+GradientReducer::GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts,
+                                 int64_t bucket_bytes)
     : mesh_(mesh),
       replica_parts_(simplified(replica_parts)),
       bucket_bytes_(bucket_bytes),
@@ -65,7 +85,8 @@ void GradientReducer::watch(const std::vector<at::Tensor>& parameters) {
     const DistributedImpl* impl = distributed_impl(tensor);
     TORCH_CHECK(!tensor.requires_grad() || (impl != nullptr && &impl->mesh() == &mesh_),
                 "the model has gained a trainable parameter of shape ", tensor.sizes(),
-                " since it was parallelized; add all parameters before calling parallelize");
+                " since it was parallelized; add all parameters before calling parallelize, and "
+                "load weights without assign=True");
   }
   replica_buckets_.reset();
   parameters_.clear();
@@ -76,9 +97,34 @@ void GradientReducer::watch(const std::vector<at::Tensor>& parameters) {
     distributed_impl(tensor)->defer_gradient();
     parameter.is_watched = std::make_shared<bool>(true);
     parameter.accumulator = torch::autograd::impl::grad_accumulator(tensor);
-    parameter.accumulator->add_pre_hook(std::make_unique<ReducerHook>(
-        weak_from_this(), parameters_.size() - 1, parameter.is_watched));
+    auto before = std::make_unique<BeforeAccumulation>();
+    auto after = std::make_unique<AfterAccumulation>();
+    before->reducer = weak_from_this();
+    before->index = parameters_.size() - 1;
+    before->is_watched = parameter.is_watched;
+    before->parameter = after->parameter =
+        &static_cast<torch::autograd::AccumulateGrad&>(*parameter.accumulator).variable;
+    before->set_aside = after->set_aside = std::make_shared<HookSetAside::element_type>();
+    parameter.accumulator->add_pre_hook(std::move(before));
+    parameter.accumulator->add_post_hook(std::move(after));
   }
+}
+
+std::vector<at::Tensor> GradientReducer::foreign_leaves(const at::Tensor& loss) const {
+  std::unordered_set<const torch::autograd::Node*> seen{nullptr};
+  for (const Parameter& parameter : parameters_) seen.insert(parameter.accumulator.get());
+  std::vector<at::Tensor> leaves;
+  std::vector<const torch::autograd::Node*> waiting{loss.grad_fn().get()};
+  while (!waiting.empty()) {
+    const torch::autograd::Node* node = waiting.back();
+    waiting.pop_back();
+    if (!seen.insert(node).second) continue;
+    for (const auto& edge : node->next_edges()) waiting.push_back(edge.function.get());
+    if (node->num_outputs() > 0) continue;
+    if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node))
+      leaves.push_back(leaf->variable);
+  }
+  return leaves;
 }
 
 void GradientReducer::begin_step(bool per_replica) {
@@ -186,7 +232,7 @@ void GradientReducer::deliver(size_t index, const at::Tensor& shard) const {
       wrap(shard, layout_of(parameter), mesh_, parameter.device(), dense_strides_of(parameter));
   at::Tensor& stored = parameter.mutable_grad();
   stored = stored.defined() ? stored.add_(gradient) : gradient;
-  if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameter)) (*hook)(parameter);
+  if (const auto& hook = post_acc_grad_hooks(parameter)) (*hook)(parameter);
 }
 
 void GradientReducer::finish_step() {

@@ -15,10 +15,13 @@ namespace shardwright {
 class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  public:
   // `replica_parts` are the data-parallel axes.
-  GradientReducer(const DeviceMesh& mesh, Parts replica_parts, int64_t bucket_bytes);
+  GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts, int64_t bucket_bytes);
 
   // Call before every forward pass: parameters may have been replaced, frozen or converted.
   void watch(const std::vector<at::Tensor>& parameters);
+
+  // The tensors other than the watched parameters that would get a gradient from this loss.
+  std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const;
 
   // With `per_replica`, each replica runs its own samples, and all gradients are summed over them.
   void begin_step(bool per_replica);

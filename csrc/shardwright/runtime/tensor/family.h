@@ -33,6 +33,7 @@ class Family {
     if (cut_) refresh_copy();
   }
   void after_write();
+  bool is_cut() const { return cut_ != nullptr; }
 
   bool is_covered_by(const DistributedImpl& member) const;
 

@@ -11,7 +11,7 @@ namespace shardwright {
 at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
   // Views check their extent against the storage's size, and never touch its data. A meta tensor
   // would do too, but some of its kernels are written in Python.
-  constexpr int64_t kBoundless = int64_t{1} << 60;
+  constexpr int64_t kBoundless = uint64_t{1} << 60U;
   static const auto* const storage =
       new c10::Storage(c10::Storage::use_byte_size_t(), kBoundless, at::DataPtr(nullptr, at::kCPU));
   auto skeleton = at::detail::make_tensor<c10::TensorImpl>(
@@ -40,7 +40,8 @@ Shape strides_in_order_of(at::IntArrayRef sizes, at::IntArrayRef model_strides) 
 
 Shape dense_strides_of(const at::TensorBase& tensor) {
   if (tensor.is_non_overlapping_and_dense()) return tensor.strides().vec();
-  return at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  const auto strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  return {strides.begin(), strides.end()};
 }
 
 at::Tensor with_strides(at::Tensor tensor, at::IntArrayRef strides) {

@@ -37,7 +37,7 @@ class LayoutHook final : public FunctionPreHook {
         impl->layout_if_any() == leaf_->layout_if_any()) {
       return gradient;
     }
-    return redistribute(gradient, leaf_->mesh(), leaf_->layout()->with_pending({}));
+    return redistribute(gradient, leaf_->mesh(), leaf_->distribution()->with_pending({}));
   }
 
   const DistributedImpl* leaf_;

@@ -90,7 +90,7 @@ DistributedImpl& expect_distributed(const at::TensorBase& tensor) {
 
 LayoutRef layout_of(const at::TensorBase& tensor) {
   const DistributedImpl* impl = distributed_impl(tensor);
-  return impl != nullptr ? impl->layout() : Layout::replicated(tensor.sizes());
+  return impl != nullptr ? impl->distribution() : Layout::replicated(tensor.sizes());
 }
 
 at::Tensor wrap(at::Tensor local, const LayoutRef& layout, const DeviceMesh& mesh,

@@ -26,7 +26,7 @@ class DistributedImpl final : public c10::TensorImpl {
 
   // Null for a replicated tensor, whose operators then need neither a layout nor a decision.
   const LayoutRef& layout_if_any() const { return layout_; }
-  LayoutRef layout() const { return layout_ ? layout_ : Layout::replicated(sizes()); }
+  LayoutRef distribution() const { return layout_ ? layout_ : Layout::replicated(sizes()); }
 
   // True on a rank outside the mesh, and while a graph is captured without weights.
   bool is_shape_only() const { return local_.is_meta() && !is_meta(); }

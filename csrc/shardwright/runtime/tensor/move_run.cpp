@@ -70,8 +70,7 @@ at::Tensor share(const Step& step, const at::Tensor& local, const Coordinate& co
   const bool has_neutral_share = step.reduce == ReduceOp::kSum || step.reduce == ReduceOp::kNorm ||
                                  step.reduce == ReduceOp::kProduct;
   if (!has_neutral_share || position_in(step.parts, coordinate) == 0) return local;
-  const at::Tensor neutral =
-      at::full({}, step.reduce == ReduceOp::kProduct ? 1 : 0, local.options());
+  at::Tensor neutral = at::full({}, step.reduce == ReduceOp::kProduct ? 1 : 0, local.options());
   if (!local.unsafeGetTensorImpl()->is_wrapped_number()) return neutral.expand(local.sizes());
   neutral.unsafeGetTensorImpl()->set_wrapped_number(true);
   return neutral;

@@ -1,0 +1,64 @@
+"""A micro-batch's loss, and its weight in the step: what the mean has divided by."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._parallel.batch import Batch
+
+LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor | tuple[torch.Tensor, Any]]
+
+IGNORED_LABEL = -100
+
+
+def is_already_normalized(batch: Batch, loss_fn: LossFunction | None) -> bool:
+    """Given the whole batch's count, Hugging Face's losses divide by that, and so just add up."""
+    return loss_fn is None and batch.get("num_items_in_batch") is not None
+
+
+def _run(model: nn.Module, arguments: dict[str, Any], loss_fn: LossFunction | None) -> Any:
+    if loss_fn is not None:
+        inputs = {name: value for name, value in arguments.items() if name != "labels"}
+        return loss_fn(model(**inputs), arguments)
+    output = model(**arguments)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise ValueError("the model's output has no loss: put labels in the batch, or pass loss_fn")
+    return loss
+
+
+def weighted_loss(
+    model: nn.Module,
+    arguments: dict[str, Any],
+    rows: int,
+    loss_fn: LossFunction | None,
+    weight_matters: bool,
+) -> tuple[torch.Tensor, float]:
+    with _C.LabelCounter() as counter:
+        result = _run(model, arguments, loss_fn)
+        counts = [float(count) for count in counter.counts()]
+        is_certain = counter.saw_only_means() and len(set(counts)) <= 1
+    loss, stated_weight = result if isinstance(result, tuple) else (result, None)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
+    if stated_weight is not None:
+        return loss, float(stated_weight)
+    if is_already_normalized(arguments, loss_fn):
+        return loss, 1.0
+    if weight_matters and not is_certain:
+        warnings.warn(
+            "the loss is not one mean over labels, so what it divides by cannot be seen. "
+            "Micro-batches and replicas are weighted by the live labels of its first term. If it "
+            "divides by something else, return (loss, divisor) from loss_fn.",
+            stacklevel=2,
+        )
+    if counts:
+        return loss, counts[0]
+    labels = arguments.get("labels")
+    if isinstance(labels, torch.Tensor) and labels.dtype == torch.long:
+        return loss, float((labels != IGNORED_LABEL).sum())
+    return loss, rows
