@@ -15,6 +15,8 @@ namespace {
 constexpr const char* kClosed =
     "this mesh belongs to a process group that has been destroyed; make a new mesh";
 
+constexpr size_t kLatencyBoundBytes = 1U << 20U;
+
 // Data that is only moved goes as bytes, which every backend takes.
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
@@ -136,7 +138,15 @@ at::Tensor Group::all_reduce(const at::Tensor& tensor, ReduceOp reduce) const {
   if (size() == 1) return tensor;
   const bool adds = reduce == ReduceOp::kSum || reduce == ReduceOp::kAverage;
   at::Tensor result;
-  if (adds && sums_natively(tensor.scalar_type())) {
+  if (adds && size() == 2 && tensor.nbytes() <= kLatencyBoundBytes && tensor.numel() > 0 &&
+      !tensor.is_meta()) {
+    // Two ranks send the same bytes either way, but a ring takes two rounds and a swap one.
+    const at::Tensor both = stack_for(tensor, 2);
+    begin("all_reduce", tensor);
+    finish(start_all_gather(process_group(), as_bytes(both), as_bytes(tensor)), "all_reduce",
+           ranks_);
+    result = both[0] + both[1];
+  } else if (adds && sums_natively(tensor.scalar_type())) {
     result = tensor.clone();
     start_sum(result)();
   } else {

@@ -24,7 +24,7 @@ at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t
 Shape strides_in_order_of(at::IntArrayRef sizes, at::IntArrayRef model_strides) {
   if (sizes.size() != model_strides.size() ||
       std::is_sorted(model_strides.rbegin(), model_strides.rend())) {
-    return contiguous_strides(sizes);
+    return shardwright::contiguous_strides(sizes);
   }
   std::vector<size_t> minor_first(sizes.size());
   std::iota(minor_first.rbegin(), minor_first.rend(), 0);
