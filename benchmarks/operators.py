@@ -23,7 +23,7 @@ OPERATORS: dict[str, Callable[[Any, Any], object]] = {
 }
 
 
-def _mesh_of(library: Any) -> Any:
+def mesh_of(library: Any) -> Any:
     return library.init_device_mesh("cpu", (dist.get_world_size(),))
 
 
@@ -31,7 +31,7 @@ def small_operators() -> dict[str, float]:
     rows, weight = torch.randn(4, 8), torch.randn(8, 8)
     operands = {"plain": (rows, weight)}
     for name, library in LIBRARIES.items():
-        mesh = _mesh_of(library)
+        mesh = mesh_of(library)
         operands[name] = (
             library.DTensor.from_local(rows, mesh, [library.Shard(0)]),
             library.DTensor.from_local(weight, mesh, [library.Replicate()]),
@@ -50,7 +50,7 @@ def small_operators() -> dict[str, float]:
 
 
 def _wrap_and_multiply(library: Any, count: int) -> Callable[[], object]:
-    mesh, placements = _mesh_of(library), [library.Shard(0)]
+    mesh, placements = mesh_of(library), [library.Shard(0)]
     # The same few elements in ever new shapes, so that the arithmetic does not grow.
     shapes = itertools.islice(itertools.product(range(2, 12), repeat=3), count)
     pieces = iter([(torch.randn(shape), (shape[0] * mesh.size(), *shape[1:])) for shape in shapes])

@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 
 import operators
+import redistribution
 import steps
 from timing import say
 
 SECTIONS = {
     "operators": operators.small_operators,
     "new-shapes": operators.new_shapes,
+    "redistribution": redistribution.redistributions,
+    "planning": redistribution.planning,
     "small-step": lambda: steps.training_step("small"),
     "medium-step": lambda: steps.training_step("medium"),
 }

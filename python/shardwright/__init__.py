@@ -18,7 +18,7 @@ from shardwright._styles import (
     RowwiseParallel,
     SequenceParallel,
 )
-from shardwright._tensor import DTensor, distribute_tensor, layout_of
+from shardwright._tensor import DTensor, describe_redistribution, distribute_tensor, layout_of
 from shardwright._tensor_methods import install_tensor_methods as _install_tensor_methods
 
 _install_tensor_methods()
@@ -41,6 +41,7 @@ __all__ = [
     "RowwiseParallel",
     "SequenceParallel",
     "Shard",
+    "describe_redistribution",
     "distribute_module",
     "distribute_tensor",
     "forward_backward",

@@ -1,8 +1,13 @@
 """This process's place in a torch.distributed job, and the process groups that meshes use."""
 
 import atexit
+import contextlib
 import hashlib
+import itertools
+import math
 import os
+import sys
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,6 +15,46 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from shardwright import _C
+
+
+_job_numbers = itertools.count()
+
+
+def _checks_from_environment() -> bool:
+    value = os.environ.get("SHARDWRIGHT_CHECK", "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"SHARDWRIGHT_CHECK must be 0 or 1, not {value!r}")
+    return value == "1"
+
+
+def _timeout_from_environment() -> timedelta | None:
+    value = os.environ.get("SHARDWRIGHT_TIMEOUT")
+    if not value:
+        return None
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e9:
+        raise ValueError(f"SHARDWRIGHT_TIMEOUT must be a positive number of seconds, not {value!r}")
+    return timedelta(seconds=seconds)
+
+
+def _timeout_of(world: Any) -> timedelta:
+    backend = world._get_backend(world._device_types[0]) if world and world._device_types else None
+    timeout: timedelta = getattr(
+        getattr(backend, "options", None), "_timeout", dist.default_pg_timeout
+    )
+    return timeout
+
+
+def _own_store() -> Any:
+    """A connection of our own to the job's store, under a prefix that no earlier attempt used."""
+    store: Any = distributed_c10d._get_default_store()
+    with contextlib.suppress(RuntimeError):  # Not every store can be cloned.
+        store = store.clone()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"shardwright/{attempt}/{next(_job_numbers)}", store)
 
 
 class Job:
@@ -20,7 +65,13 @@ class Job:
         self.rank: int = 0 if world is None else world.rank()
         self.rank_count: int = 1 if world is None else world.size()
         self._groups: dict[tuple[int, ...], Any] = {tuple(range(self.rank_count)): world}
-        self.communicator = _C.Communicator(self.rank, self.rank_count, self.group)
+        _C.set_checking(_checks_from_environment())
+        # Every rank must come to the same figure, which LOCAL_WORLD_SIZE does not promise.
+        ranks_per_host = -(-self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1")))
+        store = _own_store() if self.rank_count > 1 else None
+        self.communicator = _C.Communicator(
+            self.rank, self.rank_count, ranks_per_host, _timeout_of(world), store, self.group
+        )
 
     def group(self, ranks: list[int]) -> Any:
         """The process group of these ranks. Only they need to ask for it."""
@@ -34,7 +85,6 @@ class Job:
         # in an operator, having made different groups so far, would never find each other.
         name: Any = "shardwright-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
         world = self.world
-        options = getattr(world._get_backend(world._device_types[0]), "options", None)
         # With a bound device, NCCL would split the world's communicator, which needs every rank.
         bound_device, world.bound_device_id = world.bound_device_id, None
         try:
@@ -45,7 +95,7 @@ class Job:
                 dist.get_backend(),
                 distributed_c10d._get_default_store(),
                 name,
-                timeout=getattr(options, "_timeout", dist.default_pg_timeout),
+                timeout=_timeout_of(world),
             )
         finally:
             world.bound_device_id = bound_device
@@ -67,7 +117,8 @@ def current_job(device_type: str) -> Job:
     """Joins the job that torchrun describes, unless the program has done so already."""
     global _job, _started_process_group
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(dist.get_default_backend_for_device(local_device(device_type)))
+        backend = dist.get_default_backend_for_device(local_device(device_type))
+        dist.init_process_group(backend, timeout=_timeout_from_environment())
         _started_process_group = True
     world = dist.group.WORLD if dist.is_initialized() else None
     if _job is None or _job.world is not world:
@@ -95,6 +146,8 @@ def local_device(device_type: str) -> torch.device:
 def _leave_job() -> None:
     # Backends must stop their threads while the interpreter is still whole.
     if _job is not None:
+        if (error := getattr(sys, "last_value", None)) is not None:
+            _job.communicator.post_exit(f"ended with {type(error).__name__}: {error}"[:1000])
         _job.close()
     if _started_process_group and dist.is_initialized():
         dist.destroy_process_group()

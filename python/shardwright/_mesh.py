@@ -32,10 +32,8 @@ class DeviceMesh:
         grid = _C.Grid(ranks.shape, ranks.flatten().tolist(), list(mesh_dim_names or ()))
         job = current_job(device_type)
         self._handle = _C.Mesh.get(job.communicator, grid, local_device(device_type))
-        # Made now, while all members are here, so that get_group never has to wait for them.
-        for axis in range(self.ndim if self._handle.is_member else 0):
-            if grid.shape[axis] > 1:
-                self.get_group(axis)
+        # Groups are made now, while all members are here, so that get_group never has to wait.
+        self._handle.connect()
 
     @classmethod
     def _of(cls, handle: _C.Mesh) -> DeviceMesh:
@@ -98,10 +96,10 @@ class DeviceMesh:
         _entered.set(_entered.get()[:-1])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, DeviceMesh) and self._handle is other._handle
+        return isinstance(other, DeviceMesh) and self._handle.same_as(other._handle)
 
     def __hash__(self) -> int:
-        return id(self._handle)
+        return hash((self.shape, self._handle.grid.ranks[0]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DeviceMesh:
         return self

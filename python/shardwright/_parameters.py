@@ -38,7 +38,7 @@ def distribute_parameter(
     """Ties, and optimizers that were built earlier, keep working because the object stays."""
     if _C.is_distributed(parameter):
         # A tied weight keeps its first layout, and operators move it if another suits them better.
-        if _C.mesh_of(parameter) is mesh._handle:
+        if _C.mesh_of(parameter).same_as(mesh._handle):
             return
         raise ValueError(f"the parameter {name} is already distributed over another mesh")
 

@@ -9,7 +9,7 @@ from shardwright import _C
 
 class Collective(NamedTuple):
     kind: str
-    """all_reduce, all_gather, reduce_scatter, all_to_all or broadcast."""
+    """all_reduce, all_gather, reduce_scatter, all_to_all, permute, exchange or broadcast."""
     ranks: tuple[int, ...]
     bytes: int
     """The larger of this rank's input and output."""

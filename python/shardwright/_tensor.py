@@ -60,7 +60,8 @@ class DTensor(metaclass=_DTensorType):
         mesh = mesh_or_current(device_mesh)._handle
         if shape is None and isinstance(placements, Layout):
             raise ValueError("from_local needs shape= to go with a Layout")
-        result = _C.from_local(local_tensor, mesh, _request(placements, mesh, shape or ()), shape)
+        request = _request(placements, mesh, shape or ())
+        result = _C.from_local(local_tensor, mesh, request, shape, run_check)
         if run_check and mesh.is_member:
             _copy_first_replica(result)
         return result
@@ -125,6 +126,18 @@ def distribute_tensor(
     if _C.is_distributed(tensor):
         return _C.redistribute(tensor.detach(), mesh, request).requires_grad_(tensor.requires_grad)
     return _C.distribute(tensor, mesh, request, src_data_rank)
+
+
+def describe_redistribution(
+    tensor: torch.Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Placements | None = None,
+) -> str:
+    """The steps that `tensor.redistribute` takes with these arguments, a line each. Nothing moves."""
+    if placements is None:
+        raise ValueError("describe_redistribution needs placements or a Layout")
+    mesh = _C.mesh_of(tensor) if device_mesh is None else mesh_or_current(device_mesh)._handle
+    return _C.describe_redistribution(tensor, mesh, _request(placements, mesh, tensor.shape))
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:

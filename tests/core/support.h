@@ -1,9 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <random>
 
-#include "shardwright/core/layout/layout.h"
+#include "shardwright/core/layout/footprint.h"
 
 namespace shardwright::testing {
 
@@ -25,6 +26,25 @@ inline Shape positions_held(const Layout& layout, const Coordinate& coordinate) 
   }
   const Range kept = layout.ragged_range(coordinate);
   return {positions.begin() + kept.begin, positions.begin() + kept.end};
+}
+
+// The offsets in a shard that one side of the overlaps names, in the order of a message.
+inline Shape offsets_of(const std::vector<Overlap>& overlaps, Window Overlap::* side) {
+  Shape all;
+  for (const Overlap& overlap : overlaps) {
+    Shape offsets{(overlap.*side).offset};
+    for (size_t dim = 0; dim < overlap.size.size(); ++dim) {
+      Shape finer;
+      for (const int64_t offset : offsets) {
+        for (int64_t index = 0; index < overlap.size[dim]; ++index) {
+          finer.push_back(offset + index * (overlap.*side).strides[dim]);
+        }
+      }
+      offsets = std::move(finer);
+    }
+    all.insert(all.end(), offsets.begin(), offsets.end());
+  }
+  return all;
 }
 
 inline int below(std::mt19937& random, size_t limit) { return static_cast<int>(random() % limit); }
@@ -63,7 +83,9 @@ inline LayoutRef random_layout(std::mt19937& random, const Mesh& mesh, const Sha
     if (use < parts_by_factor.size()) {
       parts_by_factor[use].push_back(digit);
     } else if (use == parts_by_factor.size()) {
-      pending.push_back({below(random, 2) == 0 ? ReduceOp::kSum : ReduceOp::kMax, {digit}});
+      constexpr std::array kReductions{ReduceOp::kSum, ReduceOp::kSum, ReduceOp::kAverage,
+                                       ReduceOp::kMax, ReduceOp::kMin, ReduceOp::kProduct};
+      pending.push_back({kReductions.at(below(random, kReductions.size())), {digit}});
     } else if (use == parts_by_factor.size() + 1 && !ragged) {
       ragged = {digit, 1 + below(random, shape.size()), Shape(digit.size)};
       for (int unit = 0; unit < 3; ++unit) ++ragged->units[below(random, digit.size)];

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import traceback
 import warnings
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 import pytest
@@ -20,17 +21,33 @@ COLLECTIVE_SECONDS = 120
 GRACE_SECONDS = 3
 
 
-def _serve(rank, size, port, backend, connection):
+@dataclass(frozen=True)
+class Job:
+    size: int
+    backend: str = "gloo"
+    checks: bool = False
+    """Whether SHARDWRIGHT_CHECK is set."""
+    seconds: float = COLLECTIVE_SECONDS
+
+
+def _serve(rank, job, port, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if job.checks:
+        os.environ["SHARDWRIGHT_CHECK"] = "1"
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    if backend == "nccl":
+    if job.backend == "nccl":
         torch.cuda.set_device(rank)
-    timeout = datetime.timedelta(seconds=COLLECTIVE_SECONDS)
-    store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=COLLECTIVE_SECONDS))
+    # A short time-out must not count the time that the ranks take to start.
+    store.set(f"started/{rank}", "")
+    store.wait([f"started/{other}" for other in range(job.size)])
+    timeout = datetime.timedelta(seconds=job.seconds)
+    dist.init_process_group(
+        job.backend, store=store, rank=rank, world_size=job.size, timeout=timeout
+    )
     while request := connection.recv():
         module, name, arguments = request
         try:
@@ -46,7 +63,7 @@ def _serve(rank, size, port, backend, connection):
 
 
 class Pool:
-    def __init__(self, size, backend):
+    def __init__(self, job):
         import torch.distributed as dist
 
         # Forking from a server that has imported these saves each rank many seconds.
@@ -57,16 +74,16 @@ class Pool:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [FOLDER, path]))
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.connections, self.processes = [], []
-        for rank in range(size):
+        for rank in range(job.size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, self.store.port, backend, theirs)
+            arguments = (rank, job, self.store.port, theirs)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.connections.append(ours)
 
-    def run(self, request):
-        """Returns what went wrong, by rank."""
+    def run(self, request, dying=None):
+        """Returns what went wrong, by rank. The rank `dying` is expected not to answer."""
         for connection in self.connections:
             connection.send(request)
         failures, waiting = {}, list(self.connections)
@@ -77,8 +94,8 @@ class Pool:
                     report = connection.recv()
                 except (EOFError, ConnectionError):
                     report = "the process died"
-                if report:
-                    failures[self.connections.index(connection)] = report
+                if report and (rank := self.connections.index(connection)) != dying:
+                    failures[rank] = report
         return failures | {self.connections.index(silent): "no answer" for silent in waiting}
 
     def close(self):
@@ -95,19 +112,24 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def on_ranks(size, backend="gloo"):
-    """Makes a test run on every rank. `size` is a number, or a function of the test's arguments."""
+def on_ranks(size, backend="gloo", *, checks=False, breaks_after=None, dying=None):
+    """Makes a test run on every rank. `size` is a number, or a function of the test's arguments.
+
+    A test that breaks its job gives `breaks_after`, the time-out in seconds, and gets ranks of its own.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            key = (size(**arguments) if callable(size) else size, backend)
-            if key not in _pools:
-                _pools[key] = Pool(*key)
-            failures = _pools[key].run((test.__module__, test.__name__, arguments))
-            if failures:
+            count = size(**arguments) if callable(size) else size
+            job = Job(count, backend, checks, breaks_after or COLLECTIVE_SECONDS)
+            if job not in _pools:
+                _pools[job] = Pool(job)
+            failures = _pools[job].run((test.__module__, test.__name__, arguments), dying)
+            if failures or breaks_after:
                 # The ranks may no longer be in step.
-                _pools.pop(key).close()
+                _pools.pop(job).close()
+            if failures:
                 reports = {report: rank for rank, report in reversed(failures.items())}
                 text = "\n".join(f"rank {rank}: {report}" for report, rank in reports.items())
                 pytest.fail(text, pytrace=False)

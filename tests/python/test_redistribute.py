@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from checks import S0, S1, P, R, assert_same, check_function, counting, kinds, line, spread, square
+from layouts import random_layout
 from ranks import on_ranks
 
 MAJOR, MINOR = sw.AxisPart("tp", 2, 2), sw.AxisPart("tp", 2, 1)
@@ -53,7 +55,7 @@ def test_ragged_shards_are_flat_ranges():
     assert_same(ragged.to_local(), tensor.flatten().split([64, 128])[dist.get_rank()])
     with sw.record_collectives() as records:
         moved = ragged.redistribute(placements=[sw.RaggedShard((0, 1), (2, 1))])
-    assert records == [("all_to_all", (0, 1), 64 * 4)]
+    assert records == [("permute", (0, 1), 64 * 4)]
     assert (moved * 2 + ragged).placements == moved.placements
     assert_same(moved * 2 + ragged, tensor * 3)
     check_function(lambda x: (x.sin(), x.sum(1), x[1:]), [tensor], line(), [moved.placements])
@@ -64,6 +66,7 @@ def test_each_move_takes_the_expected_collective():
     moves = [
         (R, S0, []),
         (R, P, []),
+        (S1, P, []),
         (S0, R, ["all_gather"]),
         (S0, S1, ["all_to_all"]),
         (P, R, ["all_reduce"]),
@@ -126,6 +129,83 @@ def test_other_meshes_and_rank_orders():
         assert_same(source.grad, 4 * (2 * tensor + 1))
     else:
         assert_same(moved, 2 * tensor + 1)
+
+
+@on_ranks(4)
+def test_random_layouts_and_meshes_forward_and_backward():
+    generator = random.Random(5)
+    meshes = [
+        line(),
+        square(),
+        square()["tp", "dp"],
+        *(sw.DeviceMesh("cpu", ranks) for ranks in ([3, 1, 2, 0], [2, 0, 1], [3], [1, 3])),
+    ]
+    for _ in range(300):
+        source = generator.choice(meshes)
+        target = generator.choice([source, generator.choice(meshes)])
+        shape = generator.choice([(6, 5), (4, 2, 6), (7,), (), (2, 0)])
+        layouts = [random_layout(generator, mesh, shape) for mesh in (source, target)]
+        tensor, weights = torch.randn(shape), torch.randn(shape)
+        leaf = sw.distribute_tensor(tensor.requires_grad_(), source, layouts[0])
+        moved = leaf.redistribute(target, layouts[1])
+        moved.backward(
+            sw.distribute_tensor(weights, target, random_layout(generator, target, shape))
+        )
+        if target.get_coordinate() is not None:
+            assert_same(moved, tensor, msg=str(layouts))
+        if source.get_coordinate() is not None:
+            assert_same(leaf.grad, weights, msg=str(layouts))
+
+
+@on_ranks(4)
+def test_tensors_large_enough_for_plans_and_reductions_of_several_rounds():
+    mesh = square()
+    shares = torch.randn(2, 2, 1023, 700)
+    for name, reduction in {"sum": torch.sum, "avg": torch.mean, "max": torch.amax}.items():
+        pending = sw.DTensor.from_local(shares[mesh.get_coordinate()], mesh, [sw.Partial(name)] * 2)
+        for target in ([R, R], [S1, S0], [R, S1], [sw.RaggedShard((0,), (1, 3)), R]):
+            assert_same(pending.clone().redistribute(mesh, target), reduction(shares, (0, 1)))
+    tensor = shares.flatten(0, 2)
+    alone = sw.distribute_tensor(tensor, sw.DeviceMesh("cpu", [2]))
+    assert "all_gather" in sw.describe_redistribution(alone, mesh, [R, R])
+    assert_same(alone.redistribute(mesh, [R, R]), tensor)
+
+
+@on_ranks(4)
+def test_moves_between_slices_of_one_mesh():
+    mesh = square()
+    for source, target in itertools.permutations([mesh["tp"], mesh["dp"], mesh], 2):
+
+        def move(value, target=target):
+            return (
+                value.redistribute(target, [S1] * target.ndim)
+                if isinstance(value, sw.DTensor)
+                else value
+            )
+
+        check_function(move, [counting(5, 3)], source, [[P, S0][-source.ndim :]])
+
+
+@on_ranks(4)
+def test_pending_all_and_any():
+    mesh, shares = square(), torch.rand(2, 2, 50) < 0.6
+    placements = [sw.Partial("all"), sw.Partial("any")]
+    tensor = sw.DTensor.from_local(shares[mesh.get_coordinate()], mesh, placements)
+    assert_same(tensor.redistribute(mesh, [S0, S0]), shares.all(0).any(0))
+    with pytest.raises(RuntimeError, match="only for one of Bool"):
+        sw.distribute_tensor(counting(2), mesh, placements)
+
+
+@on_ranks(4)
+def test_a_plan_prints_its_steps():
+    tensor = spread(counting(8, 4), square(), [P, P])
+    with sw.record_collectives() as records:
+        steps = sw.describe_redistribution(tensor, placements=[R, S0]).splitlines()
+    assert records == []
+    assert [step.split(" (about")[0] for step in steps] == [
+        "reduce_scatter (sum) over tp: [8, 4], pending sum over dp*tp -> [8 over tp, 4], pending sum over dp",
+        "all_reduce (sum) over dp: [8 over tp, 4], pending sum over dp -> [8 over tp, 4]",
+    ]
 
 
 @on_ranks(2)

@@ -12,6 +12,9 @@ namespace py = pybind11;
 // Whatever may wait for other ranks must let Python's other threads run.
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
+// For meshes, which are never freed.
+constexpr auto kBorrowed = py::return_value_policy::reference;
+
 // Python's base class of Shard, Replicate, Partial and RaggedShard.
 struct PlacementObject {
   Placement placement;
@@ -51,6 +54,7 @@ py::class_<Scope<Object>> bind_scope(py::module_& module, const char* name) {
 }
 
 void bind_layout(py::module_& module);
+void bind_job(py::module_& module);
 void bind_tensor(py::module_& module);
 void bind_parallel(py::module_& module);
 

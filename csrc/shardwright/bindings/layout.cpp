@@ -4,6 +4,8 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/reshard/plan.h"
+#include "shardwright/core/reshard/routes.h"
 #include "shardwright/core/search/degrees.h"
 
 namespace shardwright::bindings {
@@ -171,6 +173,17 @@ LayoutTuple layout_to_tuple(const LayoutHandle& handle) {
   return tuple;
 }
 
+// Plans a move on a mesh that need not exist, with hosts of eight ranks.
+size_t count_messages(const Mesh& grid, const Shape& shape, const py::handle& from,
+                      const py::handle& to, int rank) {
+  size_t count = 0;
+  for (const Step& step : plan_reshard(layout_from(to_placements(from), grid, shape),
+                                       layout_from(to_placements(to), grid, shape), grid, {8})) {
+    count += Routes(step).of(rank).sent.size();
+  }
+  return count;
+}
+
 }  // namespace
 
 Placements to_placements(const py::handle& sequence) {
@@ -213,6 +226,7 @@ void bind_layout(py::module_& module) {
       .def("describe", [](const LayoutHandle& self, const Mesh& grid) {
         return to_string(*self.layout, grid);
       });
+  module.def("count_messages", count_messages);
   module.def("parse_degrees", [](const std::string& text, int rank_count) {
     const Degrees degrees = parse_degrees(text, rank_count);
     return std::pair(degrees.dp, degrees.tp);

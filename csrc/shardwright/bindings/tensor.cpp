@@ -1,25 +1,21 @@
-// Meshes, distributed tensors and their contexts.
+// Distributed tensors and their contexts.
 
-#include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/error.h"
-#include "shardwright/runtime/comm/record.h"
-#include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/kernels/counter_random.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
+#include "shardwright/runtime/tensor/agreement.h"
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/geometry.h"
+#include "shardwright/runtime/tensor/move.h"
 
 namespace shardwright::bindings {
 namespace {
-
-constexpr auto kBorrowed = py::return_value_policy::reference;
 
 // `request` is a ShapedLayout or a sequence of placements.
 LayoutRef resolve(const py::handle& request, const DeviceMesh& mesh, at::IntArrayRef shape) {
@@ -38,50 +34,62 @@ LossParallelState read_loss_parallel() {
   return {count > 0, strict, mesh};
 }
 
-void bind_mesh(py::module_& module) {
-  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
-      .def(py::init<int, int, Communicator::GroupFactory>())
-      .def("close", &Communicator::close);
-  py::class_<DeviceMesh, std::unique_ptr<DeviceMesh, py::nodelete>>(module, "Mesh")
-      .def_static(
-          "get",
-          [](const std::shared_ptr<Communicator>& communicator, const Mesh& grid,
-             c10::Device device) {
-            install_dispatch();
-            return &DeviceMesh::get(communicator, grid, device);
-          },
-          kBorrowed)
-      .def_property_readonly("grid", &DeviceMesh::grid)
-      .def_property_readonly("device", &DeviceMesh::device)
-      .def_property_readonly("rank", &DeviceMesh::rank)
-      .def_property_readonly("is_member", &DeviceMesh::is_member)
-      .def_property_readonly("coordinate", &DeviceMesh::coordinate)
-      .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)
-      .def(
-          "all_gather",
-          [](const DeviceMesh& mesh, const at::Tensor& tensor) {
-            return mesh.group_along(mesh.grid().all_axes())
-                .all_gather(tensor.to(mesh.device()).contiguous());
-          },
-          Unlocked())
-      .def(
-          "broadcast",
-          [](const DeviceMesh& mesh, const at::Tensor& tensor) {
-            at::Tensor shared = tensor.to(mesh.device()).clone(at::MemoryFormat::Contiguous);
-            mesh.group_along(mesh.grid().all_axes()).broadcast(shared);
-            return shared;
-          },
-          Unlocked());
+// The parts along which ranks hold the same shard.
+Parts replica_parts(const Layout& layout, const DeviceMesh& mesh) {
+  Parts used = layout.split_parts();
+  for (const Pending& pending : layout.pending())
+    used.insert(used.end(), pending.parts.begin(), pending.parts.end());
+  return mesh.grid().parts_besides(used);
 }
 
+at::Tensor numbered(at::Tensor tensor) {
+  if (is_checking()) number_new_tensor(tensor);
+  return tensor;
+}
+
+// With `may_differ`, the caller makes the replicas equal afterwards.
 at::Tensor from_local_shard(const at::Tensor& local, const DeviceMesh& mesh,
-                            const py::handle& request, const std::optional<Shape>& shape) {
+                            const py::handle& request, const std::optional<Shape>& shape,
+                            bool may_differ) {
   LayoutRef layout = shape ? resolve(request, mesh, *shape) : nullptr;
   const Placements placements = shape ? Placements{} : to_placements(request);
   const py::gil_scoped_release unlocked;
+  const PurposeScope purpose({"from_local"});
   if (!layout) layout = layout_of_shards(local, mesh, placements);
-  if (layout->is_split()) return from_local(local, mesh, layout);
-  return from_local(local, mesh, layout, dense_strides_of(local));
+  at::Tensor result = layout->is_split() ? from_local(local, mesh, layout)
+                                         : from_local(local, mesh, layout, dense_strides_of(local));
+  if (is_checking() && !may_differ)
+    expect_replicated(local, mesh, replica_parts(*layout, mesh), "from_local");
+  return numbered(std::move(result));
+}
+
+at::Tensor distribute_whole(const at::Tensor& tensor, const DeviceMesh& mesh,
+                            const py::handle& request, std::optional<int> source_index) {
+  const LayoutRef layout = resolve(request, mesh, tensor.sizes());
+  const py::gil_scoped_release unlocked;
+  const PurposeScope purpose({"distribute_tensor"});
+  at::Tensor result = distribute(tensor, mesh, layout, source_index);
+  if (is_checking() && !source_index)
+    expect_replicated(tensor, mesh, mesh.grid().all_axes(), "distribute_tensor");
+  return numbered(std::move(result));
+}
+
+at::Tensor redistribute_to(const at::Tensor& tensor, const DeviceMesh& mesh,
+                           const py::handle& request) {
+  const LayoutRef layout = resolve(request, mesh, tensor.sizes());
+  const py::gil_scoped_release unlocked;
+  const PurposeScope purpose({"redistribute"});
+  const DistributedImpl* impl = distributed_impl(tensor);
+  at::Tensor result = redistribute(tensor, mesh, layout);
+  return impl != nullptr && &impl->mesh() == &mesh ? result : numbered(result);
+}
+
+std::string describe_redistribution(const at::Tensor& tensor, const DeviceMesh& mesh,
+                                    const py::handle& request) {
+  const DistributedImpl& impl = expect_distributed(tensor);
+  const MoveRef move =
+      Move::between(impl.distribution(), impl.mesh(), resolve(request, mesh, tensor.sizes()), mesh);
+  return to_string(move->plan(), static_cast<int>(tensor.element_size()));
 }
 
 // A rank outside the mesh holds nothing.
@@ -94,6 +102,7 @@ at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& grad
   const LayoutRef gradient_layout =
       gradient_request.is_none() ? nullptr : resolve(gradient_request, impl.mesh(), tensor.sizes());
   const py::gil_scoped_release unlocked;
+  const PurposeScope purpose({whole ? "full_tensor" : "to_local"});
   return shown(tensor, to_local(tensor, impl.mesh(),
                                 whole ? Layout::replicated(tensor.sizes()) : impl.distribution(),
                                 gradient_layout));
@@ -122,18 +131,15 @@ void bind_conversions(py::module_& module) {
     return LayoutHandle{expect_distributed(tensor).distribution()};
   });
   module.def("placements_of", placements);
-  module.def("distribute", [](const at::Tensor& tensor, const DeviceMesh& mesh,
-                              const py::handle& request, std::optional<int> source_index) {
-    const LayoutRef layout = resolve(request, mesh, tensor.sizes());
-    const py::gil_scoped_release unlocked;
-    return distribute(tensor, mesh, layout, source_index);
-  });
-  module.def("redistribute",
-             [](const at::Tensor& tensor, const DeviceMesh& mesh, const py::handle& request) {
-               const LayoutRef layout = resolve(request, mesh, tensor.sizes());
-               const py::gil_scoped_release unlocked;
-               return redistribute(tensor, mesh, layout);
-             });
+  module.def("distribute", distribute_whole);
+  module.def("redistribute", redistribute_to);
+  module.def("describe_redistribution", describe_redistribution);
+  module.def(
+      "expect_replicated",
+      [](const at::Tensor& plain, const DeviceMesh& mesh, const std::string& use) {
+        expect_replicated(plain, mesh, mesh.grid().all_axes(), use);
+      },
+      Unlocked());
   module.def("from_local", from_local_shard);
   module.def("local_of", local_of);
 }
@@ -150,16 +156,7 @@ void bind_tensor(py::module_& module) {
           torch::translate_exception_to_python(thrown);
         }
       });
-  bind_mesh(module);
   bind_conversions(module);
-  bind_scope<CollectiveListener>(module, "CollectiveListener")
-      .def(py::init([](const py::function& append) {
-        const auto call =
-            append.cast<std::function<void(std::string, std::vector<int>, int64_t)>>();
-        return Scope<CollectiveListener>([call](const CollectiveRecord& record) {
-          call(record.kind, record.ranks, record.bytes);
-        });
-      }));
   module.def("set_loss_parallel_variable", [](py::object variable) {
     loss_parallel_variable = variable.release().ptr();
     set_loss_parallel_source(read_loss_parallel);

@@ -158,6 +158,15 @@ class _Step:
         self.state.reducer.before_last_backward(self.estimate / self.weight if self.weight else 1.0)
 
 
+def _expect_same_batch(state: ParallelState, batch: Batch) -> None:
+    def check(tensor: torch.Tensor) -> torch.Tensor:
+        if not _C.is_distributed(tensor):
+            _C.expect_replicated(tensor, state.mesh._handle, "forward_backward")
+        return tensor
+
+    map_tensors(batch, check)
+
+
 def forward_backward(
     model: nn.Module,
     batch: Batch,
@@ -177,6 +186,8 @@ def forward_backward(
     if ParallelState.in_step is not None:
         raise RuntimeError("forward_backward cannot run inside another forward_backward")
     count_rows(batch)
+    if _C.is_checking():
+        _expect_same_batch(state, batch)
     state.reducer.watch(list(model.parameters()))
     state.reducer.begin_step(_runs_per_replica(state))
     ParallelState.in_step = state

@@ -2,7 +2,6 @@
 
 #include "../support.h"
 #include "shardwright/core/error.h"
-#include "shardwright/core/layout/boxes.h"
 #include "shardwright/core/layout/placement.h"
 
 namespace shardwright::testing {
@@ -79,26 +78,6 @@ TEST(DimLayout, UnflattenKeepsWhatEachRankHolds) {
   }
   EXPECT_GT(successes, 200);
   EXPECT_EQ(unflatten({chunked_factor(6, {kTwo})}, {3, 2}), std::nullopt);
-}
-
-TEST(Boxes, NameEachElementOfAShardOnce) {
-  std::mt19937 random(2);
-  const Mesh mesh = Mesh::of_shape({4, 3});
-  for (int trial = 0; trial < 500; ++trial) {
-    const LayoutRef layout = random_layout(random, mesh, {6, 5});
-    const Coordinate coordinate = mesh.coordinate_at(below(random, mesh.size()));
-    Shape positions(element_count(layout->local_shape(coordinate)), -1);
-    for (const Box& box : boxes_of(*layout, coordinate)) {
-      for (int64_t row = 0; row < box.size[0]; ++row) {
-        for (int64_t column = 0; column < box.size[1]; ++column) {
-          int64_t& slot = positions.at(box.window.offset + row * box.window.strides[0] + column);
-          ASSERT_EQ(slot, -1);
-          slot = (box.start[0] + row) * 5 + box.start[1] + column;
-        }
-      }
-    }
-    ASSERT_EQ(positions, positions_held(*layout, coordinate)) << to_string(*layout, mesh);
-  }
 }
 
 }  // namespace

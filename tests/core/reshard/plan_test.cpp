@@ -2,132 +2,165 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
+#include <set>
 
 #include "../support.h"
 #include "shardwright/core/layout/placement.h"
+#include "shardwright/core/reshard/cost.h"
+#include "simulator.h"
 
 namespace shardwright::testing {
 namespace {
 
-// By rank: the value that it holds at each global position.
-using Elements = std::map<int64_t, int64_t>;
-using Shards = std::map<int, Elements>;
+// Slow enough for the few elements of a test to outweigh latency, as a real tensor's do.
+constexpr Network kSlowNetwork{2, {5e-6, 1e6}, {15e-6, 1e5}};
 
-Shards reduced(const Shards& shards, const Pending& pending, const Mesh& mesh) {
-  Shards result = shards;
-  for (int index = 0; index < mesh.size(); ++index) {
-    const int rank = mesh.ranks()[index];
-    for (const int member : mesh.ranks_along(pending.parts, mesh.coordinate_at(index))) {
-      if (member == rank) continue;
-      for (auto& [position, value] : result.at(rank)) {
-        const int64_t other = shards.at(member).at(position);
-        value = pending.reduce == ReduceOp::kSum ? value + other : std::max(value, other);
+void check_plan(const LayoutRef& from, const Mesh& from_mesh, const LayoutRef& to,
+                const Mesh& to_mesh, const Network& network) {
+  const ReshardPlan plan = plan_reshard(from, from_mesh, to, to_mesh, network);
+  const Simulation simulation = simulate(plan, from, from_mesh, to, to_mesh);
+  ASSERT_EQ(simulation.fault, "") << to_string(plan, 4);
+  if (!from->pending().empty()) return;
+  for (const auto& [rank, peak] : simulation.peak) {
+    ASSERT_LE(peak, 2 * simulation.own.at(rank)) << to_string(plan, 4);
+  }
+  if (&from_mesh != &to_mesh || from_mesh.size() > kMostRanksPricedExactly) return;
+  ASSERT_LE(estimate_seconds(plan),
+            direct_exchange_seconds(*from, *to, from_mesh, network) * (1 + 1e-9))
+      << to_string(from_mesh) << "\n"
+      << to_string(plan, 4);
+}
+
+// Each axis replicates, splits either dimension, is ragged, or holds a pending sum or maximum. The
+// axes come in every order.
+std::vector<LayoutRef> every_layout(const Mesh& mesh, const Shape& shape) {
+  constexpr int kUses = 6;
+  std::vector<LayoutRef> layouts;
+  Parts axes = mesh.all_axes();
+  const auto use_count = static_cast<int>(std::pow(kUses, axes.size()));
+  do {
+    for (int uses = 0; uses < use_count; ++uses) {
+      std::array<Parts, 2> splits;
+      std::vector<Pending> pending;
+      std::optional<Ragged> ragged;
+      int rest = uses;
+      for (const AxisPart& axis : axes) {
+        const int use = std::exchange(rest, rest / kUses) % kUses;
+        if (use < 2) splits.at(use).push_back(axis);
+        if (use == 2 || use == 3)
+          pending.push_back({use == 2 ? ReduceOp::kSum : ReduceOp::kMax, {axis}});
+        if (use == 4) ragged = {axis, 2, Shape(axis.size, 1)};
+      }
+      if (ragged) ragged->units[0] = 2;
+      const LayoutRef layout = Layout::make(
+          {{chunked_factor(shape[0], splits[0])}, {chunked_factor(shape[1], splits[1])}}, pending,
+          ragged);
+      if (std::ranges::count(layouts, layout) == 0) layouts.push_back(layout);
+    }
+  } while (std::ranges::next_permutation(axes, {}, &AxisPart::axis).found);
+  return layouts;
+}
+
+TEST(Reshard, EveryPairOfLayoutsOnUpToEightRanks) {
+  const std::vector<std::vector<int>> shapes{
+      {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {2, 2}, {2, 3}, {3, 2}, {2, 4}, {4, 2}, {2, 2, 2}};
+  for (const std::vector<int>& shape : shapes) {
+    const Mesh mesh = Mesh::of_shape(shape);
+    // One dimension divides, and the other leaves ranks with little or nothing.
+    const std::vector<LayoutRef> layouts = every_layout(mesh, {mesh.size(), 3});
+    for (const LayoutRef& from : layouts) {
+      for (const LayoutRef& to : layouts) {
+        ASSERT_NO_FATAL_FAILURE(check_plan(from, mesh, to, mesh, kSlowNetwork));
       }
     }
   }
-  return result;
 }
 
-// Fails if replicas disagree.
-Elements dense_value(Shards shards, const Layout& layout, const Mesh& mesh) {
-  for (const Pending& pending : layout.pending()) shards = reduced(shards, pending, mesh);
-  Elements dense;
-  for (const auto& [rank, shard] : shards) {
-    for (const auto& [position, value] : shard) {
-      EXPECT_EQ(dense.emplace(position, value).first->second, value);
-    }
-  }
-  return dense;
-}
-
-Shards initial_shards(const Layout& layout, const Mesh& mesh) {
-  Shards shards;
-  for (int index = 0; index < mesh.size(); ++index) {
-    const Coordinate coordinate = mesh.coordinate_at(index);
-    uint64_t share = 1;
-    for (const Pending& pending : layout.pending()) {
-      share = mix_hash(share, position_in(pending.parts, coordinate));
-    }
-    Elements& shard = shards[mesh.ranks()[index]];
-    for (const int64_t position : positions_held(layout, coordinate)) {
-      shard[position] = static_cast<int64_t>(mix_hash(share, position) % 100) - 50;
-    }
-  }
-  return shards;
-}
-
-// A rank may take only what the step's own members hold.
-Shards run_step(Shards shards, const Step& step, const Mesh& from_mesh, const Mesh& to_mesh) {
-  if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter) {
-    shards = reduced(shards, {step.reduce, step.parts}, from_mesh);
-  }
-  Shards result;
-  for (int index = 0; index < to_mesh.size(); ++index) {
-    const int rank = to_mesh.ranks()[index];
-    const Coordinate coordinate = to_mesh.coordinate_at(index);
-    const bool moves = step.kind >= StepKind::kAllGather;
-    Elements available;
-    for (const int member :
-         moves ? suppliers_of(rank, step, from_mesh, to_mesh) : std::vector{rank}) {
-      for (const auto& entry : shards.at(member)) EXPECT_TRUE(available.insert(entry).second);
-    }
-    const bool is_zero = step.kind == StepKind::kMakePending && step.reduce == ReduceOp::kSum &&
-                         position_in(step.parts, coordinate) > 0;
-    Elements& shard = result[rank];
-    for (const int64_t position : positions_held(*step.to, coordinate)) {
-      shard[position] = is_zero ? 0 : available.at(position);
-    }
-  }
-  return result;
-}
-
-void check_plan(const LayoutRef& from, const Mesh& from_mesh, const LayoutRef& to,
-                const Mesh& to_mesh) {
-  SCOPED_TRACE(to_string(*from, from_mesh) + " to " + to_string(*to, to_mesh));
-  Shards shards = initial_shards(*from, from_mesh);
-  const Elements expected = dense_value(shards, *from, from_mesh);
-  LayoutRef current = from;
-  const Mesh* mesh = &from_mesh;
-  for (const Step& step : plan_reshard(from, from_mesh, to, to_mesh)) {
-    ASSERT_EQ(step.from, current);
-    const Mesh* next = step.kind == StepKind::kChangeMesh ? &to_mesh : mesh;
-    shards = run_step(shards, step, *mesh, *next);
-    current = step.to;
-    mesh = next;
-  }
-  ASSERT_EQ(current, to);
-  ASSERT_EQ(dense_value(shards, *to, to_mesh), expected);
-}
-
-TEST(Reshard, RandomLayoutsKeepTheirValue) {
+TEST(Reshard, RandomLayoutsOnLargerAndDifferentMeshes) {
   std::mt19937 random(3);
-  const std::vector<Mesh> meshes{Mesh::of_shape({4}), Mesh::of_shape({2, 2}),
+  const std::vector<Mesh> meshes{Mesh::of_shape({4}),       Mesh::of_shape({2, 2}),
                                  Mesh::of_shape({2, 3, 2}), Mesh({4}, {3, 1, 2, 0}),
-                                 Mesh({3}, {5, 2, 9})};
-  for (int trial = 0; trial < 3000 && !HasFailure(); ++trial) {
+                                 Mesh({3}, {5, 2, 9}),      Mesh::of_shape({4, 6}),
+                                 Mesh::of_shape({1}),       Mesh::of_shape({6, 2, 4})};
+  const std::vector<Shape> shapes{{6, 5}, {24}, {4, 2, 6}, {12, 8}, {2, 0}};
+  for (int trial = 0; trial < 6000; ++trial) {
     const Mesh& from = meshes[below(random, meshes.size())];
     const Mesh& to = trial % 3 == 0 ? meshes[below(random, meshes.size())] : from;
-    const LayoutRef source = random_layout(random, from, {6, 5});
-    check_plan(source, from, random_layout(random, to, {6, 5}), to);
+    const Shape& shape = shapes[below(random, shapes.size())];
+    const LayoutRef source = random_layout(random, from, shape);
+    ASSERT_NO_FATAL_FAILURE(check_plan(source, from, random_layout(random, to, shape), to,
+                                       trial % 2 == 0 ? kSlowNetwork : Network{}));
   }
 }
 
+// A reduction holds two shares of what it reduces, so here the bound needs shards that divide.
+TEST(Reshard, ReductionsStayWithinTwiceTheShards) {
+  for (const Mesh& mesh : {Mesh::of_shape({2, 2}), Mesh::of_shape({2, 3})}) {
+    const std::vector<LayoutRef> layouts = every_layout(mesh, {12, 12});
+    for (const LayoutRef& from : layouts) {
+      for (const LayoutRef& to : layouts) {
+        if (from->ragged()) continue;
+        const ReshardPlan plan = plan_reshard(from, to, mesh);
+        const Simulation simulation = simulate(plan, from, mesh, to, mesh);
+        for (const auto& [rank, peak] : simulation.peak) {
+          ASSERT_LE(peak, 2 * simulation.own.at(rank)) << to_string(plan, 4);
+        }
+      }
+    }
+  }
+}
+
+TEST(Reshard, TheSimulatorNoticesAWrongPlan) {
+  const Mesh mesh = Mesh::of_shape({2, 2});
+  const LayoutRef from = layout_from({Partial{ReduceOp::kMax}, Partial{}}, mesh, Shape{8});
+  const LayoutRef to = Layout::replicated(from->shape());
+  ReshardPlan plan = plan_reshard(from, to, mesh);
+  ASSERT_EQ(plan.size(), 2);
+  std::swap(plan[0].parts, plan[1].parts);
+  std::swap(plan[0].reduce, plan[1].reduce);
+  EXPECT_EQ(simulate(plan, from, mesh, to, mesh).fault, "the value changed");
+}
+
+std::string steps_between(const Placements& from, const Mesh& from_mesh, const Placements& to,
+                          const Mesh& to_mesh, const Network& network = {}) {
+  const Shape shape{4096, 4096};
+  std::string names;
+  for (const Step& step : plan_reshard(layout_from(from, from_mesh, shape), from_mesh,
+                                       layout_from(to, to_mesh, shape), to_mesh, network)) {
+    names += (names.empty() ? "" : " ") + std::string(to_string(step.kind));
+  }
+  return names;
+}
+
+constexpr Shard kRows{0};
+constexpr Shard kColumns{1};
+
 TEST(Reshard, NamedCollectivesWhereTheyFit) {
-  const Mesh mesh = Mesh::of_shape({4});
-  const auto kind = [&](const Placement& from, const Placement& to) {
-    const Shape shape{6, 8};
-    const ReshardPlan plan =
-        plan_reshard(layout_from({from}, mesh, shape), layout_from({to}, mesh, shape), mesh);
-    EXPECT_EQ(plan.size(), 1);
-    return plan.at(0).kind;
+  const Mesh mesh = Mesh::of_shape({4, 4});
+  const auto steps = [&](const Placements& from, const Placements& to) {
+    return steps_between(from, mesh, to, mesh);
   };
-  const Shard rows{0};
-  EXPECT_EQ(kind(Replicate{}, rows), StepKind::kSlice);
-  EXPECT_EQ(kind(rows, Replicate{}), StepKind::kAllGather);
-  EXPECT_EQ(kind(rows, Shard{1}), StepKind::kExchange);
-  EXPECT_EQ(kind(Partial{}, Replicate{}), StepKind::kAllReduce);
-  EXPECT_EQ(kind(Partial{}, rows), StepKind::kReduceScatter);
+  const Replicate whole;
+  const Partial sum;
+  EXPECT_EQ(steps({whole, whole}, {kRows, kColumns}), "slice");
+  EXPECT_EQ(steps({kRows, kRows}, {whole, whole}), "all_gather");
+  EXPECT_EQ(steps({whole, kRows}, {whole, kColumns}), "all_to_all");
+  EXPECT_EQ(steps({kRows, kColumns}, {kColumns, kRows}), "permute");
+  EXPECT_EQ(steps({kRows, whole}, {whole, kRows}), "permute");
+  EXPECT_EQ(steps({sum, sum}, {whole, whole}), "all_reduce");
+  EXPECT_EQ(steps({sum, sum}, {whole, kRows}), "reduce_scatter all_reduce");
+  EXPECT_EQ(steps({sum, whole}, {whole, kRows}), "slice all_reduce");
+  EXPECT_EQ(steps({Partial{ReduceOp::kMax}, sum}, {kRows, kRows}), "reduce_scatter reduce_scatter");
+  EXPECT_EQ(steps({sum, kRows}, {RaggedShard{2, {1, 0, 2, 1}}, kRows}), "reduce_scatter");
+  EXPECT_EQ(steps({kRows, sum}, {sum, sum}), "make_pending");
+}
+
+TEST(Reshard, TheLinksDecide) {
+  const Mesh one({1}, {0});
+  const Mesh four({4}, {4, 5, 6, 7});
+  EXPECT_EQ(steps_between({Replicate{}}, one, {Replicate{}}, four, {4}), "exchange all_gather");
+  const Network far_apart{4, {1, 1e11}, {1, 1e11}};
+  EXPECT_EQ(steps_between({Replicate{}}, one, {Replicate{}}, four, far_apart), "exchange");
 }
 
 }  // namespace

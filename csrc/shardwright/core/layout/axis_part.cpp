@@ -30,6 +30,15 @@ int position_in(const Parts& parts, const Coordinate& coordinate) {
   return position;
 }
 
+void move_to(Coordinate& coordinate, const Parts& parts, int position) {
+  for (size_t digit = parts.size(); digit-- > 0;) {
+    const AxisPart& part = parts[digit];
+    int& value = coordinate[part.axis];
+    value += (position % part.size - value / part.stride % part.size) * part.stride;
+    position /= part.size;
+  }
+}
+
 bool overlap(const Parts& first, const Parts& second) {
   for (const AxisPart& one : first) {
     for (const AxisPart& other : second) {
@@ -87,6 +96,11 @@ std::optional<Parts> united(const Parts& first, const Parts& second) {
   if (!result) return std::nullopt;
   result->insert(result->end(), second.begin(), second.end());
   return as_set(*result);
+}
+
+std::optional<Parts> shared(const Parts& first, const Parts& second) {
+  const std::optional<Parts> own = without(first, second);
+  return own ? without(first, *own) : std::nullopt;
 }
 
 bool includes(const Parts& outer, const Parts& inner) {

@@ -25,6 +25,8 @@ using Parts = std::vector<AxisPart>;
 // How many positions the parts have together, and which of them a rank is at.
 int position_count(const Parts& parts);
 int position_in(const Parts& parts, const Coordinate& coordinate);
+// Changes `coordinate` only within `parts`, so that it is at `position` there.
+void move_to(Coordinate& coordinate, const Parts& parts, int position);
 
 // Whether a position in one constrains the position in the other.
 bool overlap(const Parts& first, const Parts& second);
@@ -38,6 +40,7 @@ Parts as_set(Parts parts);
 // Set operations. They give nothing when digits straddle each other, as 2x3 and 3x2 do in 6.
 std::optional<Parts> without(const Parts& parts, const Parts& removed);
 std::optional<Parts> united(const Parts& first, const Parts& second);
+std::optional<Parts> shared(const Parts& first, const Parts& second);
 bool includes(const Parts& outer, const Parts& inner);
 
 // Cuts the list in two, so that the second half has `minor_count` positions.

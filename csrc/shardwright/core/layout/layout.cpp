@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
-#include <numeric>
 #include <unordered_map>
 
 #include "shardwright/core/error.h"
@@ -124,6 +123,9 @@ LayoutRef Layout::make(std::vector<DimLayout> dims, const std::vector<Pending>& 
   if (ragged) {
     check_ragged(*ragged, layout.dims_.size());
     claim(used, {ragged->part});
+    layout.units_before_ = {0};
+    for (const int64_t units : ragged->units)
+      layout.units_before_.push_back(layout.units_before_.back() + units);
     layout.ragged_ = std::move(ragged);
   }
   // A ragged split stays a split on an axis of one rank, because its shard is still flat.
@@ -168,12 +170,11 @@ Range Layout::ragged_range(const Coordinate& coordinate) const {
   const int64_t cell_size = element_count(std::span(block).subspan(ragged_->dim_count));
   // The product of cells and units can pass 64 bits.
   const __int128_t cells = element_count(std::span(block).first(ragged_->dim_count));
-  const auto& units = ragged_->units;
-  const auto own = units.begin() + position_in({ragged_->part}, coordinate);
-  const __int128_t before = std::accumulate(units.begin(), own, __int128_t{0});
-  const __int128_t total = std::accumulate(own, units.end(), before);
-  return {static_cast<int64_t>(cells * before / total) * cell_size,
-          static_cast<int64_t>(cells * (before + *own) / total) * cell_size};
+  const auto bound = [&](int position) {
+    return static_cast<int64_t>(cells * units_before_[position] / units_before_.back()) * cell_size;
+  };
+  const int position = position_in({ragged_->part}, coordinate);
+  return {bound(position), bound(position + 1)};
 }
 
 Shape Layout::local_shape(const Coordinate& coordinate) const {
@@ -181,12 +182,28 @@ Shape Layout::local_shape(const Coordinate& coordinate) const {
 }
 
 int64_t Layout::largest_local_count() const {
-  int64_t count = 1;
-  for (const DimLayout& dim : dims_) count *= largest_local_extent(dim);
-  if (!ragged_) return count;
-  const double total = std::accumulate(ragged_->units.begin(), ragged_->units.end(), 0.0);
-  const double share = static_cast<double>(std::ranges::max(ragged_->units)) / total;
-  return static_cast<int64_t>(static_cast<double>(count) * share);
+  Shape block;
+  for (const DimLayout& dim : dims_) block.push_back(largest_local_extent(dim));
+  if (!ragged_) return element_count(block);
+  const __int128_t cells = element_count(std::span(block).first(ragged_->dim_count));
+  const __int128_t total = units_before_.back();
+  return static_cast<int64_t>((cells * std::ranges::max(ragged_->units) + total - 1) / total) *
+         element_count(std::span(block).subspan(ragged_->dim_count));
+}
+
+LayoutRef on_axes(const Layout& layout, const std::vector<int>& axes) {
+  const auto renumber = [&](std::span<AxisPart> parts) {
+    for (AxisPart& part : parts) part.axis = axes[part.axis];
+  };
+  std::vector<DimLayout> dims = layout.dims();
+  std::vector<Pending> pending = layout.pending();
+  std::optional<Ragged> ragged = layout.ragged();
+  for (DimLayout& dim : dims) {
+    for (Factor& factor : dim) renumber(factor.parts);
+  }
+  for (Pending& entry : pending) renumber(entry.parts);
+  if (ragged) renumber({&ragged->part, 1});
+  return Layout::make(std::move(dims), pending, std::move(ragged));
 }
 
 void check_fits(const Layout& layout, const Mesh& mesh) {

@@ -17,6 +17,11 @@ enum class ReduceOp : uint8_t { kSum, kAverage, kMax, kMin, kProduct, kAll, kAny
 const char* to_string(ReduceOp reduce);
 ReduceOp reduce_op_named(const std::string& name);
 
+// Whether all shares but one must be neutral for a value to be pending. Otherwise they repeat it.
+inline bool has_neutral_share(ReduceOp reduce) {
+  return reduce == ReduceOp::kSum || reduce == ReduceOp::kNorm || reduce == ReduceOp::kProduct;
+}
+
 // The tensor's value is `reduce` over the shards along `parts`, which has not been computed yet.
 struct Pending {
   ReduceOp reduce = ReduceOp::kSum;
@@ -60,6 +65,7 @@ class Layout {
   LayoutRef with_pending(const std::vector<Pending>& pending) const;
 
   Shape local_shape(const Coordinate& coordinate) const;
+  // No shard has more elements.
   int64_t largest_local_count() const;
 
   // Which elements of its block a rank keeps under the ragged split.
@@ -75,10 +81,15 @@ class Layout {
   std::vector<Pending> pending_;
   std::optional<Ragged> ragged_;
   Parts split_parts_;
+  // The ragged units before each position, and their total. They can pass 64 bits.
+  std::vector<__int128_t> units_before_;
 };
 
 // Fails unless every part that the layout names exists on the mesh.
 void check_fits(const Layout& layout, const Mesh& mesh);
+
+// The same layout on a mesh where the axis that was `axis` is `axes[axis]`.
+LayoutRef on_axes(const Layout& layout, const std::vector<int>& axes);
 
 // "[3 x 192 over tp as [128, 64], 768], pending sum over dp"
 std::string to_string(const Layout& layout, const Mesh& mesh);

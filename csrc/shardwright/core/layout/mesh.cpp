@@ -61,6 +61,10 @@ Parts Mesh::all_axes() const {
   return simplified(parts);
 }
 
+Parts Mesh::parts_besides(const Parts& parts) const {
+  return without(all_axes(), parts).value_or(Parts{});
+}
+
 Coordinate Mesh::coordinate_at(int index) const {
   Coordinate coordinate(shape_.size());
   for (int axis = axis_count() - 1; axis >= 0; --axis) {
@@ -71,6 +75,7 @@ Coordinate Mesh::coordinate_at(int index) const {
 }
 
 std::optional<int> Mesh::index_of(int rank) const {
+  if (rank >= 0 && rank < size() && ranks_[rank] == rank) return rank;
   const auto found = std::ranges::lower_bound(index_by_rank_, std::pair(rank, 0));
   if (found == index_by_rank_.end() || found->first != rank) return std::nullopt;
   return found->second;
@@ -86,13 +91,7 @@ std::vector<int> Mesh::ranks_along(const Parts& parts, const Coordinate& coordin
   std::vector<int> members(position_count(parts));
   Coordinate moved = coordinate;
   for (int position = 0; position < std::ssize(members); ++position) {
-    int rest = position;
-    for (size_t digit = parts.size(); digit-- > 0;) {
-      const AxisPart& part = parts[digit];
-      int& value = moved[part.axis];
-      value += (rest % part.size - value / part.stride % part.size) * part.stride;
-      rest /= part.size;
-    }
+    move_to(moved, parts, position);
     int index = 0;
     for (int axis = 0; axis < axis_count(); ++axis) index = index * shape_[axis] + moved[axis];
     members[position] = ranks_[index];
@@ -115,6 +114,20 @@ Mesh Mesh::sub_mesh(const std::vector<int>& axes, const Coordinate& coordinate) 
   return {std::move(shape), ranks_along(parts, coordinate), std::move(names)};
 }
 
+std::string describe_ranks(const std::vector<int>& ranks) {
+  constexpr size_t kShortestRange = 5;
+  std::vector<std::string> entries;
+  for (size_t first = 0; first < ranks.size();) {
+    size_t end = first + 1;
+    while (end < ranks.size() && ranks[end] == ranks[end - 1] + 1) ++end;
+    const bool is_range = end - first >= kShortestRange;
+    entries.push_back(std::to_string(ranks[first]) +
+                      (is_range ? "-" + std::to_string(ranks[end - 1]) : ""));
+    first = is_range ? end : first + 1;
+  }
+  return bracketed(entries);
+}
+
 std::string to_string(const Mesh& mesh) {
   std::vector<std::string> axes;
   axes.reserve(mesh.axis_count());
@@ -122,7 +135,7 @@ std::string to_string(const Mesh& mesh) {
     axes.push_back(
         concatenate(mesh.names().empty() ? "" : mesh.names()[axis] + "=", mesh.shape()[axis]));
   }
-  return concatenate("mesh ", bracketed(axes), " of ranks ", bracketed(mesh.ranks()));
+  return concatenate("mesh ", bracketed(axes), " of ranks ", describe_ranks(mesh.ranks()));
 }
 
 }  // namespace shardwright

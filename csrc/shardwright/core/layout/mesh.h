@@ -26,6 +26,8 @@ class Mesh {
   int axis_named(const std::string& name) const;
   AxisPart whole_axis(int axis) const { return {axis, shape_[axis], 1}; }
   Parts all_axes() const;
+  // The rest of the mesh. `parts` must fit it, and not overlap each other.
+  Parts parts_besides(const Parts& parts) const;
 
   // `index` counts into `ranks()`.
   Coordinate coordinate_at(int index) const;
@@ -51,6 +53,8 @@ class Mesh {
   std::vector<std::pair<int, int>> index_by_rank_;
 };
 
+// "[0, 1, 4-11]"
+std::string describe_ranks(const std::vector<int>& ranks);
 std::string to_string(const Mesh& mesh);
 
 }  // namespace shardwright

@@ -3,52 +3,28 @@
 #include <string>
 #include <vector>
 
-#include "shardwright/core/layout/layout.h"
+#include "shardwright/core/cost/network.h"
+#include "shardwright/core/reshard/step.h"
 
 namespace shardwright {
 
-enum class StepKind : uint8_t {
-  kSlice,          // keep part of the own shard
-  kMakePending,    // turn replicas into shares of a reduction
-  kAllReduce,      //
-  kReduceScatter,  //
-  kAllGather,      //
-  kExchange,       // every rank receives the boxes that it lacks
-  kChangeMesh,     // an exchange among the ranks of both meshes
-};
-
-struct Step {
-  StepKind kind = StepKind::kSlice;
-  LayoutRef from;
-  LayoutRef to;
-  // The ranks that talk to each other, or that take shares.
-  Parts parts;
-  ReduceOp reduce = ReduceOp::kSum;
-
-  bool communicates() const { return kind != StepKind::kSlice && kind != StepKind::kMakePending; }
-};
-
+// The meshes that a plan was made for must outlive it.
 using ReshardPlan = std::vector<Step>;
 
-// The plan depends on global facts alone, so every rank makes the same one.
-ReshardPlan plan_reshard(const LayoutRef& from, const LayoutRef& to, const Mesh& mesh);
+// The cheapest of the ways that the planner knows. It depends on global facts alone, so every rank
+// makes the same plan.
+ReshardPlan plan_reshard(const LayoutRef& from, const LayoutRef& to, const Mesh& mesh,
+                         const Network& network = {});
 ReshardPlan plan_reshard(const LayoutRef& from, const Mesh& from_mesh, const LayoutRef& to,
-                         const Mesh& to_mesh);
-
-// The ranks from which `receiver` gets its boxes in an exchange step. Between them they hold each
-// element once, and the receiver is among them if it holds any.
-std::vector<int> suppliers_of(int receiver, const Step& step, const Mesh& from_mesh,
-                              const Mesh& to_mesh);
-
-// The network, as the cost of a message.
-struct Link {
-  double latency_seconds = 1e-5;
-  double bytes_per_second = 1e10;
-};
+                         const Mesh& to_mesh, const Network& network = {});
 
 // Zero exactly when the plan needs no communication.
-double estimate_seconds(const ReshardPlan& plan, int element_size, const Link& link = {});
+double estimate_seconds(const ReshardPlan& plan, int element_size = Cost::kNominalElementSize);
 
 const char* to_string(StepKind kind);
+// "reduce_scatter (sum) over tp: [8, 4], pending sum over tp -> [8 over tp, 4]"
+std::string to_string(const Step& step);
+// A line for each step, with its estimated time.
+std::string to_string(const ReshardPlan& plan, int element_size);
 
 }  // namespace shardwright

@@ -178,8 +178,9 @@ Strategy strategy_led_by(const StrategyRequest& request, int leader) {
             : std::vector<Pending>{{passage.pending.reduce, passage.parts_by_operand[index]}});
     strategy.operands.push_back(layout);
     if (!operand.is_read) continue;
-    strategy.seconds += estimate_seconds(plan_reshard(request.layouts[index], layout, request.mesh),
-                                         request.call.operands[index].element_size);
+    strategy.seconds += estimate_seconds(
+        plan_reshard(request.layouts[index], layout, request.mesh, request.network),
+        request.call.operands[index].element_size);
   }
   return strategy;
 }
@@ -213,8 +214,9 @@ std::optional<Strategy> keep_ragged(const StrategyRequest& request) {
 double seconds_with_reductions(const Strategy& strategy, const StrategyRequest& request) {
   double seconds = strategy.seconds;
   for (const LayoutRef& result : strategy.results) {
-    seconds += estimate_seconds(plan_reshard(result, result->with_pending({}), request.mesh),
-                                request.call.operands[0].element_size);
+    seconds += estimate_seconds(
+        plan_reshard(result, result->with_pending({}), request.mesh, request.network),
+        request.call.operands[0].element_size);
   }
   return seconds;
 }

@@ -1,32 +1,45 @@
 #include "shardwright/runtime/comm/device_mesh.h"
 
 #include <algorithm>
+#include <list>
+#include <numeric>
 
 #include "shardwright/core/error.h"
 
 namespace shardwright {
 
-DeviceMesh::DeviceMesh(std::shared_ptr<Communicator> communicator, Mesh grid, c10::Device device)
+DeviceMesh::DeviceMesh(std::shared_ptr<Communicator> communicator, Mesh grid, c10::Device device,
+                       const DeviceMesh* root, std::vector<int> root_axes)
     : communicator_(std::move(communicator)),
       grid_(std::move(grid)),
       device_(device),
       is_member_(grid_.index_of(rank()).has_value()),
-      coordinate_(grid_.coordinate_at(grid_.index_of(rank()).value_or(0))) {}
+      coordinate_(grid_.coordinate_at(grid_.index_of(rank()).value_or(0))),
+      root_(root),
+      root_axes_(std::move(root_axes)) {}
+
+const DeviceMesh& DeviceMesh::intern(DeviceMesh mesh) {
+  static std::mutex mutex;
+  static auto* const meshes = new std::list<DeviceMesh>();
+  const std::scoped_lock lock(mutex);
+  for (const DeviceMesh& known : *meshes) {
+    if (known.communicator_ == mesh.communicator_ && known.root_ == mesh.root_ &&
+        known.root_axes_ == mesh.root_axes_ && known.grid_ == mesh.grid_ &&
+        known.device_ == mesh.device_) {
+      return known;
+    }
+  }
+  return meshes->emplace_back(std::move(mesh));
+}
 
 const DeviceMesh& DeviceMesh::get(const std::shared_ptr<Communicator>& communicator, Mesh grid,
                                   c10::Device device) {
   if (std::ranges::max(grid.ranks()) >= communicator->rank_count()) {
     fail("the ", to_string(grid), " does not fit a job of ", communicator->rank_count(), " ranks");
   }
-  static std::mutex mutex;
-  static auto* const meshes = new std::vector<const DeviceMesh*>();
-  const std::scoped_lock lock(mutex);
-  for (const DeviceMesh* mesh : *meshes) {
-    if (mesh->communicator_ == communicator && mesh->grid_ == grid && mesh->device_ == device) {
-      return *mesh;
-    }
-  }
-  return *meshes->emplace_back(new DeviceMesh(communicator, std::move(grid), device));
+  std::vector<int> axes(grid.axis_count());
+  std::iota(axes.begin(), axes.end(), 0);
+  return intern({communicator, std::move(grid), device, nullptr, std::move(axes)});
 }
 
 const Group& DeviceMesh::group_along(const Parts& parts) const {
@@ -35,7 +48,11 @@ const Group& DeviceMesh::group_along(const Parts& parts) const {
 }
 
 const DeviceMesh& DeviceMesh::sub_mesh(const std::vector<int>& axes) const {
-  return get(communicator_, grid_.sub_mesh(axes, coordinate_), device_);
+  Mesh grid = grid_.sub_mesh(axes, coordinate_);
+  std::vector<int> root_axes = axes;
+  for (int& axis : root_axes) axis = root_axes_[axis];
+  if (root_axes == root().root_axes_) return root();
+  return intern({communicator_, std::move(grid), device_, &root(), std::move(root_axes)});
 }
 
 }  // namespace shardwright

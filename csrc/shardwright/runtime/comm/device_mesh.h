@@ -3,7 +3,7 @@
 #include <c10/core/Device.h>
 
 #include "shardwright/core/layout/mesh.h"
-#include "shardwright/runtime/comm/group.h"
+#include "shardwright/runtime/comm/communicator.h"
 
 namespace shardwright {
 
@@ -25,16 +25,33 @@ class DeviceMesh {
 
   // The ranks that differ from this one only within `parts`.
   const Group& group_along(const Parts& parts) const;
+  // The ranks that run the same program as this one on the same data.
+  const Group& lockstep_group() const {
+    return group_along(grid_.parts_besides(independent_parts_));
+  }
+
   const DeviceMesh& sub_mesh(const std::vector<int>& axes) const;
+  // The mesh that this one is a slice of, or itself, and which of its axes these are.
+  const DeviceMesh& root() const { return root_ != nullptr ? *root_ : *this; }
+  const std::vector<int>& root_axes() const { return root_axes_; }
+
+  // While a step runs, its replicas each run a program of their own.
+  const Parts& independent_parts() const { return independent_parts_; }
+  void set_independent_parts(Parts parts) const { independent_parts_ = std::move(parts); }
 
  private:
-  DeviceMesh(std::shared_ptr<Communicator> communicator, Mesh grid, c10::Device device);
+  DeviceMesh(std::shared_ptr<Communicator> communicator, Mesh grid, c10::Device device,
+             const DeviceMesh* root, std::vector<int> root_axes);
+  static const DeviceMesh& intern(DeviceMesh mesh);
 
   std::shared_ptr<Communicator> communicator_;
   Mesh grid_;
   c10::Device device_;
   bool is_member_;
   Coordinate coordinate_;
+  const DeviceMesh* root_;
+  std::vector<int> root_axes_;
+  mutable Parts independent_parts_;
 };
 
 }  // namespace shardwright

@@ -1,220 +1,193 @@
+// How each collective is carried out. group_calls.cpp has how it is announced, checked and awaited.
+
 #include "shardwright/runtime/comm/group.h"
 
 #include <ATen/Functions.h>
-#include <ATen/TensorOperators.h>
 
 #include <numeric>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "shardwright/core/error.h"
-#include "shardwright/runtime/comm/record.h"
+#include "shardwright/runtime/comm/combine.h"
 
 namespace shardwright {
 namespace {
 
-constexpr const char* kClosed =
-    "this mesh belongs to a process group that has been destroyed; make a new mesh";
+// Up to this much from all peers together, one round of messages beats several smaller ones.
+constexpr int64_t kLatencyBoundBytes = 1U << 20U;
 
-constexpr size_t kLatencyBoundBytes = 1U << 20U;
-
-// Data that is only moved goes as bytes, which every backend takes.
-at::Tensor as_bytes(const at::Tensor& tensor) {
-  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+bool backend_can(ReduceOp reduce, at::ScalarType type) {
+  return (reduce == ReduceOp::kSum || reduce == ReduceOp::kAverage) &&
+         (at::isComplexType(type) || type == at::kFloat || type == at::kDouble ||
+          type == at::kHalf || type == at::kBFloat16 || type == at::kInt || type == at::kLong);
 }
 
-at::Tensor as_real(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
-
-// torch renamed these three, and warns about the old names.
-template <typename ProcessGroup>
-auto start_all_gather(ProcessGroup& group, at::Tensor output, at::Tensor input) {
-  if constexpr (requires { group.all_gather_single(output, input); }) {
-    return group.all_gather_single(output, input);
-  } else {
-    return group._allgather_base(output, input);
-  }
-}
-
-template <typename ProcessGroup>
-auto start_reduce_scatter(ProcessGroup& group, at::Tensor output, at::Tensor input) {
-  if constexpr (requires { group.reduce_scatter_single(output, input); }) {
-    return group.reduce_scatter_single(output, input);
-  } else {
-    return group._reduce_scatter_base(output, input);
-  }
-}
-
-template <typename ProcessGroup>
-auto start_all_to_all(ProcessGroup& group, at::Tensor output, at::Tensor input,
-                      std::vector<int64_t>& received, std::vector<int64_t>& sent) {
-  if constexpr (requires { group.all_to_all_single(output, input, received, sent); }) {
-    return group.all_to_all_single(output, input, received, sent);
-  } else {
-    return group.alltoall_base(output, input, received, sent);
-  }
-}
-
-template <typename Work>
-void finish(const Work& work, const char* kind, const std::vector<int>& ranks) {
-  try {
-    if (work) work->wait();
-  } catch (const std::exception& error) {
-    TORCH_CHECK_WITH(DistBackendError, false, kind, " among ranks ", bracketed(ranks),
-                     " failed: one of them has stopped, or never made this call. ", error.what());
-  }
-}
-
-// Scaled by the largest share, so that squares neither overflow nor vanish.
-at::Tensor combine_norms(const at::Tensor& stack) {
-  const at::Tensor largest = stack.abs().amax(0);
-  const at::Tensor scale = at::where(largest.isfinite() & (largest > 0), largest, 1);
-  const at::Tensor shares = stack / scale;
-  const at::Tensor squares = (shares * shares.abs()).sum(0);
-  return at::copysign(squares.abs().sqrt() * scale, squares);
-}
-
-at::Tensor combine(const at::Tensor& stack, ReduceOp reduce) {
-  switch (reduce) {
-    case ReduceOp::kMax:
-      return stack.amax(0);
-    case ReduceOp::kMin:
-      return stack.amin(0);
-    case ReduceOp::kProduct:
-      return stack.prod(0, false, stack.scalar_type());
-    case ReduceOp::kAll:
-      return stack.all(0).to(stack.scalar_type());
-    case ReduceOp::kAny:
-      return stack.any(0).to(stack.scalar_type());
-    case ReduceOp::kNorm:
-      return combine_norms(stack);
-    default:
-      return stack.sum(0, false, stack.scalar_type());
-  }
-}
-
-at::Tensor stack_for(const at::Tensor& tensor, int64_t count) {
+at::Tensor empty_stack(const at::Tensor& tensor, int64_t count) {
   std::vector<int64_t> shape = tensor.sizes().vec();
   shape.insert(shape.begin(), count);
   return at::empty(shape, tensor.options());
 }
 
+int64_t count_in(const std::vector<Message>& messages) {
+  int64_t count = 0;
+  for (const Message& message : messages) count += message.data.numel();
+  return count;
+}
+
+void add_message(std::vector<Message>& messages, int peer, at::Tensor data) {
+  if (data.numel() > 0) messages.push_back({peer, std::move(data)});
+}
+
 }  // namespace
 
-struct Group::Backend {
-  c10::intrusive_ptr<c10d::ProcessGroup> process_group;
-};
-
-Group::Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group)
-    : ranks_(std::move(ranks)), backend_(std::make_unique<Backend>(process_group)) {}
-
-Group::~Group() = default;
-
-void Group::close() { backend_->process_group.reset(); }
-
-c10d::ProcessGroup& Group::process_group() const {
-  TORCH_CHECK(backend_->process_group, kClosed);
-  return *backend_->process_group;
-}
-
-bool Group::sums_natively(at::ScalarType type) {
-  return at::isComplexType(type) || type == at::kFloat || type == at::kDouble ||
-         type == at::kHalf || type == at::kBFloat16 || type == at::kInt || type == at::kLong;
-}
-
-bool Group::begin(const char* kind, const at::Tensor& largest) const {
-  if (size() == 1 || largest.is_meta()) return false;
-  announce_collective(kind, ranks_, static_cast<int64_t>(largest.nbytes()));
-  return true;
-}
-
 Wait Group::start_sum(const at::Tensor& tensor) const {
-  if (tensor.numel() == 0 || !begin("all_reduce", tensor)) return [] {};
-  std::vector<at::Tensor> tensors{as_real(tensor)};
-  return [this, work = process_group().allreduce(tensors)] { finish(work, "all_reduce", ranks_); };
+  if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return [] {};
+  return [this, call = begin("all_reduce", tensor, tensor.numel(), tensor.numel()),
+          request = transport_.start_sum(tensor)] {
+    complete(call, [&] { return Requests{request}; });
+  };
+}
+
+at::Tensor Group::stack_of(const Call& call, const at::Tensor& tensor) const {
+  at::Tensor stack = empty_stack(tensor, size());
+  if (!prefers_messages(call.device)) {
+    complete(call, [&] { return Requests{transport_.start_all_gather(stack, tensor)}; });
+    return stack;
+  }
+  std::vector<Message> sent;
+  std::vector<Message> received;
+  for (int64_t member = 0; member < size(); ++member) {
+    if (member == own_index_) continue;
+    sent.push_back({ranks_[member], tensor});
+    received.push_back({ranks_[member], stack[member]});
+  }
+  deliver(call, sent, received);
+  stack[own_index_].copy_(tensor);
+  return stack;
+}
+
+at::Tensor Group::all_gather(const at::Tensor& tensor) const {
+  if (size() == 1 || tensor.numel() == 0 || tensor.is_meta())
+    return empty_stack(tensor, size()).copy_(tensor);
+  return stack_of(begin("all_gather", tensor, tensor.numel(), size() * tensor.numel()), tensor);
+}
+
+at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp reduce,
+                                const at::Tensor& like) const {
+  const int64_t count = pieces.counts[own_index_];
+  const bool is_small =
+      std::ranges::max(pieces.counts) * (size() - 1) * like.element_size() <= kLatencyBoundBytes;
+  std::vector<Message> sent;
+  std::vector<Message> received;
+  // In round k each rank sends to the one k places on, so no rank is sent two pieces at once.
+  const auto add_round = [&](int64_t round, const at::Tensor& buffer) {
+    const int64_t next = (own_index_ + round) % size();
+    add_message(sent, ranks_[next], pieces.one(next));
+    add_message(received, ranks_[(own_index_ + size() - round) % size()], buffer);
+  };
+  if (is_small && size() > 2) {
+    const at::Tensor stack = at::empty({size(), count}, like.options());
+    for (int64_t round = 1; round < size(); ++round) {
+      add_round(round, stack[(own_index_ + size() - round) % size()]);
+    }
+    deliver(call, sent, received);
+    stack[own_index_].copy_(pieces.one(own_index_));
+    return finish_reduction(combine_stack(stack, reduce), reduce, size());
+  }
+  at::Tensor total = at::empty({count}, like.options());
+  at::Tensor buffer = at::empty({size() > 2 ? count : 0}, like.options());
+  for (int64_t round = 1; round < size(); ++round) {
+    add_round(round, round == 1 ? total : buffer);
+    deliver(call, std::exchange(sent, {}), std::exchange(received, {}));
+    if (round > 1) combine_into(total, buffer, reduce);
+  }
+  buffer.reset();
+  combine_into(total, pieces.one(own_index_), reduce);
+  return finish_reduction(total, reduce, size());
+}
+
+at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
+                                 const at::Tensor& like) const {
+  const int64_t total = std::reduce(pieces.counts.begin(), pieces.counts.end());
+  if (size() == 1 || total == 0 || like.is_meta()) return pieces.one(own_index_).clone();
+  const Call call = begin("reduce_scatter", like, total, total);
+  if (prefers_messages(call.device) || !backend_can(reduce, like.scalar_type()) ||
+      std::ranges::count(pieces.counts, pieces.counts[0]) != size()) {
+    return reduce_pieces(call, pieces, reduce, like);
+  }
+  const at::Tensor own = at::empty({pieces.counts[0]}, like.options());
+  const at::Tensor all = pieces.all();
+  complete(call, [&] { return Requests{transport_.start_reduce_scatter(own, all)}; });
+  return finish_reduction(own, reduce, size());
+}
+
+// A reduce-scatter and an all-gather. Each element is reduced on one rank, so all get the same
+// bits.
+at::Tensor Group::reduce_in_chunks(const Call& call, const at::Tensor& tensor,
+                                   ReduceOp reduce) const {
+  const auto chunk_of = [&](const at::Tensor& whole, int64_t member) {
+    const Range range = chunk(whole.numel(), static_cast<int>(size()), static_cast<int>(member));
+    return whole.view(-1).slice(0, range.begin, range.end);
+  };
+  Pieces pieces{{}, [&](int64_t member) { return chunk_of(tensor, member); }};
+  for (int64_t member = 0; member < size(); ++member)
+    pieces.counts.push_back(pieces.one(member).numel());
+  const at::Tensor own = reduce_pieces(call, pieces, reduce, tensor);
+  at::Tensor result = at::empty(tensor.sizes(), tensor.options());
+  std::vector<Message> sent;
+  std::vector<Message> received;
+  for (int64_t member = 0; member < size(); ++member) {
+    if (member == own_index_) continue;
+    add_message(sent, ranks_[member], own);
+    add_message(received, ranks_[member], chunk_of(result, member));
+  }
+  deliver(call, sent, received);
+  chunk_of(result, own_index_).copy_(own);
+  return result;
 }
 
 at::Tensor Group::all_reduce(const at::Tensor& tensor, ReduceOp reduce) const {
   if (size() == 1) return tensor;
-  const bool adds = reduce == ReduceOp::kSum || reduce == ReduceOp::kAverage;
-  at::Tensor result;
-  if (adds && size() == 2 && tensor.nbytes() <= kLatencyBoundBytes && tensor.numel() > 0 &&
-      !tensor.is_meta()) {
-    // Two ranks send the same bytes either way, but a ring takes two rounds and a swap one.
-    const at::Tensor both = stack_for(tensor, 2);
-    begin("all_reduce", tensor);
-    finish(start_all_gather(process_group(), as_bytes(both), as_bytes(tensor)), "all_reduce",
-           ranks_);
-    result = both[0] + both[1];
-  } else if (adds && sums_natively(tensor.scalar_type())) {
-    result = tensor.clone();
-    start_sum(result)();
-  } else {
-    // Backends disagree on the other reductions, and Gloo's maximum drops NaN.
-    result = combine(all_gather(tensor), reduce);
+  if (tensor.numel() == 0 || tensor.is_meta()) return tensor.clone();
+  if (!prefers_messages(tensor.device()) && backend_can(reduce, tensor.scalar_type())) {
+    const at::Tensor total = tensor.clone();
+    start_sum(total)();
+    return finish_reduction(total, reduce, size());
   }
-  if (reduce != ReduceOp::kAverage) return result;
-  return at::isIntegralType(result.scalar_type(), true) ? result.div_(size(), "trunc")
-                                                        : result.div_(size());
+  const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
+  if (size() == 2) {
+    // Two ranks send the same bytes either way, but chunks take two rounds and a swap one.
+    at::Tensor total = at::empty(tensor.sizes(), tensor.options());
+    const int peer = ranks_[1 - own_index_];
+    deliver(call, {{peer, tensor}}, {{peer, total}});
+    combine_into(total, tensor, reduce);
+    return finish_reduction(total, reduce, size());
+  }
+  if (tensor.numel() * tensor.element_size() * (size() - 1) > kLatencyBoundBytes) {
+    return reduce_in_chunks(call, tensor, reduce);
+  }
+  return finish_reduction(combine_stack(stack_of(call, tensor), reduce), reduce, size());
 }
 
-at::Tensor Group::all_gather(const at::Tensor& tensor) const {
-  at::Tensor stack = stack_for(tensor, size());
-  if (tensor.numel() == 0 || !begin("all_gather", stack)) return stack.copy_(tensor);
-  finish(start_all_gather(process_group(), as_bytes(stack), as_bytes(tensor)), "all_gather",
-         ranks_);
-  return stack;
-}
-
-at::Tensor Group::reduce_scatter(const at::Tensor& stack) const {
-  at::Tensor row = at::empty_like(stack[0]);
-  if (stack.numel() == 0 || !begin("reduce_scatter", stack)) return row.copy_(stack[0]);
-  finish(start_reduce_scatter(process_group(), as_real(row).view(-1), as_real(stack).view(-1)),
-         "reduce_scatter", ranks_);
-  return row;
-}
-
-at::Tensor Group::all_to_all(const at::Tensor& sent, std::vector<int64_t> send_counts,
-                             std::vector<int64_t> receive_counts) const {
-  at::Tensor received =
-      at::empty({std::reduce(receive_counts.begin(), receive_counts.end())}, sent.options());
-  if (!begin("all_to_all", sent.numel() > received.numel() ? sent : received)) {
-    return size() == 1 ? sent : received;
-  }
-  for (auto* counts : {&send_counts, &receive_counts}) {
-    for (int64_t& count : *counts) count *= sent.element_size();
-  }
-  finish(start_all_to_all(process_group(), as_bytes(received), as_bytes(sent), receive_counts,
-                          send_counts),
-         "all_to_all", ranks_);
-  return received;
+void Group::exchange(const char* kind, const std::vector<Message>& sent,
+                     const std::vector<Message>& received, const at::Tensor& like) const {
+  if (size() == 1 || like.is_meta()) return;
+  const int64_t largest = std::string_view(kind) == "all_gather"
+                              ? like.numel() + count_in(received)
+                              : std::max(count_in(sent), count_in(received));
+  deliver(begin(kind, like, -1, largest), sent, received);
 }
 
 void Group::broadcast(const at::Tensor& tensor) const {
-  if (tensor.numel() == 0 || !begin("broadcast", tensor)) return;
-  std::vector<at::Tensor> tensors{as_bytes(tensor)};
-  finish(process_group().broadcast(tensors), "broadcast", ranks_);
-}
-
-const Group& Communicator::group(std::vector<int> ranks) {
-  std::ranges::sort(ranks);
-  std::unique_lock lock(mutex_);
-  if (const auto known = groups_.find(ranks); known != groups_.end()) return *known->second;
-  // The factory waits for other ranks, and may need Python's interpreter lock.
-  lock.unlock();
-  c10::intrusive_ptr<c10d::ProcessGroup> process_group;
-  if (ranks.size() > 1) {
-    TORCH_CHECK(factory_, kClosed);
-    process_group = factory_(ranks);
+  if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return;
+  const Call call = begin("broadcast", tensor, tensor.numel(), tensor.numel());
+  if (!prefers_messages(call.device)) {
+    complete(call, [&] { return Requests{transport_.start_broadcast(tensor)}; });
+  } else if (own_index_ > 0) {
+    deliver(call, {}, {{ranks_[0], tensor}});
+  } else {
+    std::vector<Message> sent;
+    for (int64_t member = 1; member < size(); ++member) sent.push_back({ranks_[member], tensor});
+    deliver(call, sent, {});
   }
-  lock.lock();
-  return *groups_.emplace(ranks, std::make_unique<Group>(ranks, process_group)).first->second;
-}
-
-void Communicator::close() {
-  const std::scoped_lock lock(mutex_);
-  factory_ = nullptr;
-  for (auto& [ranks, group] : groups_) group->close();
 }
 
 }  // namespace shardwright

@@ -1,36 +1,35 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <functional>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <vector>
+#include <atomic>
 
 #include "shardwright/core/layout/layout.h"
-
-namespace c10d {
-class ProcessGroup;
-}
+#include "shardwright/runtime/comm/monitor.h"
+#include "shardwright/runtime/comm/transport.h"
 
 namespace shardwright {
 
 // Waits for a collective that has been started. On an accelerator it makes the current stream wait.
 using Wait = std::function<void()>;
 
-// Collectives among some ranks. This is the only place that calls c10d, and it asks for nothing
-// that is particular to a backend. Tensors must be contiguous. Meta tensors pass through untouched.
+// What each member of a reduce-scatter gets, as flat tensors that are made when they are needed.
+struct Pieces {
+  // By member. They are the same on every member.
+  Shape counts;
+  std::function<at::Tensor(int64_t member)> one;
+  // All of them, back to back.
+  std::function<at::Tensor()> all;
+};
+
+// Collectives among some ranks. Tensors must be contiguous. Meta tensors pass through untouched.
 class Group {
  public:
-  // `ranks` ascend, as c10d numbers them.
-  Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group);
-  ~Group();
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
+  // `ranks` ascend, and hold `own_rank`.
+  Group(std::vector<int> ranks, int own_rank,
+        const c10::intrusive_ptr<c10d::ProcessGroup>& process_group, const Monitor& monitor);
 
   const std::vector<int>& ranks() const { return ranks_; }
   int64_t size() const { return std::ssize(ranks_); }
+  int64_t own_index() const { return own_index_; }
 
   // Sums in place.
   Wait start_sum(const at::Tensor& tensor) const;
@@ -38,53 +37,52 @@ class Group {
   at::Tensor all_reduce(const at::Tensor& tensor, ReduceOp reduce) const;
   // Stacks the ranks' tensors.
   at::Tensor all_gather(const at::Tensor& tensor) const;
-  // Sums the ranks' stacks, and gives each rank its own row.
-  at::Tensor reduce_scatter(const at::Tensor& stack) const;
-  // Counts are in elements of the flat tensors, by member.
-  at::Tensor all_to_all(const at::Tensor& sent, std::vector<int64_t> send_counts,
-                        std::vector<int64_t> receive_counts) const;
+  // Reduces each piece on its member. `like` gives the dtype and the device.
+  at::Tensor reduce_scatter(const Pieces& pieces, ReduceOp reduce, const at::Tensor& like) const;
+  // Delivers any messages, recorded as `kind`. Every member must call it, even with none.
+  void exchange(const char* kind, const std::vector<Message>& sent,
+                const std::vector<Message>& received, const at::Tensor& like) const;
   // Overwrites `tensor` with the first member's.
   void broadcast(const at::Tensor& tensor) const;
 
-  // Whether backends can sum this type themselves.
-  static bool sums_natively(at::ScalarType type);
+  // Whether `exchange` is as fast as `all_gather`, which needs an even split and more memory.
+  bool prefers_messages(c10::Device device) const;
 
-  // Lets go of the process group. Later collectives fail.
-  void close();
+  // Each member's text, cut to a fixed length. It is not recorded.
+  std::vector<std::string> gather_texts(const std::string& text, c10::Device device) const;
+  // Fails on every member, with `complaint` and each one's text, unless all have the same `hash`.
+  void expect_same(uint64_t hash, const std::string& text, const char* complaint,
+                   c10::Device device) const;
+
+  void close() { transport_.close(); }
 
  private:
-  struct Backend;
+  // One collective, as errors name it and as its messages are marked.
+  struct Call {
+    std::string text;
+    int tag = 0;
+    c10::Device device = at::kCPU;
+  };
 
-  // Announces the collective, and says whether there is anything to send.
-  bool begin(const char* kind, const at::Tensor& largest) const;
-  c10d::ProcessGroup& process_group() const;
+  // `count` is the same on every member, or -1. `largest` is this rank's input or output.
+  Call begin(const char* kind, const at::Tensor& like, int64_t count, int64_t largest) const;
+  void complete(const Call& call, const std::function<Requests()>& start) const;
+  void deliver(const Call& call, const std::vector<Message>& sent,
+               const std::vector<Message>& received) const;
+  at::Tensor stack_of(const Call& call, const at::Tensor& tensor) const;
+  at::Tensor reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp reduce,
+                           const at::Tensor& like) const;
+  at::Tensor reduce_in_chunks(const Call& call, const at::Tensor& tensor, ReduceOp reduce) const;
 
   std::vector<int> ranks_;
-  std::unique_ptr<Backend> backend_;
+  int64_t own_index_;
+  std::string name_;
+  Transport transport_;
+  const Monitor& monitor_;
+  mutable std::atomic<uint64_t> call_count_ = 0;
 };
 
-// This rank's place in a job, and the groups that it has joined so far.
-class Communicator {
- public:
-  // Called by the members of a new group alone, when they first need it.
-  using GroupFactory =
-      std::function<c10::intrusive_ptr<c10d::ProcessGroup>(const std::vector<int>& ranks)>;
-
-  Communicator(int rank, int rank_count, GroupFactory factory)
-      : rank_(rank), rank_count_(rank_count), factory_(std::move(factory)) {}
-
-  int rank() const { return rank_; }
-  int rank_count() const { return rank_count_; }
-
-  const Group& group(std::vector<int> ranks);
-  void close();
-
- private:
-  int rank_;
-  int rank_count_;
-  GroupFactory factory_;
-  std::mutex mutex_;
-  std::map<std::vector<int>, std::unique_ptr<Group>> groups_;
-};
+// The same in every process, which std::hash does not promise.
+uint64_t hash_bytes(uint64_t hash, std::string_view bytes);
 
 }  // namespace shardwright

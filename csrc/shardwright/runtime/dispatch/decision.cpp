@@ -201,8 +201,9 @@ Decision make_decision(const Invocation& call, const Circumstances& circumstance
     add_inputs(decision, call, layouts, whole);
     return decision;
   }
-  const Strategy strategy = choose_strategy(
-      {described, *signature, layouts, call.mesh().grid(), circumstances.accumulates});
+  const Strategy strategy =
+      choose_strategy({described, *signature, layouts, call.mesh().grid(),
+                       circumstances.accumulates, call.mesh().communicator()->network()});
   decision.has_rule = true;
   add_inputs(decision, call, layouts, strategy.operands);
   for (size_t index = 0; index < layouts.size(); ++index) {

@@ -2,8 +2,10 @@
 
 #include <ATen/Functions.h>
 
+#include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/dispatch/decision.h"
+#include "shardwright/runtime/dispatch/lineage.h"
 #include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
@@ -177,14 +179,21 @@ void run(Invocation& call) {
 
 }  // namespace
 
+void run_observed(Invocation& call, void (*run)(Invocation&)) {
+  if (Capture* capture = Capture::current()) [[unlikely]] {
+    capture->record(call, run);
+  } else if (is_checking()) [[unlikely]] {
+    run_checked(call, run);
+  } else {
+    const PurposeScope purpose({call.info.name});
+    run(call);
+  }
+}
+
 void dispatch(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Invocation call(info_of(handle), *stack);
-  if (Capture* capture = Capture::current()) [[unlikely]] {
-    capture->record(call, run);
-  } else {
-    run(call);
-  }
+  run_observed(call, run);
 }
 
 }  // namespace shardwright

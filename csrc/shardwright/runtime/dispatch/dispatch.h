@@ -10,6 +10,9 @@ void install_dispatch();
 // The kernel of every operator that has a distributed operand, below autograd.
 void dispatch(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
 
+// Has `run` carry out the call, while it is captured or checked if that is asked for.
+void run_observed(Invocation& call, void (*run)(Invocation&));
+
 // `_foreach_` operators and fused optimizers. Returns false if the lists do not line up.
 bool run_on_each(Invocation& call);
 

@@ -13,12 +13,6 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-bool is_scalar(const c10::Argument& argument) {
-  c10::TypePtr type = argument.type();
-  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  return type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType;
-}
-
 bool is_pointwise(const std::string& name) {
   for (const char* overload : {"", "Tensor", "Scalar"}) {
     const auto handle = c10::Dispatcher::singleton().findSchema({"aten::" + name, overload});
@@ -57,6 +51,12 @@ std::string aten_name(const c10::OperatorHandle& handle) {
   return name.starts_with(kNamespace) ? name.substr(kNamespace.size()) : "";
 }
 
+bool is_scalar_argument(const c10::Argument& argument) {
+  c10::TypePtr type = argument.type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  return type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType;
+}
+
 bool is_view_operator(const c10::FunctionSchema& schema) {
   return !schema.arguments().empty() && !schema.returns().empty() &&
          schema.arguments()[0].alias_info() != nullptr && !is_written(schema.arguments()[0]) &&
@@ -89,7 +89,8 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
         argument.name().starts_with("running_") && !short_name.ends_with("backward");
     writes_argument.push_back(is_written(argument) || is_statistic);
     writes = writes || writes_argument.back();
-    argument_is_in_key.push_back(rule != nullptr && (rule->reads_scalars || !is_scalar(argument)));
+    argument_is_in_key.push_back(rule != nullptr &&
+                                 (rule->reads_scalars || !is_scalar_argument(argument)));
   }
   for (const c10::Argument& result : schema.returns()) {
     const auto same = std::ranges::find_if(schema.arguments(), [&](const c10::Argument& argument) {

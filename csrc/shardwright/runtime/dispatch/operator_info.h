@@ -52,6 +52,9 @@ const OperatorInfo& info_of(const c10::OperatorHandle& handle);
 // "add" for aten::add.Tensor, and nothing for an operator of another namespace.
 std::string aten_name(const c10::OperatorHandle& handle);
 
+// Whether it is a number to compute with, rather than a size, a dimension or a flag.
+bool is_scalar_argument(const c10::Argument& argument);
+
 // Whether the result shares memory with the first argument.
 bool is_view_operator(const c10::FunctionSchema& schema);
 

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "shardwright/runtime/dispatch/capture.h"
+#include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/kernels/kernels.h"
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/family.h"
@@ -60,11 +60,7 @@ bool is_region_operator(const std::string& full_name) {
 void run_region_operator(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   Invocation call(info_of(handle), *stack);
   call.expect_one_mesh();
-  if (Capture* capture = Capture::current()) {
-    capture->record(call, run_region);
-  } else {
-    run_region(call);
-  }
+  run_observed(call, run_region);
 }
 
 at::Tensor local_operand(const Invocation& call, const Decision& decision, size_t index) {

@@ -7,6 +7,7 @@
 
 #include <unordered_set>
 
+#include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
@@ -17,6 +18,8 @@ namespace {
 using torch::autograd::variable_list;
 
 using torch::autograd::impl::post_acc_grad_hooks;
+
+constexpr std::string_view kReducingGradients = "the parameters' gradients";
 
 // The user's post-accumulate hook must not run until `.grad` has the gradient, so it is set aside
 // while autograd accumulates nothing.
@@ -143,6 +146,7 @@ void GradientReducer::begin_step(bool per_replica) {
     replica_buckets_.emplace(mesh_.group_along(replica_parts_), slots, bucket_bytes_);
   }
   phase_ = Phase::kGathering;
+  if (per_replica_) mesh_.set_independent_parts(replica_parts_);
 }
 
 void GradientReducer::before_last_backward(double scale) {
@@ -195,6 +199,7 @@ at::Tensor GradientReducer::route(size_t index, const at::Tensor& gradient) {
 
 at::Tensor GradientReducer::receive(size_t index, const at::Tensor& gradient) {
   const std::scoped_lock lock(mutex_);
+  const PurposeScope purpose({kReducingGradients});
   at::Tensor laid_out = in_parameter_layout(index, gradient);
   if (phase_ == Phase::kGathering || parameters_[index].held.defined()) {
     hold(index, laid_out);
@@ -212,6 +217,7 @@ at::Tensor GradientReducer::receive(size_t index, const at::Tensor& gradient) {
 }
 
 void GradientReducer::finish_reductions() {
+  const PurposeScope purpose({kReducingGradients});
   Summed summed;
   {
     const std::scoped_lock lock(mutex_);
@@ -230,6 +236,7 @@ void GradientReducer::deliver(size_t index, const at::Tensor& shard) const {
   const at::Tensor& parameter = parameters_[index].tensor;
   const at::Tensor gradient =
       wrap(shard, layout_of(parameter), mesh_, parameter.device(), dense_strides_of(parameter));
+  distributed_impl(gradient)->set_origin(~distributed_impl(parameter)->origin());
   at::Tensor& stored = parameter.mutable_grad();
   stored = stored.defined() ? stored.add_(gradient) : gradient;
   if (const auto& hook = post_acc_grad_hooks(parameter)) (*hook)(parameter);
@@ -252,6 +259,7 @@ void GradientReducer::abandon_step() {
   if (replica_buckets_) replica_buckets_->clear();
   phase_ = Phase::kOutsideStep;
   per_replica_ = false;
+  mesh_.set_independent_parts({});
 }
 
 }  // namespace shardwright

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "shardwright/core/error.h"
+#include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
@@ -138,9 +139,14 @@ at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const 
   return differentiably(
       tensor,
       [&](const at::Tensor& input) {
-        return wrap(copy_shard(input, mesh, layout), layout, mesh, input.device());
+        at::Tensor result =
+            wrap(copy_shard(input, mesh, layout, Reduced::kForget), layout, mesh, input.device());
+        if (impl != nullptr && &source_mesh == &mesh)
+          distributed_impl(result)->set_origin(impl->origin());
+        return result;
       },
       [source, &source_mesh](const at::Tensor& gradient) {
+        const PurposeScope purpose({"the gradient of redistribute"});
         return redistribute(gradient, source_mesh, source->with_pending({}));
       });
 }

@@ -3,6 +3,8 @@
 #include <ATen/Functions.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "shardwright/runtime/comm/purpose.h"
+
 namespace shardwright {
 
 Family::Family(Cut cut)
@@ -52,24 +54,33 @@ at::Tensor Family::reduce_and_remember(const DistributedImpl& member, const Move
   return remembered_reduction(local);
 }
 
-at::Tensor read_shard(const at::Tensor& tensor, const Move& move) {
+at::Tensor read_shard(const at::Tensor& tensor, const Move& move, Reduced reduced) {
   const DistributedImpl* impl = distributed_impl(tensor);
   if (impl == nullptr) return move.run(tensor);
   if (Family* family = impl->family_if_any()) family->before_read();
+  const PurposeScope purpose({{}, {}, impl->origin()});
   if (move.reduction_steps() == 0) return move.run(impl->local());
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return move.run(impl->family()->reduce_and_remember(*impl, move), move.reduction_steps());
+  Family& family = *impl->family();
+  const at::Tensor known = reduced == Reduced::kRemember
+                               ? family.reduce_and_remember(*impl, move)
+                               : family.remembered_reduction(impl->local());
+  return known.defined() ? move.run(known, move.reduction_steps()) : move.run(impl->local());
 }
 
-at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout) {
+at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                      Reduced reduced) {
   const DistributedImpl* impl = distributed_impl(tensor);
-  return read_shard(tensor, *Move::between(layout_of(tensor), impl != nullptr ? impl->mesh() : mesh,
-                                           layout, mesh));
+  return read_shard(
+      tensor,
+      *Move::between(layout_of(tensor), impl != nullptr ? impl->mesh() : mesh, layout, mesh),
+      reduced);
 }
 
-at::Tensor copy_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout) {
+at::Tensor copy_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                      Reduced reduced) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  at::Tensor shard = read_shard(tensor, mesh, layout);
+  at::Tensor shard = read_shard(tensor, mesh, layout, reduced);
   const bool is_fresh = shard.use_count() == 1 && shard.storage().use_count() == 1;
   return is_fresh && shard.is_contiguous() ? shard : shard.clone(at::MemoryFormat::Contiguous);
 }

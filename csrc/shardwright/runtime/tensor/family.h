@@ -57,12 +57,19 @@ class Family {
   uint64_t base_stamp_ = 0;
 };
 
+// What becomes of a pending sum that a read reduces. Remembering it takes memory, and a copy if the
+// reader wants the result for itself.
+enum class Reduced : uint8_t { kRemember, kForget };
+
 // The shard of `tensor` under `move.to()`, for reading. A plain tensor counts as replicated.
-at::Tensor read_shard(const at::Tensor& tensor, const Move& move);
-at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout);
+at::Tensor read_shard(const at::Tensor& tensor, const Move& move,
+                      Reduced reduced = Reduced::kRemember);
+at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                      Reduced reduced = Reduced::kRemember);
 
 // The same in contiguous memory that nothing else holds.
-at::Tensor copy_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout);
+at::Tensor copy_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                      Reduced reduced = Reduced::kRemember);
 
 // Stores `shard`, which is laid out as `move_back.from()`, into the tensor.
 void write_shard(const at::Tensor& tensor, const at::Tensor& shard, const Move& move_back);

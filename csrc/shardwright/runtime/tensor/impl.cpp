@@ -52,6 +52,7 @@ void DistributedImpl::rebind(const DistributedImpl& other) {
   local_ = other.local_;
   layout_ = other.layout_;
   mesh_ = other.mesh_;
+  origin_ = other.origin_;
 }
 
 c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
@@ -59,6 +60,7 @@ c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
   auto copy = c10::make_intrusive<DistributedImpl>(local_, layout_, *mesh_, device(), *this);
   copy_tensor_metadata(this, copy.get(), version, allow_metadata_change);
   copy->family_ = family();
+  copy->origin_ = origin_;
   return copy;
 }
 

@@ -39,6 +39,11 @@ class DistributedImpl final : public c10::TensorImpl {
   // Takes over another tensor's data and shape, as `x.t_()` and `x.data = y` do.
   void rebind(const DistributedImpl& other);
 
+  // Under SHARDWRIGHT_CHECK=1, a hash of how the program made this tensor. Ranks that pass the same
+  // tensor to a collective have the same one. Otherwise zero.
+  uint64_t origin() const { return origin_; }
+  void set_origin(uint64_t origin) { origin_ = origin; }
+
   // Set on a parameter whose gradient a GradientReducer finishes.
   bool gradient_is_deferred() const { return gradient_is_deferred_; }
   void defer_gradient() { gradient_is_deferred_ = true; }
@@ -58,6 +63,7 @@ class DistributedImpl final : public c10::TensorImpl {
   LayoutRef layout_;
   const DeviceMesh* mesh_;
   mutable std::shared_ptr<Family> family_;
+  uint64_t origin_ = 0;
   bool gradient_is_deferred_ = false;
 };
 

@@ -1,5 +1,3 @@
-// Works out which boxes this rank sends, receives and keeps in each step of a plan.
-
 #include <algorithm>
 #include <map>
 
@@ -8,21 +6,10 @@
 namespace shardwright {
 namespace {
 
-std::vector<Box> boxes_at(const Layout& layout, const DeviceMesh& mesh, int rank) {
-  const std::optional<Coordinate> coordinate = mesh.grid().coordinate_of(rank);
-  return coordinate ? boxes_of(layout, *coordinate) : std::vector<Box>{};
-}
-
-// Whether the overlap is one unbroken stretch of both shards.
-bool is_one_stretch(const Overlap& overlap) {
-  const Shape packed = contiguous_strides(overlap.size);
-  for (size_t dim = 0; dim < packed.size(); ++dim) {
-    if (overlap.size[dim] > 1 && (overlap.source.strides[dim] != packed[dim] ||
-                                  overlap.target.strides[dim] != packed[dim])) {
-      return false;
-    }
-  }
-  return true;
+bool have_same_ranks(const DeviceMesh& first, const DeviceMesh& second) {
+  return first.grid().size() == second.grid().size() &&
+         std::ranges::all_of(first.grid().ranks(),
+                             [&](int rank) { return second.grid().index_of(rank).has_value(); });
 }
 
 }  // namespace
@@ -41,91 +28,46 @@ MoveRef Move::between(const LayoutRef& from, const DeviceMesh& from_mesh, const 
 Move::Move(LayoutRef from, const DeviceMesh& from_mesh, LayoutRef to, const DeviceMesh& to_mesh)
     : from_(std::move(from)),
       to_(std::move(to)),
-      from_mesh_(&from_mesh),
-      to_mesh_(&to_mesh),
       local_shape_(to_->local_shape(to_mesh.coordinate())) {
+  // mesh["tp"] is a different mesh in each slice, so ranks can agree on a plan only for the whole.
+  const bool lifts = &from_mesh != &to_mesh && !have_same_ranks(from_mesh, to_mesh) &&
+                     have_same_ranks(from_mesh.root(), to_mesh.root());
+  const DeviceMesh& source = lifts ? from_mesh.root() : from_mesh;
+  const DeviceMesh& target = lifts ? to_mesh.root() : to_mesh;
+  const auto mesh_of = [&](const Mesh* grid) -> const DeviceMesh& {
+    return grid == &source.grid() ? source : target;
+  };
   bool only_reductions = true;
-  for (const Step& step : plan_reshard(from_, from_mesh.grid(), to_, to_mesh.grid())) {
-    stages_.push_back(prepare(step));
+  for (const Step& step :
+       plan_reshard(lifts ? on_axes(*from_, from_mesh.root_axes()) : from_, source.grid(),
+                    lifts ? on_axes(*to_, to_mesh.root_axes()) : to_, target.grid(),
+                    source.communicator()->network())) {
+    stages_.push_back(prepare(step, mesh_of(step.from_mesh), mesh_of(step.to_mesh)));
     only_reductions = only_reductions && step.kind == StepKind::kAllReduce;
     if (only_reductions && step.to->pending().empty()) reduction_steps_ = stages_.size();
   }
 }
 
-bool Move::communicates() const {
-  return std::ranges::any_of(stages_, &Step::communicates, &Stage::step);
+ReshardPlan Move::plan() const {
+  ReshardPlan plan;
+  for (const Stage& stage : stages_) plan.push_back(stage.step);
+  return plan;
 }
 
-Move::Stage Move::prepare(const Step& step) const {
-  const bool is_on_target =
-      step.kind == StepKind::kChangeMesh || step.kind == StepKind::kMakePending;
-  const DeviceMesh& mesh = is_on_target ? *to_mesh_ : *from_mesh_;
-  Stage stage;
-  stage.step = step;
-  stage.local_shape = step.to->local_shape(mesh.coordinate());
-  if (step.kind == StepKind::kMakePending) return stage;
-  if (step.kind == StepKind::kChangeMesh) {
-    stage.members = from_mesh_->grid().ranks();
-    for (const int rank : to_mesh_->grid().ranks()) {
-      if (!from_mesh_->grid().index_of(rank)) stage.members.push_back(rank);
-    }
-  } else {
-    stage.members = mesh.grid().ranks_along(step.parts, mesh.coordinate());
-  }
-  std::ranges::sort(stage.members);
-  if (step.kind == StepKind::kAllReduce) return stage;
-  stage.kept = intersect(boxes_at(*step.from, *from_mesh_, mesh.rank()),
-                         boxes_at(*step.to, mesh, mesh.rank()));
-  if (step.kind == StepKind::kAllGather || step.kind == StepKind::kReduceScatter) {
-    prepare_pieces(stage);
-  } else if (step.kind != StepKind::kSlice) {
-    prepare_exchange(stage);
+Move::Stage Move::prepare(const Step& step, const DeviceMesh& from_mesh,
+                          const DeviceMesh& to_mesh) {
+  Stage stage{step, &from_mesh, &to_mesh, step.to->local_shape(to_mesh.coordinate()),
+              Routes(step).of(from_mesh.rank())};
+  if (step.communicates()) {
+    stage.description = to_string(step);
+  } else if (step.from->dims() == step.to->dims() && step.from->ragged() == step.to->ragged() &&
+             !step.changes_mesh()) {
+    stage.view_start = Shape(stage.local_shape.size());
+  } else if (step.kind == StepKind::kSlice && !step.from->ragged() && !step.to->ragged()) {
+    stage.view_start = start_within(footprint_of(*step.from, from_mesh.coordinate()),
+                                    footprint_of(*step.to, to_mesh.coordinate()));
   }
   return stage;
-}
-
-void Move::prepare_pieces(Stage& stage) const {
-  const DeviceMesh& mesh = *from_mesh_;
-  const bool gathers = stage.step.kind == StepKind::kAllGather;
-  const Layout& small = gathers ? *stage.step.from : *stage.step.to;
-  const std::vector<Box> large =
-      boxes_of(gathers ? *stage.step.to : *stage.step.from, mesh.coordinate());
-  std::vector<Overlaps>& pieces = gathers ? stage.received : stage.sent;
-  for (const int member : stage.members) {
-    const std::vector<Box> boxes = boxes_at(small, mesh, member);
-    pieces.push_back(gathers ? intersect(boxes, large) : intersect(large, boxes));
-    int64_t size = 0;
-    for (const Box& box : boxes) size += element_count(box.size);
-    stage.piece_size = std::max(stage.piece_size, size);
-  }
-  int64_t offset = 0;
-  stage.pieces_are_contiguous = std::ranges::all_of(pieces, [&](const Overlaps& piece) {
-    const int64_t expected = std::exchange(offset, offset + stage.piece_size);
-    return piece.size() == 1 && element_count(piece[0].size) == stage.piece_size &&
-           is_one_stretch(piece[0]) &&
-           (gathers ? piece[0].target : piece[0].source).offset == expected;
-  });
-}
-
-void Move::prepare_exchange(Stage& stage) const {
-  const Step& step = stage.step;
-  const int rank = from_mesh_->rank();
-  const auto supplies = [&](int sender, int receiver) {
-    if (sender == receiver) return false;
-    if (step.kind == StepKind::kExchange) return true;
-    return std::ranges::count(suppliers_of(receiver, step, from_mesh_->grid(), to_mesh_->grid()),
-                              sender) > 0;
-  };
-  const std::vector<Box> held = boxes_at(*step.from, *from_mesh_, rank);
-  const std::vector<Box> wanted = boxes_at(*step.to, *to_mesh_, rank);
-  for (const int member : stage.members) {
-    stage.sent.push_back(supplies(rank, member)
-                             ? intersect(held, boxes_at(*step.to, *to_mesh_, member))
-                             : Overlaps{});
-    stage.received.push_back(supplies(member, rank)
-                                 ? intersect(boxes_at(*step.from, *from_mesh_, member), wanted)
-                                 : Overlaps{});
-  }
 }
 
 }  // namespace shardwright

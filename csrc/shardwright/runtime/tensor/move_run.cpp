@@ -2,9 +2,12 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <algorithm>
-#include <numeric>
+#include <map>
 
+#include "shardwright/core/reshard/cost.h"
+#include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/tensor/move.h"
+#include "shardwright/runtime/tensor/packing.h"
 
 namespace shardwright {
 namespace {
@@ -14,66 +17,115 @@ at::Tensor plain_memory(const at::Tensor& tensor) {
   return tensor.resolve_conj().resolve_neg().contiguous();
 }
 
-at::Tensor window_in(const at::Tensor& shard, const Shape& size, const Window& window) {
-  return shard.as_strided(size, window.strides, shard.storage_offset() + window.offset);
+at::Tensor view_from(const at::Tensor& local, const Shape& start, const Shape& shape) {
+  if (local.sizes() == at::IntArrayRef(shape)) return local;
+  int64_t offset = local.storage_offset();
+  for (int64_t dim = 0; dim < local.dim(); ++dim) offset += start[dim] * local.stride(dim);
+  return local.as_strided(shape, local.strides(), offset);
 }
 
-void copy_overlaps(const at::Tensor& target, const at::Tensor& source,
-                   const std::vector<Overlap>& overlaps) {
-  for (const Overlap& overlap : overlaps) {
-    window_in(target, overlap.size, overlap.target)
-        .copy_(window_in(source, overlap.size, overlap.source));
-  }
+at::Tensor neutral_share(ReduceOp reduce, const at::Tensor& local, const Shape& shape) {
+  at::Tensor neutral = at::full(shape, reduce == ReduceOp::kProduct ? 1 : 0, local.options());
+  if (local.unsafeGetTensorImpl()->is_wrapped_number())
+    neutral.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return neutral;
 }
 
-std::vector<int64_t> message_sizes(const std::vector<std::vector<Overlap>>& messages) {
-  std::vector<int64_t> sizes;
-  for (const auto& message : messages) {
-    int64_t& size = sizes.emplace_back();
-    for (const Overlap& overlap : message) size += element_count(overlap.size);
-  }
-  return sizes;
+// What goes to, or comes from, one member. That is nothing if the list leaves it out.
+const Overlaps& overlaps_with(int member, const Group& group, const RankRoutes& routes,
+                              const std::vector<Transfer>& transfers) {
+  static const Overlaps nothing;
+  if (member == group.ranks()[group.own_index()]) return routes.kept;
+  const auto found = std::ranges::lower_bound(transfers, member, {}, &Transfer::peer);
+  return found != transfers.end() && found->peer == member ? found->overlaps : nothing;
 }
 
-// Calls `visit(overlap, its place in the flat buffer)`.
-template <typename Visit>
-void for_each_packed(const at::Tensor& buffer, const std::vector<std::vector<Overlap>>& messages,
-                     const Visit& visit) {
-  int64_t offset = 0;
-  for (const auto& message : messages) {
-    for (const Overlap& overlap : message) {
-      visit(overlap, window_in(buffer, overlap.size, {offset, contiguous_strides(overlap.size)}));
-      offset += element_count(overlap.size);
-    }
-  }
+// Whether the members' pieces, back to back, are just the shard on one side.
+bool lie_in_order(const Group& group, const RankRoutes& routes,
+                  const std::vector<Transfer>& transfers, Window Overlap::* side) {
+  int64_t end = 0;
+  return std::ranges::all_of(group.ranks(), [&](int member) {
+    const auto stretch = stretch_of(overlaps_with(member, group, routes, transfers), side);
+    return stretch && stretch->begin == std::exchange(end, stretch->end);
+  });
 }
 
-at::Tensor slice(const Step& step, const Shape& shape, const std::vector<Overlap>& kept,
-                 const at::Tensor& local) {
-  if (kept.size() == 1 && !step.from->ragged() && !step.to->ragged()) {
-    // One box is a view, whatever the strides of `local` are.
-    int64_t rest = kept[0].source.offset;
-    int64_t offset = local.storage_offset();
-    for (int64_t dim = 0; dim < local.dim(); ++dim) {
-      offset += rest / kept[0].source.strides[dim] * local.stride(dim);
-      rest %= kept[0].source.strides[dim];
-    }
-    return local.as_strided(shape, local.strides(), offset);
-  }
+at::Tensor gather_evenly(const Group& group, const RankRoutes& routes, const at::Tensor& local,
+                         const Shape& shape) {
+  const at::Tensor stack = group.all_gather(packed(local, routes.kept));
+  if (lie_in_order(group, routes, routes.received, &Overlap::target)) return stack.view(shape);
   at::Tensor result = at::empty(shape, local.options());
-  copy_overlaps(result, local.contiguous(), kept);
+  for (int64_t member = 0; member < group.size(); ++member) {
+    unpack(result, stack[member],
+           overlaps_with(group.ranks()[member], group, routes, routes.received));
+  }
   return result;
 }
 
-// The first rank keeps the value, and the others take the reduction's neutral element.
-at::Tensor share(const Step& step, const at::Tensor& local, const Coordinate& coordinate) {
-  const bool has_neutral_share = step.reduce == ReduceOp::kSum || step.reduce == ReduceOp::kNorm ||
-                                 step.reduce == ReduceOp::kProduct;
-  if (!has_neutral_share || position_in(step.parts, coordinate) == 0) return local;
-  at::Tensor neutral = at::full({}, step.reduce == ReduceOp::kProduct ? 1 : 0, local.options());
-  if (!local.unsafeGetTensorImpl()->is_wrapped_number()) return neutral.expand(local.sizes());
-  neutral.unsafeGetTensorImpl()->set_wrapped_number(true);
-  return neutral;
+at::Tensor reduce_and_scatter(const Group& group, const RankRoutes& routes, const at::Tensor& local,
+                              const Shape& shape, ReduceOp reduce) {
+  const auto overlaps_of = [&](int64_t member) -> const Overlaps& {
+    return overlaps_with(group.ranks()[member], group, routes, routes.sent);
+  };
+  Pieces pieces{{}, [&](int64_t member) { return packed(local, overlaps_of(member)); }};
+  for (int64_t member = 0; member < group.size(); ++member)
+    pieces.counts.push_back(count_of(overlaps_of(member)));
+  pieces.all = [&] {
+    const int64_t count = pieces.counts[0];
+    if (lie_in_order(group, routes, routes.sent, &Overlap::source)) {
+      return view_of_stretch(local, {0, group.size() * count});
+    }
+    at::Tensor stack = at::empty({group.size(), count}, local.options());
+    for (int64_t member = 0; member < group.size(); ++member)
+      pack_into(stack[member], local, overlaps_of(member));
+    return stack;
+  };
+  const at::Tensor own = group.reduce_scatter(pieces, reduce, local);
+  if (stretch_of(routes.kept, &Overlap::target)) return own.view(shape);
+  at::Tensor result = at::empty(shape, local.options());
+  unpack(result, own, routes.kept);
+  return result;
+}
+
+at::Tensor exchange_boxes(const Group& group, const RankRoutes& routes, const at::Tensor& local,
+                          const Shape& shape, const char* kind) {
+  std::map<int, at::Tensor> pieces;
+  std::vector<Message> sent;
+  for (const Transfer& transfer : routes.sent) {
+    at::Tensor& piece = pieces[transfer.piece];
+    if (!piece.defined()) piece = packed(local, transfer.overlaps);
+    sent.push_back({transfer.peer, piece});
+  }
+  at::Tensor result = at::empty(shape, local.options());
+  std::vector<Message> received;
+  for (const Transfer& transfer : routes.received) {
+    const auto stretch = stretch_of(transfer.overlaps, &Overlap::target);
+    received.push_back({transfer.peer, stretch ? view_of_stretch(result, *stretch)
+                                               : at::empty({transfer.count}, local.options())});
+  }
+  group.exchange(kind, sent, received, local);
+  copy_overlaps(result, local, routes.kept);
+  for (size_t index = 0; index < received.size(); ++index) {
+    const at::Tensor& message = received[index].data;
+    if (!message.is_alias_of(result)) unpack(result, message, routes.received[index].overlaps);
+  }
+  return result;
+}
+
+at::Tensor make_share(const Step& step, const RankRoutes& routes, const at::Tensor& local,
+                      const Shape& shape, const Coordinate& coordinate) {
+  TORCH_CHECK((step.reduce != ReduceOp::kAll && step.reduce != ReduceOp::kAny) ||
+                  local.scalar_type() == at::kBool,
+              "a pending '", to_string(step.reduce), "' cannot stand for a tensor of ",
+              local.scalar_type(), ", only for one of Bool");
+  if (!has_neutral_share(step.reduce)) return local;
+  const bool keeps_value = position_in(step.parts, coordinate) == 0;
+  if (keeps_value && step.from->dims() == step.to->dims() &&
+      step.from->ragged() == step.to->ragged())
+    return local;
+  at::Tensor share = neutral_share(step.reduce, local, shape);
+  if (keeps_value) copy_overlaps(share, plain_memory(local), routes.kept);
+  return share;
 }
 
 }  // namespace
@@ -81,90 +133,47 @@ at::Tensor share(const Step& step, const at::Tensor& local, const Coordinate& co
 at::Tensor Move::run(at::Tensor local, size_t first, size_t last) const {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   for (size_t index = first; index < std::min(last, stages_.size()); ++index) {
-    local = run_stage(stages_[index], local);
+    local = run_stage(stages_[index], std::move(local));
   }
   return local;
 }
 
-const Group& Move::group_of(const Stage& stage) const {
-  return from_mesh_->communicator()->group(stage.members);
-}
-
-at::Tensor Move::run_stage(const Stage& stage, const at::Tensor& local) const {
+at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
   const Step& step = stage.step;
-  if (step.kind == StepKind::kMakePending) return share(step, local, to_mesh_->coordinate());
-  const bool joins_from_outside =
-      step.kind == StepKind::kChangeMesh && !from_mesh_->is_member() && to_mesh_->is_member();
-  if (joins_from_outside)
-    return exchange(stage, at::empty({0}, local.options().device(to_mesh_->device())));
-  if (local.is_meta() || !from_mesh_->is_member()) {
-    const at::IntArrayRef shape =
-        step.kind == StepKind::kAllReduce ? local.sizes() : stage.local_shape;
-    return at::empty(shape, local.options().device(at::kMeta));
-  }
-  switch (step.kind) {
-    case StepKind::kSlice:
-      return slice(step, stage.local_shape, stage.kept, local);
-    case StepKind::kAllReduce:
-      return group_of(stage).all_reduce(plain_memory(local), step.reduce);
-    case StepKind::kAllGather:
-      return all_gather(stage, plain_memory(local));
-    case StepKind::kReduceScatter:
-      return reduce_scatter(stage, plain_memory(local));
-    default:
-      return exchange(stage, plain_memory(local));
-  }
-}
+  // An all-reduce may be given a flat view of the shard.
+  const Shape shape = step.kind == StepKind::kAllReduce ? local.sizes().vec() : stage.local_shape;
+  const auto shape_only = [&] { return at::empty(shape, local.options().device(at::kMeta)); };
+  const bool was_member = stage.from_mesh->is_member();
+  const bool is_member = stage.to_mesh->is_member();
+  if (!was_member && is_member)
+    local = at::empty({0}, local.options().device(stage.to_mesh->device()));
+  if (local.is_meta() || (!was_member && !is_member) || (!is_member && !step.communicates()))
+    return shape_only();
 
-at::Tensor Move::all_gather(const Stage& stage, const at::Tensor& local) const {
-  at::Tensor piece = local.view(-1);
-  if (piece.numel() < stage.piece_size) {
-    piece = at::constant_pad_nd(piece, {0, stage.piece_size - piece.numel()});
+  if (step.kind == StepKind::kMakePending)
+    return make_share(step, stage.routes, local, shape, stage.to_mesh->coordinate());
+  if (stage.view_start && was_member) return view_from(local, *stage.view_start, shape);
+  local = plain_memory(local);
+  if (step.kind == StepKind::kSlice) {
+    at::Tensor result = at::empty(shape, local.options());
+    copy_overlaps(result, local, stage.routes.kept);
+    return result;
   }
-  const at::Tensor pieces = group_of(stage).all_gather(piece);
-  if (stage.pieces_are_contiguous) return pieces.view(stage.local_shape);
-  at::Tensor result = at::empty(stage.local_shape, local.options());
-  for (int64_t member = 0; member < pieces.size(0); ++member) {
-    copy_overlaps(result, pieces[member], stage.received[member]);
-  }
-  return result;
-}
 
-at::Tensor Move::reduce_scatter(const Stage& stage, const at::Tensor& local) const {
-  const Group& group = group_of(stage);
-  if (stage.step.reduce != ReduceOp::kSum || !Group::sums_natively(local.scalar_type())) {
-    return slice(stage.step, stage.local_shape, stage.kept,
-                 group.all_reduce(local, stage.step.reduce));
+  // A rank that was outside the source's mesh has not followed where the tensor came from.
+  const PurposeScope purpose(
+      {{}, stage.description, step.changes_mesh() ? std::optional<uint64_t>(0) : std::nullopt});
+  const Group& group = stage.from_mesh->communicator()->group(stage.routes.members);
+  if (step.kind == StepKind::kAllReduce) return group.all_reduce(local, step.reduce);
+  if (step.kind == StepKind::kReduceScatter)
+    return reduce_and_scatter(group, stage.routes, local, shape, step.reduce);
+  if (step.kind == StepKind::kAllGather && !group.prefers_messages(local.device()) &&
+      is_even(*step.from)) {
+    return gather_evenly(group, stage.routes, local, shape);
   }
-  const Shape shape{group.size(), stage.piece_size};
-  const at::Tensor pieces = stage.pieces_are_contiguous
-                                ? local.view(-1).narrow(0, 0, element_count(shape)).view(shape)
-                                : at::zeros(shape, local.options());
-  for (int64_t member = 0; !stage.pieces_are_contiguous && member < group.size(); ++member) {
-    copy_overlaps(pieces[member], local, stage.sent[member]);
-  }
-  return group.reduce_scatter(pieces)
-      .narrow(0, 0, element_count(stage.local_shape))
-      .view(stage.local_shape);
-}
-
-at::Tensor Move::exchange(const Stage& stage, const at::Tensor& local) const {
-  const std::vector<int64_t> send_counts = message_sizes(stage.sent);
-  const at::Tensor sent =
-      at::empty({std::reduce(send_counts.begin(), send_counts.end())}, local.options());
-  for_each_packed(sent, stage.sent, [&](const Overlap& overlap, const at::Tensor& packed) {
-    packed.copy_(window_in(local, overlap.size, overlap.source));
-  });
-  const at::Tensor received =
-      group_of(stage).all_to_all(sent, send_counts, message_sizes(stage.received));
-  if (!to_mesh_->is_member())
-    return at::empty(stage.local_shape, local.options().device(at::kMeta));
-  at::Tensor result = at::empty(stage.local_shape, local.options());
-  copy_overlaps(result, local, stage.kept);
-  for_each_packed(received, stage.received, [&](const Overlap& overlap, const at::Tensor& packed) {
-    window_in(result, overlap.size, overlap.target).copy_(packed);
-  });
-  return result;
+  const at::Tensor result = exchange_boxes(group, stage.routes, local, is_member ? shape : Shape{0},
+                                           to_string(step.kind));
+  return is_member ? result : shape_only();
 }
 
 }  // namespace shardwright

@@ -1,0 +1,96 @@
+// The job, its meshes, and the record of collectives.
+
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "shardwright/bindings/bindings.h"
+#include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/comm/record.h"
+#include "shardwright/runtime/dispatch/dispatch.h"
+
+namespace shardwright::bindings {
+namespace {
+
+std::shared_ptr<Communicator> make_communicator(
+    int rank, int rank_count, int ranks_per_host, std::chrono::milliseconds timeout,
+    const std::optional<c10::intrusive_ptr<c10d::Store>>& store,
+    Communicator::GroupFactory factory) {
+  const auto bulletin = store ? std::make_shared<Bulletin>(rank, rank_count, *store) : nullptr;
+  return std::make_shared<Communicator>(
+      Communicator::Job{rank, rank_count, {ranks_per_host}, timeout, bulletin}, std::move(factory));
+}
+
+void connect(const DeviceMesh& mesh) {
+  const PurposeScope purpose({"DeviceMesh"});
+  for (int axis = 0; axis < mesh.grid().axis_count(); ++axis)
+    mesh.group_along({mesh.grid().whole_axis(axis)});
+}
+
+void bind_mesh(py::module_& module) {
+  py::class_<DeviceMesh, std::unique_ptr<DeviceMesh, py::nodelete>>(module, "Mesh")
+      .def_static(
+          "get",
+          [](const std::shared_ptr<Communicator>& communicator, const Mesh& grid,
+             c10::Device device) {
+            install_dispatch();
+            return &DeviceMesh::get(communicator, grid, device);
+          },
+          kBorrowed)
+      .def_property_readonly("grid", &DeviceMesh::grid)
+      .def_property_readonly("device", &DeviceMesh::device)
+      .def_property_readonly("rank", &DeviceMesh::rank)
+      .def_property_readonly("is_member", &DeviceMesh::is_member)
+      .def_property_readonly("coordinate", &DeviceMesh::coordinate)
+      .def("connect", connect, Unlocked())
+      .def("same_as",
+           [](const DeviceMesh& mesh, const DeviceMesh& other) {
+             return mesh.communicator() == other.communicator() && mesh.grid() == other.grid() &&
+                    mesh.device() == other.device();
+           })
+      .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)
+      .def(
+          "all_gather",
+          [](const DeviceMesh& mesh, const at::Tensor& tensor) {
+            return mesh.group_along(mesh.grid().all_axes())
+                .all_gather(tensor.to(mesh.device()).contiguous());
+          },
+          Unlocked())
+      .def(
+          "broadcast",
+          [](const DeviceMesh& mesh, const at::Tensor& tensor) {
+            at::Tensor shared = tensor.to(mesh.device()).clone(at::MemoryFormat::Contiguous);
+            mesh.group_along(mesh.grid().all_axes()).broadcast(shared);
+            return shared;
+          },
+          Unlocked());
+}
+
+}  // namespace
+
+void bind_job(py::module_& module) {
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def(py::init(&make_communicator))
+      .def(
+          "post_exit",
+          [](const Communicator& self, const std::string& reason) {
+            self.monitor().post_exit(reason);
+          },
+          Unlocked())
+      .def("close", &Communicator::close);
+  module.def("set_checking", set_checking);
+  module.def("is_checking", is_checking);
+  bind_mesh(module);
+  bind_scope<CollectiveListener>(module, "CollectiveListener")
+      .def(py::init([](const py::function& append) {
+        const auto call =
+            append.cast<std::function<void(std::string, std::vector<int>, int64_t)>>();
+        return Scope<CollectiveListener>([call](const CollectiveRecord& record) {
+          call(record.kind, record.ranks, record.bytes);
+        });
+      }));
+}
+
+}  // namespace shardwright::bindings

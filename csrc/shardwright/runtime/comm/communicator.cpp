@@ -1,0 +1,35 @@
+#include "shardwright/runtime/comm/communicator.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "shardwright/runtime/comm/purpose.h"
+
+namespace shardwright {
+
+const Group& Communicator::group(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  std::unique_lock lock(mutex_);
+  if (const auto known = groups_.find(ranks); known != groups_.end()) return *known->second;
+  // The factory waits for other ranks, and may need Python's interpreter lock.
+  lock.unlock();
+  c10::intrusive_ptr<c10d::ProcessGroup> process_group;
+  if (ranks.size() > 1) {
+    std::string call = "the making of a group of ranks " + describe_ranks(ranks);
+    for (const std::string_view part : {current_purpose().step, current_purpose().operation}) {
+      if (!part.empty()) call.append(", for ").append(part);
+    }
+    monitor_.watch(call, [&] { process_group = factory_(ranks); });
+  }
+  lock.lock();
+  return *groups_.emplace(ranks, std::make_unique<Group>(ranks, rank_, process_group, monitor_))
+              .first->second;
+}
+
+void Communicator::close() {
+  monitor_.close();
+  const std::scoped_lock lock(mutex_);
+  factory_ = nullptr;
+  for (auto& [ranks, group] : groups_) group->close();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "shardwright/core/cost/network.h"
+#include "shardwright/runtime/comm/group.h"
+
+namespace shardwright {
+
+// This rank's place in a job, and the groups that it has joined so far.
+class Communicator {
+ public:
+  // Called by the members of a new group alone, when they first need it.
+  using GroupFactory =
+      std::function<c10::intrusive_ptr<c10d::ProcessGroup>(const std::vector<int>& ranks)>;
+
+  struct Job {
+    int rank = 0;
+    int rank_count = 1;
+    Network network;
+    // That of the process groups.
+    std::chrono::milliseconds timeout{};
+    // Null in a process that runs alone.
+    std::shared_ptr<Bulletin> bulletin;
+  };
+
+  Communicator(const Job& job, GroupFactory factory)
+      : rank_(job.rank),
+        rank_count_(job.rank_count),
+        network_(job.network),
+        monitor_(job.rank, job.bulletin, job.timeout),
+        factory_(std::move(factory)) {}
+
+  int rank() const { return rank_; }
+  int rank_count() const { return rank_count_; }
+  const Network& network() const { return network_; }
+  const Monitor& monitor() const { return monitor_; }
+
+  const Group& group(std::vector<int> ranks);
+  // Lets go of the process groups. Later collectives fail.
+  void close();
+
+ private:
+  int rank_;
+  int rank_count_;
+  Network network_;
+  Monitor monitor_;
+  GroupFactory factory_;
+  std::mutex mutex_;
+  std::map<std::vector<int>, std::unique_ptr<Group>> groups_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "shardwright/runtime/comm/bulletin.h"
+
+namespace shardwright {
+
+// Knows which call this rank waits in, and turns a backend's failure into an error that says which
+// ranks were in which call. A healthy job costs it no message: a thread of its own posts a call
+// only once it has been waiting for a while.
+class Monitor {
+ public:
+  // `bulletin` is null in a process that runs alone. `timeout` is that of the process groups.
+  Monitor(int rank, std::shared_ptr<Bulletin> bulletin, std::chrono::milliseconds timeout);
+  ~Monitor();
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+
+  // Runs `wait`, which may block on other ranks. If it throws, this and every later call raise the
+  // job's report. `is_done` is for a call that goes on after `wait`, as on an accelerator.
+  void watch(const std::string& call, const std::function<void()>& wait,
+             std::function<bool()> is_done = {}) const;
+
+  // Fails if the job has failed, or has been closed.
+  void expect_alive() const;
+
+  // Tells the ranks that will wait for this one why it is leaving.
+  void post_exit(const std::string& reason) const;
+  void close();
+
+ private:
+  struct State;
+  // The thread shares it, because a store whose host is gone can block that thread for long.
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,120 @@
+#include "shardwright/runtime/comm/transport.h"
+
+#include <ATen/Functions.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+namespace shardwright {
+namespace {
+
+// Data that is only moved goes as bytes, which every backend takes.
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+at::Tensor as_reals(const at::Tensor& tensor) {
+  return (tensor.is_complex() ? at::view_as_real(tensor) : tensor).view(-1);
+}
+
+// torch renamed these two, and warns about the old names.
+template <typename ProcessGroup>
+auto all_gather_into(ProcessGroup& group, at::Tensor output, at::Tensor input) {
+  if constexpr (requires { group.all_gather_single(output, input); }) {
+    return group.all_gather_single(output, input);
+  } else {
+    return group._allgather_base(output, input);
+  }
+}
+
+template <typename ProcessGroup>
+auto reduce_scatter_into(ProcessGroup& group, at::Tensor output, at::Tensor input) {
+  if constexpr (requires { group.reduce_scatter_single(output, input); }) {
+    return group.reduce_scatter_single(output, input);
+  } else {
+    return group._reduce_scatter_base(output, input);
+  }
+}
+
+Request request_of(const c10::intrusive_ptr<c10d::Work>& work, const at::Tensor& data,
+                   int peer = -1) {
+  if (!work) return {[] {}};
+  Request request{[work] { work->wait(); }, {}, peer};
+  if (!data.is_cpu()) request.is_done = [work] { return work->isCompleted(); };
+  return request;
+}
+
+}  // namespace
+
+struct Transport::Backend {
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+};
+
+Transport::Transport(std::vector<int> ranks,
+                     const c10::intrusive_ptr<c10d::ProcessGroup>& process_group)
+    : ranks_(std::move(ranks)), backend_(std::make_unique<Backend>(process_group)) {}
+
+Transport::~Transport() = default;
+
+void Transport::close() { backend_->group.reset(); }
+
+int Transport::index_of(int rank) const {
+  return static_cast<int>(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
+}
+
+bool Transport::prefers_messages(c10::Device device) const {
+  c10d::ProcessGroup& group = *backend_->group;
+  return group.hasBackends() && group.getBackend(device.type())->getBackendName() == "gloo";
+}
+
+Requests Transport::start_messages(const std::vector<Message>& sent,
+                                   const std::vector<Message>& received, c10::Device device,
+                                   int tag) const {
+  if (!prefers_messages(device)) {
+    // NCCL runs this as one batch of sends and receives, on the group's own communicator.
+    const at::Tensor nothing = at::empty({0}, at::dtype(at::kByte).device(device));
+    std::vector<at::Tensor> inputs(ranks_.size(), nothing);
+    std::vector<at::Tensor> outputs = inputs;
+    for (const Message& message : sent) inputs[index_of(message.peer)] = as_bytes(message.data);
+    for (const Message& message : received)
+      outputs[index_of(message.peer)] = as_bytes(message.data);
+    return {request_of(backend_->group->alltoall(outputs, inputs), nothing)};
+  }
+  // Gloo's messages read and write host memory only.
+  const auto gloo = backend_->group->getBackend(device.type());
+  Requests requests;
+  for (const auto& [peer, data] : received) {
+    std::vector buffer{data.is_cpu() ? data : at::empty_like(data, at::kCPU)};
+    Request& request =
+        requests.emplace_back(request_of(gloo->recv(buffer, index_of(peer), tag), buffer[0], peer));
+    if (data.is_cpu()) continue;
+    request.wait = [wait = request.wait, target = data, staged = buffer[0]] {
+      wait();
+      target.copy_(staged);
+    };
+  }
+  for (const auto& [peer, data] : sent) {
+    std::vector buffer{data.cpu()};
+    requests.push_back(request_of(gloo->send(buffer, index_of(peer), tag), buffer[0], peer));
+  }
+  return requests;
+}
+
+Request Transport::start_all_gather(const at::Tensor& stack, const at::Tensor& own) const {
+  return request_of(all_gather_into(*backend_->group, as_bytes(stack), as_bytes(own)), own);
+}
+
+Request Transport::start_reduce_scatter(const at::Tensor& own, const at::Tensor& stack) const {
+  return request_of(reduce_scatter_into(*backend_->group, as_reals(own), as_reals(stack)), own);
+}
+
+Request Transport::start_sum(const at::Tensor& tensor) const {
+  std::vector tensors{as_reals(tensor)};
+  return request_of(backend_->group->allreduce(tensors), tensor);
+}
+
+Request Transport::start_broadcast(const at::Tensor& tensor) const {
+  std::vector tensors{as_bytes(tensor)};
+  return request_of(backend_->group->broadcast(tensors), tensor);
+}
+
+}  // namespace shardwright

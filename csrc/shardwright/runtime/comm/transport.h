@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <vector>
+
+namespace c10d {
+class ProcessGroup;
+}
+
+namespace shardwright {
+
+// Contiguous data for, or from, one rank of the job.
+struct Message {
+  int peer = 0;
+  at::Tensor data;
+};
+
+// Something that a backend has started.
+struct Request {
+  // On an accelerator this only makes the current stream wait, and `is_done` tells the rest.
+  std::function<void()> wait;
+  std::function<bool()> is_done;
+  // The one rank that it depends on, or -1.
+  int peer = -1;
+};
+using Requests = std::vector<Request>;
+
+// One c10d process group. Tensors must be contiguous.
+class Transport {
+ public:
+  // `ranks` ascend, as c10d numbers them.
+  Transport(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group);
+  ~Transport();
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+
+  // True on Gloo. Its collectives copy more than its messages do, and abort the process if ranks
+  // disagree on a size, where a message with another tag only stays undelivered.
+  bool prefers_messages(c10::Device device) const;
+
+  // Every member must call this, even with nothing to send. A peer appears once at most in each
+  // list.
+  Requests start_messages(const std::vector<Message>& sent, const std::vector<Message>& received,
+                          c10::Device device, int tag) const;
+  Request start_all_gather(const at::Tensor& stack, const at::Tensor& own) const;
+  Request start_reduce_scatter(const at::Tensor& own, const at::Tensor& stack) const;
+  Request start_sum(const at::Tensor& tensor) const;
+  Request start_broadcast(const at::Tensor& tensor) const;
+
+  // Lets go of the process group.
+  void close();
+
+ private:
+  struct Backend;
+
+  int index_of(int rank) const;
+
+  std::vector<int> ranks_;
+  std::unique_ptr<Backend> backend_;
+};
+
+}  // namespace shardwright
