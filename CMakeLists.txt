@@ -13,7 +13,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
+# Rules such as "...??->..." only look like trigraphs, which C++20 does not have.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-trigraphs
                     $<$<BOOL:${SHARDWRIGHT_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/shardwright/core/*.cpp)

@@ -3,13 +3,16 @@
 from shardwright import _torch_version  # noqa: F401  # must come before the extension loads
 from shardwright._C import Partial, Placement, RaggedShard, Replicate, Shard
 from shardwright._layout import AxisPart, Factor, Layout
+from shardwright._local_map import local_map
 from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, loss_parallel
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._modules import distribute_module, parallelize_module
 from shardwright._parallel.model import parallelize, plan_of
 from shardwright._parallel.plan import Plan
 from shardwright._parallel.step import forward_backward
+from shardwright._random import manual_seed
 from shardwright._record import record_collectives
+from shardwright._rules import register_rule
 from shardwright._styles import (
     ColwiseParallel,
     ParallelStyle,
@@ -49,9 +52,12 @@ __all__ = [
     "init_device_mesh",
     "is_loss_parallel_active",
     "layout_of",
+    "local_map",
     "loss_parallel",
+    "manual_seed",
     "parallelize",
     "parallelize_module",
     "plan_of",
     "record_collectives",
+    "register_rule",
 ]

@@ -56,6 +56,7 @@ py::class_<Scope<Object>> bind_scope(py::module_& module, const char* name) {
 void bind_layout(py::module_& module);
 void bind_job(py::module_& module);
 void bind_tensor(py::module_& module);
+void bind_rules(py::module_& module);
 void bind_parallel(py::module_& module);
 
 }  // namespace shardwright::bindings

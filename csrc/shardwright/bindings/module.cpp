@@ -5,5 +5,6 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_layout(module);
   shardwright::bindings::bind_job(module);
   shardwright::bindings::bind_tensor(module);
+  shardwright::bindings::bind_rules(module);
   shardwright::bindings::bind_parallel(module);
 }

@@ -108,6 +108,25 @@ at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& grad
                                 gradient_layout));
 }
 
+// The shard, for work that differs along `axes`: where ranks hold the same, their gradients add up.
+at::Tensor local_for_work(const at::Tensor& tensor, const DeviceMesh& mesh,
+                          const std::vector<int>& axes) {
+  const LayoutRef layout = layout_of(tensor);
+  Parts working;
+  for (const int axis : axes) working.push_back(mesh.grid().whole_axis(axis));
+  const Parts repeated = shared(as_set(working), replica_parts(*layout, mesh)).value_or(Parts{});
+  const bool has_other_shares = std::ranges::any_of(
+      layout->pending(), [](const Pending& entry) { return entry.reduce != ReduceOp::kSum; });
+  if (has_other_shares && !repeated.empty() && tensor.requires_grad()) {
+    fail("local_map cannot tell the gradient of an input that lies as ",
+         to_string(*layout, mesh.grid()), "; pass in_grad_placements");
+  }
+  at::Tensor local =
+      to_local(tensor, mesh, layout,
+               repeated.empty() ? nullptr : layout->with_pending({{ReduceOp::kSum, repeated}}));
+  return distributed_impl(tensor) != nullptr ? shown(tensor, local) : local;
+}
+
 py::tuple placements(const at::Tensor& tensor) {
   const DistributedImpl& impl = expect_distributed(tensor);
   const auto found = placements_of(*impl.distribution(), impl.mesh().grid());
@@ -141,7 +160,12 @@ void bind_conversions(py::module_& module) {
       },
       Unlocked());
   module.def("from_local", from_local_shard);
+  module.def("lies_as", [](const at::Tensor& tensor, const py::handle& request) {
+    const DistributedImpl& impl = expect_distributed(tensor);
+    return impl.distribution() == resolve(request, impl.mesh(), tensor.sizes());
+  });
   module.def("local_of", local_of);
+  module.def("local_for_work", local_for_work, Unlocked());
 }
 
 }  // namespace

@@ -33,6 +33,16 @@ inline Shape contiguous_strides(std::span<const int64_t> shape) {
   return strides;
 }
 
+// Extents that do not broadcast are left for the caller to notice.
+inline Shape broadcast_shapes(Shape shape, std::span<const int64_t> other) {
+  if (other.size() > shape.size()) shape.insert(shape.begin(), other.size() - shape.size(), 1);
+  const size_t skipped = shape.size() - other.size();
+  for (size_t dim = 0; dim < other.size(); ++dim) {
+    if (shape[skipped + dim] == 1) shape[skipped + dim] = other[dim];
+  }
+  return shape;
+}
+
 inline uint64_t mix_hash(uint64_t hash, uint64_t word) {
   hash = (hash ^ word) * 0x9E3779B97F4A7C15ULL;
   return hash ^ (hash >> 29U);

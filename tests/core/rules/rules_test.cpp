@@ -50,6 +50,23 @@ TEST(Rules, Signatures) {
             "(Bc)->c,c,c");
 }
 
+TEST(Rules, Notation) {
+  const auto applied = [](const char* text, const std::vector<Shape>& shapes,
+                          const Shape& result = {}) {
+    Call call = call_with(shapes);
+    call.inference = [&] { return InferredResults{{ResultType{result, {}}}}; };
+    const std::optional<Signature> signature = signature_of(notation_rule(text), call);
+    return signature ? to_string(*signature) : "not covered";
+  };
+  EXPECT_EQ(applied("...mK,...K->...m", {{4, 2, 3, 5}, {1, 5}}), "abcD,1D->abc");
+  EXPECT_EQ(applied("n*->n?", {{4, 2, 3}}, {4, 7}), "aBC->aD");
+  EXPECT_EQ(applied("n*->n?", {{4, 2, 3}}, {5, 7}), "not covered");
+  EXPECT_EQ(applied("ab,b->a", {{4, 2}, {3}}), "not covered");
+  for (const char* text : {"ab", "a->b", "aa->a", "*a*->a", "a+b->a", "..a->a"}) {
+    EXPECT_THROW(notation_rule(text), std::invalid_argument) << text;
+  }
+}
+
 TEST(Rules, QueryHeadsAreGroupedByKvHead) {
   const Call call =
       call_with({{6, 4, 8}, {2, 4, 8}, {2, 4, 8}}, {{"enable_gqa", 1}, {"is_causal", 1}});

@@ -1,6 +1,7 @@
 #include "shardwright/core/layout/dim_layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "shardwright/core/error.h"
 
@@ -105,6 +106,22 @@ Factor sized_factor(const Parts& parts, const std::vector<int64_t>& sizes) {
   return factor.is_split() ? factor : whole_factor(factor.extent);
 }
 
+Factor subdivided(const Factor& factor, const Parts& parts, const Shape& units) {
+  // The product of an extent and units can pass 64 bits.
+  const __int128_t total = std::accumulate(units.begin(), units.end(), __int128_t{0});
+  Shape sizes;
+  for (const int64_t size : factor.is_split() ? sizes_of(factor) : Shape{factor.extent}) {
+    __int128_t before = 0;
+    for (const int64_t own : units) {
+      sizes.push_back(static_cast<int64_t>(size * (before + own) / total - size * before / total));
+      before += own;
+    }
+  }
+  Parts all = factor.parts;
+  all.insert(all.end(), parts.begin(), parts.end());
+  return sized_factor(all, sizes);
+}
+
 std::vector<int64_t> sizes_of(const Factor& factor) {
   std::vector<int64_t> sizes;
   for (size_t position = 1; position < factor.bounds.size(); ++position) {
@@ -148,6 +165,12 @@ int64_t largest_local_extent(const DimLayout& dim) {
   int64_t extent = 1;
   for (const Factor& factor : dim) extent *= largest_piece(factor);
   return extent;
+}
+
+bool has_empty_piece(const DimLayout& dim) {
+  return std::ranges::any_of(dim, [](const Factor& factor) {
+    return std::ranges::adjacent_find(factor.bounds) != factor.bounds.end();
+  });
 }
 
 Parts parts_of(const DimLayout& dim) {

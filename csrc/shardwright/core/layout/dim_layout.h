@@ -32,6 +32,9 @@ Factor chunked_factor(int64_t extent, const Parts& parts);
 // Gives each position its own size.
 Factor sized_factor(const Parts& parts, const std::vector<int64_t>& sizes);
 
+// Cuts what each rank holds further over `parts`, in the ratios `units`.
+Factor subdivided(const Factor& factor, const Parts& parts, const Shape& units);
+
 // How much of a split factor each position holds.
 std::vector<int64_t> sizes_of(const Factor& factor);
 
@@ -45,6 +48,7 @@ DimLayout canonical(const DimLayout& dim);
 int64_t extent_of(const DimLayout& dim);
 int64_t local_extent(const DimLayout& dim, const Coordinate& coordinate);
 int64_t largest_local_extent(const DimLayout& dim);
+bool has_empty_piece(const DimLayout& dim);
 Parts parts_of(const DimLayout& dim);
 bool is_split(const DimLayout& dim);
 

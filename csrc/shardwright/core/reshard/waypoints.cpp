@@ -32,19 +32,6 @@ DimLayout dim_toward(const DimLayout& current, DimLayout target, const Parts& al
   return current;
 }
 
-Factor subdivided(const Factor& factor, const Parts& parts) {
-  const int count = position_count(parts);
-  Parts all = factor.parts;
-  all.insert(all.end(), parts.begin(), parts.end());
-  Shape sizes;
-  for (const int64_t size : factor.is_split() ? sizes_of(factor) : Shape{factor.extent}) {
-    for (int index = 0; index < count; ++index) {
-      sizes.push_back(size * (index + 1) / count - size * index / count);
-    }
-  }
-  return sized_factor(all, sizes);
-}
-
 }  // namespace
 
 LayoutRef split_toward(const Layout& current, const Layout& target, const Parts& allowed,
@@ -66,7 +53,7 @@ LayoutRef spread_over(const Layout& layout, const Parts& parts) {
   const size_t first = layout.ragged() ? layout.ragged()->dim_count : 0;
   for (size_t dim = first; dim < layout.dims().size() && !parts.empty(); ++dim) {
     std::vector<DimLayout> dims = layout.dims();
-    dims[dim].back() = subdivided(dims[dim].back(), parts);
+    dims[dim].back() = subdivided(dims[dim].back(), parts, Shape(position_count(parts), 1));
     LayoutRef spread = Layout::make(std::move(dims), {}, layout.ragged());
     if (spread->largest_local_count() >= smallest) continue;
     smallest = spread->largest_local_count();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -19,7 +21,7 @@ struct OperandType {
 };
 
 // The positions in `Call::operands` of the tensors that one argument holds. An absent entry of a
-// list is -1.
+// list is -1, and an absent tensor has none.
 struct OperandList {
   std::vector<int> positions;
 };
@@ -27,15 +29,25 @@ struct OperandList {
 struct Argument {
   std::string_view name;
   // Booleans are integers. A `dtype` argument is given as its kind.
-  std::variant<std::monostate, int64_t, double, Shape, OperandList, NumberKind> value;
+  std::variant<std::monostate, int64_t, double, Shape, OperandList, NumberKind, std::string> value;
 };
+
+struct ResultType {
+  Shape shape;
+  Shape strides;
+};
+// An entry is empty for a result that the operator leaves undefined.
+using InferredResults = std::optional<std::vector<std::optional<ResultType>>>;
 
 // One call of an operator, as a rule sees it: shapes and plain arguments, and no data.
 struct Call {
   std::vector<Argument> arguments;
   // Every tensor of the call, in order, with lists flattened.
   std::vector<OperandType> operands;
+  // Asks PyTorch for the results' shapes. That is slow, and gives nothing if it cannot tell.
+  std::function<InferredResults()> inference;
 
+  InferredResults infer_results() const { return inference ? inference() : std::nullopt; }
   const Shape& shape(int operand) const { return operands[operand].shape; }
   int dim_count(int operand) const { return static_cast<int>(shape(operand).size()); }
   int operand_count() const { return static_cast<int>(operands.size()); }

@@ -1,4 +1,4 @@
-// Normalisation, convolution, dropout and losses.
+// Normalisation and losses.
 
 #include "shardwright/core/rules/table.h"
 
@@ -24,18 +24,22 @@ Normalized normalized(Signature& signature, const Call& call) {
   return dims;
 }
 
-Signature layer_norm(const Call& call) {
+using NormalizedDims = Normalized (*)(Signature&, const Call&);
+
+template <NormalizedDims kDimsOf>
+Signature norm(const Call& call) {
   Signature signature;
-  const Normalized dims = normalized(signature, call);
+  const Normalized dims = kDimsOf(signature, call);
   signature.operands.assign(call.operands.size(), {dims.weight});
   signature.operands[0] = {dims.input};
   signature.results = {{dims.input}, {dims.statistics}, {dims.statistics}};
   return signature;
 }
 
-Signature layer_norm_backward(const Call& call) {
+template <NormalizedDims kDimsOf>
+Signature norm_backward(const Call& call) {
   Signature signature;
-  const Normalized dims = normalized(signature, call);
+  const Normalized dims = kDimsOf(signature, call);
   signature.operands = {
       {dims.input, Linearity::kScaled}, {dims.input}, {dims.statistics}, {dims.statistics}};
   signature.operands.resize(call.operands.size(), {dims.weight});
@@ -43,48 +47,22 @@ Signature layer_norm_backward(const Call& call) {
   return signature;
 }
 
-// Only the batch dimension may be split.
-FactorDims batched(Signature& signature, int batch, const Shape& shape) {
-  FactorDims dims = signature.add_dims(shape, Splitting::kNever);
-  dims[0] = {batch};
+// Channels are (group, channel within it), and each sample's group has its own statistics.
+Normalized grouped(Signature& signature, const Call& call) {
+  const Shape& shape = call.shape(0);
+  const int64_t groups = required(call.integer("group"));
+  covered_if(shape.size() >= 2 && groups > 0 && shape[1] % groups == 0 &&
+             call.integer("N") == shape[0] && call.integer("C") == shape[1]);
+  Normalized dims{signature.add_dims(shape, Splitting::kNever), {}, {}};
+  const int batch = signature.add_factor(shape[0], Splitting::kNonEmpty);
+  const int group = signature.add_factor(groups, Splitting::kNonEmpty);
+  dims.input[0] = {batch};
+  dims.input[1] = {group, signature.add_factor(shape[1] / groups, Splitting::kNever)};
+  dims.weight = {dims.input[1]};
+  dims.statistics = {{batch}, {group}};
+  signature.local_arguments = {
+      {"N", {{{batch}}}}, {"C", {{dims.input[1]}}}, {"group", {{{group}}}}};
   return dims;
-}
-
-Signature convolution(const Call& call) {
-  const Shape& weight = call.shape(1);
-  Shape output = call.shape(0);
-  covered_if(!call.flag("transposed") && output.size() == weight.size() && output.size() > 2);
-  const auto setting = [&](const char* name, size_t dim) {
-    const Shape values = required(call.integers(name));
-    covered_if(values.size() == 1 || values.size() == output.size() - 2);
-    return values[values.size() == 1 ? 0 : dim - 2];
-  };
-  output[1] = weight[0];
-  for (size_t dim = 2; dim < output.size(); ++dim) {
-    const int64_t reach = setting("dilation", dim) * (weight[dim] - 1) + 1;
-    const int64_t room = output[dim] + 2 * setting("padding", dim) - reach;
-    covered_if(room >= 0 && setting("stride", dim) > 0);
-    output[dim] = room / setting("stride", dim) + 1;
-  }
-  Signature signature;
-  const int batch = signature.add_factor(output[0]);
-  signature.operands = {{batched(signature, batch, call.shape(0))}};
-  for (int operand = 1; operand < call.operand_count(); ++operand) {
-    signature.operands.push_back({signature.add_dims(call.shape(operand), Splitting::kNever)});
-  }
-  signature.results = {{batched(signature, batch, output)}};
-  return signature;
-}
-
-Signature convolution_backward(const Call& call) {
-  covered_if(!call.flag("transposed") && call.dim_count(1) == call.dim_count(2));
-  Signature signature;
-  const int batch = signature.add_factor(call.shape(0)[0]);
-  const FactorDims input = batched(signature, batch, call.shape(1));
-  const FactorDims weight = signature.add_dims(call.shape(2), Splitting::kNever);
-  signature.operands = {{batched(signature, batch, call.shape(0))}, {input}, {weight}};
-  signature.results = {{input}, {weight}, {{weight[0]}}};
-  return signature;
 }
 
 constexpr int64_t kNoReduction = 0;
@@ -119,24 +97,25 @@ Signature elementwise_loss(const Call& call) {
   return signature;
 }
 
-Signature dropout(const Call& call) {
-  Signature signature = pointwise(call);
-  signature.results.push_back(signature.results[0]);
-  return signature;
-}
-
 }  // namespace
 
 void add_layer_rules(RuleTable& rules) {
-  rules.add({"native_layer_norm."}, layer_norm);
-  rules.add({"native_layer_norm_backward."}, layer_norm_backward);
-  rules.add({"convolution."}, convolution);
-  rules.add({"convolution_backward."}, convolution_backward);
-  rules.add({"cross_entropy_loss.", "nll_loss_nd."}, class_loss);
-  rules.add({"log_softmax.int"}, log_softmax);
-  rules.add({"mse_loss.", "smooth_l1_loss.", "huber_loss."}, elementwise_loss);
-  rules.add({"mse_loss_backward.", "smooth_l1_loss_backward.", "huber_loss_backward."}, pointwise);
-  rules.add({"native_dropout."}, dropout);
+  rules.begin_family("Norms and losses");
+  rules.add({"native_layer_norm."}, {norm<normalized>, "all that is not normalised"});
+  rules.add({"native_layer_norm_backward."},
+            {norm_backward<normalized>, "all that is not normalised"});
+  rules.add({"native_group_norm."}, {norm<grouped>, "the batch and the groups"});
+  rules.add({"native_group_norm_backward."}, {norm_backward<grouped>, "the batch and the groups"});
+  rules.add({"cross_entropy_loss.", "nll_loss_nd."}, {class_loss, "any, the classes included"});
+  rules.add({"log_softmax.int"}, {log_softmax, "any, the classes included"});
+  const Rule loss{elementwise_loss, "any"};
+  rules.add({"mse_loss.", "smooth_l1_loss.", "huber_loss.", "soft_margin_loss.",
+             "binary_cross_entropy_with_logits."},
+            loss);
+  rules.add({"binary_cross_entropy."}, loss.may_refuse_values());
+  rules.add({"mse_loss_backward.", "smooth_l1_loss_backward.", "huber_loss_backward.",
+             "soft_margin_loss_backward.", "binary_cross_entropy_backward."},
+            pointwise_rule());
 }
 
 }  // namespace shardwright

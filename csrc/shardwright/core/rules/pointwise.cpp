@@ -73,19 +73,29 @@ Signature new_tensor(const Call& call) {
   return signature;
 }
 
+Signature two_results(const Call& call) {
+  Signature signature = pointwise(call);
+  covered_if(std::ranges::none_of(call.operands, &OperandType::written));
+  signature.results.push_back(signature.results[0]);
+  return signature;
+}
+
+// Dividing integers by zero is an error.
+Signature whole_division(const Call& call) {
+  Signature signature = pointwise(call);
+  const auto is_integer = [](const OperandType& type) { return type.kind <= NumberKind::kInteger; };
+  if (std::ranges::all_of(call.operands, is_integer)) {
+    signature.operands[call.operand("other").value_or(0)].may_be_refused = true;
+  }
+  return signature;
+}
+
 }  // namespace
 
 Signature pointwise(const Call& call) {
   Shape shape;
-  for (const OperandType& operand : call.operands) {
-    if (operand.shape.size() > shape.size()) {
-      shape.insert(shape.begin(), operand.shape.size() - shape.size(), 1);
-    }
-    const size_t skipped = shape.size() - operand.shape.size();
-    for (size_t dim = 0; dim < operand.shape.size(); ++dim) {
-      if (shape[skipped + dim] == 1) shape[skipped + dim] = operand.shape[dim];
-    }
-  }
+  for (const OperandType& operand : call.operands)
+    shape = broadcast_shapes(std::move(shape), operand.shape);
   Signature signature;
   FactorDims dims = signature.add_dims(shape);
   for (const OperandType& operand : call.operands) {
@@ -97,32 +107,70 @@ Signature pointwise(const Call& call) {
 }
 
 const Rule& pointwise_rule() {
-  static const Rule rule{pointwise};
+  static const Rule rule{pointwise, "any"};
   return rule;
 }
 
 void add_pointwise_rules(RuleTable& rules) {
-  rules.add({"add.Tensor", "sub.Tensor", "rsub.Tensor"}, sum_of_two);
-  rules.add({"mul.Tensor", "mul.Scalar"}, product);
+  rules.begin_family("Pointwise");
+  const char* const linear = "any; a pending sum passes";
+  rules.add({"add.Tensor", "sub.Tensor", "rsub.Tensor"},
+            {sum_of_two, "any; pending sums pass together"});
+  rules.add({"mul.Tensor", "mul.Scalar"}, {product, linear});
   rules.add(
       {"neg.", "div.Tensor", "div.Scalar", "gelu_backward.", "silu_backward.", "tanh_backward.",
        "sigmoid_backward.", "threshold_backward.", "native_dropout_backward."},
-      linear_in_first);
-  rules.add({"clone.", "alias", "detach", "lift_fresh"}, same_values);
-  rules.add({"_to_copy."}, cast);
-  rules.add({"copy."}, copy);
+      {linear_in_first, linear});
+  rules.add({"clone.", "alias", "detach", "lift_fresh"},
+            {same_values, "any; anything pending passes"});
+  rules.add({"_to_copy."}, {cast, "any; anything pending passes between floating types"});
+  rules.add({"copy."}, {copy, "as the target is"});
   rules.add({"empty_like.", "zeros_like.", "ones_like.", "full_like.", "fill.Scalar", "fill.Tensor",
-             "zero.", "uniform.", "normal.", "rand_like.", "randn_like.", "bernoulli.float",
-             "bernoulli.p"},
-            ignores_first);
+             "zero."},
+            {ignores_first, "any"});
   rules.add({"new_empty.", "new_zeros.", "new_ones.", "new_full.", "new_empty_strided."},
-            new_tensor);
+            {new_tensor, "any, if the shape stays"});
+  rules.add({"div.Tensor_mode", "floor_divide", "fmod", "remainder"}, {whole_division, "any"});
+  rules.add({"frexp.Tensor", "_prelu_kernel_backward."}, {two_results, "any"});
   // Element-wise, though PyTorch does not tag them so.
-  rules.add({"masked_fill", "where.self", "gelu", "elu_backward", "leaky_relu",
-             "leaky_relu_backward", "hardtanh_backward", "hardsigmoid_backward", "hardswish",
-             "hardswish_backward", "softplus_backward", "mish_backward", "floor_divide", "_conj",
-             "_neg_view", "complex", "polar"},
-            pointwise);
+  rules.add({"masked_fill",
+             "where.self",
+             "gelu",
+             "elu_backward",
+             "leaky_relu",
+             "leaky_relu_backward",
+             "hardtanh_backward",
+             "hardsigmoid_backward",
+             "hardswish",
+             "hardswish_backward",
+             "softplus_backward",
+             "mish_backward",
+             "hardshrink_backward",
+             "softshrink_backward",
+             "log_sigmoid.",
+             "_prelu_kernel",
+             "_conj",
+             "_conj_physical",
+             "_neg_view",
+             "complex",
+             "polar",
+             "heaviside",
+             "rsub.Scalar",
+             "polygamma",
+             "isin.Tensor_Scalar",
+             "__lshift__",
+             "__rshift__",
+             "__ilshift__",
+             "__irshift__"},
+            pointwise_rule());
+  rules.begin_family("Random numbers");
+  rules.add({"uniform.", "normal.", "exponential.", "cauchy.", "log_normal.", "geometric.",
+             "random", "rand_like", "randn_like", "randint_like", "bernoulli.float", "bernoulli.p"},
+            {ignores_first, "any"});
+  rules.add({"bernoulli.", "bernoulli.Tensor", "normal.Tensor_float", "normal.float_Tensor",
+             "normal.Tensor_Tensor"},
+            pointwise_rule().may_refuse_values());
+  rules.add({"native_dropout."}, {two_results, "any"});
 }
 
 }  // namespace shardwright

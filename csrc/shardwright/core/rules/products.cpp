@@ -1,19 +1,32 @@
+#include "shardwright/core/rules/notation.h"
 #include "shardwright/core/rules/table.h"
 
 namespace shardwright {
 namespace {
 
 // A product of the last two operands. An operand before them is a bias.
-Rule product(std::string_view notation) {
-  return {[notation](const Call& call) {
-    Signature signature = from_notation(notation, call);
+Rule product(const std::string& text, Splitting splitting = Splitting::kAny) {
+  const auto describe = [notation = Notation(text), splitting](const Call& call) {
+    covered_if(call.operand_count() >= 2);
+    Signature signature =
+        notation.apply({{}, {call.operands.end() - 2, call.operands.end()}}, splitting);
     for (Signature::Operand& operand : signature.operands) operand.linearity = Linearity::kScaled;
     if (call.operand_count() == 3) {
-      signature.operands[0] = {signature.broadcast(call.shape(0), signature.results[0].dims),
-                               Linearity::kBias};
+      signature.operands.insert(
+          signature.operands.begin(),
+          {signature.broadcast(call.shape(0), signature.results[0].dims), Linearity::kBias});
     }
     return signature;
-  }};
+  };
+  return {describe, "`" + text + "`; a pending sum passes"};
+}
+
+Signature cross(const Call& call) {
+  Signature signature = pointwise(call);
+  covered_if(call.dim_count(0) == call.dim_count(1));
+  signature.keep_whole(
+      signature.results[0].dims[wrap_dim(required(call.integer("dim")), call.dim_count(0))]);
+  return signature;
 }
 
 // Queries (..., heads, length, width) against keys and values that may have fewer heads.
@@ -60,11 +73,19 @@ Signature attention(const Call& call) {
 }  // namespace
 
 void add_product_rules(RuleTable& rules) {
+  rules.begin_family("Products and attention");
   rules.add({"mm.", "addmm."}, product("mk,kn->mn"));
   rules.add({"bmm.", "baddbmm."}, product("bmk,bkn->bmn"));
-  rules.add({"mv.", "addmv."}, product("mk,k->m"));
-  rules.add({"dot."}, product("k,k->"));
-  rules.add({"scaled_dot_product_attention."}, attention);
+  rules.add({"dot.", "vdot."}, product("k,k->"));
+  // With nothing to multiply, these return their bias without broadcasting it.
+  rules.add({"mv.", "addmv."}, product("mk,k->m", Splitting::kNonEmpty));
+  rules.add({"addbmm."}, product("bmk,bkn->mn", Splitting::kNonEmpty));
+  rules.add({"addr."}, product("m,n->mn", Splitting::kNonEmpty));
+  rules.add({"linalg_cross."}, {cross, "all but `dim`"});
+  rules.add({"_euclidean_dist.", "_cdist_forward."}, "...pM,...rM->...pr");
+  rules.add({"_cdist_backward."}, "...pr,...pM,...rM,...pr->...pM");
+  rules.add({"scaled_dot_product_attention."},
+            {attention, "the batch and the heads; the queries too, unless it is causal"});
 }
 
 }  // namespace shardwright

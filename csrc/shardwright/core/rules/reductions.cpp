@@ -51,6 +51,9 @@ Signature extremum(const Call& call, ReduceOp reduce) {
 
 Signature logical(const Call& call, ReduceOp reduce) {
   covered_if(call.integers("dim") != Shape{});
+  // Bytes give bytes, which a pending `all` or `any` cannot stand for.
+  if (call.operands[0].kind == NumberKind::kInteger)
+    reduce = reduce == ReduceOp::kAll ? ReduceOp::kMin : ReduceOp::kMax;
   return reduction(call, reduce);
 }
 
@@ -63,64 +66,48 @@ Signature vector_norm(const Call& call) {
   return reduction(call, std::nullopt);
 }
 
-// Every operand has one shape, and the operator works along `dim`.
-Signature along_dim(const Call& call, int result_count = 1) {
-  Signature signature;
-  const FactorDims dims = signature.add_dims(call.shape(0));
-  for (const int64_t dim : required(call.integers(call.integers("dims") ? "dims" : "dim"))) {
-    signature.keep_whole(dims[wrap_dim(dim, call.dim_count(0))]);
-  }
-  for (const OperandType& operand : call.operands) {
-    covered_if(!operand.written || call.operand_count() == 1);
-    signature.operands.push_back({dims});
-  }
-  signature.results.assign(result_count, {dims});
-  return signature;
+// The kernels of these refuse an empty shard, or warn of one.
+Rule over_whole_dims(int result_count) {
+  const auto describe = [=](const Call& call) {
+    Signature signature = reduction(call, std::nullopt, result_count);
+    signature.forbid_empty_shards();
+    return signature;
+  };
+  return {describe, "all that is not reduced"};
 }
 
-Signature softmax_backward(const Call& call) {
-  Signature signature = along_dim(call);
-  signature.operands[0].linearity = Linearity::kScaled;
-  return signature;
+Rule pending_in(ReduceOp reduce, Signature (*describe)(const Call&, ReduceOp)) {
+  return {[=](const Call& call) { return describe(call, reduce); },
+          std::string("any; leaves a pending ") + to_string(reduce)};
 }
 
-Signature top_k(const Call& call) {
-  Signature signature = along_dim(call, 2);
-  const int kept = signature.add_factor(required(call.integer("k")), Splitting::kNever);
-  const int dim = wrap_dim(required(call.integer("dim")), call.dim_count(0));
-  for (Signature::Result& result : signature.results) result.dims[dim] = {kept};
-  return signature;
-}
+Signature plain_reduction(const Call& call, ReduceOp reduce) { return reduction(call, reduce); }
 
-Signature triangle(const Call& call) {
-  covered_if(call.dim_count(0) >= 2);
-  Signature signature = pointwise(call);
-  const FactorDims dims = signature.results[0].dims;
-  signature.keep_whole(dims[dims.size() - 2]);
-  signature.keep_whole(dims.back());
+Signature both_extrema(const Call& call) {
+  Signature signature = extremum(call, ReduceOp::kMin);
+  signature.results.push_back({signature.results[0].dims, ReduceOp::kMax});
+  signature.forbid_empty_shards();
   return signature;
 }
 
 }  // namespace
 
 void add_reduction_rules(RuleTable& rules) {
-  rules.add({"sum", "mean"}, sum);
-  rules.add({"amax", "max."}, [](const Call& call) { return extremum(call, ReduceOp::kMax); });
-  rules.add({"amin", "min."}, [](const Call& call) { return extremum(call, ReduceOp::kMin); });
-  rules.add({"prod"}, [](const Call& call) { return reduction(call, ReduceOp::kProduct); });
-  rules.add({"all"}, [](const Call& call) { return logical(call, ReduceOp::kAll); });
-  rules.add({"any"}, [](const Call& call) { return logical(call, ReduceOp::kAny); });
-  rules.add({"linalg_vector_norm"}, Rule{vector_norm, true});
+  rules.begin_family("Reductions");
+  rules.add({"sum", "mean"}, {sum, "any; leaves a pending sum, and one passes"});
+  rules.add({"nansum", "count_nonzero"}, pending_in(ReduceOp::kSum, plain_reduction));
+  rules.add({"amax", "max."}, pending_in(ReduceOp::kMax, extremum));
+  rules.add({"amin", "min."}, pending_in(ReduceOp::kMin, extremum));
+  rules.add({"aminmax."}, {both_extrema, "any; leaves a pending min and max"});
+  rules.add({"prod"}, pending_in(ReduceOp::kProduct, plain_reduction));
+  rules.add({"all"}, pending_in(ReduceOp::kAll, logical));
+  rules.add({"any"}, pending_in(ReduceOp::kAny, logical));
+  rules.add({"linalg_vector_norm"}, {vector_norm, "any; leaves a pending norm", true});
   rules.add({"argmax", "argmin", "logsumexp", "var.correction", "std.correction"},
-            [](const Call& call) { return reduction(call, std::nullopt); });
-  rules.add({"max.dim", "min.dim", "var_mean.correction", "std_mean.correction"},
-            [](const Call& call) { return reduction(call, std::nullopt, 2); });
-  rules.add({"_softmax", "_safe_softmax", "_log_softmax", "cumsum", "cumprod", "flip"},
-            [](const Call& call) { return along_dim(call); });
-  rules.add({"_softmax_backward_data", "_log_softmax_backward_data"}, softmax_backward);
-  rules.add({"sort.", "sort.stable"}, [](const Call& call) { return along_dim(call, 2); });
-  rules.add({"topk"}, top_k);
-  rules.add({"tril", "triu"}, triangle);
+            over_whole_dims(1));
+  rules.add({"max.dim", "min.dim", "median.dim", "nanmedian.dim", "mode.", "kthvalue.",
+             "var_mean.correction", "std_mean.correction"},
+            over_whole_dims(2));
 }
 
 }  // namespace shardwright

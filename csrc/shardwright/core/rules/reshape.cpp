@@ -138,16 +138,49 @@ Signature expand(const Call& call) {
   return rearrangement(std::move(signature), from, to);
 }
 
+// A dimension that is repeated r times is (r, its own extent), and the second factor may be split.
+Signature repeat(const Call& call) {
+  const Shape repeats = required(call.integers("repeats"));
+  covered_if(std::ssize(repeats) >= call.dim_count(0));
+  Signature signature;
+  const FactorDims from = signature.add_dims(call.shape(0));
+  FactorDims to = signature.add_dims(repeats, Splitting::kNever);
+  for (size_t dim = 0; dim < from.size(); ++dim)
+    to[to.size() - from.size() + dim].push_back(from[dim][0]);
+  return rearrangement(std::move(signature), from, to);
+}
+
+Signature between_complex_and_real(const Call& call) {
+  Signature signature;
+  FactorDims dims = signature.add_dims(call.shape(0));
+  signature.operands = {{dims, Linearity::kScaled}};
+  if (call.operands[0].kind == NumberKind::kComplex) {
+    dims.push_back({signature.add_factor(2, Splitting::kNever)});
+  } else {
+    covered_if(!dims.empty());
+    signature.keep_whole(dims.back());
+    dims.pop_back();
+  }
+  signature.results = {{dims}};
+  signature.forbid_empty_shards();
+  return signature;
+}
+
 }  // namespace
 
 void add_reshape_rules(RuleTable& rules) {
-  rules.add({"view.", "_unsafe_view.", "_reshape_alias"}, reshape);
-  rules.add({"t", "transpose.int"}, transpose);
-  rules.add({"permute"},
-            [](const Call& call) { return permuted(call, required(call.integers("dims"))); });
-  rules.add({"unsqueeze"}, unsqueeze);
-  rules.add({"squeeze"}, squeeze);
-  rules.add({"expand"}, expand);
+  rules.begin_family("Views");
+  rules.add({"view.", "_unsafe_view.", "_reshape_alias"},
+            {reshape, "any split that the new shape can express"});
+  rules.add({"t", "transpose.int"}, {transpose, "any"});
+  rules.add(
+      {"permute"},
+      {[](const Call& call) { return permuted(call, required(call.integers("dims"))); }, "any"});
+  rules.add({"unsqueeze"}, {unsqueeze, "any"});
+  rules.add({"squeeze"}, {squeeze, "any"});
+  rules.add({"expand"}, {expand, "any"});
+  rules.add({"repeat."}, {repeat, "any"});
+  rules.add({"view_as_real", "view_as_complex"}, {between_complex_and_real, "all but the pair"});
 }
 
 }  // namespace shardwright

@@ -1,7 +1,6 @@
 #include "shardwright/core/rules/signature.h"
 
 #include <algorithm>
-#include <map>
 
 namespace shardwright {
 namespace {
@@ -39,6 +38,12 @@ void Signature::keep_whole(const FactorList& dim) {
   for (const int factor : dim) factors[factor].splitting = Splitting::kNever;
 }
 
+void Signature::forbid_empty_shards() {
+  for (FactorInfo& factor : factors) {
+    if (factor.splitting == Splitting::kAny) factor.splitting = Splitting::kNonEmpty;
+  }
+}
+
 FactorDims Signature::broadcast(const Shape& shape, const FactorDims& full) const {
   covered_if(shape.size() <= full.size());
   FactorDims dims(full.end() - std::ssize(shape), full.end());
@@ -68,32 +73,6 @@ Shape Signature::shape_of(const FactorDims& dims) const {
     for (const int factor : dims[dim]) shape[dim] *= factors[factor].extent;
   }
   return shape;
-}
-
-Signature from_notation(std::string_view notation, const Call& call) {
-  const size_t arrow = notation.find("->");
-  const std::string_view inputs = notation.substr(0, arrow);
-  int operand = call.operand_count() - static_cast<int>(std::ranges::count(inputs, ',')) - 1;
-  covered_if(operand >= 0);
-  Signature signature;
-  signature.operands.resize(call.operands.size());
-  std::map<char, int> factor_of;
-  for (const char letter : inputs) {
-    if (letter == ',') {
-      ++operand;
-      continue;
-    }
-    FactorDims& dims = signature.operands[operand].dims;
-    covered_if(std::ssize(dims) < call.dim_count(operand));
-    if (!factor_of.contains(letter)) {
-      factor_of[letter] = signature.add_factor(call.shape(operand)[dims.size()]);
-    }
-    dims.push_back({factor_of[letter]});
-  }
-  Signature::Result& result = signature.results.emplace_back();
-  for (const char letter : notation.substr(arrow + 2))
-    result.dims.push_back({factor_of.at(letter)});
-  return signature;
 }
 
 std::string to_string(const Signature& signature) {

@@ -12,6 +12,7 @@ namespace shardwright {
 enum class Splitting : uint8_t {
   kAny,
   kContiguous,  // the kernel is told its shard's offset, so each rank holds one range
+  kNonEmpty,    // every rank must hold something
   kNever,
 };
 
@@ -40,12 +41,18 @@ struct Signature {
     Linearity linearity = Linearity::kNone;
     // False where only the shape matters, as for zeros_like and the target of fill_.
     bool is_read = true;
+    // Whether some values are an error, as an index out of range is. One rank alone may see them.
+    bool may_be_refused = false;
   };
   struct Result {
     FactorDims dims;
     ReduceOp reduce = ReduceOp::kSum;
     // Whether it copies the memory order of an operand of its shape, instead of being contiguous.
     bool keeps_order = false;
+    // Factors that it lacks, yet is not reduced over: each rank along them computes all of it.
+    FactorList unaffected_by;
+    // Its strides in one process, if PyTorch has been asked.
+    Shape strides;
   };
   // `multiplier` times the extent of `factors` on this rank.
   struct LocalSize {
@@ -69,6 +76,7 @@ struct Signature {
   // One new factor for each dimension.
   FactorDims add_dims(const Shape& shape, Splitting splitting = Splitting::kAny);
   void keep_whole(const FactorList& dim);
+  void forbid_empty_shards();
   // The dimensions of an operand of `shape` that is broadcast against `full`.
   FactorDims broadcast(const Shape& shape, const FactorDims& full) const;
   void pass_local_shape(std::string_view argument, const FactorDims& dims);
@@ -77,10 +85,7 @@ struct Signature {
   Shape shape_of(const FactorDims& dims) const;
 };
 
-// Reads "mk,kn->mn". The letters stand for the last operands of the call.
-Signature from_notation(std::string_view notation, const Call& call);
-
-// Prints in the same notation. Whole factors are capitals, and (ab) is a dimension of two factors.
+// As in "mk,kn->mn". Whole factors are capitals, and (ab) is a dimension of two factors.
 std::string to_string(const Signature& signature);
 
 }  // namespace shardwright

@@ -163,6 +163,56 @@ Signature stack(const Call& call) {
   return signature;
 }
 
+// A copy of a tensor, with a piece written over it.
+Signature embedding_in(Cut cut) {
+  cut.signature.operands = {{cut.large}, {cut.piece}};
+  cut.signature.results = {{cut.large, ReduceOp::kSum, true}};
+  return std::move(cut.signature);
+}
+
+Cut diagonal(const Call& call, const Shape& large) {
+  Cut cut = cut_along(large, required(call.integer("dim1")));
+  const int other = wrap_dim(required(call.integer("dim2")), static_cast<int>(large.size()));
+  const int64_t offset = required(call.integer("offset"));
+  covered_if(other != cut.dim);
+  for (const int dim : {std::max(cut.dim, other), std::min(cut.dim, other)}) {
+    cut.signature.keep_whole(cut.large[dim]);
+    cut.piece.erase(cut.piece.begin() + dim);
+  }
+  const int64_t length = std::min(large[cut.dim] + std::min<int64_t>(offset, 0),
+                                  large[other] - std::max<int64_t>(offset, 0));
+  cut.piece.push_back({cut.signature.add_factor(std::max<int64_t>(length, 0), Splitting::kNever)});
+  return cut;
+}
+
+Signature embed_diagonal(const Call& call) {
+  Shape large = call.shape(0);
+  covered_if(!large.empty());
+  const int64_t side = large.back() + std::abs(required(call.integer("offset")));
+  const auto [first, second] =
+      std::minmax({wrap_dim(required(call.integer("dim1")), call.dim_count(0) + 1),
+                   wrap_dim(required(call.integer("dim2")), call.dim_count(0) + 1)});
+  covered_if(first != second);
+  large.pop_back();
+  large.insert(large.begin() + first, side);
+  large.insert(large.begin() + second, side);
+  Signature signature = embedding_in_zeros(diagonal(call, large));
+  signature.local_arguments.clear();
+  return signature;
+}
+
+// Sliding windows along one dimension, as a new last dimension.
+Cut windows(const Call& call, const Shape& large) {
+  Cut cut =
+      cut_along(large, required(call.integer(call.integer("dimension") ? "dimension" : "dim")));
+  const int64_t size = required(call.integer("size"));
+  const int64_t step = required(call.integer("step"));
+  covered_if(step > 0 && size <= large[cut.dim]);
+  into_any_piece(cut, (large[cut.dim] - size) / step + 1);
+  cut.piece.push_back({cut.signature.add_factor(size, Splitting::kNever)});
+  return cut;
+}
+
 Signature constant_pad(const Call& call) {
   const Shape pad = required(call.integers("pad"));
   covered_if(pad.size() % 2 == 0 && pad.size() / 2 <= call.shape(0).size());
@@ -182,18 +232,31 @@ Signature constant_pad(const Call& call) {
 }  // namespace
 
 void add_slicing_rules(RuleTable& rules) {
-  const auto input_sizes = [](const Call& call) { return required(call.integers("input_sizes")); };
-  rules.add({"slice.Tensor"}, [](const Call& call) { return taking(slice(call, call.shape(0))); });
-  rules.add({"select.int"}, [](const Call& call) { return taking(select(call, call.shape(0))); });
-  rules.add({"slice_backward."},
-            [=](const Call& call) { return embedding_in_zeros(slice(call, input_sizes(call))); });
-  rules.add({"select_backward."},
-            [=](const Call& call) { return embedding_in_zeros(select(call, input_sizes(call))); });
-  rules.add({"unbind.int"}, unbind);
-  rules.add({"split.Tensor", "split_with_sizes"}, split);
-  rules.add({"cat"}, concatenation);
-  rules.add({"stack"}, stack);
-  rules.add({"constant_pad_nd."}, constant_pad);
+  rules.begin_family("Slicing and joining");
+  const auto add_cut = [&](const std::string& name, const char* overload,
+                           Cut (*cut)(const Call&, const Shape&), const char* summary) {
+    rules.add({name + "." + overload},
+              {[=](const Call& call) { return taking(cut(call, call.shape(0))); }, summary});
+    rules.add({name + "_backward."},
+              {[=](const Call& call) {
+                 return embedding_in_zeros(cut(call, required(call.integers("input_sizes"))));
+               },
+               summary});
+    if (cut == windows) return;
+    rules.add({name + "_scatter."},
+              {[=](const Call& call) { return embedding_in(cut(call, call.shape(0))); }, summary});
+  };
+  const char* const equal_pieces = "all but `dim`; that too within equal pieces";
+  add_cut("slice", "Tensor", slice, equal_pieces);
+  rules.add({"split.Tensor", "split_with_sizes"}, {split, equal_pieces});
+  rules.add({"cat"}, {concatenation, equal_pieces});
+  add_cut("select", "int", select, "all but `dim`");
+  add_cut("unfold", "", windows, "all but `dim`");
+  rules.add({"unbind.int"}, {unbind, "all but `dim`"});
+  add_cut("diagonal", "", diagonal, "all but the diagonal's two");
+  rules.add({"diag_embed."}, {embed_diagonal, "all but the diagonal's two"});
+  rules.add({"stack"}, {stack, "any"});
+  rules.add({"constant_pad_nd."}, {constant_pad, "all that is not padded"});
 }
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardwright/core/reshard/plan.h"
+#include "shardwright/core/rules/ragged.h"
 
 namespace shardwright {
 namespace {
@@ -14,12 +15,16 @@ struct Assignment {
 };
 
 bool allows(Splitting splitting, const DimLayout& split) {
-  return splitting == Splitting::kAny || (splitting == Splitting::kContiguous && split.size() == 1);
+  return splitting == Splitting::kAny ||
+         (splitting == Splitting::kContiguous && split.size() == 1) ||
+         (splitting == Splitting::kNonEmpty && !has_empty_piece(split));
 }
 
 // Takes over the splits of one operand wherever they are allowed and still free.
 void adopt_splits(Assignment& assignment, const StrategyRequest& request, int operand) {
-  const Layout& layout = *request.layouts[operand];
+  const LayoutRef& given = request.layouts[operand];
+  const LayoutRef rows = given->ragged() ? with_whole_rows(*given) : nullptr;
+  const Layout& layout = rows ? *rows : *given;
   const FactorDims& dims = request.signature.operands[operand].dims;
   for (size_t dim = 0; dim < dims.size(); ++dim) {
     if (!is_split(layout.dims()[dim])) continue;
@@ -145,13 +150,13 @@ LayoutRef compose(const FactorDims& dims, const std::vector<DimLayout>& factors,
   return Layout::make(std::move(layouts), pending);
 }
 
-Parts parts_reduced_away(const Signature& signature, const FactorDims& result,
+Parts parts_reduced_away(const Signature& signature, const Signature::Result& result,
                          const std::vector<DimLayout>& factors) {
   Parts parts;
   for (int factor = 0; factor < std::ssize(factors); ++factor) {
     const auto has_factor = [&](const FactorList& dim) { return std::ranges::count(dim, factor); };
     if (!is_split(factors[factor]) || factor == signature.finished_factor ||
-        std::ranges::any_of(result, has_factor)) {
+        has_factor(result.unaffected_by) != 0 || std::ranges::any_of(result.dims, has_factor)) {
       continue;
     }
     for (const AxisPart& part : parts_of(factors[factor])) parts.push_back(part);
@@ -165,7 +170,7 @@ Strategy strategy_led_by(const StrategyRequest& request, int leader) {
   const Passage passage = pass_pending(request, assignment.used);
   Strategy strategy{std::move(assignment.factors), {}, {}, 0};
   for (const Signature::Result& result : signature.results) {
-    const Parts reduced = parts_reduced_away(signature, result.dims, strategy.factors);
+    const Parts reduced = parts_reduced_away(signature, result, strategy.factors);
     strategy.results.push_back(
         compose(result.dims, strategy.factors, {passage.pending, {result.reduce, reduced}}));
   }
@@ -181,32 +186,6 @@ Strategy strategy_led_by(const StrategyRequest& request, int leader) {
     strategy.seconds += estimate_seconds(
         plan_reshard(request.layouts[index], layout, request.mesh, request.network),
         request.call.operands[index].element_size);
-  }
-  return strategy;
-}
-
-// A ragged shard is flat, so it can stay only where each element is treated alike and alone.
-std::optional<Strategy> keep_ragged(const StrategyRequest& request) {
-  const Signature& signature = request.signature;
-  const int leader = written_operand(request.call).value_or(0);
-  const LayoutRef& layout = request.layouts[leader];
-  const FactorDims& dims = signature.operands[leader].dims;
-  const auto is_elementwise = [&](const Signature::Result& result) {
-    return result.keeps_order && result.dims == dims;
-  };
-  const auto is_free = [](const auto& factor) { return factor.splitting == Splitting::kAny; };
-  if (!layout->ragged() || signature.finished_factor >= 0 ||
-      !std::ranges::all_of(signature.results, is_elementwise) ||
-      !std::ranges::all_of(signature.factors, is_free)) {
-    return std::nullopt;
-  }
-  const bool only_moves =
-      signature.operands.size() == 1 && signature.operands[0].linearity == Linearity::kMoved;
-  const LayoutRef kept = only_moves ? layout : layout->with_pending({});
-  Strategy strategy{layout->dims(), {}, {signature.results.size(), kept}, 0};
-  for (const Signature::Operand& operand : signature.operands) {
-    if (!operand.dims.empty() && operand.dims != dims) return std::nullopt;
-    strategy.operands.push_back(operand.dims.empty() ? Layout::replicated({}) : kept);
   }
   return strategy;
 }

@@ -14,6 +14,8 @@ struct Strategy {
   std::vector<LayoutRef> results;
   // What it costs to bring the operands there. Zero if no rank has to talk.
   double seconds = 0;
+  // Set if the kernel runs on flat shards of this ragged layout, to which operands are broadcast.
+  LayoutRef flat;
 };
 
 struct StrategyRequest {

@@ -46,6 +46,7 @@ int Capture::value_of(const at::Tensor& tensor) {
 void Capture::record(Invocation& call, void (*run)(Invocation&)) {
   Graph::Node node{call.info.name, call.describe(), {}, {}, {}};
   if (call.info.rule != nullptr) node.signature = signature_of(*call.info.rule, node.call);
+  node.call.inference = nullptr;
   for (const Operand& operand : call.operands) node.operands.push_back(value_of(operand.tensor));
   const size_t first_inner_node = graph_.nodes.size();
   run(call);

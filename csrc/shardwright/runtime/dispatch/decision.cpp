@@ -74,14 +74,16 @@ class Key {
     } else if (value.isList()) {
       const auto elements = value.toListRef();
       add_all({kList, static_cast<int64_t>(elements.size())});
-      for (const c10::IValue& element : elements) {
-        add(element.isInt()                                      ? element.toInt()
-            : element.isTensor() && element.toTensor().defined() ? 1
-                                                                 : 0);
-      }
-    } else {
-      add(kOther);
+      for (const c10::IValue& element : elements)
+        add(element.isInt() ? element.toInt() : word_for(element));
+    } else if (!value.isTensor()) {
+      add_all({kOther, word_for(value)});
     }
+  }
+  static int64_t word_for(const c10::IValue& value) {
+    if (value.isString()) return static_cast<int64_t>(hash_bytes(0, value.toStringView()));
+    if (value.isDouble()) return std::bit_cast<int64_t>(value.toDouble());
+    return holds_tensor(value) || (value.isBool() && value.toBool()) ? 1 : 0;
   }
 
   c10::SmallVector<int64_t, 32> words_;
@@ -99,6 +101,7 @@ Shape strides_for_format(const Shape& shape, at::MemoryFormat format) {
 }
 
 Shape result_strides(const Invocation& call, const Signature::Result& result, const Shape& shape) {
+  if (!result.strides.empty()) return dense_strides_of(make_skeleton(shape, result.strides));
   if (call.info.name == "aten::new_empty_strided") {
     return strides_in_order_of(shape, call.slot(2).toIntVector());
   }
@@ -120,7 +123,9 @@ Shape result_strides(const Invocation& call, const Signature::Result& result, co
 // Lets PyTorch work out the geometry of a view, and refuse it just as it would in one process.
 std::vector<at::Tensor> view_skeletons(const Invocation& call, at::IntArrayRef base_strides) {
   torch::jit::Stack stack(&call.slot(0), &call.slot(0) + call.info.argument_count);
-  stack[0] = make_skeleton(call.operands[0].tensor.sizes(), base_strides);
+  const at::Tensor& base = call.operands[0].tensor;
+  stack[0] = make_skeleton(base.sizes(), base_strides, 0,
+                           base.is_complex() ? at::kComplexFloat : at::kFloat);
   if (call.info.name == "aten::_reshape_alias") {
     return {stack[0].toTensor().view(stack[1].toIntVector())};
   }
@@ -178,9 +183,28 @@ void add_local_arguments(Decision& decision, const Invocation& call, const Signa
         value *= local_extent(strategy.factors[factor], call.mesh().coordinate());
       }
     }
+    if (strategy.flat) sizes = decision.outputs[0].local_sizes;
     const size_t index = required(call.index_of(argument.name));
     decision.local_arguments.emplace_back(
         index, call.slot(index).isList() ? c10::IValue(sizes) : c10::IValue(sizes[0]));
+  }
+}
+
+void add_split_parts(Decision& decision, const Call& call, const Signature& signature,
+                     const Strategy& strategy) {
+  for (const DimLayout& factor : strategy.factors) {
+    for (const AxisPart& part : parts_of(factor)) decision.split_parts.push_back(part);
+  }
+  if (strategy.flat) decision.split_parts = strategy.flat->split_parts();
+  // Kernels return early for an empty shard, without looking at the other operands.
+  const bool some_rank_skips =
+      strategy.flat || std::ranges::any_of(strategy.factors, has_empty_piece);
+  for (size_t index = 0; index < signature.operands.size(); ++index) {
+    if (!signature.operands[index].may_be_refused ||
+        !(some_rank_skips || strategy.operands[index]->is_split()))
+      continue;
+    decision.refusal_parts = as_set(decision.split_parts);
+    decision.refuses_integers = call.operands[index].kind <= NumberKind::kInteger;
   }
 }
 
@@ -211,9 +235,8 @@ Decision make_decision(const Invocation& call, const Circumstances& circumstance
   }
   add_outputs(decision, call, *signature, strategy);
   add_local_arguments(decision, call, *signature, strategy);
-  for (const DimLayout& factor : strategy.factors) {
-    for (const AxisPart& part : parts_of(factor)) decision.split_parts.push_back(part);
-  }
+  add_split_parts(decision, described, *signature, strategy);
+  decision.flat = strategy.flat;
   if (circumstances.loss_parallel.active) {
     decision.complaint = check_class_split(*layouts[0], call.mesh(), circumstances.loss_parallel);
   }

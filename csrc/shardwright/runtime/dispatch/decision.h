@@ -32,6 +32,11 @@ struct Decision {
   std::vector<std::pair<size_t, c10::IValue>> local_arguments;
   // The parts over which ranks do different work.
   Parts split_parts;
+  // Those over which one rank may refuse its values while the others accept theirs.
+  Parts refusal_parts;
+  bool refuses_integers = false;
+  // Set if the operator runs on flat shards of this ragged layout.
+  LayoutRef flat;
   // Why the `loss_parallel` context is not content with this call, if it is not.
   std::string complaint;
 };

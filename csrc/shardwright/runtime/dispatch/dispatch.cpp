@@ -6,7 +6,7 @@
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/dispatch/decision.h"
 #include "shardwright/runtime/dispatch/lineage.h"
-#include "shardwright/runtime/kernels/random.h"
+#include "shardwright/runtime/dispatch/shards.h"
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
 
@@ -23,7 +23,7 @@ void unshare_out_arguments(Invocation& call) {
 }
 
 bool adopt_if_resized(const Invocation& call, const Operand& operand) {
-  if (!call.info.has_out_argument || operand.local.sizes() == operand.tensor.sizes()) return false;
+  if (operand.local.sizes() == operand.tensor.sizes()) return false;
   if (operand.impl == nullptr) {
     if (!operand.local.is_same(operand.tensor))
       operand.tensor.resize_(operand.local.sizes()).copy_(operand.local);
@@ -68,7 +68,8 @@ void warn_of_gathering(const Invocation& call) {
   const bool gathers_much = std::ranges::any_of(call.operands, [](const Operand& operand) {
     return operand.layout && operand.layout->is_split() && operand.tensor.numel() > 1;
   });
-  if (!gathers_much || call.info.has_warned.exchange(true)) return;
+  if (!gathers_much) return;
+  if (call.info.has_warned.exchange(true) && !c10::WarningUtils::get_warnAlways()) return;
   TORCH_WARN(
       "Shardwright has no rule for this call of ", call.info.name,
       ", so every rank gathers the inputs and runs it whole. The result is right, but slow.");
@@ -105,9 +106,9 @@ void wrap_by_rule(Invocation& call, const Decision& decision,
                   const std::shared_ptr<Family>* viewed) {
   call.wrap_results([&](at::Tensor local, size_t position) {
     const Decision::Output& output = decision.outputs.at(position);
-    TORCH_INTERNAL_ASSERT(local.sizes() == at::IntArrayRef(output.local_sizes), "the rule of ",
-                          call.info.name, " expected a shard of ", output.local_sizes, ", not ",
-                          local.sizes());
+    TORCH_CHECK(local.sizes() == at::IntArrayRef(output.local_sizes), "the rule of ",
+                call.info.name, " expected a shard of ", output.local_sizes, ", not ",
+                local.sizes());
     const c10::Device device = call.device_of(local);
     if (viewed == nullptr) local = with_strides(std::move(local), output.local_strides);
     auto result = c10::make_intrusive<DistributedImpl>(
@@ -115,7 +116,10 @@ void wrap_by_rule(Invocation& call, const Decision& decision,
         device, *output.skeleton.unsafeGetTensorImpl());
     if (viewed != nullptr) {
       const DistributedImpl& base = *call.operands[0].impl;
-      result->become_view_of(base, *viewed, decision.inputs[0].move ? 0 : base.storage_offset());
+      // Offsets count elements, which are of another size between complex and real.
+      const int64_t offset = base.storage_offset() * static_cast<int64_t>(base.itemsize()) /
+                             static_cast<int64_t>(result->itemsize());
+      result->become_view_of(base, *viewed, decision.inputs[0].move ? 0 : offset);
     }
     return at::Tensor(std::move(result));
   });
@@ -139,15 +143,10 @@ void run_by_decision(Invocation& call) {
     viewed = &cut;
   }
 
+  if (decision->flat && viewed == nullptr) flatten_operands(call, *decision);
   call.pass_locals();
   for (const auto& [index, value] : decision->local_arguments) call.slot(index) = value;
-  if (call.info.kernel != nullptr && decision->has_rule) {
-    call.info.kernel(call, *decision);
-  } else if (call.info.is_random) {
-    run_with_agreed_seed(call);
-  } else {
-    call.call_operator();
-  }
+  run_on_shards(call, *decision);
 
   if (decision->has_rule) {
     wrap_by_rule(call, *decision, viewed);
@@ -172,7 +171,7 @@ void run(Invocation& call) {
     run_in_place_view(call);
   } else if (call.is_replicated() && !call.info.is_random) {
     run_replicated(call);
-  } else {
+  } else if (call.info.decomposition == nullptr || !call.info.decomposition(call)) {
     run_by_decision(call);
   }
 }

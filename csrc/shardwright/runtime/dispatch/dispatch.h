@@ -7,6 +7,9 @@ namespace shardwright {
 // Registers our kernels with PyTorch's dispatcher. Call it before making a distributed tensor.
 void install_dispatch();
 
+// Makes sure that `dispatch` sees an operator, even one that has a kernel for all devices.
+void catch_operator(const c10::OperatorHandle& handle);
+
 // The kernel of every operator that has a distributed operand, below autograd.
 void dispatch(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
 

@@ -4,28 +4,6 @@
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 
 namespace shardwright {
-namespace {
-
-bool holds_tensor(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined();
-}
-
-bool is_list_of_tensors(const c10::IValue& value) {
-  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
-}
-
-NumberKind kind_of(at::ScalarType type) {
-  if (type == at::kBool) return NumberKind::kBoolean;
-  if (at::isComplexType(type)) return NumberKind::kComplex;
-  return at::isFloatingType(type) ? NumberKind::kFloating : NumberKind::kInteger;
-}
-
-}  // namespace
-
-OperandType type_of(const at::Tensor& tensor) {
-  return {tensor.sizes().vec(), kind_of(tensor.scalar_type()),
-          static_cast<int>(tensor.element_size())};
-}
 
 Invocation::Invocation(const OperatorInfo& operator_info, torch::jit::Stack& stack)
     : info(operator_info), stack_(stack), base_(stack.size() - info.argument_count) {
@@ -87,43 +65,6 @@ c10::IValue& Invocation::argument(std::string_view name) {
   const std::optional<size_t> index = index_of(name);
   if (!index) throw std::logic_error(info.name + " has no argument " + std::string(name));
   return slot(*index);
-}
-
-Call Invocation::describe() const {
-  Call call;
-  for (const Operand& operand : operands) {
-    call.operands.push_back(type_of(operand.tensor));
-    call.operands.back().written = operand.is_written;
-  }
-  int next_operand = 0;
-  const auto position_of = [&](const c10::IValue& value) {
-    return holds_tensor(value) ? next_operand++ : -1;
-  };
-  call.arguments.reserve(info.argument_count);
-  for (size_t index = 0; index < info.argument_count; ++index) {
-    const c10::IValue& value = slot(index);
-    const std::string& name = info.handle.schema().arguments()[index].name();
-    auto& described = call.arguments.emplace_back(Argument{name, {}}).value;
-    if (holds_tensor(value)) {
-      described = OperandList{{position_of(value)}};
-    } else if (is_list_of_tensors(value)) {
-      OperandList list;
-      for (const c10::IValue& element : value.toListRef())
-        list.positions.push_back(position_of(element));
-      described = std::move(list);
-    } else if (!info.argument_is_in_key[index]) {
-      continue;
-    } else if (value.isInt() && name == "dtype") {
-      described = kind_of(value.toScalarType());
-    } else if (value.isInt() || value.isBool()) {
-      described = value.isInt() ? value.toInt() : int64_t{value.toBool() ? 1 : 0};
-    } else if (value.isDouble()) {
-      described = value.toDouble();
-    } else if (value.isIntList()) {
-      described = value.toIntVector();
-    }
-  }
-  return call;
 }
 
 void Invocation::pass_locals() {

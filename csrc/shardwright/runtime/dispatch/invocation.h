@@ -21,6 +21,14 @@ struct Operand {
 
 OperandType type_of(const at::Tensor& tensor);
 
+inline bool holds_tensor(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
+inline bool is_list_of_tensors(const c10::IValue& value) {
+  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
+}
+
 // One call of an operator with at least one distributed operand, on the dispatcher's stack.
 class Invocation {
  public:
@@ -49,7 +57,7 @@ class Invocation {
   // Fails if distributed operands are on different meshes.
   void expect_one_mesh() const;
 
-  // The call as rules see it.
+  // The call as rules see it. Its inference borrows this invocation, and needs its arguments.
   Call describe() const;
 
   void pass_locals();

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "shardwright/runtime/dispatch/user_rules.h"
 #include "shardwright/runtime/kernels/kernels.h"
 
 namespace shardwright {
@@ -19,6 +20,16 @@ bool is_pointwise(const std::string& name) {
     if (handle && handle->hasTag(at::Tag::pointwise)) return true;
   }
   return false;
+}
+
+// PyTorch does not tag every in-place form.
+bool is_tagged_pointwise(const c10::OperatorHandle& handle) {
+  if (handle.hasTag(at::Tag::pointwise)) return true;
+  c10::OperatorName functional = handle.operator_name();
+  if (!functional.name.ends_with('_')) return false;
+  functional.name.pop_back();
+  const auto other = c10::Dispatcher::singleton().findSchema(functional);
+  return other && other->hasTag(at::Tag::pointwise);
 }
 
 bool applies_to_each(std::string name) {
@@ -51,6 +62,10 @@ std::string aten_name(const c10::OperatorHandle& handle) {
   return name.starts_with(kNamespace) ? name.substr(kNamespace.size()) : "";
 }
 
+bool takes_tensors(const c10::Argument& argument) {
+  return argument.type()->str().find("Tensor") != std::string::npos;
+}
+
 bool is_scalar_argument(const c10::Argument& argument) {
   c10::TypePtr type = argument.type();
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
@@ -76,17 +91,24 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
   has_out_argument = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
   kernel = has_out_argument ? nullptr : find_local_kernel(short_name, schema.overload_name());
   rule = rule_table().find(short_name, schema.overload_name());
-  if (handle.hasTag(at::Tag::pointwise) && rule == nullptr && schema.returns().size() == 1 &&
+  if (is_tagged_pointwise(handle) && rule == nullptr && schema.returns().size() == 1 &&
       schema.returns()[0].type()->kind() == c10::TypeKind::TensorType) {
     rule = &pointwise_rule();
   }
   // A random operator may be split only if its kernel knows where each element lies.
   if (is_random && kernel == nullptr && short_name != "scaled_dot_product_attention")
     rule = nullptr;
+  decomposition = find_decomposition(name);
+  if (const Rule* own = find_user_rule(name)) {
+    rule = own;
+    kernel = nullptr;
+    decomposition = nullptr;
+  }
   for (const c10::Argument& argument : schema.arguments()) {
+    argument_takes_tensors.push_back(takes_tensors(argument));
     // Batch norm's schemas do not admit that it updates its statistics.
     const bool is_statistic =
-        argument.name().starts_with("running_") && !short_name.ends_with("backward");
+        is_builtin && argument.name().starts_with("running_") && !short_name.ends_with("backward");
     writes_argument.push_back(is_written(argument) || is_statistic);
     writes = writes || writes_argument.back();
     argument_is_in_key.push_back(rule != nullptr &&
@@ -104,16 +126,28 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
 }
 
 const OperatorInfo& info_of(const c10::OperatorHandle& handle) {
-  thread_local ska::flat_hash_map<c10::OperatorHandle, const OperatorInfo*> seen;
+  struct Seen {
+    const OperatorInfo* info = nullptr;
+    uint64_t generation = 0;
+  };
+  thread_local ska::flat_hash_map<c10::OperatorHandle, Seen> seen;
+  const uint64_t generation = user_rule_generation();
   const auto known = seen.find(handle);
-  if (known != seen.end() && known->second->is_builtin) return *known->second;
+  if (known != seen.end() && known->second.generation == generation &&
+      known->second.info->is_builtin) {
+    return *known->second.info;
+  }
 
   // Other operators can be removed, and their handle's address then be given to a new one.
   static std::mutex mutex;
-  static auto* const infos = new std::map<std::pair<size_t, std::string>, OperatorInfo>();
+  static auto* const infos =
+      new std::map<std::tuple<size_t, std::string, const Rule*>, OperatorInfo>();
   const std::scoped_lock lock(mutex);
-  const std::pair key(std::hash<c10::OperatorHandle>()(handle), c10::toString(handle.schema()));
-  return *(seen[handle] = &infos->try_emplace(key, handle).first->second);
+  const std::tuple key(std::hash<c10::OperatorHandle>()(handle), c10::toString(handle.schema()),
+                       find_user_rule(c10::toString(handle.operator_name())));
+  const OperatorInfo& info = infos->try_emplace(key, handle).first->second;
+  seen[handle] = {&info, generation};
+  return info;
 }
 
 }  // namespace shardwright

@@ -15,6 +15,9 @@ struct Decision;
 // shards and local sizes on the stack, and leaves its results there.
 using LocalKernel = void (*)(Invocation&, const Decision&);
 
+// Carries out a call with other distributed operators, or returns false to leave it to its rule.
+using Decomposition = bool (*)(Invocation&);
+
 // What dispatch needs to know of an operator, read once from its schema and the rule table.
 struct OperatorInfo {
   enum class Kind : uint8_t {
@@ -33,10 +36,12 @@ struct OperatorInfo {
   Kind kind = Kind::kGeneral;
   const Rule* rule = nullptr;
   LocalKernel kernel = nullptr;
+  Decomposition decomposition = nullptr;
   bool is_builtin = false;
   bool is_random = false;
   bool is_class_loss = false;
   size_t argument_count = 0;
+  std::vector<bool> argument_takes_tensors;
   std::vector<bool> writes_argument;
   bool writes = false;
   bool has_out_argument = false;
@@ -51,6 +56,8 @@ const OperatorInfo& info_of(const c10::OperatorHandle& handle);
 
 // "add" for aten::add.Tensor, and nothing for an operator of another namespace.
 std::string aten_name(const c10::OperatorHandle& handle);
+
+bool takes_tensors(const c10::Argument& argument);
 
 // Whether it is a number to compute with, rather than a size, a dimension or a flag.
 bool is_scalar_argument(const c10::Argument& argument);

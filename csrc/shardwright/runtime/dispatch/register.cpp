@@ -31,14 +31,8 @@ void run_autograd_with_replay(const c10::OperatorHandle& handle, c10::DispatchKe
   run_autograd(handle, keys, stack);
 }
 
-bool takes_tensors(const c10::FunctionSchema& schema) {
-  return std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
-    return argument.type()->str().find("Tensor") != std::string::npos;
-  });
-}
-
 // PyTorch's generic kernels for these read only metadata, or call views that have rules.
-bool keeps_generic_kernel(const std::string& name) {
+bool keeps_generic_kernel(const c10::OperatorHandle& handle) {
   static const std::set<std::string> names{"is_same_size",
                                            "is_pinned",
                                            "dense_dim",
@@ -48,8 +42,11 @@ bool keeps_generic_kernel(const std::string& name) {
                                            "unsafe_split",
                                            "unsafe_split_with_sizes",
                                            "_has_same_storage_numel",
-                                           "detach_"};
-  return names.contains(name);
+                                           "detach_",
+                                           "rot90"};
+  return names.contains(aten_name(handle)) ||
+         (handle.hasTag(at::Tag::view_copy) && aten_name(handle).ends_with("_copy") &&
+          !handle.schema().is_mutable());
 }
 
 // A fallback does not catch operators that have a kernel for all backends.
@@ -87,7 +84,7 @@ void register_kernels() {
   torch::Library& at_autograd = library("aten", kDistributedAutogradKey);
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto handle = dispatcher.findSchema(name);
-    if (!handle || aten_name(*handle).empty() || keeps_generic_kernel(aten_name(*handle))) continue;
+    if (!handle || aten_name(*handle).empty() || keeps_generic_kernel(*handle)) continue;
     const std::string full_name = c10::toString(name);
     if (is_region_operator(full_name)) {
       // inference_mode skips the autograd key.
@@ -95,7 +92,13 @@ void register_kernels() {
       below_autograd.impl(full_name.c_str(), boxed<run_region_operator>());
       continue;
     }
-    if (escapes_fallback(*handle) && takes_tensors(handle->schema())) {
+    if (is_rewritten_operator(full_name)) {
+      at_autograd.impl(full_name.c_str(), boxed<run_rewritten_operator>());
+      below_autograd.impl(full_name.c_str(), boxed<run_rewritten_operator>());
+      continue;
+    }
+    if (escapes_fallback(*handle) &&
+        std::ranges::any_of(handle->schema().arguments(), takes_tensors)) {
       below_autograd.impl(full_name.c_str(), boxed<dispatch>());
     }
     if (is_view_operator(handle->schema()) && full_name != "aten::detach" &&
@@ -110,6 +113,14 @@ void register_kernels() {
 void install_dispatch() {
   static std::once_flag once;
   std::call_once(once, register_kernels);
+}
+
+void catch_operator(const c10::OperatorHandle& handle) {
+  install_dispatch();
+  if (!escapes_fallback(handle) || handle.hasKernelForDispatchKey(kDistributedKey)) return;
+  const std::string name = c10::toString(handle.operator_name());
+  library(name.substr(0, name.find("::")).c_str(), kDistributedKey)
+      .impl(name.c_str(), boxed<dispatch>());
 }
 
 }  // namespace shardwright

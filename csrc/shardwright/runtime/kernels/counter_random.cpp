@@ -3,6 +3,8 @@
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
 
+#include "shardwright/core/layout/footprint.h"
+
 namespace shardwright {
 namespace {
 
@@ -13,13 +15,13 @@ constexpr uint64_t kSecondMultiplier = 0x94D049BB133111EBULL;
 constexpr unsigned kDroppedBits = 12;
 constexpr double kUnit = 0x1p-52;
 
-// For each dimension, what each local index adds to the global row-major position.
-std::vector<Shape> position_terms(const Layout& layout, const Coordinate& coordinate) {
+// For each dimension, what each index of the patch adds to the global row-major position.
+std::vector<Shape> position_terms(const Layout& layout, const Footprint::Patch& patch) {
   const Shape strides = contiguous_strides(layout.shape());
   std::vector<Shape> terms(strides.size());
   for (size_t dim = 0; dim < strides.size(); ++dim) {
-    for (const Range& run : runs_of(layout.dims()[dim], coordinate)) {
-      for (int64_t index = run.begin; index < run.end; ++index)
+    for (const Footprint::Run& run : patch[dim]) {
+      for (int64_t index = run.begin; index < run.begin + run.size; ++index)
         terms[dim].push_back(index * strides[dim]);
     }
   }
@@ -59,19 +61,16 @@ uint64_t scramble(uint64_t bits) {
 
 at::Tensor counter_uniform(CounterStream stream, const Layout& layout, const Coordinate& coordinate,
                            c10::Device device) {
-  if (layout.ragged()) {
-    const Range kept = layout.ragged_range(coordinate);
-    return counter_uniform(stream, *Layout::make(layout.dims()), coordinate, device)
-        .view(-1)
-        .slice(0, kept.begin, kept.end);
-  }
   if (!device.is_cpu() && !device.is_meta()) {
     return counter_uniform_portable(stream, layout, coordinate, device);
   }
   at::Tensor result =
       at::empty(layout.local_shape(coordinate), at::dtype(at::kDouble).device(device));
-  if (device.is_cpu()) {
-    fill(result.data_ptr<double>(), stream.key, stream.start, position_terms(layout, coordinate));
+  if (device.is_meta()) return result;
+  // A shard holds its patches one after another.
+  auto* output = result.data_ptr<double>();
+  for (const Footprint::Patch& patch : footprint_of(layout, coordinate).patches) {
+    output = fill(output, stream.key, stream.start, position_terms(layout, patch));
   }
   return result;
 }
@@ -79,10 +78,15 @@ at::Tensor counter_uniform(CounterStream stream, const Layout& layout, const Coo
 at::Tensor counter_uniform_portable(CounterStream stream, const Layout& layout,
                                     const Coordinate& coordinate, c10::Device device) {
   const auto options = at::dtype(at::kLong).device(device);
-  at::Tensor bits = at::full({}, stream.start, options);
-  for (const Shape& terms : position_terms(layout, coordinate)) {
-    bits = bits.unsqueeze(-1) + at::tensor(terms, options);
+  std::vector<at::Tensor> patches{at::empty({0}, options)};
+  for (const Footprint::Patch& patch : footprint_of(layout, coordinate).patches) {
+    at::Tensor positions = at::full({}, stream.start, options);
+    for (const Shape& terms : position_terms(layout, patch))
+      positions = positions.unsqueeze(-1) + at::tensor(terms, options);
+    patches.push_back(positions.view(-1));
   }
+  const at::Tensor bits =
+      (patches.size() == 2 ? patches[1] : at::cat(patches)).view(layout.local_shape(coordinate));
   bits.mul_(static_cast<int64_t>(kIncrement)).add_(static_cast<int64_t>(stream.key));
   bits.bitwise_xor_(shifted_right(bits, 30)).mul_(static_cast<int64_t>(kFirstMultiplier));
   bits.bitwise_xor_(shifted_right(bits, 27)).mul_(static_cast<int64_t>(kSecondMultiplier));

@@ -7,6 +7,14 @@ namespace shardwright {
 // Null where the operator itself is right on shards.
 LocalKernel find_local_kernel(const std::string& name, const std::string& overload);
 
+// Null for most operators. Takes "aten::name.overload".
+Decomposition find_decomposition(const std::string& full_name);
+
+// Rewritten operators are caught before autograd sees them, and made of other distributed
+// operators.
+bool is_rewritten_operator(const std::string& full_name);
+void run_rewritten_operator(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
+
 // Region operators are caught whole, before autograd sees them or they decompose. Their kernels
 // take shards with `local_operand`, use ordinary differentiable operators on them, and return a
 // shard.

@@ -54,18 +54,20 @@ void mean(Invocation& call, const Decision& decision) {
                  per_result(call.operands[0].tensor.numel(), output.layout->shape()));
 }
 
-// For the loss and its backward pass, whose last two operands are the input and the target.
+// For the loss and its backward pass.
 void elementwise_loss(Invocation& call, const Decision& /*decision*/) {
   if (call.argument("reduction").toInt() != at::Reduction::Mean) {
     call.call_operator();
     return;
   }
-  const Operand& input = call.operands[call.operands.size() - 2];
-  const Operand& target = call.operands.back();
-  const auto count = [](const at::Tensor& first, const at::Tensor& second) {
-    return static_cast<double>(element_count(at::infer_size(first.sizes(), second.sizes())));
-  };
-  weigh_by_share(call, count(input.local, target.local), count(input.tensor, target.tensor));
+  Shape local;
+  Shape global;
+  for (const Operand& operand : call.operands) {
+    local = broadcast_shapes(std::move(local), operand.local.sizes());
+    global = broadcast_shapes(std::move(global), operand.tensor.sizes());
+  }
+  weigh_by_share(call, static_cast<double>(element_count(local)),
+                 static_cast<double>(element_count(global)));
 }
 
 at::Scalar extreme_value(at::ScalarType type, bool highest) {
@@ -115,6 +117,11 @@ LocalKernel find_local_kernel(const std::string& name, const std::string& overlo
       {"smooth_l1_loss_backward.", elementwise_loss},
       {"huber_loss.", elementwise_loss},
       {"huber_loss_backward.", elementwise_loss},
+      {"soft_margin_loss.", elementwise_loss},
+      {"soft_margin_loss_backward.", elementwise_loss},
+      {"binary_cross_entropy.", elementwise_loss},
+      {"binary_cross_entropy_backward.", elementwise_loss},
+      {"binary_cross_entropy_with_logits.", elementwise_loss},
       {"max.", extremum<false>},
       {"amax.", extremum<false>},
       {"min.", extremum<true>},

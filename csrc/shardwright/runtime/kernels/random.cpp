@@ -6,7 +6,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include <map>
-#include <numbers>
 
 #include "shardwright/runtime/kernels/counter_random.h"
 
@@ -27,7 +26,7 @@ ActiveMicroBatches& active() {
 int64_t draw(Invocation& call) {
   std::optional<at::Generator> generator;
   if (const auto index = call.index_of("generator")) {
-    generator = std::exchange(call.slot(*index), {}).toOptional<at::Generator>();
+    generator = call.slot(*index).toOptional<at::Generator>();
   }
   const c10::Device device = generator ? generator->device() : at::kCPU;
   return at::empty({}, at::dtype(at::kLong).device(device)).random_(generator).item<int64_t>();
@@ -52,96 +51,17 @@ CounterStream stream_for(Invocation& call, at::IntArrayRef shape) {
   return {scramble(agreed.item<int64_t>()), 0};
 }
 
-// Doubles in (0, 1) for the first result's shard.
+}  // namespace
+
 at::Tensor uniform_shard(Invocation& call, const Decision& decision) {
   const Layout& layout = *decision.outputs[0].layout;
   return counter_uniform(stream_for(call, layout.shape()), layout, call.mesh().coordinate(),
                          call.operands[0].local.device());
 }
 
-at::Tensor below(Invocation& call, const Decision& decision, double probability) {
-  TORCH_CHECK(probability >= 0 && probability <= 1,
-              "expected a probability between 0 and 1, but got ", probability);
-  return uniform_shard(call, decision) < probability;
-}
-
-at::Tensor standard_normal(Invocation& call, const Decision& decision) {
-  return uniform_shard(call, decision).mul_(2).sub_(1).erfinv_().mul_(std::numbers::sqrt2);
-}
-
-// The tensor that an operator fills: its own first operand, or a new one like it.
-at::Tensor target_of(Invocation& call) {
-  const at::Tensor& shard = call.operands[0].local;
-  if (call.info.writes) return shard;
-  if (!call.index_of("dtype")) return at::empty_like(shard);
-  return at::empty_like(shard, at::TensorOptions()
-                                   .dtype(call.argument("dtype").toOptional<at::ScalarType>())
-                                   .device(call.argument("device").toOptional<at::Device>()));
-}
-
-// `sample` gives real numbers. A complex tensor is rare enough to be made of two draws.
-template <typename Sample>
-void fill_floating(Invocation& call, double complex_scale, const Sample& sample) {
-  const at::Tensor target = target_of(call);
-  TORCH_CHECK(target.is_floating_point() || target.is_complex(), call.info.name,
-              " needs a floating-point tensor, not ", target.scalar_type());
-  const at::Tensor real = sample(target, target.is_complex() ? complex_scale : 1);
-  call.set_results(
-      target.copy_(target.is_complex() ? at::complex(real, sample(target, complex_scale)) : real));
-}
-
-double number_or(Invocation& call, const char* name, double fallback) {
-  return call.index_of(name) ? call.argument(name).toDouble() : fallback;
-}
-
-void uniform(Invocation& call, const Decision& decision) {
-  const double low = number_or(call, "from", 0);
-  const double high = number_or(call, "to", 1);
-  TORCH_CHECK(low <= high, "uniform_ expects from <= to, but got ", low, " and ", high);
-  fill_floating(call, 1, [&](const at::Tensor& target, double /*scale*/) {
-    const at::ScalarType type = c10::toRealValueType(target.scalar_type());
-    const at::Tensor values = uniform_shard(call, decision).mul_(high - low).add_(low).to(type);
-    // Rounding must not reach the end of the half-open range.
-    return values.masked_fill_(values >= high, low);
-  });
-}
-
-void normal(Invocation& call, const Decision& decision) {
-  const double mean = number_or(call, "mean", 0);
-  const double deviation = number_or(call, "std", 1);
-  TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
-  fill_floating(call, 1 / std::numbers::sqrt2, [&](const at::Tensor& /*target*/, double scale) {
-    return standard_normal(call, decision).mul_(deviation * scale).add_(mean);
-  });
-}
-
-void bernoulli(Invocation& call, const Decision& decision) {
-  const at::Tensor target = target_of(call);
-  call.set_results(target.copy_(below(call, decision, call.argument("p").toDouble())));
-}
-
-void dropout(Invocation& call, const Decision& decision) {
-  const at::Tensor& input = call.operands[0].local;
-  const bool trains = call.argument("train").toOptional<bool>().value_or(true);
-  const double kept = trains ? 1 - call.argument("p").toDouble() : 1;
-  const at::Tensor mask = below(call, decision, kept);
-  call.set_results((input * mask).mul_(kept == 0 ? 0 : 1 / kept), mask);
-}
-
-}  // namespace
-
-LocalKernel find_random_kernel(const std::string& name) {
-  static const std::map<std::string, LocalKernel> kernels{
-      {"uniform_.", uniform},       {"rand_like.", uniform},    {"normal_.", normal},
-      {"randn_like.", normal},      {"bernoulli.p", bernoulli}, {"bernoulli_.float", bernoulli},
-      {"native_dropout.", dropout},
-  };
-  const auto found = kernels.find(name);
-  return found != kernels.end() ? found->second : nullptr;
-}
-
 void run_with_agreed_seed(Invocation& call) {
   const CounterStream stream = stream_for(call, {});
+  if (const auto index = call.index_of("generator")) call.slot(*index) = c10::IValue();
   const c10::Device device = call.operands[0].local.device();
   if (device.is_meta()) {
     call.call_operator();

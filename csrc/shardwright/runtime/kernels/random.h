@@ -11,6 +11,9 @@ namespace shardwright {
 // Takes "name.overload".
 LocalKernel find_random_kernel(const std::string& name);
 
+// Doubles in (0, 1) for the first result's shard. Each call draws a new key.
+at::Tensor uniform_shard(Invocation& call, const Decision& decision);
+
 // Runs any other random operator on whole tensors, with the same seed on every rank.
 void run_with_agreed_seed(Invocation& call);
 

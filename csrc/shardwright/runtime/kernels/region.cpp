@@ -11,12 +11,18 @@
 namespace shardwright {
 namespace {
 
+// Below autograd, its second result has a shape that depends on the device.
+at::Tensor log_sigmoid_kernel(Invocation& call, const Decision& decision) {
+  return at::log_sigmoid(local_operand(call, decision, 0));
+}
+
 const std::map<std::string, RegionKernel>& region_kernels() {
   static const std::map<std::string, RegionKernel> kernels{
       {"aten::embedding", embedding_kernel},
       {"aten::scaled_dot_product_attention", attention_kernel},
       {"aten::cross_entropy_loss", class_loss_kernel},
       {"aten::nll_loss_nd", class_loss_kernel},
+      {"aten::log_sigmoid", log_sigmoid_kernel},
       {"aten::log_softmax.int", log_softmax_kernel},
   };
   return kernels;

@@ -8,7 +8,8 @@
 
 namespace shardwright {
 
-at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
+at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset,
+                         at::ScalarType type) {
   // Views check their extent against the storage's size, and never touch its data. A meta tensor
   // would do too, but some of its kernels are written in Python.
   constexpr int64_t kBoundless = uint64_t{1} << 60U;
@@ -16,7 +17,7 @@ at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t
       new c10::Storage(c10::Storage::use_byte_size_t(), kBoundless, at::DataPtr(nullptr, at::kCPU));
   auto skeleton = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(*storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      caffe2::TypeMeta::Make<float>());
+      c10::scalarTypeToTypeMeta(type));
   skeleton.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return skeleton;
 }

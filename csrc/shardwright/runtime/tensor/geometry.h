@@ -12,7 +12,8 @@
 namespace shardwright {
 
 // A tensor with sizes and strides but no data. PyTorch's own view operators work on it.
-at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0);
+at::Tensor make_skeleton(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0,
+                         at::ScalarType type = at::kFloat);
 
 // Strides without gaps for `sizes`, in the memory order of `model_strides`.
 Shape strides_in_order_of(at::IntArrayRef sizes, at::IntArrayRef model_strides);

@@ -1,6 +1,7 @@
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "shardwright/runtime/tensor/convert.h"
@@ -67,6 +68,9 @@ void watch_gradient(const at::Tensor& tensor) {
     if (meta->requires_grad_) add_once(meta->hooks_, impl, 0);
   } else if (impl == nullptr && at::GradMode::is_enabled()) {
     add_once(tensor.grad_fn()->tensor_pre_hooks(), nullptr, tensor.output_nr());
+  } else if (impl == nullptr && torch::autograd::get_current_graph_task_id() == -1) {
+    // The forward pass of a user's autograd.Function runs with gradients off.
+    add_once(meta->grad_fn_->tensor_pre_hooks(), nullptr, meta->output_nr_);
   }
 }
 

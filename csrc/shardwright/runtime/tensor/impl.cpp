@@ -25,6 +25,12 @@ DistributedImpl::DistributedImpl(at::Tensor local, LayoutRef layout, const Devic
   data_type_ = local_.dtype();
   device_opt_ = device;
   set_storage_access_should_throw();
+  mirror_lazy_signs();
+}
+
+void DistributedImpl::mirror_lazy_signs() {
+  constexpr c10::DispatchKeySet kSigns({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
+  key_set_ = (key_set_ - kSigns) | (local_.key_set() & kSigns);
 }
 
 const std::shared_ptr<Family>& DistributedImpl::family() const {
@@ -39,6 +45,7 @@ void DistributedImpl::become_view_of(const DistributedImpl& base, std::shared_pt
                                      int64_t offset) {
   // A view is an inference tensor exactly if its base is, whichever mode it is made in.
   key_set_ = base.key_set_;
+  mirror_lazy_signs();
   version_counter_ =
       base.version_counter_.enabled() ? c10::VariableVersion(0) : base.version_counter_;
   family_ = std::move(family);
@@ -53,6 +60,7 @@ void DistributedImpl::rebind(const DistributedImpl& other) {
   layout_ = other.layout_;
   mesh_ = other.mesh_;
   origin_ = other.origin_;
+  mirror_lazy_signs();
 }
 
 c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(

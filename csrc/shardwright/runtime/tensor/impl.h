@@ -59,6 +59,9 @@ class DistributedImpl final : public c10::TensorImpl {
   const char* tensorimpl_type_name() const override;
 
  private:
+  // A conjugated or negated view says so, as its shard does, so that PyTorch resolves it in time.
+  void mirror_lazy_signs();
+
   at::Tensor local_;
   LayoutRef layout_;
   const DeviceMesh* mesh_;

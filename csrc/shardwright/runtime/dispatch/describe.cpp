@@ -1,0 +1,93 @@
+// A call as rules see it.
+
+#include <ATen/Functions.h>
+
+#include "shardwright/runtime/dispatch/invocation.h"
+
+namespace shardwright {
+namespace {
+
+NumberKind kind_of(at::ScalarType type) {
+  if (type == at::kBool) return NumberKind::kBoolean;
+  if (at::isComplexType(type)) return NumberKind::kComplex;
+  return at::isFloatingType(type) ? NumberKind::kFloating : NumberKind::kInteger;
+}
+
+c10::IValue shape_only(const c10::IValue& value) {
+  if (value.isDevice()) return c10::Device(at::kMeta);
+  if (holds_tensor(value)) {
+    const at::Tensor& tensor = value.toTensor();
+    return at::empty_strided(tensor.sizes(), tensor.strides(),
+                             at::dtype(tensor.dtype()).device(at::kMeta));
+  }
+  if (!is_list_of_tensors(value)) return value;
+  c10::impl::GenericList list = value.toList().copy();
+  for (size_t index = 0; index < list.size(); ++index) list.set(index, shape_only(list.get(index)));
+  return list;
+}
+
+InferredResults run_on_meta(const Invocation& call) {
+  torch::jit::Stack stack;
+  for (size_t index = 0; index < call.info.argument_count; ++index)
+    stack.push_back(shape_only(call.slot(index)));
+  try {
+    call.info.handle.callBoxed(stack);
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+  std::vector<std::optional<ResultType>> results;
+  for (const c10::IValue& result : stack) {
+    std::optional<ResultType>& type = results.emplace_back();
+    if (holds_tensor(result))
+      type = {result.toTensor().sizes().vec(), result.toTensor().strides().vec()};
+  }
+  return results;
+}
+
+}  // namespace
+
+OperandType type_of(const at::Tensor& tensor) {
+  return {tensor.sizes().vec(), kind_of(tensor.scalar_type()),
+          static_cast<int>(tensor.element_size())};
+}
+
+Call Invocation::describe() const {
+  Call call;
+  for (const Operand& operand : operands) {
+    call.operands.push_back(type_of(operand.tensor));
+    call.operands.back().written = operand.is_written;
+  }
+  call.inference = [this] { return run_on_meta(*this); };
+  int next_operand = 0;
+  call.arguments.reserve(info.argument_count);
+  for (size_t index = 0; index < info.argument_count; ++index) {
+    const c10::IValue& value = slot(index);
+    const std::string& name = info.handle.schema().arguments()[index].name();
+    auto& described = call.arguments.emplace_back(Argument{name, {}}).value;
+    if (holds_tensor(value)) {
+      described = OperandList{{next_operand++}};
+    } else if (is_list_of_tensors(value)) {
+      OperandList list;
+      for (const c10::IValue& element : value.toListRef())
+        list.positions.push_back(holds_tensor(element) ? next_operand++ : -1);
+      described = std::move(list);
+    } else if (info.argument_takes_tensors[index]) {
+      described = OperandList{};
+    } else if (!info.argument_is_in_key[index]) {
+      continue;
+    } else if (value.isInt() && name == "dtype") {
+      described = kind_of(value.toScalarType());
+    } else if (value.isInt() || value.isBool()) {
+      described = value.isInt() ? value.toInt() : int64_t{value.toBool() ? 1 : 0};
+    } else if (value.isDouble()) {
+      described = value.toDouble();
+    } else if (value.isIntList()) {
+      described = value.toIntVector();
+    } else if (value.isString()) {
+      described = value.toStringRef();
+    }
+  }
+  return call;
+}
+
+}  // namespace shardwright

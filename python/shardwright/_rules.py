@@ -1,0 +1,46 @@
+"""Users' rules for operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwright import _C
+
+
+def _name_of(operator: Any) -> str:
+    if isinstance(operator, torch.library.CustomOpDef):
+        operator = operator._opoverload
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        if len(overloads := operator.overloads()) != 1:
+            raise ValueError(f"{operator} has several overloads; name one of {overloads}")
+        operator = getattr(operator, overloads[0])
+    if isinstance(operator, torch._ops.OpOverload):
+        return operator.name()
+    if not isinstance(operator, str):
+        raise TypeError(
+            "a rule is for an operator such as torch.ops.aten.mm.default, a torch.library.custom_op "
+            f"or a name, not {operator!r}. For a Python function, use local_map."
+        )
+    return operator
+
+
+def register_rule(
+    operator: Any, rule: str | Callable[..., str | None], *, reduce: str = "sum"
+) -> None:
+    """Says how an operator may be split, in place of any rule that it had. Call it on every rank.
+
+    `rule` has a term for each tensor argument and each result, as in "mk,kn->mn". A small letter may
+    be split, and a capital must be whole. "..." is any number of dimensions that may be split, "*"
+    any number that must be whole, and "?" one that must be. A result that lacks a split letter is
+    pending in `reduce`.
+
+    `rule` may also be a function of the operator's arguments, with shapes in place of tensors. It
+    returns such a string, or None for a call that must run whole.
+    """
+    if isinstance(rule, str):
+        _C.register_notation(_name_of(operator), rule, reduce)
+    elif callable(rule):
+        _C.register_function(_name_of(operator), rule, reduce)
+    else:
+        raise TypeError(f"a rule is a string or a function that returns one, not {rule!r}")
