@@ -55,9 +55,9 @@ format: .venv/tools
 bench: setup
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/run.py $(if $(ONLY),--only $(ONLY))
 
-# RANKS=4 uses a 2x2 mesh.
+# RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup
-	$(TORCHRUN) --nproc-per-node $(or $(RANKS),2) tests/python/opinfo.py $(OPTIONS)
+	PYTHONHASHSEED=0 $(TORCHRUN) --nproc-per-node $(or $(RANKS),2) tests/python/opinfo.py $(OPTIONS)
 
 clean:
 	rm -rf build .venv/built

@@ -27,12 +27,14 @@ ENTRIES = {
 }
 KINDS = ("even", "uneven", "pending", "mixed")
 # Of a result's largest value. Split sums add in another order.
-TOLERANCE = 1e-4
+TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}
 
 
 @dataclass
 class Outcome:
     runs: int = 0
+    settled_in_double: int = 0
+    """Runs that differ in float32, as ill-conditioned ones do, and agree in float64."""
     wrong: list = field(default_factory=list)
     refusals: collections.Counter = field(default_factory=collections.Counter)
     gathered_for: set = field(default_factory=set)
@@ -112,7 +114,7 @@ def _evaluate(function, sample, convert, in_place, shapes_only):
     return values
 
 
-def _difference(actual, expected):
+def _difference(actual, expected, dtype):
     if actual.keys() != expected.keys():
         return "a gradient is missing"
     for name in expected:
@@ -128,10 +130,11 @@ def _difference(actual, expected):
             limits = {}
             if reference.is_floating_point() or reference.is_complex():
                 finite = reference.to(torch.cdouble).abs().nan_to_num(0, 0)
-                precision = max(TOLERANCE, 4 * torch.finfo(reference.dtype).eps)
+                precision = max(TOLERANCES[dtype], 4 * torch.finfo(reference.dtype).eps)
                 limits = {
                     "rtol": 0,
-                    "atol": precision * max(finite.flatten().tolist(), default=0) + 1e-6,
+                    "atol": precision * max(finite.flatten().tolist(), default=0)
+                    + TOLERANCES[dtype] / 100,
                 }
             try:
                 torch.testing.assert_close(one, other, equal_nan=True, **limits)
@@ -154,54 +157,87 @@ def _draws_random_numbers(function, sample, in_place):
     return mode.is_random
 
 
-def _check_sample(outcome, entry, sample, in_place, mesh, generator):
-    function = entry.inplace_variant if in_place else entry
+class _Run:
+    """One sample on one kind of layout. The seed gives the same layouts each time."""
 
-    def evaluate(convert):
-        return _evaluate(function, sample, convert, in_place, "empty" in entry.name)
+    def __init__(self, entry, sample, in_place, mesh, kind, seed):
+        self.entry, self.sample, self.in_place = entry, sample, in_place
+        self.mesh, self.kind, self.seed = mesh, kind, seed
+        self.function = entry.inplace_variant if in_place else entry
+        self.layouts = []
 
-    try:
-        expected = evaluate(lambda tensor: tensor)
-    except Exception:
-        return  # Plain PyTorch refuses it too.
-    alone = sw.DeviceMesh("cpu", [dist.get_rank()])
-    for kind in KINDS:
-        layouts = []
+    def evaluate(self, convert, dtype):
+        def cast(tensor):
+            return convert(tensor.to(dtype) if tensor.dtype == torch.float32 else tensor)
 
-        def convert(tensor, kind=kind, layouts=layouts):
+        return _evaluate(
+            self.function, self.sample, cast, self.in_place, "empty" in self.entry.name
+        )
+
+    def problem(self, dtype):
+        generator, self.layouts = random.Random(self.seed), []
+
+        def convert(tensor):
             # After the first operand, some stay plain or lie otherwise.
-            own = generator.choice([kind] * 4 + ["even", "plain"]) if layouts else kind
-            split = tensor if own == "plain" else _split(tensor, mesh, own, generator)
-            layouts.append((tuple(tensor.shape), None if own == "plain" else sw.layout_of(split)))
+            kind = (
+                generator.choice([self.kind] * 4 + ["even", "plain"]) if self.layouts else self.kind
+            )
+            split = tensor if kind == "plain" else _split(tensor, self.mesh, kind, generator)
+            self.layouts.append(
+                (tuple(tensor.shape), None if kind == "plain" else sw.layout_of(split))
+            )
             return split
 
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                actual = evaluate(convert)
-            except Exception as error:
-                problem = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
-                if isinstance(error, dist.DistError):
-                    raise RuntimeError(f"{entry.full_name} on {layouts}") from error
-                if "INTERNAL ASSERT" in problem or "expected a shard" in problem:
-                    outcome.wrong.append(f"{problem} on {layouts}")
-                outcome.refusals[problem] += 1
-                continue
-        outcome.runs += 1
-        for warning in caught:
-            outcome.gathered_for.update(
-                re.findall(r"no rule for this call of (\S+),", str(warning.message))
-            )
-        problem = _difference(actual, expected)
-        if problem and _draws_random_numbers(function, sample, in_place):
-            problem = _difference(
-                actual, evaluate(lambda tensor: sw.distribute_tensor(tensor, alone))
-            )
-        if problem:
-            arguments = pytree.tree_map_only(
-                torch.Tensor, lambda _: "_", (sample.args, sample.kwargs)
-            )
-            outcome.wrong.append(f"{problem}; {'in place ' * in_place}{arguments} on {layouts}")
+        actual = self.evaluate(convert, dtype)
+        problem = _difference(actual, self.evaluate(lambda tensor: tensor, dtype), dtype)
+        if problem and _draws_random_numbers(self.function, self.sample, self.in_place):
+            alone = sw.DeviceMesh("cpu", [dist.get_rank()])
+            expected = self.evaluate(lambda tensor: sw.distribute_tensor(tensor, alone), dtype)
+            return _difference(actual, expected, dtype)
+        return problem
+
+    def __str__(self):
+        arguments = pytree.tree_map_only(
+            torch.Tensor, lambda _: "_", (self.sample.args, self.sample.kwargs)
+        )
+        return f"{self.entry.full_name}{' in place' * self.in_place} {arguments} on {self.layouts}"
+
+
+def _on_any_rank(condition):
+    flag = torch.tensor(bool(condition))
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return flag.item()
+
+
+def _check_run(outcome, run):
+    try:
+        run.evaluate(lambda tensor: tensor, torch.float32)
+    except Exception:
+        return  # Plain PyTorch refuses it too.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            problem = run.problem(torch.float32)
+        except dist.DistError as error:
+            raise RuntimeError(str(run)) from error
+        except Exception as error:
+            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+            outcome.refusals[reason] += 1
+            if "INTERNAL ASSERT" in reason or "expected a shard" in reason:
+                outcome.wrong.append(f"{reason}; {run}")
+            return
+    outcome.runs += 1
+    for warning in caught:
+        outcome.gathered_for.update(
+            re.findall(r"no rule for this call of (\S+),", str(warning.message))
+        )
+    if not _on_any_rank(problem):
+        return
+    # Only a difference in values can be one of rounding.
+    if _on_any_rank(run.problem(torch.float64)) or (problem and "not close" not in problem):
+        outcome.wrong.append(f"{problem}; {run}")
+    else:
+        outcome.settled_in_double += 1
 
 
 def check_entry(name, mesh, sample_limit, seed=0):
@@ -224,7 +260,10 @@ def check_entry(name, mesh, sample_limit, seed=0):
         try:
             for sample in generator.sample(samples, min(sample_limit, len(samples))):
                 for in_place in [False, True] if entry.inplace_variant else [False]:
-                    _check_sample(outcome, entry, sample, in_place, mesh, generator)
+                    for kind in KINDS:
+                        _check_run(
+                            outcome, _Run(entry, sample, in_place, mesh, kind, generator.random())
+                        )
         finally:
             torch.set_warn_always(previous)
     return outcome if outcome.runs or outcome.refusals else None
@@ -244,6 +283,12 @@ def _report(outcomes, verbose):
         )
     for name, outcome in wrong.items():
         print(f"WRONG    {name} ({len(outcome.wrong)}): {outcome.wrong[0]}")
+    settled = {
+        name: outcome.settled_in_double
+        for name, outcome in outcomes.items()
+        if outcome.settled_in_double
+    }
+    print(f"runs that differ in float32 and agree in float64: {settled}")
     print(
         f"{len(outcomes)} entries, {sum(outcome.runs for outcome in outcomes.values())} runs: "
         f"{len(running)} run on every sample ({len(running) / len(outcomes):.1%}), "

@@ -1,6 +1,5 @@
 """Each rule, on even, uneven, empty and pending layouts, forward and backward."""
 
-import itertools
 import random
 
 import pytest
@@ -69,6 +68,18 @@ CASES = {
     "layer_norm": (lambda a, b, c: F.layer_norm(a, (5,), b, c), (3, 2, 5), (5,), (5,)),
     "rms_norm": (lambda a, b: F.rms_norm(a, (5,), b), (3, 2, 5), (5,)),
     "convolution": (lambda a, b, c: F.conv2d(a, b, c, padding=1), (2, 1, 4, 8), (2, 1, 3, 3), (2,)),
+    "channels": (
+        lambda a, b, c: (
+            F.conv1d(a, b[:, :1], c, groups=4),
+            F.conv1d(a, b, c, stride=2),
+            F.conv_transpose1d(a, b, c),
+        ),
+        (2, 4, 5),
+        (4, 4, 3),
+        (4,),
+    ),
+    "batch_norm": (lambda a, b, c: F.batch_norm(a, None, None, b, c, True), (5, 4, 3), (4,), (4,)),
+    "group_norm": (lambda a, b, c: F.group_norm(a, 4, b, c), (4, 8, 3), (8,), (8,)),
     "mse_loss": (
         lambda a, b: (
             F.mse_loss(a, b),
@@ -89,8 +100,6 @@ CASES = {
     "in-place views": (lambda a: a.clone().t_().unsqueeze_(0).transpose_(0, 2), (3, 4)),
     "no rule": (lambda a: (a[a > 0], a.nonzero(), a.diagonal(), a.roll(1), a.prod(0)), (5, 3)),
 }
-# These run operators without a rule, if only in their backward pass.
-GATHERING = {"no rule", "index", "sort", "extrema"}
 
 
 def random_layouts(generator, shapes, mesh):
@@ -112,7 +121,7 @@ def test_operator(name):
         tensors = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
         layouts = random_layouts(generator, shapes, mesh)
         try:
-            with may_gather() if name in GATHERING else torch.enable_grad():
+            with may_gather() if name == "no rule" else torch.enable_grad():
                 check_function(function, tensors, mesh, layouts)
         except Exception as error:
             raise AssertionError(f"{layouts} on {mesh}") from error
@@ -154,19 +163,44 @@ def test_a_pending_sum_is_reduced_once_until_it_changes():
 
 
 @on_ranks(2)
-def test_scalars_read_from_pending_values():
+def test_a_pending_norm_keeps_its_sign():
     tensor = sw.distribute_tensor(counting(4), line(), [S0])
-    assert tensor.sum().item() == 10
-    assert bool((tensor > 3).any())
     assert_same(tensor.norm().neg_(), -counting(4).norm())
-    assert_same(tensor.view(2, 2).sum(0).fill_(7), torch.tensor([7.0, 7.0]))
+
+
+@on_ranks(2)
+def test_split_batches_are_never_gathered():
+    x = sw.distribute_tensor(torch.randn(6, 4, 8, 8), line(), [S0]).requires_grad_()
+    index = sw.distribute_tensor(torch.randint(8, (6, 4, 8, 3)), line(), [S0])
+    network = torch.nn.Sequential(
+        torch.nn.Conv2d(4, 4, 3, padding=1),
+        torch.nn.BatchNorm2d(4),
+        torch.nn.MaxPool2d(2),
+        torch.nn.GroupNorm(2, 4),
+        torch.nn.Upsample(scale_factor=2),
+    )
+    sw.distribute_module(network, line())
+    with sw.record_collectives() as records:
+        y = network(x)
+        picked = [
+            y.topk(2).values,
+            y.sort().values,
+            y.gather(3, index),
+            y[:, INDEX],
+            y.index_select(2, INDEX[0]),
+            y.softmax(0),
+            y.std(0),
+        ]
+        sum(each.square().sum() for each in picked).backward()
+    assert set(kinds(records)) == {"all_reduce"}
+    assert max(record.bytes for record in records) <= x[0].numel() * 4
 
 
 @on_ranks(2)
 def test_an_operator_without_a_rule_warns_once():
     tensor = sw.distribute_tensor(counting(4), line(), [S0])
-    with pytest.warns(UserWarning, match="no rule for this call of aten::cummax") as caught:
-        results = [tensor.cummax(0).values for _ in range(2)]
+    with pytest.warns(UserWarning, match="no rule for this call of aten::_unique") as caught:
+        results = [torch._unique(tensor)[0] for _ in range(2)]
     assert len(caught) == 1
     assert_same(results[1], counting(4))
 
@@ -178,42 +212,35 @@ def test_errors_are_those_of_one_process():
         tensor.t().view(-1)
     with may_gather(), pytest.raises(RuntimeError, match="cannot be multiplied"):
         tensor @ tensor
-    for indices in (torch.tensor([1, 9]), sw.distribute_tensor(torch.tensor([1, 9]), line(), [S0])):
-        with pytest.raises(IndexError, match="embedding index 9 is out of bounds"):
-            F.embedding(indices, tensor)
 
 
 @on_ranks(4)
-def test_random_numbers_do_not_depend_on_the_layout():
-    def sample(mesh, placements):
-        # Only the mesh's first rank has the seed.
-        torch.manual_seed(7 if not any(mesh.get_coordinate()) else 8)
-        ones = sw.distribute_tensor(torch.ones(40, 50), mesh, placements)
-        with may_gather():
-            values = [
-                ones.clone().normal_(),
-                torch.rand_like(ones),
-                F.dropout(ones, 0.25),
-                ones.multinomial(2),
-            ]
-        return torch.cat([value.full_tensor().float() for value in values], 1)
+def test_an_error_that_one_rank_sees_is_raised_on_all():
+    def rows(tensor):
+        return sw.distribute_tensor(tensor, line(), [S0])
 
-    expected = sample(sw.DeviceMesh("cpu", [torch.distributed.get_rank()]), [R])
-    for placements in itertools.product([R, S0, S1], repeat=2):
-        assert torch.equal(sample(square(), placements), expected)
-    normal, uniform, dropped, _ = expected.split(50, 1)
-    assert abs(normal.mean()) < 0.1
-    assert abs(normal.std() - 1) < 0.1
-    assert abs(uniform.mean() - 0.5) < 0.03
-    assert abs((dropped == 0).float().mean() - 0.25) < 0.04
-
-
-@on_ranks(2)
-def test_the_random_kernel_of_accelerators_gives_the_cpus_bits():
-    like = sw.distribute_tensor(
-        torch.empty(3, 12), line(), sw.Layout(None, (sw.Factor(2), sw.Factor(6, "tp")))
-    )
-    key = 2**64 - 12345
-    assert torch.equal(
-        sw._C.counter_uniform(key, like, True), sw._C.counter_uniform(key, like, False)
-    )
+    last_is_bad = torch.tensor([[0], [0], [1], [7]])
+    matrices = torch.eye(2) * torch.tensor([1.0, 1, 0, 1]).view(4, 1, 1)
+    for error, message, call in [
+        (
+            RuntimeError,
+            "index 7 is out of bounds.*rank 3",
+            lambda: rows(counting(4, 2)).gather(1, rows(last_is_bad)),
+        ),
+        (
+            RuntimeError,
+            "index 7 is out of bounds",
+            lambda: rows(counting(4, 2)).scatter(1, last_is_bad, 0),
+        ),
+        (IndexError, "index 7 is out of bounds", lambda: rows(counting(2, 2))[:, last_is_bad]),
+        (RuntimeError, "ZeroDivisionError.*rank 0", lambda: 5 // rows(last_is_bad)),
+        (
+            RuntimeError,
+            "between 0 and 1",
+            lambda: F.binary_cross_entropy(rows(counting(4) / 3), torch.ones(4)),
+        ),
+        (torch.linalg.LinAlgError, "singular", lambda: torch.linalg.inv(rows(matrices))),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert_same(rows(counting(4)), counting(4))

@@ -1,6 +1,7 @@
 """Writes through views, and to their bases, behave as in one process."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from checks import (
     spread,
     square,
 )
+from layouts import random_layout
 from ranks import on_ranks
 
 VIEWS = {
@@ -49,6 +51,70 @@ def test_writes_reach_both_ways(name):
         assert_same(views[1][1], views[0][1])
 
 
+def _random_view(generator, tensor):
+    if tensor.dim() == 0 or tensor.numel() == 0:
+        return lambda x: x.unsqueeze(0)
+    dim, other = generator.randrange(tensor.dim()), generator.randrange(tensor.dim())
+    start, step = generator.randrange(tensor.size(dim)), generator.randint(1, 2)
+    choices = [
+        lambda x: x.select(dim, start),
+        lambda x: x[(slice(None),) * dim + (slice(start, None, step),)],
+        lambda x: x.transpose(dim, other),
+        lambda x: x.unsqueeze(dim),
+        lambda x: x.squeeze(),
+        lambda x: x.narrow(dim, 0, start + 1),
+        lambda x: x.unflatten(dim, (-1, 2 - x.size(dim) % 2)),
+        lambda x: x.diagonal(0, dim, other) if dim != other else x.view_as(x),
+        # These two copy or not, as the strides have it.
+        lambda x: x.reshape(-1),
+        lambda x: x.contiguous(),
+    ]
+    return generator.choice(choices)
+
+
+def _random_write(generator, tensor):
+    values = torch.randn(tensor.shape, dtype=torch.float64)
+    return generator.choice(
+        [
+            lambda x, convert: x.add_(convert(values)),
+            lambda x, convert: x.mul_(convert(values)),
+            lambda x, convert: x.copy_(convert(values)),
+            lambda x, convert: x.masked_fill_(convert(values) > 0, 3),
+            lambda x, convert: x.clamp_(max=0.5),
+            lambda x, convert: x.fill_(2),
+        ]
+    )
+
+
+@on_ranks(4)
+def test_random_programs_of_views_and_writes():
+    generator = random.Random(11)
+    for _ in range(150):
+        mesh = generator.choice([line(), square()])
+
+        def split(tensor, mesh=mesh):
+            layout = random_layout(generator, mesh, tensor.shape, ("sum", "avg"))
+            return sw.distribute_tensor(tensor, mesh, layout, src_data_rank=None)
+
+        plain = torch.randn(4, 3, 6, dtype=torch.float64, requires_grad=True)
+        leaves = [plain, split(plain)]
+        pairs = [[leaf.clone() for leaf in leaves]]
+        for _ in range(8):
+            theirs, ours = generator.choice(pairs)
+            if generator.random() < 0.6:
+                view = _random_view(generator, theirs)
+                pairs.append([view(theirs), view(ours)])
+            else:
+                write = _random_write(generator, theirs)
+                write(theirs, lambda values: values)
+                write(ours, split)
+        for theirs, ours in pairs:
+            assert_same(ours, theirs)
+        for side in zip(*pairs, strict=True):
+            sum(tensor.sin().sum() for tensor in side).backward()
+        assert_same(leaves[1].grad, plain.grad)
+
+
 @on_ranks(2)
 def test_one_call_writes_several_views_of_one_base():
     plain, split = counting(4, 2), sw.distribute_tensor(counting(4, 2), line(), [S0])
@@ -63,9 +129,9 @@ def test_batch_norm_updates_split_statistics():
     plain = [torch.zeros(3), torch.ones(3)]
     split = [sw.distribute_tensor(tensor, line(), [S0]) for tensor in plain]
     for statistics in (plain, split):
-        with may_gather():
-            torch.nn.functional.batch_norm(counting(4, 3), *statistics, training=True)
+        torch.nn.functional.batch_norm(counting(4, 3), *statistics, training=True)
     assert_same(split[0], plain[0])
+    assert_same(split[1], plain[1])
 
 
 @on_ranks(4)

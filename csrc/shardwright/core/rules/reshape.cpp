@@ -135,7 +135,11 @@ Signature expand(const Call& call) {
   const FactorDims to = signature.add_dims(size);
   const FactorDims from = signature.broadcast(call.shape(0), to);
   signature.pass_local_shape("size", to);
-  return rearrangement(std::move(signature), from, to);
+  signature = rearrangement(std::move(signature), from, to);
+  // Anything pending is cheaper to reduce before it is broadcast.
+  if (element_count(size) > element_count(call.shape(0)))
+    signature.operands[0].linearity = Linearity::kNone;
+  return signature;
 }
 
 // A dimension that is repeated r times is (r, its own extent), and the second factor may be split.

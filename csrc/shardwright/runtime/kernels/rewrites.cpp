@@ -87,13 +87,15 @@ at::Tensor split_batch_norm(Arguments arguments) {
   Shape others{0};
   for (int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
   const at::Tensor values = input.to(at::toOpMathType(input.scalar_type()));
-  const at::Tensor mean = trains ? values.mean(others, true) : running_mean.reshape(per_channel);
+  // Unlike that of a mean, the gradient of a sum is broadcast without being written out.
+  const double count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
+  const at::Tensor mean =
+      trains ? values.sum(others, true) / count : running_mean.reshape(per_channel);
   const at::Tensor centred = values - mean;
-  const at::Tensor variance =
-      trains ? (centred * centred).mean(others, true) : running_variance.reshape(per_channel);
+  const at::Tensor variance = trains ? (centred * centred).sum(others, true) / count
+                                     : running_variance.reshape(per_channel);
   at::Tensor scale = (variance + arguments[7].toDouble()).rsqrt();
   if (trains) {
-    const double count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
     update_running_statistic(running_mean, mean, arguments[6].toDouble());
     update_running_statistic(running_variance, variance * (count / (count - 1)),
                              arguments[6].toDouble());
