@@ -56,9 +56,8 @@ def redistributions() -> dict[str, float]:
             }
             repeats = 25 if is_silent and size == "small" else 1
             ours, theirs = interleave(rivals, rounds, calls * repeats).values()
-            say(
-                f"{f'{size} {source} to {target}':<20}{ours * 1e6:>13.1f}{theirs * 1e6:>13.1f}{theirs / ours:>9.2f}x"
-            )
+            title = f"{size} {source} to {target}"
+            say(f"{title:<20}{ours * 1e6:>13.1f}{theirs * 1e6:>13.1f}{theirs / ours:>9.2f}x")
             speedups.append(theirs / ours)
             # Between equal layouts there is only the call of a Python method to compare.
             if is_silent and size == "small" and source != target:

@@ -7,12 +7,23 @@ from shardwright._local_map import local_map
 from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, loss_parallel
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._modules import distribute_module, parallelize_module
-from shardwright._parallel.model import parallelize, plan_of
+from shardwright._muon import Muon
+from shardwright._parallel.model import parallelize
 from shardwright._parallel.plan import Plan
+from shardwright._parallel.state import plan_of
 from shardwright._parallel.step import forward_backward
+from shardwright._pretrained import from_pretrained
 from shardwright._random import manual_seed
 from shardwright._record import record_collectives
 from shardwright._rules import register_rule
+from shardwright._settings import (
+    get_auto_parallel_context,
+    is_auto_parallel_context_set,
+    reset_auto_parallel_context,
+    set_auto_parallel_context,
+)
+from shardwright._sharding.fully_shard import fully_shard
+from shardwright._sharding.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwright._styles import (
     ColwiseParallel,
     ParallelStyle,
@@ -28,11 +39,15 @@ _install_tensor_methods()
 
 __all__ = [
     "AxisPart",
+    "CPUOffloadPolicy",
     "ColwiseParallel",
     "DTensor",
     "DeviceMesh",
     "Factor",
     "Layout",
+    "MixedPrecisionPolicy",
+    "Muon",
+    "OffloadPolicy",
     "ParallelStyle",
     "Partial",
     "Placement",
@@ -48,8 +63,12 @@ __all__ = [
     "distribute_module",
     "distribute_tensor",
     "forward_backward",
+    "from_pretrained",
+    "fully_shard",
+    "get_auto_parallel_context",
     "get_loss_parallel_count",
     "init_device_mesh",
+    "is_auto_parallel_context_set",
     "is_loss_parallel_active",
     "layout_of",
     "local_map",
@@ -60,4 +79,6 @@ __all__ = [
     "plan_of",
     "record_collectives",
     "register_rule",
+    "reset_auto_parallel_context",
+    "set_auto_parallel_context",
 ]

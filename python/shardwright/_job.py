@@ -16,7 +16,6 @@ from torch.distributed import distributed_c10d
 
 from shardwright import _C
 
-
 _job_numbers = itertools.count()
 
 
@@ -64,7 +63,9 @@ class Job:
         self.world = world
         self.rank: int = 0 if world is None else world.rank()
         self.rank_count: int = 1 if world is None else world.size()
-        self._groups: dict[tuple[int, ...], Any] = {tuple(range(self.rank_count)): world}
+        self._groups: dict[tuple[tuple[int, ...], bool], Any] = {
+            (tuple(range(self.rank_count)), False): world
+        }
         _C.set_checking(_checks_from_environment())
         # Every rank must come to the same figure, which LOCAL_WORLD_SIZE does not promise.
         ranks_per_host = -(-self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1")))
@@ -73,17 +74,19 @@ class Job:
             self.rank, self.rank_count, ranks_per_host, _timeout_of(world), store, self.group
         )
 
-    def group(self, ranks: list[int]) -> Any:
-        """The process group of these ranks. Only they need to ask for it."""
-        key = tuple(sorted(ranks))
+    def group(self, ranks: list[int], on_host: bool = False) -> Any:
+        """The process group of these ranks, on Gloo if `on_host`. Only they need to ask for it."""
+        key = tuple(sorted(ranks)), on_host
         if key not in self._groups:
-            self._groups[key] = self._create_group(list(key))
+            self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
 
-    def _create_group(self, ranks: list[int]) -> Any:
+    def _create_group(self, ranks: list[int], on_host: bool) -> Any:
         # dist.new_group names a group by how many this rank has made before, so ranks that meet
         # in an operator, having made different groups so far, would never find each other.
-        name: Any = "shardwright-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
+        name: Any = (
+            "shardwright-" + hashlib.sha256(repr((ranks, on_host)).encode()).hexdigest()[:32]
+        )
         world = self.world
         # With a bound device, NCCL would split the world's communicator, which needs every rank.
         bound_device, world.bound_device_id = world.bound_device_id, None
@@ -92,7 +95,7 @@ class Job:
                 len(ranks),
                 ranks.index(self.rank),
                 ranks,
-                dist.get_backend(),
+                dist.Backend("gloo") if on_host else dist.get_backend(),
                 distributed_c10d._get_default_store(),
                 name,
                 timeout=_timeout_of(world),
@@ -126,6 +129,13 @@ def current_job(device_type: str) -> Job:
             _job.close()
         _job = Job(world)
     return _job
+
+
+def place_in_job() -> tuple[int, int]:
+    """This rank and the number of ranks, without joining the job."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def local_device(device_type: str) -> torch.device:

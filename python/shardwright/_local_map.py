@@ -61,7 +61,8 @@ class _Region:
         mesh = self.mesh or first.device_mesh
         wanted = _one_each(self.in_placements, len(inputs), "in_placements")
         gradients = _one_each(self.in_grad_placements, len(inputs), "in_grad_placements")
-        # Along these axes ranks do different work, so each has only a share of a replica's gradient.
+        # Along these axes ranks do different work, so each has only a share of a replica's
+        # gradient.
         working = sorted(
             {
                 axis
@@ -83,7 +84,8 @@ class _Region:
         )
         if len(results) != len(self.outputs):
             raise ValueError(
-                f"out_placements has {len(self.outputs)} entries, but the function gave {len(results)} outputs"
+                f"out_placements has {len(self.outputs)} entries, but the function gave "
+                f"{len(results)} outputs"
             )
         shared = working if self.in_grad_placements is None else []
         joined = [
@@ -113,7 +115,8 @@ class _Region:
             return value.to_local(grad_placements=gradient)
         if value.device_mesh != mesh and value.requires_grad:
             raise ValueError(
-                f"an input of local_map is on {value.device_mesh}, not on {mesh}; give its in_grad_placements"
+                f"an input of local_map is on {value.device_mesh}, not on {mesh}; give its "
+                "in_grad_placements"
             )
         return _C.local_for_work(value, _C.mesh_of(value), working if value.requires_grad else [])
 
@@ -121,11 +124,16 @@ class _Region:
     def _joined(result: Any, placed: _Placed, mesh: DeviceMesh, working: list[int]) -> Any:
         if isinstance(result, torch.Tensor) != (placed is not None):
             raise ValueError(
-                "out_placements needs placements for each tensor and None for anything else, but has "
+                "out_placements needs placements for each tensor and None for anything else, but "
+                "has "
                 f"{placed} for a {type(result).__name__}"
             )
         if placed is None:
             return result
+        if any(isinstance(one, _C.RaggedShard) for one in placed):
+            raise ValueError(
+                "flat shards do not tell their shape, so use DTensor.from_local(shape=) for them"
+            )
         # Every rank repeats this output's backward pass, and the inputs' gradients are then summed.
         repeats = math.prod(mesh.size(axis) for axis in working if placed[axis].is_replicate())
         if repeats > 1 and result.requires_grad:
@@ -145,8 +153,8 @@ def local_map(
     """Makes a function of plain shards take and give distributed tensors. Also a decorator.
 
     `out_placements` says how each flattened output lies, and `in_placements` how each flattened
-    positional input must. Without `in_grad_placements`, the gradient of a replicated input is summed
-    over the axes on which an output is split or pending.
+    positional input must. Without `in_grad_placements`, the gradient of a replicated input is
+    summed over the axes on which an output is split or pending.
     """
     is_single = not out_placements or isinstance(out_placements[0], _C.Placement)
     outputs: Any = [out_placements] if is_single else out_placements

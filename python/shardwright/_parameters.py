@@ -1,7 +1,7 @@
 """Turning a parameter into a distributed one without changing which object it is."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -35,22 +35,40 @@ def distribute_parameter(
     placements: Placements | None,
     src_data_rank: int | None,
 ) -> None:
-    """Ties, and optimizers that were built earlier, keep working because the object stays."""
     if _C.is_distributed(parameter):
         # A tied weight keeps its first layout, and operators move it if another suits them better.
         if _C.mesh_of(parameter).same_as(mesh._handle):
             return
         raise ValueError(f"the parameter {name} is already distributed over another mesh")
 
-    def split(tensor: torch.Tensor) -> torch.Tensor:
-        return distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=src_data_rank)
+    replace_parameter(
+        name,
+        parameter,
+        lambda tensor: distribute_tensor(tensor, mesh, placements, src_data_rank=src_data_rank),
+    )
 
+
+def place_tensor(
+    mesh: _C.Mesh, layout: _C.ShapedLayout, device: torch.device, tensor: torch.Tensor
+) -> torch.Tensor:
+    """With the values of the mesh's first rank if it is plain, and with NaN if it is on meta."""
+    if tensor.is_meta:
+        return _C.unset_tensor(layout, mesh, tensor.dtype, device)
+    if _C.is_distributed(tensor):
+        return _C.redistribute(tensor, mesh, layout).to(device)
+    return _C.distribute(tensor, mesh, layout, 0).to(device)
+
+
+def replace_parameter(
+    name: str, parameter: nn.Parameter, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """Ties, and optimizers that were built earlier, keep working because the object stays."""
     replacement = torch.Tensor._make_subclass(
-        type(parameter), split(parameter), parameter.requires_grad
+        type(parameter), convert(parameter.detach()), parameter.requires_grad
     )
     replacement.__dict__.update(parameter.__dict__)
     if parameter.grad is not None:
-        replacement.grad = split(parameter.grad)
+        replacement.grad = convert(parameter.grad.detach())
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     try:
         torch.utils.swap_tensors(parameter, replacement)

@@ -8,7 +8,7 @@ from shardwright._mesh import DeviceMesh
 def manual_seed(seed: int, device_mesh: DeviceMesh | None = None) -> None:
     """Seeds random operators on distributed and on plain tensors, as torch.manual_seed does.
 
-    A mesh follows the seed of its lowest rank, whatever its other ranks were given. There is no state
-    for each mesh, so `device_mesh` changes nothing.
+    A mesh follows the seed of its lowest rank, whatever its other ranks were given. There is no
+    state for each mesh, so `device_mesh` changes nothing.
     """
     torch.manual_seed(seed)

@@ -19,7 +19,8 @@ def _name_of(operator: Any) -> str:
         return operator.name()
     if not isinstance(operator, str):
         raise TypeError(
-            "a rule is for an operator such as torch.ops.aten.mm.default, a torch.library.custom_op "
+            "a rule is for an operator such as torch.ops.aten.mm.default, a "
+            "torch.library.custom_op "
             f"or a name, not {operator!r}. For a Python function, use local_map."
         )
     return operator
@@ -30,10 +31,10 @@ def register_rule(
 ) -> None:
     """Says how an operator may be split, in place of any rule that it had. Call it on every rank.
 
-    `rule` has a term for each tensor argument and each result, as in "mk,kn->mn". A small letter may
-    be split, and a capital must be whole. "..." is any number of dimensions that may be split, "*"
-    any number that must be whole, and "?" one that must be. A result that lacks a split letter is
-    pending in `reduce`.
+    `rule` has a term for each tensor argument and each result, as in "mk,kn->mn". A small letter
+    may be split, and a capital must be whole. "..." is any number of dimensions that may be split,
+    "*" any number that must be whole, and "?" one that must be. A result that lacks a split letter
+    is pending in `reduce`.
 
     `rule` may also be a function of the operator's arguments, with shapes in place of tensors. It
     returns such a string, or None for a call that must run whole.

@@ -133,7 +133,8 @@ def describe_redistribution(
     device_mesh: DeviceMesh | None = None,
     placements: Placements | None = None,
 ) -> str:
-    """The steps that `tensor.redistribute` takes with these arguments, a line each. Nothing moves."""
+    """The steps that `tensor.redistribute` takes with these arguments, a line each. Nothing
+    moves."""
     if placements is None:
         raise ValueError("describe_redistribution needs placements or a Layout")
     mesh = _C.mesh_of(tensor) if device_mesh is None else mesh_or_current(device_mesh)._handle

@@ -279,7 +279,8 @@ def _report(outcomes, verbose):
     for name, outcome in refused.items():
         reason = outcome.refusals.most_common(1)[0][0]
         print(
-            f"refused  {name} ({outcome.refusals.total()} of {outcome.refusals.total() + outcome.runs}): {reason}"
+            f"refused  {name} ({outcome.refusals.total()} of "
+            f"{outcome.refusals.total() + outcome.runs}): {reason}"
         )
     for name, outcome in wrong.items():
         print(f"WRONG    {name} ({len(outcome.wrong)}): {outcome.wrong[0]}")
@@ -292,7 +293,8 @@ def _report(outcomes, verbose):
     print(
         f"{len(outcomes)} entries, {sum(outcome.runs for outcome in outcomes.values())} runs: "
         f"{len(running)} run on every sample ({len(running) / len(outcomes):.1%}), "
-        f"{len(running) - len(gathering)} of them by rules alone; {len(refused)} refused, {len(wrong)} wrong"
+        f"{len(running) - len(gathering)} of them by rules alone; {len(refused)} refused, "
+        f"{len(wrong)} wrong"
     )
 
 

@@ -14,9 +14,9 @@ from multiprocessing.connection import wait
 import pytest
 
 FOLDER = os.path.dirname(__file__)
-TEST_SECONDS = 300
+TEST_SECONDS = 60
 # Long enough for a slow peer, since ranks may outnumber cores.
-COLLECTIVE_SECONDS = 120
+COLLECTIVE_SECONDS = 15
 # How long the other ranks get to report after one has failed.
 GRACE_SECONDS = 3
 
@@ -115,7 +115,8 @@ def close_pools():
 def on_ranks(size, backend="gloo", *, checks=False, breaks_after=None, dying=None):
     """Makes a test run on every rank. `size` is a number, or a function of the test's arguments.
 
-    A test that breaks its job gives `breaks_after`, the time-out in seconds, and gets ranks of its own.
+    A test that breaks its job gives `breaks_after`, the time-out in seconds, and gets ranks of its
+    own.
     """
 
     def decorate(test):

@@ -1,4 +1,5 @@
-"""Small inputs that distributed tensor libraries are known to get wrong, each with its right answer.
+"""Small inputs that distributed tensor libraries are known to get wrong, each with its right
+answer.
 
 Ranks that disagree are in test_failures.py.
 """

@@ -70,6 +70,18 @@ def test_a_rule_that_depends_on_the_call_and_replaces_the_last():
 
 
 @on_ranks(2)
+def test_a_rule_for_an_operator_that_only_writes():
+    @torch.library.custom_op("extensions::shift", mutates_args=("x",))
+    def shift(x: torch.Tensor, by: torch.Tensor) -> None:
+        x.numpy()[:] += by.numpy()
+
+    sw.register_rule(shift, "rc,c->")
+    columns = sw.distribute_tensor(counting(2, 4), line(), [S1])
+    shift(columns, counting(4))
+    assert_same(columns, counting(2, 4) + counting(4))
+
+
+@on_ranks(2)
 def test_a_rule_for_one_of_pytorchs_operators():
     sw.register_rule("aten::linalg_ldl_factor_ex", "...NN->...NN,...N,...")
     matrices = torch.randn(4, 3, 3)

@@ -99,7 +99,8 @@ def test_a_rank_that_raises_tells_the_others_why():
 @on_ranks(2, checks=True)
 def test_two_tensors_gathered_in_opposite_order():
     first, second = (sw.distribute_tensor(counting(4) * n, line(), [S0]) for n in (1, 2))
-    for pair in [(first, second), (first.exp(), first.sin()), (first * 2, first * 3)]:
+    copies = first.clone(), first.clone().zero_()
+    for pair in [copies, (first, second), (first.exp(), first.sin()), (first * 2, first * 3)]:
         with pytest.raises(
             RuntimeError, match=r"(?s)different tensors.*rank 0: all_gather.*rank 1: all_gather"
         ):

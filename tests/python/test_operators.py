@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import shardwright as sw
 from checks import (
     S0,
-    S1,
     P,
     R,
     assert_same,
@@ -79,6 +78,7 @@ CASES = {
         (4,),
     ),
     "batch_norm": (lambda a, b, c: F.batch_norm(a, None, None, b, c, True), (5, 4, 3), (4,), (4,)),
+    "pooling": (lambda a: (F.adaptive_max_pool3d(a, 2), F.avg_pool3d(a, 2)), (4, 4, 3, 4, 4)),
     "group_norm": (lambda a, b, c: F.group_norm(a, 4, b, c), (4, 8, 3), (8,), (8,)),
     "mse_loss": (
         lambda a, b: (

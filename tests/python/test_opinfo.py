@@ -36,7 +36,6 @@ def test_one_sample_of_every_entry(share):
 @on_ranks(2)
 def test_the_sweep_notices_a_wrong_result():
     import opinfo
-
     import shardwright as sw
 
     # The trace of a shard is not a share of the trace.

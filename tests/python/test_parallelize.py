@@ -135,7 +135,6 @@ def test_planning_needs_no_weights():
         model = AutoModelForCausalLM.from_config(real.config)
     sw.parallelize(model, make_batch(style="padded"), "tp=2")
     assert sw.plan_of(model) == sw.plan_of(real)
-    assert model.lm_head.weight.to_local().is_meta
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

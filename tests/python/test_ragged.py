@@ -31,6 +31,15 @@ def test_pointwise_operators_need_no_collective():
 
 
 @on_ranks(4)
+def test_a_memory_format_is_honoured():
+    plain = torch.randn(2, 4, 3, 3)
+    changed = sw.distribute_tensor(plain, line(), [CELLS]).contiguous(
+        memory_format=torch.channels_last
+    )
+    assert_same(changed.permute(0, 2, 3, 1).view(-1), plain.permute(0, 2, 3, 1).flatten())
+
+
+@on_ranks(4)
 def test_norms_send_one_number():
     plain = torch.randn(5, 4, 3)
     ragged = sw.distribute_tensor(plain, line(), [CELLS])

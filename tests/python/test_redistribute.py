@@ -187,6 +187,12 @@ def test_moves_between_slices_of_one_mesh():
 
 
 @on_ranks(4)
+def test_a_move_from_one_rank_reaches_every_slice():
+    alone = sw.distribute_tensor(counting(4), sw.DeviceMesh("cpu", [1]))
+    assert_same(alone.redistribute(square()["dp"], [S0]), counting(4))
+
+
+@on_ranks(4)
 def test_pending_all_and_any():
     mesh, shares = square(), torch.rand(2, 2, 50) < 0.6
     placements = [sw.Partial("all"), sw.Partial("any")]
@@ -203,7 +209,8 @@ def test_a_plan_prints_its_steps():
         steps = sw.describe_redistribution(tensor, placements=[R, S0]).splitlines()
     assert records == []
     assert [step.split(" (about")[0] for step in steps] == [
-        "reduce_scatter (sum) over tp: [8, 4], pending sum over dp*tp -> [8 over tp, 4], pending sum over dp",
+        "reduce_scatter (sum) over tp: [8, 4], pending sum over dp*tp -> [8 over tp, 4], pending "
+        "sum over dp",
         "all_reduce (sum) over dp: [8 over tp, 4], pending sum over dp -> [8 over tp, 4]",
     ]
 

@@ -125,6 +125,15 @@ def test_one_call_writes_several_views_of_one_base():
 
 
 @on_ranks(2)
+def test_one_call_writes_the_same_elements_twice():
+    for placement in (S0, P):
+        plain, split = counting(4), spread(counting(4), line(), [placement])
+        for base in (plain, split):
+            torch._foreach_mul_([base[1:3], base, base], [2.0, 3.0, 5.0])
+        assert_same(split, plain)
+
+
+@on_ranks(2)
 def test_batch_norm_updates_split_statistics():
     plain = [torch.zeros(3), torch.ones(3)]
     split = [sw.distribute_tensor(tensor, line(), [S0]) for tensor in plain]

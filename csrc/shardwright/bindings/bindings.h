@@ -57,6 +57,8 @@ void bind_layout(py::module_& module);
 void bind_job(py::module_& module);
 void bind_tensor(py::module_& module);
 void bind_rules(py::module_& module);
+void bind_settings(py::module_& module);
+void bind_sharding(py::module_& module);
 void bind_parallel(py::module_& module);
 
 }  // namespace shardwright::bindings

@@ -50,6 +50,8 @@ void bind_mesh(py::module_& module) {
              return mesh.communicator() == other.communicator() && mesh.grid() == other.grid() &&
                     mesh.device() == other.device();
            })
+      .def_property_readonly("root", &DeviceMesh::root, kBorrowed)
+      .def_property_readonly("root_axes", &DeviceMesh::root_axes)
       .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)
       .def(
           "all_gather",
@@ -79,6 +81,14 @@ void bind_job(py::module_& module) {
             self.monitor().post_exit(reason);
           },
           Unlocked())
+      .def("set_concurrency",
+           [](Communicator& self, const std::string& mode) {
+             self.gate().set_concurrency(mode == "no_group_parallel" ? Concurrency::kOneGroup
+                                         : mode == "same_server_group_parallel"
+                                             ? Concurrency::kWithinHost
+                                             : Concurrency::kAllGroups);
+           })
+      .def("most_groups_in_flight", [](Communicator& self) { return self.gate().take_peak(); })
       .def("close", &Communicator::close);
   module.def("set_checking", set_checking);
   module.def("is_checking", is_checking);

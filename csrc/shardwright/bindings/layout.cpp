@@ -219,6 +219,12 @@ void bind_layout(py::module_& module) {
       .def("axis_named", &Mesh::axis_named);
   py::class_<LayoutHandle>(module, "ShapedLayout")
       .def(py::init(&layout_from_tuple))
+      .def_static("replicated",
+                  [](const Shape& shape) { return LayoutHandle{Layout::replicated(shape)}; })
+      .def("on_axes",
+           [](const LayoutHandle& self, const std::vector<int>& axes) {
+             return LayoutHandle{on_axes(*self.layout, axes)};
+           })
       .def("to_tuple", layout_to_tuple)
       .def_property_readonly(
           "largest_local_count",
@@ -229,9 +235,12 @@ void bind_layout(py::module_& module) {
   module.def("count_messages", count_messages);
   module.def("parse_degrees", [](const std::string& text, int rank_count) {
     const Degrees degrees = parse_degrees(text, rank_count);
-    return std::pair(degrees.dp, degrees.tp);
+    return std::map<std::string, int>{
+        {"dp", degrees.dp}, {"fsdp", degrees.fsdp}, {"tp", degrees.tp}};
   });
-  module.def("describe_degrees", [](int dp, int tp) { return to_string(Degrees{dp, tp}); });
+  module.def("describe_degrees", [](const std::map<std::string, int>& degrees) {
+    return to_string(Degrees{degrees.at("dp"), degrees.at("tp"), degrees.at("fsdp")});
+  });
 }
 
 }  // namespace shardwright::bindings

@@ -6,5 +6,7 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_job(module);
   shardwright::bindings::bind_tensor(module);
   shardwright::bindings::bind_rules(module);
+  shardwright::bindings::bind_settings(module);
+  shardwright::bindings::bind_sharding(module);
   shardwright::bindings::bind_parallel(module);
 }

@@ -6,12 +6,39 @@
 #include "shardwright/core/search/sample_mixing.h"
 #include "shardwright/core/search/tensor_parallel.h"
 #include "shardwright/runtime/dispatch/capture.h"
+#include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
 
 namespace shardwright::bindings {
 namespace {
+
+// The mesh's first axis holds the replicas.
+std::shared_ptr<GradientReducer> make_reducer(const DeviceMesh& mesh, const Settings& settings,
+                                              int64_t bucket_bytes, bool has_own_batches) {
+  const AxisPart replicas = mesh.grid().whole_axis(0);
+  const char* const main_axis = replicas.size > 1 || mesh.grid().size() == 1 ? "dp" : "tp";
+  return std::make_shared<GradientReducer>(
+      mesh, Parts{replicas},
+      GradientReducer::Options{
+          bucket_bytes, fusion_along("dp", main_axis, settings),
+          fusion_along("tp", main_axis, settings), settings.value_or("gradient_fp32_sync", true),
+          settings.value_or<int64_t>("grad_accumulation_step", 1), has_own_batches,
+          settings.value_or("gradients_mean", false) ? replicas.size : 1.0});
+}
+
+// The indices of the nodes that read each parameter.
+std::vector<std::vector<size_t>> uses_of_parameters(const Graph& graph) {
+  std::vector<std::vector<size_t>> uses(
+      std::ranges::count_if(graph.values, &Graph::Value::is_parameter));
+  for (size_t node = 0; node < graph.nodes.size(); ++node) {
+    for (const int value : graph.nodes[node].operands) {
+      if (graph.values[value].is_parameter) uses[value].push_back(node);
+    }
+  }
+  return uses;
+}
 
 void bind_capture(py::module_& module) {
   py::enum_<Capture::Role>(module, "Role")
@@ -20,6 +47,7 @@ void bind_capture(py::module_& module) {
       .value("OTHER", Capture::Role::kOther);
   py::class_<Graph>(module, "Graph")
       .def("find_sample_mixing", find_sample_mixing)
+      .def("uses_of_parameters", uses_of_parameters)
       .def("split_parameters", [](const Graph& graph, const Mesh& grid, int axis) {
         std::vector<LayoutHandle> layouts;
         for (const auto& [value, layout] : split_parameters(graph, grid.whole_axis(axis)))
@@ -30,6 +58,7 @@ void bind_capture(py::module_& module) {
       .def(py::init<const DeviceMesh&>())
       .def("stand_in", [](Scope<Capture>& self, const at::Tensor& tensor, Capture::Role role,
                           bool keep_data) { return self.get().stand_in(tensor, role, keep_data); })
+      .def("node_count", [](Scope<Capture>& self) { return self.get().graph().nodes.size(); })
       .def("graph", [](Scope<Capture>& self) { return self.get().graph(); });
 }
 
@@ -38,16 +67,19 @@ void bind_capture(py::module_& module) {
 void bind_parallel(py::module_& module) {
   bind_capture(module);
   py::class_<GradientReducer, std::shared_ptr<GradientReducer>>(module, "GradientReducer")
-      .def(py::init([](const DeviceMesh& mesh, int replica_axis, int64_t bucket_bytes) {
-        return std::make_shared<GradientReducer>(mesh, Parts{mesh.grid().whole_axis(replica_axis)},
-                                                 bucket_bytes);
-      }))
+      .def(py::init(&make_reducer))
       .def("watch", &GradientReducer::watch, Unlocked())
       .def("foreign_leaves", &GradientReducer::foreign_leaves, Unlocked())
       .def("begin_step", &GradientReducer::begin_step, Unlocked())
       .def("before_last_backward", &GradientReducer::before_last_backward, Unlocked())
       .def("finish_step", &GradientReducer::finish_step, Unlocked())
       .def("abandon_step", &GradientReducer::abandon_step, Unlocked());
+  module.def("check_fusion",
+             [](const Settings& settings, const std::string& main_axis, const Shape& bytes) {
+               for (const char* axis : {"dp", "tp"})
+                 assign_buckets(fusion_along(axis, main_axis, settings), bytes);
+             });
+  module.def("chunked_cross_entropy", chunked_cross_entropy, Unlocked());
   bind_scope<LabelCounter>(module, "LabelCounter")
       .def(py::init<>())
       .def("saw_only_means", [](Scope<LabelCounter>& self) { return self.get().saw_only_means; })

@@ -159,6 +159,14 @@ void bind_conversions(py::module_& module) {
         expect_replicated(plain, mesh, mesh.grid().all_axes(), use);
       },
       Unlocked());
+  module.def("fingerprint", fingerprint, Unlocked());
+  module.def("unset_tensor", [](const LayoutHandle& handle, const DeviceMesh& mesh,
+                                at::ScalarType type, c10::Device device) {
+    const at::Tensor shard =
+        at::empty(handle.layout->local_shape(mesh.coordinate()), at::dtype(type).device(device));
+    if (shard.is_floating_point()) shard.fill_(NAN);
+    return numbered(wrap(shard, handle.layout, mesh, device));
+  });
   module.def("from_local", from_local_shard);
   module.def("lies_as", [](const at::Tensor& tensor, const py::handle& request) {
     const DistributedImpl& impl = expect_distributed(tensor);

@@ -66,7 +66,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "--parallel",
         metavar="SPEC",
         default="auto",
-        help="such as dp=2,tp=2; auto gives dp the ranks that are left (default: %(default)s)",
+        help="such as fsdp=2,tp=2; auto gives dp the ranks that are left (default: %(default)s)",
     )
     add("--device", metavar="TYPE", help="cpu, cuda, ... (default: the accelerator, if any)")
     add("--steps", metavar="N", type=count, default=steps, help="(default: %(default)s)")
@@ -120,7 +120,41 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "--dtype",
         choices=["fp32", "bf16"],
         default="fp32",
-        help="bf16 computes under autocast and keeps fp32 weights (default: %(default)s)",
+        help="bf16 computes in bf16 and keeps fp32 weights (default: %(default)s)",
+    )
+    add(
+        "--optimizer",
+        choices=["adamw", "muon"],
+        default="adamw",
+        help="muon leaves embeddings, the head and vectors to AdamW (default: %(default)s)",
+    )
+    add(
+        "--zero-stage",
+        type=int,
+        choices=[1, 2, 3],
+        help="what fsdp shards: the optimizer's state, the gradients too, or the parameters too "
+        "(default: 3)",
+    )
+    add(
+        "--recompute",
+        choices=["none", "selective", "full"],
+        default="none",
+        help="run each block again in the backward pass; selective keeps its products (default: "
+        "%(default)s)",
+    )
+    add(
+        "--offload",
+        nargs="+",
+        action="extend",
+        default=[],
+        choices=["activations", "parameters"],
+        help="keep these in host memory; the optimizer's state follows the parameters",
+    )
+    add(
+        "--loss-chunk",
+        metavar="N",
+        type=count,
+        help="hold the logits of this many tokens at a time (default: all)",
     )
     parser.set_defaults(default_seq_len=seq_len)
 

@@ -31,10 +31,12 @@ def _rank_count(options: Namespace) -> int:
     if options.nproc not in (None, count, on_host):
         raise UsageError(f"--nproc is {options.nproc}, but torchrun has started {on_host} ranks.")
     try:
-        _C.parse_degrees(options.parallel, count)
+        degrees = _C.parse_degrees(options.parallel, count)
     except ValueError as error:
         hint = "" if is_in_job() or options.nproc else " --nproc sets the number of ranks."
         raise UsageError(f"{error}{hint}") from error
+    if options.zero_stage and degrees["fsdp"] == 1 < degrees["dp"]:
+        raise UsageError(f"--zero-stage needs an fsdp degree, such as --parallel fsdp={count}.")
     return count
 
 

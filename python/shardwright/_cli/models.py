@@ -1,6 +1,8 @@
 """Finding, loading and saving Hugging Face models."""
 
+import collections
 import contextlib
+import inspect
 import os
 import shutil
 from dataclasses import dataclass
@@ -15,6 +17,10 @@ from transformers.utils import hub
 from shardwright import _C
 from shardwright._cli.errors import UsageError
 from shardwright._mesh import DeviceMesh
+from shardwright._parallel.batch import Batch
+from shardwright._parallel.model import parallelize
+from shardwright._pretrained import NotSliceableError, build_without_weights, from_pretrained
+from shardwright._safetensors import write_one_by_one
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -37,6 +43,28 @@ class ModelSource:
         if self.weights is None:
             return model_class.from_config(self.config, dtype=torch.float32)
         return model_class.from_pretrained(self.weights, config=self.config, dtype=torch.float32)
+
+    def load_in_shards(self, example: Batch, parallel: str, **options: Any) -> Any:
+        """No rank holds the whole model, unless its files need transformers to convert them."""
+        model_class = transformers.AutoModelForCausalLM
+        if self.weights is None:
+            model = build_without_weights(self.config, model_class, torch.float32)
+            return parallelize(model, example, parallel, **options)
+        try:
+            return from_pretrained(
+                self.weights,
+                example,
+                parallel,
+                model_class=model_class,
+                config=self.config,
+                **options,
+            )
+        except NotSliceableError:
+            return parallelize(self.load(), example, parallel, **options)
+
+    def takes_positions(self) -> bool:
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        return "position_ids" in inspect.signature(model_class.forward).parameters
 
     def encode(self, document: str) -> list[int]:
         tokens: list[int] = self.tokenizer(document, verbose=False)["input_ids"]
@@ -132,21 +160,33 @@ def find_model(name: str | None) -> ModelSource:
 
 
 def save_model(model: Any, source: ModelSource, folder: Path) -> None:
-    """Every rank calls this. The first collects the weights and writes the folder."""
+    """Every rank calls this. The first takes the weights one at a time, and writes the folder."""
     first_rank = DeviceMesh(model.device.type, [0])
-    collected: dict[int, torch.Tensor] = {}
-    state = model.state_dict(keep_vars=True)
-    for tensor in state.values():
-        value = tensor.detach()
-        if _C.is_distributed(value) and id(tensor) not in collected:
-            value = value.redistribute(first_rank, [_C.Replicate()]).to_local()
-        collected.setdefault(id(tensor), value.cpu())
+    # A tied weight is stored once, under its first name.
+    names = {
+        id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())
+    }
+    state = {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if names[id(tensor)] == name
+    }
+    values = (
+        tensor.redistribute(first_rank, [_C.Replicate()]).to_local()
+        if _C.is_distributed(tensor)
+        else tensor
+        for tensor in state.values()
+    )
     if first_rank.get_coordinate() is None:
+        collections.deque(values, maxlen=0)
         return
     # A model that is already there stays until the new one is whole.
     staging = folder.with_name(folder.name + ".partial")
     shutil.rmtree(staging, ignore_errors=True)
-    model.save_pretrained(staging, state_dict={name: collected[id(state[name])] for name in state})
-    source.tokenizer.save_pretrained(staging)
+    staging.mkdir()
+    write_one_by_one(staging / WEIGHT_FILES[0], state, values)
+    model.config.update({"architectures": [type(model).__name__], "dtype": model.dtype})
+    for part in (model.config, model.generation_config, source.tokenizer):
+        part.save_pretrained(staging)
     shutil.rmtree(folder, ignore_errors=True)
     staging.rename(folder)

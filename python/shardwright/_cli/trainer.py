@@ -1,6 +1,5 @@
 """One rank's part in a training run, shared by train and verify."""
 
-import inspect
 import math
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,10 +8,12 @@ from typing import Any
 import torch
 
 import shardwright as sw
+from shardwright import _C
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
 from shardwright._cli.packing import packed_batches, to_batch
+from shardwright._job import local_device
 from shardwright._tensor import whole
 
 FINAL_LR_FRACTION = 0.1
@@ -31,46 +32,62 @@ def say(text: object) -> None:
         print(text, flush=True)
 
 
-def load_model(options: Namespace, inputs: Inputs) -> Any:
-    torch.manual_seed(options.seed)
-    try:
-        return inputs.source.load()
-    except Exception as error:
-        raise UsageError(f"cannot load the model {options.model}: {error}") from error
+def _memory_options(options: Namespace, rank_count: int) -> dict[str, Any]:
+    is_sharded = _C.parse_degrees(options.parallel, rank_count)["fsdp"] > 1
+    in_bf16 = sw.MixedPrecisionPolicy(torch.bfloat16)
+    return {
+        "zero_stage": options.zero_stage,
+        # Gathering in bf16 halves the traffic. Elsewhere autocast does as well.
+        "mp_policy": in_bf16 if is_sharded and options.dtype == "bf16" else None,
+        "offload_policy": sw.CPUOffloadPolicy() if "parameters" in options.offload else None,
+        "offload_activations": "activations" in options.offload,
+        "recompute": options.recompute,
+        "loss_chunk": options.loss_chunk,
+    }
+
+
+def _optimizer_for(model: Any, options: Namespace, lr: float) -> torch.optim.Optimizer:
+    if options.optimizer == "muon":
+        # This adjustment lets Muon share AdamW's learning rate.
+        return sw.Muon(model, lr, options.weight_decay, adjust_lr_fn="match_rms_adamw")
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [parameter for parameter in parameters if parameter.dim() >= 2]},
+        {
+            "params": [parameter for parameter in parameters if parameter.dim() < 2],
+            "weight_decay": 0,
+        },
+    ]
+    return torch.optim.AdamW(groups, lr=lr, weight_decay=options.weight_decay, fused=True)
 
 
 class Trainer:
     def __init__(self, options: Namespace, inputs: Inputs) -> None:
         self.options = options
         self.inputs = inputs
-        self.model = load_model(options, inputs)
-        self._takes_positions = "position_ids" in inspect.signature(self.model.forward).parameters
+        self._takes_positions = inputs.source.takes_positions()
         if inputs.source.weights is None:
             say("Starting from random weights.")
         example = self._arguments(
             to_batch([[[0] * min(inputs.seq_len, 16)]] * 2, min(inputs.seq_len, 16))
         )
+        sw.manual_seed(options.seed)
         try:
-            sw.parallelize(self.model, example, options.parallel, device_type=inputs.device_type)
+            self.model = inputs.source.load_in_shards(
+                example,
+                options.parallel,
+                device_type=inputs.device_type,
+                **_memory_options(options, inputs.rank_count),
+            )
         except torch.distributed.DistError:
             raise
-        except RuntimeError as error:
-            raise UsageError(f"the model {options.model} does not run: {error}") from error
+        except Exception as error:
+            raise UsageError(f"cannot load and run the model {options.model}: {error}") from error
+        self.device = local_device(inputs.device_type)
 
-        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [parameter for parameter in parameters if parameter.dim() >= 2]},
-            {
-                "params": [parameter for parameter in parameters if parameter.dim() < 2],
-                "weight_decay": 0,
-            },
-        ]
         default_lr = 1e-3 if inputs.source.weights is None else 5e-5
-        self.optimizer = torch.optim.AdamW(
-            groups,
-            lr=default_lr if options.lr is None else options.lr,
-            weight_decay=options.weight_decay,
-            fused=True,
+        self.optimizer = _optimizer_for(
+            self.model, options, default_lr if options.lr is None else options.lr
         )
         warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -87,9 +104,8 @@ class Trainer:
     def _logits_after(self, row: list[list[int]]) -> torch.Tensor:
         batch = self._arguments(to_batch([row], sum(map(len, row))))
         del batch["labels"]
-        device = self.model.device
         batch = {
-            key: value.to(device) if torch.is_tensor(value) else value
+            key: value.to(self.device) if torch.is_tensor(value) else value
             for key, value in batch.items()
         }
         with torch.no_grad():

@@ -10,9 +10,9 @@ import shardwright as sw
 from shardwright._cli.errors import RunError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
-from shardwright._cli.trainer import Trainer, load_model, say
+from shardwright._cli.trainer import Trainer, say
 from shardwright._parallel.batch import map_tensors
-from shardwright._parallel.model import state_of
+from shardwright._parallel.state import state_of
 from shardwright._tensor import whole
 
 DEFAULT_TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
@@ -88,9 +88,7 @@ def verify(options: Namespace, inputs: Inputs) -> None:
     batches = trainer.batches()
     # Our random numbers are not PyTorch's, so dropout is off.
     model = trainer.model.eval()
-    reference: Any = (
-        load_model(options, inputs).to(model.device).eval() if is_first_rank() else None
-    )
+    reference: Any = inputs.source.load().to(trainer.device).eval() if is_first_rank() else None
     parameters = dict(model.named_parameters())
     for step in range(1, options.steps + 1):
         batch = next(batches)
@@ -100,10 +98,11 @@ def verify(options: Namespace, inputs: Inputs) -> None:
         gradients = _gathered({name: parameter.grad for name, parameter in parameters.items()})
         agrees, verdict = True, ""
         if is_first_rank():
-            if step > 1:
+            # Stored weights are read by both, which checks the loading too.
+            if step > 1 or inputs.source.weights is None:
                 reference.load_state_dict(weights, strict=False)
             agrees, verdict = _judge(trainer, reference, batch, loss, gradients)
-        if not state_of(model).mesh._handle.broadcast(torch.tensor(agrees)):
+        if not state_of(model).replicas.mesh.broadcast(torch.tensor(agrees)):
             raise RunError(f"step {step}: {verdict}")
         say(f"step {step}: {verdict}")
         trainer.update(step, loss)

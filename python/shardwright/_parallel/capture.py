@@ -3,9 +3,9 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -50,8 +50,28 @@ def _model_arguments(model: nn.Module, batch: Batch, device: torch.device) -> di
     return arguments
 
 
-def _run(model: nn.Module, arguments: Batch, mesh: DeviceMesh, with_weights: bool) -> _C.Graph:
+# A graph, and which of its operators each call of some modules ran.
+Captured: TypeAlias = tuple[_C.Graph, dict[str, list[range]]]
+
+
+def _note_calls(module: nn.Module, capture: _C.Capture) -> list[range]:
+    """The hooks go when the model's attributes are restored."""
+    starts: list[int] = []
+    calls: list[range] = []
+    module.register_forward_pre_hook(lambda *_: starts.append(capture.node_count()), prepend=True)
+    module.register_forward_hook(lambda *_: calls.append(range(starts.pop(), capture.node_count())))
+    return calls
+
+
+def _run(
+    model: nn.Module,
+    arguments: Batch,
+    mesh: DeviceMesh,
+    followed: Collection[str],
+    with_weights: bool,
+) -> Captured:
     with _training_without_trace(model), _C.Capture(mesh._handle) as capture:
+        calls = {path: _note_calls(model.get_submodule(path), capture) for path in followed}
         state = {
             name: capture.stand_in(parameter, _C.Role.PARAMETER, with_weights)
             for name, parameter in model.named_parameters()
@@ -68,10 +88,12 @@ def _run(model: nn.Module, arguments: Batch, mesh: DeviceMesh, with_weights: boo
             lambda tensor: capture.stand_in(tensor, _C.Role.BATCH, True),
         )
         torch.func.functional_call(model, state, (), stand_ins)
-        return capture.graph()
+        return capture.graph(), calls
 
 
-def capture_graph(model: nn.Module, batch: Batch, mesh: DeviceMesh) -> _C.Graph:
+def capture_graph(
+    model: nn.Module, batch: Batch, mesh: DeviceMesh, followed: Collection[str]
+) -> Captured:
     """The graph numbers parameters in the order of `named_parameters`."""
     own_mesh = DeviceMesh(mesh.device_type, [mesh.get_rank()])
     arguments = _model_arguments(model, batch, mesh._handle.device)
@@ -79,11 +101,11 @@ def capture_graph(model: nn.Module, batch: Batch, mesh: DeviceMesh) -> _C.Graph:
         # One sample cannot show whether samples affect each other.
         arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
     try:
-        return _run(model, arguments, own_mesh, with_weights=False)
+        return _run(model, arguments, own_mesh, followed, with_weights=False)
     except (RuntimeError, NotImplementedError) as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
-    return _run(model, arguments, own_mesh, with_weights=True)
+    return _run(model, arguments, own_mesh, followed, with_weights=True)

@@ -1,85 +1,52 @@
 """parallelize: plan a model, split its parameters and wire up the reduction of its gradients."""
 
-from __future__ import annotations
-
 import zlib
-from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._job import current_job
+from shardwright._layout import Layout
 from shardwright._mesh import DeviceMesh, init_device_mesh
+from shardwright._parallel import activations, initialize, modes, placing
 from shardwright._parallel.batch import Batch, count_rows, shared_inputs
+from shardwright._parallel.blocks import find_sites, with_stray_uses
 from shardwright._parallel.capture import capture_graph
+from shardwright._parallel.chunked_loss import ChunkedLoss
 from shardwright._parallel.plan import AXES, Plan, check_plan_fits, plan_from_graph
-from shardwright._parameters import distribute_parameter, swappable_parameters
+from shardwright._parallel.state import (
+    ParallelState,
+    Replicas,
+    find_state,
+    is_left_out,
+    make_reducer,
+)
+from shardwright._parameters import swappable_parameters
+from shardwright._sharding.policies import MixedPrecisionPolicy, OffloadPolicy, ShardingPolicy
+from shardwright._sharding.units import Group
 
 Model = TypeVar("Model", bound=nn.Module)
-
-BUCKET_BYTES = 25 << 20
-BY_SAMPLE = (_C.Shard(0), _C.Replicate())
-
-
-class ParallelState:
-    """What a parallelized model carries. It is also the model's forward pre-hook."""
-
-    # Inside a step, any model that is called, such as a teacher, is given a replica's own samples.
-    in_step: ClassVar[ParallelState | None] = None
-
-    def __init__(
-        self, plan: Plan, mesh: DeviceMesh, main_input: str | None, shared_inputs: set[str]
-    ) -> None:
-        self.plan = plan
-        self.mesh = mesh
-        self.main_input = main_input
-        self.reducer = _C.GradientReducer(mesh._handle, AXES.index("dp"), BUCKET_BYTES)
-        self.shared_inputs = shared_inputs
-
-    def __call__(
-        self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if ParallelState.in_step is not self:
-            self.reducer.watch(list(model.parameters()))
-        if ParallelState.in_step is not None:
-            return None
-        # Masks and labels stay plain. Operators slice them to fit what the main input leads to.
-        if self.main_input in keywords:
-            return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
-        return (*map(self.split, inputs[:1]), *inputs[1:]), keywords
-
-    def split(self, value: Any) -> Any:
-        """A plain whole batch, dealt out among the replicas."""
-        if self.plan.degrees["dp"] == 1 or not isinstance(value, torch.Tensor):
-            return value
-        if _C.is_distributed(value) or value.dim() == 0 or len(value) < 2:
-            return value
-        return _C.redistribute(value, self.mesh._handle, BY_SAMPLE)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelState:
-        return ParallelState(self.plan, self.mesh, self.main_input, self.shared_inputs)
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a parallelized model cannot be pickled; save its state_dict() instead")
+# Gives values to the named parameters and buffers, which were on meta.
+Fill = Callable[[nn.Module, Collection[str]], None]
 
 
-def _find_state(model: nn.Module) -> ParallelState | None:
-    hooks = model._forward_pre_hooks.values()
-    return next((hook for hook in hooks if isinstance(hook, ParallelState)), None)
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of parallelize."""
 
-
-def state_of(model: nn.Module) -> ParallelState:
-    state = _find_state(model)
-    if state is None:
-        raise ValueError("this model has not been through shardwright.parallelize")
-    return state
-
-
-def plan_of(model: nn.Module) -> Plan:
-    """The plan that a parallelized model runs under."""
-    return state_of(model).plan
+    device_type: str | None = None
+    mixes_samples: bool | None = None
+    zero_stage: int | None = None
+    mp_policy: MixedPrecisionPolicy | None = None
+    offload_policy: OffloadPolicy | None = None
+    recompute: activations.Recompute = None
+    offload_activations: bool = False
+    loss_chunk: int | None = None
 
 
 def _device_type_of(model: nn.Module) -> str:
@@ -108,10 +75,187 @@ def _check_ranks_agree(plan: Plan, mesh: DeviceMesh) -> None:
         )
 
 
-def _share_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
-    for buffer in model.buffers():
-        if not buffer.is_meta:
-            buffer.data = mesh._handle.broadcast(buffer.detach())
+class _Parallelization:
+    """One call of parallelize. Whatever can be refused is, before the model changes."""
+
+    def __init__(
+        self, model: nn.Module, batch: Batch, parallel: str | Plan, options: Options
+    ) -> None:
+        self.model, self.batch, self.options = model, batch, options
+        self.settings = settings = _C.Settings()
+        modes.check_settings_apply(settings)
+        self.mode = settings["parallel_mode"]
+        self.parameters = {
+            name: one for name, one in model.named_parameters() if not is_left_out(one)
+        }
+        if self.mode != "hybrid_parallel" and any(map(is_left_out, model.parameters())):
+            raise ValueError(
+                "a parameter is marked layerwise_parallel, which needs parallel_mode "
+                "'hybrid_parallel'"
+            )
+        self.main_input = _main_input(model, batch)
+        device_type = options.device_type or _device_type_of(model)
+        self.job = job = current_job(device_type)
+        given = self._given_plan(parallel)
+        degrees = modes.degrees_for(
+            given.parallel if given else str(parallel), settings, job.rank_count
+        )
+        self.is_sharded = degrees["fsdp"] > 1 or bool(options.mp_policy or options.offload_policy)
+        trained = [one for one in self.parameters.values() if one.requires_grad]
+        modes.check_buckets_apply(
+            settings, degrees, self.is_sharded, [one.nbytes for one in trained]
+        )
+        if self.mode == "stand_alone":
+            self.mesh = DeviceMesh(device_type, [[job.rank]], mesh_dim_names=AXES)
+        else:
+            self.mesh = init_device_mesh(
+                device_type, (degrees["dp"] * degrees["fsdp"], degrees["tp"]), mesh_dim_names=AXES
+            )
+        self.plan = self._complete(
+            replace(given, degrees=degrees) if given else self._search(degrees)
+        )
+        self.policy = ShardingPolicy(
+            options.mp_policy or MixedPrecisionPolicy(),
+            options.offload_policy or OffloadPolicy(),
+            self.plan.zero_stage,
+            settings["gradient_fp32_sync"],
+            self.mesh.size() if settings["gradients_mean"] else 1,
+        )
+        self.recomputed = activations.modules_to_recompute(model, options.recompute)
+        self.chunked_loss = (
+            None if options.loss_chunk is None else ChunkedLoss(model, options.loss_chunk)
+        )
+        _check_ranks_agree(self.plan, self.mesh)
+        if self.mode in modes.OWN_BATCH_MODES and not settings["parameter_broadcast"]:
+            placing.expect_equal_replicas(self.parameters, self.mesh)
+
+    def _given_plan(self, parallel: str | Plan) -> Plan | None:
+        given = parallel if isinstance(parallel, Plan) else None
+        if path := self.settings["strategy_ckpt_load_file"]:
+            stored = Plan.load(path)
+            if parallel not in ("auto", stored.parallel, stored):
+                raise ValueError(
+                    "parallel conflicts with strategy_ckpt_load_file, whose plan is "
+                    f"{stored.parallel}"
+                )
+            given = stored
+        if given:
+            check_plan_fits(given, self.model, self.job.rank_count)
+        return given
+
+    def _search(self, degrees: dict[str, int]) -> Plan:
+        sites = find_sites(self.model) if self.is_sharded else {}
+        if self.mode != "auto_parallel":
+            # The model may hold collectives, and every rank holds all of it, so nothing is
+            # captured.
+            shapes = {name: tuple(one.shape) for name, one in self.parameters.items()}
+            return Plan(
+                degrees,
+                shapes,
+                {name: Layout(*[None] * len(shape)) for name, shape in shapes.items()},
+            )
+        graph, calls = capture_graph(self.model, self.batch, self.mesh, sites)
+        uses = dict(zip(self.parameters, graph.uses_of_parameters(), strict=True))
+        return replace(
+            plan_from_graph(self.model, graph, degrees),
+            gathered_by=sites and with_stray_uses(sites, calls, uses),
+        )
+
+    def _complete(self, plan: Plan) -> Plan:
+        options = self.options
+        if options.mixes_samples is not None:
+            plan = replace(plan, mixes_samples="the model" if options.mixes_samples else None)
+        if options.zero_stage is not None:
+            if plan.degrees["fsdp"] == 1 and self.mesh.size(0) > 1:
+                raise ValueError(
+                    f"zero_stage has no effect under {plan.parallel}; give an fsdp degree"
+                )
+            plan = replace(plan, zero_stage=options.zero_stage)
+        if self.is_sharded and not plan.gathered_by:
+            sites = {
+                path: [name for name in names if name in self.parameters]
+                for path, names in find_sites(self.model).items()
+            }
+            plan = replace(plan, gathered_by=sites)
+        return plan
+
+    def _replicas(self) -> Replicas:
+        is_own = self.mode != "auto_parallel"
+        count = self.mesh.size(0)
+        return Replicas(
+            self.mesh._handle,
+            self.mesh["dp"]._handle,
+            run_apart=is_own or (count > 1 and self.plan.mixes_samples is None),
+            compute_plain=is_own,
+            have_own_batches=is_own,
+            gradient_factor=count if is_own and not self.settings["gradients_mean"] else 1,
+        )
+
+    def _place(self, replicas: Replicas) -> _C.GradientReducer | _C.ShardingEngine:
+        model, mesh = self.model, self.mesh._handle
+        if replicas.compute_plain:
+            plain = {
+                name: one
+                for name, one in model.named_parameters()
+                if not self.is_sharded or is_left_out(one)
+            }
+            placing.keep_parameters_plain(plain, mesh)
+        if self.is_sharded:
+            group = Group(
+                mesh, self.plan.degrees["fsdp"], (0,), self.settings["grad_accumulation_step"]
+            )
+            return placing.shard_parameters(
+                model, self.plan, group, self.policy, replicas.compute_plain
+            )
+        if not replicas.compute_plain:
+            placing.split_parameters(model, self.plan, mesh)
+        return make_reducer(replicas, self.settings)
+
+    def apply(self, fill: Fill) -> None:
+        model, mesh, settings = self.model, self.mesh._handle, self.settings
+        replicas = self._replicas()
+        unset = initialize.names_on_meta(model)
+        self.job.communicator.set_concurrency(settings["communi_parallel_mode"])
+        with swappable_parameters(model):
+            reducer = self._place(replicas)
+        if unset:
+            initialize.allocate_buffers(model, mesh.device)
+            fill(model, unset)
+        broadcasts = not replicas.compute_plain or settings["parameter_broadcast"]
+        for buffer in model.buffers():
+            buffer.data = mesh.broadcast(buffer.detach()) if broadcasts else buffer.to(mesh.device)
+        for name, parameter in self.parameters.items():
+            if not _C.is_distributed(parameter) and (broadcasts or name in unset):
+                parameter.data = mesh.broadcast(parameter.detach())
+
+        state = ParallelState(
+            self.plan,
+            replicas,
+            reducer,
+            settings,
+            self.main_input,
+            frozenset(shared_inputs(self.batch)),
+        )
+        state.watch(model)
+        model.register_forward_pre_hook(state, with_kwargs=True)
+        activations.recompute_in_backward(self.recomputed, self.options.recompute == "selective")
+        if self.options.offload_activations:
+            activations.offload_saved_tensors(model)
+        if self.chunked_loss:
+            self.chunked_loss.install(model)
+        if (path := settings["strategy_ckpt_save_file"]) and self.job.rank == 0:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            self.plan.save(path)
+
+
+def parallelize_and_fill(
+    model: nn.Module, example_batch: Batch, parallel: str | Plan, options: Options, fill: Fill
+) -> None:
+    if not isinstance(parallel, str | Plan):
+        raise TypeError(f"parallel is a string such as 'dp=2,tp=2', or a Plan, not {parallel!r}")
+    if find_state(model) or any(map(_C.is_distributed, model.parameters())):
+        raise ValueError("this model is already distributed")
+    _Parallelization(model, example_batch, parallel, options).apply(fill)
 
 
 def parallelize(
@@ -121,38 +265,34 @@ def parallelize(
     *,
     device_type: str | None = None,
     mixes_samples: bool | None = None,
+    zero_stage: int | None = None,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    recompute: activations.Recompute = None,
+    offload_activations: bool = False,
+    loss_chunk: int | None = None,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
-    `parallel` is a Plan, or degrees such as "dp=2,tp=2"; "auto" gives dp the ranks that are left.
+    `parallel` is a Plan, or degrees such as "fsdp=2,tp=2"; "auto" gives dp the ranks that are left.
     The split is worked out from one forward pass on `example_batch`, which needs no weights. Every
     rank takes its shards of rank 0's weights, onto `device_type` (by default, where the model is).
-    `mixes_samples` overrides what that pass shows about samples affecting each other.
-    """
-    if not isinstance(parallel, str | Plan):
-        raise TypeError(f"parallel is a string such as 'dp=2,tp=2', or a Plan, not {parallel!r}")
-    if _find_state(model) or any(map(_C.is_distributed, model.parameters())):
-        raise ValueError("this model is already distributed")
-    main_input = _main_input(model, example_batch)
-    device_type = device_type or _device_type_of(model)
-    rank_count = current_job(device_type).rank_count
-    if isinstance(parallel, Plan):
-        check_plan_fits(parallel, model, rank_count)
-    dp, tp = _C.parse_degrees(getattr(parallel, "parallel", str(parallel)), rank_count)
-    mesh = init_device_mesh(device_type, (dp, tp), mesh_dim_names=AXES)
-    if isinstance(parallel, Plan):
-        plan = parallel
-    else:
-        plan = plan_from_graph(model, capture_graph(model, example_batch, mesh), dp, tp)
-    if mixes_samples is not None:
-        plan = replace(plan, mixes_samples="the model" if mixes_samples else None)
-    _check_ranks_agree(plan, mesh)
+    A model on meta is initialised in shards.
 
-    with swappable_parameters(model):
-        for name, parameter in model.named_parameters():
-            distribute_parameter(name, parameter, mesh, plan.layouts[name], 0)
-    _share_buffers(model, mesh)
-    state = ParallelState(plan, mesh, main_input, shared_inputs(example_batch))
-    state.reducer.watch(list(model.parameters()))
-    model.register_forward_pre_hook(state, with_kwargs=True)
+    `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
+    says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
+    parameters too. `recompute` is "full", "selective" or a list of module names. `loss_chunk` is
+    the most tokens whose logits a language model holds at once.
+    """
+    options = Options(
+        device_type,
+        mixes_samples,
+        zero_stage,
+        mp_policy,
+        offload_policy,
+        recompute,
+        offload_activations,
+        loss_chunk,
+    )
+    parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)
     return model

@@ -6,8 +6,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,14 @@ from shardwright._layout import Axis, AxisPart, Factor, Layout, from_shaped, to_
 
 FORMAT = "shardwright-plan"
 VERSION = 1
+DEGREES = ("dp", "fsdp", "tp")
+# The first axis holds all replicas. Those that shard one copy of the model are neighbours on it.
 AXES = ("dp", "tp")
 
 
-def grid_for(dp: int, tp: int) -> _C.Grid:
-    return _C.Grid([dp, tp], range(dp * tp), AXES)
+def grid_for(degrees: Mapping[str, int]) -> _C.Grid:
+    shape = [degrees["dp"] * degrees["fsdp"], degrees["tp"]]
+    return _C.Grid(shape, range(math.prod(shape)), AXES)
 
 
 @dataclass(frozen=True)
@@ -31,28 +34,40 @@ class Plan:
 
     `mixes_samples` names the operator through which samples affect each other, if there is one. The
     batch then stays one distributed tensor, instead of each replica running its own part.
+
+    `layouts` are those that modules compute with. Under fsdp, `gathered_by` lists for each module
+    the parameters that it gathers. Those that a module is the first to list share its flat buffers.
     """
 
     degrees: Mapping[str, int]
     shapes: Mapping[str, tuple[int, ...]]
     layouts: Mapping[str, Layout]
     mixes_samples: str | None = None
+    zero_stage: int = 3
+    gathered_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def parallel(self) -> str:
         """The degrees in the form that `parallelize` takes, such as "dp=2,tp=2"."""
-        return _C.describe_degrees(self.degrees["dp"], self.degrees["tp"])
+        return _C.describe_degrees(dict(self.degrees))
 
     def to_json(self) -> str:
         header = {
             "format": FORMAT,
             "version": VERSION,
             "parallel": self.parallel,
-            "degrees": dict(self.degrees),
+            "degrees": {name: self.degrees[name] for name in DEGREES},
+            "zero_stage": self.zero_stage,
             "mixes_samples": self.mixes_samples,
         }
         # One line for each parameter keeps the file readable, and its diffs short.
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+        if self.gathered_by:
+            # A list, because the order matters.
+            modules = ",\n".join(
+                f"    {json.dumps([path, names])}" for path, names in self.gathered_by.items()
+            )
+            lines += ['  "gathered_by": [', modules, "  ],"]
         parameters = ",\n".join(
             f"    {json.dumps(name)}: "
             + json.dumps({"shape": shape, "layout": _encode_layout(self.layouts[name])})
@@ -80,14 +95,24 @@ class Plan:
             raise ValueError(f"{path} is {error}") from error
 
     def __str__(self) -> str:
-        grid = grid_for(self.degrees["dp"], self.degrees["tp"])
+        grid = grid_for(self.degrees)
         shaped = {
             name: to_shaped(self.layouts[name], grid, self.shapes[name]) for name in self.shapes
         }
         total = sum(map(math.prod, self.shapes.values()))
         held = sum(layout.largest_local_count for layout in shaped.values())
-        lines = [f"Plan {self.parallel}: a rank holds at most {held:,} of {total:,} parameters."]
-        if self.mixes_samples and self.degrees["dp"] > 1:
+        fsdp = self.degrees["fsdp"]
+        kept = -(-held // fsdp) if self.zero_stage == 3 else held
+        lines = [
+            f"Plan {self.parallel}: a rank holds {'about' if fsdp > 1 else 'at most'} {kept:,} of "
+            f"{total:,} parameters."
+        ]
+        if fsdp > 1:
+            lines.append(
+                f"ZeRO stage {self.zero_stage}; {sum(map(bool, self.gathered_by.values()))} "
+                "modules gather their parameters as below."
+            )
+        if self.mixes_samples and grid.shape[0] > 1:
             lines.append(f"Replicas run as one program: {self.mixes_samples} may mix samples.")
         # Repeated blocks are shown once.
         names: dict[tuple[str, str], list[str]] = {}
@@ -99,14 +124,14 @@ class Plan:
         return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])
 
 
-def plan_from_graph(model: nn.Module, graph: _C.Graph, dp: int, tp: int) -> Plan:
-    grid = grid_for(dp, tp)
+def plan_from_graph(model: nn.Module, graph: _C.Graph, degrees: Mapping[str, int]) -> Plan:
+    grid = grid_for(degrees)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     layouts = [
         from_shaped(shaped, grid) for shaped in graph.split_parameters(grid, AXES.index("tp"))
     ]
     return Plan(
-        {"dp": dp, "tp": tp},
+        degrees,
         shapes,
         dict(zip(shapes, layouts, strict=True)),
         graph.find_sample_mixing(),
@@ -125,10 +150,18 @@ def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
                 f"the plan is for another model: {name} is {plan.shapes.get(name, 'absent')} in "
                 f"the plan and {shapes.get(name, 'absent')} in the model"
             )
+    modules = dict(model.named_modules())
+    if unknown := [path for path in plan.gathered_by if path not in modules]:
+        raise ValueError(f"the plan is for another model: this one has no module {unknown[0]}")
 
 
 def _check_layouts(plan: Plan) -> None:
-    grid = grid_for(plan.degrees["dp"], plan.degrees["tp"])
+    listed = {name for names in plan.gathered_by.values() for name in names}
+    if plan.gathered_by and (odd := listed ^ set(plan.shapes)):
+        raise ValueError(f"gathered_by and the parameters disagree on {min(odd)}")
+    if plan.zero_stage not in (1, 2, 3):
+        raise ValueError(f"zero_stage is 1, 2 or 3, not {plan.zero_stage!r}")
+    grid = grid_for(plan.degrees)
     for name, shape in plan.shapes.items():
         dims, pending, ragged = to_shaped(plan.layouts[name], grid, shape).to_tuple()
         axes = {AXES[part[0]] for factors in dims for _, parts, _ in factors for part in parts}
@@ -159,7 +192,7 @@ def _decode_plan(document: Any) -> Plan:
         raise ValueError(
             f"it has format version {document['version']!r}, and this Shardwright reads {VERSION}"
         )
-    degrees = {axis: document["degrees"][axis] for axis in AXES}
+    degrees = {name: document["degrees"][name] for name in DEGREES}
     if not all(type(degree) is int and 1 <= degree <= 2**20 for degree in degrees.values()):
         raise ValueError(f"its degrees {degrees} are not rank counts")
     parameters = document["parameters"]
@@ -171,6 +204,8 @@ def _decode_plan(document: Any) -> Plan:
             for name, entry in parameters.items()
         },
         document["mixes_samples"],
+        document["zero_stage"],
+        dict(document.get("gathered_by", ())),
     )
     _check_layouts(plan)
     return plan

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._mesh import DeviceMesh
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
 from shardwright._parallel.loss import LossFunction, is_already_normalized, weighted_loss
-from shardwright._parallel.model import BY_SAMPLE, ParallelState, state_of
+from shardwright._parallel.state import BY_SAMPLE, ParallelState, Replicas, is_left_out, state_of
 from shardwright._tensor import whole
 
 
@@ -23,46 +24,77 @@ class _MicroBatch:
     """Its samples' positions in the whole batch."""
 
 
-def _runs_per_replica(state: ParallelState) -> bool:
-    return state.plan.degrees["dp"] > 1 and state.plan.mixes_samples is None
+@dataclass
+class _Share:
+    """The samples that this replica runs."""
+
+    arguments: dict[str, Any]
+    rows: range
+    """Their positions in the whole batch."""
+    total_rows: int
+    total_labels: int
+    """The whole batch's labels, live or not, or its rows if it has none."""
 
 
-def _own_part(state: ParallelState, batch: Batch, rows: int) -> _MicroBatch:
-    mesh = state.mesh._handle
-    if not _runs_per_replica(state):
-        return _MicroBatch(map_tensors(batch, whole), range(rows))
-    share = -(-rows // state.plan.degrees["dp"])
-    own = range(rows)[mesh.coordinate[0] * share :][:share]
+def _own_share(replicas: Replicas, batch: Batch) -> _Share:
+    rows = count_rows(batch)
+    labels = batch["labels"].numel() if isinstance(batch.get("labels"), torch.Tensor) else rows
+    if replicas.have_own_batches:
+        sizes = replicas.data_mesh.all_gather(torch.tensor([rows, labels])).cpu()
+        first = int(sizes[: replicas.index, 0].sum())
+        return _Share(dict(batch), range(first, first + rows), *sizes.sum(0).tolist())
+    if not replicas.run_apart:
+        return _Share(map_tensors(batch, whole), range(rows), rows, labels)
+    size = -(-rows // replicas.count)
+    own = range(rows)[replicas.index * size :][:size]
 
     def take(tensor: torch.Tensor) -> torch.Tensor:
-        if _C.is_distributed(tensor):
-            return _C.local_of(_C.redistribute(tensor, mesh, BY_SAMPLE), False, None)
-        return tensor[own.start : own.stop]
+        if _C.is_distributed(tensor) and not replicas.compute_plain:
+            return _C.local_of(_C.redistribute(tensor, replicas.mesh, BY_SAMPLE), False, None)
+        return whole(tensor)[own.start : own.stop]
 
-    return _MicroBatch(map_samples(batch, rows, take), own)
+    return _Share(map_samples(batch, rows, take), own, rows, labels)
 
 
-def _micro_batches(state: ParallelState, batch: Batch, size: int | None) -> Iterator[_MicroBatch]:
-    shared = {name: value for name, value in batch.items() if name in state.shared_inputs}
-    batch = {name: value for name, value in batch.items() if name not in shared}
-    rows = count_rows(batch)
-    part = _own_part(state, batch, rows)
-    replicas_together = 1 if _runs_per_replica(state) else state.plan.degrees["dp"]
-    step = size * replicas_together if size else rows
-    device = state.mesh._handle.device
-    for start in range(0, len(part.rows), step):
+def _micro_batches(
+    state: ParallelState, share: _Share, shared: Batch, size: int | None
+) -> Iterator[_MicroBatch]:
+    together = 1 if state.replicas.run_apart else state.replicas.count
+    step = size * together if size else share.total_rows
+    device = state.replicas.mesh.device
+    for start in range(0, len(share.rows), step):
         piece = slice(start, start + step)
-        arguments = map_samples(part.arguments, len(part.rows), lambda tensor: tensor[piece])  # noqa: B023
-        arguments = map_tensors(arguments | shared, lambda tensor: tensor.to(device))
-        if replicas_together > 1 and state.main_input in arguments:
+        arguments = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[piece])  # noqa: B023
+        arguments = map_tensors({**arguments, **shared}, lambda tensor: tensor.to(device))
+        if together > 1 and state.main_input in arguments:
             arguments[state.main_input] = state.split(arguments[state.main_input])
-        yield _MicroBatch(arguments, part.rows[piece])
+        yield _MicroBatch(arguments, share.rows[piece])
+
+
+def _with_countable_labels(replicas: Replicas, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Only a loss with a distributed operand tells what it divides by, so plain labels are
+    wrapped."""
+    labels = arguments.get("labels")
+    if (
+        not replicas.compute_plain
+        or not isinstance(labels, torch.Tensor)
+        or labels.is_floating_point()
+    ):
+        return arguments
+    if replicas.mesh is not replicas.data_mesh and not replicas.have_own_batches:
+        # Under tensor parallel the logits are distributed, and on another mesh.
+        return arguments
+    alone = DeviceMesh(labels.device.type, [replicas.mesh.rank])
+    return {
+        **arguments,
+        "labels": _C.from_local(labels, alone._handle, [_C.Replicate()], None, True),
+    }
 
 
 @contextmanager
 def _randomness(state: ParallelState, seed: int, rows: range) -> Iterator[None]:
     """Also seeds plain random operators, so that the ranks of a replica take the same branches."""
-    mesh = state.mesh._handle
+    mesh = state.replicas.mesh
     generators = [torch.default_generator]
     if mesh.device.type != "cpu":
         generators.append(
@@ -81,7 +113,7 @@ def _randomness(state: ParallelState, seed: int, rows: range) -> Iterator[None]:
 
 class _Step:
     """The total weight is known only after the last forward pass, so earlier backward passes use an
-    estimate of it, and their gradients are corrected once."""
+    estimate of it that all replicas share, and their gradients are corrected once."""
 
     def __init__(
         self, model: nn.Module, state: ParallelState, loss_fn: LossFunction | None
@@ -95,11 +127,13 @@ class _Step:
 
     def run(self, batch: Batch, micro_batch: int | None) -> float:
         self.losses_add_up = is_already_normalized(batch, self.loss_fn)
-        seed = int(self.state.mesh._handle.broadcast(torch.randint(2**62, (), device="cpu")))
-        micro_batches = list(_micro_batches(self.state, batch, micro_batch))
-        rows = count_rows(
-            {name: batch[name] for name in batch if name not in self.state.shared_inputs}
-        )
+        replicas = self.state.replicas
+        seed = int(replicas.mesh.broadcast(torch.randint(2**62, (), device="cpu")))
+        shared = {name: batch[name] for name in batch if name in self.state.shared_inputs}
+        share = _own_share(replicas, {name: batch[name] for name in batch if name not in shared})
+        micro_batches = list(_micro_batches(self.state, share, shared, micro_batch))
+        rows = share.total_rows
+        self.estimate = 1 if self.losses_add_up else max(share.total_labels, 1)
         try:
             for micro in micro_batches:
                 with _randomness(self.state, seed, micro.rows):
@@ -116,7 +150,11 @@ class _Step:
     def _run_one(self, micro: _MicroBatch, is_last: bool, rows: int) -> None:
         is_part = len(micro.rows) < rows
         loss, weight = weighted_loss(
-            self.model, micro.arguments, len(micro.rows), self.loss_fn, is_part
+            self.model,
+            _with_countable_labels(self.state.replicas, micro.arguments),
+            len(micro.rows),
+            self.loss_fn,
+            is_part,
         )
         if is_part and loss.requires_grad:
             self._check_leaves(loss)
@@ -124,15 +162,20 @@ class _Step:
         value = float(loss.detach())
         self.weighted_loss += value * weight if weight else 0.0
         self.weight += weight
-        self.estimate = self.estimate or weight * rows / len(micro.rows)
         if is_last:
             self._share_totals()
+        factor = self.state.replicas.gradient_factor
         divisor = self.weight if is_last else self.estimate
         if loss.requires_grad or (weight and torch.is_grad_enabled()):
-            loss.backward(torch.full_like(loss, weight / divisor if weight else 0.0))
+            loss.backward(torch.full_like(loss, factor * weight / divisor if weight else 0.0))
 
     def _check_leaves(self, loss: torch.Tensor) -> None:
         for leaf in self.state.reducer.foreign_leaves(loss):
+            if is_left_out(leaf):
+                raise ValueError(
+                    "forward_backward cannot weigh the gradient of a layerwise_parallel parameter; "
+                    "call backward yourself"
+                )
             message = (
                 f"the loss trains a tensor of shape {tuple(leaf.shape)} outside the model, whose "
                 "gradient micro-batches and replicas would get wrong. Make it a parameter of the "
@@ -146,9 +189,11 @@ class _Step:
 
     def _share_totals(self, failed: bool = False) -> None:
         self.has_total = True
-        if _runs_per_replica(self.state):
+        if isinstance(self.state.reducer, _C.ShardingEngine):
+            self.state.reducer.wait_for_replicas()
+        if self.state.replicas.run_apart:
             own = torch.tensor([self.weight, self.weighted_loss, failed], dtype=torch.float64)
-            totals = self.state.mesh["dp"]._handle.all_gather(own).cpu()
+            totals = self.state.replicas.data_mesh.all_gather(own).cpu()
             self.weight, self.weighted_loss, failures = totals.sum(0).tolist()
             if failures and not failed:
                 replicas = totals[:, 2].nonzero().flatten().tolist()
@@ -161,7 +206,7 @@ class _Step:
 def _expect_same_batch(state: ParallelState, batch: Batch) -> None:
     def check(tensor: torch.Tensor) -> torch.Tensor:
         if not _C.is_distributed(tensor):
-            _C.expect_replicated(tensor, state.mesh._handle, "forward_backward")
+            _C.expect_replicated(tensor, state.replicas.mesh, "forward_backward")
         return tensor
 
     map_tensors(batch, check)
@@ -186,17 +231,22 @@ def forward_backward(
     if ParallelState.in_step is not None:
         raise RuntimeError("forward_backward cannot run inside another forward_backward")
     count_rows(batch)
-    if _C.is_checking():
+    if _C.is_checking() and not state.replicas.have_own_batches:
         _expect_same_batch(state, batch)
-    state.reducer.watch(list(model.parameters()))
-    state.reducer.begin_step(_runs_per_replica(state))
+    state.watch(model)
+    state.reducer.begin_step(state.replicas.run_apart)
     ParallelState.in_step = state
     try:
         loss = _Step(model, state, loss_fn).run(batch, micro_batch)
-    except BaseException:
-        state.reducer.abandon_step()
+    except BaseException as error:
+        if isinstance(state.reducer, _C.ShardingEngine):
+            state.reducer.abandon_step(
+                isinstance(error, Exception) and not isinstance(error, torch.distributed.DistError)
+            )
+        else:
+            state.reducer.abandon_step()
         raise
     finally:
         ParallelState.in_step = None
     dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
-    return torch.tensor(loss, dtype=dtype, device=state.mesh._handle.device)
+    return torch.tensor(loss, dtype=dtype, device=state.replicas.mesh.device)

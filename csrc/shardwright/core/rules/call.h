@@ -44,6 +44,8 @@ struct Call {
   std::vector<Argument> arguments;
   // Every tensor of the call, in order, with lists flattened.
   std::vector<OperandType> operands;
+  // The element size of a `dtype` argument, or zero.
+  int requested_size = 0;
   // Asks PyTorch for the results' shapes. That is slow, and gives nothing if it cannot tell.
   std::function<InferredResults()> inference;
 

@@ -54,7 +54,8 @@ Signature ignores_first(const Call& call) {
 Signature copy(const Call& call) {
   Signature signature = ignores_first(call);
   if (call.operands[0].kind == NumberKind::kFloating &&
-      call.operands[1].kind == NumberKind::kFloating) {
+      call.operands[1].kind == NumberKind::kFloating &&
+      call.operands[0].element_size >= call.operands[1].element_size) {
     signature.operands[0].linearity = signature.operands[1].linearity = Linearity::kMoved;
   }
   return signature;
@@ -123,7 +124,7 @@ void add_pointwise_rules(RuleTable& rules) {
       {linear_in_first, linear});
   rules.add({"clone.", "alias", "detach", "lift_fresh"},
             {same_values, "any; anything pending passes"});
-  rules.add({"_to_copy."}, {cast, "any; anything pending passes between floating types"});
+  rules.add({"_to_copy."}, {cast, "any; anything pending passes to a wider floating type"});
   rules.add({"copy."}, {copy, "as the target is"});
   rules.add({"empty_like.", "zeros_like.", "ones_like.", "full_like.", "fill.Scalar", "fill.Tensor",
              "zero."},

@@ -46,7 +46,9 @@ LayoutRef block_layout(const FactorDims& dims, const Layout& leader) {
 std::optional<Strategy> keep_ragged(const StrategyRequest& request) {
   const Signature& signature = request.signature;
   const std::optional<int> leader = ragged_leader(request);
-  if (!leader || signature.finished_factor >= 0) return std::nullopt;
+  // A flat shard is row-major, and the formats from 2 on put the channels last.
+  const bool reorders = request.call.integer("memory_format").value_or(0) >= 2;
+  if (!leader || signature.finished_factor >= 0 || reorders) return std::nullopt;
   const LayoutRef& layout = request.layouts[*leader];
   const Signature::Operand& led = signature.operands[*leader];
   const auto is_elementwise = [&](const Signature::Result& result) {
@@ -66,7 +68,8 @@ std::optional<Strategy> keep_ragged(const StrategyRequest& request) {
       !std::ranges::all_of(signature.operands, follows)) {
     return std::nullopt;
   }
-  const bool only_moves = signature.operands.size() == 1 && led.linearity == Linearity::kMoved;
+  const bool only_moves = signature.operands.size() == 1 && led.linearity == Linearity::kMoved &&
+                          request.call.requested_size == 0;
   const LayoutRef kept = only_moves ? layout : layout->with_pending({});
   Strategy strategy{layout->dims(), {}, {}, 0, kept};
   for (const Signature::Result& result : signature.results) {

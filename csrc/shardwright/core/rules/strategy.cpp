@@ -75,12 +75,32 @@ struct Passage {
   std::vector<Parts> parts_by_operand;
 };
 
+// Shares may be far larger than their sum, so they must not wrap around, overflow or be rounded to
+// a narrower type. Gradients may be rounded: they are added up before they are reduced.
+bool shares_survive(const StrategyRequest& request, int operand) {
+  const Call& call = request.call;
+  const OperandType& type = call.operands[operand];
+  const Linearity linearity = request.signature.operands[operand].linearity;
+  if (type.kind <= NumberKind::kInteger) {
+    const auto has_own_type = [&](const OperandType& other, const Signature::Operand& role) {
+      return role.linearity == Linearity::kNone ||
+             (other.kind == type.kind && other.element_size == type.element_size);
+    };
+    return linearity != Linearity::kScaled &&
+           std::ranges::equal(call.operands, request.signature.operands, has_own_type);
+  }
+  const bool narrows = call.requested_size != 0 && call.requested_size < type.element_size;
+  return request.accumulates ||
+         (!narrows && (linearity != Linearity::kScaled || type.element_size >= 4));
+}
+
 // A pending reduction passes only where that is free; no split gives way to it.
 std::optional<Pending> passable(const StrategyRequest& request, int operand, const Parts& used) {
   const std::vector<Pending>& pending = request.layouts[operand]->pending();
   const Linearity linearity = request.signature.operands[operand].linearity;
   if (pending.size() != 1 || linearity == Linearity::kNone || linearity == Linearity::kBias ||
-      (linearity != Linearity::kMoved && !commutes_with_sums(pending[0].reduce))) {
+      (linearity != Linearity::kMoved && !commutes_with_sums(pending[0].reduce)) ||
+      !shares_survive(request, operand)) {
     return std::nullopt;
   }
   const std::optional<Parts> free = without(pending[0].parts, used);

@@ -1,5 +1,6 @@
 #include "shardwright/core/rules/table.h"
 
+#include "shardwright/core/error.h"
 #include "shardwright/core/rules/notation.h"
 
 namespace shardwright {
@@ -15,6 +16,8 @@ Rule Rule::may_refuse_values() const {
 
 Rule notation_rule(const std::string& text, ReduceOp reduce) {
   const Notation notation(text);
+  if (reduce == ReduceOp::kAverage)
+    fail("a rule cannot leave a pending avg, because shards may differ in size; leave a sum");
   const auto describe = [notation, reduce](const Call& call) {
     Signature signature =
         notation.apply(call, Splitting::kNonEmpty,

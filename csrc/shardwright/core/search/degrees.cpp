@@ -35,8 +35,8 @@ void add_item(Request& request, const std::string& item) {
     fail("the degree in '", item, "' must be a positive whole number.");
   }
   if (!request.degrees.emplace(key, degree).second) fail(key, " is given twice.");
-  if (degree > 1 && key != "dp" && key != "tp") {
-    fail("cannot run ", item, ": this version of Shardwright has dp and tp only.");
+  if (degree > 1 && key != "dp" && key != "fsdp" && key != "tp") {
+    fail("cannot run ", item, ": this version of Shardwright has dp, fsdp and tp only.");
   }
 }
 
@@ -53,25 +53,36 @@ Request read_request(std::string text) {
 Degrees parse_degrees(const std::string& text, int rank_count) {
   if (rank_count < 1) fail("a job needs at least one rank, not ", rank_count, ".");
   Request request = read_request(text);
-  const bool dp_given = request.degrees.contains("dp");
-  const bool tp_given = request.degrees.contains("tp");
-  Degrees degrees{dp_given ? request.degrees["dp"] : 1, tp_given ? request.degrees["tp"] : 1};
-  const int64_t product = int64_t{degrees.dp} * degrees.tp;
+  Degrees degrees;
+  int* first_free = nullptr;
+  int64_t product = 1;
+  for (const auto& [key, degree] :
+       {std::pair("fsdp", &degrees.fsdp), {"tp", &degrees.tp}, {"dp", &degrees.dp}}) {
+    if (request.degrees.contains(key)) {
+      *degree = request.degrees[key];
+    } else {
+      first_free = degree;
+    }
+    product = std::min<int64_t>(product * *degree, INT32_MAX);
+  }
   if (product == rank_count) return degrees;
-  if (request.automatic && rank_count % product == 0 && !(dp_given && tp_given)) {
-    (dp_given ? degrees.tp : degrees.dp) = rank_count / static_cast<int>(product);
+  if (request.automatic && rank_count % product == 0 && first_free != nullptr) {
+    *first_free = rank_count / static_cast<int>(product);
     return degrees;
   }
-  Degrees suggested{rank_count, 1};
-  if (rank_count % degrees.tp == 0) suggested = {rank_count / degrees.tp, degrees.tp};
+  Degrees suggested{1, rank_count % degrees.tp == 0 ? degrees.tp : 1};
+  (degrees.fsdp > 1 ? suggested.fsdp : suggested.dp) = rank_count / suggested.tp;
   fail("cannot run ", text, " on ", rank_count, rank_count == 1 ? " rank" : " ranks",
        ": the product of the degrees is ", product, ". Try ", to_string(suggested), ", or auto.");
 }
 
 std::string to_string(const Degrees& degrees) {
-  if (degrees.tp == 1) return concatenate("dp=", degrees.dp);
-  if (degrees.dp == 1) return concatenate("tp=", degrees.tp);
-  return concatenate("dp=", degrees.dp, ",tp=", degrees.tp);
+  std::string text;
+  for (const auto& [key, degree] :
+       {std::pair("dp", degrees.dp), {"fsdp", degrees.fsdp}, {"tp", degrees.tp}}) {
+    if (degree > 1) text += concatenate(text.empty() ? "" : ",", key, "=", degree);
+  }
+  return text.empty() ? "dp=1" : text;
 }
 
 }  // namespace shardwright

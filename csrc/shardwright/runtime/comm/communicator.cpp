@@ -6,10 +6,11 @@
 
 namespace shardwright {
 
-const Group& Communicator::group(std::vector<int> ranks) {
+const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
   std::ranges::sort(ranks);
   std::unique_lock lock(mutex_);
-  if (const auto known = groups_.find(ranks); known != groups_.end()) return *known->second;
+  if (const auto known = groups_.find({ranks, on_host}); known != groups_.end())
+    return *known->second;
   // The factory waits for other ranks, and may need Python's interpreter lock.
   lock.unlock();
   c10::intrusive_ptr<c10d::ProcessGroup> process_group;
@@ -18,11 +19,12 @@ const Group& Communicator::group(std::vector<int> ranks) {
     for (const std::string_view part : {current_purpose().step, current_purpose().operation}) {
       if (!part.empty()) call.append(", for ").append(part);
     }
-    monitor_.watch(call, [&] { process_group = factory_(ranks); });
+    monitor_.watch(call, [&] { process_group = factory_(ranks, on_host); });
   }
   lock.lock();
-  return *groups_.emplace(ranks, std::make_unique<Group>(ranks, rank_, process_group, monitor_))
-              .first->second;
+  auto made = std::make_unique<Group>(ranks, process_group,
+                                      Group::Surroundings{rank_, network_, monitor_, gate_});
+  return *groups_.emplace(std::pair(ranks, on_host), std::move(made)).first->second;
 }
 
 void Communicator::close() {

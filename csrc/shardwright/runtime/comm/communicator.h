@@ -11,9 +11,9 @@ namespace shardwright {
 // This rank's place in a job, and the groups that it has joined so far.
 class Communicator {
  public:
-  // Called by the members of a new group alone, when they first need it.
-  using GroupFactory =
-      std::function<c10::intrusive_ptr<c10d::ProcessGroup>(const std::vector<int>& ranks)>;
+  // Called by the members of a new group alone, when they first need it. A host group is on Gloo.
+  using GroupFactory = std::function<c10::intrusive_ptr<c10d::ProcessGroup>(
+      const std::vector<int>& ranks, bool on_host)>;
 
   struct Job {
     int rank = 0;
@@ -37,7 +37,11 @@ class Communicator {
   const Network& network() const { return network_; }
   const Monitor& monitor() const { return monitor_; }
 
-  const Group& group(std::vector<int> ranks);
+  Gate& gate() { return gate_; }
+
+  // A host group carries tensors in host memory, whatever the job's backend is. It has connections
+  // of its own, so that small messages do not queue behind large ones.
+  const Group& group(std::vector<int> ranks, bool on_host = false);
   // Lets go of the process groups. Later collectives fail.
   void close();
 
@@ -46,9 +50,10 @@ class Communicator {
   int rank_count_;
   Network network_;
   Monitor monitor_;
+  Gate gate_;
   GroupFactory factory_;
   std::mutex mutex_;
-  std::map<std::vector<int>, std::unique_ptr<Group>> groups_;
+  std::map<std::pair<std::vector<int>, bool>, std::unique_ptr<Group>> groups_;
 };
 
 }  // namespace shardwright

@@ -47,6 +47,10 @@ const Group& DeviceMesh::group_along(const Parts& parts) const {
                                          : std::vector<int>{rank()});
 }
 
+const Group& DeviceMesh::host_group_along(const Parts& parts) const {
+  return communicator_->group(group_along(parts).ranks(), true);
+}
+
 const DeviceMesh& DeviceMesh::sub_mesh(const std::vector<int>& axes) const {
   Mesh grid = grid_.sub_mesh(axes, coordinate_);
   std::vector<int> root_axes = axes;

@@ -25,6 +25,7 @@ class DeviceMesh {
 
   // The ranks that differ from this one only within `parts`.
   const Group& group_along(const Parts& parts) const;
+  const Group& host_group_along(const Parts& parts) const;
   // The ranks that run the same program as this one on the same data.
   const Group& lockstep_group() const {
     return group_along(grid_.parts_besides(independent_parts_));

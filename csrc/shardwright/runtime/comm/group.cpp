@@ -32,18 +32,26 @@ int64_t count_in(const std::vector<Message>& messages) {
   return count;
 }
 
-void add_message(std::vector<Message>& messages, int peer, at::Tensor data) {
+}  // namespace
+
+void Group::add_message(std::vector<Message>& messages, int peer, at::Tensor data) {
   if (data.numel() > 0) messages.push_back({peer, std::move(data)});
 }
 
-}  // namespace
-
-Wait Group::start_sum(const at::Tensor& tensor) const {
-  if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return [] {};
-  return [this, call = begin("all_reduce", tensor, tensor.numel(), tensor.numel()),
-          request = transport_.start_sum(tensor)] {
-    complete(call, [&] { return Requests{request}; });
-  };
+// After round k a rank knows the bits of the 2^k ranks before it. Hearing of one twice does no
+// harm.
+void Group::unite(std::span<uint8_t> bits, const char* use) const {
+  if (size() == 1) return;
+  const Call call{std::string("the agreement on ") + use + " (" + name_ + ")",
+                  static_cast<int>(hash_bytes(bits.size(), use) >> 33U)};
+  const at::Tensor own = at::from_blob(bits.data(), {std::ssize(bits)}, at::kByte);
+  const at::Tensor other = at::empty_like(own);
+  monitor_.expect_alive();
+  for (int64_t distance = 1; distance < size(); distance *= 2) {
+    deliver(call, {{ranks_[(own_index_ + distance) % size()], own}},
+            {{ranks_[(own_index_ + size() - distance) % size()], other}});
+    own.bitwise_or_(other);
+  }
 }
 
 at::Tensor Group::stack_of(const Call& call, const at::Tensor& tensor) const {

@@ -2,14 +2,13 @@
 
 #include <atomic>
 
+#include "shardwright/core/cost/network.h"
 #include "shardwright/core/layout/layout.h"
+#include "shardwright/runtime/comm/gate.h"
 #include "shardwright/runtime/comm/monitor.h"
 #include "shardwright/runtime/comm/transport.h"
 
 namespace shardwright {
-
-// Waits for a collective that has been started. On an accelerator it makes the current stream wait.
-using Wait = std::function<void()>;
 
 // What each member of a reduce-scatter gets, as flat tensors that are made when they are needed.
 struct Pieces {
@@ -23,9 +22,17 @@ struct Pieces {
 // Collectives among some ranks. Tensors must be contiguous. Meta tensors pass through untouched.
 class Group {
  public:
-  // `ranks` ascend, and hold `own_rank`.
-  Group(std::vector<int> ranks, int own_rank,
-        const c10::intrusive_ptr<c10d::ProcessGroup>& process_group, const Monitor& monitor);
+  // What the groups of one rank share.
+  struct Surroundings {
+    int own_rank = 0;
+    const Network& network;
+    const Monitor& monitor;
+    Gate& gate;
+  };
+
+  // `ranks` ascend, and hold the own rank.
+  Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+        const Surroundings& surroundings);
 
   const std::vector<int>& ranks() const { return ranks_; }
   int64_t size() const { return std::ssize(ranks_); }
@@ -33,6 +40,13 @@ class Group {
 
   // Sums in place.
   Wait start_sum(const at::Tensor& tensor) const;
+  // Fills a flat buffer in which each member has its own of `pieces`.
+  Wait start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces) const;
+  // Leaves the sum of each piece on its member. `scratch` has `scratch_for_scatter` elements.
+  Wait start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
+                         const at::Tensor& scratch) const;
+  int64_t scratch_for_scatter(const std::vector<Range>& pieces, c10::Device device) const;
+
   // Leaves `tensor` as it is, and may return it if the group has one rank.
   at::Tensor all_reduce(const at::Tensor& tensor, ReduceOp reduce) const;
   // Stacks the ranks' tensors.
@@ -48,6 +62,8 @@ class Group {
   // Whether `exchange` is as fast as `all_gather`, which needs an even split and more memory.
   bool prefers_messages(c10::Device device) const;
 
+  // Sets each bit that any member has set. It is for a host group, and is not recorded.
+  void unite(std::span<uint8_t> bits, const char* use) const;
   // Each member's text, cut to a fixed length. It is not recorded.
   std::vector<std::string> gather_texts(const std::string& text, c10::Device device) const;
   // Fails on every member, with `complaint` and each one's text, unless all have the same `hash`.
@@ -69,6 +85,8 @@ class Group {
   void complete(const Call& call, const std::function<Requests()>& start) const;
   void deliver(const Call& call, const std::vector<Message>& sent,
                const std::vector<Message>& received) const;
+  Wait keep_going(Call call, const std::function<Requests()>& start, Wait afterwards = {}) const;
+  static void add_message(std::vector<Message>& messages, int peer, at::Tensor data);
   at::Tensor stack_of(const Call& call, const at::Tensor& tensor) const;
   at::Tensor reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp reduce,
                            const at::Tensor& like) const;
@@ -79,6 +97,8 @@ class Group {
   std::string name_;
   Transport transport_;
   const Monitor& monitor_;
+  Gate& gate_;
+  bool is_within_host_;
   mutable std::atomic<uint64_t> call_count_ = 0;
 };
 

@@ -33,13 +33,15 @@ uint64_t hash_bytes(uint64_t hash, std::string_view bytes) {
   return mix_hash(hash, bytes.size());
 }
 
-Group::Group(std::vector<int> ranks, int own_rank,
-             const c10::intrusive_ptr<c10d::ProcessGroup>& process_group, const Monitor& monitor)
+Group::Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+             const Surroundings& surroundings)
     : ranks_(std::move(ranks)),
-      own_index_(std::ranges::lower_bound(ranks_, own_rank) - ranks_.begin()),
+      own_index_(std::ranges::lower_bound(ranks_, surroundings.own_rank) - ranks_.begin()),
       name_("ranks " + describe_ranks(ranks_)),
       transport_(ranks_, process_group),
-      monitor_(monitor) {}
+      monitor_(surroundings.monitor),
+      gate_(surroundings.gate),
+      is_within_host_(surroundings.network.share_host(ranks_.front(), ranks_.back())) {}
 
 bool Group::prefers_messages(c10::Device device) const {
   monitor_.expect_alive();
@@ -49,6 +51,7 @@ bool Group::prefers_messages(c10::Device device) const {
 Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count,
                          int64_t largest) const {
   monitor_.expect_alive();
+  gate_.admit(this, is_within_host_);
   announce_collective(kind, ranks_, largest * like.element_size());
   const Purpose& purpose = current_purpose();
   std::string text(purpose.step.empty() ? kind : purpose.step);

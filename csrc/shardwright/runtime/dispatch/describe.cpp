@@ -77,6 +77,7 @@ Call Invocation::describe() const {
       continue;
     } else if (value.isInt() && name == "dtype") {
       described = kind_of(value.toScalarType());
+      call.requested_size = static_cast<int>(c10::elementSize(value.toScalarType()));
     } else if (value.isInt() || value.isBool()) {
       described = value.isInt() ? value.toInt() : int64_t{value.toBool() ? 1 : 0};
     } else if (value.isDouble()) {

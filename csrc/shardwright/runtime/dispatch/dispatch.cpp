@@ -86,6 +86,12 @@ void move_operands(Invocation& call, const Decision& decision) {
     }
     operand.local = input.move->reduction_steps() > 0 ? read_shard(operand.tensor, *input.move)
                                                       : input.move->run(operand.local);
+    // Some kernels take for granted that what is dense in one process has no gaps.
+    if (!input.move_back && !call.info.takes_any_strides &&
+        !operand.local.is_non_overlapping_and_dense() &&
+        operand.tensor.is_non_overlapping_and_dense()) {
+      operand.local = operand.local.clone();
+    }
     if (!input.move_back) continue;
     const Shape strides =
         strides_in_order_of(operand.local.sizes(), dense_strides_of(operand.tensor));
@@ -166,8 +172,9 @@ void run_by_decision(Invocation& call) {
 
 void run(Invocation& call) {
   if (call.info.kind == Kind::kEach && run_on_each(call)) return;
-  call.expect_one_mesh();
-  if (call.info.kind == Kind::kInPlaceView) {
+  if (!call.has_one_mesh()) {
+    run_on_one_mesh(call);
+  } else if (call.info.kind == Kind::kInPlaceView) {
     run_in_place_view(call);
   } else if (call.is_replicated() && !call.info.is_random) {
     run_replicated(call);

@@ -19,6 +19,9 @@ void run_observed(Invocation& call, void (*run)(Invocation&));
 // `_foreach_` operators and fused optimizers. Returns false if the lists do not line up.
 bool run_on_each(Invocation& call);
 
+// Brings operands of one number to the mesh of the others, and calls again. Fails for any others.
+void run_on_one_mesh(Invocation& call);
+
 // `t_`, `squeeze_`, `resize_` and the like.
 void run_in_place_view(Invocation& call);
 

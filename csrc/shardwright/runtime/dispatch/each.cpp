@@ -86,6 +86,35 @@ void run_norms_one_by_one(Invocation& call) {
   call.set_results(std::move(norms));
 }
 
+// A copy that is written back would lose what the call writes to the same memory at another
+// position. And a position that this rank holds nothing of must not make the others shape-only.
+bool needs_one_by_one(const Invocation& call) {
+  return std::ranges::any_of(call.operands, [&](const Operand& operand) {
+    if (operand.impl == nullptr) return false;
+    const Family* family = operand.impl->family_if_any();
+    const bool is_copied = (family != nullptr && family->is_cut()) ||
+                           (operand.layout && !operand.layout->pending().empty());
+    return (operand.is_written && is_copied) || call.is_shape_only();
+  });
+}
+
+void run_one_by_one(Invocation& call, size_t position_count) {
+  c10::List<at::Tensor> results;
+  for (size_t position = 0; position < position_count; ++position) {
+    torch::jit::Stack stack(&call.slot(0), &call.slot(0) + call.info.argument_count);
+    for (c10::IValue& argument : stack) {
+      if (!argument.isList() || argument.toListRef().size() != position_count) continue;
+      c10::impl::GenericList single(argument.toList().elementType());
+      single.push_back(argument.toListRef()[position]);
+      argument = single;
+    }
+    call.info.handle.callBoxed(stack);
+    if (!stack.empty()) results.push_back(stack[0].toTensorList()[0]);
+  }
+  const size_t result_count = call.info.returned_argument.size();
+  result_count == 0 ? call.set_results() : call.set_results(std::move(results));
+}
+
 }  // namespace
 
 bool run_on_each(Invocation& call) {
@@ -96,6 +125,10 @@ bool run_on_each(Invocation& call) {
   }
   const Columns columns = sort_into_columns(call);
   if (!line_up(columns)) return false;
+  if (columns.by_position.size() > 1 && needs_one_by_one(call)) {
+    run_one_by_one(call, columns.by_position.size());
+    return true;
+  }
 
   WriteBacks write_backs;
   std::vector<Target> targets;

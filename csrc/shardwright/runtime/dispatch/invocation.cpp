@@ -18,6 +18,26 @@ Invocation::Invocation(const OperatorInfo& operator_info, torch::jit::Stack& sta
     }
   }
   TORCH_CHECK(mesh_ != nullptr, info.name, " cannot run on the device that Shardwright reserves");
+  if (has_flat_shard_) check_use_of_flat_shards();
+}
+
+void Invocation::check_use_of_flat_shards() const {
+  const Operand& shard = *std::ranges::find_if(operands, [](const Operand& one) {
+    return one.impl != nullptr && one.impl->is_flat_shard();
+  });
+  // Loading, comparing and updating weights take tensors of their own shape, and activations
+  // differ.
+  const bool meets_activations =
+      !info.writes && std::ranges::any_of(operands, [&](const Operand& one) {
+        return one.impl == nullptr && one.tensor.dim() > 0 &&
+               one.tensor.sizes() != shard.tensor.sizes();
+      });
+  TORCH_CHECK(!ShardedCompute::is_running() &&
+                  (!meets_activations || info.kind == OperatorInfo::Kind::kEach),
+              info.name, " got a sharded parameter of shape ", shard.tensor.sizes(),
+              " outside the call of the module that gathers it. Use it within that module's "
+              "forward, shard a module "
+              "that encloses both, or take its full_tensor() between steps.");
 }
 
 void Invocation::add_operand(const at::Tensor& tensor, int argument) {
@@ -36,6 +56,7 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
   if (mesh_ != &impl.mesh() && !mesh_->grid().same_grid(impl.mesh().grid()))
     other_mesh_ = &impl.mesh();
   if (impl.is_shape_only()) shape_only_device_ = impl.device();
+  has_flat_shard_ = has_flat_shard_ || impl.is_flat_shard();
   operand.local = impl.local();
   operand.layout = impl.layout_if_any();
   if (Family* family = impl.family_if_any()) {
@@ -77,6 +98,10 @@ void Invocation::pass_locals() {
       if (slot(index).isDevice()) slot(index) = c10::Device(at::kMeta);
     }
   }
+  pass_as_they_are();
+}
+
+void Invocation::pass_as_they_are() {
   for (auto* operand = operands.begin(); operand != operands.end();) {
     c10::IValue& value = slot(operand->argument);
     if (value.isTensor()) {

@@ -54,13 +54,16 @@ class Invocation {
   std::optional<size_t> index_of(std::string_view argument) const;
   c10::IValue& argument(std::string_view name);
 
+  bool has_one_mesh() const { return other_mesh_ == nullptr; }
   // Fails if distributed operands are on different meshes.
   void expect_one_mesh() const;
 
   // The call as rules see it. Its inference borrows this invocation, and needs its arguments.
   Call describe() const;
 
+  // Puts each operand's `local` in its place on the stack, as a meta tensor if any is shape-only.
   void pass_locals();
+  void pass_as_they_are();
   void call_operator() { info.handle.callBoxed(stack_); }
   template <typename... Results>
   void set_results(Results&&... results) {
@@ -78,6 +81,7 @@ class Invocation {
 
  private:
   void add_operand(const at::Tensor& tensor, int argument);
+  void check_use_of_flat_shards() const;
   c10::IValue original_argument(int argument) const;
 
   torch::jit::Stack& stack_;
@@ -85,6 +89,7 @@ class Invocation {
   const DeviceMesh* mesh_ = nullptr;
   const DeviceMesh* other_mesh_ = nullptr;
   bool is_replicated_ = true;
+  bool has_flat_shard_ = false;
   std::optional<c10::Device> shape_only_device_;
 };
 

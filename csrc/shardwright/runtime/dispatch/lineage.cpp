@@ -72,8 +72,9 @@ void run_checked(Invocation& call, void (*run)(Invocation&)) {
     const PurposeScope purpose({call.info.name, {}, origin});
     run(call);
   }
-  // A tensor that is written in place stays the tensor that it was.
-  if (call.info.writes) return;
+  for (const Operand& operand : call.operands) {
+    if (operand.is_written) set_origins(operand.tensor, origin);
+  }
   for (size_t index = 0; index < call.slot_count(); ++index) set_origins(call.slot(index), origin);
 }
 

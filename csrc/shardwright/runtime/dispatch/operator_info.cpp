@@ -98,6 +98,8 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
   // A random operator may be split only if its kernel knows where each element lies.
   if (is_random && kernel == nullptr && short_name != "scaled_dot_product_attention")
     rule = nullptr;
+  takes_any_strides = is_tagged_pointwise(handle) || short_name == "mm" || short_name == "addmm" ||
+                      short_name == "copy_";
   decomposition = find_decomposition(name);
   if (const Rule* own = find_user_rule(name)) {
     rule = own;

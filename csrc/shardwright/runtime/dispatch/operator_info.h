@@ -38,6 +38,7 @@ struct OperatorInfo {
   LocalKernel kernel = nullptr;
   Decomposition decomposition = nullptr;
   bool is_builtin = false;
+  bool takes_any_strides = false;
   bool is_random = false;
   bool is_class_loss = false;
   size_t argument_count = 0;

@@ -51,8 +51,6 @@ std::string describe_error(const std::exception& error) {
 
 void flatten_operands(Invocation& call, const Decision& decision) {
   const Coordinate& coordinate = call.mesh().coordinate();
-  // A flat shard has only one order.
-  if (const auto format = call.index_of("memory_format")) call.slot(*format) = c10::IValue();
   const bool reduces = !decision.outputs[0].layout->ragged();
   for (size_t index = 0; index < call.operands.size(); ++index) {
     Operand& operand = call.operands[index];

@@ -52,8 +52,10 @@ c10::OperatorHandle operator_named(const std::string& name) {
 void check_terms(const Notation& notation, const c10::FunctionSchema& schema) {
   const auto operand_count =
       static_cast<size_t>(std::ranges::count_if(schema.arguments(), takes_tensors));
+  // After the arrow there is always one term, if only an empty one.
+  const size_t result_count = std::max<size_t>(schema.returns().size(), 1);
   if (notation.operand_term_count() != operand_count ||
-      notation.result_term_count() != schema.returns().size()) {
+      notation.result_term_count() != result_count) {
     fail("the rule has ", notation.operand_term_count(), " terms before its arrow and ",
          notation.result_term_count(), " after it, but needs ", operand_count, " and ",
          schema.returns().size(), " for ", schema);
@@ -69,6 +71,13 @@ void register_rule(const std::string& name, Rule rule) {
   const c10::OperatorHandle handle = operator_named(name);
   check_can_take_rule(handle);
   catch_operator(handle);
+  if (handle.schema().returns().empty()) {
+    rule.describe = [with_result = rule.describe](const Call& call) {
+      Signature signature = with_result(call);
+      signature.results.clear();
+      return signature;
+    };
+  }
   const std::scoped_lock lock(user_rules().mutex);
   user_rules().by_name[c10::toString(handle.operator_name())] = new Rule(std::move(rule));
   ++rule_generation;

@@ -8,7 +8,7 @@
 #include <map>
 
 #include "shardwright/runtime/kernels/kernels.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/convert.h"
 
 namespace shardwright {
 namespace {
@@ -69,7 +69,8 @@ void update_running_statistic(const at::Tensor& running, const at::Tensor& value
 // Statistics are taken over the whole batch, as in one process.
 at::Tensor split_batch_norm(Arguments arguments) {
   const at::Tensor& input = arguments[0].toTensor();
-  if (std::ranges::none_of(arguments, is_split_tensor) || input.dim() < 2 || input.numel() == 0)
+  if (std::ranges::none_of(arguments, is_split_tensor) || input.dim() < 2 || input.numel() == 0 ||
+      !input.is_floating_point())
     return {};
   Shape per_channel(input.dim(), 1);
   per_channel[1] = input.size(1);
@@ -121,6 +122,10 @@ const std::map<std::string, std::vector<size_t>>& arguments_read_directly() {
   static const std::map<std::string, std::vector<size_t>> all{
       {"aten::tensor_split.tensor_indices_or_sections", {1}},
       {"aten::ctc_loss.Tensor", {2, 3}},
+      {"aten::quantile", {0, 1}},
+      {"aten::quantile.scalar", {0}},
+      {"aten::nanquantile", {0, 1}},
+      {"aten::nanquantile.scalar", {0}},
       {"aten::lstm.data", {1}},
       {"aten::gru.data", {1}},
       {"aten::rnn_tanh.data", {1}},
@@ -151,7 +156,7 @@ void run_rewritten_operator(const c10::OperatorHandle& handle, torch::jit::Stack
       at::Tensor& tensor = torch::jit::peek(*stack, index, count).toTensor();
       const DistributedImpl* impl = distributed_impl(tensor);
       if (impl != nullptr)
-        tensor = copy_shard(tensor, impl->mesh(), Layout::replicated(tensor.sizes()));
+        tensor = to_local(tensor, impl->mesh(), Layout::replicated(tensor.sizes()));
     }
   }
   handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);

@@ -6,14 +6,15 @@
 
 namespace shardwright {
 
-void ArrivalBuckets::add(size_t parameter, at::Tensor shard, const Parts& parts) {
+void ArrivalBuckets::add(size_t parameter, at::Tensor shard, const Parts& parts, int label) {
   auto bucket = std::ranges::find_if(open_, [&](const Bucket& open) {
-    return open.parts == parts && open.shards[0].second.dtype() == shard.dtype();
+    return open.parts == parts && open.label == label &&
+           open.shards[0].second.dtype() == shard.dtype();
   });
-  if (bucket == open_.end()) bucket = open_.insert(bucket, {parts, {}, 0});
+  if (bucket == open_.end()) bucket = open_.insert(bucket, {parts, label, {}, 0});
   bucket->bytes += shard.numel() * shard.element_size();
   bucket->shards.emplace_back(parameter, std::move(shard));
-  if (bucket->bytes < bucket_bytes_) return;
+  if (label >= 0 || bucket->bytes < bucket_bytes_) return;
   launch(*bucket);
   open_.erase(bucket);
 }
@@ -44,23 +45,26 @@ void ArrivalBuckets::clear() {
   launched_.clear();
 }
 
-FixedBuckets::FixedBuckets(const Group& group, const std::vector<Slot>& slots, int64_t bucket_bytes)
-    : group_(group) {
+FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const Parts& parts,
+                           const std::vector<Slot>& slots, int64_t bucket_bytes)
+    : group_(mesh.group_along(parts)), control_(mesh.host_group_along(parts)) {
   // A small first bucket gets the network going early.
   constexpr int64_t kFirstBucketBytes = 1U << 20U;
   for (const bool last : {false, true}) {
-    std::map<at::ScalarType, size_t> open;
+    std::map<std::pair<at::ScalarType, int>, size_t> open;
     for (const Slot& slot : slots) {
-      if (slot.comes_last != last) continue;
-      const auto [entry, is_new] = open.try_emplace(slot.like.scalar_type(), buckets_.size());
-      if (is_new) buckets_.emplace_back().options = slot.like.options();
+      if ((slot.comes_last && slot.label < 0) != last) continue;
+      const auto [entry, is_new] =
+          open.try_emplace({slot.options.dtype().toScalarType(), slot.label}, buckets_.size());
+      if (is_new) buckets_.emplace_back().options = slot.options;
       const size_t index = entry->second;
       Bucket& bucket = buckets_[index];
-      places_[slot.parameter] = {index, bucket.size, slot.like.sizes().vec(), false, {}};
-      bucket.size += slot.like.numel();
+      places_[slot.parameter] = {index, bucket.size, slot.shape, false, {}};
+      bucket.size += element_count(slot.shape);
       ++bucket.place_count;
       const int64_t limit = index == 0 ? std::min(kFirstBucketBytes, bucket_bytes) : bucket_bytes;
-      if (bucket.size * slot.like.element_size() >= limit) open.erase(entry);
+      const auto element_size = static_cast<int64_t>(slot.options.dtype().itemsize());
+      if (slot.label < 0 && bucket.size * element_size >= limit) open.erase(entry);
     }
   }
 }
@@ -78,8 +82,9 @@ at::Tensor FixedBuckets::window(const Place& place) {
 void FixedBuckets::add(size_t parameter, const at::Tensor& shard) {
   Place& place = places_.at(parameter);
   if (place.bucket < waits_.size()) {
-    place.late =
-        place.late.defined() ? place.late.add_(shard) : shard.clone(at::MemoryFormat::Contiguous);
+    place.late = place.late.defined()
+                     ? place.late.add_(shard)
+                     : at::empty(place.shape, buckets_[place.bucket].options).copy_(shard);
     return;
   }
   if (place.is_filled) {
@@ -98,22 +103,21 @@ void FixedBuckets::add(size_t parameter, const at::Tensor& shard) {
 
 Summed FixedBuckets::finish() {
   if (buckets_.empty()) return {};
-  std::vector<int> flags;
+  std::vector<uint8_t> flags;
   for (const auto& [parameter, place] : places_) {
-    flags.insert(flags.end(), {place.is_filled ? 1 : 0, place.late.defined() ? 1 : 0});
+    flags.insert(flags.end(), {static_cast<uint8_t>(place.is_filled),
+                               static_cast<uint8_t>(place.late.defined())});
     if (place.is_filled) continue;
     window(place).zero_();
     ++buckets_[place.bucket].filled_count;
   }
   while (waits_.size() < buckets_.size())
     waits_.push_back(group_.start_sum(buckets_[waits_.size()].buffer));
-  const at::Tensor counts =
-      group_.all_reduce(at::tensor(flags, buckets_[0].options.dtype(at::kInt)), ReduceOp::kSum)
-          .cpu();
+  control_.unite(flags, "the parameters that were used");
   for (const Wait& wait : waits_) wait();
 
   Summed summed;
-  const int* count = counts.const_data_ptr<int>();
+  const uint8_t* count = flags.data();
   for (const auto& [parameter, place] : places_) {
     const at::Tensor sum = window(place);
     if (count[1] > 0) {

@@ -18,13 +18,15 @@ class ArrivalBuckets {
   ArrivalBuckets(const DeviceMesh& mesh, int64_t bucket_bytes)
       : mesh_(mesh), bucket_bytes_(bucket_bytes) {}
 
-  void add(size_t parameter, at::Tensor shard, const Parts& parts);
+  // Gradients with a `label` of zero or more share a bucket with those of that label, of any size.
+  void add(size_t parameter, at::Tensor shard, const Parts& parts, int label);
   Summed finish();
   void clear();
 
  private:
   struct Bucket {
     Parts parts;
+    int label = -1;
     Summed shards;
     int64_t bytes = 0;
   };
@@ -44,13 +46,17 @@ class FixedBuckets {
  public:
   struct Slot {
     size_t parameter = 0;
-    at::Tensor like;
+    Shape shape;
+    at::TensorOptions options;
+    // As for ArrivalBuckets.
+    int label = -1;
     // Its gradient may be ready only at the end, so it must not hold up the others.
     bool comes_last = false;
   };
 
   // `slots` are in the order in which gradients are expected.
-  FixedBuckets(const Group& group, const std::vector<Slot>& slots, int64_t bucket_bytes);
+  FixedBuckets(const DeviceMesh& mesh, const Parts& parts, const std::vector<Slot>& slots,
+               int64_t bucket_bytes);
 
   void add(size_t parameter, const at::Tensor& shard);
   // Leaves out the parameters that no replica used.
@@ -77,6 +83,7 @@ class FixedBuckets {
   at::Tensor window(const Place& place);
 
   const Group& group_;
+  const Group& control_;
   std::map<size_t, Place> places_;
   std::vector<Bucket> buckets_;
   // One for each bucket that has left.

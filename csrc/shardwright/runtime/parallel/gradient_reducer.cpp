@@ -5,12 +5,10 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include <unordered_set>
-
 #include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/family.h"
-#include "shardwright/runtime/tensor/geometry.h"
 
 namespace shardwright {
 namespace {
@@ -54,19 +52,26 @@ struct AfterAccumulation final : torch::autograd::FunctionPostHook {
 };
 
 at::Tensor shard_of(const at::Tensor& tensor) {
-  const DistributedImpl& impl = expect_distributed(tensor);
-  if (Family* family = impl.family_if_any()) family->before_read();
-  return impl.local();
+  const DistributedImpl* impl = distributed_impl(tensor);
+  if (impl == nullptr) return tensor;
+  if (Family* family = impl->family_if_any()) family->before_read();
+  return impl->local();
+}
+
+at::ScalarType type_for_sums(const at::Tensor& tensor, bool sums_in_fp32) {
+  return sums_in_fp32 && tensor.is_floating_point()
+             ? at::promote_types(tensor.scalar_type(), at::kFloat)
+             : tensor.scalar_type();
 }
 
 }  // namespace
 
 GradientReducer::GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts,
-                                 int64_t bucket_bytes)
+                                 Options options)
     : mesh_(mesh),
       replica_parts_(simplified(replica_parts)),
-      bucket_bytes_(bucket_bytes),
-      pending_buckets_(mesh, bucket_bytes) {}
+      options_(std::move(options)),
+      pending_buckets_(mesh, options_.bucket_bytes) {}
 
 bool GradientReducer::is_current(const std::vector<at::Tensor>& parameters) const {
   return std::ranges::equal(
@@ -82,22 +87,32 @@ void GradientReducer::watch(const std::vector<at::Tensor>& parameters) {
   const std::scoped_lock lock(mutex_);
   if (phase_ != Phase::kOutsideStep) return;
   // What a failed backward pass left behind.
-  if (torch::autograd::get_current_graph_task_id() == -1) pending_buckets_.clear();
+  if (torch::autograd::get_current_graph_task_id() == -1 &&
+      std::exchange(finish_is_queued_, false)) {
+    pending_buckets_.clear();
+    if (replica_buckets_) replica_buckets_->clear();
+  }
   if (is_current(parameters)) return;
   for (const at::Tensor& tensor : parameters) {
     const DistributedImpl* impl = distributed_impl(tensor);
-    TORCH_CHECK(!tensor.requires_grad() || (impl != nullptr && &impl->mesh() == &mesh_),
+    TORCH_CHECK(!tensor.requires_grad() ||
+                    (options_.has_own_batches ? impl == nullptr
+                                              : impl != nullptr && &impl->mesh() == &mesh_),
                 "the model has gained a trainable parameter of shape ", tensor.sizes(),
                 " since it was parallelized; add all parameters before calling parallelize, and "
                 "load weights without assign=True");
   }
+  TORCH_CHECK(std::ranges::none_of(parameters_,
+                                   [](const Parameter& known) { return known.held.defined(); }),
+              "parameters were frozen or replaced while grad_accumulation_step was holding their "
+              "gradients back");
   replica_buckets_.reset();
   parameters_.clear();
   for (const at::Tensor& tensor : parameters) {
     Parameter& parameter = parameters_.emplace_back();
     parameter.tensor = tensor;
     if (!tensor.requires_grad() || !tensor.is_leaf()) continue;
-    distributed_impl(tensor)->defer_gradient();
+    if (DistributedImpl* impl = distributed_impl(tensor)) impl->defer_gradient();
     parameter.is_watched = std::make_shared<bool>(true);
     parameter.accumulator = torch::autograd::impl::grad_accumulator(tensor);
     auto before = std::make_unique<BeforeAccumulation>();
@@ -111,40 +126,61 @@ void GradientReducer::watch(const std::vector<at::Tensor>& parameters) {
     parameter.accumulator->add_pre_hook(std::move(before));
     parameter.accumulator->add_post_hook(std::move(after));
   }
+  assign_to_buckets();
+}
+
+void GradientReducer::assign_to_buckets() {
+  std::vector<Parameter*> trained;
+  Shape bytes;
+  for (Parameter& parameter : parameters_) {
+    if (!parameter.accumulator) continue;
+    trained.push_back(&parameter);
+    bytes.push_back(parameter.tensor.numel() * parameter.tensor.element_size());
+  }
+  const std::vector<int> replica = assign_buckets(options_.replica_fusion, bytes);
+  const std::vector<int> model = assign_buckets(options_.model_fusion, bytes);
+  for (size_t index = 0; index < trained.size(); ++index) {
+    trained[index]->replica_bucket = replica.empty() ? -1 : replica[index];
+    trained[index]->model_bucket = model.empty() ? -1 : model[index];
+  }
 }
 
 std::vector<at::Tensor> GradientReducer::foreign_leaves(const at::Tensor& loss) const {
-  std::unordered_set<const torch::autograd::Node*> seen{nullptr};
-  for (const Parameter& parameter : parameters_) seen.insert(parameter.accumulator.get());
-  std::vector<at::Tensor> leaves;
-  std::vector<const torch::autograd::Node*> waiting{loss.grad_fn().get()};
-  while (!waiting.empty()) {
-    const torch::autograd::Node* node = waiting.back();
-    waiting.pop_back();
-    if (!seen.insert(node).second) continue;
-    for (const auto& edge : node->next_edges()) waiting.push_back(edge.function.get());
-    if (node->num_outputs() > 0) continue;
-    if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node))
-      leaves.push_back(leaf->variable);
+  std::vector<const torch::autograd::Node*> accumulators;
+  accumulators.reserve(parameters_.size());
+  for (const Parameter& parameter : parameters_)
+    accumulators.push_back(parameter.accumulator.get());
+  return leaves_besides(accumulators, loss);
+}
+
+void GradientReducer::set_per_replica(bool per_replica) {
+  per_replica = per_replica && !replica_parts_.empty();
+  TORCH_CHECK(
+      per_replica == per_replica_ || passes_ % options_.accumulation_steps == 0,
+      "forward_backward and a plain backward() cannot share one period of grad_accumulation_step");
+  per_replica_ = per_replica;
+  if (!per_replica_ || replica_buckets_) return;
+  const Parts model_parts = mesh_.grid().parts_besides(replica_parts_);
+  std::vector<FixedBuckets::Slot> slots;
+  for (size_t index = parameters_.size(); index-- > 0;) {
+    const Parameter& parameter = parameters_[index];
+    if (!parameter.accumulator) continue;
+    const at::Tensor shard = shard_of(parameter.tensor);
+    slots.push_back({index, shard.sizes().vec(),
+                     shard.options()
+                         .dtype(type_for_sums(shard, options_.sums_in_fp32))
+                         .requires_grad(std::nullopt),
+                     parameter.replica_bucket,
+                     !includes(layout_of(parameter.tensor)->split_parts(), model_parts)});
   }
-  return leaves;
+  replica_buckets_.emplace(mesh_, replica_parts_, slots, options_.bucket_bytes);
 }
 
 void GradientReducer::begin_step(bool per_replica) {
   const std::scoped_lock lock(mutex_);
   TORCH_CHECK(phase_ == Phase::kOutsideStep, "forward_backward is already running on this model");
-  per_replica_ = per_replica && !replica_parts_.empty();
-  if (per_replica_ && !replica_buckets_) {
-    const Parts model_parts = without(mesh_.grid().all_axes(), replica_parts_).value_or(Parts{});
-    std::vector<FixedBuckets::Slot> slots;
-    for (size_t index = parameters_.size(); index-- > 0;) {
-      const at::Tensor& tensor = parameters_[index].tensor;
-      if (!parameters_[index].accumulator) continue;
-      slots.push_back(
-          {index, shard_of(tensor), !includes(layout_of(tensor)->split_parts(), model_parts)});
-    }
-    replica_buckets_.emplace(mesh_.group_along(replica_parts_), slots, bucket_bytes_);
-  }
+  set_per_replica(per_replica);
+  for (Parameter& parameter : parameters_) parameter.set_aside = std::exchange(parameter.held, {});
   phase_ = Phase::kGathering;
   if (per_replica_) mesh_.set_independent_parts(replica_parts_);
 }
@@ -152,13 +188,16 @@ void GradientReducer::begin_step(bool per_replica) {
 void GradientReducer::before_last_backward(double scale) {
   const std::scoped_lock lock(mutex_);
   phase_ = Phase::kReducing;
-  for (const Parameter& parameter : parameters_) {
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const Parameter& parameter = parameters_[index];
     if (parameter.held.defined() && scale != 1) shard_of(parameter.held).mul_(scale);
+    if (parameter.set_aside.defined()) hold(index, parameter.set_aside);
   }
 }
 
 // Keeps pending whatever sums can wait for a bucket.
 at::Tensor GradientReducer::in_parameter_layout(size_t index, const at::Tensor& gradient) const {
+  if (options_.has_own_batches) return gradient.is_sparse() ? gradient.to_dense() : gradient;
   const LayoutRef parameter = layout_of(parameters_[index].tensor);
   const LayoutRef own = layout_of(gradient);
   LayoutRef wanted = parameter;
@@ -177,7 +216,8 @@ void GradientReducer::hold(size_t index, const at::Tensor& gradient) {
   at::Tensor& held = parameters_[index].held;
   if (!held.defined()) {
     // Autograd may hand the same memory to another parameter.
-    held = wrap(shard_of(gradient).clone(), layout_of(gradient), mesh_, gradient.device());
+    held = shard_of(gradient).clone();
+    if (!options_.has_own_batches) held = wrap(held, layout_of(gradient), mesh_, gradient.device());
   } else if (layout_of(held) == layout_of(gradient)) {
     shard_of(held).add_(shard_of(gradient));
   } else {
@@ -186,9 +226,13 @@ void GradientReducer::hold(size_t index, const at::Tensor& gradient) {
 }
 
 at::Tensor GradientReducer::route(size_t index, const at::Tensor& gradient) {
-  const LayoutRef& layout = distributed_impl(gradient)->layout_if_any();
-  if (layout && !layout->pending().empty()) {
-    pending_buckets_.add(index, shard_of(gradient), layout->pending()[0].parts);
+  const LayoutRef layout = layout_of(gradient);
+  if (!layout->pending().empty()) {
+    const Parts& parts = layout->pending()[0].parts;
+    const Parameter& parameter = parameters_[index];
+    pending_buckets_.add(
+        index, shard_of(gradient).to(type_for_sums(gradient, options_.sums_in_fp32)), parts,
+        overlap(parts, replica_parts_) ? parameter.replica_bucket : parameter.model_bucket);
   } else if (per_replica_ && replica_buckets_) {
     replica_buckets_->add(index, shard_of(gradient));
   } else {
@@ -200,65 +244,63 @@ at::Tensor GradientReducer::route(size_t index, const at::Tensor& gradient) {
 at::Tensor GradientReducer::receive(size_t index, const at::Tensor& gradient) {
   const std::scoped_lock lock(mutex_);
   const PurposeScope purpose({kReducingGradients});
+  if (phase_ == Phase::kOutsideStep && !finish_is_queued_) {
+    set_per_replica(options_.has_own_batches);
+    finish_is_queued_ = true;
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [self = shared_from_this()] { self->finish_pass(); });
+  }
   at::Tensor laid_out = in_parameter_layout(index, gradient);
-  if (phase_ == Phase::kGathering || parameters_[index].held.defined()) {
+  const bool waits = phase_ == Phase::kGathering || !is_last_pass();
+  if (waits || parameters_[index].held.defined()) {
     hold(index, laid_out);
-    if (phase_ == Phase::kGathering) return {};
+    if (waits) return {};
     laid_out = std::exchange(parameters_[index].held, {});
   }
-  at::Tensor complete = route(index, laid_out);
-  const int task = torch::autograd::get_current_graph_task_id();
-  if (phase_ == Phase::kOutsideStep && !complete.defined() &&
-      std::exchange(finishing_task_, task) != task) {
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [self = shared_from_this()] { self->finish_reductions(); });
-  }
-  return complete;
+  return route(index, laid_out);
 }
 
-void GradientReducer::finish_reductions() {
+void GradientReducer::finish_pass() {
   const PurposeScope purpose({kReducingGradients});
   Summed summed;
   {
     const std::scoped_lock lock(mutex_);
+    finish_is_queued_ = false;
+    const bool reduces = is_last_pass();
+    ++passes_;
+    if (!reduces) return;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    summed = pending_buckets_.finish();
+    // Parameters that the last backward pass did not use.
+    for (size_t index = 0; index < parameters_.size(); ++index) {
+      const at::Tensor held = std::exchange(parameters_[index].held, {});
+      if (held.defined() && route(index, held).defined())
+        summed.emplace_back(index, shard_of(held));
+    }
+    std::ranges::move(pending_buckets_.finish(), std::back_inserter(summed));
     if (per_replica_ && replica_buckets_) {
       for (const auto& [index, shard] : summed) replica_buckets_->add(index, shard);
       summed = replica_buckets_->finish();
     }
   }
-  for (const auto& [index, shard] : summed) deliver(index, shard);
-}
-
-void GradientReducer::deliver(size_t index, const at::Tensor& shard) const {
-  const at::NoGradGuard no_grad;
-  const at::Tensor& parameter = parameters_[index].tensor;
-  const at::Tensor gradient =
-      wrap(shard, layout_of(parameter), mesh_, parameter.device(), dense_strides_of(parameter));
-  distributed_impl(gradient)->set_origin(~distributed_impl(parameter)->origin());
-  at::Tensor& stored = parameter.mutable_grad();
-  stored = stored.defined() ? stored.add_(gradient) : gradient;
-  if (const auto& hook = post_acc_grad_hooks(parameter)) (*hook)(parameter);
+  // A step has weighted its replicas itself.
+  const double divisor = phase_ == Phase::kOutsideStep ? options_.divisor : 1;
+  for (const auto& [index, shard] : summed)
+    add_to_grad(parameters_[index].tensor, divisor == 1 ? shard : shard.div_(divisor));
 }
 
 void GradientReducer::finish_step() {
-  // Parameters that the last micro-batch did not use.
-  for (size_t index = 0; index < parameters_.size(); ++index) {
-    const at::Tensor held = std::exchange(parameters_[index].held, {});
-    if (held.defined() && route(index, held).defined()) deliver(index, shard_of(held));
-  }
-  finish_reductions();
-  abandon_step();
+  for (Parameter& parameter : parameters_) parameter.set_aside.reset();
+  finish_pass();
+  phase_ = Phase::kOutsideStep;
+  mesh_.set_independent_parts({});
 }
 
 void GradientReducer::abandon_step() {
   const std::scoped_lock lock(mutex_);
-  for (Parameter& parameter : parameters_) parameter.held.reset();
+  for (Parameter& parameter : parameters_) parameter.held = std::exchange(parameter.set_aside, {});
   pending_buckets_.clear();
   if (replica_buckets_) replica_buckets_->clear();
   phase_ = Phase::kOutsideStep;
-  per_replica_ = false;
   mesh_.set_independent_parts({});
 }
 

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/variable.h>
 
+#include "shardwright/core/sharding/fusion.h"
 #include "shardwright/runtime/parallel/buckets.h"
 
 namespace shardwright {
@@ -14,8 +15,22 @@ namespace shardwright {
 // micro-batches runs from `begin_step` to `finish_step`, and reduces once.
 class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  public:
+  struct Options {
+    int64_t bucket_bytes = 0;
+    Fusion replica_fusion;
+    Fusion model_fusion;
+    // Whether half-precision gradients are summed in fp32.
+    bool sums_in_fp32 = true;
+    // Gradients stay local for this many backward passes or steps.
+    int64_t accumulation_steps = 1;
+    // Whether parameters are plain and each replica runs its own samples, even outside a step.
+    bool has_own_batches = false;
+    // What the replicas' sum is then divided by.
+    double divisor = 1;
+  };
+
   // `replica_parts` are the data-parallel axes.
-  GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts, int64_t bucket_bytes);
+  GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts, Options options);
 
   // Call before every forward pass: parameters may have been replaced, frozen or converted.
   void watch(const std::vector<at::Tensor>& parameters);
@@ -42,6 +57,10 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     Accumulator accumulator;
     std::shared_ptr<bool> is_watched;
     at::Tensor held;
+    // What earlier steps have added up, while this one's is still to be scaled.
+    at::Tensor set_aside;
+    int replica_bucket = -1;
+    int model_bucket = -1;
   };
   enum class Phase : uint8_t { kOutsideStep, kGathering, kReducing };
 
@@ -50,17 +69,20 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   void hold(size_t index, const at::Tensor& gradient);
   // Returns the gradient if it needs no reduction.
   at::Tensor route(size_t index, const at::Tensor& gradient);
-  void finish_reductions();
-  void deliver(size_t index, const at::Tensor& shard) const;
+  void assign_to_buckets();
+  void set_per_replica(bool per_replica);
+  bool is_last_pass() const { return (passes_ + 1) % options_.accumulation_steps == 0; }
+  void finish_pass();
 
   const DeviceMesh& mesh_;
   Parts replica_parts_;
-  int64_t bucket_bytes_;
+  Options options_;
   std::vector<Parameter> parameters_;
   std::mutex mutex_;
   Phase phase_ = Phase::kOutsideStep;
   bool per_replica_ = false;
-  int finishing_task_ = -1;
+  bool finish_is_queued_ = false;
+  int64_t passes_ = 0;
   ArrivalBuckets pending_buckets_;
   std::optional<FixedBuckets> replica_buckets_;
 };

@@ -86,15 +86,6 @@ at::Tensor shape_only_shard(const Layout& layout, const DeviceMesh& mesh, const 
   return at::empty(layout.local_shape(mesh.coordinate()), like.options().device(at::kMeta));
 }
 
-// The layout in which one rank holds everything.
-LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index) {
-  std::vector<int64_t> sizes(mesh.grid().size());
-  sizes[index] = shape[0];
-  std::vector<DimLayout> dims = Layout::replicated(shape)->dims();
-  dims[0] = {sized_factor(mesh.grid().all_axes(), sizes)};
-  return Layout::make(std::move(dims));
-}
-
 at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& mesh, const LayoutRef& layout,
                          int source_index) {
   if (whole.dim() == 0) {
@@ -107,6 +98,14 @@ at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& mesh, const 
 }
 
 }  // namespace
+
+LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index) {
+  std::vector<int64_t> sizes(mesh.grid().size());
+  sizes[index] = shape[0];
+  std::vector<DimLayout> dims = Layout::replicated(shape)->dims();
+  dims[0] = {sized_factor(mesh.grid().all_axes(), sizes)};
+  return Layout::make(std::move(dims));
+}
 
 at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
                       std::optional<int> source_index) {
@@ -177,7 +176,12 @@ at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
       [layout, &mesh, shape = local.requires_grad() ? local.sizes().vec() : Shape{},
        is_meta = local.is_meta()](const at::Tensor& gradient) {
         if (!mesh.is_member() && !is_meta) return at::zeros(shape, gradient.options());
-        return scaled(to_local(gradient, mesh, layout->with_pending({})), weight_of_share(*layout));
+        // Each share takes the whole gradient, so a second derivative adds up over the shares.
+        std::vector<Pending> sums = layout->pending();
+        for (Pending& entry : sums) entry.reduce = ReduceOp::kSum;
+        return scaled(
+            to_local(gradient, mesh, layout->with_pending({}), layout->with_pending(sums)),
+            weight_of_share(*layout));
       });
 }
 

@@ -7,6 +7,9 @@
 
 namespace shardwright {
 
+// The layout in which the rank at `index` of the mesh holds everything. `shape` has a dimension.
+LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index);
+
 // Splits a plain tensor. The result is a new leaf. Every rank takes its shard from the tensor of
 // the rank at `source_index` of the mesh, or from its own if there is none.
 at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,

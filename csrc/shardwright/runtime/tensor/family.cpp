@@ -37,7 +37,8 @@ bool Family::is_covered_by(const DistributedImpl& member) const {
 }
 
 at::Tensor Family::remembered_reduction(const at::Tensor& local) const {
-  if (!reduced_.defined() || reduced_stamp_ != stamp()) return {};
+  if (!reduced_.defined() || reduced_stamp_ != stamp() || reduced_.dtype() != local.dtype())
+    return {};
   const int64_t offset = local.numel() == 0 ? 0 : local.storage_offset() - reduced_offset_;
   return reduced_.as_strided(local.sizes(), local.strides(), offset);
 }

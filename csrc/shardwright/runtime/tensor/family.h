@@ -33,6 +33,8 @@ class Family {
     if (cut_) refresh_copy();
   }
   void after_write();
+  // Changes with every write.
+  uint64_t stamp() const { return writes_ + (version_.enabled() ? version_.current_version() : 0); }
   bool is_cut() const { return cut_ != nullptr; }
 
   bool is_covered_by(const DistributedImpl& member) const;
@@ -42,7 +44,6 @@ class Family {
   at::Tensor reduce_and_remember(const DistributedImpl& member, const Move& move);
 
  private:
-  uint64_t stamp() const { return writes_ + (version_.enabled() ? version_.current_version() : 0); }
   void refresh_copy();
 
   c10::VariableVersion version_;

@@ -6,6 +6,8 @@
 namespace shardwright {
 namespace {
 
+std::atomic<int> sharded_compute_count = 0;
+
 c10::DispatchKeySet keys_for(c10::Device device) {
   const c10::BackendComponent backend =
       device.is_cpu() ? c10::BackendComponent::CPUBit
@@ -49,6 +51,7 @@ void DistributedImpl::become_view_of(const DistributedImpl& base, std::shared_pt
   version_counter_ =
       base.version_counter_.enabled() ? c10::VariableVersion(0) : base.version_counter_;
   family_ = std::move(family);
+  is_flat_shard_ = base.is_flat_shard_;
   storage_offset_ += offset;
 }
 
@@ -69,6 +72,7 @@ c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
   copy_tensor_metadata(this, copy.get(), version, allow_metadata_change);
   copy->family_ = family();
   copy->origin_ = origin_;
+  copy->is_flat_shard_ = is_flat_shard_;
   return copy;
 }
 
@@ -91,6 +95,10 @@ void DistributedImpl::release_resources() {
 const char* DistributedImpl::tensorimpl_type_name() const {
   return "a distributed tensor; take its to_local() or full_tensor() first";
 }
+
+ShardedCompute::ShardedCompute() { ++sharded_compute_count; }
+ShardedCompute::~ShardedCompute() { --sharded_compute_count; }
+bool ShardedCompute::is_running() { return sharded_compute_count > 0; }
 
 DistributedImpl& expect_distributed(const at::TensorBase& tensor) {
   DistributedImpl* impl = distributed_impl(tensor);

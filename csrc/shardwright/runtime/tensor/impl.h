@@ -44,6 +44,11 @@ class DistributedImpl final : public c10::TensorImpl {
   uint64_t origin() const { return origin_; }
   void set_origin(uint64_t origin) { origin_ = origin; }
 
+  // Set on a parameter that a ShardingEngine gathers, and on its views. Computing with the shard
+  // itself would mix the data of ranks that each run their own samples.
+  bool is_flat_shard() const { return is_flat_shard_; }
+  void mark_as_flat_shard() { is_flat_shard_ = true; }
+
   // Set on a parameter whose gradient a GradientReducer finishes.
   bool gradient_is_deferred() const { return gradient_is_deferred_; }
   void defer_gradient() { gradient_is_deferred_ = true; }
@@ -68,6 +73,18 @@ class DistributedImpl final : public c10::TensorImpl {
   mutable std::shared_ptr<Family> family_;
   uint64_t origin_ = 0;
   bool gradient_is_deferred_ = false;
+  bool is_flat_shard_ = false;
+};
+
+// While one lives, sharded modules are running, and any use of a flat shard is refused.
+class ShardedCompute {
+ public:
+  ShardedCompute();
+  ~ShardedCompute();
+  ShardedCompute(const ShardedCompute&) = delete;
+  ShardedCompute& operator=(const ShardedCompute&) = delete;
+
+  static bool is_running();
 };
 
 // Null for a plain or undefined tensor.

@@ -30,8 +30,7 @@ Move::Move(LayoutRef from, const DeviceMesh& from_mesh, LayoutRef to, const Devi
       to_(std::move(to)),
       local_shape_(to_->local_shape(to_mesh.coordinate())) {
   // mesh["tp"] is a different mesh in each slice, so ranks can agree on a plan only for the whole.
-  const bool lifts = &from_mesh != &to_mesh && !have_same_ranks(from_mesh, to_mesh) &&
-                     have_same_ranks(from_mesh.root(), to_mesh.root());
+  const bool lifts = &from_mesh != &to_mesh && !have_same_ranks(from_mesh, to_mesh);
   const DeviceMesh& source = lifts ? from_mesh.root() : from_mesh;
   const DeviceMesh& target = lifts ? to_mesh.root() : to_mesh;
   const auto mesh_of = [&](const Mesh* grid) -> const DeviceMesh& {

@@ -163,7 +163,8 @@ at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
   // A rank that was outside the source's mesh has not followed where the tensor came from.
   const PurposeScope purpose(
       {{}, stage.description, step.changes_mesh() ? std::optional<uint64_t>(0) : std::nullopt});
-  const Group& group = stage.from_mesh->communicator()->group(stage.routes.members);
+  const Group& group = stage.from_mesh->communicator()->group(
+      stage.routes.members, local.is_cpu() && !stage.from_mesh->device().is_cpu());
   if (step.kind == StepKind::kAllReduce) return group.all_reduce(local, step.reduce);
   if (step.kind == StepKind::kReduceScatter)
     return reduce_and_scatter(group, stage.routes, local, shape, step.reduce);

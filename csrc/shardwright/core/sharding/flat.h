@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "shardwright/core/layout/layout.h"
+
+namespace shardwright {
+
+// Lays tensors end to end, and cuts the whole into equal pieces over `part`; only the last pieces
+// can be short. Each tensor's layout gains the ragged split that says which of its elements fall
+// into each piece. The tensors need at least one dimension and one element, and nothing pending or
+// ragged.
+//
+//   tensors   |----a----|--b--|---c---|
+//   ranks     |   0   |   1   |   2   .|
+std::vector<LayoutRef> flatten_over(const std::vector<LayoutRef>& layouts, const AxisPart& part);
+
+// Where each rank's piece of that buffer begins, and where the last ends, for the ranks along
+// `part` through `coordinate`. Pieces are unequal where other axes split the tensors unevenly.
+Shape piece_bounds(const std::vector<LayoutRef>& flattened, const AxisPart& part,
+                   Coordinate coordinate);
+
+// The rank of `rank_count` that should do each job, so that their costs come out nearly equal.
+std::vector<int> deal_out_jobs(const std::vector<double>& costs, int rank_count);
+
+}  // namespace shardwright

@@ -1,0 +1,88 @@
+// Collectives that go on while the caller computes. They work in place.
+
+#include <ATen/Functions.h>
+
+#include "shardwright/runtime/comm/group.h"
+
+namespace shardwright {
+namespace {
+
+at::Tensor piece_of(const at::Tensor& buffer, Range range) {
+  return buffer.slice(0, range.begin, range.end);
+}
+
+bool are_equal_and_in_order(const std::vector<Range>& pieces) {
+  int64_t index = 0;
+  return std::ranges::all_of(pieces, [&](const Range& piece) {
+    return piece.size() == pieces[0].size() && piece.begin == index++ * piece.size();
+  });
+}
+
+}  // namespace
+
+Wait Group::keep_going(Call call, const std::function<Requests()>& start, Wait afterwards) const {
+  Requests requests;
+  // Even starting fails if a peer has died.
+  monitor_.watch(call.text, [&] { requests = start(); });
+  return gate_.note_started(this, is_within_host_,
+                            [this, call = std::move(call), requests = std::move(requests),
+                             afterwards = std::move(afterwards)] {
+                              complete(call, [&] { return requests; });
+                              if (afterwards) afterwards();
+                            });
+}
+
+Wait Group::start_sum(const at::Tensor& tensor) const {
+  if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return [] {};
+  return keep_going(begin("all_reduce", tensor, tensor.numel(), tensor.numel()),
+                    [&] { return Requests{transport_.start_sum(tensor)}; });
+}
+
+Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces) const {
+  if (size() == 1 || buffer.numel() == 0) return [] {};
+  const Call call = begin("all_gather", buffer, buffer.numel(), buffer.numel());
+  const at::Tensor own = piece_of(buffer, pieces[own_index_]);
+  if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
+    return keep_going(call, [&] { return Requests{transport_.start_all_gather(buffer, own)}; });
+  }
+  std::vector<Message> sent;
+  std::vector<Message> received;
+  for (int64_t member = 0; member < size(); ++member) {
+    if (member == own_index_) continue;
+    add_message(sent, ranks_[member], own);
+    add_message(received, ranks_[member], piece_of(buffer, pieces[member]));
+  }
+  return keep_going(
+      call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
+}
+
+int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, c10::Device device) const {
+  return !prefers_messages(device) && are_equal_and_in_order(pieces)
+             ? 0
+             : (size() - 1) * pieces[own_index_].size();
+}
+
+Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
+                              const at::Tensor& scratch) const {
+  if (size() == 1 || buffer.numel() == 0) return [] {};
+  const Call call = begin("reduce_scatter", buffer, buffer.numel(), buffer.numel());
+  const at::Tensor own = piece_of(buffer, pieces[own_index_]);
+  if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
+    return keep_going(call, [&] { return Requests{transport_.start_reduce_scatter(own, buffer)}; });
+  }
+  std::vector<Message> sent;
+  std::vector<Message> received;
+  for (int64_t member = 0; member < size(); ++member) {
+    if (member == own_index_) continue;
+    add_message(sent, ranks_[member], piece_of(buffer, pieces[member]));
+    add_message(received, ranks_[member],
+                scratch.narrow(0, std::ssize(received) * own.numel(), own.numel()));
+  }
+  return keep_going(
+      call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); },
+      [own, received] {
+        for (const Message& message : received) own.add_(message.data);
+      });
+}
+
+}  // namespace shardwright

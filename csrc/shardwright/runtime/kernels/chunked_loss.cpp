@@ -1,0 +1,112 @@
+#include "shardwright/runtime/kernels/chunked_loss.h"
+
+#include <ATen/Functions.h>
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "shardwright/runtime/kernels/loss_parallel.h"
+
+namespace shardwright {
+namespace {
+
+// The summed loss of some logits, and its gradient if that is wanted.
+std::pair<at::Tensor, at::Tensor> loss_and_gradient(const at::Tensor& logits,
+                                                    const at::Tensor& target, int64_t ignored,
+                                                    bool wants_gradient) {
+  const at::AutoGradMode mode(wants_gradient);
+  // These sums are not the loss that a step weighs its micro-batches by.
+  const LabelCounter elsewhere;
+  const at::Tensor leaf = logits.detach().set_requires_grad(wants_gradient);
+  const at::Tensor loss = at::cross_entropy_loss(leaf.to(at::toOpMathType(leaf.scalar_type())),
+                                                 target, {}, at::Reduction::Sum, ignored);
+  return {loss.detach(), wants_gradient ? torch::autograd::grad({loss}, {leaf})[0] : at::Tensor()};
+}
+
+void accumulate(at::Tensor& total, const at::Tensor& term) {
+  total = total.defined() ? total.add_(term) : term;
+}
+
+struct ChunkedSum : torch::autograd::Function<ChunkedSum> {
+  struct Request {
+    at::Tensor target;
+    int64_t ignored = 0;
+    int64_t chunk_rows = 0;
+    bool has_graph = false;
+  };
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
+                            const at::Tensor& weight, const std::optional<at::Tensor>& bias,
+                            const Request& request) {
+    const auto wants = [&](const at::Tensor& input) {
+      return request.has_graph && input.defined() && input.requires_grad();
+    };
+    const bool wants_bias = wants(bias.value_or(at::Tensor()));
+    at::Tensor total;
+    at::Tensor weight_gradient;
+    at::Tensor bias_gradient;
+    std::vector<at::Tensor> hidden_gradients;
+    for (int64_t first = 0; first < std::max<int64_t>(hidden.size(0), 1);
+         first += request.chunk_rows) {
+      const at::Tensor rows = hidden.slice(0, first, first + request.chunk_rows);
+      const auto [loss, gradient] =
+          loss_and_gradient(at::linear(rows, weight, bias),
+                            request.target.slice(0, first, first + request.chunk_rows),
+                            request.ignored, wants(hidden) || wants(weight) || wants_bias);
+      accumulate(total, loss);
+      if (wants(hidden)) hidden_gradients.push_back(gradient.mm(weight));
+      if (wants_bias)
+        accumulate(bias_gradient, gradient.sum(0, false, at::toOpMathType(gradient.scalar_type())));
+      if (!wants(weight)) continue;
+      if (weight_gradient.defined() && weight_gradient.dtype() == gradient.dtype() &&
+          rows.dtype() == gradient.dtype()) {
+        weight_gradient.addmm_(gradient.t(), rows);
+      } else {
+        accumulate(weight_gradient,
+                   gradient.t().mm(rows).to(at::toOpMathType(gradient.scalar_type())));
+      }
+    }
+    context->saved_data["gradients"] = c10::List<std::optional<at::Tensor>>(
+        {wants(hidden) ? std::optional(at::cat(hidden_gradients)) : std::nullopt,
+         wants(weight) ? std::optional(weight_gradient) : std::nullopt,
+         wants_bias ? std::optional(bias_gradient) : std::nullopt});
+    return total;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& outer) {
+    // They are scaled in place, so that there is never a second gradient of the weight.
+    const c10::IValue saved = std::exchange(context->saved_data["gradients"], {});
+    TORCH_CHECK(!saved.isNone() && !at::GradMode::is_enabled(),
+                "the chunked loss can be differentiated only once");
+    torch::autograd::variable_list gradients;
+    for (const c10::IValue& gradient : saved.toListRef()) {
+      gradients.push_back(gradient.isNone() ? at::Tensor() : gradient.toTensor().mul_(outer[0]));
+    }
+    gradients.emplace_back();
+    return gradients;
+  }
+};
+
+}  // namespace
+
+at::Tensor chunked_cross_entropy(const at::Tensor& hidden, const at::Tensor& weight,
+                                 const std::optional<at::Tensor>& bias, const at::Tensor& target,
+                                 int64_t ignored, const std::optional<at::Tensor>& divisor,
+                                 int64_t chunk_rows) {
+  TORCH_CHECK_VALUE(
+      chunk_rows > 0 && hidden.dim() == 2 && target.dim() == 1 && target.size(0) == hidden.size(0),
+      "the chunked loss needs one target for each row, but got ", hidden.sizes(), " and ",
+      target.sizes());
+  const at::Tensor sum = ChunkedSum::apply(
+      hidden, weight, bias,
+      ChunkedSum::Request{target, ignored, chunk_rows, at::GradMode::is_enabled()});
+  if (divisor) return sum / *divisor;
+  const at::Tensor count = (target != ignored).sum();
+  if (LabelCounter* counter = LabelCounter::current()) counter->counts.push_back(count);
+  // With no live label the loss is NaN, as in one process, and the gradient zero.
+  return at::where(count == 0, NAN, sum / count.clamp_min(1));
+}
+
+}  // namespace shardwright

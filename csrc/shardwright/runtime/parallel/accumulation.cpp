@@ -1,0 +1,45 @@
+#include "shardwright/runtime/parallel/accumulation.h"
+
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <unordered_set>
+
+#include "shardwright/runtime/tensor/geometry.h"
+#include "shardwright/runtime/tensor/impl.h"
+
+namespace shardwright {
+
+void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard) {
+  const at::NoGradGuard no_grad;
+  at::Tensor gradient = shard.to(parameter.scalar_type());
+  if (const DistributedImpl* impl = distributed_impl(parameter)) {
+    gradient = wrap(gradient, impl->distribution(), impl->mesh(), parameter.device(),
+                    dense_strides_of(parameter));
+    distributed_impl(gradient)->set_origin(~impl->origin());
+  } else {
+    gradient = with_strides(gradient, dense_strides_of(parameter));
+  }
+  at::Tensor& stored = parameter.mutable_grad();
+  stored = stored.defined() ? stored.add_(gradient) : gradient;
+  if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameter)) (*hook)(parameter);
+}
+
+std::vector<at::Tensor> leaves_besides(
+    const std::vector<const torch::autograd::Node*>& accumulators, const at::Tensor& loss) {
+  std::unordered_set<const torch::autograd::Node*> seen(accumulators.begin(), accumulators.end());
+  seen.insert(nullptr);
+  std::vector<at::Tensor> leaves;
+  std::vector<const torch::autograd::Node*> waiting{loss.grad_fn().get()};
+  while (!waiting.empty()) {
+    const torch::autograd::Node* node = waiting.back();
+    waiting.pop_back();
+    if (!seen.insert(node).second) continue;
+    for (const auto& edge : node->next_edges()) waiting.push_back(edge.function.get());
+    if (node->num_outputs() > 0) continue;
+    if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node))
+      leaves.push_back(leaf->variable);
+  }
+  return leaves;
+}
+
+}  // namespace shardwright

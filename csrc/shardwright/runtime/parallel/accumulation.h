@@ -1,0 +1,17 @@
+#pragma once
+
+#include <torch/csrc/autograd/variable.h>
+
+// What the engines that reduce gradients do in autograd's place.
+
+namespace shardwright {
+
+// Adds this rank's shard of a finished gradient to `.grad`, and runs the user's hook for that.
+void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard);
+
+// The leaves that would get a gradient from this loss, other than those with the given
+// accumulators.
+std::vector<at::Tensor> leaves_besides(
+    const std::vector<const torch::autograd::Node*>& accumulators, const at::Tensor& loss);
+
+}  // namespace shardwright

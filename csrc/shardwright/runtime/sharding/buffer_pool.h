@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace shardwright {
+
+// Lends memory to flat buffers that are filled, used and emptied again and again. A buffer keeps
+// its storage object throughout, so the views that autograd has saved come back to life with it.
+class BufferPool {
+ public:
+  // A flat tensor without memory.
+  static at::Tensor make_hollow(int64_t count, const at::TensorOptions& options);
+  static bool is_hollow(const at::Tensor& buffer) {
+    return buffer.storage().nbytes() < buffer.nbytes();
+  }
+
+  // The content is arbitrary.
+  void fill(const at::Tensor& buffer);
+  void empty(const at::Tensor& buffer);
+
+ private:
+  struct Spare {
+    at::DataPtr memory;
+    size_t bytes = 0;
+  };
+
+  std::vector<Spare> spares_;
+};
+
+}  // namespace shardwright

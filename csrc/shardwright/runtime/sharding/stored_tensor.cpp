@@ -1,0 +1,73 @@
+#include "shardwright/runtime/sharding/stored_tensor.h"
+
+#include <ATen/Functions.h>
+
+#include <fstream>
+
+#include "shardwright/core/layout/footprint.h"
+#include "shardwright/runtime/tensor/convert.h"
+
+namespace shardwright {
+namespace {
+
+class SliceReader {
+ public:
+  SliceReader(const StoredTensor& stored, const at::Tensor& shard)
+      : stored_(stored),
+        shard_(static_cast<char*>(shard.data_ptr())),
+        element_size_(shard.element_size()) {
+    // Slices are read straight into place.
+    file_.rdbuf()->pubsetbuf(nullptr, 0);
+    file_.open(stored.path, std::ios::binary);
+    TORCH_CHECK_VALUE(file_, "cannot open ", stored.path);
+  }
+
+  void read(const Overlap& overlap, size_t dim, int64_t source, int64_t target) {
+    const size_t dim_count = overlap.size.size();
+    const bool is_stretch = dim + 1 == dim_count && overlap.source.strides[dim] == 1 &&
+                            overlap.target.strides[dim] == 1;
+    if (dim == dim_count || is_stretch) {
+      file_.seekg(stored_.offset + source * element_size_);
+      file_.read(shard_ + target * element_size_,
+                 (is_stretch ? overlap.size[dim] : 1) * element_size_);
+      TORCH_CHECK_VALUE(file_, stored_.path,
+                        " ends before its tensors do; download or save it again");
+      return;
+    }
+    for (int64_t index = 0; index < overlap.size[dim]; ++index) {
+      read(overlap, dim + 1, source + index * overlap.source.strides[dim],
+           target + index * overlap.target.strides[dim]);
+    }
+  }
+
+ private:
+  const StoredTensor& stored_;
+  std::ifstream file_;
+  char* shard_;
+  int64_t element_size_;
+};
+
+}  // namespace
+
+int64_t read_own_slices(const at::Tensor& target, const StoredTensor& stored) {
+  const at::NoGradGuard no_grad;
+  const DistributedImpl* impl = distributed_impl(target);
+  const LayoutRef layout = layout_of(target);
+  TORCH_CHECK_VALUE(layout->pending().empty(), "cannot read a file into a pending tensor");
+  if (impl != nullptr && !impl->mesh().is_member()) return 0;
+  const Coordinate coordinate = impl != nullptr ? impl->mesh().coordinate() : Coordinate{};
+  const at::Tensor local = impl != nullptr ? to_local(target, impl->mesh(), layout) : target;
+  const bool fits = local.is_cpu() && local.is_contiguous() && local.scalar_type() == stored.type;
+  const at::Tensor shard = fits ? local : at::empty(local.sizes(), stored.type);
+  SliceReader reader(stored, shard);
+  for (const Overlap& overlap :
+       intersect(footprint_of(*Layout::replicated(layout->shape()), coordinate),
+                 footprint_of(*layout, coordinate))) {
+    reader.read(overlap, 0, overlap.source.offset, overlap.target.offset);
+  }
+  // Even onto itself, so that the write is counted.
+  local.copy_(shard);
+  return static_cast<int64_t>(shard.nbytes());
+}
+
+}  // namespace shardwright

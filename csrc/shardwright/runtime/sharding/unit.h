@@ -1,0 +1,137 @@
+#pragma once
+
+#include <torch/csrc/autograd/variable.h>
+
+#include "shardwright/runtime/sharding/buffer_pool.h"
+#include "shardwright/runtime/tensor/impl.h"
+
+namespace shardwright {
+
+struct UnitOptions {
+  // By default the parameters' own type, and the one that is computed in.
+  std::optional<at::ScalarType> compute_type;
+  std::optional<at::ScalarType> reduce_type;
+  // Whether shards, their gradients and so the optimizer's state stay on the host.
+  bool offloads = false;
+  bool pins_memory = false;
+  // ZeRO 1 and 2: the gathered parameters are kept, and gathered again only after they change.
+  bool stays_gathered = false;
+  // ZeRO 1: a step's micro-batches add up whole gradients, which are reduced once.
+  bool keeps_whole_gradients = false;
+};
+
+// Parameters that are gathered and reduced together, as one flat buffer. Each exists twice: as the
+// ragged *shard* that optimizers see, and as the *gathered* leaf that modules compute with.
+class Unit {
+ public:
+  struct Member {
+    // Laid out by `flatten_over`. Its data moves into the unit's buffer.
+    at::Tensor shard;
+    // Where the gathered leaf is distributed, and how. Null for a plain leaf.
+    const DeviceMesh* compute_mesh = nullptr;
+    LayoutRef compute_layout;
+    // The parts of that mesh that the engine sums over.
+    Parts data_parts;
+  };
+
+  // `shard_part` and `replica_parts` are those of `mesh`.
+  Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const AxisPart& shard_part,
+       const Parts& replica_parts, const UnitOptions& options, std::shared_ptr<BufferPool> pool);
+
+  const UnitOptions& options() const { return options_; }
+  size_t size() const { return parameters_.size(); }
+  bool is_shared() const { return shards_.size() > 1; }
+
+  // Views of the gathered buffer. The caller makes leaves of them, and hands those back.
+  std::vector<at::Tensor> gathered_views() const;
+  // `on_gradient` is called after each gradient has been added to the whole.
+  void bind(const std::vector<at::Tensor>& leaves, const std::function<void()>& on_gradient);
+  // Follows what the user may have done to the shards since the last pass: frozen, written,
+  // replaced.
+  void catch_up();
+  void expect_unwritten() const;
+  void add_accumulators_to(std::vector<const torch::autograd::Node*>& nodes) const;
+
+  // Gathering. Every member of the group must start it together.
+  bool needs_gather() const { return !is_current_; }
+  void start_gather();
+  void finish_gather();
+  void release();
+
+  // Reducing. What a rank has not received counts as zero, so a reduction may start at any time.
+  bool has_whole_gradient() const { return has_whole_gradient_; }
+  void start_reduce();
+  void finish_reduce();
+  void scale_gradients(double factor);
+  // Keeps the whole gradient of earlier steps out of reach of `scale_gradients` and
+  // `drop_gradients`.
+  void set_gradient_aside();
+  void take_gradient_back();
+  void drop_gradients();
+
+  // One flag for each parameter: whether this rank has had a gradient for it.
+  void write_usage(std::span<uint8_t> flags) const;
+  // Sums the reduced shards over the replicas of the group, and then adds them to `.grad`.
+  void start_replica_sum();
+  void deliver(std::span<const uint8_t> is_used, double by);
+
+  // Puts the gathered leaves into their modules, or the shards back.
+  std::function<void(bool gathered)> swap;
+  // As set_requires_gradient_sync and set_gradient_divide_factor have it.
+  bool synchronises = true;
+  double divisor = 1;
+
+ private:
+  struct Parameter {
+    Member member;
+    LayoutRef layout;
+    // Its elements in the gathered buffer, and those of its shard in this rank's piece.
+    Range whole;
+    Range own;
+    at::Tensor own_view;
+    at::Tensor leaf;
+    // Autograd holds the node only weakly, and our hook lives in it.
+    decltype(torch::autograd::impl::grad_accumulator(leaf)) accumulator;
+    uint64_t stamp = 0;
+    int64_t leaf_version = 0;
+    bool is_in_whole = false;
+    bool is_used = false;
+    bool was_used = false;
+  };
+
+  void lay_out(const std::vector<Member>& members, const DeviceMesh& mesh,
+               const AxisPart& shard_part);
+  void adopt(Parameter& parameter);
+  void watch_leaf(size_t index);
+  void receive(size_t index, const at::Tensor& gradient);
+  void complete_whole_gradient();
+  at::Tensor own_piece_of(const at::Tensor& buffer) const;
+  const at::Tensor& reduced_buffer();
+
+  UnitOptions options_;
+  std::shared_ptr<BufferPool> pool_;
+  const Group& shards_;
+  const Group& replicas_;
+  std::vector<Parameter> parameters_;
+  // By member of `shards_`. The last may reach into the padding.
+  std::vector<Range> pieces_;
+  std::function<void()> on_gradient_;
+  // Hooks can outlive the unit.
+  std::shared_ptr<Unit*> self_ = std::make_shared<Unit*>(this);
+
+  at::Tensor shard_;
+  at::Tensor gathered_;
+  bool is_current_ = false;
+  Wait gathering_;
+
+  at::Tensor whole_gradient_;
+  bool has_whole_gradient_ = false;
+  at::Tensor set_aside_;
+  at::Tensor scratch_;
+  Wait reducing_;
+  at::Tensor reduced_;
+  bool has_reduced_ = false;
+  Wait summing_;
+};
+
+}  // namespace shardwright

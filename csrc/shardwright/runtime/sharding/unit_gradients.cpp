@@ -1,0 +1,185 @@
+// A unit's gradients, from autograd through the flat buffer to the shards' `.grad`.
+
+#include <ATen/Functions.h>
+
+#include "shardwright/runtime/parallel/accumulation.h"
+#include "shardwright/runtime/sharding/unit.h"
+#include "shardwright/runtime/tensor/family.h"
+
+namespace shardwright {
+namespace {
+
+// Takes the gradient, so that autograd stores none.
+struct TakeGradient final : torch::autograd::FunctionPreHook {
+  explicit TakeGradient(std::function<void(const at::Tensor&)> function)
+      : take(std::move(function)) {}
+
+  torch::autograd::variable_list operator()(
+      const torch::autograd::variable_list& gradients) override {
+    if (gradients[0].defined()) take(gradients[0]);
+    return {at::Tensor()};
+  }
+
+  std::function<void(const at::Tensor&)> take;
+};
+
+}  // namespace
+
+void Unit::watch_leaf(size_t index) {
+  Parameter& parameter = parameters_[index];
+  if (DistributedImpl* impl = distributed_impl(parameter.leaf)) impl->defer_gradient();
+  parameter.accumulator = torch::autograd::impl::grad_accumulator(parameter.leaf);
+  parameter.accumulator->add_pre_hook(std::make_unique<TakeGradient>(
+      [self = std::weak_ptr(self_), index](const at::Tensor& gradient) {
+        if (const auto unit = self.lock()) (*unit)->receive(index, gradient);
+      }));
+}
+
+void Unit::add_accumulators_to(std::vector<const torch::autograd::Node*>& nodes) const {
+  for (const Parameter& parameter : parameters_) nodes.push_back(parameter.accumulator.get());
+}
+
+void Unit::receive(size_t index, const at::Tensor& gradient) {
+  TORCH_CHECK(
+      !gradient.requires_grad(),
+      "sharded parameters do not support backward(create_graph=True); use torch.autograd.grad");
+  const at::NoGradGuard no_grad;
+  Parameter& parameter = parameters_[index];
+  at::Tensor local = gradient.is_sparse() ? gradient.to_dense() : gradient;
+  if (const DeviceMesh* mesh = parameter.member.compute_mesh) {
+    // In the global view, each replica's share is what the reduction then adds up.
+    const Parts summed =
+        without(parameter.member.data_parts, mesh->independent_parts()).value_or(Parts{});
+    local = read_shard(local, *mesh,
+                       parameter.member.compute_layout->with_pending({{ReduceOp::kSum, summed}}),
+                       Reduced::kForget);
+  }
+  finish_reduce();
+  pool_->fill(whole_gradient_);
+  const at::Tensor place =
+      whole_gradient_.slice(0, parameter.whole.begin, parameter.whole.end).view(local.sizes());
+  if (std::exchange(parameter.is_in_whole, true)) {
+    place.add_(local);
+  } else {
+    place.copy_(local);
+  }
+  has_whole_gradient_ = parameter.is_used = true;
+  on_gradient_();
+}
+
+void Unit::complete_whole_gradient() {
+  pool_->fill(whole_gradient_);
+  for (Parameter& parameter : parameters_) {
+    if (!std::exchange(parameter.is_in_whole, true))
+      whole_gradient_.slice(0, parameter.whole.begin, parameter.whole.end).zero_();
+  }
+  whole_gradient_.slice(0, parameters_.back().whole.end).zero_();
+}
+
+void Unit::start_reduce() {
+  finish_reduce();
+  complete_whole_gradient();
+  pool_->fill(scratch_);
+  reducing_ = shards_.start_scatter_sum(whole_gradient_, pieces_, scratch_);
+  for (Parameter& parameter : parameters_) parameter.is_in_whole = false;
+  has_whole_gradient_ = false;
+}
+
+// The last step's `.grad` are views of the buffer. It is reused once they are gone.
+const at::Tensor& Unit::reduced_buffer() {
+  if (!has_reduced_ && (!reduced_.defined() || reduced_.storage().use_count() > 1)) {
+    const at::ScalarType type =
+        at::promote_types(shard_.scalar_type(), whole_gradient_.scalar_type());
+    reduced_ =
+        at::empty(shard_.sizes(), shard_.options().dtype(type).pinned_memory(shard_.is_pinned()));
+  }
+  return reduced_;
+}
+
+void Unit::finish_reduce() {
+  const Wait wait = std::exchange(reducing_, {});
+  if (!wait) return;
+  wait();
+  const at::Tensor own = own_piece_of(whole_gradient_);
+  if (has_reduced_) {
+    reduced_.add_(own.to(reduced_.device()));
+  } else {
+    reduced_buffer().copy_(own);
+  }
+  has_reduced_ = true;
+  pool_->empty(whole_gradient_);
+  pool_->empty(scratch_);
+}
+
+void Unit::scale_gradients(double factor) {
+  finish_reduce();
+  if (has_reduced_) reduced_.mul_(factor);
+  if (has_whole_gradient_) whole_gradient_.mul_(factor);
+}
+
+void Unit::set_gradient_aside() {
+  for (Parameter& parameter : parameters_) parameter.was_used = parameter.is_used;
+  if (!has_whole_gradient_) return;
+  complete_whole_gradient();
+  set_aside_ = std::exchange(
+      whole_gradient_, BufferPool::make_hollow(whole_gradient_.numel(), whole_gradient_.options()));
+  for (Parameter& parameter : parameters_) parameter.is_in_whole = false;
+  has_whole_gradient_ = false;
+}
+
+void Unit::take_gradient_back() {
+  if (!set_aside_.defined()) return;
+  if (has_whole_gradient_) {
+    complete_whole_gradient();
+    set_aside_.add_(whole_gradient_);
+  }
+  whole_gradient_ = std::exchange(set_aside_, {});
+  for (Parameter& parameter : parameters_) parameter.is_in_whole = true;
+  has_whole_gradient_ = true;
+}
+
+void Unit::drop_gradients() {
+  finish_reduce();
+  pool_->empty(whole_gradient_);
+  has_whole_gradient_ = has_reduced_ = false;
+  for (Parameter& parameter : parameters_) {
+    parameter.is_in_whole = false;
+    parameter.is_used = set_aside_.defined() && parameter.was_used;
+  }
+  take_gradient_back();
+}
+
+void Unit::write_usage(std::span<uint8_t> flags) const {
+  for (size_t index = 0; index < parameters_.size(); ++index)
+    flags[index] = parameters_[index].is_used ? 1 : 0;
+}
+
+void Unit::start_replica_sum() {
+  finish_reduce();
+  if (!has_reduced_) reduced_buffer().zero_();
+  has_reduced_ = true;
+  if (replicas_.size() == 1) return;
+  const at::Tensor total = reduced_.to(gathered_.device());
+  summing_ = [this, total, wait = replicas_.start_sum(total)] {
+    wait();
+    reduced_.copy_(total);
+  };
+}
+
+void Unit::deliver(std::span<const uint8_t> is_used, double by) {
+  if (const Wait wait = std::exchange(summing_, {})) wait();
+  has_reduced_ = false;
+  if (by != 1) reduced_.div_(by);
+  const at::Tensor all = reduced_.to(shard_.scalar_type());
+  if (!all.is_same(reduced_)) reduced_.reset();
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    Parameter& parameter = parameters_[index];
+    parameter.is_used = false;
+    if (is_used[index] == 0) continue;
+    add_to_grad(parameter.member.shard, all.slice(0, parameter.own.begin, parameter.own.end)
+                                            .view(parameter.own_view.sizes())
+                                            .variable_data());
+  }
+}
+
+}  // namespace shardwright

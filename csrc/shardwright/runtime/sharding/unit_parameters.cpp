@@ -1,0 +1,179 @@
+// A unit's shards, and their gathering.
+
+#include <ATen/Functions.h>
+
+#include "shardwright/core/sharding/flat.h"
+#include "shardwright/runtime/sharding/unit.h"
+#include "shardwright/runtime/tensor/family.h"
+
+namespace shardwright {
+
+Unit::Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const AxisPart& shard_part,
+           const Parts& replica_parts, const UnitOptions& options, std::shared_ptr<BufferPool> pool)
+    : options_(options),
+      pool_(std::move(pool)),
+      shards_(mesh.group_along({shard_part})),
+      replicas_(mesh.group_along(replica_parts)) {
+  lay_out(members, mesh, shard_part);
+  const at::ScalarType type = members[0].shard.scalar_type();
+  const auto on_device = at::TensorOptions(mesh.device());
+  const at::ScalarType compute_type =
+      at::isFloatingType(type) ? options.compute_type.value_or(type) : type;
+  const int64_t count = std::ranges::max(pieces_, {}, &Range::end).end;
+  const int64_t own_count = pieces_[shards_.own_index()].size();
+  gathered_ = BufferPool::make_hollow(count, on_device.dtype(compute_type));
+  const auto reduce_options =
+      on_device.dtype(at::isFloatingType(type) ? options.reduce_type.value_or(compute_type) : type);
+  whole_gradient_ = BufferPool::make_hollow(count, reduce_options);
+  scratch_ =
+      BufferPool::make_hollow(shards_.scratch_for_scatter(pieces_, mesh.device()), reduce_options);
+  if (options.offloads) {
+    shard_ = at::zeros(
+        {own_count}, at::dtype(type).pinned_memory(options.pins_memory && !mesh.device().is_cpu()));
+  } else if (compute_type == type && (options.stays_gathered || !is_shared())) {
+    // The optimizer then writes straight into the gathered buffer.
+    options_.stays_gathered = true;
+    pool_->fill(gathered_);
+    shard_ = own_piece_of(gathered_).zero_();
+  } else {
+    shard_ = at::zeros({own_count}, on_device.dtype(type));
+  }
+  for (Parameter& parameter : parameters_) adopt(parameter);
+  const at::Tensor agreed = shard_.to(mesh.device());
+  replicas_.broadcast(agreed);
+  shard_.copy_(agreed);
+}
+
+void Unit::lay_out(const std::vector<Member>& members, const DeviceMesh& mesh,
+                   const AxisPart& shard_part) {
+  const DistributedImpl& first = expect_distributed(members.at(0).shard);
+  std::vector<LayoutRef> layouts;
+  int64_t whole_end = 0;
+  int64_t own_end = 0;
+  for (const Member& member : members) {
+    const LayoutRef& layout = layouts.emplace_back(layout_of(member.shard));
+    const Coordinate& coordinate = first.mesh().coordinate();
+    const Range whole{whole_end, whole_end + element_count(layout->block_shape(coordinate))};
+    const Range own{own_end, own_end + layout->ragged_range(coordinate).size()};
+    parameters_.push_back({member, layout, whole, own});
+    whole_end = whole.end;
+    own_end = own.end;
+  }
+  const AxisPart part = layouts[0]->ragged().value_or(Ragged{}).part;
+  Shape bounds = piece_bounds(layouts, part, first.mesh().coordinate());
+  // Padding the tail makes the pieces equal, which lets a backend use its own collectives.
+  Shape padded;
+  for (int64_t position = 0; position <= part.size; ++position)
+    padded.push_back(position * bounds[1]);
+  const auto is_cut_at = [&](int64_t bound, int64_t even) {
+    return bound == std::min(even, whole_end);
+  };
+  if (padded.back() >= whole_end && std::ranges::equal(bounds, padded, is_cut_at)) bounds = padded;
+  // A mesh may order its ranks in any way, and a group has them ascending.
+  const std::vector<int> ranks = mesh.grid().ranks_along({shard_part}, mesh.coordinate());
+  for (const int rank : shards_.ranks()) {
+    const auto position = std::ranges::find(ranks, rank) - ranks.begin();
+    pieces_.push_back({bounds[position], bounds[position + 1]});
+  }
+}
+
+at::Tensor Unit::own_piece_of(const at::Tensor& buffer) const {
+  const Range& piece = pieces_[shards_.own_index()];
+  return buffer.slice(0, piece.begin, piece.end);
+}
+
+// Moves the shard's data into the flat buffer, and makes the shard a view of that.
+void Unit::adopt(Parameter& parameter) {
+  const at::Tensor& shard = parameter.member.shard;
+  DistributedImpl& impl = expect_distributed(shard);
+  TORCH_CHECK(shard.dtype() == shard_.dtype() &&
+                  shard.sizes() == at::IntArrayRef(parameter.layout->shape()),
+              "a sharded parameter cannot change its dtype or shape; convert the model before "
+              "sharding it, or "
+              "use a MixedPrecisionPolicy");
+  const DeviceMesh& mesh = impl.mesh();
+  const at::Tensor view = shard_.slice(0, parameter.own.begin, parameter.own.end)
+                              .view(parameter.layout->local_shape(mesh.coordinate()))
+                              .variable_data();
+  view.copy_(read_shard(shard, mesh, parameter.layout));
+  const at::Tensor rebound = wrap(view, parameter.layout, mesh, view.device());
+  distributed_impl(rebound)->set_origin(impl.origin());
+  // Shards that the user takes with to_local must count their writes on the parameter's own
+  // counter.
+  distributed_impl(rebound)->set_version_counter(impl.version_counter());
+  impl.rebind(*distributed_impl(rebound));
+  impl.mark_as_flat_shard();
+  parameter.own_view = impl.local();
+  is_current_ = false;
+}
+
+std::vector<at::Tensor> Unit::gathered_views() const {
+  const bool was_hollow = BufferPool::is_hollow(gathered_);
+  pool_->fill(gathered_);
+  std::vector<at::Tensor> views;
+  for (const Parameter& parameter : parameters_) {
+    const Member& member = parameter.member;
+    const Shape block =
+        parameter.layout->block_shape(expect_distributed(member.shard).mesh().coordinate());
+    // With a version counter of its own, so that autograd takes no refill for a change.
+    const at::Tensor view =
+        gathered_.slice(0, parameter.whole.begin, parameter.whole.end).view(block).variable_data();
+    views.push_back(member.compute_mesh != nullptr
+                        ? wrap(view, member.compute_layout, *member.compute_mesh, view.device())
+                        : view);
+  }
+  if (was_hollow) pool_->empty(gathered_);
+  return views;
+}
+
+void Unit::bind(const std::vector<at::Tensor>& leaves, const std::function<void()>& on_gradient) {
+  on_gradient_ = on_gradient;
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    parameters_[index].leaf = leaves.at(index);
+    parameters_[index].leaf_version = leaves[index]._version();
+  }
+}
+
+void Unit::catch_up() {
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    Parameter& parameter = parameters_[index];
+    const at::Tensor& shard = parameter.member.shard;
+    const DistributedImpl& impl = expect_distributed(shard);
+    if (!impl.local().is_same(parameter.own_view)) adopt(parameter);
+    if (std::exchange(parameter.stamp, impl.family()->stamp()) != impl.family()->stamp())
+      is_current_ = false;
+    if (parameter.leaf.requires_grad() != shard.requires_grad())
+      parameter.leaf.set_requires_grad(shard.requires_grad());
+    if (shard.requires_grad() && !parameter.accumulator) watch_leaf(index);
+  }
+}
+
+void Unit::expect_unwritten() const {
+  for (const Parameter& parameter : parameters_) {
+    TORCH_CHECK(
+        parameter.leaf._version() == parameter.leaf_version,
+        "a module has written to its parameter of shape ", parameter.leaf.sizes(),
+        " while it ran, which a sharded parameter would not keep; leave it out of the sharding");
+  }
+}
+
+void Unit::start_gather() {
+  finish_gather();
+  pool_->fill(gathered_);
+  if (!shard_.is_alias_of(gathered_)) own_piece_of(gathered_).copy_(shard_, /*non_blocking=*/true);
+  gathering_ = shards_.start_gather(gathered_, pieces_);
+  is_current_ = true;
+}
+
+void Unit::finish_gather() {
+  if (const Wait wait = std::exchange(gathering_, {})) wait();
+}
+
+void Unit::release() {
+  finish_gather();
+  if (options_.stays_gathered) return;
+  pool_->empty(gathered_);
+  is_current_ = false;
+}
+
+}  // namespace shardwright

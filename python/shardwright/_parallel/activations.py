@@ -1,0 +1,115 @@
+"""Keeping fewer activations on the device: recomputation, and offload to the host."""
+
+import functools
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+from shardwright._parallel.blocks import find_blocks
+
+Recompute: TypeAlias = str | Sequence[str] | None
+
+
+def _costly_operators() -> list[Any]:
+    names = ["mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm"]
+    names += [
+        f"_scaled_dot_product_{kind}"
+        for kind in (
+            "flash_attention",
+            "flash_attention_for_cpu",
+            "efficient_attention",
+            "cudnn_attention",
+        )
+    ]
+    return [getattr(torch.ops.aten, name).default for name in names]
+
+
+def _without_cache(value: Any) -> Any:
+    """Running a layer again would add its keys to a Hugging Face cache a second time."""
+    is_cache = any(
+        kind.__name__ == "Cache" and kind.__module__.startswith("transformers")
+        for kind in type(value).__mro__
+    )
+    return None if is_cache else value
+
+
+class _Recomputed:
+    """Stands in for a module's `forward`."""
+
+    def __init__(self, module: nn.Module, is_selective: bool) -> None:
+        self.__wrapped__ = module.forward
+        self.is_selective = is_selective
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*arguments, **keywords)
+        keywords = {name: _without_cache(value) for name, value in keywords.items()}
+        contexts: Any = checkpoint.noop_context_fn
+        if self.is_selective:
+            contexts = functools.partial(
+                checkpoint.create_selective_checkpoint_contexts, _costly_operators()
+            )
+        forward = functools.partial(self.__wrapped__, **keywords)
+        return checkpoint.checkpoint(
+            forward, *map(_without_cache, arguments), use_reentrant=False, context_fn=contexts
+        )
+
+
+def modules_to_recompute(model: nn.Module, recompute: Recompute) -> list[nn.Module]:
+    if recompute in (None, "none"):
+        return []
+    if recompute in ("full", "selective"):
+        if not (blocks := [block for _, block in find_blocks(model)]):
+            raise ValueError(
+                "the model has no list of layers to recompute; give recompute a list of module "
+                "names"
+            )
+        return blocks
+    if isinstance(recompute, str) or not isinstance(recompute, Sequence):
+        raise ValueError(
+            f"recompute is 'none', 'full', 'selective' or a list of module names, not {recompute!r}"
+        )
+    chosen: dict[nn.Module, None] = {}
+    for pattern in recompute:
+        matches = [
+            module
+            for name, module in model.named_modules()
+            if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
+        ]
+        if not matches:
+            raise ValueError(f"recompute names '{pattern}', which matches no module")
+        chosen.update(dict.fromkeys(matches))
+    return list(chosen)
+
+
+def recompute_in_backward(modules: Sequence[nn.Module], is_selective: bool) -> None:
+    for module in modules:
+        module.forward = _Recomputed(module, is_selective)
+
+
+def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
+    # A weight is on the device anyway, or is gathered again.
+    if isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+        return tensor, None
+    # A broadcast tensor would be written out in full.
+    return (
+        (tensor.detach(), None)
+        if 0 in tensor.stride()
+        else (tensor.detach().to("cpu", copy=True, non_blocking=True), tensor.device)
+    )
+
+
+def _to_device(saved: tuple[torch.Tensor, torch.device | None]) -> torch.Tensor:
+    tensor, device = saved
+    return tensor if device is None else tensor.to(device, non_blocking=True)
+
+
+def offload_saved_tensors(model: nn.Module) -> None:
+    hooks = torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device)
+    # First, so that no hook that raises can come between a call's start and this.
+    model.register_forward_pre_hook(lambda *_: hooks.__enter__(), prepend=True)
+    model.register_forward_hook(lambda *_: hooks.__exit__(), always_call=True)

@@ -1,0 +1,87 @@
+"""Giving values to a model that was built on `meta`, once each rank has only its shards."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+
+from shardwright._tensor import whole
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules built in here get parameters without memory, and buffers with their usual values."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return (
+            parameter
+            if parameter.is_meta
+            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _own_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    return chain(module.parameters(recurse=False), module.buffers(recurse=False))
+
+
+def names_on_meta(model: nn.Module) -> set[str]:
+    return {
+        name
+        for name, tensor in chain(model.named_parameters(), model.named_buffers())
+        if tensor.is_meta
+    }
+
+
+def unset_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """NaN stands for "no value yet", so that a tensor which nothing initialises is noticed."""
+    return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
+
+
+def allocate_buffers(model: nn.Module, device: torch.device) -> None:
+    made: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta:
+                module._buffers[name] = made.setdefault(buffer, unset_like(buffer, device))
+
+
+def _initialize(module: nn.Module, unset: Collection[int]) -> None:
+    def lacks_values(modules: Collection[nn.Module]) -> bool:
+        return any(id(tensor) in unset for one in modules for tensor in _own_tensors(one))
+
+    if hasattr(type(module), "initialize_weights"):
+        # Hugging Face skips what it believes it has initialised, which on meta it has not.
+        for inner in module.modules():
+            inner._is_hf_initialized = not lacks_values(list(inner.modules()))  # type: ignore[assignment]
+            for tensor in _own_tensors(inner):
+                tensor._is_hf_initialized = id(tensor) not in unset  # type: ignore[attr-defined]
+        module.initialize_weights()  # type: ignore[operator]
+        return
+    for child in module.children():
+        _initialize(child, unset)
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if reset is not None and lacks_values(list(module.modules())):
+        reset()
+
+
+@torch.no_grad()
+def initialize(model: nn.Module, names: Collection[str]) -> None:
+    """Runs the model's own initialisation for the named parameters and buffers."""
+    tensors = {
+        name: tensor
+        for name, tensor in chain(model.named_parameters(), model.named_buffers())
+        if name in names
+    }
+    _initialize(model, set(map(id, tensors.values())))
+    lacks_value = whole(torch.stack([tensor.isnan().any() for tensor in tensors.values()])).tolist()
+    if missed := [name for name, lacks in zip(tensors, lacks_value, strict=True) if lacks]:
+        raise ValueError(
+            f"the model was built on meta, and nothing initialises {missed[:5]}. Give their "
+            "modules a "
+            "reset_parameters method, or build them on a real device."
+        )

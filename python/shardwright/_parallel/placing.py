@@ -1,0 +1,71 @@
+"""Putting a model's parameters where its plan says."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._layout import to_shaped
+from shardwright._mesh import DeviceMesh
+from shardwright._parallel.initialize import unset_like
+from shardwright._parallel.plan import Plan
+from shardwright._parameters import place_tensor, replace_parameter
+from shardwright._sharding.policies import ShardingPolicy
+from shardwright._sharding.sites import Site
+from shardwright._sharding.units import Group, Request, engine_for, make_units, register_slots
+
+
+def _layouts(plan: Plan, mesh: _C.Mesh) -> dict[str, _C.ShapedLayout]:
+    return {
+        name: to_shaped(plan.layouts[name], mesh.grid, shape) for name, shape in plan.shapes.items()
+    }
+
+
+def split_parameters(model: nn.Module, plan: Plan, mesh: _C.Mesh) -> None:
+    for name, layout in _layouts(plan, mesh).items():
+        replace_parameter(
+            name,
+            model.get_parameter(name),
+            functools.partial(place_tensor, mesh, layout, mesh.device),
+        )
+
+
+def keep_parameters_plain(parameters: Mapping[str, nn.Parameter], mesh: _C.Mesh) -> None:
+    for name, parameter in parameters.items():
+        if parameter.is_meta:
+            replace_parameter(name, parameter, lambda tensor: unset_like(tensor, mesh.device))
+        else:
+            parameter.data = parameter.data.to(mesh.device)
+
+
+def shard_parameters(
+    model: nn.Module, plan: Plan, group: Group, policy: ShardingPolicy, computes_plain: bool
+) -> _C.ShardingEngine:
+    engine, mesh = engine_for(group), group.mesh
+    layouts = _layouts(plan, mesh)
+    parameters = dict(model.named_parameters())
+    compute_mesh = None if computes_plain else mesh
+    for path, names in plan.gathered_by.items():
+        requests = [
+            Request(name, parameters[name], mesh, layouts[name], compute_mesh, layouts[name])
+            for name in names
+        ]
+        units = make_units(engine, group, requests, policy)
+        Site(model.get_submodule(path), engine, group, units, policy.precision, None)
+    register_slots(model)
+    return engine
+
+
+def expect_equal_replicas(parameters: Mapping[str, nn.Parameter], mesh: DeviceMesh) -> None:
+    names = [name for name, parameter in parameters.items() if not parameter.is_meta]
+    own = torch.tensor([_C.fingerprint(parameters[name]) >> 1 for name in names], dtype=torch.long)
+    by_rank = mesh._handle.all_gather(own).cpu()
+    if len(differing := (by_rank != by_rank[0]).t().nonzero()):
+        index, rank = differing[0].tolist()
+        raise ValueError(
+            f"{names[index]} starts with other values on rank {rank} than on rank 0. Seed the "
+            "ranks alike, "
+            "or set parameter_broadcast=True."
+        )

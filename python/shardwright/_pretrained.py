@@ -1,0 +1,139 @@
+"""from_pretrained: a Hugging Face model whose ranks each read only their own slices."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._parallel.batch import Batch
+from shardwright._parallel.initialize import parameters_on_meta
+from shardwright._parallel.model import Options, parallelize_and_fill
+from shardwright._parallel.plan import Plan
+from shardwright._safetensors import Stored, read_index
+
+_WEIGHTS = "model.safetensors"
+
+
+class NotSliceableError(ValueError):
+    """The stored weights are not the model's parameters, one for one, in safetensors."""
+
+
+def _stored_tensors(name: str) -> dict[str, Stored]:
+    from transformers.utils.hub import cached_file
+
+    find = functools.partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
+    if path := find(_WEIGHTS):
+        return read_index(path)
+    if not (index := find(f"{_WEIGHTS}.index.json")):
+        raise NotSliceableError(
+            f"{name} has no {_WEIGHTS}. Load it with transformers, and call parallelize."
+        )
+    try:
+        files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{index} is not an index of safetensors files: {error!r}") from error
+    stored = {}
+    for file in files:
+        if not (path := find(file)):
+            raise ValueError(f"{index} lists {file}, which is missing")
+        stored.update(read_index(path))
+    return stored
+
+
+def _match(model: Any, stored: Mapping[str, Stored], source: str) -> dict[str, Stored]:
+    """By the model's own names. A tied weight may be stored under any of its names."""
+    prefix = f"{model.base_model_prefix}."
+    found: dict[int, Stored] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        # A base model's files have no prefix, and those of a model with a head do.
+        entry = (
+            stored.get(name) or stored.get(name.removeprefix(prefix)) or stored.get(prefix + name)
+        )
+        if entry and entry.shape != tensor.shape:
+            raise NotSliceableError(
+                f"{name} has the shape {entry.shape} in {source}, but {tuple(tensor.shape)} by its "
+                "config"
+            )
+        if entry:
+            found.setdefault(id(tensor), entry)
+    if missing := [name for name, one in model.named_parameters() if id(one) not in found]:
+        raise NotSliceableError(
+            f"{source} stores no {missing[:3]}, at least by those names. Load it with "
+            "transformers, and call parallelize."
+        )
+    names = {id(tensor): name for name, tensor in reversed(state.items())}
+    return {names[key]: entry for key, entry in found.items()}
+
+
+def _read(entries: Mapping[str, Stored], model: nn.Module, unset: Collection[str]) -> None:
+    state = model.state_dict(keep_vars=True)
+    for name, entry in entries.items():
+        _C.read_own_slices(state[name], entry.path, entry.offset, entry.dtype)
+
+
+def build_without_weights(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
+    import transformers
+
+    if model_class is None:
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        named = [getattr(transformers, name, None) for name in config.architectures or ()]
+        model_class = next(
+            filter(None, named),
+            transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel,
+        )
+    with parameters_on_meta():
+        build = getattr(model_class, "from_config", None) or model_class._from_config
+        return build(config, dtype=dtype)
+
+
+def _example_for(model: Any) -> Batch:
+    if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
+        raise ValueError(
+            f"from_pretrained cannot guess the inputs of a {type(model).__name__}; pass an "
+            "example_batch"
+        )
+    ids = torch.zeros(2, 8, dtype=torch.long)
+    return (
+        {"input_ids": ids, "labels": ids, "use_cache": False}
+        if model.can_generate()
+        else {"input_ids": ids}
+    )
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    example_batch: Batch | None = None,
+    parallel: str | Plan = "auto",
+    *,
+    model_class: Any = None,
+    config: Any = None,
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> Any:
+    """A parallelized model from a Hub name or a folder, in evaluation mode as transformers gives
+    it.
+
+    Each rank reads only its own slices of the safetensors files. `dtype` is that of the weights
+    that the optimizer updates. Language models need no `example_batch`. Other keywords go to
+    parallelize.
+    """
+    import transformers
+
+    name, chosen = os.fspath(name), Options(**options)
+    config = config or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    model = build_without_weights(config, model_class, dtype)
+    entries = _match(model, _stored_tensors(name), name)
+    if model.can_generate():
+        with contextlib.suppress(OSError):  # Not every model has one.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    batch = _example_for(model) if example_batch is None else example_batch
+    parallelize_and_fill(model, batch, parallel, chosen, functools.partial(_read, entries))
+    return model.eval()

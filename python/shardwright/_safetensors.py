@@ -1,0 +1,80 @@
+"""The safetensors format: a length, a JSON header, and each tensor's bytes in row-major order."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: str
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def read_index(path: str) -> dict[str, Stored]:
+    """Where each tensor lies in the file."""
+    size = os.path.getsize(path)
+    try:
+        with open(path, "rb") as file:
+            start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            if start > size:
+                raise ValueError("its header is longer than the file")
+            header = json.loads(file.read(start - _LENGTH_BYTES))
+        index = {}
+        for name, entry in header.items():
+            if name == "__metadata__":
+                continue
+            if entry["dtype"] not in _DTYPES:
+                raise ValueError(f"{name} has the dtype {entry['dtype']}, which cannot be trained")
+            (begin, end), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
+            if (
+                not 0 <= begin <= end <= size - start
+                or end - begin != math.prod(entry["shape"]) * dtype.itemsize
+            ):
+                raise ValueError(f"{name} does not fit in it")
+            index[name] = Stored(path, start + begin, dtype, tuple(entry["shape"]))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+    return index
+
+
+def write_one_by_one(
+    path: str | os.PathLike[str], like: Mapping[str, torch.Tensor], values: Iterable[torch.Tensor]
+) -> None:
+    """Takes each value, in the order of `like`, only when it is about to be written."""
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in like.items():
+        begin, end = end, end + tensor.numel() * tensor.element_size()
+        header[name] = {
+            "dtype": names[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [begin, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        for value in values:
+            file.write(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

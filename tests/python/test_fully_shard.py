@@ -1,0 +1,239 @@
+"""fully_shard: each rank runs its own batch on plain tensors, and gradients are averaged."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardwright as sw
+from checks import S0, assert_same, assert_same_gradients, counting, kinds, line, square
+from models import build
+from ranks import on_ranks
+from training import Network, mean_square, train_side_by_side
+
+
+def shard_blocks(model, blocks, **options):
+    for module in [*blocks, model]:
+        sw.fully_shard(module, **options)
+    return model
+
+
+def sharded_network(**options):
+    model = Network()
+    return shard_blocks(model, model.blocks, **options), Network()
+
+
+def compare_backward(model, reference, run=lambda one, x, rank: mean_square(one(x)), replicas=None):
+    """`run(model, inputs, replica)` gives a replica's loss."""
+    index, count = replicas or (dist.get_rank(), dist.get_world_size())
+    inputs = torch.randn(count, 3, 4)
+    loss = run(model, inputs[index], index)
+    loss.backward()
+    (sum(run(reference, inputs[rank], rank) for rank in range(count)) / count).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"zero_stage": 1},
+        {"reshard_after_forward": False},
+        {"offload_policy": sw.CPUOffloadPolicy()},
+    ],
+)
+@on_ranks(4)
+def test_steps_with_an_optimizer_that_was_built_first(options):
+    for mesh in (None, square(), sw.DeviceMesh("cpu", [3, 1, 2, 0])):
+        model, reference = Network(), Network()
+        optimizers = [torch.optim.SGD(one.parameters(), 0.1, 0.9) for one in (model, reference)]
+        shard_blocks(model, model.blocks, mesh=mesh, **options)
+        for _ in range(3):
+            compare_backward(model, reference)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert not isinstance(model(torch.ones(1, 4)), sw.DTensor)
+        assert_same(model.head.weight, reference.head.weight)
+        assert not torch.equal(reference.head.weight, Network().head.weight)
+
+
+@on_ranks(2)
+def test_replicas_that_start_apart_take_the_first_ranks_weights():
+    model = Network(seed=dist.get_rank())
+    sw.fully_shard(model, mesh=sw.init_device_mesh("cpu", (2, 1)))
+    compare_backward(model, Network(seed=0))
+
+
+@on_ranks(2)
+def test_ranks_use_different_blocks_and_one_twice():
+    compare_backward(
+        *sharded_network(), lambda one, x, rank: mean_square(one(x, [(0, 2, 0), (2,)][rank]))
+    )
+
+
+@on_ranks(2)
+def test_paths_that_cannot_be_reconciled_stop_every_rank():
+    model, _ = sharded_network(mesh=sw.DeviceMesh("cpu", [1, 0]))
+    loss = model(torch.ones(1, 4)).sum()
+    with pytest.raises(
+        RuntimeError, match=r"(?s)cannot be reconciled.*rank 0: .*backward.*rank 1: .*forward"
+    ):
+        loss.backward() if dist.get_rank() == 0 else model(torch.ones(1, 4))
+
+
+@on_ranks(2)
+def test_accumulation_with_one_reduction_at_the_end():
+    model, reference = sharded_network()
+    inputs = torch.randn(3, 2, 4)
+    for step, rows in enumerate(inputs):
+        model.set_requires_gradient_sync(step == 2)
+        with sw.record_collectives() as records:
+            mean_square(model(rows[dist.get_rank()], (0, 1) if step == 0 else (0,))).backward()
+        mean_square(reference(rows, (0, 1) if step == 0 else (0,))).backward()
+        assert kinds(records).count("reduce_scatter") == (3 if step == 2 else 0)
+    assert_same_gradients(model, reference)
+
+
+class StoresALoss(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        self.penalty = (output @ self.weight).square().mean()
+        return output
+
+
+@on_ranks(2)
+def test_other_ways_through_the_backward_pass():
+    def with_penalty(one, x, rank):
+        (slope,) = torch.autograd.grad(one(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().sum() + mean_square(one(x))
+
+    def two_forwards(one, x, rank):
+        return (one(x).relu_() * one(x + 1)).sum()
+
+    for run in (with_penalty, two_forwards):
+        compare_backward(
+            *sharded_network(), lambda one, x, rank, run=run: run(one, x.clone(), rank)
+        )
+    for reentrant in (False, True):
+
+        def recomputed(one, x, rank, reentrant=reentrant):
+            return mean_square(checkpoint(one, x.clone().requires_grad_(), use_reentrant=reentrant))
+
+        compare_backward(*sharded_network(), recomputed)
+    reference = nn.Sequential(StoresALoss(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    model = copy.deepcopy(reference)
+    compare_backward(
+        shard_blocks(model, model), reference, lambda one, x, rank: one(x).sum() + one[0].penalty
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_tied_weights_across_units_with_hugging_faces_checkpointing(reentrant):
+    model = build("gpt2").train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    shard_blocks(model, [model.transformer.wte, *model.transformer.h, model.lm_head])
+    assert model.lm_head.weight is model.transformer.wte.weight
+    train_side_by_side(model, build("gpt2"), steps=2)
+
+
+@on_ranks(4)
+def test_with_tensor_parallel_and_clipping_across_meshes():
+    mesh, model, reference = square(), Network(), Network()
+    plan = {
+        "blocks.*.up": sw.ColwiseParallel(),
+        "blocks.*.down": sw.RowwiseParallel(use_local_output=True),
+    }
+    sw.parallelize_module(model, mesh["tp"], plan)
+    shard_blocks(model, model.blocks, mesh=mesh["dp"])
+    assert model.head.weight.device_mesh != model.blocks[0].up.weight.device_mesh
+    optimizers = [
+        torch.optim.AdamW(one.parameters(), 0.01, foreach=True) for one in (model, reference)
+    ]
+    for foreach in (True, False):
+        compare_backward(model, reference, replicas=(mesh.get_local_rank("dp"), 2))
+        assert_same(
+            *(
+                nn.utils.clip_grad_norm_(one.parameters(), 0.1, foreach=foreach)
+                for one in (model, reference)
+            )
+        )
+        assert_same_gradients(model, reference)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+@on_ranks(4)
+def test_clipping_parameters_on_meshes_of_different_ranks(foreach):
+    meshes = [sw.DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3], [1, 2, 3])]
+    parameters = [sw.distribute_tensor(counting(5), mesh, [S0]).requires_grad_() for mesh in meshes]
+    for parameter in parameters:
+        parameter.grad = parameter.detach().clone()
+    norm = nn.utils.clip_grad_norm_(parameters, 1.0, foreach=foreach)
+    assert norm.item() == pytest.approx((3 * 55) ** 0.5)
+    for parameter, mesh in zip(parameters, meshes, strict=True):
+        if mesh.get_coordinate() is not None:
+            assert_same(parameter.grad, counting(5) / norm.item())
+
+
+@on_ranks(2)
+def test_bf16_compute_with_fp32_master_weights():
+    model, _ = sharded_network(mp_policy=sw.MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    inputs, reference = torch.randn(2, 3, 4), Network().bfloat16()
+    with sw.record_collectives() as records:
+        output = model(inputs[dist.get_rank()])
+        output.sum().backward()
+    assert (output.dtype, model.head.weight.dtype) == (torch.bfloat16, torch.float32)
+    assert {record.kind: record.bytes for record in records if record.bytes in (20, 40)} == {
+        "all_gather": 20,
+        "reduce_scatter": 40,
+    }
+    shares = [
+        torch.autograd.grad(reference(x.bfloat16()).sum(), list(reference.parameters()))
+        for x in inputs
+    ]
+    for parameter, first, second in zip(model.parameters(), *shares, strict=True):
+        assert_same(parameter.grad, (first.float() + second.float()) / 2, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_building_on_meta_loading_and_unsharding():
+    with torch.device("meta"):
+        model, _ = sharded_network(zero_stage=2)
+    reference = Network(seed=1)
+    model.to_empty(device="cpu").load_state_dict(reference.state_dict())
+    compare_backward(model, reference)
+    with torch.no_grad():
+        for one in (model, reference):
+            one.head.weight.data.mul_(2)
+        model.blocks[0].up.bias.to_local().zero_()
+        reference.blocks[0].up.bias.zero_()
+    compare_backward(model, reference)
+    model.unshard()
+    assert torch.equal(model.head.weight, reference.head.weight)
+    model.reshard()
+    assert isinstance(model.head.weight, sw.DTensor)
+
+
+@on_ranks(2)
+def test_what_would_be_silently_wrong_is_refused():
+    model, reference = sharded_network()
+    with pytest.raises(RuntimeError, match="outside the call of the module"):
+        model.head(torch.ones(3, 4))
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(model)
+    with pytest.raises(ValueError, match="already sharded"):
+        sw.fully_shard(model)
+    with pytest.raises(ValueError, match="never called"):
+        sw.fully_shard(reference.blocks)
+    with pytest.raises(TypeError, match=r"shardwright\.MixedPrecisionPolicy"):
+        sw.fully_shard(reference, mp_policy=torch.bfloat16)
+    table = sw.fully_shard(nn.Embedding(4, 4, max_norm=0.1), mesh=line())
+    with pytest.raises(RuntimeError, match="written to its parameter"):
+        table(torch.tensor([1]))
+    compare_backward(model, reference)

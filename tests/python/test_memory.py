@@ -1,0 +1,191 @@
+"""What saves memory: recomputation, offload, the chunked loss, and never building the whole
+model."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardwright as sw
+from checks import assert_same, assert_same_gradients, whole
+from models import VOCABULARY, build, make_batch
+from ranks import on_ranks
+from training import Network, settings, train_side_by_side
+
+
+class Watch(TorchDispatchMode):
+    """Notes each operator, with its result's shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        self.calls.append((operator.__name__, tuple(getattr(result, "shape", ()))))
+        return result
+
+    def count(self, name):
+        return sum(called == name for called, _ in self.calls)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recompute": "full"},
+        {"recompute": "selective"},
+        {"recompute": ["*.*.*.mlp"], "offload_activations": True},
+        {"loss_chunk": 6, "offload_policy": sw.CPUOffloadPolicy()},
+    ],
+)
+@pytest.mark.parametrize(("name", "parallel"), [("gpt2", "fsdp=2"), ("llama", "tp=2")])
+@on_ranks(2)
+def test_the_result_stays_the_same(name, parallel, options):
+    model, reference = sw.parallelize(build(name), make_batch(), parallel, **options), build(name)
+    train_side_by_side(model, reference, steps=2, micro_batch=2)
+    for one in (model, reference):
+        one.zero_grad()
+        one(**make_batch()).loss.backward()
+    assert_same_gradients(model, reference, 1e-3)
+
+
+@on_ranks(2)
+def test_full_recomputation_repeats_products_and_selective_only_what_is_cheap():
+    def counts(recompute):
+        model = sw.parallelize(build("llama"), make_batch(), "fsdp=2", recompute=recompute)
+        with Watch() as watch:
+            sw.forward_backward(model, make_batch())
+        return watch.count("mm.default"), watch.count("silu.default")
+
+    (products, gates), selective, full = map(counts, ("none", "selective", "full"))
+    assert selective == (products, 2 * gates)
+    assert full[0] > products
+
+
+@on_ranks(2)
+def test_offload_copies_activations_and_no_weights():
+    model = sw.parallelize(
+        Network(), {"x": torch.ones(6, 4)}, "fsdp=2", offload_activations=True, mixes_samples=False
+    )
+    with Watch() as watch:
+        model(torch.ones(6, 4))
+    assert {shape for name, shape in watch.calls if name == "_to_copy.default"} == {(6, 4), (6, 7)}
+
+
+@on_ranks(2)
+def test_the_chunked_loss_never_holds_all_logits():
+    model, batch = sw.parallelize(build("llama"), make_batch(), "dp=2", loss_chunk=6), make_batch()
+    with Watch() as watch:
+        sw.forward_backward(model, batch)
+    assert (
+        max(
+            torch.Size(shape).numel()
+            for _, shape in watch.calls
+            if shape[-1:] == (VOCABULARY,) and 32 not in shape
+        )
+        == 6 * VOCABULARY
+    )
+    counted = {**batch, "num_items_in_batch": torch.tensor(50)}
+    assert_same(sw.forward_backward(model, counted), build("llama")(**counted).loss.detach())
+    assert model(batch["input_ids"]).logits.shape == (4, 10, VOCABULARY)
+
+
+@on_ranks(2)
+def test_the_chunked_loss_refuses_models_that_it_would_get_wrong():
+    config = transformers.GraniteConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        logits_scaling=4.0,
+    )
+    model = sw.parallelize(transformers.GraniteForCausalLM(config), make_batch(), loss_chunk=6)
+    with pytest.raises(ValueError, match="changes its logits"):
+        sw.forward_backward(model, make_batch())
+    with pytest.raises(ValueError, match="causal language model"):
+        sw.parallelize(Network(), {"x": torch.ones(2, 4)}, loss_chunk=6)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@on_ranks(4)
+def test_a_model_on_meta_is_initialised_alike_on_any_layout(name):
+    config = build(name).config
+    states = []
+    for parallel in ("dp=4", "fsdp=4", "fsdp=2,tp=2"):
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        sw.manual_seed(3)
+        with sw.record_collectives() as records:
+            sw.parallelize(model, make_batch(), parallel)
+        assert max(record.bytes for record in records) <= 64
+        states.append({key: whole(value) for key, value in model.state_dict().items()})
+        torch.testing.assert_close(states[-1], states[0], rtol=0, atol=0)
+    assert next(iter(states[0].values())).std().item() == pytest.approx(
+        config.initializer_range, rel=0.05
+    )
+    reference = build(name)
+    reference.load_state_dict(states[0])
+    train_side_by_side(model, reference, steps=1)
+
+
+@on_ranks(2)
+def test_a_parameter_on_meta_that_nothing_initialises_is_reported():
+    with torch.device("meta"):
+        model, layers = Network(), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    with pytest.raises(ValueError, match=r"nothing initialises \['blocks.0.scale'"):
+        sw.parallelize(model, {"x": torch.ones(2, 4)}, "fsdp=2")
+    with settings(parallel_mode="data_parallel"):
+        sw.parallelize(layers, {"input": torch.ones(2, 4)})
+    assert layers[1].running_var.tolist() == [1] * 4
+
+
+def saved(model, folder, **options):
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder, **options)
+    dist.barrier()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "parallel"), [("gpt2", "fsdp=2,tp=2"), ("llama-9-heads", "fsdp=4")]
+)
+@on_ranks(4)
+def test_from_pretrained_reads_only_this_ranks_slices(name, parallel, tmp_path):
+    reference = build(name).bfloat16()
+    saved(reference, tmp_path, max_shard_size="10KB")
+    reads, read = [], sw._C.read_own_slices
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sw._C, "read_own_slices", lambda *arguments: reads.append(read(*arguments)))
+        model = sw.from_pretrained(tmp_path, parallel=parallel)
+    assert sum(reads) < 0.3 * sum(one.nbytes for one in reference.parameters())
+    train_side_by_side(
+        model,
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32),
+        steps=1,
+    )
+
+
+@on_ranks(2)
+def test_from_pretrained_names_what_is_wrong_with_a_folder(tmp_path):
+    folder = saved(build("llama"), tmp_path / "whole")
+    weights, config = (
+        (folder / "model.safetensors").read_bytes(),
+        json.loads((folder / "config.json").read_text()),
+    )
+    own = tmp_path / f"rank-{dist.get_rank()}"
+    own.mkdir()
+    for content, changes, message in [
+        (weights[:-5], {}, "not a whole safetensors file"),
+        (b"version https://git-lfs", {}, "not a whole safetensors file"),
+        (weights, {"num_hidden_layers": 3}, r"stores no \['model.layers.2"),
+        (weights, {"intermediate_size": 8}, "has the shape"),
+    ]:
+        (own / "model.safetensors").write_bytes(content)
+        (own / "config.json").write_text(json.dumps(config | changes))
+        with pytest.raises(ValueError, match=message):
+            sw.from_pretrained(own, parallel="fsdp=2")
