@@ -10,7 +10,7 @@ INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
 	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 
-.PHONY: setup demo test test-core test-python lint format bench opinfo clean
+.PHONY: setup demo test test-core test-python lint format bench bench-memory opinfo clean
 
 setup: .venv/built
 
@@ -54,6 +54,9 @@ format: .venv/tools
 
 bench: setup
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/run.py $(if $(ONLY),--only $(ONLY))
+
+bench-memory: setup
+	$(VENV)/bin/python benchmarks/memory.py
 
 # RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup

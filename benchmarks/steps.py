@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -104,6 +105,12 @@ def _pytorch_ddp(model: Any, batch: dict[str, Any]) -> Step:
     return _with_optimizer(model.parameters(), _backward(wrapped, _own_rows(batch)), model)
 
 
+def _fully_sharded(shard: Callable[[Any], object], model: Any, batch: dict[str, Any]) -> Step:
+    for module in [*model.model.layers, model]:
+        shard(module)
+    return _with_optimizer(model.parameters(), _backward(model, _own_rows(batch)), model)
+
+
 def training_step(size: str) -> dict[str, float]:
     values, length, rounds = SIZES[size]
     torch.manual_seed(0)
@@ -118,14 +125,19 @@ def training_step(size: str) -> dict[str, float]:
         "PyTorch TP": _pytorch_tp(copy.deepcopy(model), batch),
         "Shardwright dp": _shardwright(copy.deepcopy(model), batch, f"dp={ranks}"),
         "PyTorch DDP": _pytorch_ddp(copy.deepcopy(model), batch),
+        "Shardwright fsdp": _shardwright(copy.deepcopy(model), batch, f"fsdp={ranks}"),
+        "our fully_shard": _fully_sharded(sw.fully_shard, copy.deepcopy(model), batch),
+        "PyTorch FSDP2": _fully_sharded(fully_shard, copy.deepcopy(model), batch),
     }
     seconds = interleave(rivals, rounds, warmup=2)
     # Having taken the same steps, the rivals must have arrived at the same loss.
-    losses: list[Any] = [
-        rivals[name]() for name in ("Shardwright tp", "Shardwright dp", "PyTorch TP")
-    ]
-    for loss in losses[1:]:
-        torch.testing.assert_close(loss.item(), losses[0].item(), rtol=1e-3, atol=0)
+    for names in [
+        ("Shardwright tp", "Shardwright dp", "Shardwright fsdp", "PyTorch TP"),
+        ("our fully_shard", "PyTorch FSDP2"),
+    ]:
+        losses: list[Any] = [rivals[name]() for name in names]
+        for loss in losses[1:]:
+            torch.testing.assert_close(loss.item(), losses[0].item(), rtol=1e-3, atol=0)
 
     say(f"\n{size + ' step':<18}{'ms':>9}{'over the limit':>16}")
     for name, value in seconds.items():
@@ -133,4 +145,6 @@ def training_step(size: str) -> dict[str, float]:
     return {
         f"{size}_tp_speedup": seconds["PyTorch TP"] / seconds["Shardwright tp"],
         f"{size}_dp_speedup": seconds["PyTorch DDP"] / seconds["Shardwright dp"],
+        f"{size}_fsdp_speedup": seconds["PyTorch FSDP2"] / seconds["Shardwright fsdp"],
+        f"{size}_fully_shard_speedup": seconds["PyTorch FSDP2"] / seconds["our fully_shard"],
     }

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from shardwright import _C
+from shardwright._gloo import patient_network_threads
 
 _job_numbers = itertools.count()
 
@@ -63,9 +64,10 @@ class Job:
         self.world = world
         self.rank: int = 0 if world is None else world.rank()
         self.rank_count: int = 1 if world is None else world.size()
-        self._groups: dict[tuple[tuple[int, ...], bool], Any] = {
-            (tuple(range(self.rank_count)), False): world
-        }
+        self._groups: dict[tuple[tuple[int, ...], bool], Any] = {}
+        # Gloo's groups are cheap, and we tune the threads of those that are our own.
+        if world is None or dist.get_backend() != "gloo":
+            self._groups[tuple(range(self.rank_count)), False] = world
         _C.set_checking(_checks_from_environment())
         # Every rank must come to the same figure, which LOCAL_WORLD_SIZE does not promise.
         ranks_per_host = -(-self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1")))
@@ -78,7 +80,8 @@ class Job:
         """The process group of these ranks, on Gloo if `on_host`. Only they need to ask for it."""
         key = tuple(sorted(ranks)), on_host
         if key not in self._groups:
-            self._groups[key] = self._create_group(sorted(ranks), on_host)
+            with patient_network_threads():
+                self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
 
     def _create_group(self, ranks: list[int], on_host: bool) -> Any:

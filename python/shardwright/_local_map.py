@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from shardwright import _C
 from shardwright._layout import Layout, to_shaped
 from shardwright._mesh import DeviceMesh, mesh_or_current
-from shardwright._tensor import DTensor, Placements, layout_of
+from shardwright._tensor import Placements, layout_of
 
 _Placed: TypeAlias = Sequence[_C.Placement] | None
 _ForEachInput: TypeAlias = Sequence[Placements | None] | None
@@ -138,7 +138,7 @@ class _Region:
         repeats = math.prod(mesh.size(axis) for axis in working if placed[axis].is_replicate())
         if repeats > 1 and result.requires_grad:
             result = _ScaleGradient.apply(result, 1 / repeats)
-        return DTensor.from_local(result, mesh, placed)
+        return _C.from_local(result, mesh._handle, placed, None, False, working)
 
 
 def local_map(

@@ -61,7 +61,7 @@ class DTensor(metaclass=_DTensorType):
         if shape is None and isinstance(placements, Layout):
             raise ValueError("from_local needs shape= to go with a Layout")
         request = _request(placements, mesh, shape or ())
-        result = _C.from_local(local_tensor, mesh, request, shape, run_check)
+        result = _C.from_local(local_tensor, mesh, request, shape, run_check, ())
         if run_check and mesh.is_member:
             _copy_first_replica(result)
         return result

@@ -48,11 +48,15 @@ def test_a_remembered_sum_serves_no_view_of_another_dtype():
 def test_second_derivatives_through_a_pending_result():
     ids = torch.tensor([0, 3, 1, 3])
     product = sw.local_map(lambda x: x @ x.T, [P], ([S1],), redistribute_inputs=True)
+    both = sw.local_map(
+        lambda x, y: (x @ y.T, y.sin()), ([S0], [R]), ([S0], [R]), redistribute_inputs=True
+    )
     for inner, layouts in [
         (lambda x: F.embedding(ids, x), [S0, S1]),
         (lambda x: F.cross_entropy(x, ids), [S0]),
         (lambda x: F.nll_loss(x, ids), [S0, S1]),
         (product, [R, S1]),
+        (lambda x: sum(part.sum() for part in both(x[:2], x[2:])), [R]),
     ]:
 
         def slope(x, inner=inner):

@@ -12,7 +12,7 @@ from ranks import on_ranks
 from shardwright._job import current_job
 from training import Network, mean_square, own_rows, settings, train_side_by_side
 
-EXAMPLE = {"x": torch.ones(2, 4)}
+EXAMPLE = {"x": torch.ones(4, 4)}
 
 
 def test_values_defaults_and_spellings():

@@ -34,12 +34,11 @@ LossParallelState read_loss_parallel() {
   return {count > 0, strict, mesh};
 }
 
-// The parts along which ranks hold the same shard.
-Parts replica_parts(const Layout& layout, const DeviceMesh& mesh) {
-  Parts used = layout.split_parts();
-  for (const Pending& pending : layout.pending())
-    used.insert(used.end(), pending.parts.begin(), pending.parts.end());
-  return mesh.grid().parts_besides(used);
+// Where ranks hold the same shard, among the given axes.
+Parts replicas_along(const std::vector<int>& axes, const Layout& layout, const DeviceMesh& mesh) {
+  Parts parts;
+  for (const int axis : axes) parts.push_back(mesh.grid().whole_axis(axis));
+  return without(as_set(parts), layout.used_parts()).value_or(Parts{});
 }
 
 at::Tensor numbered(at::Tensor tensor) {
@@ -50,16 +49,18 @@ at::Tensor numbered(at::Tensor tensor) {
 // With `may_differ`, the caller makes the replicas equal afterwards.
 at::Tensor from_local_shard(const at::Tensor& local, const DeviceMesh& mesh,
                             const py::handle& request, const std::optional<Shape>& shape,
-                            bool may_differ) {
+                            bool may_differ, const std::vector<int>& working_axes) {
   LayoutRef layout = shape ? resolve(request, mesh, *shape) : nullptr;
   const Placements placements = shape ? Placements{} : to_placements(request);
   const py::gil_scoped_release unlocked;
   const PurposeScope purpose({"from_local"});
   if (!layout) layout = layout_of_shards(local, mesh, placements);
-  at::Tensor result = layout->is_split() ? from_local(local, mesh, layout)
-                                         : from_local(local, mesh, layout, dense_strides_of(local));
+  const Shape strides =
+      layout->is_split() ? contiguous_strides(layout->shape()) : dense_strides_of(local);
+  at::Tensor result =
+      from_local(local, mesh, layout, strides, replicas_along(working_axes, *layout, mesh));
   if (is_checking() && !may_differ)
-    expect_replicated(local, mesh, replica_parts(*layout, mesh), "from_local");
+    expect_replicated(local, mesh, mesh.grid().parts_besides(layout->used_parts()), "from_local");
   return numbered(std::move(result));
 }
 
@@ -112,9 +113,7 @@ at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& grad
 at::Tensor local_for_work(const at::Tensor& tensor, const DeviceMesh& mesh,
                           const std::vector<int>& axes) {
   const LayoutRef layout = layout_of(tensor);
-  Parts working;
-  for (const int axis : axes) working.push_back(mesh.grid().whole_axis(axis));
-  const Parts repeated = shared(as_set(working), replica_parts(*layout, mesh)).value_or(Parts{});
+  const Parts repeated = replicas_along(axes, *layout, mesh);
   const bool has_other_shares = std::ranges::any_of(
       layout->pending(), [](const Pending& entry) { return entry.reduce != ReduceOp::kSum; });
   if (has_other_shares && !repeated.empty() && tensor.requires_grad()) {

@@ -87,7 +87,7 @@ def _with_countable_labels(replicas: Replicas, arguments: dict[str, Any]) -> dic
     alone = DeviceMesh(labels.device.type, [replicas.mesh.rank])
     return {
         **arguments,
-        "labels": _C.from_local(labels, alone._handle, [_C.Replicate()], None, True),
+        "labels": _C.from_local(labels, alone._handle, [_C.Replicate()], None, True, ()),
     }
 
 

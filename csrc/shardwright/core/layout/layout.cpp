@@ -33,33 +33,43 @@ uint64_t hash_of(const Layout& layout) {
   return hash;
 }
 
-// Holds layouts weakly, so that a run with ever-changing shapes does not grow.
+// A layout leaves the table when it dies, so that a run with ever-changing shapes does not grow.
 class InternTable {
  public:
   LayoutRef intern(Layout&& layout) {
     const uint64_t hash = hash_of(layout);
     const std::scoped_lock lock(mutex_);
     for (auto [entry, end] = entries_.equal_range(hash); entry != end; ++entry) {
-      LayoutRef known = entry->second.lock();
-      if (known && known->dims() == layout.dims() && known->pending() == layout.pending() &&
-          known->ragged() == layout.ragged()) {
-        return known;
-      }
+      const Layout& known = *entry->second.address;
+      if (known.dims() != layout.dims() || known.pending() != layout.pending() ||
+          known.ragged() != layout.ragged())
+        continue;
+      // It may be dying on another thread, which is waiting for the lock.
+      if (LayoutRef alive = entry->second.reference.lock()) return alive;
     }
-    if (entries_.size() >= sweep_at_) {
-      std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
-      sweep_at_ = 2 * entries_.size() + kFirstSweep;
-    }
-    LayoutRef fresh = std::make_shared<const Layout>(std::move(layout));
-    entries_.emplace(hash, fresh);
+    LayoutRef fresh(new Layout(std::move(layout)),
+                    [this, hash](const Layout* dead) { forget(hash, dead); });
+    entries_.emplace(hash, Entry{fresh.get(), fresh});
     return fresh;
   }
 
  private:
-  static constexpr size_t kFirstSweep = 1024;
+  struct Entry {
+    const Layout* address = nullptr;
+    std::weak_ptr<const Layout> reference;
+  };
+
+  void forget(uint64_t hash, const Layout* dead) {
+    const std::unique_ptr<const Layout> owner(dead);
+    const std::scoped_lock lock(mutex_);
+    const auto [first, end] = entries_.equal_range(hash);
+    const auto entry =
+        std::find_if(first, end, [&](const auto& one) { return one.second.address == dead; });
+    if (entry != end) entries_.erase(entry);
+  }
+
   std::mutex mutex_;
-  std::unordered_multimap<uint64_t, std::weak_ptr<const Layout>> entries_;
-  size_t sweep_at_ = kFirstSweep;
+  std::unordered_multimap<uint64_t, Entry> entries_;
 };
 
 void claim(Parts& used, const Parts& parts) {
@@ -153,6 +163,13 @@ LayoutRef Layout::replicated(std::span<const int64_t> shape) {
   return make(std::move(dims));
 }
 
+Parts Layout::used_parts() const {
+  Parts parts = split_parts_;
+  for (const Pending& entry : pending_)
+    parts.insert(parts.end(), entry.parts.begin(), entry.parts.end());
+  return parts;
+}
+
 LayoutRef Layout::with_pending(const std::vector<Pending>& pending) const {
   return make(dims_, pending, ragged_);
 }
@@ -207,11 +224,7 @@ LayoutRef on_axes(const Layout& layout, const std::vector<int>& axes) {
 }
 
 void check_fits(const Layout& layout, const Mesh& mesh) {
-  Parts parts = layout.split_parts();
-  for (const Pending& pending : layout.pending()) {
-    parts.insert(parts.end(), pending.parts.begin(), pending.parts.end());
-  }
-  for (const AxisPart& part : parts) {
+  for (const AxisPart& part : layout.used_parts()) {
     if (part.axis < 0 || part.axis >= mesh.axis_count() ||
         mesh.shape()[part.axis] % (part.size * part.stride) != 0) {
       fail("the layout takes ", part.size, " ranks at stride ", part.stride, " of axis ", part.axis,

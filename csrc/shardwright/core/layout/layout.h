@@ -62,6 +62,9 @@ class Layout {
   bool is_split() const { return !split_parts_.empty(); }
   bool is_replicated() const { return !is_split() && pending_.empty(); }
 
+  // Those that are split or pending. Along the others, ranks hold replicas.
+  Parts used_parts() const;
+
   LayoutRef with_pending(const std::vector<Pending>& pending) const;
 
   Shape local_shape(const Coordinate& coordinate) const;

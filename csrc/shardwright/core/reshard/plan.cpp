@@ -14,13 +14,6 @@
 namespace shardwright {
 namespace {
 
-Parts pending_parts(const std::vector<Pending>& pending) {
-  Parts parts;
-  for (const Pending& entry : pending)
-    parts.insert(parts.end(), entry.parts.begin(), entry.parts.end());
-  return parts;
-}
-
 // Different reductions do not commute, so only those that apply last in both lists can stay
 // pending.
 std::vector<Pending> common_ending(const std::vector<Pending>& from,
@@ -90,9 +83,8 @@ class Planner {
     const Pending& first = resolved[0];
     LayoutRef toward = current;
     if (!changes_mesh()) {
-      Parts taken = current->split_parts();
-      for (const AxisPart& part : pending_parts(current->pending())) taken.push_back(part);
-      const Parts allowed = united(from_mesh_.parts_besides(taken), first.parts).value_or(Parts{});
+      const Parts allowed =
+          united(from_mesh_.parts_besides(current->used_parts()), first.parts).value_or(Parts{});
       toward = split_toward(*current, *to_, allowed, from_mesh_);
     }
     const bool arrives =

@@ -248,14 +248,20 @@ Decision make_decision(const Invocation& call, const Circumstances& circumstance
 std::shared_ptr<const Decision> decide(const Invocation& call) {
   // Far more than one training step needs, yet only megabytes when shapes never repeat.
   constexpr size_t kMostCached = 8192;
-  thread_local std::unordered_map<Key, std::shared_ptr<const Decision>, Key::Hash> cache;
+  // A data-parallel replica needs a few decisions for each sequence length, and they are cheap.
+  // Kept, they would lie scattered between freed activations, and the heap would grow with every
+  // length.
+  constexpr size_t kMostReplicated = 16;
+  using Cache = std::unordered_map<Key, std::shared_ptr<const Decision>, Key::Hash>;
+  thread_local std::array<Cache, 2> caches;
+  Cache& cache = caches[call.is_replicated() ? 1 : 0];
   const Circumstances circumstances = circumstances_of(call);
   Key key(call, circumstances);
   if (const auto known = cache.find(key); known != cache.end()) return known->second;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   // The decision holds the operands' layouts, so their addresses in the key stay theirs.
   auto decision = std::make_shared<const Decision>(make_decision(call, circumstances));
-  if (cache.size() >= kMostCached) cache.clear();
+  if (cache.size() >= (call.is_replicated() ? kMostReplicated : kMostCached)) cache.clear();
   cache.emplace(std::move(key), decision);
   return decision;
 }

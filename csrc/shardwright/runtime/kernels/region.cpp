@@ -40,7 +40,8 @@ void run_region(Invocation& call) {
   if (decision->has_rule && !call.is_shape_only()) {
     const Decision::Output& output = decision->outputs[0];
     result =
-        from_local(kernel(call, *decision), call.mesh(), output.layout, output.skeleton.strides());
+        from_local(kernel(call, *decision), call.mesh(), output.layout, output.skeleton.strides(),
+                   without(decision->split_parts, output.layout->used_parts()).value_or(Parts{}));
   } else {
     for (size_t index = 0; index < call.operands.size(); ++index) {
       call.operands[index].local = local_operand(call, *decision, index);

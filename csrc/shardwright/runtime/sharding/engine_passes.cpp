@@ -76,6 +76,8 @@ void ShardingEngine::enter(const std::shared_ptr<Site>& site) {
       if (std::exchange(is_in_backward_, false))
         for_each_unit([](size_t, Unit& unit) { unit.drop_gradients(); });
       backward_span_ = nullptr;
+      // The next pass comes after an update of the weights, so it is too early to fetch for it.
+      last_entered_.reset();
       if (phase_ == Phase::kOutsideStep) for_each_unit([](size_t, Unit& unit) { unit.catch_up(); });
     }
     pass_ = std::make_shared<Pass>();
@@ -85,12 +87,13 @@ void ShardingEngine::enter(const std::shared_ptr<Site>& site) {
       Span{site, calls_.empty() ? nullptr : calls_.back(), at::RecordFunction::currentThreadId(),
            at::sequence_number::peek(), UINT64_MAX, last_ended_}));
   update_guard();
+  if (site->units.empty()) return;
   Units ahead;
   if (is_in_backward_) {
     // Recomputation must not undo what the backward pass has fetched.
     ahead = fetched_ahead_;
   } else {
-    if (const auto last = last_entered_.lock(); last && calls_.size() > 1) last->successor = site;
+    if (const auto last = last_entered_.lock(); last) last->successor = site;
     last_entered_ = site;
     if (const auto next = site->successor.lock()) add_units_of(ahead, *next);
   }
@@ -164,8 +167,8 @@ void ShardingEngine::enter_backward(const std::shared_ptr<Pass>& pass, const Spa
   while (inner != nullptr && inner != &span) inner = inner->parent;
   backward_pass_ = pass;
   backward_span_ = &span;
-  // Back in a call that it never left, there is nothing to fetch.
-  if (inner != nullptr) {
+  // Back in a call that it never left, or in one without units, there is nothing to fetch.
+  if (inner != nullptr || span.site->units.empty()) {
     swap_for(units_in_use());
     return;
   }
@@ -190,6 +193,8 @@ void ShardingEngine::finish_backward() {
     entry.is_pinned = entry.is_pinned && builds_graph_;
   }
   arrange({});
+  // What is held back waits for its unit's next gradient, or for the end.
+  with_gradient_.clear();
   if (phase_ == Phase::kOutsideStep) conclude(Arrival::kAfterBackward);
 }
 

@@ -221,8 +221,6 @@ void ShardingEngine::before_last_backward(double scale) {
     if (scale != 1) unit.scale_gradients(scale);
     unit.take_gradient_back();
   });
-  // What has been held back waits for the last gradient of its unit, or for the end.
-  with_gradient_.clear();
   phase_ = Phase::kLastMicroBatch;
 }
 

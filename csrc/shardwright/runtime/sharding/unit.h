@@ -106,7 +106,7 @@ class Unit {
   void receive(size_t index, const at::Tensor& gradient);
   void complete_whole_gradient();
   at::Tensor own_piece_of(const at::Tensor& buffer) const;
-  const at::Tensor& reduced_buffer();
+  at::Tensor new_reduced_gradient() const;
 
   UnitOptions options_;
   std::shared_ptr<BufferPool> pool_;
@@ -130,7 +130,6 @@ class Unit {
   at::Tensor scratch_;
   Wait reducing_;
   at::Tensor reduced_;
-  bool has_reduced_ = false;
   Wait summing_;
 };
 

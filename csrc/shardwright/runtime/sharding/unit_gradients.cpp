@@ -85,15 +85,12 @@ void Unit::start_reduce() {
   has_whole_gradient_ = false;
 }
 
-// The last step's `.grad` are views of the buffer. It is reused once they are gone.
-const at::Tensor& Unit::reduced_buffer() {
-  if (!has_reduced_ && (!reduced_.defined() || reduced_.storage().use_count() > 1)) {
-    const at::ScalarType type =
-        at::promote_types(shard_.scalar_type(), whole_gradient_.scalar_type());
-    reduced_ =
-        at::empty(shard_.sizes(), shard_.options().dtype(type).pinned_memory(shard_.is_pinned()));
-  }
-  return reduced_;
+// It becomes the shards' `.grad`, and is not kept: after zero_grad its memory serves the
+// activations.
+at::Tensor Unit::new_reduced_gradient() const {
+  const at::ScalarType type =
+      at::promote_types(shard_.scalar_type(), whole_gradient_.scalar_type());
+  return at::empty(shard_.sizes(), shard_.options().dtype(type).pinned_memory(shard_.is_pinned()));
 }
 
 void Unit::finish_reduce() {
@@ -101,19 +98,18 @@ void Unit::finish_reduce() {
   if (!wait) return;
   wait();
   const at::Tensor own = own_piece_of(whole_gradient_);
-  if (has_reduced_) {
+  if (reduced_.defined()) {
     reduced_.add_(own.to(reduced_.device()));
   } else {
-    reduced_buffer().copy_(own);
+    reduced_ = new_reduced_gradient().copy_(own);
   }
-  has_reduced_ = true;
   pool_->empty(whole_gradient_);
   pool_->empty(scratch_);
 }
 
 void Unit::scale_gradients(double factor) {
   finish_reduce();
-  if (has_reduced_) reduced_.mul_(factor);
+  if (reduced_.defined()) reduced_.mul_(factor);
   if (has_whole_gradient_) whole_gradient_.mul_(factor);
 }
 
@@ -141,7 +137,8 @@ void Unit::take_gradient_back() {
 void Unit::drop_gradients() {
   finish_reduce();
   pool_->empty(whole_gradient_);
-  has_whole_gradient_ = has_reduced_ = false;
+  has_whole_gradient_ = false;
+  reduced_.reset();
   for (Parameter& parameter : parameters_) {
     parameter.is_in_whole = false;
     parameter.is_used = set_aside_.defined() && parameter.was_used;
@@ -156,8 +153,7 @@ void Unit::write_usage(std::span<uint8_t> flags) const {
 
 void Unit::start_replica_sum() {
   finish_reduce();
-  if (!has_reduced_) reduced_buffer().zero_();
-  has_reduced_ = true;
+  if (!reduced_.defined()) reduced_ = new_reduced_gradient().zero_();
   if (replicas_.size() == 1) return;
   const at::Tensor total = reduced_.to(gathered_.device());
   summing_ = [this, total, wait = replicas_.start_sum(total)] {
@@ -168,10 +164,8 @@ void Unit::start_replica_sum() {
 
 void Unit::deliver(std::span<const uint8_t> is_used, double by) {
   if (const Wait wait = std::exchange(summing_, {})) wait();
-  has_reduced_ = false;
   if (by != 1) reduced_.div_(by);
-  const at::Tensor all = reduced_.to(shard_.scalar_type());
-  if (!all.is_same(reduced_)) reduced_.reset();
+  const at::Tensor all = std::exchange(reduced_, {}).to(shard_.scalar_type());
   for (size_t index = 0; index < parameters_.size(); ++index) {
     Parameter& parameter = parameters_[index];
     parameter.is_used = false;

@@ -151,7 +151,7 @@ at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const 
 }
 
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const LayoutRef& layout,
-                      at::OptionalIntArrayRef strides) {
+                      at::OptionalIntArrayRef strides, const Parts& working) {
   check_plain(local, "from_local");
   if (const Shape expected = layout->local_shape(mesh.coordinate());
       mesh.is_member() && local.sizes() != at::IntArrayRef(expected)) {
@@ -173,12 +173,13 @@ at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
         }
         return result;
       },
-      [layout, &mesh, shape = local.requires_grad() ? local.sizes().vec() : Shape{},
+      [layout, working, &mesh, shape = local.requires_grad() ? local.sizes().vec() : Shape{},
        is_meta = local.is_meta()](const at::Tensor& gradient) {
         if (!mesh.is_member() && !is_meta) return at::zeros(shape, gradient.options());
         // Each share takes the whole gradient, so a second derivative adds up over the shares.
         std::vector<Pending> sums = layout->pending();
         for (Pending& entry : sums) entry.reduce = ReduceOp::kSum;
+        sums.push_back({ReduceOp::kSum, working});
         return scaled(
             to_local(gradient, mesh, layout->with_pending({}), layout->with_pending(sums)),
             weight_of_share(*layout));

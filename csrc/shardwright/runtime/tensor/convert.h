@@ -17,9 +17,10 @@ at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const La
 
 at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout);
 
-// Shares memory with `local` if its memory order is that of `strides`.
+// Shares memory with `local` if its memory order is that of `strides`. Along `working`, ranks
+// hold the same shard but do different work with its gradient.
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const LayoutRef& layout,
-                      at::OptionalIntArrayRef strides = std::nullopt);
+                      at::OptionalIntArrayRef strides = std::nullopt, const Parts& working = {});
 
 // Asks every rank of the mesh for the shape of its shard.
 LayoutRef layout_of_shards(const at::Tensor& local, const DeviceMesh& mesh,

@@ -72,6 +72,9 @@ at::Tensor read_shard(const at::Tensor& tensor, const Move& move, Reduced reduce
 at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
                       Reduced reduced) {
   const DistributedImpl* impl = distributed_impl(tensor);
+  if (impl == nullptr && layout->is_replicated() &&
+      tensor.sizes() == at::IntArrayRef(layout->shape()))
+    return tensor;
   return read_shard(
       tensor,
       *Move::between(layout_of(tensor), impl != nullptr ? impl->mesh() : mesh, layout, mesh),
