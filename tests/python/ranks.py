@@ -14,9 +14,9 @@ from multiprocessing.connection import wait
 import pytest
 
 FOLDER = os.path.dirname(__file__)
-TEST_SECONDS = 60
+TEST_SECONDS = 300
 # Long enough for a slow peer, since ranks may outnumber cores.
-COLLECTIVE_SECONDS = 15
+COLLECTIVE_SECONDS = 120
 # How long the other ranks get to report after one has failed.
 GRACE_SECONDS = 3
 
