@@ -40,20 +40,23 @@ def metrics_in(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def test_parallel_training_equals_one_rank(here):
+@pytest.mark.parametrize(
+    ("parallel", "flags"),
+    [("dp=2,tp=2", ""), ("fsdp=2,tp=2", "--recompute full --loss-chunk 16 --offload parameters")],
+)
+def test_parallel_training_equals_one_rank(here, parallel, flags):
     build("gpt2", vocab_size=257, resid_pdrop=0.1).save_pretrained("start")
     arguments = ["train", "--model", "start", "--lr", "1e-3", *SHORT]
     assert here(*arguments, "--out", "alone") == 0
-    result = launch(
-        *arguments, "--out", "run", "--nproc", 4, "--parallel", "dp=2,tp=2", "--micro-batch", 2
-    )
+    arguments += ["--nproc", 4, "--parallel", parallel, "--micro-batch", 2, *flags.split()]
+    result = launch(*arguments, "--out", "run")
     assert "tokens/s" in result.stderr
 
     assert [line["step"] for line in metrics_in("run")] == [1, 2, 3, 4]
     for ours, alone in zip(metrics_in("run"), metrics_in("alone"), strict=True):
         assert ours.pop("seconds") > 0 < alone.pop("seconds")
         assert ours == pytest.approx(alone, rel=1e-4)
-    assert sw.Plan.load("run/plan.json").parallel == "dp=2,tp=2"
+    assert sw.Plan.load("run/plan.json").parallel == parallel
 
     ids = AutoTokenizer.from_pretrained("run/model")("the statement", return_tensors="pt").input_ids
     models = [
@@ -65,9 +68,10 @@ def test_parallel_training_equals_one_rank(here):
     assert models[0].lm_head.weight is models[0].transformer.wte.weight
 
 
-def test_verify_passes_in_parallel():
-    result = launch("verify", "--nproc", 2, "--parallel", "tp=2", *SHORT)
-    assert "tp=2 matches one process" in result.stdout
+@pytest.mark.parametrize("words", ["tp=2", "fsdp=2 --zero-stage 2 --dtype bf16 --optimizer muon"])
+def test_verify_passes_in_parallel(words):
+    result = launch("verify", "--nproc", 2, "--parallel", *words.split(), *SHORT)
+    assert f"{words.split()[0]} matches one process" in result.stdout
 
 
 def test_verify_names_the_first_wrong_gradient(here, monkeypatch, capsys):
@@ -123,7 +127,8 @@ def test_a_loss_that_is_not_finite_stops_the_run(here, capsys):
         ("--model t5.json", "not a causal language model"),
         ("--model earlier/metrics.jsonl", "cannot read the model"),
         ("--parallel dp=2,tp=3", "on 2 ranks: the product of the degrees is 6"),
-        ("--parallel fsdp=2", "has dp and tp only"),
+        ("--parallel cp=2", "this version of Shardwright has"),
+        ("--zero-stage 2", "needs an fsdp degree"),
         ("--steps 0", "at least 1"),
         ("--lr nan", "expected a number"),
         ("--seq-len 9999", "the model has 2048 positions"),
