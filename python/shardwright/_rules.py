@@ -16,7 +16,7 @@ def _name_of(operator: Any) -> str:
             raise ValueError(f"{operator} has several overloads; name one of {overloads}")
         operator = getattr(operator, overloads[0])
     if isinstance(operator, torch._ops.OpOverload):
-        return operator.name()
+        return str(operator.name())
     if not isinstance(operator, str):
         raise TypeError(
             "a rule is for an operator such as torch.ops.aten.mm.default, a "

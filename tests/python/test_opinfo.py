@@ -30,7 +30,7 @@ def test_one_sample_of_every_entry(share):
         outcome = opinfo.check_entry(name, line(), sample_limit=1)
         if outcome and (outcome.wrong or (outcome.refusals and name not in listed)):
             problems[name] = outcome
-    assert not problems
+    assert not problems, problems
 
 
 @on_ranks(2)

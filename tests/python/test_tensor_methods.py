@@ -170,7 +170,7 @@ def test_stock_optimizers_and_clipping(name, kind):
             with sw.record_collectives() as stepping:
                 optimizer.step()
     assert norms[3:] == pytest.approx(norms[:3], rel=1e-5)
-    assert kinds(clipping) == ["all_gather"]
+    assert kinds(clipping) == ["all_reduce"]
     assert stepping == [] or name == "Adafactor"
     for ours, theirs in zip(split, plain, strict=True):
         assert_same(ours, theirs)

@@ -29,6 +29,7 @@ using MemberTuple =
 std::shared_ptr<Unit> add_unit(ShardingEngine& engine, const std::vector<MemberTuple>& tuples,
                                const UnitOptions& options) {
   std::vector<Unit::Member> members;
+  members.reserve(tuples.size());
   for (const auto& [shard, mesh, layout, data_axes] : tuples) {
     members.push_back({shard, mesh, layout ? layout->layout : nullptr,
                        mesh != nullptr ? whole_axes(*mesh, data_axes) : Parts{}});

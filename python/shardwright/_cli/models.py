@@ -63,7 +63,7 @@ class ModelSource:
             return parallelize(self.load(), example, parallel, **options)
 
     def takes_positions(self) -> bool:
-        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         return "position_ids" in inspect.signature(model_class.forward).parameters
 
     def encode(self, document: str) -> list[int]:

@@ -21,7 +21,7 @@ def parameters_on_meta() -> Iterator[None]:
             else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         )
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

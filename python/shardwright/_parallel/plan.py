@@ -56,8 +56,12 @@ class Plan:
             "format": FORMAT,
             "version": VERSION,
             "parallel": self.parallel,
-            "degrees": {name: self.degrees[name] for name in DEGREES},
-            "zero_stage": self.zero_stage,
+            "degrees": {
+                name: self.degrees[name]
+                for name in DEGREES
+                if name in AXES or self.degrees[name] > 1
+            },
+            **({"zero_stage": self.zero_stage} if self.gathered_by else {}),
             "mixes_samples": self.mixes_samples,
         }
         # One line for each parameter keeps the file readable, and its diffs short.
@@ -192,7 +196,7 @@ def _decode_plan(document: Any) -> Plan:
         raise ValueError(
             f"it has format version {document['version']!r}, and this Shardwright reads {VERSION}"
         )
-    degrees = {name: document["degrees"][name] for name in DEGREES}
+    degrees = {name: document["degrees"].get(name, 1) for name in DEGREES}
     if not all(type(degree) is int and 1 <= degree <= 2**20 for degree in degrees.values()):
         raise ValueError(f"its degrees {degrees} are not rank counts")
     parameters = document["parameters"]
@@ -204,7 +208,7 @@ def _decode_plan(document: Any) -> Plan:
             for name, entry in parameters.items()
         },
         document["mixes_samples"],
-        document["zero_stage"],
+        document.get("zero_stage", 3),
         dict(document.get("gathered_by", ())),
     )
     _check_layouts(plan)

@@ -39,6 +39,7 @@ LayoutRef split_toward(const Layout& current, const Layout& target, const Parts&
   // Splitting the block further would move the ends of a ragged range.
   if (current.ragged()) return current.with_pending({});
   std::vector<DimLayout> dims;
+  dims.reserve(current.dims().size());
   for (size_t dim = 0; dim < current.dims().size(); ++dim) {
     dims.push_back(dim_toward(current.dims()[dim], target.dims()[dim], allowed, mesh));
   }

@@ -136,9 +136,7 @@ Signature expand(const Call& call) {
   const FactorDims from = signature.broadcast(call.shape(0), to);
   signature.pass_local_shape("size", to);
   signature = rearrangement(std::move(signature), from, to);
-  // Anything pending is cheaper to reduce before it is broadcast.
-  if (element_count(size) > element_count(call.shape(0)))
-    signature.operands[0].linearity = Linearity::kNone;
+  signature.operands[0].is_repeated = element_count(size) > element_count(call.shape(0));
   return signature;
 }
 

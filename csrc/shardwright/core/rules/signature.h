@@ -43,6 +43,9 @@ struct Signature {
     bool is_read = true;
     // Whether some values are an error, as an index out of range is. One rank alone may see them.
     bool may_be_refused = false;
+    // Whether the result only repeats it. What is pending is then cheaper to reduce first, unless
+    // it is a gradient, which will join other pending ones.
+    bool is_repeated = false;
   };
   struct Result {
     FactorDims dims;

@@ -100,6 +100,7 @@ std::optional<Pending> passable(const StrategyRequest& request, int operand, con
   const Linearity linearity = request.signature.operands[operand].linearity;
   if (pending.size() != 1 || linearity == Linearity::kNone || linearity == Linearity::kBias ||
       (linearity != Linearity::kMoved && !commutes_with_sums(pending[0].reduce)) ||
+      (request.signature.operands[operand].is_repeated && !request.accumulates) ||
       !shares_survive(request, operand)) {
     return std::nullopt;
   }

@@ -38,7 +38,7 @@ class Settings {
   std::vector<std::string> changed() const;
 
   template <typename Value>
-  Value value_or(const std::string& name, Value fallback) const {
+  Value value_or(const std::string& name, const Value& fallback) const {
     const auto* value = std::get_if<Value>(&get(name));
     return value != nullptr ? *value : fallback;
   }

@@ -146,6 +146,8 @@ void ShardingEngine::conclude(Arrival arrival) {
       arrange({});
     });
   }
+  // What is still held back must not leave during the next forward pass.
+  with_gradient_.clear();
   const Wishes joined = serve(arrival);
   if (joined.includes(Arrival::kAfterForward) || joined.includes(Arrival::kBeforeLastBackward)) {
     fail_to_reconcile(arrival, shard_control_);

@@ -72,6 +72,7 @@ int64_t orthogonalise_each(const std::vector<at::Tensor>& like, const NewtonSchu
   for (const auto& [mesh, matrices] : by_mesh) {
     for (const auto& round : rounds_for(matrices, like, mesh->grid().size())) {
       std::vector<at::Tensor> held;
+      held.reserve(round.size());
       for (const auto& [index, owner] : round) {
         held.push_back(redistribute(make(index).to(at::kBFloat16), *mesh,
                                     held_by_one(like[index].sizes().vec(), *mesh, owner)));

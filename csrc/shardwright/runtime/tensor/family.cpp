@@ -9,7 +9,7 @@ namespace shardwright {
 
 Family::Family(Cut cut)
     : version_(cut.base_family->version_),
-      element_count_(element_count(cut.to_copy->to()->shape())),
+      byte_count_(element_count(cut.to_copy->to()->shape()) * cut.copy.element_size()),
       cut_(std::make_unique<Cut>(std::move(cut))),
       base_stamp_(cut_->base_family->stamp()) {}
 
@@ -33,7 +33,8 @@ void Family::after_write() {
 }
 
 bool Family::is_covered_by(const DistributedImpl& member) const {
-  return member.numel() == element_count_ && member.is_non_overlapping_and_dense();
+  return member.numel() * static_cast<int64_t>(member.itemsize()) == byte_count_ &&
+         member.is_non_overlapping_and_dense();
 }
 
 at::Tensor Family::remembered_reduction(const at::Tensor& local) const {

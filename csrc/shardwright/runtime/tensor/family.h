@@ -21,9 +21,9 @@ class Family {
     MoveRef to_base;
   };
 
-  // `element_count` is that of a tensor that covers the storage, or -1 if there is none.
-  Family(c10::VariableVersion version, int64_t element_count)
-      : version_(std::move(version)), element_count_(element_count) {}
+  // `byte_count` is that of a tensor that covers the storage, or -1 if there is none.
+  Family(c10::VariableVersion version, int64_t byte_count)
+      : version_(std::move(version)), byte_count_(byte_count) {}
   explicit Family(Cut cut);
 
   // Shards that are handed to the user share this counter, which is how we learn of their writes.
@@ -47,7 +47,7 @@ class Family {
   void refresh_copy();
 
   c10::VariableVersion version_;
-  int64_t element_count_;
+  int64_t byte_count_;
   uint64_t writes_ = 0;
 
   at::Tensor reduced_;

@@ -37,8 +37,9 @@ void DistributedImpl::mirror_lazy_signs() {
 
 const std::shared_ptr<Family>& DistributedImpl::family() const {
   if (!family_) {
+    const int64_t bytes = numel() * static_cast<int64_t>(itemsize());
     family_ =
-        std::make_shared<Family>(version_counter(), is_non_overlapping_and_dense() ? numel() : -1);
+        std::make_shared<Family>(version_counter(), is_non_overlapping_and_dense() ? bytes : -1);
   }
   return family_;
 }

@@ -1,0 +1,172 @@
+#include "shardwright/core/schedule/patterns.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+
+#include "shardwright/core/error.h"
+
+namespace shardwright {
+namespace {
+
+using Actions = std::vector<Action>;
+
+// `lead` forward passes, and then a backward and a forward pass in turn.
+Actions alternate(const Actions& forward, const Actions& backward, size_t lead) {
+  Actions actions;
+  size_t started = 0;
+  for (size_t finished = 0; finished < backward.size(); ++finished) {
+    while (started < std::min(finished + lead, forward.size()))
+      actions.push_back(forward[started++]);
+    actions.push_back(backward[finished]);
+  }
+  return actions;
+}
+
+// Splits each backward pass, and lets `lag` weight gradients wait.
+Actions with_late_weights(const Actions& whole, size_t lag) {
+  Actions actions;
+  std::deque<Action> waiting;
+  for (Action action : whole) {
+    if (action.work == Work::kBackward) {
+      waiting.push_back({action.stage, Work::kWeightGradient, action.micro_batch});
+      action.work = Work::kInputGradient;
+    }
+    actions.push_back(action);
+    if (waiting.size() <= lag) continue;
+    actions.push_back(waiting.front());
+    waiting.pop_front();
+  }
+  actions.insert(actions.end(), waiting.begin(), waiting.end());
+  return actions;
+}
+
+// Stage s is on rank s % rank_count. A rank takes a round of micro-batches through each of its
+// stages in turn. Rounds are as equal as they can be, and long enough to fill the ring of ranks.
+Schedule looped_schedule(int rank_count, int stage_count, int micro_batch_count,
+                         int lead_per_rank) {
+  const int chunks = stage_count / rank_count;
+  const int rounds = std::max(micro_batch_count / rank_count, 1);
+  const int longest = (micro_batch_count + rounds - 1) / rounds;
+  Schedule schedule{micro_batch_count};
+  for (int stage = 0; stage < stage_count; ++stage)
+    schedule.rank_of_stage.push_back(stage % rank_count);
+  for (int rank = 0; rank < rank_count; ++rank) {
+    Actions forward;
+    Actions backward;
+    for (int round = 0, first = 0; round < rounds; ++round) {
+      const int end = first + (micro_batch_count - first + rounds - round - 1) / (rounds - round);
+      for (int chunk = 0; chunk < chunks; ++chunk) {
+        for (int micro_batch = first; micro_batch < end; ++micro_batch) {
+          forward.push_back({chunk * rank_count + rank, Work::kForward, micro_batch});
+          backward.push_back(
+              {(chunks - 1 - chunk) * rank_count + rank, Work::kBackward, micro_batch});
+        }
+      }
+      first = end;
+    }
+    const int lead = (chunks - 1) * longest + lead_per_rank * (rank_count - 1 - rank) + 1;
+    schedule.actions.push_back(alternate(forward, backward, lead));
+  }
+  return schedule;
+}
+
+// Stages go down the ranks and come back up (Qi et al., 2024). The order is that of an endless
+// stream of micro-batches with equal times, in which a rank never waits once it has begun.
+Actions v_actions(int rank, int rank_count, int micro_batch_count) {
+  const int down = rank;
+  const int up = 2 * rank_count - 1 - rank;
+  // Fewer would not fill the V. Leaving actions out cannot cause a deadlock.
+  const int count = std::max(micro_batch_count, 2 * rank_count - 1);
+  Actions actions;
+  std::map<std::pair<int, Work>, int> next_micro_batch;
+  const auto repeat = [&](int times, std::initializer_list<std::pair<int, Work>> group) {
+    for (int time = 0; time < times; ++time) {
+      for (const auto& [stage, work] : group) {
+        const int micro_batch = next_micro_batch[{stage, work}]++;
+        if (micro_batch < micro_batch_count) actions.push_back({stage, work, micro_batch});
+      }
+    }
+  };
+  using enum Work;
+  const int below = rank_count - rank;
+  repeat(2 * below - 1, {{down, kForward}});
+  repeat(rank, {{up, kForward}, {down, kForward}});
+  repeat(below, {{up, kForward}, {up, kInputGradient}, {up, kWeightGradient}});
+  repeat(count - rank_count, {{down, kForward},
+                              {down, kInputGradient},
+                              {down, kWeightGradient},
+                              {up, kForward},
+                              {up, kInputGradient},
+                              {up, kWeightGradient}});
+  repeat(rank, {{down, kInputGradient}, {up, kInputGradient}});
+  repeat(below, {{down, kInputGradient}, {down, kWeightGradient}});
+  repeat(rank, {{up, kWeightGradient}, {down, kWeightGradient}});
+  return actions;
+}
+
+Schedule v_schedule(int rank_count, int micro_batch_count) {
+  Schedule schedule{micro_batch_count};
+  for (int stage = 0; stage < 2 * rank_count; ++stage)
+    schedule.rank_of_stage.push_back(std::min(stage, 2 * rank_count - 1 - stage));
+  for (int rank = 0; rank < rank_count; ++rank)
+    schedule.actions.push_back(v_actions(rank, rank_count, micro_batch_count));
+  return schedule;
+}
+
+}  // namespace
+
+const std::vector<std::string>& schedule_names() {
+  static const std::vector<std::string> names{"gpipe",       "1f1b",           "zb-h1",
+                                              "interleaved", "interleaved-zb", "zb-v"};
+  return names;
+}
+
+int usual_stages_per_rank(const std::string& name) {
+  return name.starts_with("interleaved") || name == "zb-v" ? 2 : 1;
+}
+
+Schedule alternating_schedule(const std::vector<int>& leads, int micro_batch_count) {
+  Schedule schedule{micro_batch_count};
+  for (int rank = 0; rank < std::ssize(leads); ++rank) {
+    Actions forward;
+    Actions backward;
+    for (int micro_batch = 0; micro_batch < micro_batch_count; ++micro_batch) {
+      forward.push_back({rank, Work::kForward, micro_batch});
+      backward.push_back({rank, Work::kBackward, micro_batch});
+    }
+    schedule.rank_of_stage.push_back(rank);
+    schedule.actions.push_back(alternate(forward, backward, leads[rank]));
+  }
+  return schedule;
+}
+
+Schedule named_schedule(const std::string& name, int rank_count, int stage_count,
+                        int micro_batch_count) {
+  if (std::ranges::count(schedule_names(), name) == 0)
+    fail("there is no schedule '", name, "'; there are ", bracketed(schedule_names()));
+  if (rank_count < 1 || micro_batch_count < 1) {
+    fail("a schedule needs at least one rank and one micro-batch, not ", rank_count, " and ",
+         micro_batch_count);
+  }
+  const bool loops = name.starts_with("interleaved");
+  if (loops ? stage_count < 1 || stage_count % rank_count != 0
+            : stage_count != rank_count * usual_stages_per_rank(name)) {
+    fail("the schedule '", name, "' on ", rank_count, " ranks takes ",
+         loops ? "a multiple of " : "", rank_count * (loops ? 1 : usual_stages_per_rank(name)),
+         " stages, not ", stage_count);
+  }
+  if (name == "zb-v") return v_schedule(rank_count, micro_batch_count);
+  if (name == "gpipe")
+    return alternating_schedule(std::vector(rank_count, micro_batch_count), micro_batch_count);
+  // The longer lead of plain interleaving hides its transfers.
+  Schedule schedule =
+      looped_schedule(rank_count, stage_count, micro_batch_count, name == "interleaved" ? 2 : 1);
+  if (name == "zb-h1" || name == "interleaved-zb") {
+    for (int rank = 0; rank < rank_count; ++rank)
+      schedule.actions[rank] = with_late_weights(schedule.actions[rank], rank);
+  }
+  return schedule;
+}
+
+}  // namespace shardwright
