@@ -78,6 +78,10 @@ class Mesh:
     def get(communicator: Communicator, grid: Grid, device: torch.device) -> Mesh: ...
     def connect(self) -> None: ...
     def same_as(self, other: Mesh) -> bool: ...
+    def as_stage_of(self, job: Mesh) -> Mesh: ...
+    def set_runs_apart(self, runs_apart: bool) -> None: ...
+    def lockstep_ranks(self) -> list[int]: ...
+    def unite(self, flags: Sequence[bool], use: str) -> list[int]: ...
     def sub_mesh(self, axes: Sequence[int]) -> Mesh: ...
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor: ...
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor: ...
@@ -133,8 +137,11 @@ class LabelCounter(_Scope):
     def saw_only_means(self) -> bool: ...
     def counts(self) -> list[torch.Tensor]: ...
 
-class MicroBatchRandomness(_Scope):
+class MicroBatchRandomness:
+    key_count: int
     def __init__(self, mesh: Mesh, seed: int, begin: int, end: int) -> None: ...
+    def activate(self) -> None: ...
+    def deactivate(self) -> None: ...
 
 class Role(Enum):
     PARAMETER = 0
@@ -149,6 +156,7 @@ class Graph:
 class Capture(_Scope):
     def __init__(self, own_mesh: Mesh) -> None: ...
     def stand_in(self, tensor: torch.Tensor, role: Role, keep_data: bool) -> torch.Tensor: ...
+    def value_of(self, tensor: torch.Tensor) -> int: ...
     def node_count(self) -> int: ...
     def graph(self) -> Graph: ...
 
@@ -233,3 +241,121 @@ def orthogonalise_each(
     make: Callable[[int], torch.Tensor],
     use: Callable[[int, torch.Tensor], None],
 ) -> int: ...
+
+class Work(Enum):
+    FORWARD = 0
+    BACKWARD = 1
+    INPUT_GRADIENT = 2
+    WEIGHT_GRADIENT = 3
+
+class Action:
+    stage: int
+    work: Work
+    micro_batch: int
+
+class StageCost:
+    def __init__(self, *costs: float) -> None: ...
+
+class TimedAction:
+    action: Action
+    start: float
+    end: float
+    def __init__(self, action: Action, start: float, end: float) -> None: ...
+
+class Timeline:
+    actions: list[list[TimedAction]]
+    peak_activations: list[float]
+    def __init__(self, actions: Sequence[Sequence[TimedAction]]) -> None: ...
+    def makespan(self) -> float: ...
+    def longest_span(self) -> float: ...
+    def bubble_rate(self, time: float) -> float: ...
+
+class Schedule:
+    micro_batch_count: int
+    rank_of_stage: list[int]
+    actions: list[list[Action]]
+    def __init__(self, rows: Sequence[str]) -> None: ...
+    @staticmethod
+    def named(name: str, ranks: int, stages: int, micro_batches: int) -> Schedule: ...
+    @staticmethod
+    def search(
+        costs: Sequence[StageCost], micro_batches: int, limits: Sequence[float], steps_overlap: bool
+    ) -> Schedule: ...
+    def rows(self) -> list[str]: ...
+    def without_backward(self) -> Schedule: ...
+    def simulate(self, costs: Sequence[StageCost]) -> Timeline: ...
+
+def schedule_names() -> list[str]: ...
+def usual_stages_per_rank(name: str) -> int: ...
+
+class ModuleCall:
+    def __init__(
+        self,
+        path: str,
+        parent: int,
+        begin: int,
+        end: int,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        has_state: bool,
+        is_block: bool,
+    ) -> None: ...
+
+class SplitRequest:
+    schedules: list[Schedule]
+    cuts: list[str]
+    pieces: set[str]
+    recomputed: set[str]
+    rank_bytes: float
+    state_share: float
+    def __init__(
+        self, has_accelerator: bool, grid: Grid, layouts: Sequence[ShapedLayout], batch_share: float
+    ) -> None: ...
+
+class Port:
+    piece: int
+    is_output: bool
+    index: int
+
+class ModelStage:
+    pieces: list[str]
+    recomputed: list[str]
+    sent: list[Port]
+    parameters_read: set[int]
+    cost: StageCost
+    fixed_bytes: float
+    peak_bytes: float
+
+def split_into_stages(
+    graph: Graph, calls: Sequence[ModuleCall], request: SplitRequest
+) -> tuple[int, list[ModelStage]]: ...
+def calls_of_pieces(calls: Sequence[ModuleCall], paths: set[str]) -> list[int]: ...
+
+class PipelineTransport(Enum):
+    plain = 0
+    batched = 1
+    edges = 2
+
+class RankProgram:
+    schedule: Schedule
+    def __init__(self, schedule: Schedule, costs: Sequence[StageCost], rank: int) -> None: ...
+
+class PipelineExecutor:
+    def __init__(
+        self,
+        own_mesh: Mesh,
+        ranks: Sequence[int],
+        rank_of_stage: Sequence[int],
+        transport: PipelineTransport,
+        finishing_ranks: Sequence[int],
+    ) -> None: ...
+    def run(
+        self, program: RankProgram, work: object, lockstep_ranks: Sequence[int] | None
+    ) -> list[float]: ...
+    def measured(self) -> list[TimedAction]: ...
+
+def check_pipeline_ranks(ranks: Sequence[int], job_size: int) -> None: ...
+def make_ghost(
+    mesh: Mesh, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor: ...
+def is_ghost(tensor: torch.Tensor) -> bool: ...

@@ -12,6 +12,18 @@ from shardwright._parallel.model import parallelize
 from shardwright._parallel.plan import Plan
 from shardwright._parallel.state import plan_of
 from shardwright._parallel.step import forward_backward
+from shardwright._pipeline.schedules import PipelineSchedule, StageCost
+from shardwright._pipeline.stage import PipelineStage
+from shardwright._pipeline.stage_schedules import (
+    Schedule1F1B,
+    ScheduleCustom,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+    ScheduleInterleavedZeroBubble,
+    ScheduleZBVZeroBubble,
+)
+from shardwright._pipeline.step import timelines_of
+from shardwright._pipeline.timeline import Timeline
 from shardwright._pretrained import from_pretrained
 from shardwright._random import manual_seed
 from shardwright._record import record_collectives
@@ -50,6 +62,8 @@ __all__ = [
     "OffloadPolicy",
     "ParallelStyle",
     "Partial",
+    "PipelineSchedule",
+    "PipelineStage",
     "Placement",
     "Plan",
     "PrepareModuleInput",
@@ -57,8 +71,16 @@ __all__ = [
     "RaggedShard",
     "Replicate",
     "RowwiseParallel",
+    "Schedule1F1B",
+    "ScheduleCustom",
+    "ScheduleGPipe",
+    "ScheduleInterleaved1F1B",
+    "ScheduleInterleavedZeroBubble",
+    "ScheduleZBVZeroBubble",
     "SequenceParallel",
     "Shard",
+    "StageCost",
+    "Timeline",
     "describe_redistribution",
     "distribute_module",
     "distribute_tensor",
@@ -81,4 +103,5 @@ __all__ = [
     "register_rule",
     "reset_auto_parallel_context",
     "set_auto_parallel_context",
+    "timelines_of",
 ]

@@ -14,7 +14,9 @@ from torch import nn
 from shardwright import _C
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.initialize import parameters_on_meta
-from shardwright._parallel.model import Options, parallelize_and_fill
+from shardwright._parallel.model import parallelize_and_fill
+from shardwright._parallel.modes import names_pipeline
+from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan
 from shardwright._safetensors import Stored, read_index
 
@@ -94,13 +96,20 @@ def build_without_weights(config: Any, model_class: Any, dtype: torch.dtype) -> 
         return build(config, dtype=dtype)
 
 
-def _example_for(model: Any) -> Batch:
+def _example_for(model: Any, parallel: str | Plan) -> Batch:
     if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(
             f"from_pretrained cannot guess the inputs of a {type(model).__name__}; pass an "
             "example_batch"
         )
-    ids = torch.zeros(2, 8, dtype=torch.long)
+    shape = 2, 8
+    if (
+        names_pipeline(getattr(parallel, "parallel", str(parallel)))
+        or (_C.Settings()["pipeline_stages"] or 1) > 1
+    ):
+        # Stages are balanced for the example, and a tiny one would show nothing but overhead.
+        shape = 16, min(256, getattr(model.config, "max_position_embeddings", None) or 256)
+    ids = torch.zeros(shape, dtype=torch.long)
     return (
         {"input_ids": ids, "labels": ids, "use_cache": False}
         if model.can_generate()
@@ -134,6 +143,6 @@ def from_pretrained(
     if model.can_generate():
         with contextlib.suppress(OSError):  # Not every model has one.
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    batch = _example_for(model) if example_batch is None else example_batch
+    batch = _example_for(model, parallel) if example_batch is None else example_batch
     parallelize_and_fill(model, batch, parallel, chosen, functools.partial(_read, entries))
     return model.eval()

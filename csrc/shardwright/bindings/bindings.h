@@ -60,5 +60,7 @@ void bind_rules(py::module_& module);
 void bind_settings(py::module_& module);
 void bind_sharding(py::module_& module);
 void bind_parallel(py::module_& module);
+void bind_schedule(py::module_& module);
+void bind_pipeline(py::module_& module);
 
 }  // namespace shardwright::bindings

@@ -52,6 +52,18 @@ void bind_mesh(py::module_& module) {
            })
       .def_property_readonly("root", &DeviceMesh::root, kBorrowed)
       .def_property_readonly("root_axes", &DeviceMesh::root_axes)
+      .def("as_stage_of", &DeviceMesh::as_stage_of, kBorrowed)
+      .def("set_runs_apart", &DeviceMesh::set_runs_apart)
+      .def(
+          "lockstep_ranks", [](const DeviceMesh& mesh) { return mesh.lockstep_group().ranks(); },
+          Unlocked())
+      .def(
+          "unite",
+          [](const DeviceMesh& mesh, std::vector<uint8_t> flags, const std::string& use) {
+            mesh.communicator()->group(mesh.grid().ranks(), true).unite(flags, use.c_str());
+            return flags;
+          },
+          Unlocked())
       .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)
       .def(
           "all_gather",

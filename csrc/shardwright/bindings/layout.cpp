@@ -236,10 +236,11 @@ void bind_layout(py::module_& module) {
   module.def("parse_degrees", [](const std::string& text, int rank_count) {
     const Degrees degrees = parse_degrees(text, rank_count);
     return std::map<std::string, int>{
-        {"dp", degrees.dp}, {"fsdp", degrees.fsdp}, {"tp", degrees.tp}};
+        {"dp", degrees.dp}, {"fsdp", degrees.fsdp}, {"tp", degrees.tp}, {"pp", degrees.pp}};
   });
   module.def("describe_degrees", [](const std::map<std::string, int>& degrees) {
-    return to_string(Degrees{degrees.at("dp"), degrees.at("tp"), degrees.at("fsdp")});
+    return to_string(
+        Degrees{degrees.at("dp"), degrees.at("tp"), degrees.at("fsdp"), degrees.at("pp")});
   });
 }
 

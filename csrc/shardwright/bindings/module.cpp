@@ -9,4 +9,6 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_settings(module);
   shardwright::bindings::bind_sharding(module);
   shardwright::bindings::bind_parallel(module);
+  shardwright::bindings::bind_schedule(module);
+  shardwright::bindings::bind_pipeline(module);
 }

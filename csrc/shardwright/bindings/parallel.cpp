@@ -58,6 +58,8 @@ void bind_capture(py::module_& module) {
       .def(py::init<const DeviceMesh&>())
       .def("stand_in", [](Scope<Capture>& self, const at::Tensor& tensor, Capture::Role role,
                           bool keep_data) { return self.get().stand_in(tensor, role, keep_data); })
+      .def("value_of", [](Scope<Capture>& self,
+                          const at::Tensor& tensor) { return self.get().known_value_of(tensor); })
       .def("node_count", [](Scope<Capture>& self) { return self.get().graph().nodes.size(); })
       .def("graph", [](Scope<Capture>& self) { return self.get().graph(); });
 }
@@ -84,10 +86,13 @@ void bind_parallel(py::module_& module) {
       .def(py::init<>())
       .def("saw_only_means", [](Scope<LabelCounter>& self) { return self.get().saw_only_means; })
       .def("counts", [](Scope<LabelCounter>& self) { return self.get().counts; });
-  bind_scope<MicroBatchRandomness>(module, "MicroBatchRandomness")
+  py::class_<MicroBatchRandomness>(module, "MicroBatchRandomness")
       .def(py::init([](const DeviceMesh& mesh, uint64_t seed, int64_t begin, int64_t end) {
-        return Scope<MicroBatchRandomness>(mesh, seed, Range{begin, end});
-      }));
+        return std::make_unique<MicroBatchRandomness>(mesh, seed, Range{begin, end});
+      }))
+      .def("activate", &MicroBatchRandomness::activate)
+      .def("deactivate", &MicroBatchRandomness::deactivate)
+      .def_readwrite("key_count", &MicroBatchRandomness::key_count);
 }
 
 }  // namespace shardwright::bindings

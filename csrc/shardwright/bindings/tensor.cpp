@@ -100,6 +100,12 @@ at::Tensor shown(const at::Tensor& tensor, const at::Tensor& local) {
 
 at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& gradient_request) {
   const DistributedImpl& impl = expect_distributed(tensor);
+  if (const DeviceMesh* audience = impl.mesh().audience(); whole && audience != nullptr) {
+    const py::gil_scoped_release unlocked;
+    const PurposeScope purpose({"full_tensor"});
+    const LayoutRef replicated = Layout::replicated(tensor.sizes());
+    return to_local(redistribute(tensor, *audience, replicated), *audience, replicated);
+  }
   const LayoutRef gradient_layout =
       gradient_request.is_none() ? nullptr : resolve(gradient_request, impl.mesh(), tensor.sizes());
   const py::gil_scoped_release unlocked;
@@ -162,8 +168,9 @@ void bind_conversions(py::module_& module) {
   module.def("unset_tensor", [](const LayoutHandle& handle, const DeviceMesh& mesh,
                                 at::ScalarType type, c10::Device device) {
     const at::Tensor shard =
-        at::empty(handle.layout->local_shape(mesh.coordinate()), at::dtype(type).device(device));
-    if (shard.is_floating_point()) shard.fill_(NAN);
+        at::empty(handle.layout->local_shape(mesh.coordinate()),
+                  at::dtype(type).device(mesh.is_member() ? device : at::kMeta));
+    if (shard.is_floating_point() && mesh.is_member()) shard.fill_(NAN);
     return numbered(wrap(shard, handle.layout, mesh, device));
   });
   module.def("from_local", from_local_shard);

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from shardwright import _C
 from shardwright._cli.errors import UsageError
 
 Number = TypeVar("Number", int, float)
@@ -87,7 +88,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "--micro-batch",
         metavar="N",
         type=count,
-        help="rows that a replica runs at a time (default: all of its share)",
+        help="rows that a replica runs at a time (default: all of its share, or under pp enough to fill the pipeline)",
     )
     add(
         "--lr",
@@ -155,6 +156,18 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         metavar="N",
         type=count,
         help="hold the logits of this many tokens at a time (default: all)",
+    )
+    add(
+        "--schedule",
+        metavar="NAME",
+        choices=["auto", "search", *_C.schedule_names()],
+        help="the pipeline's: %(choices)s (default: auto)",
+    )
+    add(
+        "--memory-limit",
+        metavar="GIB",
+        type=amount,
+        help="cut and recompute the pipeline's stages to stay under this on each rank",
     )
     parser.set_defaults(default_seq_len=seq_len)
 

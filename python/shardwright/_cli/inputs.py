@@ -37,6 +37,9 @@ def _rank_count(options: Namespace) -> int:
         raise UsageError(f"{error}{hint}") from error
     if options.zero_stage and degrees["fsdp"] == 1 < degrees["dp"]:
         raise UsageError(f"--zero-stage needs an fsdp degree, such as --parallel fsdp={count}.")
+    for flag, value in (("--schedule", options.schedule), ("--memory-limit", options.memory_limit)):
+        if value is not None and degrees["pp"] == 1:
+            raise UsageError(f"{flag} needs a pp degree, such as --parallel pp={max(count, 2)}.")
     return count
 
 

@@ -14,6 +14,7 @@ from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
 from shardwright._cli.packing import packed_batches, to_batch
 from shardwright._job import local_device
+from shardwright._parallel.modes import names_pipeline
 from shardwright._tensor import whole
 
 FINAL_LR_FRACTION = 0.1
@@ -32,8 +33,9 @@ def say(text: object) -> None:
         print(text, flush=True)
 
 
-def _memory_options(options: Namespace, rank_count: int) -> dict[str, Any]:
-    is_sharded = _C.parse_degrees(options.parallel, rank_count)["fsdp"] > 1
+def _plan_options(options: Namespace, rank_count: int) -> dict[str, Any]:
+    degrees = _C.parse_degrees(options.parallel, rank_count)
+    is_sharded = degrees["fsdp"] > 1
     in_bf16 = sw.MixedPrecisionPolicy(torch.bfloat16)
     return {
         "zero_stage": options.zero_stage,
@@ -43,6 +45,9 @@ def _memory_options(options: Namespace, rank_count: int) -> dict[str, Any]:
         "offload_activations": "activations" in options.offload,
         "recompute": options.recompute,
         "loss_chunk": options.loss_chunk,
+        "schedule": options.schedule,
+        "memory_limit": options.memory_limit and options.memory_limit * 2**30,
+        "micro_batch": options.micro_batch if degrees["pp"] > 1 else None,
     }
 
 
@@ -68,16 +73,18 @@ class Trainer:
         self._takes_positions = inputs.source.takes_positions()
         if inputs.source.weights is None:
             say("Starting from random weights.")
-        example = self._arguments(
-            to_batch([[[0] * min(inputs.seq_len, 16)]] * 2, min(inputs.seq_len, 16))
-        )
+        rows, length = 2, min(inputs.seq_len, 16)
+        if names_pipeline(options.parallel):
+            # Stages are balanced for the example's size.
+            rows, length = options.global_batch, inputs.seq_len
+        example = self._arguments(to_batch([[[0] * length]] * rows, length))
         sw.manual_seed(options.seed)
         try:
             self.model = inputs.source.load_in_shards(
                 example,
                 options.parallel,
                 device_type=inputs.device_type,
-                **_memory_options(options, inputs.rank_count),
+                **_plan_options(options, inputs.rank_count),
             )
         except torch.distributed.DistError:
             raise

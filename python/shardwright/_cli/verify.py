@@ -102,7 +102,7 @@ def verify(options: Namespace, inputs: Inputs) -> None:
             if step > 1 or inputs.source.weights is None:
                 reference.load_state_dict(weights, strict=False)
             agrees, verdict = _judge(trainer, reference, batch, loss, gradients)
-        if not state_of(model).replicas.mesh.broadcast(torch.tensor(agrees)):
+        if not state_of(model).job_mesh.broadcast(torch.tensor(agrees)):
             raise RunError(f"step {step}: {verdict}")
         say(f"step {step}: {verdict}")
         trainer.update(step, loss)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint
 
+from shardwright._nested import is_cache
 from shardwright._parallel.blocks import find_blocks
 
 Recompute: TypeAlias = str | Sequence[str] | None
@@ -30,11 +31,7 @@ def _costly_operators() -> list[Any]:
 
 def _without_cache(value: Any) -> Any:
     """Running a layer again would add its keys to a Hugging Face cache a second time."""
-    is_cache = any(
-        kind.__name__ == "Cache" and kind.__module__.startswith("transformers")
-        for kind in type(value).__mro__
-    )
-    return None if is_cache else value
+    return None if is_cache(value) else value
 
 
 class _Recomputed:

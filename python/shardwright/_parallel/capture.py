@@ -5,7 +5,8 @@ import inspect
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._mesh import DeviceMesh
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.calls import Call, follow_calls
 from shardwright._tensor import whole
 
 
@@ -50,8 +52,16 @@ def _model_arguments(model: nn.Module, batch: Batch, device: torch.device) -> di
     return arguments
 
 
-# A graph, and which of its operators each call of some modules ran.
-Captured: TypeAlias = tuple[_C.Graph, dict[str, list[range]]]
+@dataclass(frozen=True)
+class Captured:
+    graph: _C.Graph
+    """It numbers parameters in the order of `named_parameters`."""
+    ranges: dict[str, list[range]]
+    """The operators that each call of the followed modules ran, their hooks included."""
+    calls: list[Call]
+    """Every call of a module, if that was asked for."""
+    rows: int
+    example_rows: int
 
 
 def _note_calls(module: nn.Module, capture: _C.Capture) -> list[range]:
@@ -67,11 +77,12 @@ def _run(
     model: nn.Module,
     arguments: Batch,
     mesh: DeviceMesh,
-    followed: Collection[str],
+    followed: Collection[str] | None,
     with_weights: bool,
-) -> Captured:
+) -> tuple[_C.Graph, dict[str, list[range]], list[Call]]:
     with _training_without_trace(model), _C.Capture(mesh._handle) as capture:
-        calls = {path: _note_calls(model.get_submodule(path), capture) for path in followed}
+        ranges = {path: _note_calls(model.get_submodule(path), capture) for path in followed or ()}
+        calls = follow_calls(model, capture) if followed is None else []
         state = {
             name: capture.stand_in(parameter, _C.Role.PARAMETER, with_weights)
             for name, parameter in model.named_parameters()
@@ -88,24 +99,25 @@ def _run(
             lambda tensor: capture.stand_in(tensor, _C.Role.BATCH, True),
         )
         torch.func.functional_call(model, state, (), stand_ins)
-        return capture.graph(), calls
+        return capture.graph(), ranges, calls
 
 
 def capture_graph(
-    model: nn.Module, batch: Batch, mesh: DeviceMesh, followed: Collection[str]
+    model: nn.Module, batch: Batch, mesh: DeviceMesh, followed: Collection[str] | None
 ) -> Captured:
-    """The graph numbers parameters in the order of `named_parameters`."""
+    """With `followed` None, it lists all calls of modules."""
     own_mesh = DeviceMesh(mesh.device_type, [mesh.get_rank()])
     arguments = _model_arguments(model, batch, mesh._handle.device)
-    if count_rows(arguments) == 1:
+    if (example_rows := count_rows(arguments)) == 1:
         # One sample cannot show whether samples affect each other.
         arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
+    rows = max(example_rows, 2), example_rows
     try:
-        return _run(model, arguments, own_mesh, followed, with_weights=False)
+        return Captured(*_run(model, arguments, own_mesh, followed, with_weights=False), *rows)
     except (RuntimeError, NotImplementedError) as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
-    return _run(model, arguments, own_mesh, followed, with_weights=True)
+    return Captured(*_run(model, arguments, own_mesh, followed, with_weights=True), *rows)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
 
 from shardwright import _C
 from shardwright._parallel.batch import Batch
@@ -20,7 +19,7 @@ def is_already_normalized(batch: Batch, loss_fn: LossFunction | None) -> bool:
     return loss_fn is None and batch.get("num_items_in_batch") is not None
 
 
-def _run(model: nn.Module, arguments: dict[str, Any], loss_fn: LossFunction | None) -> Any:
+def _run(model: Callable[..., Any], arguments: dict[str, Any], loss_fn: LossFunction | None) -> Any:
     if loss_fn is not None:
         inputs = {name: value for name, value in arguments.items() if name != "labels"}
         return loss_fn(model(**inputs), arguments)
@@ -32,7 +31,7 @@ def _run(model: nn.Module, arguments: dict[str, Any], loss_fn: LossFunction | No
 
 
 def weighted_loss(
-    model: nn.Module,
+    model: Callable[..., Any],
     arguments: dict[str, Any],
     rows: int,
     loss_fn: LossFunction | None,

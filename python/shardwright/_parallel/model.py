@@ -1,8 +1,9 @@
 """parallelize: plan a model, split its parameters and wire up the reduction of its gradients."""
 
+import functools
 import zlib
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ from shardwright._parallel.batch import Batch, count_rows, shared_inputs
 from shardwright._parallel.blocks import find_sites, with_stray_uses
 from shardwright._parallel.capture import capture_graph
 from shardwright._parallel.chunked_loss import ChunkedLoss
+from shardwright._parallel.options import PIPELINE_OPTIONS, Options
 from shardwright._parallel.plan import AXES, Plan, check_plan_fits, plan_from_graph
 from shardwright._parallel.state import (
     ParallelState,
@@ -27,26 +29,16 @@ from shardwright._parallel.state import (
     make_reducer,
 )
 from shardwright._parameters import swappable_parameters
+from shardwright._pipeline.pipeline import Pipeline, stage_meshes
+from shardwright._pipeline.schedules import PipelineSchedule, transport_named
+from shardwright._pipeline.splitting import split_into_stages
+from shardwright._pipeline.step import call_pipelined
 from shardwright._sharding.policies import MixedPrecisionPolicy, OffloadPolicy, ShardingPolicy
 from shardwright._sharding.units import Group
 
 Model = TypeVar("Model", bound=nn.Module)
 # Gives values to the named parameters and buffers, which were on meta.
 Fill = Callable[[nn.Module, Collection[str]], None]
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keyword arguments of parallelize."""
-
-    device_type: str | None = None
-    mixes_samples: bool | None = None
-    zero_stage: int | None = None
-    mp_policy: MixedPrecisionPolicy | None = None
-    offload_policy: OffloadPolicy | None = None
-    recompute: activations.Recompute = None
-    offload_activations: bool = False
-    loss_chunk: int | None = None
 
 
 def _device_type_of(model: nn.Module) -> str:
@@ -65,8 +57,8 @@ def _main_input(model: nn.Module, batch: Batch) -> str | None:
     return None
 
 
-def _check_ranks_agree(plan: Plan, mesh: DeviceMesh) -> None:
-    digests = mesh._handle.all_gather(torch.tensor(zlib.crc32(plan.to_json().encode()))).tolist()
+def _check_ranks_agree(plan: Plan, mesh: _C.Mesh) -> None:
+    digests = mesh.all_gather(torch.tensor(zlib.crc32(plan.to_json().encode()))).tolist()
     others = [rank for rank, digest in enumerate(digests) if digest != digests[0]]
     if others:
         raise ValueError(
@@ -105,15 +97,12 @@ class _Parallelization:
         modes.check_buckets_apply(
             settings, degrees, self.is_sharded, [one.nbytes for one in trained]
         )
-        if self.mode == "stand_alone":
-            self.mesh = DeviceMesh(device_type, [[job.rank]], mesh_dim_names=AXES)
+        self.recomputed = activations.modules_to_recompute(model, options.recompute)
+        self.pipeline: Pipeline | None = None
+        if degrees["pp"] > 1:
+            self._plan_pipeline(device_type, degrees, given)
         else:
-            self.mesh = init_device_mesh(
-                device_type, (degrees["dp"] * degrees["fsdp"], degrees["tp"]), mesh_dim_names=AXES
-            )
-        self.plan = self._complete(
-            replace(given, degrees=degrees) if given else self._search(degrees)
-        )
+            self._plan_one_stage(device_type, degrees, given)
         self.policy = ShardingPolicy(
             options.mp_policy or MixedPrecisionPolicy(),
             options.offload_policy or OffloadPolicy(),
@@ -121,13 +110,47 @@ class _Parallelization:
             settings["gradient_fp32_sync"],
             self.mesh.size() if settings["gradients_mean"] else 1,
         )
-        self.recomputed = activations.modules_to_recompute(model, options.recompute)
         self.chunked_loss = (
             None if options.loss_chunk is None else ChunkedLoss(model, options.loss_chunk)
         )
-        _check_ranks_agree(self.plan, self.mesh)
         if self.mode in modes.OWN_BATCH_MODES and not settings["parameter_broadcast"]:
             placing.expect_equal_replicas(self.parameters, self.mesh)
+
+    def _plan_one_stage(
+        self, device_type: str, degrees: dict[str, int], given: Plan | None
+    ) -> None:
+        for name in PIPELINE_OPTIONS:
+            if getattr(self.options, name) is not None:
+                raise ValueError(f"{name} has no effect without a pp degree")
+        if self.mode == "stand_alone":
+            self.mesh = DeviceMesh(device_type, [[self.job.rank]], mesh_dim_names=AXES)
+        else:
+            shape = degrees["dp"] * degrees["fsdp"], degrees["tp"]
+            self.mesh = init_device_mesh(device_type, shape, mesh_dim_names=AXES)
+        self.plan = self._complete(
+            replace(given, degrees=degrees) if given else self._search(degrees)
+        )
+        _check_ranks_agree(self.plan, self.mesh._handle)
+
+    def _plan_pipeline(self, device_type: str, degrees: dict[str, int], given: Plan | None) -> None:
+        model, options = self.model, self.options
+        transport = transport_named(options.transport or "edges")
+        meshes = stage_meshes(device_type, degrees)
+        self.mesh = DeviceMesh._of(next(mesh for mesh in meshes if mesh.is_member))
+        # Even a given plan does not say which tensors cross its cuts.
+        captured = capture_graph(model, self.batch, self.mesh, None)
+        plan = (
+            replace(given, degrees=degrees)
+            if given
+            else plan_from_graph(model, captured.graph, degrees)
+        )
+        asked = set(self.recomputed)
+        recomputed = {path for path, module in model.named_modules() if module in asked}
+        self.plan, split = split_into_stages(
+            model, self._complete(plan), captured, options, recomputed, device_type != "cpu"
+        )
+        _check_ranks_agree(self.plan, init_device_mesh(device_type, (self.job.rank_count,))._handle)
+        self.pipeline = Pipeline(model, self.plan, split, meshes, transport, self.batch)
 
     def _given_plan(self, parallel: str | Plan) -> Plan | None:
         given = parallel if isinstance(parallel, Plan) else None
@@ -154,11 +177,12 @@ class _Parallelization:
                 shapes,
                 {name: Layout(*[None] * len(shape)) for name, shape in shapes.items()},
             )
-        graph, calls = capture_graph(self.model, self.batch, self.mesh, sites)
+        captured = capture_graph(self.model, self.batch, self.mesh, sites)
+        graph = captured.graph
         uses = dict(zip(self.parameters, graph.uses_of_parameters(), strict=True))
         return replace(
             plan_from_graph(self.model, graph, degrees),
-            gathered_by=sites and with_stray_uses(sites, calls, uses),
+            gathered_by=sites and with_stray_uses(sites, captured.ranges, uses),
         )
 
     def _complete(self, plan: Plan) -> Plan:
@@ -193,6 +217,11 @@ class _Parallelization:
 
     def _place(self, replicas: Replicas) -> _C.GradientReducer | _C.ShardingEngine:
         model, mesh = self.model, self.mesh._handle
+        if self.pipeline and self.is_sharded:
+            return self.pipeline.shard(model, self.policy, self.settings["grad_accumulation_step"])
+        if self.pipeline:
+            self.pipeline.parameters.distribute()
+            return make_reducer(replicas, self.settings)
         if replicas.compute_plain:
             plain = {
                 name: one
@@ -212,7 +241,8 @@ class _Parallelization:
         return make_reducer(replicas, self.settings)
 
     def apply(self, fill: Fill) -> None:
-        model, mesh, settings = self.model, self.mesh._handle, self.settings
+        model, settings, pipeline = self.model, self.settings, self.pipeline
+        mesh = pipeline.job if pipeline else self.mesh._handle
         replicas = self._replicas()
         unset = initialize.names_on_meta(model)
         self.job.communicator.set_concurrency(settings["communi_parallel_mode"])
@@ -235,14 +265,21 @@ class _Parallelization:
             settings,
             self.main_input,
             frozenset(shared_inputs(self.batch)),
+            pipeline,
         )
-        state.watch(model)
+        if pipeline is None:
+            state.watch(list(model.parameters()))
         model.register_forward_pre_hook(state, with_kwargs=True)
         activations.recompute_in_backward(self.recomputed, self.options.recompute == "selective")
         if self.options.offload_activations:
             activations.offload_saved_tensors(model)
         if self.chunked_loss:
             self.chunked_loss.install(model)
+        if pipeline:
+            short_of_memory = [model.get_submodule(path) for path in pipeline.stages.recomputed]
+            activations.recompute_in_backward(short_of_memory, False)
+            pipeline.install_gates(model)
+            model._call_impl = functools.partial(call_pipelined, model, pipeline)  # type: ignore[method-assign]
         if (path := settings["strategy_ckpt_save_file"]) and self.job.rank == 0:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             self.plan.save(path)
@@ -271,6 +308,11 @@ def parallelize(
     recompute: activations.Recompute = None,
     offload_activations: bool = False,
     loss_chunk: int | None = None,
+    schedule: str | PipelineSchedule | None = None,
+    cuts: Sequence[str] | None = None,
+    micro_batch: int | None = None,
+    memory_limit: float | None = None,
+    transport: str | None = None,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
@@ -283,6 +325,11 @@ def parallelize(
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
     parameters too. `recompute` is "full", "selective" or a list of module names. `loss_chunk` is
     the most tokens whose logits a language model holds at once.
+
+    The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
+    begins each stage but the first. Without them, stages are balanced for batches like the example,
+    in micro-batches of `micro_batch` rows, and recompute as much as it takes to stay under
+    `memory_limit` bytes on each rank. `transport` is "edges", "batched" or "plain".
     """
     options = Options(
         device_type,
@@ -293,6 +340,11 @@ def parallelize(
         recompute,
         offload_activations,
         loss_chunk,
+        schedule,
+        cuts,
+        micro_batch,
+        memory_limit,
+        transport,
     )
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)
     return model

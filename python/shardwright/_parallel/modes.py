@@ -19,7 +19,7 @@ _REDUCTION = (
 _OWN_BATCHES = ("gradients_mean", "parameter_broadcast", "dataset_strategy", "full_batch")
 _PLAN_FILES = ("strategy_ckpt_save_file", "strategy_ckpt_load_file")
 _APPLIES = {
-    "auto_parallel": (*_REDUCTION, *_PLAN_FILES),
+    "auto_parallel": (*_REDUCTION, *_PLAN_FILES, "pipeline_stages"),
     "data_parallel": (*_REDUCTION, *_OWN_BATCHES),
     "hybrid_parallel": (*_REDUCTION, *_OWN_BATCHES),
     "stand_alone": (),
@@ -56,8 +56,15 @@ def check_settings_apply(settings: _C.Settings) -> None:
         )
 
 
+def names_pipeline(parallel: str) -> bool:
+    return "pp=" in parallel.replace(" ", "")
+
+
 def degrees_for(parallel: str, settings: _C.Settings, rank_count: int) -> dict[str, int]:
     mode = settings["parallel_mode"]
+    stages = settings["pipeline_stages"]
+    if stages is not None and not names_pipeline(parallel):
+        parallel = f"{parallel},pp={stages}"
     try:
         degrees = _C.parse_degrees(parallel, 1 if mode == "stand_alone" else rank_count)
     except ValueError as error:
@@ -66,7 +73,9 @@ def degrees_for(parallel: str, settings: _C.Settings, rank_count: int) -> dict[s
         raise ValueError(
             f"parallel='{parallel}' conflicts with parallel_mode 'stand_alone'"
         ) from error
-    if mode in OWN_BATCH_MODES and degrees["tp"] > 1:
+    if stages not in (None, degrees["pp"]):
+        raise ValueError(f"parallel='{parallel}' conflicts with pipeline_stages={stages}")
+    if mode in OWN_BATCH_MODES and degrees["tp"] * degrees["pp"] > 1:
         raise ValueError(
             f"parallel='{parallel}' conflicts with parallel_mode '{mode}', in which every rank is "
             "a replica"

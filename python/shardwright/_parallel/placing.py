@@ -17,14 +17,14 @@ from shardwright._sharding.sites import Site
 from shardwright._sharding.units import Group, Request, engine_for, make_units, register_slots
 
 
-def _layouts(plan: Plan, mesh: _C.Mesh) -> dict[str, _C.ShapedLayout]:
+def layouts_on(plan: Plan, mesh: _C.Mesh) -> dict[str, _C.ShapedLayout]:
     return {
         name: to_shaped(plan.layouts[name], mesh.grid, shape) for name, shape in plan.shapes.items()
     }
 
 
 def split_parameters(model: nn.Module, plan: Plan, mesh: _C.Mesh) -> None:
-    for name, layout in _layouts(plan, mesh).items():
+    for name, layout in layouts_on(plan, mesh).items():
         replace_parameter(
             name,
             model.get_parameter(name),
@@ -44,7 +44,7 @@ def shard_parameters(
     model: nn.Module, plan: Plan, group: Group, policy: ShardingPolicy, computes_plain: bool
 ) -> _C.ShardingEngine:
     engine, mesh = engine_for(group), group.mesh
-    layouts = _layouts(plan, mesh)
+    layouts = layouts_on(plan, mesh)
     parameters = dict(model.named_parameters())
     compute_mesh = None if computes_plain else mesh
     for path, names in plan.gathered_by.items():

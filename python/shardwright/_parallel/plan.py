@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._layout import Axis, AxisPart, Factor, Layout, from_shaped, to_shaped
+from shardwright._pipeline.schedules import PipelineSchedule
 
 FORMAT = "shardwright-plan"
 VERSION = 1
-DEGREES = ("dp", "fsdp", "tp")
+DEGREES = ("pp", "dp", "fsdp", "tp")
 # The first axis holds all replicas. Those that shard one copy of the model are neighbours on it.
 AXES = ("dp", "tp")
 
@@ -26,6 +28,26 @@ AXES = ("dp", "tp")
 def grid_for(degrees: Mapping[str, int]) -> _C.Grid:
     shape = [degrees["dp"] * degrees["fsdp"], degrees["tp"]]
     return _C.Grid(shape, range(math.prod(shape)), AXES)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A pipeline: the modules of each stage, in the order in which they run, and those of them that
+    are recomputed to save memory."""
+
+    schedule: str | PipelineSchedule
+    modules: tuple[tuple[str, ...], ...]
+    recomputed: tuple[str, ...] = ()
+    micro_batch: int | None = None
+
+    def describe(self) -> list[str]:
+        name = self.schedule if isinstance(self.schedule, str) else "its own"
+        lines = [f"{len(self.modules)} stages, with the schedule {name}:"]
+        for stage, paths in enumerate(self.modules):
+            count = sum(path in self.recomputed for path in paths)
+            span = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
+            lines.append(f"  stage {stage}: {span}" + (f"; {count} recomputed" if count else ""))
+        return lines
 
 
 @dataclass(frozen=True)
@@ -45,6 +67,10 @@ class Plan:
     mixes_samples: str | None = None
     zero_stage: int = 3
     gathered_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    stages: Stages | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
 
     @property
     def parallel(self) -> str:
@@ -66,6 +92,8 @@ class Plan:
         }
         # One line for each parameter keeps the file readable, and its diffs short.
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+        if self.stages:
+            lines.append(f'  "pipeline": {_encode_stages(self.stages)},')
         if self.gathered_by:
             # A list, because the order matters.
             modules = ",\n".join(
@@ -111,6 +139,8 @@ class Plan:
             f"Plan {self.parallel}: a rank holds {'about' if fsdp > 1 else 'at most'} {kept:,} of "
             f"{total:,} parameters."
         ]
+        if self.stages:
+            lines = [f"Plan {self.parallel} for {total:,} parameters.", *self.stages.describe()]
         if fsdp > 1:
             lines.append(
                 f"ZeRO stage {self.zero_stage}; {sum(map(bool, self.gathered_by.values()))} "
@@ -124,6 +154,8 @@ class Plan:
             pattern = re.sub(r"\.\d+\.", ".*.", name)
             names.setdefault((pattern, layout.describe(grid)), []).append(name)
         rows = [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
+        if self.stages and self.degrees["tp"] == 1 == fsdp:
+            return "\n".join(lines)
         width = max((len(name) for name, _ in rows), default=0)
         return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])
 
@@ -155,7 +187,8 @@ def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
                 f"the plan and {shapes.get(name, 'absent')} in the model"
             )
     modules = dict(model.named_modules())
-    if unknown := [path for path in plan.gathered_by if path not in modules]:
+    paths = [*plan.gathered_by, *(chain(*plan.stages.modules) if plan.stages else ())]
+    if unknown := [path for path in paths if path not in modules]:
         raise ValueError(f"the plan is for another model: this one has no module {unknown[0]}")
 
 
@@ -165,12 +198,40 @@ def _check_layouts(plan: Plan) -> None:
         raise ValueError(f"gathered_by and the parameters disagree on {min(odd)}")
     if plan.zero_stage not in (1, 2, 3):
         raise ValueError(f"zero_stage is 1, 2 or 3, not {plan.zero_stage!r}")
+    if plan.stages and (plan.degrees["pp"] == 1 or not all(plan.stages.modules)):
+        raise ValueError("stages need a pp degree, and at least one module each")
     grid = grid_for(plan.degrees)
     for name, shape in plan.shapes.items():
         dims, pending, ragged = to_shaped(plan.layouts[name], grid, shape).to_tuple()
         axes = {AXES[part[0]] for factors in dims for _, parts, _ in factors for part in parts}
         if pending or ragged or "dp" in axes:
             raise ValueError(f"{name} may only be split over tp, but is {plan.layouts[name]}")
+
+
+def _encode_stages(stages: Stages) -> str:
+    schedule = stages.schedule if isinstance(stages.schedule, str) else stages.schedule.rows
+    modules = ",\n".join(f"      {json.dumps(paths)}" for paths in stages.modules)
+    return (
+        f'{{\n    "schedule": {json.dumps(schedule)},\n'
+        f'    "micro_batch": {json.dumps(stages.micro_batch)},\n'
+        f'    "recomputed": {json.dumps(stages.recomputed)},\n'
+        f'    "stages": [\n{modules}\n    ]\n  }}'
+    )
+
+
+def _decode_stages(fields: Any) -> Stages:
+    schedule, size = fields["schedule"], fields["micro_batch"]
+    lists = [*fields["stages"], fields["recomputed"]]
+    if not all(type(paths) is list and all(type(one) is str for one in paths) for paths in lists):
+        raise ValueError("its stages are not lists of module names")
+    if size is not None and (type(size) is not int or size < 1):
+        raise ValueError(f"its micro_batch is {size!r}")
+    return Stages(
+        schedule if isinstance(schedule, str) else PipelineSchedule(schedule),
+        tuple(map(tuple, fields["stages"])),
+        tuple(fields["recomputed"]),
+        size,
+    )
 
 
 def _encode_layout(layout: Layout) -> list[list[dict[str, Any]]]:
@@ -210,6 +271,7 @@ def _decode_plan(document: Any) -> Plan:
         document["mixes_samples"],
         document.get("zero_stage", 3),
         dict(document.get("gathered_by", ())),
+        _decode_stages(document["pipeline"]) if "pipeline" in document else None,
     )
     _check_layouts(plan)
     return plan

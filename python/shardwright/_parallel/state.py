@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
@@ -11,6 +14,9 @@ from torch import nn
 from shardwright import _C
 from shardwright._parallel.plan import Plan
 from shardwright._sharding.sites import sites_below
+
+if TYPE_CHECKING:
+    from shardwright._pipeline.pipeline import Pipeline
 
 BY_SAMPLE = (_C.Shard(0), _C.Replicate())
 BUCKET_BYTES = 25 << 20
@@ -21,7 +27,7 @@ class Replicas:
     """The copies of a model that share a batch."""
 
     mesh: _C.Mesh
-    """All the model's ranks."""
+    """All the model's ranks, or under a pipeline those of this rank's stages."""
     data_mesh: _C.Mesh
     """One rank of each replica."""
     run_apart: bool
@@ -54,12 +60,13 @@ class ParallelState:
     settings: _C.Settings | None = None
     main_input: str | None = None
     shared_inputs: frozenset[str] = frozenset()
+    pipeline: Pipeline | None = None
 
     def __call__(
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if ParallelState.in_step is not self:
-            self.watch(model)
+        if ParallelState.in_step is not self and self.pipeline is None:
+            self.watch(list(model.parameters()))
         if ParallelState.in_step is not None or self.replicas.compute_plain:
             return None
         # Masks and labels stay plain. Operators slice them to fit what the main input leads to.
@@ -67,10 +74,53 @@ class ParallelState:
             return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
         return (*map(self.split, inputs[:1]), *inputs[1:]), keywords
 
-    def watch(self, model: nn.Module) -> None:
+    @property
+    def job_mesh(self) -> _C.Mesh:
+        """All the model's ranks."""
+        return self.replicas.mesh if self.pipeline is None else self.pipeline.job
+
+    def watch(self, parameters: Sequence[torch.Tensor]) -> None:
         """Parameters may have been frozen or converted since the last pass."""
         if isinstance(self.reducer, _C.GradientReducer):
-            self.reducer.watch([one for one in model.parameters() if not is_left_out(one)])
+            self.reducer.watch([one for one in parameters if not is_left_out(one)])
+
+    @contextlib.contextmanager
+    def stepping(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Begins the reducer's step. If it raises, `.grad` stays as it was."""
+        self.watch(parameters)
+        self.reducer.begin_step(self.replicas.run_apart)
+        ParallelState.in_step = self
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(self.reducer, _C.ShardingEngine):
+                is_broken = isinstance(error, torch.distributed.DistError)
+                # The job may have ended because of this very error.
+                with contextlib.suppress(torch.distributed.DistError):
+                    self.reducer.abandon_step(isinstance(error, Exception) and not is_broken)
+            else:
+                self.reducer.abandon_step()
+            raise
+        finally:
+            ParallelState.in_step = None
+
+    def check_leaves(self, loss: torch.Tensor) -> None:
+        for leaf in self.reducer.foreign_leaves(loss):
+            if is_left_out(leaf):
+                raise ValueError(
+                    "forward_backward cannot weigh the gradient of a layerwise_parallel parameter; "
+                    "call backward yourself"
+                )
+            message = (
+                f"the loss trains a tensor of shape {tuple(leaf.shape)} outside the model, whose "
+                "gradient micro-batches and replicas would get wrong. Make it a parameter of the "
+                "model, or detach it."
+            )
+            if isinstance(leaf, nn.Parameter):
+                raise ValueError(message)
+            # Other leaves may be temporaries, whose gradients nobody reads.
+            if not _C.is_distributed(leaf):
+                warnings.warn(message, stacklevel=2)
 
     def split(self, value: Any) -> Any:
         """A plain whole batch, dealt out among the replicas."""
@@ -81,6 +131,8 @@ class ParallelState:
         return _C.redistribute(value, self.replicas.mesh, BY_SAMPLE)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelState:
+        if self.pipeline is not None:
+            self.pipeline.__reduce__()
         assert self.settings is not None
         reducer = make_reducer(self.replicas, self.settings)
         return ParallelState(

@@ -1,7 +1,6 @@
 """The hooks that tell the engine when a module needs its parameters."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -9,19 +8,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._nested import tensors_in
 from shardwright._sharding.policies import MixedPrecisionPolicy
 from shardwright._sharding.units import Group, Unit
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _tensors_in(getattr(value, field.name))
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
@@ -61,7 +50,7 @@ class Site:
         )
 
     def _leave(self, module: nn.Module, arguments: Any, output: Any) -> Any:
-        self.engine.leave(self.handle, list(_tensors_in(output)))
+        self.engine.leave(self.handle, list(tensors_in(output)))
         return _cast(output, self.precision.output_dtype) if self.precision.output_dtype else None
 
     def __reduce__(self) -> NoReturn:

@@ -86,16 +86,7 @@ class Unit:
         self.engine = engine
         first = requests[0].parameter
         offloads = isinstance(policy.offload, CPUOffloadPolicy)
-        layouts = [request.layout for request in requests]
-        if can_be_cut(first):
-            layouts = _C.flatten_over(layouts, group.data_axes[-1], group.shard_size)
-        device = torch.device("cpu") if offloads else group.mesh.device
-        for request, layout in zip(requests, layouts, strict=True):
-            replace_parameter(
-                request.name,
-                request.parameter,
-                functools.partial(place_tensor, request.mesh, layout, device),
-            )
+        _place_alike(group, requests, policy)
         compute_dtype = policy.compute_dtype(first)
         options = _C.UnitOptions(
             compute_dtype,
@@ -141,26 +132,51 @@ def can_be_cut(parameter: torch.Tensor) -> bool:
     return parameter.dim() > 0 and parameter.numel() > 0
 
 
+def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPolicy) -> None:
+    layouts = [request.layout for request in requests]
+    if can_be_cut(requests[0].parameter):
+        layouts = _C.flatten_over(layouts, group.data_axes[-1], group.shard_size)
+    offloads = isinstance(policy.offload, CPUOffloadPolicy)
+    device = torch.device("cpu") if offloads else group.mesh.device
+    for request, layout in zip(requests, layouts, strict=True):
+        convert = functools.partial(place_tensor, request.mesh, layout, device)
+        replace_parameter(request.name, request.parameter, convert)
+
+
+def _by_buffer(requests: Iterable[Request], policy: ShardingPolicy) -> list[list[Request]]:
+    alike: dict[object, list[Request]] = {}
+    for request in requests:
+        parameter = request.parameter
+        # Frozen parameters get a buffer of their own, which needs no gradient.
+        kind = parameter.dtype, policy.compute_dtype(parameter), parameter.requires_grad
+        alike.setdefault((*kind, can_be_cut(parameter), request.mesh), []).append(request)
+    return list(alike.values())
+
+
 def make_units(
     engine: _C.ShardingEngine, group: Group, requests: Iterable[Request], policy: ShardingPolicy
 ) -> list[Unit]:
     """The units that hold these parameters. One that a unit holds already, being tied, stays
     there."""
-    alike: dict[object, list[Request]] = {}
+    new: list[Request] = []
     units: dict[Unit, None] = {}
     for request in requests:
-        parameter = request.parameter
-        if owner := Unit.owning(parameter):
-            if owner.engine is not engine:
-                raise ValueError(
-                    f"{request.name} is tied to a parameter that is sharded over other ranks"
-                )
+        if (owner := Unit.owning(request.parameter)) is None:
+            new.append(request)
+        elif owner.engine is engine:
             units[owner] = None
-            continue
-        # Frozen parameters get a buffer of their own, which needs no gradient.
-        kind = parameter.dtype, policy.compute_dtype(parameter), parameter.requires_grad
-        alike.setdefault((*kind, can_be_cut(parameter), request.mesh), []).append(request)
-    return [*units, *(Unit(engine, group, same, policy) for same in alike.values())]
+        else:
+            raise ValueError(
+                f"{request.name} is tied to a parameter that is sharded over other ranks"
+            )
+    return [*units, *(Unit(engine, group, same, policy) for same in _by_buffer(new, policy))]
+
+
+def place_shards(group: Group, requests: Iterable[Request], policy: ShardingPolicy) -> None:
+    """What make_units does to plain parameters, for a rank outside the group."""
+    new = [request for request in requests if not _C.is_distributed(request.parameter)]
+    for same in _by_buffer(new, policy):
+        _place_alike(group, same, policy)
 
 
 def register_slots(root: nn.Module) -> None:

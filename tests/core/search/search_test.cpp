@@ -71,7 +71,8 @@ TEST(Degrees, Parse) {
   EXPECT_EQ(parse_degrees("tp=2, dp=3", 6), (Degrees{3, 2}));
   EXPECT_EQ(parse_degrees("auto,tp=2,pp=1", 8), (Degrees{4, 2}));
   EXPECT_EQ(parse_degrees("auto,dp=2", 8), (Degrees{2, 4}));
-  for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "pp=4",
+  EXPECT_EQ(to_string(parse_degrees("auto,pp=4", 8)), "pp=4,dp=2");
+  for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "cp=4",
                             "auto,tp=3", "tp=99999999999"}) {
     EXPECT_THROW(parse_degrees(wrong, 4), Error) << wrong;
   }

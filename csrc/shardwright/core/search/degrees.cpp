@@ -35,8 +35,8 @@ void add_item(Request& request, const std::string& item) {
     fail("the degree in '", item, "' must be a positive whole number.");
   }
   if (!request.degrees.emplace(key, degree).second) fail(key, " is given twice.");
-  if (degree > 1 && key != "dp" && key != "fsdp" && key != "tp") {
-    fail("cannot run ", item, ": this version of Shardwright has dp, fsdp and tp only.");
+  if (degree > 1 && (key == "cp" || key == "ep")) {
+    fail("cannot run ", item, ": this version of Shardwright has dp, fsdp, tp and pp only.");
   }
 }
 
@@ -56,8 +56,10 @@ Degrees parse_degrees(const std::string& text, int rank_count) {
   Degrees degrees;
   int* first_free = nullptr;
   int64_t product = 1;
-  for (const auto& [key, degree] :
-       {std::pair("fsdp", &degrees.fsdp), {"tp", &degrees.tp}, {"dp", &degrees.dp}}) {
+  for (const auto& [key, degree] : {std::pair("pp", &degrees.pp),
+                                    {"fsdp", &degrees.fsdp},
+                                    {"tp", &degrees.tp},
+                                    {"dp", &degrees.dp}}) {
     if (request.degrees.contains(key)) {
       *degree = request.degrees[key];
     } else {
@@ -71,15 +73,18 @@ Degrees parse_degrees(const std::string& text, int rank_count) {
     return degrees;
   }
   Degrees suggested{1, rank_count % degrees.tp == 0 ? degrees.tp : 1};
-  (degrees.fsdp > 1 ? suggested.fsdp : suggested.dp) = rank_count / suggested.tp;
+  if (rank_count / suggested.tp % degrees.pp == 0) suggested.pp = degrees.pp;
+  (degrees.fsdp > 1 ? suggested.fsdp : suggested.dp) = rank_count / suggested.tp / suggested.pp;
   fail("cannot run ", text, " on ", rank_count, rank_count == 1 ? " rank" : " ranks",
        ": the product of the degrees is ", product, ". Try ", to_string(suggested), ", or auto.");
 }
 
 std::string to_string(const Degrees& degrees) {
   std::string text;
-  for (const auto& [key, degree] :
-       {std::pair("dp", degrees.dp), {"fsdp", degrees.fsdp}, {"tp", degrees.tp}}) {
+  for (const auto& [key, degree] : {std::pair("pp", degrees.pp),
+                                    {"dp", degrees.dp},
+                                    {"fsdp", degrees.fsdp},
+                                    {"tp", degrees.tp}}) {
     if (degree > 1) text += concatenate(text.empty() ? "" : ",", key, "=", degree);
   }
   return text.empty() ? "dp=1" : text;

@@ -15,6 +15,7 @@ struct Graph {
     bool is_parameter = false;
     // An input whose first dimension counts samples.
     bool is_batch = false;
+    bool is_trained = false;
   };
   struct Node {
     std::string name;
@@ -24,6 +25,9 @@ struct Graph {
     // Indices into `values`. A result that the operator left undefined is -1.
     std::vector<int> operands;
     std::vector<int> results;
+    bool is_view = false;
+    // Whether shapes alone do not say what it returns, as for `item` and `nonzero`.
+    bool needs_data = false;
   };
 
   std::vector<Value> values;

@@ -27,6 +27,11 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
   return *groups_.emplace(std::pair(ranks, on_host), std::move(made)).first->second;
 }
 
+void Communicator::abort() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [ranks, group] : groups_) group->abort();
+}
+
 void Communicator::close() {
   monitor_.close();
   const std::scoped_lock lock(mutex_);

@@ -42,6 +42,8 @@ class Communicator {
   // A host group carries tensors in host memory, whatever the job's backend is. It has connections
   // of its own, so that small messages do not queue behind large ones.
   const Group& group(std::vector<int> ranks, bool on_host = false);
+  // Breaks every group's connections, so that the ranks that wait for this one fail now.
+  void abort();
   // Lets go of the process groups. Later collectives fail.
   void close();
 

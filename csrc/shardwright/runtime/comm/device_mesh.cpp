@@ -25,7 +25,7 @@ const DeviceMesh& DeviceMesh::intern(DeviceMesh mesh) {
   for (const DeviceMesh& known : *meshes) {
     if (known.communicator_ == mesh.communicator_ && known.root_ == mesh.root_ &&
         known.root_axes_ == mesh.root_axes_ && known.grid_ == mesh.grid_ &&
-        known.device_ == mesh.device_) {
+        known.device_ == mesh.device_ && known.audience_ == mesh.audience_) {
       return known;
     }
   }
@@ -40,6 +40,12 @@ const DeviceMesh& DeviceMesh::get(const std::shared_ptr<Communicator>& communica
   std::vector<int> axes(grid.axis_count());
   std::iota(axes.begin(), axes.end(), 0);
   return intern({communicator, std::move(grid), device, nullptr, std::move(axes)});
+}
+
+const DeviceMesh& DeviceMesh::as_stage_of(const DeviceMesh& job) const {
+  DeviceMesh stage(communicator_, grid_, device_, root_, root_axes_);
+  stage.audience_ = &job;
+  return intern(std::move(stage));
 }
 
 const Group& DeviceMesh::group_along(const Parts& parts) const {

@@ -36,6 +36,14 @@ class DeviceMesh {
   const DeviceMesh& root() const { return root_ != nullptr ? *root_ : *this; }
   const std::vector<int>& root_axes() const { return root_axes_; }
 
+  // The same ranks as one stage of a pipeline on `job`, all of whose ranks run one program between
+  // steps. They are its *audience*: they too get its whole values, and its data from their first
+  // rank.
+  const DeviceMesh& as_stage_of(const DeviceMesh& job) const;
+  // Null for any other mesh, and while the stage runs apart from the others.
+  const DeviceMesh* audience() const { return runs_apart_ ? nullptr : audience_; }
+  void set_runs_apart(bool runs_apart) const { runs_apart_ = runs_apart; }
+
   // While a step runs, its replicas each run a program of their own.
   const Parts& independent_parts() const { return independent_parts_; }
   void set_independent_parts(Parts parts) const { independent_parts_ = std::move(parts); }
@@ -52,6 +60,8 @@ class DeviceMesh {
   Coordinate coordinate_;
   const DeviceMesh* root_;
   std::vector<int> root_axes_;
+  const DeviceMesh* audience_ = nullptr;
+  mutable bool runs_apart_ = false;
   mutable Parts independent_parts_;
 };
 

@@ -70,6 +70,13 @@ class Group {
   void expect_same(uint64_t hash, const std::string& text, const char* complaint,
                    c10::Device device) const;
 
+  // Starts sends and receives, all on one device, and gives a wait for each. The gate does not hold
+  // them back, and they are not recorded.
+  std::vector<Wait> start_errands(const std::vector<Errand>& errands, bool as_batch) const;
+  // For a host group: whether all other members call this in time. If not, the group is broken.
+  bool meets_within(std::chrono::milliseconds limit) const;
+
+  void abort() const;
   void close() { transport_.close(); }
 
  private:

@@ -7,6 +7,10 @@
 namespace shardwright {
 namespace {
 
+// No other message has these tags.
+constexpr int kMeetingTag = INT32_MAX;
+constexpr int kUnansweredTag = INT32_MAX - 1;
+
 // Data that is only moved goes as bytes, which every backend takes.
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
@@ -97,6 +101,74 @@ Requests Transport::start_messages(const std::vector<Message>& sent,
     requests.push_back(request_of(gloo->send(buffer, index_of(peer), tag), buffer[0], peer));
   }
   return requests;
+}
+
+Requests Transport::start_errands(const std::vector<Errand>& errands, bool as_batch) const {
+  const c10::Device device = errands.at(0).message.data.device();
+  Requests requests;
+  // Gloo has no batches, and needs none: its calls never block each other.
+  if (prefers_messages(device)) {
+    for (const Errand& errand : errands) {
+      const std::vector one{errand.message};
+      requests.push_back(errand.sends ? start_messages(one, {}, device, errand.tag)[0]
+                                      : start_messages({}, one, device, errand.tag)[0]);
+    }
+    return requests;
+  }
+  c10d::ProcessGroup& group = *backend_->group;
+  as_batch = as_batch && group.getBackend(device.type())->supportsCoalescing();
+  if (as_batch) group.startCoalescing(device.type());
+  for (const auto& [sends, message, tag, text] : errands) {
+    std::vector buffer{message.data};
+    const int peer = index_of(message.peer);
+    requests.push_back(
+        request_of(sends ? group.send(buffer, peer, tag) : group.recv(buffer, peer, tag),
+                   message.data, message.peer));
+  }
+  if (as_batch)
+    std::ranges::fill(requests,
+                      request_of(group.endCoalescing(device.type()), errands[0].message.data));
+  return requests;
+}
+
+bool Transport::meets_within(int own_rank, std::chrono::milliseconds limit) const {
+  const auto gloo = backend_->group->getBackend(at::kCPU);
+  std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  try {
+    for (const int rank : ranks_) {
+      if (rank == own_rank) continue;
+      std::vector sent{at::zeros({1})};
+      std::vector received{at::empty({1})};
+      works.push_back(gloo->recv(received, index_of(rank), kMeetingTag));
+      works.push_back(gloo->send(sent, index_of(rank), kMeetingTag));
+    }
+    for (const auto& work : works) work->wait(limit);
+  } catch (const std::exception&) {
+    return false;
+  }
+  return true;
+}
+
+void Transport::abort(int own_rank) const {
+  if (!backend_->group) return;
+  try {
+    backend_->group->abort();
+    if (!prefers_messages(at::kCPU)) return;
+  } catch (const std::exception&) {
+    return;
+  }
+  // Gloo's own `abort` does nothing, but it closes a group's connections when a wait times out.
+  for (const int rank : ranks_) {
+    if (rank == own_rank) continue;
+    try {
+      std::vector buffer{at::empty({1})};
+      backend_->group->getBackend(at::kCPU)
+          ->recv(buffer, index_of(rank), kUnansweredTag)
+          ->wait(std::chrono::milliseconds(1));
+    } catch (const std::exception&) {
+      continue;
+    }
+  }
 }
 
 Request Transport::start_all_gather(const at::Tensor& stack, const at::Tensor& own) const {

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <chrono>
 #include <functional>
 #include <vector>
 
@@ -15,6 +16,16 @@ namespace shardwright {
 struct Message {
   int peer = 0;
   at::Tensor data;
+};
+
+// One send or receive, in which only this rank and its peer take part.
+struct Errand {
+  bool sends = false;
+  Message message;
+  // NCCL ignores it, and matches by order.
+  int tag = 0;
+  // As errors name it.
+  std::string text;
 };
 
 // Something that a backend has started.
@@ -49,6 +60,13 @@ class Transport {
   Request start_sum(const at::Tensor& tensor) const;
   Request start_broadcast(const at::Tensor& tensor) const;
 
+  // A request for each.
+  Requests start_errands(const std::vector<Errand>& errands, bool as_batch) const;
+
+  // On Gloo: whether all other members call this in time. If not, the group is broken.
+  bool meets_within(int own_rank, std::chrono::milliseconds limit) const;
+  // Breaks the connections, so that other members' calls fail now.
+  void abort(int own_rank) const;
   // Lets go of the process group.
   void close();
 

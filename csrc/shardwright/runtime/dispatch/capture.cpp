@@ -25,6 +25,7 @@ at::Tensor Capture::stand_in(const at::Tensor& tensor, Role role, bool keep_data
   Graph::Value& value = graph_.values[value_of(result)];
   value.is_parameter = role == Role::kParameter;
   value.is_batch = role == Role::kBatch;
+  value.is_trained = value.is_parameter && tensor.requires_grad();
   return result;
 }
 
@@ -43,8 +44,15 @@ int Capture::value_of(const at::Tensor& tensor) {
   return value;
 }
 
+int Capture::known_value_of(const at::Tensor& tensor) const {
+  const auto known = values_.find(tensor.unsafeGetTensorImpl());
+  return known == values_.end() ? -1 : known->second;
+}
+
 void Capture::record(Invocation& call, void (*run)(Invocation&)) {
-  Graph::Node node{call.info.name, call.describe(), {}, {}, {}};
+  Graph::Node node{
+      call.info.name,   call.describe(), {}, {}, {}, call.info.kind == OperatorInfo::Kind::kView,
+      call.needs_data()};
   if (call.info.rule != nullptr) node.signature = signature_of(*call.info.rule, node.call);
   node.call.inference = nullptr;
   for (const Operand& operand : call.operands) node.operands.push_back(value_of(operand.tensor));

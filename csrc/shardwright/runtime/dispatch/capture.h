@@ -25,6 +25,8 @@ class Capture {
   // Adds the call to the graph, and runs it.
   void record(Invocation& call, void (*run)(Invocation&));
 
+  // The value that a tensor has now, or -1 for a plain one.
+  int known_value_of(const at::Tensor& tensor) const;
   const Graph& graph() const { return graph_; }
 
  private:

@@ -174,7 +174,11 @@ void run(Invocation& call) {
   if (call.info.kind == Kind::kEach && run_on_each(call)) return;
   if (!call.has_one_mesh()) {
     run_on_one_mesh(call);
-  } else if (call.info.kind == Kind::kInPlaceView) {
+    return;
+  }
+  if (call.info.reads_data && run_for_audience(call)) return;
+  if (!call.mesh().is_member() && skip_write(call)) return;
+  if (call.info.kind == Kind::kInPlaceView) {
     run_in_place_view(call);
   } else if (call.is_replicated() && !call.info.is_random) {
     run_replicated(call);

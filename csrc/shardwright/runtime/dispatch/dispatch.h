@@ -22,6 +22,12 @@ bool run_on_each(Invocation& call);
 // Brings operands of one number to the mesh of the others, and calls again. Fails for any others.
 void run_on_one_mesh(Invocation& call);
 
+// Runs `item` and the like on a stage's tensors for every rank. Returns false for any other call.
+bool run_for_audience(Invocation& call);
+
+// For a rank outside the mesh. Returns false unless the call only writes in place.
+bool skip_write(Invocation& call);
+
 // `t_`, `squeeze_`, `resize_` and the like.
 void run_in_place_view(Invocation& call);
 

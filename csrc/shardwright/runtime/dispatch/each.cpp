@@ -69,7 +69,7 @@ void bring_to(const Target& target, Operand& operand, const at::Tensor& leader,
   // Fused kernels walk all their tensors in memory order.
   const at::Tensor shard = copy_shard(operand.tensor, *target.mesh, layout);
   operand.local = with_strides(shard, strides_in_order_of(shard.sizes(), dense_strides_of(leader)));
-  if (operand.is_written) {
+  if (operand.is_written && target.mesh->is_member()) {
     write_backs.emplace_back(
         &operand, Move::between(layout, *target.mesh, layout_of(operand.tensor), *own_mesh));
   }
@@ -87,15 +87,31 @@ void run_norms_one_by_one(Invocation& call) {
 }
 
 // A copy that is written back would lose what the call writes to the same memory at another
-// position. And a position that this rank holds nothing of must not make the others shape-only.
+// position. And in a capture, a position without data must not make the others shape-only.
 bool needs_one_by_one(const Invocation& call) {
   return std::ranges::any_of(call.operands, [&](const Operand& operand) {
     if (operand.impl == nullptr) return false;
     const Family* family = operand.impl->family_if_any();
     const bool is_copied = (family != nullptr && family->is_cut()) ||
                            (operand.layout && !operand.layout->pending().empty());
-    return (operand.is_written && is_copied) || call.is_shape_only();
+    return (operand.is_written && is_copied) ||
+           (operand.impl->is_shape_only() && operand.impl->mesh().is_member());
   });
+}
+
+bool is_elsewhere(const Target& target) {
+  return target.mesh != nullptr && !target.mesh->is_member();
+}
+
+// A position that this rank holds nothing of runs on no elements, which still gives its result's
+// type, and is far faster than PyTorch's meta kernels.
+void empty_out(c10::ArrayRef<Operand*> column) {
+  for (Operand* operand : column) {
+    const bool is_number = operand->tensor.dim() == 0;
+    if (is_number && !operand->local.is_meta()) continue;
+    operand->local = is_number ? at::ones({}, operand->tensor.options())
+                               : at::empty({0}, operand->tensor.options());
+  }
 }
 
 void run_one_by_one(Invocation& call, size_t position_count) {
@@ -136,19 +152,34 @@ bool run_on_each(Invocation& call) {
   for (const auto& column : columns.by_position) {
     const Target& target = targets.emplace_back(target_of(column));
     for (Operand* operand : column) bring_to(target, *operand, column[0]->tensor, write_backs);
+    if (is_elsewhere(target)) empty_out(column);
   }
   for (Operand* operand : columns.shared) {
-    if (operand->impl != nullptr)
-      bring_to({&operand->impl->mesh(), nullptr}, *operand, operand->tensor, write_backs);
+    if (operand->impl == nullptr) continue;
+    const Target own{&operand->impl->mesh(), nullptr};
+    bring_to(own, *operand, operand->tensor, write_backs);
+    if (!is_elsewhere(own)) continue;
+    TORCH_CHECK(std::ranges::all_of(targets, is_elsewhere), call.info.name,
+                " got a number that this rank does not hold; redistribute it to all ranks");
+    empty_out(operand);
   }
 
-  call.pass_locals();
+  std::ranges::any_of(targets, is_elsewhere) ? call.pass_as_they_are() : call.pass_locals();
   call.call_operator();
 
   call.wrap_results([&](at::Tensor local, size_t position) {
     const Target& target = targets[position];
     const c10::Device device = call.device_of(local);
     if (target.mesh == nullptr) return local;
+    if (is_elsewhere(target)) {
+      const at::Tensor& leader = columns.by_position[position][0]->tensor;
+      const Shape shape = takes_norms     ? Shape{}
+                          : target.layout ? target.layout->local_shape(target.mesh->coordinate())
+                                          : leader.sizes().vec();
+      local = at::empty(shape, local.options().device(at::kMeta));
+      if (!target.layout && !takes_norms)
+        local = at::empty_strided(shape, dense_strides_of(leader), local.options());
+    }
     if (!target.layout) return wrap_replicated(std::move(local), *target.mesh, device);
     if (takes_norms) {
       const LayoutRef pending = Layout::make({}, {{ReduceOp::kNorm, target.layout->split_parts()}});
@@ -157,8 +188,9 @@ bool run_on_each(Invocation& call) {
     return wrap(std::move(local), target.layout, *target.mesh, device,
                 dense_strides_of(columns.by_position[position][0]->tensor));
   });
-  for (const auto& [operand, move_back] : write_backs)
+  for (const auto& [operand, move_back] : write_backs) {
     write_shard(operand->tensor, operand->local, *move_back);
+  }
   call.note_writes();
   return true;
 }

@@ -72,6 +72,13 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
   is_replicated_ = is_replicated_ && !operand.layout;
 }
 
+bool Invocation::needs_data() const {
+  if (!info.reads_data || info.name != "aten::index.Tensor") return info.reads_data;
+  return std::any_of(operands.begin() + 1, operands.end(), [](const Operand& index) {
+    return index.tensor.scalar_type() == at::kBool || index.tensor.scalar_type() == at::kByte;
+  });
+}
+
 void Invocation::expect_one_mesh() const {
   TORCH_CHECK(other_mesh_ == nullptr, info.name, " got tensors on the ", to_string(mesh_->grid()),
               " and on the ", to_string(other_mesh_->grid()),

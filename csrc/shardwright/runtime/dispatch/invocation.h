@@ -42,6 +42,8 @@ class Invocation {
   // Whether every operand is replicated or plain.
   bool is_replicated() const { return is_replicated_; }
   bool is_shape_only() const { return shape_only_device_.has_value(); }
+  // Whether it cannot run on shapes alone.
+  bool needs_data() const;
   // The device that a result with this shard reports.
   c10::Device device_of(const at::Tensor& local) const {
     return shape_only_device_ ? *shape_only_device_ : local.device();

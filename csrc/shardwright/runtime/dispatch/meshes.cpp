@@ -1,6 +1,8 @@
 // Operands on different meshes. Single numbers follow the others, so that the norms of parameters
 // on several meshes can be joined, and the result applied to each.
 
+#include <ATen/Functions.h>
+
 #include <set>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
@@ -17,7 +19,9 @@ const DeviceMesh& mesh_of_all(const Invocation& call) {
     if (operand.impl == nullptr) continue;
     if (!can_follow(operand)) return operand.impl->mesh();
     // A sub-mesh is another one on each rank, and its root the same.
-    const std::vector<int>& own = operand.impl->mesh().root().grid().ranks();
+    const DeviceMesh& root = operand.impl->mesh().root();
+    if (root.audience() != nullptr) return *root.audience();
+    const std::vector<int>& own = root.grid().ranks();
     ranks.insert(own.begin(), own.end());
   }
   return DeviceMesh::get(call.mesh().communicator(),
@@ -25,10 +29,32 @@ const DeviceMesh& mesh_of_all(const Invocation& call) {
                          call.mesh().device());
 }
 
+// Neighbours that share a mesh are stacked there, and travel together. Clipping has a norm for each
+// parameter.
+at::Tensor stack_numbers(const Invocation& call, const DeviceMesh& mesh) {
+  const auto mesh_at = [&](size_t index) {
+    const DistributedImpl* impl = call.operands[index].impl;
+    return impl != nullptr ? &impl->mesh() : nullptr;
+  };
+  std::vector<at::Tensor> stacks;
+  std::vector<at::Tensor> neighbours;
+  for (size_t index = 0; index < call.operands.size(); ++index) {
+    neighbours.push_back(call.operands[index].tensor);
+    if (index + 1 < call.operands.size() && mesh_at(index + 1) == mesh_at(index)) continue;
+    const at::Tensor stack = at::stack(std::exchange(neighbours, {}));
+    stacks.push_back(redistribute(stack, mesh, Layout::replicated(stack.sizes())));
+  }
+  return at::cat(stacks);
+}
+
 }  // namespace
 
 void run_on_one_mesh(Invocation& call) {
   const DeviceMesh& mesh = mesh_of_all(call);
+  if (call.info.name == "aten::stack" && std::ranges::all_of(call.operands, can_follow)) {
+    call.set_results(stack_numbers(call, mesh));
+    return;
+  }
   const auto is_elsewhere = [&](const Operand& operand) {
     return operand.impl != nullptr && !operand.impl->mesh().grid().same_grid(mesh.grid());
   };

@@ -84,6 +84,8 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
       kind(classify(handle)),
       is_builtin(!aten_name(handle).empty()),
       is_random(handle.hasTag(at::Tag::nondeterministic_seeded)),
+      reads_data(handle.hasTag(at::Tag::data_dependent_output) ||
+                 handle.hasTag(at::Tag::dynamic_output_shape)),
       argument_count(handle.schema().arguments().size()) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::string short_name = aten_name(handle);

@@ -40,6 +40,8 @@ struct OperatorInfo {
   bool is_builtin = false;
   bool takes_any_strides = false;
   bool is_random = false;
+  // Whether its result, or the shape of that, may depend on its operands' elements.
+  bool reads_data = false;
   bool is_class_loss = false;
   size_t argument_count = 0;
   std::vector<bool> argument_takes_tensors;

@@ -77,18 +77,23 @@ void run_with_agreed_seed(Invocation& call) {
 MicroBatchRandomness::MicroBatchRandomness(const DeviceMesh& mesh, uint64_t seed, Range rows)
     : mesh_(mesh), seed_(seed), rows_(rows) {
   TORCH_CHECK(rows.size() > 0, "a micro-batch needs at least one row");
+}
+
+void MicroBatchRandomness::activate() {
   const std::scoped_lock lock(active().mutex);
-  TORCH_CHECK(active().by_mesh.emplace(&mesh, this).second,
+  TORCH_CHECK(active().by_mesh.emplace(&mesh_, this).second,
               "forward_backward cannot run inside another forward_backward on the same mesh");
 }
 
-MicroBatchRandomness::~MicroBatchRandomness() {
+void MicroBatchRandomness::deactivate() {
   const std::scoped_lock lock(active().mutex);
-  active().by_mesh.erase(&mesh_);
+  std::erase_if(active().by_mesh, [&](const auto& entry) { return entry.second == this; });
 }
 
 uint64_t MicroBatchRandomness::key_for(uint64_t draw) {
-  return keys_.try_emplace(draw, scramble(scramble(seed_) + keys_.size())).first->second;
+  const auto [entry, is_new] = keys_.try_emplace(draw, scramble(scramble(seed_) + key_count));
+  if (is_new) ++key_count;
+  return entry->second;
 }
 
 }  // namespace shardwright

@@ -17,19 +17,24 @@ at::Tensor uniform_shard(Invocation& call, const Decision& decision);
 // Runs any other random operator on whole tensors, with the same seed on every rank.
 void run_with_agreed_seed(Invocation& call);
 
-// One micro-batch of a training step on `mesh`, for as long as it lives. Ranks have agreed on
-// `seed`, so they need not compare each key. A sample gets the same numbers in any micro-batch or
-// replica.
+// One micro-batch of a training step on `mesh`. Ranks have agreed on `seed`, so they need not
+// compare each key. A sample gets the same numbers in any micro-batch, replica or stage.
 class MicroBatchRandomness {
  public:
   // `rows` are the micro-batch's positions in the whole batch.
   MicroBatchRandomness(const DeviceMesh& mesh, uint64_t seed, Range rows);
-  ~MicroBatchRandomness();
+  ~MicroBatchRandomness() { deactivate(); }
   MicroBatchRandomness(const MicroBatchRandomness&) = delete;
   MicroBatchRandomness& operator=(const MicroBatchRandomness&) = delete;
 
+  // Around its forward and its backward pass, which a pipeline runs apart.
+  void activate();
+  void deactivate();
+
   // Recomputation repeats the draw from PyTorch's generator, and so gets the same key again.
   uint64_t key_for(uint64_t draw);
+  // How many keys the forward pass has used. A stage sets it for the operators that it skips.
+  uint64_t key_count = 0;
   Range rows() const { return rows_; }
 
  private:

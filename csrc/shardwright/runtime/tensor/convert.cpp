@@ -86,15 +86,17 @@ at::Tensor shape_only_shard(const Layout& layout, const DeviceMesh& mesh, const 
   return at::empty(layout.local_shape(mesh.coordinate()), like.options().device(at::kMeta));
 }
 
-at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& mesh, const LayoutRef& layout,
-                         int source_index) {
+// `source_index` counts into `source_mesh`.
+at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& source_mesh, int source_index,
+                         const DeviceMesh& mesh, const LayoutRef& layout) {
   if (whole.dim() == 0) {
     const LayoutRef one = Layout::make({{whole_factor(1)}}, layout->pending());
-    return receive_shard(whole.view(1), mesh, one, source_index).squeeze(0);
+    return receive_shard(whole.view(1), source_mesh, source_index, mesh, one).squeeze(0);
   }
-  const LayoutRef held = held_by_one(layout->shape(), mesh, source_index);
-  const at::Tensor own = whole.narrow(0, 0, held->local_shape(mesh.coordinate())[0]);
-  return copy_shard(wrap(own, held, mesh, whole.device()), mesh, layout);
+  const LayoutRef held = held_by_one(layout->shape(), source_mesh, source_index);
+  const at::Tensor own =
+      on_device_of(mesh, whole.narrow(0, 0, held->local_shape(source_mesh.coordinate())[0]));
+  return copy_shard(wrap(own, held, source_mesh, own.device()), mesh, layout);
 }
 
 }  // namespace
@@ -110,15 +112,16 @@ LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index) {
 at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
                       std::optional<int> source_index) {
   check_plain(tensor, "distribute_tensor");
-  if (source_index && (*source_index < 0 || *source_index >= mesh.grid().size())) {
-    fail("src_data_rank is ", *source_index, ", but the mesh has ", mesh.grid().size(), " ranks");
+  const DeviceMesh& source = mesh.audience() != nullptr ? *mesh.audience() : mesh;
+  if (source_index && (*source_index < 0 || *source_index >= source.grid().size())) {
+    fail("src_data_rank is ", *source_index, ", but the mesh has ", source.grid().size(), " ranks");
   }
   const at::Tensor whole = tensor.detach();
   at::Tensor shard;
-  if (!mesh.is_member()) {
+  if (source.is_member() && source_index && source.grid().size() > 1) {
+    shard = receive_shard(whole, source, *source_index, mesh, layout);
+  } else if (!mesh.is_member()) {
     shard = shape_only_shard(*layout, mesh, whole);
-  } else if (source_index && mesh.grid().size() > 1) {
-    shard = receive_shard(on_device_of(mesh, whole), mesh, layout, *source_index);
   } else {
     shard = on_device_of(mesh, copy_shard(whole, mesh, layout));
   }

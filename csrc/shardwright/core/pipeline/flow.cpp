@@ -1,0 +1,171 @@
+#include "shardwright/core/pipeline/flow.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace shardwright {
+namespace {
+
+std::vector<int> written_values(const Graph::Node& node) {
+  std::vector<int> values;
+  for (size_t index = 0; index < node.operands.size(); ++index) {
+    if (node.call.operands[index].written) values.push_back(node.operands[index]);
+  }
+  return values;
+}
+
+}  // namespace
+
+Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::string>& piece_paths)
+    : graph_(graph),
+      calls_(calls),
+      pieces_(calls_of_pieces(calls, piece_paths)),
+      piece_of_(graph.nodes.size(), -1),
+      must_run_(graph.nodes.size()),
+      maker_(graph.values.size(), -1),
+      is_staged_(graph.values.size()),
+      overwriter_(graph.values.size(), -1) {
+  for (int index = 0; index < piece_count(); ++index) {
+    const Range nodes = piece(index).nodes;
+    std::fill(piece_of_.begin() + nodes.begin, piece_of_.begin() + nodes.end, index);
+  }
+  for (size_t value = 0; value < graph.values.size(); ++value)
+    is_staged_[value] = graph.values[value].is_parameter;
+  std::vector<int> base(graph.values.size());
+  std::iota(base.begin(), base.end(), 0);
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    const Graph::Node& node = graph.nodes[index];
+    const int own = piece_of_[index];
+    const bool is_staged = own >= 0 || std::ranges::any_of(node.operands, [&](int value) {
+                             return is_staged_[value];
+                           });
+    for (const int value : node.results) {
+      if (value < 0) continue;
+      maker_[value] = index;
+      is_staged_[value] = is_staged;
+      if (node.is_view) base[value] = base[node.operands[0]];
+    }
+    for (const int value : written_values(node)) {
+      if (own >= 0 && maker_[base[value]] < piece(own).nodes.begin) overwriter_[base[value]] = own;
+    }
+  }
+  mark_glue_that_needs_data();
+}
+
+// A branch on a value must go the same way in every stage. So must a write that the graph cannot
+// follow: one to a plain tensor, or to memory that a view shares.
+void Flow::mark_glue_that_needs_data() {
+  std::vector<bool> is_shared(graph_.values.size());
+  for (size_t index = 0; index < graph_.nodes.size(); ++index) {
+    const Graph::Node& node = graph_.nodes[index];
+    if (piece_of_[index] >= 0) continue;
+    const bool writes_unseen = std::ranges::any_of(
+        written_values(node), [&](int value) { return is_shared[value] || maker_[value] < 0; });
+    must_run_[index] = node.needs_data || writes_unseen;
+    if (!node.is_view && !writes_unseen) continue;
+    is_shared[node.operands[0]] = true;
+    for (const int value : node.results) {
+      if (value >= 0) is_shared[value] = true;
+    }
+  }
+}
+
+int Flow::piece_at(const std::string& path) const {
+  return static_cast<int>(std::ranges::lower_bound(pieces_, first_call_under(calls_, path)) -
+                          pieces_.begin());
+}
+
+Range Flow::nodes_between(int first, int last) const {
+  return {first == 0 ? 0 : piece(first).nodes.begin,
+          last == piece_count() ? std::ssize(graph_.nodes) : piece(last).nodes.begin};
+}
+
+int Flow::value_at(const Port& port) const {
+  return (port.is_output ? piece(port.piece).outputs : piece(port.piece).inputs)[port.index];
+}
+
+void Flow::need_operands_of(int first, int last, Needs& needs) const {
+  const Range nodes = nodes_between(first, last);
+  for (int64_t node = nodes.begin; node < nodes.end; ++node) {
+    for (const int value : graph_.nodes[node].operands) {
+      if (maker_[value] < nodes.begin) needs.values.insert(value);
+    }
+  }
+  // Even those that it does not read, so that a piece which is given a ghost can be refused.
+  for (int index = first; index < last; ++index) {
+    for (const int value : piece(index).inputs) {
+      if (value >= 0 && maker_[value] < nodes.begin) needs.values.insert(value);
+    }
+  }
+  if (last < piece_count()) return;
+  for (const int value : calls_[0].outputs) {
+    if (value >= 0 && maker_[value] < nodes.begin) needs.values.insert(value);
+  }
+}
+
+// A piece's result is caught where it is made. Only what the glue made is caught as an argument.
+void Flow::take_ports(int piece_index, bool of_outputs, Needs& needs) const {
+  const std::vector<int>& values =
+      of_outputs ? piece(piece_index).outputs : piece(piece_index).inputs;
+  for (int index = 0; index < std::ssize(values); ++index) {
+    const int value = values[index];
+    if (value < 0) continue;
+    const bool is_argument = std::ranges::count(piece(piece_index).inputs, value) > 0;
+    const bool is_from_glue = maker_[value] >= 0 && piece_of_[maker_[value]] < 0;
+    const bool belongs_here = of_outputs ? !is_argument : is_from_glue && is_staged_[value];
+    if (belongs_here && needs.values.erase(value) > 0)
+      needs.ports.push_back({piece_index, of_outputs, index});
+  }
+}
+
+void Flow::trace_back(int cut, Needs& needs) const {
+  for (int own = cut; own >= 0; --own) {
+    if (own < cut) {
+      take_ports(own, true, needs);
+      for (const int value : needs.values) {
+        const bool is_made_here = maker_[value] >= piece(own).nodes.begin;
+        if (is_made_here || (overwriter_[value] == own && is_staged_[value]))
+          needs.is_possible = false;
+      }
+    }
+    if (cut > 0) take_ports(own, false, needs);
+    const int64_t glue_begin = own == 0 ? 0 : piece(own - 1).nodes.end;
+    for (int64_t index = piece(own).nodes.begin; index-- > glue_begin;) {
+      const Graph::Node& node = graph_.nodes[index];
+      bool is_needed = must_run_[index];
+      for (const int value : node.results) is_needed = needs.values.erase(value) > 0 || is_needed;
+      if (is_needed) needs.values.insert(node.operands.begin(), node.operands.end());
+    }
+  }
+}
+
+std::optional<std::vector<Port>> Flow::crossing(int cut) const {
+  // A module has one home, however often it is called.
+  std::set<std::string> earlier;
+  for (int index = 0; index < piece_count(); ++index) {
+    if (index < cut) earlier.insert(piece(index).path);
+    if (index >= cut && earlier.contains(piece(index).path)) return std::nullopt;
+  }
+  Needs needs;
+  need_operands_of(cut, piece_count(), needs);
+  trace_back(cut, needs);
+  if (!needs.is_possible) return std::nullopt;
+  return needs.ports;
+}
+
+std::set<int> Flow::parameters_read(int first, int last) const {
+  Needs needs;
+  const Range nodes = nodes_between(first, last);
+  need_operands_of(first, last, needs);
+  if (last < piece_count()) {
+    for (const Port& port : crossing(last).value_or(std::vector<Port>{})) {
+      if (port.piece >= first && maker_[value_at(port)] < nodes.begin)
+        needs.values.insert(value_at(port));
+    }
+  }
+  trace_back(first, needs);
+  std::erase_if(needs.values, [&](int value) { return !graph_.values[value].is_parameter; });
+  return needs.values;
+}
+
+}  // namespace shardwright

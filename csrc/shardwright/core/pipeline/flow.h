@@ -1,0 +1,64 @@
+#pragma once
+
+#include "shardwright/core/pipeline/pieces.h"
+
+namespace shardwright {
+
+// Where a stage can catch a tensor, and a later one put it back: an argument or a result of a
+// piece.
+struct Port {
+  int piece = 0;
+  bool is_output = false;
+  // Into the call's inputs or outputs.
+  int index = 0;
+
+  bool operator==(const Port&) const = default;
+};
+
+// How values flow between the pieces of a model. Pieces count in the order of their calls, and cut
+// `c` lies before piece `c`. It borrows the graph and the calls.
+class Flow {
+ public:
+  Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::string>& piece_paths);
+
+  int piece_count() const { return static_cast<int>(pieces_.size()); }
+  const ModuleCall& piece(int index) const { return calls_[pieces_[index]]; }
+  // The first piece that begins with the given module, or after it.
+  int piece_at(const std::string& path) const;
+  // The nodes from one cut to another, glue included.
+  Range nodes_between(int first, int last) const;
+  int value_at(const Port& port) const;
+
+  // What must cross a cut for the rest of the model to run. Nothing, if it cannot be cut there.
+  std::optional<std::vector<Port>> crossing(int cut) const;
+
+  // The parameters whose values the stage between two cuts needs, its share of the glue included.
+  std::set<int> parameters_read(int first, int last) const;
+
+ private:
+  struct Needs {
+    std::set<int> values;
+    std::vector<Port> ports;
+    bool is_possible = true;
+  };
+
+  void mark_glue_that_needs_data();
+  void need_operands_of(int first, int last, Needs& needs) const;
+  // Replaces the values made before `cut` by the ports and the parameters that they come from.
+  void trace_back(int cut, Needs& needs) const;
+  void take_ports(int piece, bool of_outputs, Needs& needs) const;
+
+  const Graph& graph_;
+  const ModuleCalls& calls_;
+  std::vector<int> pieces_;
+  // By node: its piece or -1, and whether every later stage must run it on real data.
+  std::vector<int> piece_of_;
+  std::vector<bool> must_run_;
+  // By value: the node that made it or -1, whether some stages lack it, and the last piece that
+  // overwrote it through a view or -1.
+  std::vector<int> maker_;
+  std::vector<bool> is_staged_;
+  std::vector<int> overwriter_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,127 @@
+#include "shardwright/core/pipeline/pieces.h"
+
+#include <algorithm>
+
+#include "shardwright/core/error.h"
+
+namespace shardwright {
+namespace {
+
+class PieceChooser {
+ public:
+  PieceChooser(const Graph& graph, const ModuleCalls& calls, const GraphEstimate& estimate)
+      : graph_(graph),
+        calls_(calls),
+        last_use_(graph.values.size(), -1),
+        can_open_(calls.size()),
+        seconds_before_{0} {
+    for (int node = 0; node < std::ssize(graph.nodes); ++node) {
+      for (const int value : graph.nodes[node].operands) last_use_[value] = node;
+      const StageCost& cost = estimate.nodes[node];
+      seconds_before_.push_back(seconds_before_.back() + cost.forward +
+                                cost.time_of(Work::kBackward));
+    }
+    for (const int value : calls[0].outputs) {
+      if (value >= 0) last_use_[value] = std::ssize(graph.nodes);
+    }
+    opened_.insert(calls[0].path);
+    for (int call = 1; call < std::ssize(calls); ++call) {
+      if (!calls[call].has_state) continue;
+      can_open_[calls[call].parent] = true;
+      if (calls[call].is_block) open_callers_of(call);
+    }
+    for (int call = 1; call < std::ssize(calls); ++call) {
+      if (can_open_[call] && leaks(calls[call])) opened_.insert(calls[call].path);
+    }
+  }
+
+  void open_callers_of(int call) {
+    while ((call = calls_[call].parent) >= 0) opened_.insert(calls_[call].path);
+  }
+
+  std::set<std::string> choose(int stage_count, bool balances) {
+    while (true) {
+      std::set<std::string> paths;
+      int heaviest = -1;
+      int heaviest_besides_blocks = -1;
+      for (const int call : outermost_closed_calls()) {
+        paths.insert(calls_[call].path);
+        if (!can_open_[call]) continue;
+        if (seconds_of(call) > seconds_of(heaviest)) heaviest = call;
+        if (!calls_[call].is_block && seconds_of(call) > seconds_of(heaviest_besides_blocks))
+          heaviest_besides_blocks = call;
+      }
+      if (std::ssize(paths) < stage_count && heaviest >= 0) {
+        opened_.insert(calls_[heaviest].path);
+      } else if (balances &&
+                 seconds_of(heaviest_besides_blocks) > seconds_before_.back() / stage_count) {
+        opened_.insert(calls_[heaviest_besides_blocks].path);
+      } else {
+        return paths;
+      }
+    }
+  }
+
+ private:
+  double seconds_of(int call) const {
+    if (call < 0) return -1;
+    return seconds_before_[calls_[call].nodes.end] - seconds_before_[calls_[call].nodes.begin];
+  }
+
+  // As a router does whose logits a hook collects.
+  bool leaks(const ModuleCall& call) const {
+    for (int64_t node = call.nodes.begin; node < call.nodes.end; ++node) {
+      for (const int value : graph_.nodes[node].results) {
+        if (value >= 0 && last_use_[value] >= call.nodes.end &&
+            std::ranges::count(call.outputs, value) == 0)
+          return true;
+      }
+    }
+    return false;
+  }
+
+  std::vector<int> outermost_closed_calls() const {
+    std::set<std::string> closed;
+    for (const ModuleCall& call : calls_) {
+      if (call.has_state && !opened_.contains(call.path)) closed.insert(call.path);
+    }
+    return calls_of_pieces(calls_, closed);
+  }
+
+  const Graph& graph_;
+  const ModuleCalls& calls_;
+  std::vector<int64_t> last_use_;
+  std::vector<bool> can_open_;
+  std::vector<double> seconds_before_;
+  std::set<std::string> opened_;
+};
+
+}  // namespace
+
+int first_call_under(const ModuleCalls& calls, const std::string& path) {
+  for (int call = 1; call < std::ssize(calls); ++call) {
+    if (calls[call].path == path || calls[call].path.starts_with(path + ".")) return call;
+  }
+  fail("cannot cut before '", path, "': the model calls no module of that name");
+}
+
+std::set<std::string> choose_pieces(const Graph& graph, const ModuleCalls& calls,
+                                    const GraphEstimate& estimate, int stage_count,
+                                    const std::vector<std::string>& cuts) {
+  PieceChooser chooser(graph, calls, estimate);
+  for (const std::string& path : cuts) chooser.open_callers_of(first_call_under(calls, path));
+  return chooser.choose(stage_count, cuts.empty());
+}
+
+std::vector<int> calls_of_pieces(const ModuleCalls& calls, const std::set<std::string>& paths) {
+  std::vector<int> pieces;
+  std::vector<bool> is_in_piece(calls.size());
+  for (int call = 1; call < std::ssize(calls); ++call) {
+    const bool is_inner = is_in_piece[calls[call].parent];
+    is_in_piece[call] = is_inner || paths.contains(calls[call].path);
+    if (is_in_piece[call] && !is_inner) pieces.push_back(call);
+  }
+  return pieces;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+
+#include "shardwright/runtime/pipeline/parcel.h"
+
+namespace shardwright {
+
+enum class PipelineTransport : uint8_t {
+  kPlain,    // single sends and receives in the pipeline's group
+  kBatched,  // the same, but those that stand together in a program start as one batch
+  kEdges,    // a group for each pair of neighbours
+};
+
+// Carries parcels between the ranks of one pipeline.
+//
+// A payload's size is fixed before its contents are known, so that its receive can be posted early:
+// both ends give the same *capacity*. Payloads match by order alone. The header, and whatever
+// exceeds the capacity, go over the host.
+class Courier {
+ public:
+  struct Posting {
+    int peer = 0;
+    // Tells apart the transfers of one step.
+    int id = 0;
+    int64_t capacity = 0;
+    std::string description;
+    // Nothing for a receive.
+    std::optional<PackedParcel> sent;
+  };
+  struct Delivery {
+    Parcel parcel;
+    int64_t payload_bytes = 0;
+  };
+
+  // Every rank of the pipeline constructs it, and for kEdges every rank of the job.
+  Courier(const DeviceMesh& own_mesh, const std::vector<int>& ranks,
+          const std::vector<int>& rank_of_stage, PipelineTransport transport);
+
+  // Starts transfers that stand together in a program, and does not wait for them.
+  void post(const std::vector<Posting>& postings);
+  Delivery take(int id);
+  // Waits until all that has been sent has left.
+  void finish();
+
+ private:
+  struct Expected {
+    int peer = 0;
+    std::string description;
+    at::Tensor envelope;
+    at::Tensor payload;
+    std::vector<Wait> waits;
+  };
+
+  void make_edge_groups(const std::vector<int>& ranks, const std::vector<int>& rank_of_stage);
+  void send_on_host(const Posting& posting, const PackedParcel& packed);
+  Wait start_on_host(bool sends, int peer, int tag, const at::Tensor& data,
+                     const std::string& description) const;
+
+  const DeviceMesh& mesh_;
+  PipelineTransport transport_;
+  const Group& host_;
+  // By peer.
+  std::map<int, const Group*> groups_;
+  std::map<int, Expected> expected_;
+  std::deque<Wait> payloads_leaving_;
+  std::vector<Wait> headers_leaving_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,180 @@
+#include "shardwright/runtime/pipeline/stage_graph.h"
+
+#include <ATen/Functions.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+
+#include <unordered_set>
+
+namespace shardwright {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::Edge;
+using autograd::edge_list;
+using autograd::Node;
+using autograd::variable_list;
+
+// torch has changed the kind of pointer that holds a node.
+template <typename Kind, typename Pointer = decltype(Edge::function), typename... Arguments>
+Pointer make_node(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
+    return std::make_shared<Kind>(std::forward<Arguments>(arguments)...);
+  } else {
+    return c10::make_intrusive<Kind>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+// Where the graph ends for a tensor from an earlier stage.
+struct StageInput final : Node {
+  explicit StageInput(std::shared_ptr<at::Tensor> place) : gradient(std::move(place)) {}
+
+  variable_list apply(variable_list&& gradients) override {
+    *gradient = std::move(gradients)[0];
+    return {};
+  }
+
+  std::shared_ptr<at::Tensor> gradient;
+};
+
+// The half of a product's backward pass that leads to its weight.
+struct WeightGradient final : Node {
+  // With the product's own number, so that each gradient is added up before the next is made.
+  WeightGradient(uint64_t sequence_number, const Edge& weight, at::Tensor product_input,
+                 at::Scalar product_factor)
+      : Node(sequence_number, {weight}),
+        input(std::move(product_input)),
+        factor(std::move(product_factor)) {}
+
+  variable_list apply(variable_list&& gradients) override {
+    const at::Tensor gradient = std::move(gradients)[0];
+    const at::Tensor kept = std::exchange(input, {});
+    // In the weight's own memory order.
+    const bool is_transposed =
+        dynamic_cast<autograd::generated::TBackward0*>(next_edge(0).function.get()) != nullptr;
+    const at::Tensor result = is_transposed ? gradient.t().mm(kept).t() : kept.t().mm(gradient);
+    return {factor.equal(1) ? result : result.mul(factor)};
+  }
+
+  at::Tensor input;
+  at::Scalar factor;
+};
+
+struct KeepGradient final : autograd::FunctionPreHook {
+  explicit KeepGradient(std::shared_ptr<at::Tensor> place) : gradient(std::move(place)) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    *gradient = gradients[0];
+    return gradients;
+  }
+
+  std::shared_ptr<at::Tensor> gradient;
+};
+
+// These nodes keep no tensors, so they can run later, and need no weights to be gathered.
+bool leads_only_to_a_leaf(const Node* node) {
+  while (dynamic_cast<const autograd::generated::TBackward0*>(node) != nullptr ||
+         dynamic_cast<const autograd::generated::ToCopyBackward0*>(node) != nullptr)
+    node = node->next_edge(0).function.get();
+  return dynamic_cast<const autograd::AccumulateGrad*>(node) != nullptr;
+}
+
+// The left operand of a product, and what its result is multiplied by.
+std::pair<const autograd::SavedVariable*, at::Scalar> product_of(const Node& node) {
+  if (const auto* product = dynamic_cast<const autograd::generated::MmBackward0*>(&node))
+    return {&product->self_, 1};
+  if (const auto* product = dynamic_cast<const autograd::generated::AddmmBackward0*>(&node))
+    return {&product->mat1_, product->alpha};
+  return {nullptr, 1};
+}
+
+void run_engine(const edge_list& roots, const variable_list& gradients) {
+  if (roots.empty()) return;
+  // Gradients have the types that the forward pass gave them.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  autograd::Engine::get_default_engine().execute(roots, gradients, false, false, true);
+}
+
+}  // namespace
+
+struct StageGraph::Products {
+  edge_list nodes;
+  std::vector<std::shared_ptr<at::Tensor>> gradients;
+};
+
+void StageGraph::enter(Parcel& inputs) {
+  for (size_t index = 0; index < inputs.tensors.size(); ++index) {
+    const auto& place = input_gradients_.emplace_back(std::make_shared<at::Tensor>());
+    if (inputs.wants_gradient[index])
+      autograd::create_gradient_edge(inputs.tensors[index], make_node<StageInput>(place));
+  }
+}
+
+void StageGraph::leave(Parcel& outputs) {
+  outputs.wants_gradient.clear();
+  for (const at::Tensor& tensor : outputs.tensors) {
+    const bool wants = at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
+    outputs.wants_gradient.push_back(wants);
+    outputs_.push_back(wants ? autograd::impl::gradient_edge(tensor) : Edge());
+  }
+}
+
+// Cuts each product's edge to its weight, so that it computes its input's gradient alone.
+void StageGraph::defer_products(const edge_list& roots) {
+  products_ = std::make_shared<Products>();
+  std::unordered_set<const Node*> seen{nullptr};
+  std::vector<Node*> waiting;
+  for (const Edge& root : roots) waiting.push_back(root.function.get());
+  while (!waiting.empty()) {
+    Node* const node = waiting.back();
+    waiting.pop_back();
+    if (!seen.insert(node).second) continue;
+    // A tensor that is recomputed or offloaded cannot be fetched twice.
+    if (const auto [input, factor] = product_of(*node);
+        input != nullptr && !input->has_hooks() &&
+        leads_only_to_a_leaf(node->next_edges().back().function.get())) {
+      if (const at::Tensor kept = input->unpack(); kept.is_floating_point() && !kept.is_sparse()) {
+        const Edge weight = std::exchange(node->next_edges().back(), {});
+        products_->nodes.emplace_back(
+            make_node<WeightGradient>(node->sequence_nr(), weight, kept.detach(), factor), 0);
+        node->add_pre_hook(std::make_unique<KeepGradient>(
+            products_->gradients.emplace_back(std::make_shared<at::Tensor>())));
+      }
+    }
+    for (const Edge& edge : node->next_edges()) waiting.push_back(edge.function.get());
+  }
+}
+
+Parcel StageGraph::run_backward(const std::vector<at::Tensor>& gradients, bool defers_weights) {
+  edge_list roots;
+  variable_list root_gradients;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    if (!gradients[index].defined() || !outputs_.at(index).is_valid()) continue;
+    roots.push_back(outputs_[index]);
+    root_gradients.push_back(gradients[index]);
+  }
+  outputs_.clear();
+  if (defers_weights) defer_products(roots);
+  run_engine(roots, root_gradients);
+  Parcel result{.wants_gradient = std::vector<bool>(input_gradients_.size())};
+  for (const auto& gradient : std::exchange(input_gradients_, {}))
+    result.tensors.push_back(std::exchange(*gradient, {}));
+  return result;
+}
+
+void StageGraph::run_weight_gradients() {
+  const std::shared_ptr<Products> products = std::move(products_);
+  edge_list roots;
+  variable_list gradients;
+  for (size_t index = 0; index < products->nodes.size(); ++index) {
+    at::Tensor gradient = std::exchange(*products->gradients[index], {});
+    if (!gradient.defined()) continue;
+    products->nodes[index].function->add_input_metadata(gradient);
+    roots.push_back(products->nodes[index]);
+    gradients.push_back(std::move(gradient));
+  }
+  run_engine(roots, gradients);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include "shardwright/runtime/pipeline/parcel.h"
+
+namespace shardwright {
+
+// The autograd graph of one micro-batch in one stage, from the tensors that came in to those that
+// went out.
+class StageGraph {
+ public:
+  // Makes the tensors that want a gradient part of the graph. They are no leaves, so the stage may
+  // write them in place.
+  void enter(Parcel& inputs);
+  // Sets the parcel's `wants_gradient`. The tensors themselves need not be kept.
+  void leave(Parcel& outputs);
+
+  // Takes a gradient, or an undefined tensor, for each output, and gives one for each input. With
+  // `defers_weights`, the products that only give a weight its gradient are left for later.
+  Parcel run_backward(const std::vector<at::Tensor>& gradients, bool defers_weights);
+  void run_weight_gradients();
+
+ private:
+  struct Products;
+
+  void defer_products(const torch::autograd::edge_list& roots);
+
+  std::vector<std::shared_ptr<at::Tensor>> input_gradients_;
+  torch::autograd::edge_list outputs_;
+  std::shared_ptr<Products> products_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,94 @@
+"""Which module called which during a capture, and with what values."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._nested import tensors_in
+from shardwright._parallel.blocks import find_blocks
+
+# An argument's position or name, and which of the tensors in it.
+InputKey: TypeAlias = tuple[int | str, int]
+
+
+def inputs_of(
+    arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[InputKey, torch.Tensor]:
+    named: list[tuple[int | str, Any]] = [*enumerate(arguments), *keywords.items()]
+    return {
+        (name, index): tensor
+        for name, value in named
+        for index, tensor in enumerate(tensors_in(value))
+    }
+
+
+@dataclass
+class Call:
+    """Its values and nodes are those of the graph."""
+
+    path: str
+    parent: int
+    nodes: range
+    inputs: dict[InputKey, int]
+    has_state: bool
+    is_block: bool
+    outputs: list[int] = field(default_factory=list)
+
+    def to_handle(self) -> _C.ModuleCall:
+        return _C.ModuleCall(
+            self.path,
+            self.parent,
+            self.nodes.start,
+            self.nodes.stop,
+            list(self.inputs.values()),
+            self.outputs,
+            self.has_state,
+            self.is_block,
+        )
+
+
+def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
+    return [
+        buffer
+        for inner in module.modules()
+        for name, buffer in inner.named_buffers(recurse=False)
+        if name not in inner._non_persistent_buffers_set
+    ]
+
+
+def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
+    """The list fills while the model runs. The caller must restore the modules' attributes."""
+    calls: list[Call] = []
+    running = [-1]
+    blocks = {id(block) for _, block in find_blocks(model)}
+
+    def followed(
+        forward: Callable[..., Any], path: str, has_state: bool, is_block: bool
+    ) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            first = capture.node_count()
+            inputs = inputs_of(arguments, keywords)
+            values = {key: capture.value_of(tensor) for key, tensor in inputs.items()}
+            call = Call(path, running[-1], range(first, first), values, has_state, is_block)
+            running.append(len(calls))
+            calls.append(call)
+            try:
+                output = forward(*arguments, **keywords)
+            finally:
+                running.pop()
+                call.nodes = range(first, capture.node_count())
+            call.outputs = [capture.value_of(tensor) for tensor in tensors_in(output)]
+            return output
+
+        return run
+
+    for path, module in model.named_modules():
+        has_state = next(module.parameters(), None) is not None or bool(stored_buffers(module))
+        module.forward = followed(module.forward, path, has_state, id(module) in blocks)
+    return calls

@@ -1,0 +1,114 @@
+"""A replica's share of a batch, its micro-batches, and their random numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright import _C
+from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.state import BY_SAMPLE, ParallelState, Replicas
+from shardwright._tensor import whole
+
+
+@dataclass
+class MicroBatch:
+    arguments: dict[str, Any]
+    rows: range
+    """Its samples' positions in the whole batch."""
+
+
+@dataclass
+class Share:
+    """The samples that this replica runs."""
+
+    arguments: dict[str, Any]
+    rows: range
+    """Their positions in the whole batch."""
+    total_rows: int
+    total_labels: int
+    """The whole batch's labels, live or not, or its rows if it has none."""
+
+
+def _own_rows(replicas: Replicas, batch: Batch) -> Share:
+    rows = count_rows(batch)
+    labels = batch["labels"].numel() if isinstance(batch.get("labels"), torch.Tensor) else rows
+    if replicas.have_own_batches:
+        sizes = replicas.data_mesh.all_gather(torch.tensor([rows, labels])).cpu()
+        first = int(sizes[: replicas.index, 0].sum())
+        return Share(dict(batch), range(first, first + rows), *sizes.sum(0).tolist())
+    if not replicas.run_apart:
+        return Share(map_tensors(batch, whole), range(rows), rows, labels)
+    size = -(-rows // replicas.count)
+    own = range(rows)[replicas.index * size :][:size]
+
+    def take(tensor: torch.Tensor) -> torch.Tensor:
+        if _C.is_distributed(tensor) and not replicas.compute_plain:
+            return _C.local_of(_C.redistribute(tensor, replicas.mesh, BY_SAMPLE), False, None)
+        return whole(tensor)[own.start : own.stop]
+
+    return Share(map_samples(batch, rows, take), own, rows, labels)
+
+
+def own_share(state: ParallelState, batch: Batch) -> Share:
+    return _own_rows(
+        state.replicas, {name: batch[name] for name in batch if name not in state.shared_inputs}
+    )
+
+
+def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slice]:
+    """`size` counts one replica's samples."""
+    together = 1 if state.replicas.run_apart else state.replicas.count
+    step = size * together if size else share.total_rows
+    return [slice(start, start + step) for start in range(0, len(share.rows), step)]
+
+
+def micro_batches_of(
+    state: ParallelState, batch: Batch, share: Share, slices: Sequence[slice]
+) -> list[MicroBatch]:
+    shared = {name: batch[name] for name in batch if name in state.shared_inputs}
+    device = state.replicas.mesh.device
+
+    def take(piece: slice) -> MicroBatch:
+        arguments = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[piece])
+        arguments = map_tensors({**arguments, **shared}, lambda tensor: tensor.to(device))
+        if not state.replicas.run_apart and state.main_input in arguments:
+            arguments[state.main_input] = state.split(arguments[state.main_input])
+        return MicroBatch(arguments, share.rows[piece])
+
+    return [take(piece) for piece in slices]
+
+
+def agree_on_seed(mesh: _C.Mesh) -> int:
+    return int(mesh.broadcast(torch.randint(2**62, (), device="cpu")))
+
+
+class Randomness:
+    """One micro-batch's. It also seeds plain random operators, so that the ranks of a replica take
+    the same branches. It can be entered again for the backward pass."""
+
+    def __init__(self, mesh: _C.Mesh, seed: int, rows: range) -> None:
+        self.keys = _C.MicroBatchRandomness(mesh, seed, rows.start, rows.stop)
+        self._seed = seed + rows.start
+        self._generators = [torch.default_generator]
+        if mesh.device.type != "cpu":
+            module = torch.get_device_module(mesh.device)
+            self._generators.append(module.default_generators[mesh.device.index])
+        self._saved: list[torch.Tensor] = []
+
+    def reseed(self, place: int) -> None:
+        """Gives plain operators the same numbers from here on, whatever ran before."""
+        for generator in self._generators:
+            # The CPU's generator reads only 32 bits, so the place must change those.
+            generator.manual_seed(self._seed + place * 0x9E3779B1)
+
+    def __enter__(self) -> None:
+        self.keys.activate()
+        self._saved = [generator.get_state() for generator in self._generators]
+        self.reseed(0)
+
+    def __exit__(self, *error: object) -> None:
+        for generator, saved in zip(self._generators, self._saved, strict=True):
+            generator.set_state(saved)
+        self.keys.deactivate()

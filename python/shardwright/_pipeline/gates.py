@@ -1,0 +1,231 @@
+"""Running one stage of an unmodified model: its forward pass, without the other stages' pieces.
+
+A gate stands in for each piece's `forward`. One of an earlier stage returns what that stage got, by
+the *trail* that it left: the tensors that were sent, and *ghosts* without data for the rest. The
+first one of a later stage ends the pass.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._nested import from_outline, outline_of, tensors_in
+from shardwright._parallel.calls import InputKey, inputs_of
+from shardwright._parallel.micro_batches import Randomness
+
+# A piece, which of its calls, and an argument's key or a result's position.
+Port: TypeAlias = tuple[str, int, InputKey | int]
+_Inputs: TypeAlias = Mapping[InputKey, torch.Tensor]
+
+OTHER_PATH = (
+    "The model has taken another path than for the example batch. Give parallelize an example with "
+    "the same kinds of arguments, or cut the model elsewhere."
+)
+
+
+class _Footprint(NamedTuple):
+    """One call of a piece. A tensor goes by the name of the port where it was first caught."""
+
+    path: str
+    inputs: dict[InputKey, Port]
+    # None while the piece has not run.
+    outline: bytes | None = None
+    key_count: int = 0
+
+
+class _EndOfStageError(Exception):
+    """An Exception, because only then do modules run the hooks that must always run."""
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class Gate:
+    """Stands in for a piece's `forward`."""
+
+    def __init__(self, module: nn.Module, path: str, stage: int, passes: list[StagePass]) -> None:
+        self.__wrapped__ = module.forward
+        self.path, self.stage = path, stage
+        self.run: Callable[..., Any] = self.__wrapped__
+        self._passes = passes
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._passes:
+            return self._passes[0].call(self, arguments, keywords)
+        # Checkpointing calls it again in the backward pass.
+        if torch._C._current_graph_task_id() != -1:
+            return self.run(*arguments, **keywords)
+        raise RuntimeError(
+            f"{self.path} is part of a pipeline, and runs only in a call of the whole model, or in "
+            "forward_backward"
+        )
+
+
+class StagePass:
+    """One micro-batch's forward pass through one stage."""
+
+    def __init__(
+        self,
+        stage: int,
+        ports: Collection[Port],
+        mesh: _C.Mesh,
+        randomness: Randomness,
+        received: tuple[Sequence[torch.Tensor], bytes],
+    ) -> None:
+        """`ports` are where later stages need tensors."""
+        self._stage, self._ports, self._mesh, self._randomness = stage, ports, mesh, randomness
+        tensors, note = received
+        trail, names = pickle.loads(note) if note else ([], [])
+        self._trail: list[_Footprint] = trail
+        self._received: dict[Port, torch.Tensor] = dict(zip(names, tensors, strict=True))
+        self._placed: dict[Port, torch.Tensor] = {}
+        self._sent: dict[Port, torch.Tensor] = {}
+        # The tensor itself is kept, so that no other gets its id.
+        self._caught: dict[tuple[int, int], tuple[Port, torch.Tensor]] = {}
+        self._counts: Counter[str] = Counter()
+        self._position = 0
+        self._is_in_piece = False
+        self._has_ended = False
+        self._needs_graph = torch.is_grad_enabled()
+
+    def run_up_to_next_stage(self, forward: Callable[[], Any]) -> list[torch.Tensor]:
+        try:
+            forward()
+        except _EndOfStageError:
+            pass
+        return list(self._sent.values())
+
+    def note(self) -> bytes:
+        return pickle.dumps((self._trail, list(self._sent)))
+
+    def call(self, gate: Gate, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if self._is_in_piece:
+            return gate.__wrapped__(*arguments, **keywords)
+        if self._has_ended:
+            raise _EndOfStageError
+        position, place = self._position, (gate.path, self._counts[gate.path])
+        self._position += 1
+        self._counts[gate.path] += 1
+        inputs = inputs_of(arguments, keywords)
+        footprint = self._footprint_at(position, gate, inputs)
+        self._has_ended = gate.stage > self._stage
+        self._catch_inputs(place, inputs, footprint)
+        if self._has_ended:
+            raise _EndOfStageError
+        if footprint.outline is not None:
+            output = self._replay(footprint.outline, inputs)
+            self._randomness.keys.key_count = footprint.key_count
+        else:
+            versions = {id(tensor): (key, _version_of(tensor)) for key, tensor in inputs.items()}
+            output = self._run_piece(gate, inputs, lambda: gate.run(*arguments, **keywords))
+            self._trail[position] = footprint._replace(
+                outline=self._record(place, output, versions),
+                key_count=self._randomness.keys.key_count,
+            )
+        self._randomness.reseed(self._position)
+        return output
+
+    def _footprint_at(self, position: int, gate: Gate, inputs: _Inputs) -> _Footprint:
+        if position == len(self._trail):
+            self._trail.append(_Footprint(gate.path, {}))
+        footprint = self._trail[position]
+        if footprint.path != gate.path or (footprint.outline is None and gate.stage < self._stage):
+            raise RuntimeError(
+                f"{gate.path} belongs to stage {gate.stage}, but is called out of turn in stage "
+                f"{self._stage}. {OTHER_PATH}"
+            )
+        for key, name in footprint.inputs.items():
+            tensor = inputs[key]
+            lacks_data = _C.is_ghost(tensor) or _version_of(tensor) > 0
+            if name in self._received and lacks_data and self._placed.get(name) is not tensor:
+                self._fill(tensor, name)
+        return footprint
+
+    def _fill(self, tensor: torch.Tensor, name: Port) -> None:
+        """The model's code holds the object, so that is what must change."""
+        data = self._placed[name].clone() if name in self._placed else self._received[name]
+        torch._C._swap_tensor_impl(tensor, data)
+        self._placed[name] = tensor
+
+    def _catch(self, name: Port, tensor: torch.Tensor) -> None:
+        # The model may yet write to it.
+        self._sent[name] = tensor if self._has_ended else tensor.clone()
+        self._caught[id(tensor), _version_of(tensor)] = name, tensor
+
+    def _catch_inputs(self, place: tuple[str, int], inputs: _Inputs, footprint: _Footprint) -> None:
+        for key, tensor in inputs.items():
+            # What the next piece gets from parameters is sent even if the example did not show it.
+            is_next = self._has_ended and _C.is_distributed(tensor)
+            is_wanted = (*place, key) in self._ports or (is_next and type(tensor) is torch.Tensor)
+            if not is_wanted or _C.is_ghost(tensor):
+                continue
+            identity = id(tensor), _version_of(tensor)
+            if identity not in self._caught:
+                self._catch((*place, key), tensor)
+            footprint.inputs[key] = self._caught[identity][0]
+
+    def _catch_output(self, name: Port, tensor: torch.Tensor) -> None:
+        # The graph does not follow plain tensors, so any may be needed.
+        is_wanted = name in self._ports or not _C.is_distributed(tensor)
+        if is_wanted and name not in self._sent and not _C.is_ghost(tensor):
+            self._catch(name, tensor)
+
+    def _run_piece(self, gate: Gate, inputs: _Inputs, run: Callable[[], Any]) -> Any:
+        if any(map(_C.is_ghost, inputs.values())):
+            raise RuntimeError(
+                f"{gate.path} is given a tensor that stayed in an earlier stage. {OTHER_PATH}"
+            )
+        # A reentrant checkpoint runs it inside an autograd.Function, and again outside this pass.
+        if self._needs_graph and not torch._C._is_fwd_grad_enabled():
+            raise RuntimeError(
+                "reentrant checkpointing cannot run in a pipeline; pass use_reentrant=False, or "
+                "use parallelize's recompute"
+            )
+        self._is_in_piece = True
+        try:
+            return run()
+        finally:
+            self._is_in_piece = False
+
+    def _record(
+        self, place: tuple[str, int], output: Any, versions: Mapping[int, tuple[InputKey, int]]
+    ) -> bytes:
+        positions: dict[int, int] = {}
+        for position, tensor in enumerate(tensors_in(output)):
+            positions.setdefault(id(tensor), position)
+
+        def describe(tensor: torch.Tensor) -> Any:
+            key, version = versions.get(id(tensor), (None, None))
+            if version == _version_of(tensor):
+                return None, key, None
+            name = (*place, positions.setdefault(id(tensor), -1 - len(positions)))
+            self._catch_output(name, tensor)
+            return name, key, (tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+        return outline_of(output, describe)
+
+    def _replay(self, outline: bytes, inputs: _Inputs) -> Any:
+        def make(description: Any) -> torch.Tensor:
+            name, key, geometry = description
+            if name is None:
+                return inputs[key]
+            if name not in self._placed:
+                if name not in self._received:
+                    self._received[name] = _C.make_ghost(self._mesh, *geometry)
+                if key is None:
+                    self._placed[name] = self._received[name]
+                else:
+                    # The piece wrote to its argument, and returned it.
+                    self._fill(inputs[key], name)
+                self._catch_output(name, self._placed[name])
+            return self._placed[name]
+
+        return from_outline(outline, make)

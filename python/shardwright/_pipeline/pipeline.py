@@ -1,0 +1,167 @@
+"""What a model that has been cut into stages carries."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._mesh import DeviceMesh, init_device_mesh
+from shardwright._nested import is_cache
+from shardwright._parallel.batch import Batch
+from shardwright._parallel.plan import AXES, Plan
+from shardwright._pipeline.gates import Gate, StagePass
+from shardwright._pipeline.parameters import StageParameters
+from shardwright._pipeline.schedules import PipelineSchedule
+from shardwright._pipeline.splitting import Split
+from shardwright._sharding.policies import ShardingPolicy
+from shardwright._sharding.sites import Site
+from shardwright._sharding.units import Group, Unit, engine_for, register_slots
+
+
+def stage_meshes(device_type: str, degrees: Mapping[str, int]) -> list[_C.Mesh]:
+    """One for each place in the pipeline. A stage's ranks are neighbours, as they talk the most."""
+    shape = degrees["pp"], degrees["dp"] * degrees["fsdp"], degrees["tp"]
+    ranks = torch.arange(shape[0] * shape[1] * shape[2], device="cpu").view(shape)
+    job = init_device_mesh(device_type, (ranks.numel(),))._handle
+    return [
+        DeviceMesh(device_type, own, mesh_dim_names=AXES)._handle.as_stage_of(job) for own in ranks
+    ]
+
+
+def _output_flags(arguments: Batch) -> set[str]:
+    return {
+        name for name, value in arguments.items() if name.startswith("output_") and value is True
+    }
+
+
+class _Caller(nn.Module):
+    """Carries a Site's hooks, which on the piece itself would gather even when it is skipped."""
+
+    def forward(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        split: Split,
+        meshes: Sequence[_C.Mesh],
+        transport: _C.PipelineTransport,
+        example: Batch,
+    ) -> None:
+        assert plan.stages is not None
+        self.stages, self.split = plan.stages, split
+        self.mesh = mesh = next(one for one in meshes if one.is_member)
+        self.job = init_device_mesh(mesh.device.type, (len(meshes) * len(mesh.grid.ranks),))._handle
+        self.parameters = StageParameters(model, plan, split, meshes, self.job)
+        self.ranks = [one.grid.ranks[mesh.grid.ranks.index(mesh.rank)] for one in meshes]
+        self.executor = _C.PipelineExecutor(
+            mesh, self.ranks, split.rank_of_stage, transport, self.job.grid.ranks
+        )
+        self.last_program: _C.RankProgram | None = None
+        self.measured: list[_C.TimedAction] = []
+        self.units: dict[str, list[Unit]] = {}
+        self._meshes, self._shard_size = meshes, plan.degrees["fsdp"]
+        self._callers: dict[str, _Caller] = {}
+        self._passes: list[StagePass] = []
+        self._programs: dict[tuple[int | None, bool], _C.RankProgram] = {}
+        self._example_flags = _output_flags(example)
+
+    def shard(
+        self, model: nn.Module, policy: ShardingPolicy, accumulation_steps: int
+    ) -> _C.ShardingEngine:
+        groups = [Group(mesh, self._shard_size, (0,), accumulation_steps) for mesh in self._meshes]
+        group = groups[self.parameters.place]
+        engine = engine_for(group)
+        self.units = self.parameters.shard(engine, groups, policy)
+        for path, units in self.units.items():
+            self._callers[path] = _Caller()
+            Site(self._callers[path], engine, group, units, policy.precision, None)
+        with self.parameters.stand_ins(model):
+            register_slots(model)
+        return engine
+
+    def install_gates(self, model: nn.Module) -> None:
+        for stage, paths in enumerate(self.stages.modules):
+            for path in paths:
+                module = model.get_submodule(path)
+                module.forward = gate = Gate(module, path, stage, self._passes)
+                gate.run = self.gathering(path, gate.run)
+
+    def gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, with the sharded parameters of a piece, or of the glue, gathered."""
+        return (
+            functools.partial(self._callers[path], function) if path in self._callers else function
+        )
+
+    @contextmanager
+    def passing(self, stage_pass: StagePass) -> Iterator[None]:
+        self._passes.append(stage_pass)
+        try:
+            yield
+        finally:
+            self._passes.clear()
+
+    @contextmanager
+    def stages_apart(self, model: nn.Module) -> Iterator[list[torch.Tensor]]:
+        """Yields the parameters that this rank computes with."""
+        if self._passes:
+            raise RuntimeError("a pipelined model cannot be called while it runs")
+        self.parameters.send_tied_weights()
+        self.mesh.set_runs_apart(True)
+        try:
+            with self.parameters.stand_ins(model) as own:
+                yield own
+        finally:
+            self.mesh.set_runs_apart(False)
+
+    def check_arguments(self, arguments: Batch) -> None:
+        if flags := _output_flags(arguments) - self._example_flags:
+            raise ValueError(
+                f"{min(flags)} needs tensors from earlier stages, so the example batch that "
+                "parallelize is given must set it too"
+            )
+        if any(map(is_cache, arguments.values())):
+            raise ValueError("a pipelined model keeps no cache; pass use_cache=False")
+
+    def program_for(self, count: int | None, has_backward: bool) -> _C.RankProgram:
+        """For `count` micro-batches. With None, one passes through the stages once."""
+        if (count, has_backward) not in self._programs:
+            schedule = self._schedule_for(count)
+            self._programs[count, has_backward] = _C.RankProgram(
+                schedule if has_backward else schedule.without_backward(),
+                self.split.costs,
+                self.parameters.place,
+            )
+        return self._programs[count, has_backward]
+
+    def _schedule_for(self, count: int | None) -> _C.Schedule:
+        schedule, places, costs = self.stages.schedule, self.split.rank_of_stage, self.split.costs
+        if count is None:
+            return _C.Schedule(
+                [
+                    " ".join(f"{stage}F0" for stage, own in enumerate(places) if own == place)
+                    for place in range(len(self.ranks))
+                ]
+            )
+        if isinstance(schedule, PipelineSchedule):
+            return schedule._handle
+        if schedule != "search":
+            return _C.Schedule.named(schedule, len(self.ranks), len(places), count)
+        limits = self.split.activation_limits
+        if limits[0] == float("inf"):
+            usual = _C.Schedule.named("zb-h1", len(self.ranks), len(places), count)
+            limits = [max(usual.simulate(costs).peak_activations)] * len(limits)
+        return _C.Schedule.search(costs, count, limits, False)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a pipelined model cannot be copied or pickled; do that before parallelize, or take "
+            "its state_dict()"
+        )
