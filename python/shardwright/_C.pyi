@@ -196,6 +196,7 @@ class Unit:
 class Site:
     units: list[Unit]
     reshards_after_forward: bool | None
+    def holds_memory_of(self, tensor: torch.Tensor) -> bool: ...
 
 _Member: TypeAlias = tuple[torch.Tensor, Mesh | None, ShapedLayout | None, Sequence[int]]
 

@@ -19,7 +19,7 @@ _ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
 }
 
 
-def _groups_of(model: nn.Module) -> list[dict[str, Any]]:
+def groups_of(model: nn.Module) -> list[dict[str, Any]]:
     """Embeddings and the head are tables more than maps, and do better under AdamW."""
     tables: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     tables += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
@@ -79,7 +79,7 @@ class Muon(torch.optim.Optimizer):
             "adamw_eps": adamw_eps,
             "use_muon": True,
         }
-        super().__init__(_groups_of(params) if isinstance(params, nn.Module) else params, defaults)
+        super().__init__(groups_of(params) if isinstance(params, nn.Module) else params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds one group for each algorithm, so that a scheduler scales both learning rates."""
@@ -100,6 +100,11 @@ class Muon(torch.optim.Optimizer):
             }
             if not uses_muon and self.defaults["adamw_lr"] is not None:
                 group.setdefault("lr", self.defaults["adamw_lr"])
+            if not param_group.get("use_muon", True):
+                # A group that is AdamW's alone may use AdamW's names.
+                group |= {
+                    f"adamw_{name}": group[name] for name in ("betas", "eps") if name in group
+                }
             if group["params"]:
                 super().add_param_group(group)
 

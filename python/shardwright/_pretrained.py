@@ -1,10 +1,11 @@
 """from_pretrained: a Hugging Face model whose ranks each read only their own slices."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from shardwright._parallel.model import parallelize_and_fill
 from shardwright._parallel.modes import names_pipeline
 from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan
-from shardwright._safetensors import Stored, read_index
+from shardwright._parameters import replace_parameter
+from shardwright._safetensors import Stored, are_equal, read_index
 
 _WEIGHTS = "model.safetensors"
 
@@ -49,8 +51,10 @@ def _stored_tensors(name: str) -> dict[str, Stored]:
     return stored
 
 
-def _match(model: Any, stored: Mapping[str, Stored], source: str) -> dict[str, Stored]:
-    """By the model's own names. A tied weight may be stored under any of its names."""
+def _match(
+    model: Any, stored: Mapping[str, Stored], source: str
+) -> list[tuple[torch.Tensor, Stored]]:
+    """A tied weight may be stored under any of its names."""
     prefix = f"{model.base_model_prefix}."
     found: dict[int, Stored] = {}
     state = model.state_dict(keep_vars=True)
@@ -64,21 +68,49 @@ def _match(model: Any, stored: Mapping[str, Stored], source: str) -> dict[str, S
                 f"{name} has the shape {entry.shape} in {source}, but {tuple(tensor.shape)} by its "
                 "config"
             )
-        if entry:
-            found.setdefault(id(tensor), entry)
+        if entry and not are_equal(found.setdefault(id(tensor), entry), entry):
+            raise NotSliceableError(
+                f"{name} is tied by its config, but has values of its own in {source}. Pass a "
+                "config with tie_word_embeddings=False."
+            )
     if missing := [name for name, one in model.named_parameters() if id(one) not in found]:
         raise NotSliceableError(
             f"{source} stores no {missing[:3]}, at least by those names. Load it with "
             "transformers, and call parallelize."
         )
-    names = {id(tensor): name for name, tensor in reversed(state.items())}
-    return {names[key]: entry for key, entry in found.items()}
+    tensors = {id(tensor): tensor for tensor in state.values()}
+    return [(tensors[key], entry) for key, entry in found.items()]
 
 
 def _read(entries: Mapping[str, Stored], model: nn.Module, unset: Collection[str]) -> None:
     state = model.state_dict(keep_vars=True)
     for name, entry in entries.items():
         _C.read_own_slices(state[name], entry.path, entry.offset, entry.dtype)
+
+
+def _prepared(model: nn.Module, prepare: Callable[[Any], nn.Module | None]) -> nn.Module:
+    """New modules follow the old ones' device, and on meta would lose their initial values. So for
+    now the old ones are on the host, as one NaN each."""
+    stored = dict(model.named_parameters())
+    for name, parameter in stored.items():
+        replace_parameter(
+            name,
+            parameter,
+            lambda one: torch.full((), torch.nan, dtype=one.dtype).expand(one.shape),
+        )
+    model = prepare(model) or model
+    known = set(map(id, stored.values()))
+    for name, parameter in model.named_parameters():
+        if id(parameter) in known:
+            replace_parameter(
+                name, parameter, lambda one: torch.empty(one.shape, dtype=one.dtype, device="meta")
+            )
+        elif parameter.isnan().any():
+            raise ValueError(
+                f"prepare made {name} from stored weights, which are not read yet. Load the model "
+                "with transformers, change it, and call parallelize."
+            )
+    return model
 
 
 def build_without_weights(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
@@ -125,24 +157,41 @@ def from_pretrained(
     model_class: Any = None,
     config: Any = None,
     dtype: torch.dtype = torch.float32,
+    prepare: Callable[[Any], nn.Module | None] | None = None,
     **options: Any,
 ) -> Any:
     """A parallelized model from a Hub name or a folder, in evaluation mode as transformers gives
     it.
 
     Each rank reads only its own slices of the safetensors files. `dtype` is that of the weights
-    that the optimizer updates. Language models need no `example_batch`. Other keywords go to
+    that the optimizer updates. Language models need no `example_batch`. `prepare` may add to the
+    model, or wrap it, before it is split, as `peft.get_peft_model` does. Other keywords go to
     parallelize.
     """
     import transformers
 
-    name, chosen = os.fspath(name), Options(**options)
+    name = os.fspath(name)
+    if unknown := set(options) - {field.name for field in dataclasses.fields(Options)}:
+        raise TypeError(
+            f"from_pretrained has no argument '{min(unknown)}'. Give transformers' own settings "
+            "through config=AutoConfig.from_pretrained(name, ...)."
+        )
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype is a torch.dtype, not {dtype!r}")
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise FileNotFoundError(f"there is no folder {name}")
     config = config or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     model = build_without_weights(config, model_class, dtype)
-    entries = _match(model, _stored_tensors(name), name)
+    matches = _match(model, _stored_tensors(name), name)
     if model.can_generate():
         with contextlib.suppress(OSError):  # Not every model has one.
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     batch = _example_for(model, parallel) if example_batch is None else example_batch
-    parallelize_and_fill(model, batch, parallel, chosen, functools.partial(_read, entries))
+    if prepare is not None:
+        model = _prepared(model, prepare)
+    names = {id(one): key for key, one in reversed(model.state_dict(keep_vars=True).items())}
+    entries = {names[id(tensor)]: entry for tensor, entry in matches if id(tensor) in names}
+    del matches
+    fill = functools.partial(_read, entries)
+    parallelize_and_fill(model, batch, parallel, Options(**options), fill)
     return model.eval()

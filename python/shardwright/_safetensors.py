@@ -21,6 +21,7 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _LENGTH_BYTES = 8
+_PIECE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,17 @@ def read_index(path: str) -> dict[str, Stored]:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
     return index
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    if first == second or (first.dtype, first.shape) != (second.dtype, second.shape):
+        return first == second
+    size = math.prod(first.shape) * first.dtype.itemsize
+    with open(first.path, "rb") as one, open(second.path, "rb") as other:
+        one.seek(first.offset)
+        other.seek(second.offset)
+        counts = (min(_PIECE_BYTES, size - start) for start in range(0, size, _PIECE_BYTES))
+        return all(one.read(count) == other.read(count) for count in counts)
 
 
 def write_one_by_one(

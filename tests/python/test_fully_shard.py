@@ -237,3 +237,57 @@ def test_what_would_be_silently_wrong_is_refused():
     with pytest.raises(RuntimeError, match="written to its parameter"):
         table(torch.tensor([1]))
     compare_backward(model, reference)
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(counting(5, 4))
+
+    def forward(self, count):
+        return self.rows[:count]
+
+
+@on_ranks(2)
+def test_a_returned_view_of_a_weight_outlives_its_unit():
+    reference = nn.ModuleList([Table(), nn.Linear(4, 4)])
+    model = sw.fully_shard(Table(), reshard_after_forward=True)
+    layer = sw.fully_shard(copy.deepcopy(reference[1]))
+    with torch.no_grad():
+        assert_same(model(2), counting(2, 4))
+    compare_backward(
+        nn.ModuleList([model, layer]), reference, lambda one, x, rank: (one[0](3) * one[1](x)).sum()
+    )
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_state_dicts_while_unsharded(stage):
+    model, reference = sw.fully_shard(Network(), zero_stage=stage), Network(seed=1)
+    model.unshard(async_op=True).wait()
+    model.load_state_dict(reference.state_dict())
+    state = model.state_dict()
+    model.reshard()
+    for name, value in reference.state_dict().items():
+        assert_same(state[name], value)
+    compare_backward(model, reference)
+
+
+@on_ranks(2)
+def test_gradient_hooks_run_and_other_models_do_not_matter():
+    model, reference = sharded_network()
+    converted = sharded_network()[0].double()
+    for one in (model, reference):
+        one.head.weight.register_hook(lambda gradient: gradient * counting(2, 4))
+    compare_backward(model, reference)
+    with pytest.raises(RuntimeError, match="cannot change its dtype"):
+        converted(torch.ones(1, 4).double())
+
+
+@on_ranks(4, breaks_after=60)
+def test_groups_of_replicas_that_skip_different_backward_passes():
+    model, _ = sharded_network(mesh=square())
+    if dist.get_rank() < 2:
+        model(torch.ones(1, 4))
+    with pytest.raises(RuntimeError, match="cannot be reconciled"):
+        model(torch.ones(1, 4)).sum().backward()

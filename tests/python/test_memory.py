@@ -189,3 +189,77 @@ def test_from_pretrained_names_what_is_wrong_with_a_folder(tmp_path):
         (own / "config.json").write_text(json.dumps(config | changes))
         with pytest.raises(ValueError, match=message):
             sw.from_pretrained(own, parallel="fsdp=2")
+
+
+@on_ranks(2)
+def test_selective_recomputation_with_offload():
+    options = {"recompute": "selective", "offload_activations": True}
+    model = sw.parallelize(build("llama"), make_batch(), "fsdp=2", **options)
+    train_side_by_side(model, build("llama"), steps=1)
+
+
+@on_ranks(2)
+def test_recomputation_keeps_a_cache_that_is_wanted():
+    model = sw.parallelize(build("llama"), make_batch(), "tp=2", recompute="full").eval()
+    ids = make_batch()["input_ids"]
+    cache = model(ids[:, :-1]).past_key_values
+    expected = build("llama")(ids).logits[:, -1:]
+    assert_same(model.train()(ids[:, -1:], past_key_values=cache).logits, expected)
+    with pytest.raises(ValueError, match="never called"):
+        sw.parallelize(build("llama"), make_batch(), "dp=2", recompute=["model.layers"])
+
+
+@on_ranks(2)
+def test_a_chunked_loss_leaves_the_last_logits_differentiable():
+    model = sw.parallelize(build("llama"), make_batch(), "dp=2", loss_chunk=4)
+    reference = build("llama")
+    for one in (model, reference):
+        output = one(**make_batch())
+        (output.loss + output.logits[:, -1].square().mean()).backward()
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_meta_initialisation_keeps_given_values_and_misses_no_buffer():
+    batch = {"x": torch.ones(2, 4)}
+    model = Network()
+    model.head = nn.Linear(4, 2, device="meta")
+    model.reset_parameters = lambda: [nn.init.ones_(one) for one in model.parameters()]
+    sw.parallelize(model, batch, "fsdp=2")
+    assert_same(model.blocks[0].up.weight, Network().blocks[0].up.weight)
+    assert_same(model.head.weight, torch.ones(2, 4))
+    model = Network()
+    model.order = nn.Buffer(torch.arange(4, device="meta"))
+    with pytest.raises(ValueError, match="nothing initialises"):
+        sw.parallelize(model, batch, "fsdp=2")
+
+
+@on_ranks(2)
+def test_adapters_are_added_before_loading_and_refused_after(tmp_path):
+    import peft
+
+    def with_lora(model, **options):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **options)
+        return peft.get_peft_model(model, config)
+
+    if dist.get_rank() == 0:
+        build("llama").save_pretrained(tmp_path)
+    dist.barrier()
+    for parallel in ("fsdp=2", "pp=2"):
+        model = sw.from_pretrained(tmp_path, parallel=parallel, prepare=with_lora)
+        train_side_by_side(model, with_lora(build("llama")), steps=2)
+    with pytest.raises(ValueError, match="not read yet"):
+        sw.from_pretrained(tmp_path, prepare=lambda one: with_lora(one, use_dora=True))
+    with pytest.raises(RuntimeError, match="prepare"):
+        with_lora(sw.from_pretrained(tmp_path, parallel="fsdp=2"))
+
+
+@on_ranks(2)
+def test_a_stored_head_is_not_dropped_for_a_tie(tmp_path):
+    if dist.get_rank() == 0:
+        build("llama").save_pretrained(tmp_path)
+    dist.barrier()
+    config = transformers.AutoConfig.from_pretrained(tmp_path, tie_word_embeddings=True)
+    with pytest.raises(ValueError, match="values of its own"):
+        sw.from_pretrained(tmp_path, config=config)

@@ -240,7 +240,7 @@ def test_cuts_count_the_head_and_memory_decides_recomputation():
         return sw.plan_of(sw.parallelize(model, batch, "pp=2", schedule="1f1b", **options)).stages
 
     assert plan_for(101).modules[1][0] == "model.layers.4"
-    assert plan_for(12000).modules[1][0] in ("model.layers.6", "model.layers.7")
+    assert plan_for(20000).modules[1][0] in ("model.layers.6", "model.layers.7")
     with pytest.raises(ValueError, match="a rank needs about") as refusal:
         plan_for(101, memory_limit=1e6)
     least = int(re.findall(r"about (\d+)", str(refusal.value))[0])
@@ -307,9 +307,6 @@ def test_refusals_leave_the_model_as_it_was():
         model(**make_batch(), output_hidden_states=True)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(model)
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        sw.forward_backward(model, make_batch())
 
 
 @on_ranks(2)

@@ -1,12 +1,14 @@
 """Models whose tensors cross the cuts in less usual ways, and stages that fail."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from checks import assert_same, assert_same_gradients
@@ -131,6 +133,22 @@ def test_a_residual_sends_no_more_than_it_needs():
     with sw.record_collectives() as records:
         sw.forward_backward(model, batch, mean_square, micro_batch=16)
     assert [one.bytes for one in records if one.kind == "send"] == [batch["x"].nbytes]
+
+
+@on_ranks(2)
+def test_checkpointing_around_pieces():
+    def body(model, x, is_reentrant=False):
+        x = model.layers[0](x)
+        for layer in model.layers[1:]:
+            x = checkpoint(layer, x, use_reentrant=is_reentrant)
+        return x
+
+    batch = {"x": torch.randn(4, 4)}
+    model = sw.parallelize(Tangle(body), batch, "pp=2", schedule="zb-h1")
+    compare(model, Tangle(body), batch)
+    model.body = functools.partial(body, is_reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        sw.forward_backward(model, batch, mean_square)
 
 
 @on_ranks(2)

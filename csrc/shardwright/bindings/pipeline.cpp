@@ -1,7 +1,7 @@
 // The pipeline's executor.
 
 #include <ATen/Functions.h>
-#include <pybind11/functional.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
@@ -20,23 +20,35 @@ RankProgram make_rank_program(const Schedule& schedule, const StageCosts& costs,
   return {schedule, make_programs(schedule, costs).at(rank)};
 }
 
+template <typename Result, typename... Arguments>
+Result call_method(const py::object& work, const char* name, Arguments&&... arguments) {
+  const py::gil_scoped_acquire lock;
+  // A backward pass that raised has left its error set. The executor holds a copy.
+  PyErr_Clear();
+  return work.attr(name)(std::forward<Arguments>(arguments)...).template cast<Result>();
+}
+
 // `work` has the methods of PipelineExecutor::Step.
 std::vector<double> run_step(PipelineExecutor& executor, const RankProgram& own,
                              const py::object& work,
                              std::optional<std::vector<int>> lockstep_ranks) {
   const auto forward = [&](const Action& action, Parcel input) {
     const py::gil_scoped_acquire lock;
-    auto [tensors, note] =
-        work.attr("forward")(action, std::move(input.tensors), py::bytes(input.note))
-            .cast<std::pair<std::vector<at::Tensor>, std::string>>();
+    auto [tensors, note] = call_method<std::pair<std::vector<at::Tensor>, std::string>>(
+        work, "forward", Action(action), std::move(input.tensors), py::bytes(input.note));
     return Parcel{.tensors = std::move(tensors), .note = std::move(note)};
   };
   const PipelineExecutor::Step step{
-      forward, work.attr("begin").cast<std::function<void(Action)>>(),
-      work.attr("end").cast<std::function<void(Action)>>(),
-      work.attr("totals").cast<std::function<std::vector<double>()>>(), std::move(lockstep_ranks)};
-  const py::gil_scoped_release unlocked;
-  return executor.run(own.schedule, own.program, step);
+      forward, [&](Action action) { call_method<void>(work, "begin", action); },
+      [&](Action action) { call_method<void>(work, "end", action); },
+      [&] { return call_method<std::vector<double>>(work, "totals"); }, std::move(lockstep_ranks)};
+  try {
+    const py::gil_scoped_release unlocked;
+    return executor.run(own.schedule, own.program, step);
+  } catch (python_error& error) {
+    error.restore();
+    throw py::error_already_set();
+  }
 }
 
 // It has a shape and a type, and stands for a tensor of another stage.

@@ -48,6 +48,11 @@ void bind_units(py::module_& module) {
       .def_readwrite("divisor", &Unit::divisor);
   py::class_<Site, std::shared_ptr<Site>>(module, "Site")
       .def(py::init<>())
+      .def("holds_memory_of",
+           [](const Site& site, const at::Tensor& tensor) {
+             return std::ranges::any_of(
+                 site.units, [&](const auto& unit) { return unit->holds_memory_of(tensor); });
+           })
       .def_readwrite("units", &Site::units)
       .def_readwrite("reshards_after_forward", &Site::reshards_after_forward);
   module.def("flatten_over", [](const std::vector<LayoutHandle>& handles, int axis, int size) {

@@ -14,6 +14,7 @@ from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
 from shardwright._cli.packing import packed_batches, to_batch
 from shardwright._job import local_device
+from shardwright._muon import groups_of
 from shardwright._parallel.modes import names_pipeline
 from shardwright._tensor import whole
 
@@ -52,18 +53,20 @@ def _plan_options(options: Namespace, rank_count: int) -> dict[str, Any]:
 
 
 def _optimizer_for(model: Any, options: Namespace, lr: float) -> torch.optim.Optimizer:
+    groups: list[dict[str, Any]] = [
+        {
+            **group,
+            "params": [one for one in group["params"] if (one.dim() >= 2) == decays],
+            "weight_decay": options.weight_decay if decays else 0,
+        }
+        for group in groups_of(model)
+        for decays in (True, False)
+    ]
+    groups = [group for group in groups if group["params"]]
     if options.optimizer == "muon":
         # This adjustment lets Muon share AdamW's learning rate.
-        return sw.Muon(model, lr, options.weight_decay, adjust_lr_fn="match_rms_adamw")
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [parameter for parameter in parameters if parameter.dim() >= 2]},
-        {
-            "params": [parameter for parameter in parameters if parameter.dim() < 2],
-            "weight_decay": 0,
-        },
-    ]
-    return torch.optim.AdamW(groups, lr=lr, weight_decay=options.weight_decay, fused=True)
+        return sw.Muon(groups, lr, adjust_lr_fn="match_rms_adamw")
+    return torch.optim.AdamW(groups, lr=lr, fused=True)
 
 
 class Trainer:
@@ -147,10 +150,16 @@ class Trainer:
 
     def compute_gradients(self, batch: dict[str, Any]) -> float:
         self.optimizer.zero_grad()
-        with self.precision():
-            return float(
-                sw.forward_backward(self.model, batch, micro_batch=self.options.micro_batch)
-            )
+        try:
+            with self.precision():
+                return float(
+                    sw.forward_backward(self.model, batch, micro_batch=self.options.micro_batch)
+                )
+        except (ValueError, RuntimeError) as error:
+            # Only running the model shows whether its loss can be chunked.
+            if "loss_chunk cannot be used" not in str(error):
+                raise
+            raise UsageError(f"--loss-chunk does not suit {self.options.model}: {error}") from error
 
     def update(self, step: int, loss: float) -> float:
         """Returns the gradients' norm before clipping."""

@@ -1,6 +1,7 @@
 """Keeping fewer activations on the device: recomputation, and offload to the host."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from torch.utils import checkpoint
 
 from shardwright._nested import is_cache
 from shardwright._parallel.blocks import find_blocks
+from shardwright._parallel.state import ParallelState
 
 Recompute: TypeAlias = str | Sequence[str] | None
 
@@ -34,15 +36,31 @@ def _without_cache(value: Any) -> Any:
     return None if is_cache(value) else value
 
 
+def _needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:
+    """Whether earlier tokens are in it, or the caller is generating and wants it filled."""
+    is_generating = not module.training and ParallelState.in_step is None
+    return any(is_generating or value.get_seq_length() > 0 for value in values if is_cache(value))
+
+
+# Selective checkpointing must be told whether what it keeps may be offloaded, in newer torch.
+_RESPECTING_HOOKS: dict[str, Any] = {
+    name: True
+    for name in inspect.signature(checkpoint.checkpoint).parameters
+    if name == "respect_saved_tensors_hooks"
+}
+
+
 class _Recomputed:
     """Stands in for a module's `forward`."""
 
     def __init__(self, module: nn.Module, is_selective: bool) -> None:
         self.__wrapped__ = module.forward
-        self.is_selective = is_selective
+        self.module, self.is_selective = module, is_selective
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or _needs_cache(
+            self.module, [*arguments, *keywords.values()]
+        ):
             return self.__wrapped__(*arguments, **keywords)
         keywords = {name: _without_cache(value) for name, value in keywords.items()}
         contexts: Any = checkpoint.noop_context_fn
@@ -52,7 +70,11 @@ class _Recomputed:
             )
         forward = functools.partial(self.__wrapped__, **keywords)
         return checkpoint.checkpoint(
-            forward, *map(_without_cache, arguments), use_reentrant=False, context_fn=contexts
+            forward,
+            *map(_without_cache, arguments),
+            use_reentrant=False,
+            context_fn=contexts,
+            **(_RESPECTING_HOOKS if self.is_selective else {}),
         )
 
 
@@ -79,6 +101,10 @@ def modules_to_recompute(model: nn.Module, recompute: Recompute) -> list[nn.Modu
         ]
         if not matches:
             raise ValueError(f"recompute names '{pattern}', which matches no module")
+        if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in matches):
+            raise ValueError(
+                f"recompute names '{pattern}', which is never called; try '{pattern}.*'"
+            )
         chosen.update(dict.fromkeys(matches))
     return list(chosen)
 

@@ -72,8 +72,7 @@ class ChunkedLoss:
             divisor,
             self._chunk,
         )
-        with torch.no_grad():
-            self._result = loss, F.linear(hidden[..., -1:, :], weight, bias)
+        self._result = loss, F.linear(hidden[..., -1:, :], weight, bias)
         return self._result[1]
 
     def _take_loss(self, logits: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:

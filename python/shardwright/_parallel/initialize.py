@@ -66,22 +66,37 @@ def _initialize(module: nn.Module, unset: Collection[int]) -> None:
         _initialize(child, unset)
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset is not None and lacks_values(list(module.modules())):
+        given = [
+            one for inner in module.modules() for one in _own_tensors(inner) if id(one) not in unset
+        ]
+        values = [one.clone() for one in given]
         reset()
+        for tensor, value in zip(given, values, strict=True):
+            tensor.copy_(value)
 
 
 @torch.no_grad()
 def initialize(model: nn.Module, names: Collection[str]) -> None:
     """Runs the model's own initialisation for the named parameters and buffers."""
-    tensors = {
-        name: tensor
-        for name, tensor in chain(model.named_parameters(), model.named_buffers())
-        if name in names
-    }
-    _initialize(model, set(map(id, tensors.values())))
-    lacks_value = whole(torch.stack([tensor.isnan().any() for tensor in tensors.values()])).tolist()
+
+    def find() -> dict[str, torch.Tensor]:
+        named = chain(model.named_parameters(), model.named_buffers())
+        return {name: tensor for name, tensor in named if name in names}
+
+    before = find()
+    versions = {name: tensor._version for name, tensor in before.items()}
+    _initialize(model, set(map(id, before.values())))
+    tensors = find()
+
+    def is_unset(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point():
+            return tensor.isnan().any()
+        # Zero may be the value that it was given, so the write itself must have been seen.
+        return ~tensor.any().bool() & (tensor is before[name] and tensor._version == versions[name])
+
+    lacks_value = whole(torch.stack([is_unset(*entry) for entry in tensors.items()])).tolist()
     if missed := [name for name, lacks in zip(tensors, lacks_value, strict=True) if lacks]:
         raise ValueError(
             f"the model was built on meta, and nothing initialises {missed[:5]}. Give their "
-            "modules a "
-            "reset_parameters method, or build them on a real device."
+            "modules a reset_parameters method, or build them on a real device."
         )

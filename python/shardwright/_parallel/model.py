@@ -27,6 +27,7 @@ from shardwright._parallel.state import (
     find_state,
     is_left_out,
     make_reducer,
+    refuse_adapters,
 )
 from shardwright._parameters import swappable_parameters
 from shardwright._pipeline.pipeline import Pipeline, stage_meshes
@@ -269,6 +270,7 @@ class _Parallelization:
         )
         if pipeline is None:
             state.watch(list(model.parameters()))
+        refuse_adapters(model)
         model.register_forward_pre_hook(state, with_kwargs=True)
         activations.recompute_in_backward(self.recomputed, self.options.recompute == "selective")
         if self.options.offload_activations:

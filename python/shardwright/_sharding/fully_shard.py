@@ -17,11 +17,17 @@ from shardwright._sharding.units import Group, Request, Unit, engine_for, make_u
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
 
+class _Gathered:
+    def wait(self) -> None:
+        """The parameters are there already."""
+
+
 class _Controls:
     """The methods that PyTorch's FSDPModule adds to a module."""
 
     def __init__(self, site: Site, below: list[Site]) -> None:
         self._site, self._below = site, below
+        self._is_unsharded = False
 
     def _sites(self, recurse: bool) -> list[Site]:
         return self._below if recurse else [self._site]
@@ -45,13 +51,21 @@ class _Controls:
         for unit in self._site.units:
             unit.handle.divisor = factor
 
-    def unshard(self, async_op: bool = False) -> None:
+    def unshard(self, async_op: bool = False) -> _Gathered | None:
         """Puts this module's own gathered parameters into it, until `reshard`. All ranks call
         it."""
         self._site.engine.hold(self._site.handle, True)
+        self._is_unsharded = True
+        return _Gathered() if async_op else None
 
     def reshard(self) -> None:
+        self._is_unsharded = False
         self._site.engine.hold(self._site.handle, False)
+
+    def _before_state_dict(self, *_: object) -> None:
+        """It must get the shards, because gathered parameters lose their memory."""
+        if self._is_unsharded:
+            self.reshard()
 
 
 def _own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
@@ -152,6 +166,7 @@ def fully_shard(
                 buffer.data = buffer.to(mesh._handle.device)
         reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
         controls = _Controls(Site(one, engine, group, units, mp_policy, reshards), sites_below(one))
+        one.register_state_dict_pre_hook(controls._before_state_dict)  # type: ignore[no-untyped-call]
         for name in vars(_Controls):
             if not name.startswith("_"):
                 setattr(one, name, getattr(controls, name))

@@ -50,8 +50,21 @@ class Site:
         )
 
     def _leave(self, module: nn.Module, arguments: Any, output: Any) -> Any:
-        self.engine.leave(self.handle, list(tensors_in(output)))
-        return _cast(output, self.precision.output_dtype) if self.precision.output_dtype else None
+        is_weight = self.handle.holds_memory_of
+        try:
+            # A view of a gathered weight would outlive its memory.
+            if any(map(is_weight, tensors_in(output))):
+                output = tree_map_only(
+                    torch.Tensor, lambda one: one.clone() if is_weight(one) else one, output
+                )
+                if any(map(is_weight, tensors_in(output))):
+                    raise RuntimeError(
+                        f"a sharded module returns a view of its weight in a {type(output).__name__}; "
+                        "return a clone"
+                    )
+        finally:
+            self.engine.leave(self.handle, list(tensors_in(output)))
+        return _cast(output, self.precision.output_dtype) if self.precision.output_dtype else output
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

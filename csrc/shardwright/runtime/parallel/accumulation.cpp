@@ -4,12 +4,12 @@
 
 #include <unordered_set>
 
+#include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/geometry.h"
-#include "shardwright/runtime/tensor/impl.h"
 
 namespace shardwright {
 
-void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard) {
+void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard, bool runs_tensor_hooks) {
   const at::NoGradGuard no_grad;
   at::Tensor gradient = shard.to(parameter.scalar_type());
   if (const DistributedImpl* impl = distributed_impl(parameter)) {
@@ -18,6 +18,13 @@ void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard) {
     distributed_impl(gradient)->set_origin(~impl->origin());
   } else {
     gradient = with_strides(gradient, dense_strides_of(parameter));
+  }
+  if (runs_tensor_hooks) {
+    for (const auto& hook : torch::autograd::impl::hooks(parameter))
+      gradient = (*hook)({gradient})[0];
+    if (const DistributedImpl* impl = distributed_impl(parameter);
+        layout_of(gradient) != layout_of(parameter))
+      gradient = redistribute(gradient, impl->mesh(), impl->distribution());
   }
   at::Tensor& stored = parameter.mutable_grad();
   stored = stored.defined() ? stored.add_(gradient) : gradient;

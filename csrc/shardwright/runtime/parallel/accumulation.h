@@ -7,7 +7,9 @@
 namespace shardwright {
 
 // Adds this rank's shard of a finished gradient to `.grad`, and runs the user's hook for that.
-void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard);
+// `runs_tensor_hooks` is for a parameter that autograd has not seen, and so has not run those of.
+void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard,
+                 bool runs_tensor_hooks = false);
 
 // The leaves that would get a gradient from this loss, other than those with the given
 // accumulators.

@@ -116,6 +116,8 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   Phase phase_ = Phase::kOutsideStep;
   bool has_concluded_ = false;
   int64_t passes_ = 0;
+  // Those with a graph, since the last backward pass. Only its last bits matter.
+  uint8_t forward_passes_ = 0;
   std::optional<ShardedCompute> guard_;
 };
 

@@ -70,7 +70,11 @@ void ShardingEngine::update_guard() {
 void ShardingEngine::enter(const std::shared_ptr<Site>& site) {
   const std::scoped_lock lock(mutex_);
   const PlainMode mode;
+  for (const std::shared_ptr<Unit>& unit : site->units) unit->expect_intact();
   if (calls_.empty()) {
+    for (const std::shared_ptr<Site>& held : held_) {
+      for (const std::shared_ptr<Unit>& unit : held->units) unit->keep_writes();
+    }
     if (torch::autograd::get_current_graph_task_id() == -1) {
       // A backward pass that raised never got to its end.
       if (std::exchange(is_in_backward_, false))
@@ -129,6 +133,7 @@ void ShardingEngine::leave(const std::shared_ptr<Site>& site,
   if (calls_.empty()) {
     pass_.reset();
     if (!is_in_backward_ && phase_ == Phase::kOutsideStep) meet(Arrival::kAfterForward);
+    if (!is_in_backward_ && phase_ == Phase::kOutsideStep && has_graph) ++forward_passes_;
     // What was used last is needed first by the backward pass, if there will be one.
     if (!is_in_backward_ && !has_graph) release_besides(units_in_use());
   }
@@ -141,6 +146,7 @@ void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {
   std::erase(held_, site);
   if (holds) held_.push_back(site);
   for (const std::shared_ptr<Unit>& unit : site->units) {
+    unit->keep_writes();
     if (holds) unit->catch_up();
     if (!holds) entries_[index_of_.at(unit.get())].awaits_backward = false;
   }

@@ -153,8 +153,11 @@ void ShardingEngine::conclude(Arrival arrival) {
     fail_to_reconcile(arrival, shard_control_);
   }
   finish_reductions();
-  // The last flag says that a rank has failed.
-  std::vector<uint8_t> flags(parameter_count_ + 1);
+  // After the parameters' flags come the count of forward passes, its complement, which overlaps it
+  // if groups of replicas have counted differently, and whether a rank has failed.
+  std::vector<uint8_t> flags(parameter_count_ + 3);
+  flags[parameter_count_] = std::exchange(forward_passes_, 0);
+  flags[parameter_count_ + 1] = ~flags[parameter_count_];
   const auto flags_of = [&](size_t index, const Unit& unit) {
     return std::span(flags).subspan(entries_[index].first_parameter, unit.size());
   };
@@ -169,6 +172,9 @@ void ShardingEngine::conclude(Arrival arrival) {
                 "the step failed on another rank:", list_by_rank(data_control_.ranks(), places));
     return;
   }
+  if ((flags[parameter_count_] & flags[parameter_count_ + 1]) != 0)
+    fail_to_reconcile(arrival, data_control_);
+  flags.resize(parameter_count_);
   std::vector<std::pair<size_t, Unit*>> finished;
   for_each_unit([&](size_t index, Unit& unit) {
     if (may_reduce(unit) &&

@@ -49,7 +49,13 @@ class Unit {
   // Follows what the user may have done to the shards since the last pass: frozen, written,
   // replaced.
   void catch_up();
-  void expect_unwritten() const;
+  // Fails if a shard has been given another dtype or shape.
+  void expect_intact() const;
+  void expect_unwritten();
+  // Copies what the user has written to the gathered leaves into the shards.
+  void keep_writes();
+  // Whether the tensor would lose its data when the unit is released.
+  bool holds_memory_of(const at::Tensor& tensor) const;
   void add_accumulators_to(std::vector<const torch::autograd::Node*>& nodes) const;
 
   // Gathering. Every member of the group must start it together.
@@ -101,6 +107,7 @@ class Unit {
 
   void lay_out(const std::vector<Member>& members, const DeviceMesh& mesh,
                const AxisPart& shard_part);
+  bool is_intact(const Parameter& parameter) const;
   void adopt(Parameter& parameter);
   void watch_leaf(size_t index);
   void receive(size_t index, const at::Tensor& gradient);

@@ -170,9 +170,11 @@ void Unit::deliver(std::span<const uint8_t> is_used, double by) {
     Parameter& parameter = parameters_[index];
     parameter.is_used = false;
     if (is_used[index] == 0) continue;
-    add_to_grad(parameter.member.shard, all.slice(0, parameter.own.begin, parameter.own.end)
-                                            .view(parameter.own_view.sizes())
-                                            .variable_data());
+    add_to_grad(parameter.member.shard,
+                all.slice(0, parameter.own.begin, parameter.own.end)
+                    .view(parameter.own_view.sizes())
+                    .variable_data(),
+                true);
   }
 }
 

@@ -82,15 +82,24 @@ at::Tensor Unit::own_piece_of(const at::Tensor& buffer) const {
   return buffer.slice(0, piece.begin, piece.end);
 }
 
+bool Unit::is_intact(const Parameter& parameter) const {
+  const at::Tensor& shard = parameter.member.shard;
+  return shard.dtype() == shard_.dtype() &&
+         shard.sizes() == at::IntArrayRef(parameter.layout->shape());
+}
+
+void Unit::expect_intact() const {
+  for (const Parameter& parameter : parameters_) {
+    TORCH_CHECK(is_intact(parameter),
+                "a sharded parameter cannot change its dtype or shape; convert the model before "
+                "sharding it, or use a MixedPrecisionPolicy");
+  }
+}
+
 // Moves the shard's data into the flat buffer, and makes the shard a view of that.
 void Unit::adopt(Parameter& parameter) {
   const at::Tensor& shard = parameter.member.shard;
   DistributedImpl& impl = expect_distributed(shard);
-  TORCH_CHECK(shard.dtype() == shard_.dtype() &&
-                  shard.sizes() == at::IntArrayRef(parameter.layout->shape()),
-              "a sharded parameter cannot change its dtype or shape; convert the model before "
-              "sharding it, or "
-              "use a MixedPrecisionPolicy");
   const DeviceMesh& mesh = impl.mesh();
   const at::Tensor view = shard_.slice(0, parameter.own.begin, parameter.own.end)
                               .view(parameter.layout->local_shape(mesh.coordinate()))
@@ -139,6 +148,8 @@ void Unit::catch_up() {
     Parameter& parameter = parameters_[index];
     const at::Tensor& shard = parameter.member.shard;
     const DistributedImpl& impl = expect_distributed(shard);
+    // Other models share the engine, so only running this one is an error.
+    if (!is_intact(parameter)) continue;
     if (!impl.local().is_same(parameter.own_view)) adopt(parameter);
     if (std::exchange(parameter.stamp, impl.family()->stamp()) != impl.family()->stamp())
       is_current_ = false;
@@ -148,13 +159,31 @@ void Unit::catch_up() {
   }
 }
 
-void Unit::expect_unwritten() const {
-  for (const Parameter& parameter : parameters_) {
+void Unit::expect_unwritten() {
+  for (Parameter& parameter : parameters_) {
+    const int64_t version = parameter.leaf._version();
     TORCH_CHECK(
-        parameter.leaf._version() == parameter.leaf_version,
+        std::exchange(parameter.leaf_version, version) == version,
         "a module has written to its parameter of shape ", parameter.leaf.sizes(),
         " while it ran, which a sharded parameter would not keep; leave it out of the sharding");
   }
+}
+
+void Unit::keep_writes() {
+  for (Parameter& parameter : parameters_) {
+    const int64_t version = parameter.leaf._version();
+    if (std::exchange(parameter.leaf_version, version) == version ||
+        BufferPool::is_hollow(gathered_))
+      continue;
+    const Range own = parameter.own;
+    shard_.slice(0, own.begin, own.end).copy_(own_piece_of(gathered_).slice(0, own.begin, own.end));
+  }
+}
+
+bool Unit::holds_memory_of(const at::Tensor& tensor) const {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  const at::Tensor& local = impl != nullptr ? impl->local() : tensor;
+  return local.has_storage() && local.is_alias_of(gathered_);
 }
 
 void Unit::start_gather() {
