@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import operators
+import pipelines
 import redistribution
 import steps
 from timing import say
@@ -19,6 +20,8 @@ SECTIONS = {
     "planning": redistribution.planning,
     "small-step": lambda: steps.training_step("small"),
     "medium-step": lambda: steps.training_step("medium"),
+    "small-pipeline": lambda: pipelines.pipeline_step("small"),
+    "medium-pipeline": lambda: pipelines.pipeline_step("medium"),
 }
 
 

@@ -23,7 +23,7 @@ SETTINGS = (
     "num_key_value_heads",
     "vocab_size",
 )
-# The model's settings, the tokens in each of the batch's 2 rows, and the rounds to time.
+# The model's settings, the tokens in each of the batch's rows, and the rounds to time.
 SIZES = {
     "small": ((128, 384, 4, 2, 2048), 64, 30),
     "medium": ((512, 1536, 8, 4, 16384), 256, 5),
@@ -32,7 +32,7 @@ SIZES = {
 Step = Callable[[], object]
 
 
-def _with_optimizer(parameters: Any, compute: Step, model: Any) -> Step:
+def with_optimizer(parameters: Any, compute: Step, model: Any) -> Step:
     # PyTorch's fused optimizer cannot take plain and distributed tensors in one group.
     groups: dict[type, list[Any]] = {}
     for parameter in parameters:
@@ -76,12 +76,12 @@ def _limit(model: Any, batch: dict[str, Any]) -> Step:
             half.grad = whole.grad[: len(half)]
         return loss
 
-    return _with_optimizer(halves, compute, model)
+    return with_optimizer(halves, compute, model)
 
 
 def _shardwright(model: Any, batch: dict[str, Any], degrees: str) -> Step:
     sw.parallelize(model, batch, degrees)
-    return _with_optimizer(model.parameters(), lambda: sw.forward_backward(model, batch), model)
+    return with_optimizer(model.parameters(), lambda: sw.forward_backward(model, batch), model)
 
 
 def _pytorch_tp(model: Any, batch: dict[str, Any]) -> Step:
@@ -95,29 +95,34 @@ def _pytorch_tp(model: Any, batch: dict[str, Any]) -> Step:
         "lm_head": parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
     }
     parallel.parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
-    return _with_optimizer(
+    return with_optimizer(
         model.parameters(), _backward(model, batch, parallel.loss_parallel), model
     )
 
 
 def _pytorch_ddp(model: Any, batch: dict[str, Any]) -> Step:
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return _with_optimizer(model.parameters(), _backward(wrapped, _own_rows(batch)), model)
+    return with_optimizer(model.parameters(), _backward(wrapped, _own_rows(batch)), model)
 
 
 def _fully_sharded(shard: Callable[[Any], object], model: Any, batch: dict[str, Any]) -> Step:
     for module in [*model.model.layers, model]:
         shard(module)
-    return _with_optimizer(model.parameters(), _backward(model, _own_rows(batch)), model)
+    return with_optimizer(model.parameters(), _backward(model, _own_rows(batch)), model)
 
 
-def training_step(size: str) -> dict[str, float]:
-    values, length, rounds = SIZES[size]
+def model_and_batch(size: str, rows: int) -> tuple[Any, dict[str, Any]]:
+    values, length, _ = SIZES[size]
     torch.manual_seed(0)
     settings: dict[str, Any] = dict(zip(SETTINGS, values, strict=True))
     model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=8, **settings))
-    ids = torch.randint(settings["vocab_size"], (2, length))
-    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    ids = torch.randint(settings["vocab_size"], (rows, length))
+    return model, {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def training_step(size: str) -> dict[str, float]:
+    model, batch = model_and_batch(size, 2)
+    rounds = SIZES[size][2]
     ranks = dist.get_world_size()
     rivals = {
         "limit": _limit(copy.deepcopy(model), batch),

@@ -1,6 +1,7 @@
 """Finding and replacing the tensors in a module's arguments and results."""
 
 import dataclasses
+import functools
 import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping
@@ -20,12 +21,17 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(getattr(value, field.name))
 
 
+@functools.cache
+def _is_cache_class(kind: type) -> bool:
+    return any(
+        one.__name__ == "Cache" and one.__module__.startswith("transformers")
+        for one in kind.__mro__
+    )
+
+
 def is_cache(value: Any) -> bool:
     """Whether it holds a Hugging Face model's past keys and values."""
-    return any(
-        kind.__name__ == "Cache" and kind.__module__.startswith("transformers")
-        for kind in type(value).__mro__
-    )
+    return _is_cache_class(type(value))  # type: ignore[arg-type]
 
 
 class _Pickler(pickle.Pickler):

@@ -9,6 +9,7 @@
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/kernels/random.h"
+#include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
 
 namespace shardwright::bindings {
@@ -40,6 +41,14 @@ std::vector<std::vector<size_t>> uses_of_parameters(const Graph& graph) {
   return uses;
 }
 
+// Random numbers must not depend on the layout, and a loss must tell what it divides by.
+bool needs_dispatch_before(const Graph& graph, int64_t end) {
+  return std::ranges::any_of(graph.nodes, &Graph::Node::is_random) ||
+         std::any_of(graph.nodes.begin(), graph.nodes.begin() + end, [](const Graph::Node& node) {
+           return node.name == "aten::cross_entropy_loss" || node.name == "aten::nll_loss_nd";
+         });
+}
+
 void bind_capture(py::module_& module) {
   py::enum_<Capture::Role>(module, "Role")
       .value("PARAMETER", Capture::Role::kParameter)
@@ -47,6 +56,7 @@ void bind_capture(py::module_& module) {
       .value("OTHER", Capture::Role::kOther);
   py::class_<Graph>(module, "Graph")
       .def("find_sample_mixing", find_sample_mixing)
+      .def("needs_dispatch_before", needs_dispatch_before)
       .def("uses_of_parameters", uses_of_parameters)
       .def("split_parameters", [](const Graph& graph, const Mesh& grid, int axis) {
         std::vector<LayoutHandle> layouts;
@@ -81,6 +91,7 @@ void bind_parallel(py::module_& module) {
                for (const char* axis : {"dp", "tp"})
                  assign_buckets(fusion_along(axis, main_axis, settings), bytes);
              });
+  module.def("pass_gradients_on", pass_gradients_on, Unlocked());
   module.def("chunked_cross_entropy", chunked_cross_entropy, Unlocked());
   bind_scope<LabelCounter>(module, "LabelCounter")
       .def(py::init<>())

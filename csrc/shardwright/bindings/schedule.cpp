@@ -84,6 +84,7 @@ void bind_splitting(py::module_& module) {
       .def_readwrite("cuts", &SplitRequest::cuts)
       .def_readwrite("pieces", &SplitRequest::pieces)
       .def_readwrite("recomputed", &SplitRequest::recomputed)
+      .def_readwrite("may_cut_blocks", &SplitRequest::may_cut_blocks)
       .def_readwrite("rank_bytes", &SplitRequest::rank_bytes)
       .def_readwrite("state_share", &SplitRequest::state_share);
   py::class_<Port>(module, "Port")

@@ -1,12 +1,14 @@
 """Which module called which during a capture, and with what values."""
 
 import functools
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 from shardwright import _C
 from shardwright._nested import tensors_in
@@ -19,12 +21,14 @@ InputKey: TypeAlias = tuple[int | str, int]
 def inputs_of(
     arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> dict[InputKey, torch.Tensor]:
+    inputs: dict[InputKey, torch.Tensor] = {}
     named: list[tuple[int | str, Any]] = [*enumerate(arguments), *keywords.items()]
-    return {
-        (name, index): tensor
-        for name, value in named
-        for index, tensor in enumerate(tensors_in(value))
-    }
+    for name, value in named:
+        if isinstance(value, torch.Tensor):
+            inputs[name, 0] = value
+        elif value is not None:
+            inputs.update({(name, index): one for index, one in enumerate(tensors_in(value))})
+    return inputs
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Call:
     inputs: dict[InputKey, int]
     has_state: bool
     is_block: bool
+    is_checkpointed: bool
     outputs: list[int] = field(default_factory=list)
 
     def to_handle(self) -> _C.ModuleCall:
@@ -61,6 +66,11 @@ def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
     ]
 
 
+def _is_checkpointed() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals is vars(checkpoint) for frame in frames)
+
+
 def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
     """The list fills while the model runs. The caller must restore the modules' attributes."""
     calls: list[Call] = []
@@ -75,7 +85,15 @@ def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
             first = capture.node_count()
             inputs = inputs_of(arguments, keywords)
             values = {key: capture.value_of(tensor) for key, tensor in inputs.items()}
-            call = Call(path, running[-1], range(first, first), values, has_state, is_block)
+            call = Call(
+                path,
+                running[-1],
+                range(first, first),
+                values,
+                has_state,
+                is_block,
+                _is_checkpointed(),
+            )
             running.append(len(calls))
             calls.append(call)
             try:

@@ -1,6 +1,7 @@
 """A replica's share of a batch, its micro-batches, and their random numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,18 +85,30 @@ def agree_on_seed(mesh: _C.Mesh) -> int:
     return int(mesh.broadcast(torch.randint(2**62, (), device="cpu")))
 
 
+def _generators_for(mesh: _C.Mesh) -> list[torch.Generator]:
+    if mesh.device.type == "cpu":
+        return [torch.default_generator]
+    module = torch.get_device_module(mesh.device)
+    return [torch.default_generator, module.default_generators[mesh.device.index]]
+
+
+@contextmanager
+def restoring_generators(mesh: _C.Mesh) -> Iterator[None]:
+    saved = [(generator, generator.get_state()) for generator in _generators_for(mesh)]
+    try:
+        yield
+    finally:
+        for generator, state in saved:
+            generator.set_state(state)
+
+
 class Randomness:
     """One micro-batch's. It also seeds plain random operators, so that the ranks of a replica take
-    the same branches. It can be entered again for the backward pass."""
+    the same branches."""
 
     def __init__(self, mesh: _C.Mesh, seed: int, rows: range) -> None:
         self.keys = _C.MicroBatchRandomness(mesh, seed, rows.start, rows.stop)
-        self._seed = seed + rows.start
-        self._generators = [torch.default_generator]
-        if mesh.device.type != "cpu":
-            module = torch.get_device_module(mesh.device)
-            self._generators.append(module.default_generators[mesh.device.index])
-        self._saved: list[torch.Tensor] = []
+        self._seed, self._generators = seed + rows.start, _generators_for(mesh)
 
     def reseed(self, place: int) -> None:
         """Gives plain operators the same numbers from here on, whatever ran before."""
@@ -105,10 +118,7 @@ class Randomness:
 
     def __enter__(self) -> None:
         self.keys.activate()
-        self._saved = [generator.get_state() for generator in self._generators]
         self.reseed(0)
 
     def __exit__(self, *error: object) -> None:
-        for generator, saved in zip(self._generators, self._saved, strict=True):
-            generator.set_state(saved)
         self.keys.deactivate()

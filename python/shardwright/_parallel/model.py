@@ -150,6 +150,13 @@ class _Parallelization:
         self.plan, split = split_into_stages(
             model, self._complete(plan), captured, options, recomputed, device_type != "cpu"
         )
+        assert self.plan.stages is not None
+        pieces = [path for paths in self.plan.stages.modules for path in paths]
+        self.recomputed = [
+            model.get_submodule(path)
+            for path in recomputed
+            if not any(piece.startswith(f"{path}.") for piece in pieces)
+        ]
         _check_ranks_agree(self.plan, init_device_mesh(device_type, (self.job.rank_count,))._handle)
         self.pipeline = Pipeline(model, self.plan, split, meshes, transport, self.batch)
 

@@ -106,8 +106,11 @@ class ParallelState:
         finally:
             ParallelState.in_step = None
 
-    def check_leaves(self, loss: torch.Tensor) -> None:
+    def check_leaves(self, loss: torch.Tensor, own: Sequence[torch.Tensor] = ()) -> None:
+        known = set(map(id, own))
         for leaf in self.reducer.foreign_leaves(loss):
+            if id(leaf) in known:
+                continue
             if is_left_out(leaf):
                 raise ValueError(
                     "forward_backward cannot weigh the gradient of a layerwise_parallel parameter; "

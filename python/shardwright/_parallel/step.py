@@ -60,7 +60,7 @@ class _Step:
         self.estimate = 1 if self.losses_add_up else max(share.total_labels, 1)
         try:
             for micro in own:
-                with Randomness(mesh, seed, micro.rows):
+                with micro_batches.restoring_generators(mesh), Randomness(mesh, seed, micro.rows):
                     self._run_one(micro, micro is own[-1], rows)
         except Exception:
             if not self.has_total:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import pickle
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -22,6 +23,8 @@ from shardwright._parallel.micro_batches import Randomness
 
 # A piece, which of its calls, and an argument's key or a result's position.
 Port: TypeAlias = tuple[str, int, InputKey | int]
+# A piece's result, or the description of the one tensor that it is.
+_Outline: TypeAlias = bytes | tuple[Any, ...]
 _Inputs: TypeAlias = Mapping[InputKey, torch.Tensor]
 
 OTHER_PATH = (
@@ -36,7 +39,7 @@ class _Footprint(NamedTuple):
     path: str
     inputs: dict[InputKey, Port]
     # None while the piece has not run.
-    outline: bytes | None = None
+    outline: _Outline | None = None
     key_count: int = 0
 
 
@@ -48,21 +51,35 @@ def _version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@dataclass
+class Activity:
+    """What a rank is doing: an action of some stage, which may be a forward pass."""
+
+    stage: int | None = None
+    forward: StagePass | None = None
+
+
 class Gate:
     """Stands in for a piece's `forward`."""
 
-    def __init__(self, module: nn.Module, path: str, stage: int, passes: list[StagePass]) -> None:
+    def __init__(self, module: nn.Module, path: str, stage: int, activity: Activity) -> None:
         self.__wrapped__ = module.forward
         self.path, self.stage = path, stage
         self.run: Callable[..., Any] = self.__wrapped__
-        self._passes = passes
+        self._activity = activity
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._passes:
-            return self._passes[0].call(self, arguments, keywords)
+        activity = self._activity
+        if activity.forward is not None:
+            return activity.forward.call(self, arguments, keywords)
         # Checkpointing calls it again in the backward pass.
-        if torch._C._current_graph_task_id() != -1:
+        if activity.stage == self.stage:
             return self.run(*arguments, **keywords)
+        if activity.stage is not None:
+            raise RuntimeError(
+                f"{self.path} is checkpointed together with modules of another stage. Turn "
+                "checkpointing on before parallelize, or give it cuts between the blocks."
+            )
         raise RuntimeError(
             f"{self.path} is part of a pipeline, and runs only in a call of the whole model, or in "
             "forward_backward"
@@ -75,13 +92,14 @@ class StagePass:
     def __init__(
         self,
         stage: int,
-        ports: Collection[Port],
+        ports: Collection[Port] | None,
         mesh: _C.Mesh,
         randomness: Randomness,
         received: tuple[Sequence[torch.Tensor], bytes],
     ) -> None:
-        """`ports` are where later stages need tensors."""
-        self._stage, self._ports, self._mesh, self._randomness = stage, ports, mesh, randomness
+        """`ports` are where later stages need tensors, and None in the last stage."""
+        self._stage, self._mesh, self._randomness = stage, mesh, randomness
+        self._ports, self._is_last = ports or (), ports is None
         tensors, note = received
         trail, names = pickle.loads(note) if note else ([], [])
         self._trail: list[_Footprint] = trail
@@ -123,6 +141,8 @@ class StagePass:
         if footprint.outline is not None:
             output = self._replay(footprint.outline, inputs)
             self._randomness.keys.key_count = footprint.key_count
+        elif self._is_last:
+            output = self._run_piece(gate, inputs, lambda: gate.run(*arguments, **keywords))
         else:
             versions = {id(tensor): (key, _version_of(tensor)) for key, tensor in inputs.items()}
             output = self._run_piece(gate, inputs, lambda: gate.run(*arguments, **keywords))
@@ -163,7 +183,7 @@ class StagePass:
     def _catch_inputs(self, place: tuple[str, int], inputs: _Inputs, footprint: _Footprint) -> None:
         for key, tensor in inputs.items():
             # What the next piece gets from parameters is sent even if the example did not show it.
-            is_next = self._has_ended and _C.is_distributed(tensor)
+            is_next = self._has_ended and (tensor.requires_grad or _C.is_distributed(tensor))
             is_wanted = (*place, key) in self._ports or (is_next and type(tensor) is torch.Tensor)
             if not is_wanted or _C.is_ghost(tensor):
                 continue
@@ -173,9 +193,7 @@ class StagePass:
             footprint.inputs[key] = self._caught[identity][0]
 
     def _catch_output(self, name: Port, tensor: torch.Tensor) -> None:
-        # The graph does not follow plain tensors, so any may be needed.
-        is_wanted = name in self._ports or not _C.is_distributed(tensor)
-        if is_wanted and name not in self._sent and not _C.is_ghost(tensor):
+        if name in self._ports and name not in self._sent and not _C.is_ghost(tensor):
             self._catch(name, tensor)
 
     def _run_piece(self, gate: Gate, inputs: _Inputs, run: Callable[[], Any]) -> Any:
@@ -197,7 +215,7 @@ class StagePass:
 
     def _record(
         self, place: tuple[str, int], output: Any, versions: Mapping[int, tuple[InputKey, int]]
-    ) -> bytes:
+    ) -> Any:
         positions: dict[int, int] = {}
         for position, tensor in enumerate(tensors_in(output)):
             positions.setdefault(id(tensor), position)
@@ -210,9 +228,12 @@ class StagePass:
             self._catch_output(name, tensor)
             return name, key, (tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
-        return outline_of(output, describe)
+        # Most pieces return one tensor, and pickling would take longer than the rest.
+        return (
+            describe(output) if isinstance(output, torch.Tensor) else outline_of(output, describe)
+        )
 
-    def _replay(self, outline: bytes, inputs: _Inputs) -> Any:
+    def _replay(self, outline: _Outline, inputs: _Inputs) -> Any:
         def make(description: Any) -> torch.Tensor:
             name, key, geometry = description
             if name is None:
@@ -228,4 +249,4 @@ class StagePass:
                 self._catch_output(name, self._placed[name])
             return self._placed[name]
 
-        return from_outline(outline, make)
+        return from_outline(outline, make) if isinstance(outline, bytes) else make(outline)

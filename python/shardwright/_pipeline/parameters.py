@@ -8,6 +8,7 @@ gets the weight before each step, and returns its gradient afterwards.
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._parallel.calls import stored_buffers
 from shardwright._parallel.placing import layouts_on
+from shardwright._parallel.plain_weights import PlainWeights
 from shardwright._parallel.plan import Plan
 from shardwright._parameters import place_tensor, replace_parameter
 from shardwright._pipeline.splitting import Split
@@ -41,6 +43,7 @@ class StageParameters:
             for place, paths in zip(split.rank_of_stage, plan.stages.modules, strict=True)
             for path in paths
         }
+        self._plain_names = split.plain
         named = dict(model.named_parameters())
         # By place, the parameters and the copies that its stages compute with.
         self._used: list[dict[str, nn.Parameter]] = [{} for _ in meshes]
@@ -95,6 +98,10 @@ class StageParameters:
                     place_shards(group, requests, policy)
         return units
 
+    def plain_weights(self) -> PlainWeights:
+        own = self._used[self.place]
+        return PlainWeights(own[name] for name in own if name in self._plain_names)
+
     def _stand_in_for(self, parameter: nn.Parameter) -> torch.Tensor:
         if (own := self._stand_ins.get(id(parameter))) is not None:
             return own
@@ -106,19 +113,25 @@ class StageParameters:
         return ghost
 
     @contextmanager
-    def stand_ins(self, model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    def stand_ins(
+        self, model: nn.Module, plain: PlainWeights | None = None
+    ) -> Iterator[list[torch.Tensor]]:
         """Puts copies and ghosts where other ranks' parameters are, and yields this rank's own."""
-        slots = [
-            (module._parameters, name, parameter)
-            for module in model.modules()
-            for name, parameter in module._parameters.items()
-            if parameter is not None
-        ]
-        gained = [one for _, _, one in slots if id(one) not in self._known]
-        slots = [slot for slot in slots if id(slot[2]) in self._known]
+        slots: list[tuple[dict[str, Any], str, Any]] = []
+        gained = []
+        waiting = [model]
+        # `modules` builds every name, which takes longer than all the rest.
+        for module in waiting:
+            waiting += [child for child in module._modules.values() if child is not None]
+            for name, parameter in module._parameters.items():
+                if id(parameter) in self._known:
+                    slots.append((module._parameters, name, parameter))
+                elif parameter is not None:
+                    gained.append(parameter)
         try:
             for parameters, name, parameter in slots:
-                parameters[name] = self._stand_in_for(parameter)  # type: ignore[assignment]
+                stand_in = self._stand_in_for(parameter)
+                parameters[name] = plain.stand_in_for(stand_in) if plain else stand_in
             yield [*self._stand_ins.values(), *gained]
         finally:
             for parameters, name, parameter in slots:

@@ -12,8 +12,9 @@ from shardwright import _C
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._nested import is_cache
 from shardwright._parallel.batch import Batch
+from shardwright._parallel.plain_weights import PlainWeights
 from shardwright._parallel.plan import AXES, Plan
-from shardwright._pipeline.gates import Gate, StagePass
+from shardwright._pipeline.gates import Activity, Gate
 from shardwright._pipeline.parameters import StageParameters
 from shardwright._pipeline.schedules import PipelineSchedule
 from shardwright._pipeline.splitting import Split
@@ -69,7 +70,7 @@ class Pipeline:
         self.units: dict[str, list[Unit]] = {}
         self._meshes, self._shard_size = meshes, plan.degrees["fsdp"]
         self._callers: dict[str, _Caller] = {}
-        self._passes: list[StagePass] = []
+        self.activity = Activity()
         self._programs: dict[tuple[int | None, bool], _C.RankProgram] = {}
         self._example_flags = _output_flags(example)
 
@@ -91,7 +92,7 @@ class Pipeline:
         for stage, paths in enumerate(self.stages.modules):
             for path in paths:
                 module = model.get_submodule(path)
-                module.forward = gate = Gate(module, path, stage, self._passes)
+                module.forward = gate = Gate(module, path, stage, self.activity)
                 gate.run = self.gathering(path, gate.run)
 
     def gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,22 +102,15 @@ class Pipeline:
         )
 
     @contextmanager
-    def passing(self, stage_pass: StagePass) -> Iterator[None]:
-        self._passes.append(stage_pass)
-        try:
-            yield
-        finally:
-            self._passes.clear()
-
-    @contextmanager
-    def stages_apart(self, model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    def stages_apart(
+        self, model: nn.Module, plain: PlainWeights | None = None
+    ) -> Iterator[list[torch.Tensor]]:
         """Yields the parameters that this rank computes with."""
-        if self._passes:
+        if self.activity.stage is not None:
             raise RuntimeError("a pipelined model cannot be called while it runs")
-        self.parameters.send_tied_weights()
         self.mesh.set_runs_apart(True)
         try:
-            with self.parameters.stand_ins(model) as own:
+            with self.parameters.stand_ins(model, plain) as own:
                 yield own
         finally:
             self.mesh.set_runs_apart(False)

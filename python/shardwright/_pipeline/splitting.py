@@ -25,11 +25,14 @@ class Split:
     """What the stages of a plan need to run, by stage."""
 
     rank_of_stage: list[int]
+    # The last stage has none.
     ports: list[frozenset[Port]]
     parameters: list[set[str]]
     costs: list[_C.StageCost]
     # What the memory limit leaves for activations.
     activation_limits: list[float]
+    # The parameters that a step may compute with as plain tensors.
+    plain: set[str]
 
 
 def default_micro_batch(rows: int, rank_count: int) -> int:
@@ -74,6 +77,10 @@ def _check_options(options: Options) -> None:
         raise ValueError(f"micro_batch is a positive number of samples, not {size!r}")
 
 
+def _is_within(path: str, modules: Collection[str]) -> bool:
+    return any(path == outer or path.startswith(f"{outer}.") for outer in modules)
+
+
 def _ports_by_stage(
     stages: Sequence[_C.ModelStage], pieces: Sequence[Call]
 ) -> list[frozenset[Port]]:
@@ -87,7 +94,14 @@ def _ports_by_stage(
         key = port.index if port.is_output else list(pieces[port.piece].inputs)[port.index]
         return (*places[port.piece], key)
 
-    return [frozenset(map(name_of, stage.sent)) for stage in stages]
+    # The graph does not follow plain tensors, so any may be needed.
+    plain = {
+        (*place, index)
+        for place, call in zip(places, pieces, strict=True)
+        for index, value in enumerate(call.outputs)
+        if value < 0
+    }
+    return [frozenset([*map(name_of, stage.sent), *plain]) for stage in stages[:-1]]
 
 
 def _sites(model: nn.Module, graph: _C.Graph, pieces: Sequence[Call]) -> dict[str, list[str]]:
@@ -152,7 +166,12 @@ def split_into_stages(
     ]
     request.cuts = list(cuts or ())
     request.pieces = {path for own in given.modules for path in own} if given else set()
-    request.recomputed = {*recomputed, *(given.recomputed if given else ())}
+    # A module that is cut is recomputed piece by piece.
+    inner = {call.path for call in captured.calls if _is_within(call.path, recomputed)}
+    request.recomputed = {*inner, *(given.recomputed if given else ())}
+    request.may_cut_blocks = not recomputed and not any(
+        call.is_checkpointed for call in captured.calls
+    )
     request.rank_bytes = options.memory_limit or float("inf")
     # Of a weight, its gradient and two averages, ZeRO's stages shard two, three and four.
     sharded = (plan.zero_stage + 1) / 4
@@ -169,12 +188,18 @@ def split_into_stages(
     pieces = [captured.calls[index] for index in _C.calls_of_pieces(calls, paths)]
     sites = _sites(model, captured.graph, pieces)
     again = [path for stage in stages for path in stage.recomputed if path not in recomputed]
+    is_whole = (
+        not is_sharded and degrees["tp"] == 1 and (grid.shape[0] == 1 or not plan.mixes_samples)
+    )
+    runs_plain = is_whole and not captured.graph.needs_dispatch_before(pieces[-1].nodes.start)
     split = Split(
         schedules[chosen].rank_of_stage,
         _ports_by_stage(stages, pieces),
         _parameters_by_stage(list(plan.shapes), stages, sites),
         [stage.cost for stage in stages],
         [request.rank_bytes - stage.fixed_bytes for stage in stages],
+        # The last piece makes its results distributed, and so the loss.
+        set(plan.shapes).difference(sites[pieces[-1].path]) if runs_plain else set(),
     )
     chosen_stages = Stages(candidates[chosen], modules, tuple(dict.fromkeys(again)), micro_batch)
     return replace(plan, stages=chosen_stages, gathered_by=sites if is_sharded else {}), split

@@ -45,21 +45,27 @@ class _Work:
     ) -> None:
         self.model, self.pipeline, self.batches, self.seed = model, pipeline, batches, seed
         self._randomness: dict[tuple[int, int], Randomness] = {}
-        self._entered = contextlib.ExitStack()
-
-    def _randomness_of(self, action: _C.Action) -> Randomness:
-        key = action.stage, action.micro_batch
-        if key not in self._randomness:
-            rows = self.batches[action.micro_batch].rows
-            self._randomness[key] = Randomness(self.pipeline.mesh, self.seed, rows)
-        return self._randomness[key]
+        self._active: Randomness | None = None
+        pipeline.parameters.send_tied_weights()
 
     def begin(self, action: _C.Action) -> None:
-        if self.batches[action.micro_batch].rows and action.work != _C.Work.WEIGHT_GRADIENT:
-            self._entered.enter_context(self._randomness_of(action))
+        self.pipeline.activity.stage = action.stage
+        key, rows = (action.stage, action.micro_batch), self.batches[action.micro_batch].rows
+        if rows and key not in self._randomness:
+            self._randomness[key] = Randomness(self.pipeline.mesh, self.seed, rows)
+            self._randomness[key].reseed(0)
+        # Recomputation needs the forward pass's keys.
+        self._active = self._randomness.get(key)
+        if self._active:
+            self._active.keys.activate()
 
     def end(self, action: _C.Action) -> None:
-        self._entered.close()
+        self._rest()
+
+    def _rest(self) -> None:
+        self.pipeline.activity.stage = self.pipeline.activity.forward = None
+        if self._active:
+            self._active.keys.deactivate()
 
     def totals(self) -> list[float]:
         return []
@@ -68,20 +74,20 @@ class _Work:
         micro, pipeline = self.batches[action.micro_batch], self.pipeline
         if not micro.rows:
             return [], b""
-        ports = pipeline.split.ports
-        stage_pass = StagePass(
+        is_last = action.stage == len(pipeline.split.ports)
+        stage_pass = pipeline.activity.forward = StagePass(
             action.stage,
-            ports[action.stage],
+            None if is_last else pipeline.split.ports[action.stage],
             pipeline.mesh,
-            self._randomness_of(action),
+            self._randomness[action.stage, action.micro_batch],
             (tensors, note),
         )
 
         def run_early_stage(*arguments: Any, **keywords: Any) -> list[torch.Tensor]:
             return stage_pass.run_up_to_next_stage(lambda: self.call_model(*arguments, **keywords))
 
-        with pipeline.passing(stage_pass), _explaining_ghosts():
-            if action.stage + 1 == len(ports):
+        with _explaining_ghosts():
+            if is_last:
                 return self.run_last_stage(micro), b""
             arguments, keywords = self.inputs_of(micro)
             sent = pipeline.gathering("", run_early_stage)(*arguments, **keywords)
@@ -97,10 +103,12 @@ class _Work:
         raise NotImplementedError
 
     def run(self, program: _C.RankProgram) -> list[float]:
+        mesh = self.pipeline.mesh
         try:
-            return self.pipeline.executor.run(program, self, self.pipeline.mesh.lockstep_ranks())
+            with micro_batches.restoring_generators(mesh):
+                return self.pipeline.executor.run(program, self, mesh.lockstep_ranks())
         finally:
-            self._entered.close()
+            self._rest()
 
 
 def _slices(
@@ -149,6 +157,7 @@ class _Step(_Work):
         self.losses_add_up = is_already_normalized(batch, loss_fn)
         self.estimate = 1 if self.losses_add_up else max(share.total_labels, 1)
         self.weight = self.weighted_loss = 0.0
+        self.plain = self.pipeline.parameters.plain_weights() if torch.is_grad_enabled() else None
 
     def _hold_reductions(self, holds: bool) -> None:
         for units in self.pipeline.units.values():
@@ -158,9 +167,11 @@ class _Step(_Work):
     def begin(self, action: _C.Action) -> None:
         super().begin(action)
         # A unit's gradient is reduced once, with its products' share.
-        if action.work == _C.Work.INPUT_GRADIENT:
-            self._hold_reductions(True)
-            self._entered.callback(self._hold_reductions, False)
+        self._hold_reductions(action.work == _C.Work.INPUT_GRADIENT)
+
+    def _rest(self) -> None:
+        super()._rest()
+        self._hold_reductions(False)
 
     def end(self, action: _C.Action) -> None:
         super().end(action)
@@ -171,7 +182,7 @@ class _Step(_Work):
         outputs, own_note = super().forward(action, tensors, note)
         for output in outputs if action.micro_batch == 0 else ():
             if output.requires_grad:
-                self.state.check_leaves(output)
+                self.state.check_leaves(output, self.plain.leaves() if self.plain else ())
         return outputs, own_note
 
     def inputs_of(self, micro: MicroBatch) -> tuple[Sequence[Any], Batch]:
@@ -214,10 +225,13 @@ def run_step(
         step = _Step(model, state, map_tensors(batch, whole), loss_fn, micro_batch)
         program = pipeline.program_for(len(step.batches), has_backward)
         buffers = pipeline.parameters.own_buffers()
-        with pipeline.stages_apart(model) as parameters, state.stepping(parameters):
+        with pipeline.stages_apart(model, step.plain) as parameters, state.stepping(parameters):
             weight, loss = step.run(program)
             weight = 1.0 if step.losses_add_up else weight
-            state.reducer.before_last_backward(step.estimate / weight if weight else 1.0)
+            scale = step.estimate / weight if weight else 1.0
+            state.reducer.before_last_backward(scale)
+            if step.plain:
+                step.plain.pass_gradients_on(scale)
             state.reducer.finish_step()
         pipeline.last_program, pipeline.measured = program, pipeline.executor.measured()
         pipeline.parameters.share_results(buffers)

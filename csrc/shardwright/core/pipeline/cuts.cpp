@@ -114,7 +114,10 @@ class Cutter {
         double& own = best[index + 1][last];
         for (int first = last - 1; first >= 0; --first) {
           if (best[index][first] >= own || !segments_[first].may_begin_stage) continue;
-          const double worst = std::max(best[index][first], measure(index, first, last));
+          const double alone = measure(index, first, last);
+          // A longer stage would be no better.
+          if (alone >= own) break;
+          const double worst = std::max(best[index][first], alone);
           if (worst < own) std::tie(own, first_of[index + 1][last]) = std::pair(worst, first);
         }
       }

@@ -113,6 +113,17 @@ std::set<std::string> choose_pieces(const Graph& graph, const ModuleCalls& calls
   return chooser.choose(stage_count, cuts.empty());
 }
 
+std::set<std::string> parts_of_blocks(const ModuleCalls& calls, std::set<std::string> pieces) {
+  const std::set<std::string> whole = pieces;
+  for (size_t call = 1; call < calls.size(); ++call) {
+    const ModuleCall& parent = calls[calls[call].parent];
+    if (!calls[call].has_state || !parent.is_block || !whole.contains(parent.path)) continue;
+    pieces.erase(parent.path);
+    pieces.insert(calls[call].path);
+  }
+  return pieces;
+}
+
 std::vector<int> calls_of_pieces(const ModuleCalls& calls, const std::set<std::string>& paths) {
   std::vector<int> pieces;
   std::vector<bool> is_in_piece(calls.size());

@@ -36,6 +36,9 @@ std::set<std::string> choose_pieces(const Graph& graph, const ModuleCalls& calls
                                     const GraphEstimate& estimate, int stage_count,
                                     const std::vector<std::string>& cuts);
 
+// The same, with each block giving way to the modules in it.
+std::set<std::string> parts_of_blocks(const ModuleCalls& calls, std::set<std::string> pieces);
+
 // The outermost calls of these modules, as indices into `calls`.
 std::vector<int> calls_of_pieces(const ModuleCalls& calls, const std::set<std::string>& paths);
 

@@ -40,18 +40,10 @@ ModelStage describe_stage(const Flow& flow, const StageChoice& choice) {
   return stage;
 }
 
-}  // namespace
-
-ModelSplit split_into_stages(const Graph& graph, const ModuleCalls& calls,
-                             const SplitRequest& request) {
-  const int stage_count = request.schedules.at(0).stage_count();
-  if (!request.cuts.empty() && std::ssize(request.cuts) + 1 != stage_count)
-    fail("the schedule has ", stage_count, " stages, but the cuts make ", request.cuts.size() + 1);
-  const GraphEstimate estimate = estimate_graph(graph, request.workload);
-  const Flow flow(graph, calls,
-                  request.pieces.empty()
-                      ? choose_pieces(graph, calls, estimate, stage_count, request.cuts)
-                      : request.pieces);
+ModelSplit split_between(const std::set<std::string>& pieces, const Graph& graph,
+                         const ModuleCalls& calls, const GraphEstimate& estimate,
+                         const SplitRequest& request) {
+  const Flow flow(graph, calls, pieces);
   std::vector<Segment> segments =
       segments_of(graph, flow, estimate, request.workload.device, request.state_share);
   for (int piece = 0; piece < flow.piece_count(); ++piece)
@@ -59,7 +51,6 @@ ModelSplit split_into_stages(const Graph& graph, const ModuleCalls& calls,
   const std::vector<int> cuts = given_cuts(flow, segments, request.cuts);
 
   ModelSplit split;
-  double best = std::numeric_limits<double>::infinity();
   for (int index = 0; index < std::ssize(request.schedules); ++index) {
     std::vector<StageChoice> choices;
     try {
@@ -72,12 +63,39 @@ ModelSplit split_into_stages(const Graph& graph, const ModuleCalls& calls,
     StageCosts costs;
     for (const StageChoice& choice : choices) costs.push_back(choice.cost);
     const double makespan = simulate(request.schedules[index], costs).makespan();
-    if (makespan >= best * kClearlyFaster) continue;
-    best = makespan;
-    split = {index};
+    if (makespan >= split.makespan * kClearlyFaster) continue;
+    split = {index, {}, makespan};
     for (const StageChoice& choice : choices) split.stages.push_back(describe_stage(flow, choice));
   }
   return split;
+}
+
+}  // namespace
+
+ModelSplit split_into_stages(const Graph& graph, const ModuleCalls& calls,
+                             const SplitRequest& request) {
+  const int stage_count = request.schedules.at(0).stage_count();
+  if (!request.cuts.empty() && std::ssize(request.cuts) + 1 != stage_count)
+    fail("the schedule has ", stage_count, " stages, but the cuts make ", request.cuts.size() + 1);
+  const GraphEstimate estimate = estimate_graph(graph, request.workload);
+  const std::set<std::string> pieces =
+      request.pieces.empty() ? choose_pieces(graph, calls, estimate, stage_count, request.cuts)
+                             : request.pieces;
+  ModelSplit coarse = split_between(pieces, graph, calls, estimate, request);
+  if (!request.may_cut_blocks || !request.cuts.empty()) return coarse;
+  try {
+    const ModelSplit fine =
+        split_between(parts_of_blocks(calls, pieces), graph, calls, estimate, request);
+    if (fine.makespan >= coarse.makespan * kClearlyFaster) return coarse;
+    // Only the blocks that are cut need to be taken apart.
+    SplitRequest again = request;
+    for (int stage = 1; stage < stage_count; ++stage)
+      again.cuts.push_back(fine.stages[stage].pieces[0]);
+    return split_into_stages(graph, calls, again);
+  } catch (const Error&) {
+    // It needs recomputation to fit.
+    return coarse;
+  }
 }
 
 }  // namespace shardwright

@@ -16,6 +16,8 @@ struct SplitRequest {
   std::set<std::string> recomputed;
   double rank_bytes = std::numeric_limits<double>::infinity();
   double state_share = 1;
+  // Whether a chosen cut may lie within a block, which then cannot be recomputed as one.
+  bool may_cut_blocks = false;
 };
 
 struct ModelStage {
@@ -35,6 +37,7 @@ struct ModelSplit {
   // Into the request's candidates.
   int schedule = 0;
   std::vector<ModelStage> stages;
+  double makespan = std::numeric_limits<double>::infinity();
 };
 
 ModelSplit split_into_stages(const Graph& graph, const ModuleCalls& calls,

@@ -28,6 +28,7 @@ struct Graph {
     bool is_view = false;
     // Whether shapes alone do not say what it returns, as for `item` and `nonzero`.
     bool needs_data = false;
+    bool is_random = false;
   };
 
   std::vector<Value> values;

@@ -1,4 +1,6 @@
-// Ranks outside a tensor's mesh, as those of a pipeline's other stages are.
+// Tensors whose data is elsewhere, as that of a pipeline's other stages is.
+
+#include <ATen/Functions.h>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/tensor/convert.h"
@@ -16,6 +18,32 @@ bool run_for_audience(Invocation& call) {
   }
   call.pass_as_they_are();
   call.call_operator();
+  return true;
+}
+
+// Single elements give the result's type, many times faster than PyTorch's meta kernels.
+bool run_pointwise_on_shapes(Invocation& call) {
+  const OperatorInfo& info = call.info;
+  const at::Tensor like = call.operands[0].tensor;
+  const auto is_alike = [&](const Operand& operand) {
+    return operand.tensor.dim() == 0
+               ? operand.impl == nullptr && operand.tensor.is_cpu()
+               : operand.tensor.sizes() == like.sizes() && operand.tensor.is_contiguous();
+  };
+  if (info.writes || info.returned_argument.size() != 1 ||
+      info.kind != OperatorInfo::Kind::kGeneral || !info.handle.hasTag(at::Tag::pointwise) ||
+      !std::ranges::all_of(call.operands, is_alike) || info.reads_data || like.dim() == 0) {
+    return false;
+  }
+  for (Operand& operand : call.operands) {
+    if (operand.tensor.dim() > 0) operand.local = at::ones({1}, operand.tensor.scalar_type());
+  }
+  call.pass_as_they_are();
+  call.call_operator();
+  if (call.slot(0).isTensor()) {
+    const auto options = call.slot(0).toTensor().options().device(at::kMeta);
+    call.set_results(wrap_replicated(at::empty(like.sizes(), options), call.mesh(), like.device()));
+  }
   return true;
 }
 

@@ -53,6 +53,8 @@ void Capture::record(Invocation& call, void (*run)(Invocation&)) {
   Graph::Node node{
       call.info.name,   call.describe(), {}, {}, {}, call.info.kind == OperatorInfo::Kind::kView,
       call.needs_data()};
+  // Attention with dropout is carried out by other operators, which are recorded in its place.
+  node.is_random = call.info.is_random && call.info.name != "aten::scaled_dot_product_attention";
   if (call.info.rule != nullptr) node.signature = signature_of(*call.info.rule, node.call);
   node.call.inference = nullptr;
   for (const Operand& operand : call.operands) node.operands.push_back(value_of(operand.tensor));

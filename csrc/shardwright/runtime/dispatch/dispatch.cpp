@@ -53,6 +53,7 @@ const std::shared_ptr<Family>* viewed_family(const Invocation& call) {
 }
 
 void run_replicated(Invocation& call) {
+  if (call.is_shape_only() && run_pointwise_on_shapes(call)) return;
   if (call.info.has_out_argument) unshare_out_arguments(call);
   call.pass_locals();
   call.call_operator();

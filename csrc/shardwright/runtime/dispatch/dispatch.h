@@ -25,6 +25,9 @@ void run_on_one_mesh(Invocation& call);
 // Runs `item` and the like on a stage's tensors for every rank. Returns false for any other call.
 bool run_for_audience(Invocation& call);
 
+// For replicated operands without data. Returns false unless it is a pointwise call on one shape.
+bool run_pointwise_on_shapes(Invocation& call);
+
 // For a rank outside the mesh. Returns false unless the call only writes in place.
 bool skip_write(Invocation& call);
 

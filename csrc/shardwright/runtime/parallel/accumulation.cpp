@@ -31,6 +31,24 @@ void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard, bool runs
   if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameter)) (*hook)(parameter);
 }
 
+void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
+                       double scale) {
+  const at::NoGradGuard no_grad;
+  for (const auto& [parameter, leaf] : parameters_and_leaves) {
+    at::Tensor local = std::exchange(leaf.mutable_grad(), {}).to_dense();
+    if (scale != 1) local.mul_(scale);
+    const DistributedImpl& impl = expect_distributed(parameter);
+    torch::autograd::variable_list gradients{
+        wrap_replicated(std::move(local), impl.mesh(), parameter.device())};
+    for (const auto& hook : torch::autograd::impl::hooks(parameter)) gradients = (*hook)(gradients);
+    // Not through the engine, which would keep a reference, and so have the gradient copied.
+    const auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
+    for (const auto& hook : accumulator->pre_hooks()) gradients = (*hook)(gradients);
+    if (gradients[0].defined()) add_to_grad(parameter, expect_distributed(gradients[0]).local());
+    for (const auto& hook : accumulator->post_hooks()) (*hook)({}, gradients);
+  }
+}
+
 std::vector<at::Tensor> leaves_besides(
     const std::vector<const torch::autograd::Node*>& accumulators, const at::Tensor& loss) {
   std::unordered_set<const torch::autograd::Node*> seen(accumulators.begin(), accumulators.end());

@@ -11,6 +11,11 @@ namespace shardwright {
 void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard,
                  bool runs_tensor_hooks = false);
 
+// Takes the `.grad` of each pair's plain leaf, scales it, and gives it, as autograd would, to the
+// replicated parameter whose memory the leaf shares.
+void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
+                       double scale);
+
 // The leaves that would get a gradient from this loss, other than those with the given
 // accumulators.
 std::vector<at::Tensor> leaves_besides(

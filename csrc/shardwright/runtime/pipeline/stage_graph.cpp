@@ -38,6 +38,53 @@ struct StageInput final : Node {
   std::shared_ptr<at::Tensor> gradient;
 };
 
+struct WithGradient final : autograd::FunctionPreHook {
+  explicit WithGradient(std::function<void(const at::Tensor&)> function)
+      : use(std::move(function)) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    // The node may outlive the pass, and must not keep what this holds.
+    if (const auto own = std::exchange(use, {}); own && gradients[0].defined()) own(gradients[0]);
+    return gradients;
+  }
+
+  std::function<void(const at::Tensor&)> use;
+};
+
+bool is_transpose(const Node* node) {
+  return dynamic_cast<const autograd::generated::TBackward0*>(node) != nullptr;
+}
+
+// These nodes keep no tensors, so they can run later, and need no weights to be gathered.
+bool leads_only_to_a_leaf(const Node* node) {
+  while (is_transpose(node) ||
+         dynamic_cast<const autograd::generated::ToCopyBackward0*>(node) != nullptr)
+    node = node->next_edge(0).function.get();
+  return dynamic_cast<const autograd::AccumulateGrad*>(node) != nullptr;
+}
+
+bool has_hooks(Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
+}
+
+// The `.grad` that a product can add to in place, as the product sees it, if nobody would notice.
+// That saves writing and reading a tensor of the weight's size.
+at::Tensor sum_behind(const Edge& weight, const at::Tensor& input) {
+  Node* const first = weight.function.get();
+  auto* const leaf = dynamic_cast<autograd::AccumulateGrad*>(
+      is_transpose(first) ? first->next_edge(0).function.get() : first);
+  if (leaf == nullptr || has_hooks(*first) || has_hooks(*leaf) ||
+      leaf->tensor_post_acc_grad_hooks())
+    return {};
+  const at::Tensor& sum = leaf->variable.grad();
+  if (!sum.defined() || sum.is_sparse() || sum.requires_grad() ||
+      distributed_impl(sum) != nullptr || distributed_impl(input) != nullptr) {
+    return {};
+  }
+  return is_transpose(first) ? sum.t() : sum;
+}
+
 // The half of a product's backward pass that leads to its weight.
 struct WeightGradient final : Node {
   // With the product's own number, so that each gradient is added up before the next is made.
@@ -50,35 +97,20 @@ struct WeightGradient final : Node {
   variable_list apply(variable_list&& gradients) override {
     const at::Tensor gradient = std::move(gradients)[0];
     const at::Tensor kept = std::exchange(input, {});
+    if (const at::Tensor sum = sum_behind(next_edge(0), kept);
+        sum.defined() && distributed_impl(gradient) == nullptr) {
+      sum.addmm_(kept.t(), gradient, 1, factor);
+      return {at::Tensor()};
+    }
     // In the weight's own memory order.
-    const bool is_transposed =
-        dynamic_cast<autograd::generated::TBackward0*>(next_edge(0).function.get()) != nullptr;
-    const at::Tensor result = is_transposed ? gradient.t().mm(kept).t() : kept.t().mm(gradient);
+    const at::Tensor result = is_transpose(next_edge(0).function.get()) ? gradient.t().mm(kept).t()
+                                                                        : kept.t().mm(gradient);
     return {factor.equal(1) ? result : result.mul(factor)};
   }
 
   at::Tensor input;
   at::Scalar factor;
 };
-
-struct KeepGradient final : autograd::FunctionPreHook {
-  explicit KeepGradient(std::shared_ptr<at::Tensor> place) : gradient(std::move(place)) {}
-
-  variable_list operator()(const variable_list& gradients) override {
-    *gradient = gradients[0];
-    return gradients;
-  }
-
-  std::shared_ptr<at::Tensor> gradient;
-};
-
-// These nodes keep no tensors, so they can run later, and need no weights to be gathered.
-bool leads_only_to_a_leaf(const Node* node) {
-  while (dynamic_cast<const autograd::generated::TBackward0*>(node) != nullptr ||
-         dynamic_cast<const autograd::generated::ToCopyBackward0*>(node) != nullptr)
-    node = node->next_edge(0).function.get();
-  return dynamic_cast<const autograd::AccumulateGrad*>(node) != nullptr;
-}
 
 // The left operand of a product, and what its result is multiplied by.
 std::pair<const autograd::SavedVariable*, at::Scalar> product_of(const Node& node) {
@@ -100,7 +132,9 @@ void run_engine(const edge_list& roots, const variable_list& gradients) {
 
 struct StageGraph::Products {
   edge_list nodes;
-  std::vector<std::shared_ptr<at::Tensor>> gradients;
+  variable_list gradients;
+  // Autograd has a thread for each device.
+  std::mutex mutex;
 };
 
 void StageGraph::enter(Parcel& inputs) {
@@ -120,8 +154,35 @@ void StageGraph::leave(Parcel& outputs) {
   }
 }
 
-// Cuts each product's edge to its weight, so that it computes its input's gradient alone.
-void StageGraph::defer_products(const edge_list& roots) {
+// Cuts a product's edge to its weight, so that it computes its input's gradient alone.
+void StageGraph::split_product(Node& node, bool defers_weights) {
+  const auto [input, factor] = product_of(node);
+  // A tensor that is recomputed or offloaded cannot be fetched twice.
+  if (input == nullptr || input->has_hooks()) return;
+  Edge& weight = node.next_edges().back();
+  if (!leads_only_to_a_leaf(weight.function.get())) return;
+  const at::Tensor kept = input->unpack().variable_data();
+  if (!kept.is_floating_point() || kept.is_sparse()) return;
+  if (defers_weights) {
+    const auto later =
+        make_node<WeightGradient>(node.sequence_nr(), std::exchange(weight, {}), kept, factor);
+    node.add_pre_hook(
+        std::make_unique<WithGradient>([products = products_, later](const at::Tensor& gradient) {
+          const std::scoped_lock lock(products->mutex);
+          products->nodes.emplace_back(later, later->add_input_metadata(gradient));
+          products->gradients.push_back(gradient);
+        }));
+  } else if (const at::Tensor sum = sum_behind(weight, kept); sum.defined()) {
+    weight = {};
+    node.add_pre_hook(
+        std::make_unique<WithGradient>([sum, kept, factor](const at::Tensor& gradient) {
+          sum.addmm_(kept.t(), gradient, 1, factor);
+        }));
+  }
+}
+
+void StageGraph::split_products(const edge_list& roots, bool defers_weights) {
+  const at::NoGradGuard no_grad;
   products_ = std::make_shared<Products>();
   std::unordered_set<const Node*> seen{nullptr};
   std::vector<Node*> waiting;
@@ -130,18 +191,7 @@ void StageGraph::defer_products(const edge_list& roots) {
     Node* const node = waiting.back();
     waiting.pop_back();
     if (!seen.insert(node).second) continue;
-    // A tensor that is recomputed or offloaded cannot be fetched twice.
-    if (const auto [input, factor] = product_of(*node);
-        input != nullptr && !input->has_hooks() &&
-        leads_only_to_a_leaf(node->next_edges().back().function.get())) {
-      if (const at::Tensor kept = input->unpack(); kept.is_floating_point() && !kept.is_sparse()) {
-        const Edge weight = std::exchange(node->next_edges().back(), {});
-        products_->nodes.emplace_back(
-            make_node<WeightGradient>(node->sequence_nr(), weight, kept.detach(), factor), 0);
-        node->add_pre_hook(std::make_unique<KeepGradient>(
-            products_->gradients.emplace_back(std::make_shared<at::Tensor>())));
-      }
-    }
+    split_product(*node, defers_weights);
     for (const Edge& edge : node->next_edges()) waiting.push_back(edge.function.get());
   }
 }
@@ -155,7 +205,7 @@ Parcel StageGraph::run_backward(const std::vector<at::Tensor>& gradients, bool d
     root_gradients.push_back(gradients[index]);
   }
   outputs_.clear();
-  if (defers_weights) defer_products(roots);
+  split_products(roots, defers_weights);
   run_engine(roots, root_gradients);
   Parcel result{.wants_gradient = std::vector<bool>(input_gradients_.size())};
   for (const auto& gradient : std::exchange(input_gradients_, {}))
@@ -165,16 +215,7 @@ Parcel StageGraph::run_backward(const std::vector<at::Tensor>& gradients, bool d
 
 void StageGraph::run_weight_gradients() {
   const std::shared_ptr<Products> products = std::move(products_);
-  edge_list roots;
-  variable_list gradients;
-  for (size_t index = 0; index < products->nodes.size(); ++index) {
-    at::Tensor gradient = std::exchange(*products->gradients[index], {});
-    if (!gradient.defined()) continue;
-    products->nodes[index].function->add_input_metadata(gradient);
-    roots.push_back(products->nodes[index]);
-    gradients.push_back(std::move(gradient));
-  }
-  run_engine(roots, gradients);
+  run_engine(products->nodes, products->gradients);
 }
 
 }  // namespace shardwright

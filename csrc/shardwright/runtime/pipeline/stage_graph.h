@@ -24,7 +24,8 @@ class StageGraph {
  private:
   struct Products;
 
-  void defer_products(const torch::autograd::edge_list& roots);
+  void split_product(torch::autograd::Node& node, bool defers_weights);
+  void split_products(const torch::autograd::edge_list& roots, bool defers_weights);
 
   std::vector<std::shared_ptr<at::Tensor>> input_gradients_;
   torch::autograd::edge_list outputs_;

@@ -1,0 +1,34 @@
+"""Computing a step on plain tensors, where no parameter is split and dispatch would only cost time."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from shardwright import _C
+
+
+class PlainWeights:
+    """A plain leaf for each replicated parameter, on the same memory, for one step."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._pairs = {id(parameter): (parameter, _leaf_for(parameter)) for parameter in parameters}
+
+    def stand_in_for(self, parameter: torch.Tensor) -> torch.Tensor:
+        pair = self._pairs.get(id(parameter))
+        return parameter if pair is None else pair[1]
+
+    def pass_gradients_on(self, scale: float) -> None:
+        """The parameters get them as from a backward pass: their hooks run, and replicas add up."""
+        pairs = [pair for pair in self._pairs.values() if pair[1].grad is not None]
+        _C.pass_gradients_on(pairs, scale)
+
+    def leaves(self) -> list[torch.Tensor]:
+        return [leaf for _, leaf in self._pairs.values()]
+
+
+def _leaf_for(parameter: nn.Parameter) -> nn.Parameter:
+    local = _C.local_of(parameter.detach(), False, None)
+    leaf = torch.Tensor._make_subclass(type(parameter), local, parameter.requires_grad)
+    leaf.__dict__.update(parameter.__dict__)
+    return leaf
