@@ -207,16 +207,25 @@ def test_dropout_is_that_of_any_other_layout(recompute):
         {"recompute": "selective"},
         {"offload_activations": True},
         {"loss_chunk": 7},
-        {"checkpoints": 1},
+        {"recompute": "full", "cuts": ["model.layers.1.mlp"]},
     ],
 )
 @on_ranks(2)
 def test_saving_memory(options):
-    checkpoints = options.pop("checkpoints", False)
     model, reference = pair("llama", "pp=2", schedule="zb-h1", **options)
-    if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     compare_step(model, reference, make_batch(), micro_batch=1)
+
+
+@on_ranks(2)
+def test_the_models_own_checkpointing():
+    model, reference = build("llama", num_hidden_layers=3), build("llama", num_hidden_layers=3)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    sw.parallelize(model, make_batch(), "pp=2", schedule="zb-h1")
+    compare_step(model, reference, make_batch(), micro_batch=1)
+    model, _ = pair("llama", "pp=2", cuts=["model.layers.1.mlp"])
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with pytest.raises(RuntimeError, match="checkpointed together"):
+        sw.forward_backward(model, make_batch())
 
 
 @on_ranks(2)
@@ -240,7 +249,9 @@ def test_cuts_count_the_head_and_memory_decides_recomputation():
         return sw.plan_of(sw.parallelize(model, batch, "pp=2", schedule="1f1b", **options)).stages
 
     assert plan_for(101).modules[1][0] == "model.layers.4"
-    assert plan_for(20000).modules[1][0] in ("model.layers.6", "model.layers.7")
+    assert plan_for(1500).modules[1][0].startswith("model.layers.4.")
+    assert plan_for(1500, recompute="full").modules[1][0] in ("model.layers.4", "model.layers.5")
+    assert plan_for(20000).modules[1][0].startswith(("model.layers.6", "model.layers.7"))
     with pytest.raises(ValueError, match="a rank needs about") as refusal:
         plan_for(101, memory_limit=1e6)
     least = int(re.findall(r"about (\d+)", str(refusal.value))[0])

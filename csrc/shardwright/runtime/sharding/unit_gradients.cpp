@@ -2,6 +2,10 @@
 
 #include <ATen/Functions.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/sharding/unit.h"
 #include "shardwright/runtime/tensor/family.h"
@@ -22,6 +26,16 @@ struct TakeGradient final : torch::autograd::FunctionPreHook {
 
   std::function<void(const at::Tensor&)> take;
 };
+
+// The backward pass frees activations as fast as it makes gradients, but glibc can rarely fit one
+// into the other's holes, and would keep both. Beside a large unit, the page faults that follow
+// cost little.
+void return_free_host_memory([[maybe_unused]] const at::Tensor& whole_gradient) {
+#ifdef __GLIBC__
+  constexpr size_t kLargeUnitBytes = 48U << 20U;
+  if (whole_gradient.is_cpu() && whole_gradient.nbytes() >= kLargeUnitBytes) malloc_trim(0);
+#endif
+}
 
 }  // namespace
 
@@ -101,6 +115,7 @@ void Unit::finish_reduce() {
   if (reduced_.defined()) {
     reduced_.add_(own.to(reduced_.device()));
   } else {
+    return_free_host_memory(whole_gradient_);
     reduced_ = new_reduced_gradient().copy_(own);
   }
   pool_->empty(whole_gradient_);
