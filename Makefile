@@ -10,7 +10,7 @@ INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
 	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 
-.PHONY: setup demo test test-core test-python lint format bench bench-memory opinfo clean
+.PHONY: setup demo test test-core test-python lint format bench bench-memory opinfo kills clean
 
 setup: .venv/built
 
@@ -61,6 +61,9 @@ bench-memory: setup
 # RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup
 	PYTHONHASHSEED=0 $(TORCHRUN) --nproc-per-node $(or $(RANKS),2) tests/python/opinfo.py $(OPTIONS)
+
+kills: setup
+	$(VENV)/bin/python tests/python/kills.py
 
 clean:
 	rm -rf build .venv/built

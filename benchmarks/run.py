@@ -7,6 +7,7 @@ import platform
 import torch
 import torch.distributed as dist
 
+import checkpoints
 import operators
 import pipelines
 import redistribution
@@ -22,6 +23,7 @@ SECTIONS = {
     "medium-step": lambda: steps.training_step("medium"),
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
     "medium-pipeline": lambda: pipelines.pipeline_step("medium"),
+    "checkpoint": checkpoints.save_and_load,
 }
 
 

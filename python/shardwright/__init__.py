@@ -2,6 +2,10 @@
 
 from shardwright import _torch_version  # noqa: F401  # must come before the extension loads
 from shardwright._C import Partial, Placement, RaggedShard, Replicate, Shard
+from shardwright._checkpoint.export import save_pretrained
+from shardwright._checkpoint.load import load
+from shardwright._checkpoint.save import save
+from shardwright._checkpoint.team import CheckpointError
 from shardwright._layout import AxisPart, Factor, Layout
 from shardwright._local_map import local_map
 from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, loss_parallel
@@ -52,6 +56,7 @@ _install_tensor_methods()
 __all__ = [
     "AxisPart",
     "CPUOffloadPolicy",
+    "CheckpointError",
     "ColwiseParallel",
     "DTensor",
     "DeviceMesh",
@@ -93,6 +98,7 @@ __all__ = [
     "is_auto_parallel_context_set",
     "is_loss_parallel_active",
     "layout_of",
+    "load",
     "local_map",
     "loss_parallel",
     "manual_seed",
@@ -102,6 +108,8 @@ __all__ = [
     "record_collectives",
     "register_rule",
     "reset_auto_parallel_context",
+    "save",
+    "save_pretrained",
     "set_auto_parallel_context",
     "timelines_of",
 ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-_DTYPES = {
+_TRAINED = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -20,6 +20,16 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+DTYPES = {
+    **_TRAINED,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH_BYTES = 8
 _PIECE_BYTES = 1 << 22
 
@@ -45,9 +55,9 @@ def read_index(path: str) -> dict[str, Stored]:
         for name, entry in header.items():
             if name == "__metadata__":
                 continue
-            if entry["dtype"] not in _DTYPES:
+            if entry["dtype"] not in _TRAINED:
                 raise ValueError(f"{name} has the dtype {entry['dtype']}, which cannot be trained")
-            (begin, end), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
+            (begin, end), dtype = entry["data_offsets"], _TRAINED[entry["dtype"]]
             if (
                 not 0 <= begin <= end <= size - start
                 or end - begin != math.prod(entry["shape"]) * dtype.itemsize
@@ -70,23 +80,28 @@ def are_equal(first: Stored, second: Stored) -> bool:
         return all(one.read(count) == other.read(count) for count in counts)
 
 
+def header_for(like: Mapping[str, torch.Tensor]) -> tuple[bytes, list[int]]:
+    """And where in the file each tensor then begins."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    bounds = [0]
+    for name, tensor in like.items():
+        bounds.append(bounds[-1] + tensor.numel() * tensor.element_size())
+        header[name] = {
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": bounds[-2:],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    start = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return start, [len(start) + begin for begin in bounds[:-1]]
+
+
 def write_one_by_one(
     path: str | os.PathLike[str], like: Mapping[str, torch.Tensor], values: Iterable[torch.Tensor]
 ) -> None:
     """Takes each value, in the order of `like`, only when it is about to be written."""
-    names = {dtype: name for name, dtype in _DTYPES.items()}
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, tensor in like.items():
-        begin, end = end, end + tensor.numel() * tensor.element_size()
-        header[name] = {
-            "dtype": names[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [begin, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
     with open(path, "wb") as file:
-        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        file.write(header_for(like)[0])
         for value in values:
             file.write(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -62,16 +62,21 @@ def _serve(rank, job, port, connection):
     dist.destroy_process_group()
 
 
+def fork_server():
+    """Forking from a server that has imported these saves each rank many seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["checks", "models", "torch._dynamo", "torch.testing"])
+    # The server does not inherit sys.path.
+    if FOLDER not in (path := os.environ.get("PYTHONPATH", "")):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [FOLDER, path]))
+    return context
+
+
 class Pool:
     def __init__(self, job):
         import torch.distributed as dist
 
-        # Forking from a server that has imported these saves each rank many seconds.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["checks", "models", "torch._dynamo", "torch.testing"])
-        # The server does not inherit sys.path.
-        if FOLDER not in (path := os.environ.get("PYTHONPATH", "")):
-            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [FOLDER, path]))
+        context = fork_server()
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.connections, self.processes = [], []
         for rank in range(job.size):

@@ -1,8 +1,5 @@
 """The shardwright command, from its arguments to its files."""
 
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,39 +7,21 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
 
 import shardwright as sw
+from commands import launch, metrics_in
 from models import build
-from shardwright._cli import main, trainer
+from shardwright._cli import trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "cpu"]
 
 
-@pytest.fixture
-def here(monkeypatch, tmp_path):
-    """Runs the command in this process."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["shardwright", *map(str, words)])
-        return main.main()
-
-    return run
-
-
-def launch(*words, module="shardwright"):
-    command = [sys.executable, "-m", module, *map(str, words)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
-    return result
-
-
-def metrics_in(folder):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-
-
 @pytest.mark.parametrize(
     ("parallel", "flags"),
-    [("dp=2,tp=2", ""), ("fsdp=2,tp=2", "--recompute full --loss-chunk 16 --offload parameters")],
+    [
+        ("dp=2,tp=2", ""),
+        ("pp=2,fsdp=2", "--schedule zb-h1 --check-every 2"),
+        ("fsdp=2,tp=2", "--recompute full --loss-chunk 16 --offload parameters"),
+    ],
 )
 def test_parallel_training_equals_one_rank(here, parallel, flags):
     build("gpt2", vocab_size=257, resid_pdrop=0.1).save_pretrained("start")

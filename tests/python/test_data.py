@@ -7,7 +7,7 @@ import torch
 from models import build
 from shardwright._cli.documents import read_documents
 from shardwright._cli.errors import RunError, UsageError
-from shardwright._cli.packing import count_live_tokens, packed_batches
+from shardwright._cli.packing import PackedBatches, count_live_tokens
 
 LINES = '{"text": "caf\u00e9\u2028one"}\n\n{"id": 2, "text": "two"}\n{"text": " "}'
 
@@ -53,7 +53,7 @@ def test_wrong_files(tmp_path, content, message):
 
 
 def batches(documents, **options):
-    return packed_batches(documents, lambda text: [*text.encode()], seed=0, **options)
+    return PackedBatches(documents, lambda text: [*text.encode()], seed=0, **options)
 
 
 def test_packing_loses_and_repeats_nothing():

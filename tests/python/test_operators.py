@@ -197,6 +197,12 @@ def test_split_batches_are_never_gathered():
 
 
 @on_ranks(2)
+def test_pooling_in_one_dimension_without_gradients():
+    pooled = torch.max_pool1d(sw.distribute_tensor(counting(4, 2, 6), line(), [S0]), 2)
+    assert_same(pooled, torch.max_pool1d(counting(4, 2, 6), 2))
+
+
+@on_ranks(2)
 def test_an_operator_without_a_rule_warns_once():
     tensor = sw.distribute_tensor(counting(4), line(), [S0])
     with pytest.warns(UserWarning, match="no rule for this call of aten::_unique") as caught:

@@ -249,8 +249,8 @@ def test_cuts_count_the_head_and_memory_decides_recomputation():
         return sw.plan_of(sw.parallelize(model, batch, "pp=2", schedule="1f1b", **options)).stages
 
     assert plan_for(101).modules[1][0] == "model.layers.4"
-    assert plan_for(1500).modules[1][0].startswith("model.layers.4.")
-    assert plan_for(1500, recompute="full").modules[1][0] in ("model.layers.4", "model.layers.5")
+    assert plan_for(2500).modules[1][0].startswith("model.layers.4.")
+    assert plan_for(2500, recompute="full").modules[1][0] in ("model.layers.4", "model.layers.5")
     assert plan_for(20000).modules[1][0].startswith(("model.layers.6", "model.layers.7"))
     with pytest.raises(ValueError, match="a rank needs about") as refusal:
         plan_for(101, memory_limit=1e6)

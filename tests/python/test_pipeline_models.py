@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,7 +93,13 @@ def passing_integers_and_transposes(model, x):
     return x.gather(1, order) + turned.t().view(-1).view(-1, 4)
 
 
+def multiplying_two_weights(model, x):
+    x = model.layers[0](x) @ model.layers[1](model.layers[2].weight)
+    return model.layers[3](model.layers[2](x))
+
+
 BODIES = [
+    multiplying_two_weights,
     skipping_stages,
     residual_in_the_glue,
     writing_in_place,
@@ -133,6 +141,79 @@ def test_a_residual_sends_no_more_than_it_needs():
     with sw.record_collectives() as records:
         sw.forward_backward(model, batch, mean_square, micro_batch=16)
     assert [one.bytes for one in records if one.kind == "send"] == [batch["x"].nbytes]
+
+
+class Penalised(nn.Linear):
+    penalty = 0.0
+
+    def forward(self, x):
+        self.features = super().forward(x)
+        self.penalty, self.large = self.features.square().mean(), self.features.repeat(1, 2000)
+        return self.features
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@on_ranks(2)
+def test_the_loss_reads_what_earlier_stages_stored(schedule):
+    def loss_of(model, name="penalty"):
+        return lambda output, batch: (
+            mean_square(output) + sum(getattr(one, name).mean() for one in model)
+        )
+
+    reference, batch = (
+        nn.Sequential(*(Penalised(4, 4) for _ in range(4))),
+        {"input": torch.randn(4, 4)},
+    )
+    model = sw.parallelize(copy.deepcopy(reference), batch, "pp=2", schedule=schedule)
+    loss = sw.forward_backward(model, batch, loss_of(model), micro_batch=2)
+    expected = loss_of(reference)(reference(**batch), batch)
+    expected.backward()
+    assert_same(loss, expected.detach())
+    assert_same_gradients(model, reference)
+    with pytest.raises(RuntimeError, match="stayed in another stage"):
+        sw.forward_backward(model, batch, loss_of(model, "large"))
+
+
+@on_ranks(2)
+def test_hooks_at_a_cut_run_once():
+    def body(model, x):
+        x = model.layers[1](model.layers[0](x))
+        if x.requires_grad:
+            x.register_hook(lambda gradient: -0.5 * gradient)
+        return model.layers[3](model.layers[2](x))
+
+    batch = {"x": torch.randn(4, 4)}
+    model, reference = sw.parallelize(Tangle(body), batch, "pp=2", cuts=["layers.2"]), Tangle(body)
+    compare(model, reference, batch, micro_batch=2)
+    for one in (model, reference):
+        one.layers[0].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
+        one.layers[2].register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 2,))
+    compare(model, reference, batch, micro_batch=2)
+    model.layers[1].register_full_backward_pre_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="next to a cut"):
+        sw.forward_backward(model, batch, mean_square)
+
+
+@on_ranks(2)
+def test_the_glue_has_one_buffer_and_one_draw_for_all_stages():
+    def body(model, x):
+        draw = random.random() + np.random.rand()
+        for layer in model.layers:
+            x = layer(x) * draw
+        with torch.no_grad():
+            model.last.copy_(x.mean() * 0 + draw)
+        return x
+
+    batch = {"x": torch.randn(4, 4)}
+    model = Tangle(body)
+    model.last = nn.Buffer(torch.zeros(()))
+    random.seed(dist.get_rank())
+    sw.parallelize(model, batch, "pp=2", mixes_samples=False)
+    with torch.no_grad():
+        output, x, reference = model(**batch), batch["x"], Tangle(body)
+        for layer in reference.layers:
+            x = layer(x) * model.last
+        assert_same(output, reference.head(x))
 
 
 @on_ranks(2)

@@ -65,7 +65,7 @@ def test_ties_and_live_labels():
     reference[1].weight = reference[0].weight
     model = copy.deepcopy(reference)
     stage = own_stage(model, tied={"table": model[0].weight})
-    schedule = sw.Schedule1F1B(stage, 2, F.cross_entropy)
+    schedule = sw.Schedule1F1B(stage, 2, F.cross_entropy if stage.is_last else None)
     ids, labels = torch.tensor([1, 2, 3, 4]), torch.tensor([-100, 5, 6, 0])
     for _ in range(2):
         schedule.step(ids, target=labels)

@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_parallel(module);
   shardwright::bindings::bind_schedule(module);
   shardwright::bindings::bind_pipeline(module);
+  shardwright::bindings::bind_checkpoint(module);
 }

@@ -172,6 +172,63 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     parser.set_defaults(default_seq_len=seq_len)
 
 
+def _add_recovery(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, _at_least(int, 1)
+    add(
+        "--save-every",
+        metavar="N",
+        type=count,
+        help="write a checkpoint every N steps, and after the last (default: only on a signal)",
+    )
+    add("--keep", metavar="K", type=count, help="keep the last K checkpoints (default: all)")
+    add(
+        "--resume",
+        metavar="DIR",
+        type=Path,
+        help="go on from this checkpoint, or from the newest whole one of this run",
+    )
+    add(
+        "--max-restarts",
+        metavar="N",
+        type=_at_least(int, 0),
+        default=3,
+        help="with --nproc and --save-every, how often to go on after a rank is killed (default: %(default)s)",
+    )
+    add(
+        "--check-every",
+        metavar="N",
+        type=count,
+        help="compare the replicas' checksums every N steps (default: only when saving)",
+    )
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    texts = {
+        "verify": "read every byte, and compare it with its checksum",
+        "inspect": "list what it holds",
+        "export": "write its model as a Hugging Face folder",
+    }
+    parsers = {
+        name: actions.add_parser(name, help=text, allow_abbrev=False)
+        for name, text in texts.items()
+    }
+    for own in parsers.values():
+        own.add_argument(
+            "folder", metavar="DIR", type=Path, help="a checkpoint, or a run for its newest one"
+        )
+    parsers["inspect"].add_argument("--tensors", action="store_true", help="list every tensor")
+    add = parsers["export"].add_argument
+    add("--out", metavar="DIR", type=Path, required=True, help="the new folder")
+    add("--key", default="model", help="the model's key in the saved state (default: %(default)s)")
+    add(
+        "--model",
+        metavar="NAME|DIR|CONFIG",
+        help="take the config and the tokenizer from here (default: the checkpoint's)",
+    )
+    add("--overwrite", action="store_true", help="replace a model in --out")
+
+
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="shardwright", description="Train an unmodified model on many devices.")
     parser.add_argument("--version", action="version", version=version("shardwright"))
@@ -184,9 +241,10 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         metavar="DIR",
         type=Path,
         required=True,
-        help="receives metrics.jsonl, plan.json and model/",
+        help="receives metrics.jsonl, plan.json, checkpoints/ and model/",
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
+    _add_recovery(train)
 
     verify = commands.add_parser(
         "verify", help="compare a parallel run's gradients with one process's", allow_abbrev=False
@@ -198,4 +256,5 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         type=_at_least(float, 0),
         help="as a fraction of each gradient's largest value (default: 1e-4, or 0.1 for bf16)",
     )
+    _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
     return parser.parse_args(words)

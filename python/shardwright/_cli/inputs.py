@@ -3,7 +3,6 @@
 import os
 from argparse import Namespace
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -12,8 +11,7 @@ from shardwright._cli.documents import read_documents
 from shardwright._cli.errors import UsageError
 from shardwright._cli.launch import is_first_rank, is_in_job
 from shardwright._cli.models import ModelSource, find_model
-
-OUTPUTS = ("metrics.jsonl", "plan.json", "model")
+from shardwright._cli.run_folder import check_folders
 
 
 @dataclass(frozen=True)
@@ -58,18 +56,6 @@ def _device_type(options: Namespace, rank_count: int) -> str:
     return chosen
 
 
-def _check_out(folder: Path, overwrite: bool) -> None:
-    existing = next(path for path in [folder, *folder.absolute().parents] if os.path.lexists(path))
-    if not existing.is_dir():
-        raise UsageError(f"cannot write to {folder}: {existing} is not a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise UsageError(f"cannot write to {folder}: no permission for {existing}.")
-    if not overwrite and any((folder / name).exists() for name in OUTPUTS):
-        raise UsageError(
-            f"{folder} holds an earlier run. Choose another --out, or pass --overwrite."
-        )
-
-
 def _seq_len(options: Namespace, source: ModelSource) -> int:
     limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
     if options.seq_len is None:
@@ -83,7 +69,7 @@ def check_inputs(options: Namespace) -> Inputs:
     rank_count = _rank_count(options)
     device_type = _device_type(options, rank_count)
     if options.command == "train" and is_first_rank():
-        _check_out(options.out, options.overwrite)
+        check_folders(options)
     documents = read_documents(options.data, options.text_field)
     source = find_model(options.model)
     return Inputs(rank_count, device_type, documents, source, _seq_len(options, source))

@@ -2,7 +2,11 @@
 
 import logging
 import os
+import signal
 import sys
+import uuid
+
+_RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
 
 
 def is_in_job() -> bool:
@@ -13,8 +17,23 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def launch(words: list[str], rank_count: int) -> int:
-    """Runs this same command on each rank, and returns its exit code."""
+def is_restart() -> bool:
+    return any(
+        os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", _RESTARTS)
+    )
+
+
+def job_name() -> str:
+    """The same after a restart, and another for the next job."""
+    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return f"started by process {os.getppid()}" if name == "none" else name
+
+
+def launch(words: list[str], rank_count: int, restarts: int) -> int:
+    """Runs this same command on each rank, and returns its exit code.
+
+    It starts again only if a rank was killed, because an error would just come back.
+    """
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -26,13 +45,27 @@ def launch(words: list[str], rank_count: int) -> int:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    try:
-        run.main([*rendezvous, f"--nproc-per-node={rank_count}", "-m", "--", "shardwright", *words])
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            print(f"shardwright: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
-        return 2 if failure.exitcode == 2 else 1
-    except SignalException as error:
-        return 128 + int(error.sigval)
-    return 0
+    # The ranks finish their step and save before they obey a signal.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    job = [f"--rdzv-id={uuid.uuid4()}", f"--nproc-per-node={rank_count}"]
+    for attempt in range(restarts + 1):
+        os.environ[_RESTARTS] = str(attempt)
+        try:
+            run.main([*rendezvous, *job, "-m", "--", "shardwright", *words])
+        except ChildFailedError as error:
+            codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+            # torchrun itself ends the others with SIGTERM.
+            killed = [rank for rank, code in codes.items() if code < 0 and code != -signal.SIGTERM]
+            if not killed:
+                first = error.get_first_failure()[1].exitcode
+                return int(first) if first in (2, 128 + signal.SIGINT, 128 + signal.SIGTERM) else 1
+            name, again = (
+                error.failures[killed[0]].signal_name(),
+                "; starting again" * (attempt < restarts),
+            )
+            print(f"shardwright: rank {killed[0]} was ended by {name}{again}", file=sys.stderr)
+        except SignalException as error:
+            return 128 + int(error.sigval)
+        else:
+            return 0
+    return 1

@@ -5,7 +5,8 @@ import os
 import sys
 
 from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.errors import RunError, UsageError
+from shardwright._cli.checkpoints import run_checkpoint_command
+from shardwright._cli.errors import RunError, StoppedError, UsageError
 from shardwright._cli.launch import is_first_rank, is_in_job, launch
 
 INTERRUPTED = 130
@@ -13,6 +14,8 @@ INTERRUPTED = 130
 
 def _run(words: list[str]) -> int:
     options = parse_arguments(words)
+    if options.command == "checkpoint":
+        return run_checkpoint_command(options)
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
     # Imported late, so that --help and a mistyped option answer without loading transformers.
@@ -20,7 +23,8 @@ def _run(words: list[str]) -> int:
 
     checked = inputs.check_inputs(options)
     if not is_in_job() and checked.rank_count > 1:
-        return launch(words, checked.rank_count)
+        restarts = options.max_restarts if getattr(options, "save_every", None) else 0
+        return launch(words, checked.rank_count, restarts)
     command = train.train if options.command == "train" else verify.verify
     command(options, checked)
     return 0
@@ -34,9 +38,9 @@ def main() -> int:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"shardwright: {error}", file=sys.stderr)
         return 2
-    except RunError as error:
+    except (RunError, StoppedError) as error:
         if is_first_rank():
             print(f"shardwright: {error}", file=sys.stderr)
-        return 1
+        return error.exit_code if isinstance(error, StoppedError) else 1
     except KeyboardInterrupt:
         return INTERRUPTED

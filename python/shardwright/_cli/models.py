@@ -1,10 +1,8 @@
 """Finding, loading and saving Hugging Face models."""
 
-import collections
 import contextlib
 import inspect
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +12,11 @@ import torch
 import transformers
 from transformers.utils import hub
 
-from shardwright import _C
+from shardwright._checkpoint.export import TOKENIZER_FILES
 from shardwright._cli.errors import UsageError
-from shardwright._mesh import DeviceMesh
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.model import parallelize
 from shardwright._pretrained import NotSliceableError, build_without_weights, from_pretrained
-from shardwright._safetensors import write_one_by_one
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -28,7 +24,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -157,36 +152,3 @@ def find_model(name: str | None) -> ModelSource:
             f"the tokenizer has {len(tokenizer)} tokens, but {name} has room for {vocabulary_size}."
         )
     return ModelSource(config, tokenizer, weights)
-
-
-def save_model(model: Any, source: ModelSource, folder: Path) -> None:
-    """Every rank calls this. The first takes the weights one at a time, and writes the folder."""
-    first_rank = DeviceMesh(model.device.type, [0])
-    # A tied weight is stored once, under its first name.
-    names = {
-        id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())
-    }
-    state = {
-        name: tensor.detach()
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if names[id(tensor)] == name
-    }
-    values = (
-        tensor.redistribute(first_rank, [_C.Replicate()]).to_local()
-        if _C.is_distributed(tensor)
-        else tensor
-        for tensor in state.values()
-    )
-    if first_rank.get_coordinate() is None:
-        collections.deque(values, maxlen=0)
-        return
-    # A model that is already there stays until the new one is whole.
-    staging = folder.with_name(folder.name + ".partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    write_one_by_one(staging / WEIGHT_FILES[0], state, values)
-    model.config.update({"architectures": [type(model).__name__], "dtype": model.dtype})
-    for part in (model.config, model.generation_config, source.tokenizer):
-        part.save_pretrained(staging)
-    shutil.rmtree(folder, ignore_errors=True)
-    staging.rename(folder)

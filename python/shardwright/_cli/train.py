@@ -1,45 +1,82 @@
 """shardwright train"""
 
 import json
+import signal
 import time
 from argparse import Namespace
 
 from tqdm import tqdm
 
 import shardwright as sw
+from shardwright._cli import run_folder
+from shardwright._cli.errors import RunError, StoppedError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
-from shardwright._cli.models import save_model
 from shardwright._cli.packing import count_live_tokens
+from shardwright._cli.recovery import Recovery, noting_signals
 from shardwright._cli.trainer import Trainer, say
+
+
+def _run_step(trainer: Trainer, step: int) -> dict[str, float]:
+    started = time.perf_counter()
+    batch = trainer.next_batch()
+    loss = trainer.compute_gradients(batch)
+    grad_norm = trainer.update(step, loss)
+    return {
+        "step": step,
+        "loss": loss,
+        "grad_norm": grad_norm,
+        "tokens": count_live_tokens(batch),
+        "seconds": time.perf_counter() - started,
+        "lr": trainer.learning_rate(step),
+    }
+
+
+def _stop(recovery: Recovery, step: int, number: int) -> StoppedError:
+    if recovery.saved_step < step:
+        recovery.save(step)
+    recovery.wait()
+    name = signal.Signals(number).name
+    return StoppedError(
+        f"stopped by {name}. --resume goes on from {recovery.path_for(step)}.", number
+    )
+
+
+def _run_steps(trainer: Trainer, recovery: Recovery, signals: set[int]) -> None:
+    options, done = trainer.options, recovery.saved_step
+    steps = range(done + 1, options.steps + 1)
+    with tqdm(
+        steps, initial=done, total=options.steps, unit="step", disable=not is_first_rank()
+    ) as progress:
+        for step in progress:
+            record = _run_step(trainer, step)
+            speed = record["tokens"] / record["seconds"]
+            progress.set_postfix_str(f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s", False)
+            if is_first_rank():
+                with (options.out / run_folder.METRICS).open("a") as file:
+                    print(json.dumps(record), file=file)
+            recovery.after_step(step)
+            if step < options.steps and (number := recovery.agreed_signal(signals)):
+                raise _stop(recovery, step, number)
 
 
 def train(options: Namespace, inputs: Inputs) -> None:
     trainer = Trainer(options, inputs)
-    plan = sw.plan_of(trainer.model)
+    plan, recovery = sw.plan_of(trainer.model), Recovery(trainer)
     say(plan)
-    batches = trainer.batches()
+    start = recovery.resume()
     trainer.model.train()
-    metrics = options.out / "metrics.jsonl"
     if is_first_rank():
-        options.out.mkdir(parents=True, exist_ok=True)
-        plan.save(options.out / "plan.json")
-        metrics.write_text("")
-
-    with tqdm(range(1, options.steps + 1), unit="step", disable=not is_first_rank()) as progress:
-        for step in progress:
-            started = time.perf_counter()
-            batch = next(batches)
-            lr = trainer.schedule.get_last_lr()[0]
-            loss = trainer.compute_gradients(batch)
-            grad_norm = trainer.update(step, loss)
-            seconds = time.perf_counter() - started
-            tokens = count_live_tokens(batch)
-            progress.set_postfix_str(f"loss {loss:.4f}, {tokens / seconds:,.0f} tokens/s", False)
-            if is_first_rank():
-                record = {"step": step, "loss": loss, "grad_norm": grad_norm, "tokens": tokens}
-                with metrics.open("a") as file:
-                    print(json.dumps({**record, "seconds": seconds, "lr": lr}), file=file)
-
-    save_model(trainer.model, inputs.source, options.out / "model")
+        run_folder.begin_run(options, start, recovery.saved_step)
+        plan.save(options.out / run_folder.PLAN)
+    try:
+        with noting_signals() as signals:
+            _run_steps(trainer, recovery, signals)
+            recovery.wait()
+            recovery.expect_finite_weights(options.steps)
+            sw.save_pretrained(
+                trainer.model, options.out / run_folder.MODEL, tokenizer=inputs.source.tokenizer
+            )
+    except sw.CheckpointError as error:
+        raise RunError(f"{error}.") from error
     say(f"Wrote metrics.jsonl, plan.json and model/ to {options.out}.")

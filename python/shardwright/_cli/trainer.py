@@ -2,7 +2,6 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from shardwright import _C
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
-from shardwright._cli.packing import packed_batches, to_batch
+from shardwright._cli.packing import PackedBatches, to_batch
 from shardwright._job import local_device
 from shardwright._muon import groups_of
 from shardwright._parallel.modes import names_pipeline
@@ -96,13 +95,10 @@ class Trainer:
         self.device = local_device(inputs.device_type)
 
         default_lr = 1e-3 if inputs.source.weights is None else 5e-5
-        self.optimizer = _optimizer_for(
-            self.model, options, default_lr if options.lr is None else options.lr
-        )
-        warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: lr_fraction(step, options.steps, warmup)
-        )
+        self._peak_lr: float = default_lr if options.lr is None else options.lr
+        self.optimizer = _optimizer_for(self.model, options, self._peak_lr)
+        self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
+        self.data = self._open_data()
 
     def _arguments(self, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
         # With a cache, models ignore the restarts in position_ids.
@@ -130,11 +126,11 @@ class Trainer:
         first, second = (self._logits_after([other, [3, 4]])[2:] for other in ([5, 6], [7, 8]))
         return self._takes_positions and torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
-    def batches(self) -> Iterator[dict[str, Any]]:
+    def _open_data(self) -> PackedBatches:
         share_rows = self._keeps_documents_apart()
         if not share_rows:
             say("This model cannot keep packed documents apart, so each row holds one document.")
-        batches = packed_batches(
+        return PackedBatches(
             self.inputs.documents,
             self.inputs.source.encode,
             rows=self.options.global_batch,
@@ -142,7 +138,15 @@ class Trainer:
             seed=self.options.seed,
             share_rows=share_rows,
         )
-        return map(self._arguments, batches)
+
+    def next_batch(self) -> dict[str, Any]:
+        return self._arguments(next(self.data))
+
+    def learning_rate(self, step: int) -> float:
+        """`step` counts from 1. Nothing else matters, so there is no schedule to store."""
+        options = self.options
+        warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
+        return self._peak_lr * lr_fraction(step - 1, options.steps, warmup)
 
     def precision(self) -> torch.autocast:
         enabled = self.options.dtype == "bf16"
@@ -169,6 +173,8 @@ class Trainer:
             raise RunError(
                 f"step {step} gave the loss {loss} and the gradient norm {norm}. Try a lower --lr."
             )
+        # The command line wins over what a checkpoint has brought.
+        for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
+            group.update(lr=self.learning_rate(step), weight_decay=decay)
         self.optimizer.step()
-        self.schedule.step()
         return norm

@@ -85,13 +85,12 @@ def _judge(
 
 def verify(options: Namespace, inputs: Inputs) -> None:
     trainer = Trainer(options, inputs)
-    batches = trainer.batches()
     # Our random numbers are not PyTorch's, so dropout is off.
     model = trainer.model.eval()
     reference: Any = inputs.source.load().to(trainer.device).eval() if is_first_rank() else None
     parameters = dict(model.named_parameters())
     for step in range(1, options.steps + 1):
-        batch = next(batches)
+        batch = trainer.next_batch()
         loss = trainer.compute_gradients(batch)
         # Both start each step from the same weights, or Adam would magnify rounding errors.
         weights = _gathered(parameters)

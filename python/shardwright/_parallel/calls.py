@@ -66,9 +66,22 @@ def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
     ]
 
 
-def _is_checkpointed() -> bool:
+def _is_checkpointed(module: nn.Module) -> bool:
+    # Hugging Face's layers checkpoint only while gradients are on.
+    if getattr(module, "gradient_checkpointing", False) is True:
+        return True
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(frame.f_globals is vars(checkpoint) for frame in frames)
+
+
+def tensor_attributes(model: nn.Module) -> dict[tuple[str, str], list[torch.Tensor]]:
+    """By module and name, those that hold tensors other than parameters and buffers."""
+    return {
+        (path, name): tensors
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in ("_parameters", "_buffers") and (tensors := list(tensors_in(value)))
+    }
 
 
 def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
@@ -77,9 +90,10 @@ def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
     running = [-1]
     blocks = {id(block) for _, block in find_blocks(model)}
 
-    def followed(
-        forward: Callable[..., Any], path: str, has_state: bool, is_block: bool
-    ) -> Callable[..., Any]:
+    def followed(module: nn.Module, path: str) -> Callable[..., Any]:
+        forward, is_block = module.forward, id(module) in blocks
+        has_state = next(module.parameters(), None) is not None or bool(stored_buffers(module))
+
         @functools.wraps(forward)
         def run(*arguments: Any, **keywords: Any) -> Any:
             first = capture.node_count()
@@ -92,7 +106,7 @@ def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
                 values,
                 has_state,
                 is_block,
-                _is_checkpointed(),
+                _is_checkpointed(module),
             )
             running.append(len(calls))
             calls.append(call)
@@ -107,6 +121,5 @@ def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
         return run
 
     for path, module in model.named_modules():
-        has_state = next(module.parameters(), None) is not None or bool(stored_buffers(module))
-        module.forward = followed(module.forward, path, has_state, id(module) in blocks)
+        module.forward = followed(module, path)
     return calls

@@ -14,7 +14,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._mesh import DeviceMesh
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
-from shardwright._parallel.calls import Call, follow_calls
+from shardwright._parallel.calls import Call, follow_calls, tensor_attributes
 from shardwright._tensor import whole
 
 
@@ -60,6 +60,8 @@ class Captured:
     """The operators that each call of the followed modules ran, their hooks included."""
     calls: list[Call]
     """Every call of a module, if that was asked for."""
+    stored: list[tuple[str, str]]
+    """The modules' attributes that it has put tensors in, if calls were asked for."""
     rows: int
     example_rows: int
 
@@ -79,7 +81,7 @@ def _run(
     mesh: DeviceMesh,
     followed: Collection[str] | None,
     with_weights: bool,
-) -> tuple[_C.Graph, dict[str, list[range]], list[Call]]:
+) -> tuple[_C.Graph, dict[str, list[range]], list[Call], list[tuple[str, str]]]:
     with _training_without_trace(model), _C.Capture(mesh._handle) as capture:
         ranges = {path: _note_calls(model.get_submodule(path), capture) for path in followed or ()}
         calls = follow_calls(model, capture) if followed is None else []
@@ -98,8 +100,14 @@ def _run(
             count_rows(arguments),
             lambda tensor: capture.stand_in(tensor, _C.Role.BATCH, True),
         )
+        before = tensor_attributes(model) if followed is None else {}
         torch.func.functional_call(model, state, (), stand_ins)
-        return capture.graph(), ranges, calls
+        stored = [
+            key
+            for key, tensors in (tensor_attributes(model) if followed is None else {}).items()
+            if list(map(id, tensors)) != list(map(id, before.get(key, ())))
+        ]
+        return capture.graph(), ranges, calls, stored
 
 
 def capture_graph(

@@ -1,10 +1,12 @@
 """A replica's share of a batch, its micro-batches, and their random numbers."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwright import _C
@@ -93,28 +95,37 @@ def _generators_for(mesh: _C.Mesh) -> list[torch.Generator]:
 
 
 @contextmanager
-def restoring_generators(mesh: _C.Mesh) -> Iterator[None]:
+def restoring_generators(mesh: _C.Mesh, with_python: bool = False) -> Iterator[None]:
+    others = (random.getstate(), np.random.get_state()) if with_python else None
     saved = [(generator, generator.get_state()) for generator in _generators_for(mesh)]
     try:
         yield
     finally:
         for generator, state in saved:
             generator.set_state(state)
+        if others:
+            random.setstate(others[0])
+            np.random.set_state(others[1])
 
 
 class Randomness:
     """One micro-batch's. It also seeds plain random operators, so that the ranks of a replica take
     the same branches."""
 
-    def __init__(self, mesh: _C.Mesh, seed: int, rows: range) -> None:
+    def __init__(self, mesh: _C.Mesh, seed: int, rows: range, seeds_python: bool = False) -> None:
+        self._seeds_python = seeds_python
         self.keys = _C.MicroBatchRandomness(mesh, seed, rows.start, rows.stop)
         self._seed, self._generators = seed + rows.start, _generators_for(mesh)
 
     def reseed(self, place: int) -> None:
         """Gives plain operators the same numbers from here on, whatever ran before."""
+        # Some generators read only 32 bits, so the place must change those.
+        seed = self._seed + place * 0x9E3779B1
         for generator in self._generators:
-            # The CPU's generator reads only 32 bits, so the place must change those.
-            generator.manual_seed(self._seed + place * 0x9E3779B1)
+            generator.manual_seed(seed)
+        if self._seeds_python:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
 
     def __enter__(self) -> None:
         self.keys.activate()

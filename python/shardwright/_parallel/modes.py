@@ -14,6 +14,7 @@ _REDUCTION = (
     "grad_accumulation_step",
     "enable_parallel_optimizer",
     "optimizer_weight_shard_size",
+    "optimizer_weight_shard_aggregated_save",
     "communi_parallel_mode",
 )
 _OWN_BATCHES = ("gradients_mean", "parameter_broadcast", "dataset_strategy", "full_batch")

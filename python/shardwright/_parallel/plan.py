@@ -41,8 +41,8 @@ class Stages:
     micro_batch: int | None = None
 
     def describe(self) -> list[str]:
-        name = self.schedule if isinstance(self.schedule, str) else "its own"
-        lines = [f"{len(self.modules)} stages, with the schedule {name}:"]
+        name = self.schedule if isinstance(self.schedule, str) else "given"
+        lines = [f"{len(self.modules)} stages, on the {name} schedule:"]
         for stage, paths in enumerate(self.modules):
             count = sum(path in self.recomputed for path in paths)
             span = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"

@@ -7,9 +7,11 @@ first one of a later stage ends the pass.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import pickle
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,11 +23,15 @@ from shardwright._nested import from_outline, outline_of, tensors_in
 from shardwright._parallel.calls import InputKey, inputs_of
 from shardwright._parallel.micro_batches import Randomness
 
-# A piece, which of its calls, and an argument's key or a result's position.
-Port: TypeAlias = tuple[str, int, InputKey | int]
+# A piece, which of its calls, and an argument's key, a result's position or a stored tensor's name.
+Port: TypeAlias = tuple[str, int, InputKey | int | str]
 # A piece's result, or the description of the one tensor that it is.
 _Outline: TypeAlias = bytes | tuple[Any, ...]
 _Inputs: TypeAlias = Mapping[InputKey, torch.Tensor]
+
+# Enough for auxiliary losses and their statistics. Larger tensors stay in their stage.
+_MOST_STORED_ELEMENTS = 4096
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 OTHER_PATH = (
     "The model has taken another path than for the example batch. Give parallelize an example with "
@@ -41,6 +47,8 @@ class _Footprint(NamedTuple):
     # None while the piece has not run.
     outline: _Outline | None = None
     key_count: int = 0
+    # The outline of what it has stored in attributes.
+    stored: bytes | None = None
 
 
 class _EndOfStageError(Exception):
@@ -64,7 +72,9 @@ class Gate:
 
     def __init__(self, module: nn.Module, path: str, stage: int, activity: Activity) -> None:
         self.__wrapped__ = module.forward
-        self.path, self.stage = path, stage
+        self.module, self.path, self.stage = module, path, stage
+        # Each a module's own dict, and a name in it that the piece stores tensors under.
+        self.stores: list[tuple[dict[str, Any], str]] = []
         self.run: Callable[..., Any] = self.__wrapped__
         self._activity = activity
 
@@ -109,16 +119,34 @@ class StagePass:
         # The tensor itself is kept, so that no other gets its id.
         self._caught: dict[tuple[int, int], tuple[Port, torch.Tensor]] = {}
         self._counts: Counter[str] = Counter()
+        self._undoing = contextlib.ExitStack()
         self._position = 0
+        self._first_own_position = len(trail) - 1
         self._is_in_piece = False
         self._has_ended = False
         self._needs_graph = torch.is_grad_enabled()
 
+    def _override(self, attributes: dict[str, Any], name: str, value: Any) -> None:
+        """Until the pass ends, because this rank may also have the piece's own stage."""
+        if name in attributes:
+            self._undoing.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            self._undoing.callback(attributes.pop, name, None)
+        attributes[name] = value
+
+    @contextlib.contextmanager
+    def among(self, gates: Sequence[Gate]) -> Iterator[None]:
+        """A piece's backward hooks run in its own stage alone."""
+        with self._undoing:
+            for gate in gates:
+                for name in _BACKWARD_HOOKS:
+                    if gate.stage != self._stage and vars(gate.module)[name]:
+                        self._override(vars(gate.module), name, OrderedDict())
+            yield
+
     def run_up_to_next_stage(self, forward: Callable[[], Any]) -> list[torch.Tensor]:
-        try:
+        with contextlib.suppress(_EndOfStageError):
             forward()
-        except _EndOfStageError:
-            pass
         return list(self._sent.values())
 
     def note(self) -> bytes:
@@ -141,17 +169,30 @@ class StagePass:
         if footprint.outline is not None:
             output = self._replay(footprint.outline, inputs)
             self._randomness.keys.key_count = footprint.key_count
+            if footprint.stored is not None:
+                self._replay_stores(gate, footprint.stored)
         elif self._is_last:
             output = self._run_piece(gate, inputs, lambda: gate.run(*arguments, **keywords))
         else:
             versions = {id(tensor): (key, _version_of(tensor)) for key, tensor in inputs.items()}
             output = self._run_piece(gate, inputs, lambda: gate.run(*arguments, **keywords))
+            count = len(self._sent)
             self._trail[position] = footprint._replace(
                 outline=self._record(place, output, versions),
                 key_count=self._randomness.keys.key_count,
+                stored=self._record_stores(gate, place) if gate.stores else None,
             )
+            if len(self._sent) > count:
+                self._expect_no_backward_hooks(gate)
         self._randomness.reseed(self._position)
         return output
+
+    def _expect_no_backward_hooks(self, gate: Gate) -> None:
+        if self._needs_graph and any(vars(gate.module)[name] for name in _BACKWARD_HOOKS):
+            raise RuntimeError(
+                f"{gate.path} is next to a cut, where its backward hooks would miss a gradient. "
+                "Use register_hook on a tensor, or cut the model elsewhere."
+            )
 
     def _footprint_at(self, position: int, gate: Gate, inputs: _Inputs) -> _Footprint:
         if position == len(self._trail):
@@ -166,7 +207,13 @@ class StagePass:
             tensor = inputs[key]
             lacks_data = _C.is_ghost(tensor) or _version_of(tensor) > 0
             if name in self._received and lacks_data and self._placed.get(name) is not tensor:
+                if gate.stage == self._stage:
+                    self._expect_no_backward_hooks(gate)
                 self._fill(tensor, name)
+        if position == self._first_own_position:
+            # The earlier stages have run the same code, and so have registered the same hooks.
+            for tensor in self._placed.values():
+                (tensor._backward_hooks or {}).clear()
         return footprint
 
     def _fill(self, tensor: torch.Tensor, name: Port) -> None:
@@ -193,7 +240,13 @@ class StagePass:
             footprint.inputs[key] = self._caught[identity][0]
 
     def _catch_output(self, name: Port, tensor: torch.Tensor) -> None:
-        if name in self._ports and name not in self._sent and not _C.is_ghost(tensor):
+        # A loss function may read what a piece has stored, and the graph does not show that.
+        is_wanted = name in self._ports or (
+            isinstance(name[2], str)
+            and tensor.numel() <= _MOST_STORED_ELEMENTS
+            and not self._is_last
+        )
+        if is_wanted and name not in self._sent and not _C.is_ghost(tensor):
             self._catch(name, tensor)
 
     def _run_piece(self, gate: Gate, inputs: _Inputs, run: Callable[[], Any]) -> Any:
@@ -232,6 +285,22 @@ class StagePass:
         return (
             describe(output) if isinstance(output, torch.Tensor) else outline_of(output, describe)
         )
+
+    def _record_stores(self, gate: Gate, place: tuple[str, int]) -> bytes:
+        numbers = itertools.count()
+
+        def describe(tensor: torch.Tensor) -> Any:
+            name = (*place, f"stored {next(numbers)}")
+            # A gathered weight has lost its memory by now.
+            if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+                self._catch_output(name, tensor)
+            return name, None, (tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+        return outline_of([attributes.get(name) for attributes, name in gate.stores], describe)
+
+    def _replay_stores(self, gate: Gate, outline: bytes) -> None:
+        for (attributes, name), value in zip(gate.stores, self._replay(outline, {}), strict=True):
+            self._override(attributes, name, value)
 
     def _replay(self, outline: _Outline, inputs: _Inputs) -> Any:
         def make(description: Any) -> torch.Tensor:

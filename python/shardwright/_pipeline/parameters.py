@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._parallel.calls import stored_buffers
 from shardwright._parallel.placing import layouts_on
 from shardwright._parallel.plain_weights import PlainWeights
 from shardwright._parallel.plan import Plan
@@ -64,11 +63,20 @@ class StageParameters:
         self._known = set(map(id, named.values()))
         self._ghosts: dict[int, torch.Tensor] = {}
         self._unheld_gradients: dict[int, torch.Tensor] = {}
+        # The last stage runs all of the glue, so it has the say on buffers outside the pieces.
+        owners = dict.fromkeys(model.modules(), split.rank_of_stage[-1])
+        for path, place in self._place_of_piece.items():
+            owners.update(dict.fromkeys(model.get_submodule(path).modules(), place))
         self._buffer_owners = [
-            (module, place)
-            for path, place in self._place_of_piece.items()
-            if stored_buffers(module := model.get_submodule(path))
+            (module._buffers, name, place)
+            for module, place in owners.items()
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
         ]
+
+    def _buffers(self) -> list[tuple[torch.Tensor, int]]:
+        found = ((buffers[name], place) for buffers, name, place in self._buffer_owners)
+        return [(buffer, place) for buffer, place in found if buffer is not None]
 
     def distribute(self) -> None:
         for mesh, used in zip(self._meshes, self._used, strict=True):
@@ -147,19 +155,13 @@ class StageParameters:
     def own_buffers(self) -> list[torch.Tensor | None]:
         """Their values now, to tell later which have changed."""
         return [
-            buffer.clone() if place == self.place else None
-            for module, place in self._buffer_owners
-            for buffer in stored_buffers(module)
+            buffer.clone() if place == self.place else None for buffer, place in self._buffers()
         ]
 
     @torch.no_grad()
     def share_results(self, buffers_before: Sequence[torch.Tensor | None]) -> None:
         """Shows every rank which parameters have a gradient, and the buffers that have changed."""
-        buffers = [
-            (buffer, place)
-            for module, place in self._buffer_owners
-            for buffer in stored_buffers(module)
-        ]
+        buffers = self._buffers()
         flags = [one.grad is not None and not _C.is_ghost(one) for one in self._all]
         flags += [
             before is not None and not torch.equal(buffer, before)

@@ -71,6 +71,7 @@ class Pipeline:
         self._meshes, self._shard_size = meshes, plan.degrees["fsdp"]
         self._callers: dict[str, _Caller] = {}
         self.activity = Activity()
+        self.gates: list[Gate] = []
         self._programs: dict[tuple[int | None, bool], _C.RankProgram] = {}
         self._example_flags = _output_flags(example)
 
@@ -94,6 +95,11 @@ class Pipeline:
                 module = model.get_submodule(path)
                 module.forward = gate = Gate(module, path, stage, self.activity)
                 gate.run = self.gathering(path, gate.run)
+                gate.stores = [
+                    (vars(model.get_submodule(inner)), name)
+                    for inner, name in self.split.stored[path]
+                ]
+                self.gates.append(gate)
 
     def gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, with the sharded parameters of a piece, or of the glue, gathered."""

@@ -80,7 +80,7 @@ class PipelineSchedule:
     def rows(self) -> list[str]:
         return self._handle.rows()
 
-    def simulate(self, costs: StageCost | Sequence[StageCost] = StageCost()) -> Timeline:  # noqa: B008  # it is frozen
+    def simulate(self, costs: StageCost | Sequence[StageCost] = StageCost()) -> Timeline:  # it is frozen
         """`costs` has an entry for each stage, or is one for all."""
         return Timeline(self._handle.simulate(_handles(costs, len(self._handle.rank_of_stage))))
 

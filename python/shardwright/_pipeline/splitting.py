@@ -33,6 +33,8 @@ class Split:
     activation_limits: list[float]
     # The parameters that a step may compute with as plain tensors.
     plain: set[str]
+    # By piece, the modules' attributes that it stores tensors in.
+    stored: dict[str, list[tuple[str, str]]]
 
 
 def default_micro_batch(rows: int, rank_count: int) -> int:
@@ -68,7 +70,7 @@ def _schedule_for(
 def _check_options(options: Options) -> None:
     cuts, limit, size = options.cuts, options.memory_limit, options.micro_batch
     if cuts is not None and (
-        isinstance(cuts, str) or not all(isinstance(one, str) for one in cuts)
+        not isinstance(cuts, list | tuple) or not all(isinstance(one, str) for one in cuts)
     ):
         raise TypeError(f"cuts is a list of module names, not {cuts!r}")
     if limit is not None and not (isinstance(limit, int | float) and limit > 0):
@@ -200,6 +202,7 @@ def split_into_stages(
         [request.rank_bytes - stage.fixed_bytes for stage in stages],
         # The last piece makes its results distributed, and so the loss.
         set(plan.shapes).difference(sites[pieces[-1].path]) if runs_plain else set(),
+        {path: [key for key in captured.stored if _is_within(key[0], [path])] for path in paths},
     )
     chosen_stages = Stages(candidates[chosen], modules, tuple(dict.fromkeys(again)), micro_batch)
     return replace(plan, stages=chosen_stages, gathered_by=sites if is_sharded else {}), split

@@ -160,6 +160,9 @@ class ScheduleCustom:
         # Beside other pipelines, a stage may be in collectives that we know nothing of.
         self._lockstep = [job.rank] if len(ranks) == job.rank_count else None
         self._ties = Ties(listed)
+        # Only the last stage needs the loss, so only its rank may have been given one.
+        has_loss = loss_fn is not None and any(stage.is_last for stage in listed)
+        self._trains = DeviceMesh(first.device.type, ranks)._handle.unite([has_loss], "training")[0]
 
     def step(self, *arguments: Any, **keywords: Any) -> Any:
         """Adds the batch's gradients to `.grad`, and returns its output on the last stage's rank.
@@ -168,7 +171,7 @@ class ScheduleCustom:
         micro-batches' losses, `losses`. `return_outputs=False` keeps no outputs, and `loss_kwargs`
         go to `loss_fn`. Other keywords go to every stage of the rank.
         """
-        if self._loss_fn is None or not torch.is_grad_enabled():
+        if not self._trains or not torch.is_grad_enabled():
             return self.eval(*arguments, **keywords)
         self._ties.begin_step()
         has_succeeded = False

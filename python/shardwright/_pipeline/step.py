@@ -33,7 +33,9 @@ def _explaining_ghosts() -> Iterator[None]:
         if "meta tensor" not in str(error).lower():
             raise
         raise RuntimeError(
-            f"a stage reads a tensor that stayed in another stage. {OTHER_PATH}"
+            "a stage reads a tensor that stayed in another stage. A loss_fn has the model's output "
+            "and the batch, but no other stage's weights or activations. If the model itself reads "
+            "it, give parallelize an example batch that takes the same path."
         ) from error
 
 
@@ -52,7 +54,9 @@ class _Work:
         self.pipeline.activity.stage = action.stage
         key, rows = (action.stage, action.micro_batch), self.batches[action.micro_batch].rows
         if rows and key not in self._randomness:
-            self._randomness[key] = Randomness(self.pipeline.mesh, self.seed, rows)
+            self._randomness[key] = Randomness(
+                self.pipeline.mesh, self.seed, rows, seeds_python=True
+            )
             self._randomness[key].reseed(0)
         # Recomputation needs the forward pass's keys.
         self._active = self._randomness.get(key)
@@ -86,7 +90,7 @@ class _Work:
         def run_early_stage(*arguments: Any, **keywords: Any) -> list[torch.Tensor]:
             return stage_pass.run_up_to_next_stage(lambda: self.call_model(*arguments, **keywords))
 
-        with _explaining_ghosts():
+        with stage_pass.among(pipeline.gates), _explaining_ghosts():
             if is_last:
                 return self.run_last_stage(micro), b""
             arguments, keywords = self.inputs_of(micro)
@@ -105,7 +109,7 @@ class _Work:
     def run(self, program: _C.RankProgram) -> list[float]:
         mesh = self.pipeline.mesh
         try:
-            with micro_batches.restoring_generators(mesh):
+            with micro_batches.restoring_generators(mesh, with_python=True):
                 return self.pipeline.executor.run(program, self, mesh.lockstep_ranks())
         finally:
             self._rest()

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
+#include <set>
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/schedule/patterns.h"
@@ -13,7 +15,8 @@ namespace {
 StageCosts random_costs(std::mt19937& random, int stage_count) {
   std::uniform_real_distribution<double> time(0.1, 2);
   StageCosts costs(stage_count);
-  for (StageCost& cost : costs) cost = {time(random), time(random), time(random), time(random) / 4, 1, 0.5};
+  for (StageCost& cost : costs)
+    cost = {time(random), time(random), time(random), time(random) / 4, 1, 0.5};
   return costs;
 }
 
@@ -25,7 +28,8 @@ TEST(Schedules, AllFinishUpTo32StagesAnd128MicroBatches) {
   for (const std::string& name : schedule_names()) {
     const int usual = usual_stages_per_rank(name);
     for (int ranks = 1; ranks * usual <= 32; ++ranks) {
-      const int more = name.starts_with("interleaved") ? 1 + static_cast<int>(random() % (32 / ranks)) : usual;
+      const int more =
+          name.starts_with("interleaved") ? 1 + static_cast<int>(random() % (32 / ranks)) : usual;
       for (const int stages : std::set{ranks * usual, ranks * more}) {
         for (const int count : std::set{1, std::max(ranks - 1, 1), ranks, ranks + 1, 2 * ranks + 1,
                                         1 + static_cast<int>(random() % 128), 128}) {
@@ -66,15 +70,15 @@ TEST(Schedules, SurviveTheirTextForm) {
 }
 
 TEST(Checker, RefusesWhatCannotFinish) {
-  for (const std::vector<std::string>& rows : std::vector<std::vector<std::string>>{
-           {"0F0 0B0 0F1 0B1", "1F1 1B1 1F0 1B0"},
-           {"0F0 0B0", "1F0"},
-           {"0B0 0F0"},
-           {"0F0 0F0 0B0"},
-           {"0F0 0I0"},
-           {"0F0 0B0 0W0"},
-           {"0F0 0B0", "2F0 2B0"},
-           {"0F0 0B0", "0F1 0B1"}}) {
+  for (const std::vector<std::string>& rows :
+       std::vector<std::vector<std::string>>{{"0F0 0B0 0F1 0B1", "1F1 1B1 1F0 1B0"},
+                                             {"0F0 0B0", "1F0"},
+                                             {"0B0 0F0"},
+                                             {"0F0 0F0 0B0"},
+                                             {"0F0 0I0"},
+                                             {"0F0 0B0 0W0"},
+                                             {"0F0 0B0", "2F0 2B0"},
+                                             {"0F0 0B0", "0F1 0B1"}}) {
     EXPECT_THROW(
         {
           const Schedule schedule = parse_schedule(rows);
@@ -92,7 +96,8 @@ TEST(Checker, RefusesTwoRanksThatBothSendFirst) {
   for (int rank = 0; rank < 2; ++rank) {
     for (const Action& action : schedule.actions[rank]) {
       if (const auto source = schedule.source_of(action))
-        programs[rank].push_back({Instruction::Kind::kReceive, {*source, action.work, action.micro_batch}, *source});
+        programs[rank].push_back(
+            {Instruction::Kind::kReceive, {*source, action.work, action.micro_batch}, *source});
       programs[rank].push_back({Instruction::Kind::kCompute, action});
       if (const auto target = schedule.target_of(action))
         programs[rank].push_back({Instruction::Kind::kSend, action, *target});
@@ -109,7 +114,8 @@ TEST(ScheduleSearch, KeepsItsLimitAndIsNoWorseThanTheNamedOnes) {
     const StageCosts costs = random_costs(random, ranks);
     const Timeline named = simulate(named_schedule("1f1b", ranks, ranks, count), costs);
     for (const double limit : {1.0, 1.0 * ranks, 2.0 * ranks}) {
-      const Schedule found = search_schedule(costs, count, std::vector(ranks, limit), Goal::kMakespan);
+      const Schedule found =
+          search_schedule(costs, count, std::vector(ranks, limit), Goal::kMakespan);
       make_programs(found, costs);
       const Timeline timeline = simulate(found, costs);
       EXPECT_LE(peak_of(timeline), limit + 1e-9);

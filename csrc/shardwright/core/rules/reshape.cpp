@@ -136,7 +136,14 @@ Signature expand(const Call& call) {
   const FactorDims from = signature.broadcast(call.shape(0), to);
   signature.pass_local_shape("size", to);
   signature = rearrangement(std::move(signature), from, to);
-  signature.operands[0].is_repeated = element_count(size) > element_count(call.shape(0));
+  const int64_t given = element_count(call.shape(0));
+  signature.operands[0].is_repeated = element_count(size) > given;
+  // A norm's gradient repeats along the features alone, and soon joins other pending ones. One that
+  // repeats along the batch would instead be reduced whole, to meet the split samples.
+  const bool spans_features = size.size() > 1 && element_count(size) == given * size.back();
+  if (element_count(size) > given &&
+      !(spans_features && call.dim_count(0) > 0 && call.shape(0).back() == 1))
+    signature.operands[0].linearity = Linearity::kNone;
   return signature;
 }
 

@@ -73,6 +73,10 @@ class Group {
   // Starts sends and receives, all on one device, and gives a wait for each. The gate does not hold
   // them back, and they are not recorded.
   std::vector<Wait> start_errands(const std::vector<Errand>& errands, bool as_batch) const;
+  // For a host group, and safe beside its other calls on another thread. The first member gets all
+  // members' letters, and then gives each its own.
+  std::vector<std::string> collect_letters(const std::string& letter, const std::string& use) const;
+  std::string deal_letters(const std::vector<std::string>& letters, const std::string& use) const;
   // For a host group: whether all other members call this in time. If not, the group is broken.
   bool meets_within(std::chrono::milliseconds limit) const;
 

@@ -82,7 +82,8 @@ bool Invocation::needs_data() const {
 void Invocation::expect_one_mesh() const {
   TORCH_CHECK(other_mesh_ == nullptr, info.name, " got tensors on the ", to_string(mesh_->grid()),
               " and on the ", to_string(other_mesh_->grid()),
-              "; redistribute one to the other's mesh");
+              "; redistribute one to the other's mesh, or take its full_tensor()",
+              mesh_->audience() != nullptr ? ". Each stage of a pipeline has its own mesh." : "");
 }
 
 std::optional<size_t> Invocation::index_of(std::string_view argument) const {

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "shardwright/runtime/kernels/loss_parallel.h"
+#include "shardwright/runtime/tensor/gradient_hooks.h"
 
 namespace shardwright {
 namespace {
@@ -99,6 +100,8 @@ at::Tensor chunked_cross_entropy(const at::Tensor& hidden, const at::Tensor& wei
       chunk_rows > 0 && hidden.dim() == 2 && target.dim() == 1 && target.size(0) == hidden.size(0),
       "the chunked loss needs one target for each row, but got ", hidden.sizes(), " and ",
       target.sizes());
+  // A plain operand must get a plain gradient, even beside distributed ones.
+  for (const at::Tensor& operand : {hidden, weight, bias.value_or(weight)}) watch_gradient(operand);
   const at::Tensor sum = ChunkedSum::apply(
       hidden, weight, bias,
       ChunkedSum::Request{target, ignored, chunk_rows, at::GradMode::is_enabled()});

@@ -106,6 +106,13 @@ at::Tensor split_batch_norm(Arguments arguments) {
   return (bias.defined() ? scaled + bias.reshape(per_channel) : scaled).to(input.scalar_type());
 }
 
+// Without gradients, PyTorch's own takes a short cut that reads memory directly.
+at::Tensor pool_in_one_dim(Arguments arguments) {
+  return std::get<0>(at::max_pool1d_with_indices(
+      arguments[0].toTensor(), arguments[1].toIntVector(), arguments[2].toIntVector(),
+      arguments[3].toIntVector(), arguments[4].toIntVector(), arguments[5].toBool()));
+}
+
 const std::map<std::string, Rewrite>& rewrites() {
   static const std::map<std::string, Rewrite> all{
       {"aten::value_selecting_reduction_backward", selected_values_gradient},
@@ -113,6 +120,7 @@ const std::map<std::string, Rewrite>& rewrites() {
       {"aten::cummaxmin_backward", running_extremum_gradient},
       {"aten::index_select_backward", index_select_gradient},
       {"aten::batch_norm", split_batch_norm},
+      {"aten::max_pool1d", pool_in_one_dim},
   };
   return all;
 }

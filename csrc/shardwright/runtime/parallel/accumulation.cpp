@@ -36,8 +36,11 @@ void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& par
   const at::NoGradGuard no_grad;
   for (const auto& [parameter, leaf] : parameters_and_leaves) {
     at::Tensor local = std::exchange(leaf.mutable_grad(), {}).to_dense();
-    if (scale != 1) local.mul_(scale);
     const DistributedImpl& impl = expect_distributed(parameter);
+    // A user's autograd.Function may have made it distributed.
+    if (distributed_impl(local) != nullptr)
+      local = to_local(local, impl.mesh(), impl.distribution());
+    if (scale != 1) local.mul_(scale);
     torch::autograd::variable_list gradients{
         wrap_replicated(std::move(local), impl.mesh(), parameter.device())};
     for (const auto& hook : torch::autograd::impl::hooks(parameter)) gradients = (*hook)(gradients);

@@ -1,0 +1,77 @@
+"""What the objects in a state are, and what their parameters are called."""
+
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_tokenizer(value: Any) -> bool:
+    return hasattr(value, "save_pretrained") and hasattr(value, "get_vocab")
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}/{key}" if path else str(key)
+
+
+def modules_in(value: Any, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from modules_in(item, join(path, key))
+
+
+def parameter_names(
+    optimizer: torch.optim.Optimizer, modules: Mapping[str, nn.Module]
+) -> list[str]:
+    """In the optimizer's order. They are numbers unless the state holds the parameters' models."""
+    parameters = [id(one) for group in optimizer.param_groups for one in group["params"]]
+    joint: dict[int, str] = {}
+    for path, module in modules.items():
+        own = {id(one): name for name, one in module.named_parameters()}
+        if all(one in own for one in parameters):
+            return [own[one] for one in parameters]
+        joint = {one: join(path, name) for one, name in own.items()} | joint
+    return [joint.get(one, str(index)) for index, one in enumerate(parameters)]
+
+
+def configs_of(module: Any) -> dict[str, str]:
+    """A Hugging Face model's, by their file names."""
+    config: Any = getattr(module, "config", None)
+    if not hasattr(config, "to_json_string") or hasattr(module, "peft_config"):
+        return {}
+    config = copy.deepcopy(config)
+    config.update({"architectures": [type(module).__name__], "dtype": module.dtype})
+    texts = {"config.json": config.to_json_string()}
+    if (generation := getattr(module, "generation_config", None)) is not None:
+        texts["generation_config.json"] = generation.to_json_string()
+    return texts
+
+
+def files_of(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {
+            path.name: path.read_bytes()
+            for path in sorted(Path(folder).iterdir())
+            if path.is_file()
+        }
+
+
+def generators() -> dict[str, torch.Generator]:
+    """PyTorch's default ones, by the type of their device."""
+    found = {"cpu": torch.default_generator}
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        module = torch.get_device_module(accelerator)
+        if hasattr(module, "default_generators") and module.is_initialized():
+            found[accelerator.type] = module.default_generators[module.current_device()]
+    return found

@@ -1,0 +1,109 @@
+"""Python values as JSON, without pickling. docs/checkpoint-format.md lists the forms."""
+
+import collections
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
+_DTYPES = {str(one): one for one in vars(torch).values() if isinstance(one, torch.dtype)}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A stored tensor that has not been read."""
+
+    name: str
+    is_array: bool = False
+
+
+def encode(value: Any, path: str, special: Callable[[Any, str], Any]) -> Any:
+    """`special` encodes tensors and objects, and returns None for what it does not know."""
+
+    def inner(item: Any, key: object) -> Any:
+        return encode(item, f"{path}/{key}" if path else str(key), special)
+
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if (own := special(value, path)) is not None:
+        return own
+    if isinstance(value, list):
+        return [inner(item, index) for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        if not isinstance(value, collections.Counter) and all(type(key) is str for key in value):
+            return {"dict": {key: inner(item, key) for key, item in value.items()}}
+        pairs = [[inner(key, key), inner(item, key)] for key, item in value.items()]
+        return {"counter" if isinstance(value, collections.Counter) else "pairs": pairs}
+    if isinstance(value, tuple):
+        return {"tuple": encode(list(value), path, special)}
+    if isinstance(value, set):
+        return {"set": encode(sorted(value, key=repr), path, special)}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value)}
+    raise ValueError(
+        f"{path} is a {type(value).__name__}, which cannot be stored without pickling. Give it "
+        "state_dict and load_state_dict methods, or store plain values."
+    )
+
+
+def decode(encoded: Any) -> Any:
+    """Tensors become References. Anything malformed raises a built-in error."""
+    if isinstance(encoded, list):
+        return [decode(item) for item in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    ((kind, content),) = encoded.items()
+    if kind in ("tensor", "array"):
+        return Reference(content, kind == "array")
+    if kind == "dict":
+        return {key: decode(item) for key, item in content.items()}
+    if kind in ("pairs", "counter"):
+        pairs = {decode(key): decode(item) for key, item in content}
+        return collections.Counter(pairs) if kind == "counter" else pairs
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](map(decode, content))
+    makers: dict[str, Any] = {"float": float, "bytes": bytes.fromhex, "dtype": _DTYPES.__getitem__}
+    return makers[kind](content)
+
+
+def map_references(value: Any, change: Callable[[Reference], Any]) -> Any:
+    if isinstance(value, Reference):
+        return change(value)
+    if type(value) is dict:
+        return {key: map_references(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_references(item, change) for item in value)
+    return value
+
+
+def merge(first: Any, second: Any, path: str, rank: int) -> Any:
+    """Two ranks' encoded states as one. Dicts may have different keys, as hand-cut stages do."""
+    if first == second:
+        return first
+    if (
+        isinstance(first, dict)
+        and isinstance(second, dict)
+        and "dict" in first
+        and "dict" in second
+    ):
+        merged = dict(first["dict"])
+        for key, item in second["dict"].items():
+            merged[key] = merge(merged.get(key, item), item, f"{path}/{key}" if path else key, rank)
+        return {"dict": merged}
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        pairs = enumerate(zip(first, second, strict=True))
+        return [merge(*pair, f"{path}/{index}", rank) for index, pair in pairs]
+    raise ValueError(
+        f"{path} is {str(first)[:80]} on one rank, but {str(second)[:80]} on rank {rank}. Store "
+        "what each rank has its own of under a key with the rank in it."
+    )

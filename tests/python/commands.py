@@ -1,0 +1,17 @@
+"""Running the shardwright command, and reading what it wrote."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+
+def launch(*words, module="shardwright"):
+    command = [sys.executable, "-m", module, *map(str, words)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def metrics_in(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
