@@ -1,4 +1,4 @@
-"""Kills a rank while it saves, and checks that what loads is wholly old or wholly new: `make kills`."""
+"""`make kills`: a rank is killed while it saves, and what loads must be wholly old or new."""
 
 import argparse
 import collections
@@ -123,9 +123,7 @@ def main():
             "fraction": generator.uniform(0, 1.1),
         }
         outcomes["old" if run_trial(trial)[0] == OLD else "new"] += 1
-    print(
-        f"After {outcomes.total()} kills: wholly old {outcomes['old']}, wholly new {outcomes['new']}"
-    )
+    print(f"{outcomes.total()} kills: wholly old {outcomes['old']}, wholly new {outcomes['new']}")
 
 
 if __name__ == "__main__":

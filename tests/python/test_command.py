@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Con
 import shardwright as sw
 from commands import launch, metrics_in
 from models import build
-from shardwright._cli import trainer
+from shardwright._cli import main, trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "cpu"]

@@ -1,6 +1,7 @@
 """Saving, stopping and resuming `shardwright train`, and the checkpoint command."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -148,6 +149,10 @@ def wait_until(process, condition):
         time.sleep(0.01)
 
 
+def has_more_lines(path, count):
+    return path.exists() and path.read_text().count("\n") > count
+
+
 def ranks_of(process):
     tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
     return [int(child) for task in tasks for child in task.read_text().split()]
@@ -174,9 +179,7 @@ def test_a_kill_and_a_signal_lose_nothing(train):
     for out, resume in [("a", ["--resume", "a"]), ("b", [])]:
         with running(*steps, *resume, "--out", out) as job:
             metrics = Path(out, "metrics.jsonl")
-            wait_until(
-                job, lambda: metrics.exists() and metrics.read_text().count("\n") > len(stopped)
-            )
+            wait_until(job, functools.partial(has_more_lines, metrics, len(stopped)))
             job.send_signal(signal.SIGINT)
             assert job.wait(120) == 128 + signal.SIGINT
         assert steps_saved(out)[-1] == json.loads(metrics.read_text().splitlines()[-1])["step"]

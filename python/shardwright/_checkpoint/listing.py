@@ -45,7 +45,8 @@ class Listing:
         if id(tensor) not in self._names:
             if tensor.is_meta or tensor.layout != torch.strided or tensor.dtype not in DTYPE_NAMES:
                 raise ValueError(
-                    f"{path} is a {tensor.layout} {tensor.dtype} tensor on {tensor.device}, which cannot be stored"
+                    f"{path} is a {tensor.layout} {tensor.dtype} tensor on {tensor.device}, "
+                    "which cannot be stored"
                 )
             if path in self.tensors:
                 raise ValueError(f"two tensors are called {path}")
@@ -156,7 +157,8 @@ def divide(descriptions: list[dict[str, Any]]) -> Division:
             known = division.tensors.setdefault(name, {"dtype": dtype, "shape": shape})
             if known != {"dtype": dtype, "shape": shape}:
                 raise ValueError(
-                    f"{name} is {known['dtype']} {known['shape']} on one rank, but {dtype} {shape} on rank {rank}"
+                    f"{name} is {known['dtype']} {known['shape']} on one rank, "
+                    f"but {dtype} {shape} on rank {rank}"
                 )
             for index, (region, checksum) in enumerate(pieces):
                 held = regions.setdefault(name, {}).setdefault(

@@ -88,7 +88,8 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "--micro-batch",
         metavar="N",
         type=count,
-        help="rows that a replica runs at a time (default: all of its share, or under pp enough to fill the pipeline)",
+        help="rows that a replica runs at a time (default: all of its share, or under pp "
+        "few enough to fill the pipeline)",
     )
     add(
         "--lr",
@@ -192,7 +193,8 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=_at_least(int, 0),
         default=3,
-        help="with --nproc and --save-every, how often to go on after a rank is killed (default: %(default)s)",
+        help="with --nproc and --save-every, how often to go on after a rank is killed "
+        "(default: %(default)s)",
     )
     add(
         "--check-every",

@@ -127,7 +127,9 @@ class Trainer:
         return self._takes_positions and torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
     def _open_data(self) -> PackedBatches:
-        share_rows = self._keeps_documents_apart()
+        # A pipeline draws a seed for each call, and dropout must not depend on the layout.
+        with torch.random.fork_rng(devices=[]):
+            share_rows = self._keeps_documents_apart()
         if not share_rows:
             say("This model cannot keep packed documents apart, so each row holds one document.")
         return PackedBatches(

@@ -1,4 +1,4 @@
-"""Computing a step on plain tensors, where no parameter is split and dispatch would only cost time."""
+"""A step on plain tensors, where no parameter is split and dispatch would only cost time."""
 
 from collections.abc import Iterable
 

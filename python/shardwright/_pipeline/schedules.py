@@ -25,6 +25,9 @@ class StageCost:
     weight_activations: float = 1
 
 
+_UNIT_COST = StageCost()
+
+
 def _handles(costs: StageCost | Sequence[StageCost], stage_count: int) -> list[_C.StageCost]:
     listed = [costs] * stage_count if isinstance(costs, StageCost) else costs
     return [_C.StageCost(*astuple(cost)) for cost in listed]
@@ -80,7 +83,7 @@ class PipelineSchedule:
     def rows(self) -> list[str]:
         return self._handle.rows()
 
-    def simulate(self, costs: StageCost | Sequence[StageCost] = StageCost()) -> Timeline:  # it is frozen
+    def simulate(self, costs: StageCost | Sequence[StageCost] = _UNIT_COST) -> Timeline:
         """`costs` has an entry for each stage, or is one for all."""
         return Timeline(self._handle.simulate(_handles(costs, len(self._handle.rank_of_stage))))
 

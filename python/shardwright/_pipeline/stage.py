@@ -22,7 +22,8 @@ def _ranks_of(group: Any, job: Job) -> list[int]:
         return group._handle.grid.ranks
     if not isinstance(group, Sequence) or not all(type(rank) is int for rank in group):
         raise TypeError(
-            f"group is a process group, a mesh of one axis or a list of integer ranks, not {group!r}"
+            "group is a process group, a mesh of one axis or a list of integer ranks, "
+            f"not {group!r}"
         )
     _C.check_pipeline_ranks(list(group), job.rank_count)
     return list(group)

@@ -59,8 +59,8 @@ class Site:
                 )
                 if any(map(is_weight, tensors_in(output))):
                     raise RuntimeError(
-                        f"a sharded module returns a view of its weight in a {type(output).__name__}; "
-                        "return a clone"
+                        "a sharded module returns a view of its weight in a "
+                        f"{type(output).__name__}; return a clone"
                     )
         finally:
             self.engine.leave(self.handle, list(tensors_in(output)))
