@@ -160,7 +160,7 @@ def _parse(folder: Path, document: Any) -> tuple[Contents, list[ShardFile]]:
     block_bytes = _count(document["block_bytes"])
     if not 0 < block_bytes <= _MOST_BLOCK_BYTES:
         raise ValueError(f"its blocks have {block_bytes} bytes")
-    files = [_parse_file(folder, *entry, block_bytes) for entry in document["files"].items()]
+    files = [_parse_file(folder, name, one, block_bytes) for name, one in document["files"].items()]
     tensors = _parse_tensors(document["tensors"], files)
     state, about, random_states = (
         decode(document[key]) for key in ("state", "about", "random_states")

@@ -2,12 +2,15 @@
 
 import copy
 import inspect
+import pickle
+import random
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -64,6 +67,8 @@ class Captured:
     """The modules' attributes that it has put tensors in, if calls were asked for."""
     rows: int
     example_rows: int
+    draws_in_python: bool
+    """Whether it has used the global generator of `random` or of NumPy."""
 
 
 def _note_calls(module: nn.Module, capture: _C.Capture) -> list[range]:
@@ -110,6 +115,10 @@ def _run(
         return capture.graph(), ranges, calls, stored
 
 
+def _python_random_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
 def capture_graph(
     model: nn.Module, batch: Batch, mesh: DeviceMesh, followed: Collection[str] | None
 ) -> Captured:
@@ -119,13 +128,20 @@ def capture_graph(
     if (example_rows := count_rows(arguments)) == 1:
         # One sample cannot show whether samples affect each other.
         arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
-    rows = max(example_rows, 2), example_rows
+    before = _python_random_states()
+
+    def capture(with_weights: bool) -> Captured:
+        found = _run(model, arguments, own_mesh, followed, with_weights)
+        return Captured(
+            *found, max(example_rows, 2), example_rows, _python_random_states() != before
+        )
+
     try:
-        return Captured(*_run(model, arguments, own_mesh, followed, with_weights=False), *rows)
+        return capture(with_weights=False)
     except (RuntimeError, NotImplementedError) as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
-    return Captured(*_run(model, arguments, own_mesh, followed, with_weights=True), *rows)
+    return capture(with_weights=True)

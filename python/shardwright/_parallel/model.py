@@ -30,10 +30,10 @@ from shardwright._parallel.state import (
     refuse_adapters,
 )
 from shardwright._parameters import swappable_parameters
+from shardwright._pipeline.call import call_pipelined
 from shardwright._pipeline.pipeline import Pipeline, stage_meshes
 from shardwright._pipeline.schedules import PipelineSchedule, transport_named
 from shardwright._pipeline.splitting import split_into_stages
-from shardwright._pipeline.step import call_pipelined
 from shardwright._sharding.policies import MixedPrecisionPolicy, OffloadPolicy, ShardingPolicy
 from shardwright._sharding.units import Group
 

@@ -35,6 +35,7 @@ class Split:
     plain: set[str]
     # By piece, the modules' attributes that it stores tensors in.
     stored: dict[str, list[tuple[str, str]]]
+    draws_in_python: bool
 
 
 def default_micro_batch(rows: int, rank_count: int) -> int:
@@ -203,6 +204,7 @@ def split_into_stages(
         # The last piece makes its results distributed, and so the loss.
         set(plan.shapes).difference(sites[pieces[-1].path]) if runs_plain else set(),
         {path: [key for key in captured.stored if _is_within(key[0], [path])] for path in paths},
+        captured.draws_in_python,
     )
     chosen_stages = Stages(candidates[chosen], modules, tuple(dict.fromkeys(again)), micro_batch)
     return replace(plan, stages=chosen_stages, gathered_by=sites if is_sharded else {}), split

@@ -166,7 +166,7 @@ def fully_shard(
                 buffer.data = buffer.to(mesh._handle.device)
         reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
         controls = _Controls(Site(one, engine, group, units, mp_policy, reshards), sites_below(one))
-        one.register_state_dict_pre_hook(controls._before_state_dict)  # type: ignore[no-untyped-call]
+        one.register_state_dict_pre_hook(controls._before_state_dict)
         for name in vars(_Controls):
             if not name.startswith("_"):
                 setattr(one, name, getattr(controls, name))

@@ -13,7 +13,7 @@ namespace {
 TEST(Checksum, IsCrc32cInAnyPieces) {
   EXPECT_EQ(crc32c("123456789"), 0xE3069283);
   std::mt19937 random(4);
-  std::string bytes(1000, '\0');
+  std::string bytes(40'001, '\0');
   for (char& byte : bytes) byte = static_cast<char>(random());
   for (size_t cut = 0; cut < 20; ++cut)
     EXPECT_EQ(crc32c(bytes.substr(cut), crc32c(bytes.substr(0, cut))), crc32c_portable(bytes));
@@ -51,7 +51,7 @@ TEST(Regions, ThatDoNotTileAreRefused) {
                                         {{{{2, 4}, {0, 2}}}}}) {
     EXPECT_THROW(check_tiling({4}, regions), Error);
   }
-  EXPECT_THROW(check_tiling({int64_t{1} << 40U, int64_t{1} << 40U}, {}), Error);
+  EXPECT_THROW(check_tiling({1'000'000'000'000, 1'000'000'000'000}, {}), Error);
 }
 
 TEST(Writers, ShareTheWork) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstring>
+#include <string>
 
 #ifdef __x86_64__
 #include <nmmintrin.h>
@@ -25,19 +26,54 @@ constexpr std::array<uint32_t, 256> kCrcOfByte = [] {
 
 #if defined(__x86_64__) || defined(__ARM_FEATURE_CRC32)
 #ifdef __x86_64__
-__attribute__((target("sse4.2")))
-#endif
-uint32_t crc32c_by_words(std::string_view bytes, uint32_t before) {
-  uint64_t state = ~before;
-  for (uint64_t word = 0; bytes.size() >= sizeof(word); bytes.remove_prefix(sizeof(word))) {
-    std::memcpy(&word, bytes.data(), sizeof(word));
-#ifdef __x86_64__
-    state = _mm_crc32_u64(state, word);
+#define SHARDWRIGHT_CRC_TARGET __attribute__((target("sse4.2")))
 #else
-    state = __crc32cd(state, word);
+#define SHARDWRIGHT_CRC_TARGET
 #endif
+
+SHARDWRIGHT_CRC_TARGET uint32_t add_word(uint32_t state, const char* bytes) {
+  uint64_t word = 0;
+  std::memcpy(&word, bytes, sizeof(word));
+#ifdef __x86_64__
+  return static_cast<uint32_t>(_mm_crc32_u64(state, word));
+#else
+  return __crc32cd(state, word);
+#endif
+}
+
+constexpr size_t kWordBytes = 8;
+constexpr size_t kLaneBytes = 4096;
+
+// The state after a lane of zeros. It is linear, so the images of the 32 bits describe it.
+uint32_t after_a_lane(uint32_t state) {
+  static const std::array<uint32_t, 32> images = [] {
+    const std::string zeros(kLaneBytes, '\0');
+    std::array<uint32_t, 32> all{};
+    for (uint32_t bit = 0; bit < all.size(); ++bit)
+      all[bit] = ~crc32c_portable(zeros, ~(1U << bit));
+    return all;
+  }();
+  uint32_t result = 0;
+  for (uint32_t bit = 0; bit < images.size(); ++bit) result ^= images[bit] * ((state >> bit) & 1U);
+  return result;
+}
+
+SHARDWRIGHT_CRC_TARGET uint32_t crc32c_by_words(std::string_view bytes, uint32_t before) {
+  uint32_t state = ~before;
+  // The instruction takes three cycles, but another can start in each.
+  for (; bytes.size() >= 3 * kLaneBytes; bytes.remove_prefix(3 * kLaneBytes)) {
+    uint32_t second = 0;
+    uint32_t third = 0;
+    for (size_t at = 0; at < kLaneBytes; at += kWordBytes) {
+      state = add_word(state, &bytes[at]);
+      second = add_word(second, &bytes[at + kLaneBytes]);
+      third = add_word(third, &bytes[at + 2 * kLaneBytes]);
+    }
+    state = after_a_lane(after_a_lane(state) ^ second) ^ third;
   }
-  return crc32c_portable(bytes, ~static_cast<uint32_t>(state));
+  for (; bytes.size() >= kWordBytes; bytes.remove_prefix(kWordBytes))
+    state = add_word(state, &bytes.front());
+  return crc32c_portable(bytes, ~state);
 }
 #endif
 

@@ -87,7 +87,7 @@ void add_for_each_dim_count(RuleTable& rules, int fewest, const std::vector<std:
                             const std::string& notation, bool may_refuse_values = false) {
   for (int count = fewest; count <= 3; ++count) {
     std::vector<std::string> names(patterns.begin(), patterns.end());
-    for (std::string& name : names) name.replace(name.find('#'), 1, std::to_string(count)) += ".";
+    for (std::string& name : names) name.replace(name.find('#'), 1, std::to_string(count)) += '.';
     std::string spelled;
     for (const char symbol : notation)
       spelled.append(symbol == '@' ? count : 1, symbol == '@' ? '?' : symbol);

@@ -1,6 +1,7 @@
 #include "shardwright/runtime/checkpoint/shards.h"
 
 #include <ATen/Functions.h>
+#include <ATen/core/grad_mode.h>
 
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/tensor/convert.h"
@@ -129,14 +130,19 @@ int64_t ShardReader::verify() const {
 }
 
 void ShardReader::read() const {
+  // One for all, because fresh memory costs more than the reading.
+  at::Tensor scratch = at::empty({0}, at::kByte);
+  const auto scratch_for = [&](Range bytes, at::ScalarType type) {
+    if (scratch.numel() < bytes.size()) scratch = at::empty({bytes.size()}, at::kByte);
+    return scratch.narrow(0, 0, bytes.size()).view(type);
+  };
   for (const auto& [target, stretches] : targets_) {
     write_on_host(target, false, [&](const at::Tensor& shard) {
       for (const auto& [file, bytes, overlaps] : stretches) {
         const std::optional<Range> place = stretch_of(overlaps, &Overlap::target);
         const bool goes_straight = place && stretch_of(overlaps, &Overlap::source);
-        const at::Tensor buffer =
-            goes_straight ? view_of_stretch(shard, *place)
-                          : at::empty({bytes.size() / shard.element_size()}, shard.options());
+        const at::Tensor buffer = goes_straight ? view_of_stretch(shard, *place)
+                                                : scratch_for(bytes, shard.scalar_type());
         FileReader(files_[file])
             .read(bytes.begin, {static_cast<char*>(buffer.data_ptr()), buffer.nbytes()});
         if (!goes_straight) copy_overlaps(shard, buffer, overlaps);

@@ -114,6 +114,14 @@ void empty_out(c10::ArrayRef<Operand*> column) {
   }
 }
 
+at::Tensor result_elsewhere(const Target& target, const at::Tensor& leader, at::ScalarType type,
+                            bool is_norm) {
+  const auto options = at::dtype(type).device(at::kMeta);
+  if (is_norm) return at::empty({}, options);
+  return target.layout ? at::empty(target.layout->local_shape(target.mesh->coordinate()), options)
+                       : at::empty_strided(leader.sizes(), dense_strides_of(leader), options);
+}
+
 void run_one_by_one(Invocation& call, size_t position_count) {
   c10::List<at::Tensor> results;
   for (size_t position = 0; position < position_count; ++position) {
@@ -171,15 +179,9 @@ bool run_on_each(Invocation& call) {
     const Target& target = targets[position];
     const c10::Device device = call.device_of(local);
     if (target.mesh == nullptr) return local;
-    if (is_elsewhere(target)) {
-      const at::Tensor& leader = columns.by_position[position][0]->tensor;
-      const Shape shape = takes_norms     ? Shape{}
-                          : target.layout ? target.layout->local_shape(target.mesh->coordinate())
-                                          : leader.sizes().vec();
-      local = at::empty(shape, local.options().device(at::kMeta));
-      if (!target.layout && !takes_norms)
-        local = at::empty_strided(shape, dense_strides_of(leader), local.options());
-    }
+    if (is_elsewhere(target))
+      local = result_elsewhere(target, columns.by_position[position][0]->tensor,
+                               local.scalar_type(), takes_norms);
     if (!target.layout) return wrap_replicated(std::move(local), *target.mesh, device);
     if (takes_norms) {
       const LayoutRef pending = Layout::make({}, {{ReduceOp::kNorm, target.layout->split_parts()}});

@@ -114,13 +114,13 @@ at::Tensor describe_tensor(const at::Tensor& tensor, HeaderWriter& header) {
   return read_shard(tensor, impl->mesh(), layout);
 }
 
-const DeviceMesh& read_mesh(HeaderReader& header, const DeviceMesh& own_mesh, int rank_offset) {
+const DeviceMesh* read_mesh(HeaderReader& header, const DeviceMesh& own_mesh, int rank_offset) {
   std::vector<int> shape = header.get_list<int>();
   std::vector<int> ranks = header.get_list<int>();
   for (int& rank : ranks) rank += rank_offset;
-  if (shape == own_mesh.grid().shape() && ranks == own_mesh.grid().ranks()) return own_mesh;
-  return DeviceMesh::get(own_mesh.communicator(), Mesh(std::move(shape), std::move(ranks)),
-                         own_mesh.device());
+  if (shape == own_mesh.grid().shape() && ranks == own_mesh.grid().ranks()) return &own_mesh;
+  return &DeviceMesh::get(own_mesh.communicator(), Mesh(std::move(shape), std::move(ranks)),
+                          own_mesh.device());
 }
 
 }  // namespace
@@ -163,8 +163,7 @@ Parcel unpack_parcel(const std::string& header_bytes, const at::Tensor& payload,
     const c10::Device device = header.get() != 0 ? at::kCPU : payload.device();
     const Shape sizes = header.get_list();
     const Shape strides = header.get_list();
-    const DeviceMesh* mesh =
-        header.get() != 0 ? &read_mesh(header, own_mesh, rank_offset) : nullptr;
+    const DeviceMesh* mesh = header.get() != 0 ? read_mesh(header, own_mesh, rank_offset) : nullptr;
     const LayoutRef layout =
         mesh != nullptr ? Layout::make(header.get_dims(sizes.size())) : nullptr;
     // A version counter of its own, since writing one tensor does not change the others.
