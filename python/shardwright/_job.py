@@ -16,6 +16,7 @@ from torch.distributed import distributed_c10d
 
 from shardwright import _C
 from shardwright._gloo import patient_network_threads
+from shardwright._rendezvous import attempt_name, start_process_group
 
 _job_numbers = itertools.count()
 
@@ -53,8 +54,7 @@ def _own_store() -> Any:
     store: Any = distributed_c10d._get_default_store()
     with contextlib.suppress(RuntimeError):  # Not every store can be cloned.
         store = store.clone()
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"shardwright/{attempt}/{next(_job_numbers)}", store)
+    return dist.PrefixStore(f"shardwright/{attempt_name()}/{next(_job_numbers)}", store)
 
 
 class Job:
@@ -88,7 +88,8 @@ class Job:
         # dist.new_group names a group by how many this rank has made before, so ranks that meet
         # in an operator, having made different groups so far, would never find each other.
         name: Any = (
-            "shardwright-" + hashlib.sha256(repr((ranks, on_host)).encode()).hexdigest()[:32]
+            "shardwright-"
+            + hashlib.sha256(repr((ranks, on_host, attempt_name())).encode()).hexdigest()[:32]
         )
         world = self.world
         # With a bound device, NCCL would split the world's communicator, which needs every rank.
@@ -124,7 +125,7 @@ def current_job(device_type: str) -> Job:
     global _job, _started_process_group
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         backend = dist.get_default_backend_for_device(local_device(device_type))
-        dist.init_process_group(backend, timeout=_timeout_from_environment())
+        start_process_group(backend, _timeout_from_environment())
         _started_process_group = True
     world = dist.group.WORLD if dist.is_initialized() else None
     if _job is None or _job.world is not world:

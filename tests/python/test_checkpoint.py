@@ -289,3 +289,54 @@ def test_pytorchs_checkpoints_load(tmp_path):
     target = sw.distribute_tensor(torch.zeros(101, 32), line(), [S1])
     sw.load({"model": {"transformer.wte.weight": target}}, tmp_path)
     assert_same(target, model["transformer.wte.weight"].full_tensor())
+    with pytest.raises(sw.CheckpointError, match="only plain tensors and Shardwright's"):
+        sw.save({"model": theirs["model"]}, tmp_path / "ours")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_pytorchs_format_loses_is_restored_or_refused(tmp_path):
+    theirs = start("one process")
+    model = {**theirs["model"].state_dict(), "lm_head.weight": torch.zeros(101, 32)}
+    state = {"model": model, "scheduler": theirs["scheduler"], "array": np.ones(2)}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    scheduler = sw.load({"scheduler": start("one process")["scheduler"]}, tmp_path)["scheduler"]
+    assert scheduler.milestones == collections.Counter([2, 4])
+    for wanted, message in [
+        ({"model": theirs["model"]}, "values of its own"),
+        ({"array": 0}, "pickled"),
+    ]:
+        with pytest.raises(sw.CheckpointError, match=message):
+            sw.load(wanted, tmp_path)
+
+
+def test_wrappers_do_not_change_the_names(tmp_path):
+    model = build("llama")
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    sw.save({"model": torch.compile(model)}, tmp_path / "checkpoint")
+    sw.load({"model": build("llama")}, tmp_path / "checkpoint")
+    sw.save_pretrained(torch.compile(model), tmp_path / "model")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(loaded.state_dict(), build("llama").state_dict())
+    with pytest.raises(sw.CheckpointError, match="but only such as"):
+        sw.load({"model": Network()}, tmp_path / "checkpoint", strict=False)
+
+
+@on_ranks(2)
+def test_what_each_rank_has_its_own_of(tmp_path):
+    rank, norm = dist.get_rank(), nn.BatchNorm1d(2)
+    norm(counting(2, 2) + rank)
+    sw.save({"norm": norm, "positions": {rank: rank + 5}}, tmp_path)
+    loaded = sw.load({"norm": nn.BatchNorm1d(2), "positions": None}, tmp_path)
+    assert_same(loaded["norm"].running_mean, torch.tensor([0.2, 0.3]))
+    assert loaded["positions"] == {0: 5, 1: 6}
+
+
+def test_the_users_files_and_folder_do_not_matter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sw.save({"step": 1}, "step-1")
+    Path("step-1/scores.json").touch()
+    saving = sw.save({"step": 2}, "step-2", background=True, keep=1)
+    monkeypatch.chdir(tmp_path.parent)
+    saving.result()
+    assert [path.name for path in (tmp_path / "step-1").iterdir()] == ["scores.json"]
+    assert sw.load({"step": 0}, tmp_path / "step-2") == {"step": 2}

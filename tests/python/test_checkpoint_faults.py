@@ -62,7 +62,7 @@ def test_a_state_that_does_not_fit_is_refused(tmp_path):
         tmp_path,
     )
     tied, fewer = Network(), Network()
-    tied.blocks[1].scale = tied.blocks[0].scale
+    tied.blocks[1].up = tied.blocks[0].up
     del fewer.head
     for state, message in [
         ({"x": torch.zeros(4, dtype=torch.int8)}, r"torch.int8 \[4\] here, but torch.float32"),

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
-from commands import metrics_in
+from commands import launch, metrics_in
 from models import build, make_batch
 from ranks import on_ranks
 from shardwright._checkpoint.listing import expect_equal_replicas
@@ -77,6 +77,11 @@ def test_resuming_gives_the_same_run(train, here, capsys):
     shard.write_bytes(shard.read_bytes()[:-9000] + bytes(9000))
     assert here("checkpoint", "verify", "a") == 2
     assert shard.name in capsys.readouterr().err
+    assert here("checkpoint", "export", "a", "--out", "earlier", "--model", "start") == 0
+    assert "step-6 to earlier" in capsys.readouterr().out
+    build("llama").save_pretrained("other")
+    assert here("checkpoint", "export", "a", "--out", "wrong", "--model", "other") == 2
+    assert "has no model.embed_tokens.weight" in capsys.readouterr().err
     assert train("--steps", 7, "--resume", "a", "--out", "a", "--save-every", 1, "--keep", 2) == 0
     assert "Going on from a/checkpoints/step-6" in capsys.readouterr().out
     assert [line["loss"] for line in metrics_in("a")] == list(straight.values())
@@ -91,6 +96,7 @@ def test_no_earlier_run_is_overwritten_unasked(train, here, capsys, monkeypatch)
     for words, message in [
         (["--out", "a"], "earlier run"),
         (["--resume", "a/checkpoints/step-1", "--out", "a"], "earlier run"),
+        (["--resume", "a", "--steps", 1, "--out", "a"], "earlier run"),
         (["--resume", "nowhere", "--out", "b"], "no such folder"),
         (["--resume", "start", "--out", "b"], "holds neither"),
         (["--resume", "a", "--steps", 1, "--out", "b"], "beyond --steps"),
@@ -185,3 +191,31 @@ def test_a_kill_and_a_signal_lose_nothing(train):
         assert steps_saved(out)[-1] == json.loads(metrics.read_text().splitlines()[-1])["step"]
     ours, straight = (list(losses_in(out).values())[: len(stopped) + 1] for out in "ab")
     assert ours == pytest.approx(straight, rel=1e-3)
+
+
+RESTARTING = """
+import os, signal, time
+import torch
+import shardwright as sw
+
+is_first_attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0", int(os.environ["RANK"])
+# A late rank leaves the other time to find the dead attempt's addresses.
+time.sleep(0 if is_first_attempt else 2 * rank)
+x = sw.distribute_tensor(torch.ones(4), sw.init_device_mesh("cpu", (2,)), [sw.Shard(0)])
+assert x.full_tensor().sum() == 4
+if is_first_attempt and rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+print("total", x.full_tensor().sum().item())
+"""
+
+
+def test_torchrun_restarts_a_job_on_the_same_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    (tmp_path / "job.py").write_text(RESTARTING)
+    options = (
+        "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --max-restarts=1"
+    )
+    result = launch(
+        *options.split(), "--nproc-per-node=2", tmp_path / "job.py", module="torch.distributed.run"
+    )
+    assert result.stdout.count("4.0") == 2

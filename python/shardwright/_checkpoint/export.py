@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._checkpoint import folders, objects, sources
-from shardwright._checkpoint.save import wait_for_background_save
+from shardwright._checkpoint.save import expect_one_folder, wait_for_background_save
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
 from shardwright._mesh import DeviceMesh
@@ -111,7 +111,7 @@ def _adapter_of(
 
     name = model.active_adapter
     config = {**model.peft_config[name].to_dict(), "inference_mode": True}
-    weights = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
+    weights = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers="auto")
     return weights, {"adapter_config.json": json.dumps(config, indent=2, default=sorted).encode()}
 
 
@@ -128,12 +128,19 @@ def save_pretrained(
     the model. Of a peft model, the active adapter is written.
     """
     wait_for_background_save()
-    folder, state = Path(path), model.state_dict(keep_vars=True)
+    if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+        raise ValueError(f"max_shard_bytes is a positive number, not {max_shard_bytes!r}")
+    model = objects.unwrapped(model)
+    folder, state = Path(path), objects.state_of_module(model)
     team = Team(f"save {folder}")
+    team.agree(lambda: str(folder), expect_one_folder)
     if is_adapted := hasattr(type(model), "active_peft_config"):
         state, files = _adapter_of(model, state)
     elif not (files := {name: text.encode() for name, text in objects.configs_of(model).items()}):
-        raise TypeError(f"save_pretrained takes a Hugging Face model, not a {type(model).__name__}")
+        raise TypeError(
+            "save_pretrained takes a Hugging Face model without adapters, or one from "
+            f"peft.get_peft_model, not this {type(model).__name__}"
+        )
     # A tied weight is stored once, under its first name.
     names = {id(tensor): name for name, tensor in reversed(state.items())}
     like = {name: tensor.detach() for name, tensor in state.items() if names[id(tensor)] == name}
@@ -174,9 +181,13 @@ def _at(state: Any, path: str) -> Any:
 
 
 def export_checkpoint(
-    source: sources.Source, folder: Path, key: str, given_files: Mapping[str, bytes]
+    source: sources.Source,
+    folder: Path,
+    key: str,
+    complete: Callable[[Mapping[str, torch.Tensor]], dict[str, bytes]],
 ) -> int:
-    """`key` is the model's place in the state. Returns the number of tensors."""
+    """`key` is the model's place in the state. `complete` is shown the weights' shapes, and gives
+    further files. Returns the number of tensors."""
     contents = source.contents
     try:
         stored = {
@@ -199,13 +210,6 @@ def export_checkpoint(
         raise ValueError(
             f"{contents.path} has no model under '{key}'; it has {list(contents.state)[:8]}"
         )
-    files |= given_files
-    if "config.json" not in files:
-        raise ValueError(f"{contents.path} holds no Hugging Face config; give one with --model")
-    if odd := [
-        name for name in files if not re.fullmatch(r"\w[\w.-]*", name) or _WEIGHTS.fullmatch(name)
-    ]:
-        raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
     first_names = {source_name: name for name, source_name in reversed(stored.items())}
     like = {
         name: torch.empty(
@@ -214,6 +218,13 @@ def export_checkpoint(
         for name, own in stored.items()
         if first_names[own] == name
     }
+    files |= complete(like)
+    if "config.json" not in files:
+        raise ValueError(f"{contents.path} holds no Hugging Face config; give one with --model")
+    if odd := [
+        name for name in files if not re.fullmatch(r"\w[\w.-]*", name) or _WEIGHTS.fullmatch(name)
+    ]:
+        raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
     values = (sources.read_whole(source, stored[name]) for name in like)
     _write_folder(folder, _by_file(like, SHARD_BYTES, "model"), values, files)
     return len(like)

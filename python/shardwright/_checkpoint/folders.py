@@ -80,7 +80,20 @@ def numbered(parent: Path, prefix: str) -> dict[int, Path]:
 
 
 def remove(folder: Path) -> None:
-    """It stops being a checkpoint at once, and not file by file."""
+    """It stops being a checkpoint at once, and not file by file. The user's own files stay."""
+    paths = list(folder.iterdir())
+    shards = [path for path in paths if manifest.SHARD_NAME.fullmatch(path.name)]
+    if folder.is_symlink():
+        folder.unlink()
+        return
+    if (
+        {path.name for path in paths}
+        - {path.name for path in shards}
+        - {manifest.NAME, _UNFINISHED}
+    ):
+        for path in [folder / manifest.NAME, *shards]:
+            path.unlink(missing_ok=True)
+        return
     shutil.rmtree(_beside(folder), ignore_errors=True)
     os.rename(folder, _beside(folder))
     shutil.rmtree(_beside(folder), ignore_errors=True)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ from shardwright._safetensors import DTYPE_NAMES, DTYPES
 
 # Replicas share out a large tensor in pieces of this size, which also bounds the copies of a save.
 PIECE_BYTES = 32 << 20
+# In place of a checksum: the value of the first rank that has it is stored, as DDP would.
+_FIRST_RANKS = -1
 
 
 class Listing:
@@ -31,6 +33,8 @@ class Listing:
             )
         self.tensors: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
+        # Where ranks run batches of their own, these differ by design.
+        self._statistics: set[int] = set()
         self._about: dict[str, Any] = {}
         self._modules = dict(objects.modules_in(state))
         self._cutting = (2**62, True) if joins_ragged else (PIECE_BYTES, False)
@@ -43,6 +47,7 @@ class Listing:
     def _add_tensor(self, tensor: torch.Tensor, path: str) -> str:
         """A tensor that appears twice, as a tied weight does, has the name of its first place."""
         if id(tensor) not in self._names:
+            objects.expect_own_memory(tensor, path)
             if tensor.is_meta or tensor.layout != torch.strided or tensor.dtype not in DTYPE_NAMES:
                 raise ValueError(
                     f"{path} is a {tensor.layout} {tensor.dtype} tensor on {tensor.device}, "
@@ -61,8 +66,13 @@ class Listing:
         if isinstance(value, torch.Generator):
             return self.encode(value.get_state(), path)
         if isinstance(value, nn.Module):
-            self._about[path] = {"kind": "model", "files": objects.configs_of(value)}
-            return self.encode(value.state_dict(keep_vars=True), path)
+            module = objects.unwrapped(value)
+            self._about[path] = {"kind": "model", "files": objects.configs_of(module)}
+            norms = (
+                one for one in module.modules() if isinstance(one, nn.modules.batchnorm._NormBase)
+            )
+            self._statistics.update(id(buffer) for one in norms for buffer in one.buffers())
+            return self.encode(objects.state_of_module(module), path)
         if isinstance(value, torch.optim.Optimizer):
             self._about[path] = {"kind": "optimizer", "class": type(value).__name__}
             return self.encode(self._by_name(value), path)
@@ -105,9 +115,11 @@ class Listing:
             regions = _C.regions_to_store(tensor, *self._cutting)
             is_split = _C.is_distributed(tensor) and not self._cutting[1]
             is_shared = (_C.layout_of(tensor).shard_count if is_split else 1) < rank_count
-            checksums = (
+            checksums: Iterable[int | None] = (
                 map(_C.checksum_of, self.data_of(name)) if is_shared else [None] * len(regions)
             )
+            if id(tensor) in self._statistics and not _C.is_distributed(tensor):
+                checksums = [_FIRST_RANKS] * len(regions)
             tensors[name] = (
                 DTYPE_NAMES[tensor.dtype],
                 tensor.shape,
@@ -164,7 +176,8 @@ def divide(descriptions: list[dict[str, Any]]) -> Division:
                 held = regions.setdefault(name, {}).setdefault(
                     json.dumps(region), _Held(name, region)
                 )
-                held.holders[rank] = index, checksum
+                if checksum != _FIRST_RANKS or not held.holders:
+                    held.holders[rank] = index, checksum
     listed, sizes = [], []
     for name, fields in division.tensors.items():
         own_regions, dtype = list(regions.get(name, {}).values()), DTYPES[fields["dtype"]]

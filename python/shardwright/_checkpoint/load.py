@@ -1,5 +1,6 @@
 """sw.load"""
 
+import collections
 import functools
 import os
 from collections.abc import Callable, Mapping, MutableMapping
@@ -11,11 +12,10 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._checkpoint import objects, sources
-from shardwright._checkpoint.manifest import Contents
 from shardwright._checkpoint.objects import join
 from shardwright._checkpoint.save import wait_for_background_save
 from shardwright._checkpoint.team import Team
-from shardwright._checkpoint.values import Reference
+from shardwright._checkpoint.values import Reference, Unreadable
 
 State = TypeVar("State", bound=MutableMapping[str, Any])
 
@@ -27,8 +27,9 @@ _COUNTERS = ("step", "eta", "mu", "mu_product")
 class _Matching:
     """Pairs a state with what is stored, and changes nothing until it is applied."""
 
-    def __init__(self, contents: Contents, state: Mapping[str, Any], strict: bool) -> None:
-        self._contents, self._strict = contents, strict
+    def __init__(self, source: sources.Source, state: Mapping[str, Any], strict: bool) -> None:
+        contents = self._contents = source.contents
+        self._source, self._strict = source, strict
         self._modules = dict(objects.modules_in(state))
         # By the stored tensor's name, those to fill from it: the models' own, and the others.
         self.weights: dict[str, list[torch.Tensor]] = {}
@@ -53,14 +54,17 @@ class _Matching:
                 path,
                 f"is {target.dtype} {list(target.shape)} here, but {own.dtype} {list(own.shape)}",
             )
+        objects.expect_own_memory(target, path)
         if target.is_meta:
             raise ValueError(f"{path} is on meta; call parallelize or to_empty before loading")
         if id(target) not in self._source_of:
             self._source_of[id(target)] = stored.name
             (self.weights if is_weight else self.targets).setdefault(stored.name, []).append(target)
-        # PyTorch's format stores a tied weight under each of its names.
-        elif self._source_of[id(target)] != stored.name and self._contents.about:
-            raise self._refuse(path, f"is tied to {self._source_of[id(target)]} here, but not")
+        elif (first := self._source_of[id(target)]) != stored.name:
+            # PyTorch's format stores a tied weight under each of its names.
+            values = (sources.read_whole(self._source, name) for name in (first, stored.name))
+            if not torch.equal(*values):
+                raise self._refuse(path, f"is tied to {first} here, but has values of its own")
         return target
 
     def _new_tensor(self, stored: Reference, like: Any, path: str) -> Any:
@@ -81,12 +85,25 @@ class _Matching:
         """The stored value, with new tensors that lie as those in their places in `current` do."""
         if isinstance(stored, Reference):
             return self._new_tensor(stored, current, path)
+        if isinstance(stored, Unreadable):
+            raise self._refuse(path, "is a pickled object, which is not run,")
         if type(stored) is dict:
             known = current if isinstance(current, Mapping) else {}
-            return {
+            # PyTorch's format makes strings of all keys.
+            by_text = {str(key): key for key in known}
+            keys = [key if key in known else by_text.get(key, key) for key in stored]
+            rebuilt = {
                 key: self._rebuild(one, known.get(key), join(path, key))
-                for key, one in stored.items()
+                for key, one in zip(keys, stored.values(), strict=True)
             }
+            if isinstance(current, collections.Counter):
+                return collections.Counter(
+                    {
+                        int(str(key)) if str(key).isdigit() else key: one
+                        for key, one in rebuilt.items()
+                    }
+                )
+            return rebuilt
         if isinstance(stored, list | tuple):
             known = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
             return type(stored)(
@@ -113,7 +130,7 @@ class _Matching:
             state = self.fill(value.get_state(), stored, path)
             self.afterwards.append(functools.partial(value.set_state, state))
         elif isinstance(value, nn.Module):
-            self._match_module(value, self._expect_dict(stored, path), path)
+            self._match_module(objects.unwrapped(value), self._expect_dict(stored, path), path)
         elif isinstance(value, torch.optim.Optimizer):
             self._match_optimizer(value, self._expect_dict(stored, path), path)
         elif objects.is_stateful(value):
@@ -156,16 +173,23 @@ class _Matching:
     def _match_module(self, module: nn.Module, stored: Mapping[str, Any], path: str) -> None:
         current = module.state_dict(keep_vars=True)
         own = set(map(id, [*module.parameters(), *module.buffers()]))
-        self.unused += [join(path, key) for key in stored if key not in current]
+        names = set(map(objects.stored_name, current))
+        self.unused += [join(path, key) for key in stored if key not in names]
+        if names and stored and names.isdisjoint(stored):
+            raise self._refuse(
+                path,
+                f"has weights such as {min(names)} here, but only such as {next(iter(stored))}",
+            )
         # Extra state, and what a hook has made, goes back through the module's own hooks.
         others = {}
-        for key, value in current.items():
+        for own_key, value in current.items():
+            key = objects.stored_name(own_key)
             if not self._has(stored, key, path):
                 continue
             if id(value) in own:
                 self.fill(value, stored[key], join(path, key), is_weight=True)
             else:
-                others[key] = self._rebuild(stored[key], value, join(path, key))
+                others[own_key] = self._rebuild(stored[key], value, join(path, key))
         if others:
             self.afterwards.append(functools.partial(module.load_state_dict, others, strict=False))
 
@@ -250,8 +274,8 @@ def load(
 
     Objects and tensors are filled, and other values in the dict are replaced. The checkpoint may
     come from any layout and rank count, or from torch.distributed.checkpoint, and may hold more
-    than is asked for. If it is damaged or does not fit, nothing changes. Without `strict`, what it
-    lacks stays as it is, and a model need not take all of its stored weights.
+    than is asked for. If it is damaged or does not fit, no weight changes. Without `strict`, what
+    it lacks stays as it is, and a model need not take all of its stored weights.
     """
     wait_for_background_save()
     folder = Path(path)
@@ -267,7 +291,7 @@ def load(
                 f"the state is a dict such as {{'model': model}}, not a {type(state).__name__}"
             )
         source = sources.open_source(folder, text, slice(team.rank, None, team.size))
-        matching = _Matching(source.contents, state, strict)
+        matching = _Matching(source, state, strict)
         if random_state:
             matching.match_random_state(team.rank)
         changes.extend([source.verify(matching.targets)[0], *matching.afterwards])

@@ -22,9 +22,31 @@ def join(path: str, key: object) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without torch.compile and DistributedDataParallel, which would change the names."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(inner) if (inner := module._modules.get("_orig_mod")) is not None else module
+
+
+def stored_name(name: str) -> str:
+    """Blocks may have been compiled one by one."""
+    return name.replace("_orig_mod.", "")
+
+
+def state_of_module(module: nn.Module) -> dict[str, Any]:
+    return {stored_name(name): one for name, one in module.state_dict(keep_vars=True).items()}
+
+
+def expect_own_memory(tensor: torch.Tensor, path: str) -> None:
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        kind = f"{type(tensor).__module__}.{type(tensor).__name__}"
+        raise ValueError(f"{path} is a {kind}; only plain tensors and Shardwright's are supported")
+
+
 def modules_in(value: Any, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     if isinstance(value, nn.Module):
-        yield path, value
+        yield path, unwrapped(value)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from modules_in(item, join(path, key))
@@ -37,7 +59,7 @@ def parameter_names(
     parameters = [id(one) for group in optimizer.param_groups for one in group["params"]]
     joint: dict[int, str] = {}
     for path, module in modules.items():
-        own = {id(one): name for name, one in module.named_parameters()}
+        own = {id(one): stored_name(name) for name, one in module.named_parameters()}
         if all(one in own for one in parameters):
             return [own[one] for one in parameters]
         joint = {one: join(path, name) for one, name in own.items()} | joint

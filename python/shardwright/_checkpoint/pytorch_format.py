@@ -12,7 +12,7 @@ import torch
 
 from shardwright import _C
 from shardwright._checkpoint.manifest import Contents, Piece, StoredTensor, parse_tensor, shape_of
-from shardwright._checkpoint.values import Reference
+from shardwright._checkpoint.values import Reference, Unreadable
 
 NAME = ".metadata"
 
@@ -125,6 +125,8 @@ class PyTorchSource:
                     raise ValueError("it does not match its checksum")
             data.seek(0)
             return torch.load(data, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            return Unreadable()
         except Exception as error:
             raise ValueError(
                 f"{self._folder / name} is damaged at byte {offset}: {str(error)[:300]}"

@@ -29,7 +29,8 @@ def wait_for_background_save() -> None:
 
 class _Save:
     def __init__(self, folder: Path, keep: int | None) -> None:
-        self._folder, self._keep = folder, keep
+        # The program may change its folder during a background save.
+        self._folder, self._keep, self._given = folder.absolute(), keep, str(folder)
         self._team = Team(f"save {folder}")
         # On the first rank only.
         self._division: Division | None = None
@@ -50,9 +51,9 @@ class _Save:
                         f"keep is a positive number of checkpoints, not {self._keep!r}"
                     )
             listings.append(Listing(state, joins_ragged))
-            return str(self._folder)
+            return self._given
 
-        team.agree(list_state, _expect_one_folder)
+        team.agree(list_state, expect_one_folder)
         (listing,) = listings
         states = {name: one.get_state() for name, one in objects.generators().items()}
         own_random = listing.encode(states, f"random_states/{team.rank}")
@@ -129,7 +130,7 @@ class _Save:
         return [None] * len(results)
 
 
-def _expect_one_folder(names: list[str]) -> list[None]:
+def expect_one_folder(names: list[str]) -> list[None]:
     if len(set(names)) > 1:
         raise ValueError(f"all ranks must name the same folder, not {sorted(set(names))[:2]}")
     return [None] * len(names)

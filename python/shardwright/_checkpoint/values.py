@@ -21,6 +21,11 @@ class Reference:
     is_array: bool = False
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """A value that only running its pickle would give. It matters only if it is asked for."""
+
+
 def encode(value: Any, path: str, special: Callable[[Any, str], Any]) -> Any:
     """`special` encodes tensors and objects, and returns None for what it does not know."""
 
@@ -31,7 +36,7 @@ def encode(value: Any, path: str, special: Callable[[Any, str], Any]) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or isinstance(value, str) or type(value) in (bool, int, float):
         return value
     if (own := special(value, path)) is not None:
         return own
@@ -100,6 +105,18 @@ def merge(first: Any, second: Any, path: str, rank: int) -> Any:
         for key, item in second["dict"].items():
             merged[key] = merge(merged.get(key, item), item, f"{path}/{key}" if path else key, rank)
         return {"dict": merged}
+    if (
+        isinstance(first, dict)
+        and isinstance(second, dict)
+        and "pairs" in first
+        and "pairs" in second
+    ):
+        by_key = {repr(key): [key, item] for key, item in first["pairs"]}
+        for key, item in second["pairs"]:
+            by_key[repr(key)] = merge(
+                by_key.get(repr(key), [key, item]), [key, item], f"{path}/{key}", rank
+            )
+        return {"pairs": list(by_key.values())}
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         pairs = enumerate(zip(first, second, strict=True))
         return [merge(*pair, f"{path}/{index}", rank) for index, pair in pairs]

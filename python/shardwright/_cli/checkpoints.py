@@ -1,10 +1,14 @@
 """shardwright checkpoint"""
 
+import functools
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwright._checkpoint import objects, sources
+import torch
+
+from shardwright._checkpoint import sources
 from shardwright._checkpoint.export import export_checkpoint
 from shardwright._checkpoint.manifest import Contents
 from shardwright._checkpoint.values import map_references
@@ -39,16 +43,27 @@ def _inspect(contents: Contents, lists_tensors: bool) -> None:
         print(f"{name}\t{tensor.dtype}\t{list(tensor.shape)}\tpieces: {len(tensor.pieces)}")
 
 
-def _files_from(name: str | None) -> dict[str, bytes]:
+def _files_from(name: str | None, weights: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
+    if any(".lora_" in key for key in weights):
+        raise UsageError("this model has adapters; load it in Python, and call save_pretrained.")
     if name is None:
         return {}
-    from shardwright._cli.models import find_model
+    from shardwright._cli.models import files_for_weights
 
-    source = find_model(name)
-    return {
-        "config.json": source.config.to_json_string().encode(),
-        **objects.files_of(source.tokenizer),
-    }
+    return files_for_weights(name, weights)
+
+
+def _open_newest(folders: list[Path], must_be_whole: bool) -> sources.Source:
+    try:
+        source = sources.open_source(folders[0], sources.manifest_text(folders[0]))
+        if must_be_whole and folders[1:]:
+            source.verify_all()
+    except ValueError as error:
+        if not (must_be_whole and folders[1:]):
+            raise
+        print(f"Skipping a checkpoint: {error}")
+        return _open_newest(folders[1:], must_be_whole)
+    return source
 
 
 def _export(source: sources.Source, options: Namespace) -> None:
@@ -56,16 +71,20 @@ def _export(source: sources.Source, options: Namespace) -> None:
     if out.exists() and not (out.is_dir() and (options.overwrite or not any(out.iterdir()))):
         raise UsageError(f"{out} is there already. Choose another --out, or pass --overwrite.")
     try:
-        count = export_checkpoint(source, out, options.key, _files_from(options.model))
+        count = export_checkpoint(
+            source, out, options.key, functools.partial(_files_from, options.model)
+        )
     except OSError as error:
         raise RunError(f"cannot write {out}: {error}.") from error
     print(f"Wrote {count} tensors of {source.contents.path.parent} to {out}.")
 
 
 def run_checkpoint_command(options: Namespace) -> int:
-    folder = next(iter(checkpoints_in(options.folder)), options.folder)
     try:
-        source = sources.open_source(folder, sources.manifest_text(folder))
+        source = _open_newest(
+            checkpoints_in(options.folder) or [options.folder], options.action == "export"
+        )
+        folder = source.contents.path.parent
         if options.action == "verify":
             print(f"{folder} is whole: {_size(source.verify_all())} match their checksums.")
         elif options.action == "inspect":

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import transformers
 from transformers.utils import hub
 
 from shardwright._checkpoint.export import TOKENIZER_FILES
+from shardwright._checkpoint.objects import files_of
 from shardwright._cli.errors import UsageError
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.model import parallelize
@@ -152,3 +154,18 @@ def find_model(name: str | None) -> ModelSource:
             f"the tokenizer has {len(tokenizer)} tokens, but {name} has room for {vocabulary_size}."
         )
     return ModelSource(config, tokenizer, weights)
+
+
+def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
+    """A model's config, and its tokenizer if it has one, provided that the weights fit it."""
+    config = _read_config(name)
+    for key, parameter in build_without_weights(config, None, torch.float32).named_parameters():
+        if key not in weights or weights[key].shape != parameter.shape:
+            raise UsageError(
+                f"the checkpoint has no {key} of shape {list(parameter.shape)}, as {name} does."
+            )
+    files = {"config.json": config.to_json_string().encode()}
+    place = str(Path(name).parent) if os.path.isfile(name) else name
+    return files | (
+        files_of(find_model(name).tokenizer) if _has_any(place, TOKENIZER_FILES) else {}
+    )

@@ -1,6 +1,7 @@
 """What `train` keeps under --out, and which checkpoint it goes on from."""
 
 import json
+import math
 import os
 from argparse import Namespace
 from pathlib import Path
@@ -40,6 +41,10 @@ def _goes_on_in_out(options: Namespace) -> bool:
     """Whether it loses nothing but the steps since the newest checkpoint."""
     if options.resume is None:
         return False
+    if (options.out / MODEL).exists() and any(
+        options.steps < step < math.inf for step in map(_step_of, _metrics_in(options.out))
+    ):
+        return False
     if not (own := checkpoints_in(options.out)):
         return (
             options.resume.resolve() == options.out.resolve() and not (options.out / MODEL).exists()
@@ -72,9 +77,14 @@ def check_folders(options: Namespace) -> None:
 
 def _step_of(line: str) -> float:
     try:
-        return int(json.loads(line)["step"]) if line.endswith("\n") else float("inf")
+        return int(json.loads(line)["step"]) if line.endswith("\n") else math.inf
     except (ValueError, LookupError, TypeError):
-        return float("inf")
+        return math.inf
+
+
+def _metrics_in(out: Path) -> list[str]:
+    path = out / METRICS
+    return path.read_text(errors="replace").splitlines(True) if path.exists() else []
 
 
 def begin_run(options: Namespace, start: Path | None, step: int) -> None:
@@ -87,9 +97,7 @@ def begin_run(options: Namespace, start: Path | None, step: int) -> None:
             if number > step or not goes_on:
                 folders.remove(path)
     (out / _OWNER).write_text(job_name())
-    lines = (
-        metrics.read_text(errors="replace").splitlines(True) if goes_on and metrics.exists() else []
-    )
+    lines = _metrics_in(out) if goes_on else []
     staged = metrics.with_name(f".{METRICS}")
     staged.write_text("".join(line for line in lines if _step_of(line) <= step))
     os.replace(staged, metrics)
