@@ -1,6 +1,5 @@
 """Damaged checkpoints, wrong states, full disks and kills."""
 
-import copy
 import itertools
 import json
 import pickle
@@ -17,6 +16,7 @@ from torch import nn
 import kills
 import shardwright as sw
 from checks import S0, assert_same, counting, line
+from fuzzing import flip, mutated
 from ranks import on_ranks
 from shardwright._checkpoint import manifest
 from shardwright._safetensors import read_index
@@ -32,12 +32,6 @@ def on_first_rank(work):
     if dist.get_rank() == 0:
         work()
     dist.barrier()
-
-
-def flip(data, bit):
-    changed = bytearray(data)
-    changed[bit // 8] ^= 1 << bit % 8
-    return bytes(changed)
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "longer", "missing"])
@@ -165,19 +159,6 @@ def test_manifests_that_lie(tmp_path):
         reseal(tmp_path, json.loads(text.replace(old, new)))
         with pytest.raises(sw.CheckpointError, match=f"manifest.json.*{message}"):
             sw.load({"x": None}, tmp_path)
-
-
-def mutated(value, generator):
-    """One entry, at any depth, is replaced or dropped."""
-    if not isinstance(value, dict | list) or not value or generator.random() < 0.1:
-        odd = [None, -1, 0, 1, 2**70, 2**61, 1.5, "", "x", [], {}, [[]], {"tensor": "y"}, True]
-        return generator.choice(odd)
-    value = copy.copy(value)
-    key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = mutated(value[key], generator)
-    if generator.random() < 0.05:
-        del value[key]
-    return value
 
 
 def test_fuzzed_manifests(tmp_path):

@@ -19,10 +19,11 @@ def on_gpus(parallel, count):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "count"), [on_gpus("dp=1", 1), on_gpus("tp=2", 2), on_gpus("dp=2", 2)]
+    ("parallel", "count"),
+    [on_gpus("dp=1", 1), *(on_gpus(f"{kind}=2", 2) for kind in ("tp", "dp", "fsdp", "pp"))],
 )
 @on_ranks(lambda count, **_: count, backend="nccl")
-def test_training_matches_one_process(parallel, count):
+def test_training_matches_one_process(parallel, count, tmp_path):
     for name in ("gpt2", "llama-9-heads"):
         reference = build(name).cuda()
         batch = {key: value.cuda() for key, value in make_batch(style="padded").items()}
@@ -38,3 +39,6 @@ def test_training_matches_one_process(parallel, count):
         for each in (model, reference):
             torch.optim.SGD(each.parameters(), 0.1, fused=True).step()
         assert_same(model.lm_head.weight, reference.lm_head.weight)
+        sw.save({"model": model}, tmp_path)
+        loaded = sw.load({"model": build(name).cuda()}, tmp_path)["model"]
+        assert_same(loaded.lm_head.weight, reference.lm_head.weight)

@@ -39,6 +39,15 @@ def _output_flags(arguments: Batch) -> set[str]:
     }
 
 
+def _distributing(mesh: _C.Mesh, head: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
+    output = head(*inputs, **keywords)
+    if not isinstance(output, torch.Tensor) or _C.is_distributed(output):
+        return output
+    return _C.from_local(
+        output, mesh, _C.ShapedLayout.replicated(output.shape), output.shape, True, ()
+    )
+
+
 class _Caller(nn.Module):
     """Carries a Site's hooks, which on the piece itself would gather even when it is skipped."""
 
@@ -95,6 +104,8 @@ class Pipeline:
                 module = model.get_submodule(path)
                 module.forward = gate = Gate(module, path, stage, self.activity)
                 gate.run = self.gathering(path, gate.run)
+                if path == self.split.wrapped_head:
+                    gate.run = functools.partial(_distributing, self.mesh, gate.run)
                 gate.stores = [
                     (vars(model.get_submodule(inner)), name)
                     for inner, name in self.split.stored[path]

@@ -33,6 +33,9 @@ class Split:
     activation_limits: list[float]
     # The parameters that a step may compute with as plain tensors.
     plain: set[str]
+    # The loss must be distributed, to tell what it divides by. So the last piece's parameters stay
+    # distributed, unless it is this simple head, whose result is wrapped.
+    wrapped_head: str | None
     # By piece, the modules' attributes that it stores tensors in.
     stored: dict[str, list[tuple[str, str]]]
     draws_in_python: bool
@@ -195,14 +198,16 @@ def split_into_stages(
         not is_sharded and degrees["tp"] == 1 and (grid.shape[0] == 1 or not plan.mixes_samples)
     )
     runs_plain = is_whole and not captured.graph.needs_dispatch_before(pieces[-1].nodes.start)
+    last = pieces[-1].path
+    has_head = type(model.get_submodule(last)) is nn.Linear
     split = Split(
         schedules[chosen].rank_of_stage,
         _ports_by_stage(stages, pieces),
         _parameters_by_stage(list(plan.shapes), stages, sites),
         [stage.cost for stage in stages],
         [request.rank_bytes - stage.fixed_bytes for stage in stages],
-        # The last piece makes its results distributed, and so the loss.
-        set(plan.shapes).difference(sites[pieces[-1].path]) if runs_plain else set(),
+        set(plan.shapes).difference(() if has_head else sites[last]) if runs_plain else set(),
+        last if has_head and runs_plain else None,
         {path: [key for key in captured.stored if _is_within(key[0], [path])] for path in paths},
         captured.draws_in_python,
     )
