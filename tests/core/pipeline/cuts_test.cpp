@@ -37,7 +37,8 @@ TEST(Cuts, AreCloseToTheBestOfAll) {
     const double found = makespan_with(choose_stages(segments, schedule), schedule);
     for (int first = 1; first < 9; ++first) {
       for (int second = first + 1; second < 10; ++second)
-        EXPECT_LE(found, 1.03 * makespan_with(choose_stages(segments, schedule, {first, second}), schedule));
+        EXPECT_LE(found, 1.03 * makespan_with(choose_stages(segments, schedule, {first, second}),
+                                              schedule));
     }
   }
 }
