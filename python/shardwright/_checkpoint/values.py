@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwright._checkpoint.objects import join
+
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
 _DTYPES = {str(one): one for one in vars(torch).values() if isinstance(one, torch.dtype)}
 
@@ -30,7 +32,7 @@ def encode(value: Any, path: str, special: Callable[[Any, str], Any]) -> Any:
     """`special` encodes tensors and objects, and returns None for what it does not know."""
 
     def inner(item: Any, key: object) -> Any:
-        return encode(item, f"{path}/{key}" if path else str(key), special)
+        return encode(item, join(path, key), special)
 
     if isinstance(value, np.generic):
         value = value.item()
@@ -103,7 +105,7 @@ def merge(first: Any, second: Any, path: str, rank: int) -> Any:
     ):
         merged = dict(first["dict"])
         for key, item in second["dict"].items():
-            merged[key] = merge(merged.get(key, item), item, f"{path}/{key}" if path else key, rank)
+            merged[key] = merge(merged.get(key, item), item, join(path, key), rank)
         return {"dict": merged}
     if (
         isinstance(first, dict)
