@@ -1,16 +1,14 @@
 """The command line's grammar."""
 
 import argparse
-import math
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from shardwright import _C
+from shardwright._cli.data_arguments import add_data_arguments
 from shardwright._cli.errors import UsageError
-
-Number = TypeVar("Number", int, float)
+from shardwright._cli.numbers import at_least
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,23 +16,9 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-def _at_least(kind: Callable[[str], Number], least: int) -> Callable[[str], Number]:
-    def parse(text: str) -> Number:
-        try:
-            value = kind(text)
-            if math.isfinite(value) and least <= value < 2**62:
-                return value
-        except (ValueError, OverflowError):
-            pass
-        noun = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"expected {noun} of at least {least}, not '{text}'")
-
-    return parse
-
-
 def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> None:
-    count = _at_least(int, 1)
-    amount = _at_least(float, 0)
+    count = at_least(int, 1)
+    amount = at_least(float, 0)
     add = parser.add_argument
     add(
         "--model",
@@ -42,21 +26,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         help="a Hugging Face causal language model, or a config file to start from random "
         "weights (default: a small Llama)",
     )
-    add(
-        "--data",
-        metavar="FILE",
-        nargs="+",
-        action="extend",
-        type=Path,
-        help="text files, or JSON Lines with a document in each line "
-        "(default: Python's help topics)",
-    )
-    add(
-        "--text-field",
-        metavar="KEY",
-        default="text",
-        help="where JSON Lines hold the document (default: %(default)s)",
-    )
+    add_data_arguments(parser)
     add(
         "--nproc",
         metavar="N",
@@ -74,7 +44,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--seq-len",
         metavar="N",
-        type=_at_least(int, 2),
+        type=at_least(int, 2),
         help=f"tokens in a row (default: {seq_len}, or the model's limit if that is less)",
     )
     add(
@@ -100,7 +70,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--warmup-steps",
         metavar="N",
-        type=_at_least(int, 0),
+        type=at_least(int, 0),
         help="(default: a tenth of the steps)",
     )
     add(
@@ -117,7 +87,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         default=1.0,
         help="0 turns clipping off (default: %(default)s)",
     )
-    add("--seed", metavar="N", type=_at_least(int, 0), default=0, help="(default: %(default)s)")
+    add("--seed", metavar="N", type=at_least(int, 0), default=0, help="(default: %(default)s)")
     add(
         "--dtype",
         choices=["fp32", "bf16"],
@@ -174,7 +144,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
 
 
 def _add_recovery(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, _at_least(int, 1)
+    add, count = parser.add_argument, at_least(int, 1)
     add(
         "--save-every",
         metavar="N",
@@ -191,7 +161,7 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-restarts",
         metavar="N",
-        type=_at_least(int, 0),
+        type=at_least(int, 0),
         default=3,
         help="with --nproc and --save-every, how often to go on after a rank is killed "
         "(default: %(default)s)",
@@ -255,7 +225,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     verify.add_argument(
         "--tolerance",
         metavar="X",
-        type=_at_least(float, 0),
+        type=at_least(float, 0),
         help="as a fraction of each gradient's largest value (default: 1e-4, or 0.1 for bf16)",
     )
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwright import _C
 from shardwright._cli.documents import read_documents
 from shardwright._cli.errors import UsageError
 from shardwright._cli.launch import is_first_rank, is_in_job
 from shardwright._cli.models import ModelSource, find_model
+from shardwright._cli.parallel_options import check_degrees
 from shardwright._cli.run_folder import check_folders
 
 
@@ -28,16 +28,7 @@ def _rank_count(options: Namespace) -> int:
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     if options.nproc not in (None, count, on_host):
         raise UsageError(f"--nproc is {options.nproc}, but torchrun has started {on_host} ranks.")
-    try:
-        degrees = _C.parse_degrees(options.parallel, count)
-    except ValueError as error:
-        hint = "" if is_in_job() or options.nproc else " --nproc sets the number of ranks."
-        raise UsageError(f"{error}{hint}") from error
-    if options.zero_stage and degrees["fsdp"] == 1 < degrees["dp"]:
-        raise UsageError(f"--zero-stage needs an fsdp degree, such as --parallel fsdp={count}.")
-    for flag, value in (("--schedule", options.schedule), ("--memory-limit", options.memory_limit)):
-        if value is not None and degrees["pp"] == 1:
-            raise UsageError(f"{flag} needs a pp degree, such as --parallel pp={max(count, 2)}.")
+    check_degrees(options, count)
     return count
 
 

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 import shardwright as sw
-from shardwright import _C
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
 from shardwright._cli.packing import PackedBatches, to_batch
+from shardwright._cli.parallel_options import example_shape, plan_options
 from shardwright._job import local_device
 from shardwright._muon import groups_of
-from shardwright._parallel.modes import names_pipeline
 from shardwright._tensor import whole
 
 FINAL_LR_FRACTION = 0.1
@@ -31,24 +30,6 @@ def lr_fraction(step: int, steps: int, warmup: int) -> float:
 def say(text: object) -> None:
     if is_first_rank():
         print(text, flush=True)
-
-
-def _plan_options(options: Namespace, rank_count: int) -> dict[str, Any]:
-    degrees = _C.parse_degrees(options.parallel, rank_count)
-    is_sharded = degrees["fsdp"] > 1
-    in_bf16 = sw.MixedPrecisionPolicy(torch.bfloat16)
-    return {
-        "zero_stage": options.zero_stage,
-        # Gathering in bf16 halves the traffic. Elsewhere autocast does as well.
-        "mp_policy": in_bf16 if is_sharded and options.dtype == "bf16" else None,
-        "offload_policy": sw.CPUOffloadPolicy() if "parameters" in options.offload else None,
-        "offload_activations": "activations" in options.offload,
-        "recompute": options.recompute,
-        "loss_chunk": options.loss_chunk,
-        "schedule": options.schedule,
-        "memory_limit": options.memory_limit and options.memory_limit * 2**30,
-        "micro_batch": options.micro_batch if degrees["pp"] > 1 else None,
-    }
 
 
 def _optimizer_for(model: Any, options: Namespace, lr: float) -> torch.optim.Optimizer:
@@ -75,10 +56,7 @@ class Trainer:
         self._takes_positions = inputs.source.takes_positions()
         if inputs.source.weights is None:
             say("Starting from random weights.")
-        rows, length = 2, min(inputs.seq_len, 16)
-        if names_pipeline(options.parallel):
-            # Stages are balanced for the example's size.
-            rows, length = options.global_batch, inputs.seq_len
+        rows, length = example_shape(options, inputs.seq_len)
         example = self._arguments(to_batch([[[0] * length]] * rows, length))
         sw.manual_seed(options.seed)
         try:
@@ -86,7 +64,7 @@ class Trainer:
                 example,
                 options.parallel,
                 device_type=inputs.device_type,
-                **_plan_options(options, inputs.rank_count),
+                **plan_options(options, inputs.rank_count),
             )
         except torch.distributed.DistError:
             raise
