@@ -1,0 +1,100 @@
+"""What a sample costs, and which rank should run it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardwright import _C
+
+
+def _as_list(values: Any) -> list[Any]:
+    return values.tolist() if isinstance(values, torch.Tensor | np.ndarray) else list(values)
+
+
+def balance(
+    costs: Sequence[float],
+    ranks: int,
+    *,
+    current: Sequence[int] | None = None,
+    sizes: Sequence[int] | None = None,
+    tolerance: float = 0.0,
+    min_gain: float = 0.0,
+) -> list[int]:
+    """The rank of each sample, such that the slowest of `ranks` ranks has as little as it can.
+
+    Given each sample's `current` rank, it then moves as little of their `sizes` (by default, as few
+    samples) as it can. To move less, the slowest rank may take longer by the fraction `tolerance`.
+    Nothing moves unless that rank would gain the fraction `min_gain` of its time.
+    """
+    if current is None and sizes is not None:
+        raise ValueError("sizes only count where samples move; pass `current` too")
+    homes = [] if current is None else _as_list(current)
+    moved = [1] * len(homes) if sizes is None else _as_list(sizes)
+    return _C.balance_samples(_as_list(costs), ranks, homes, moved, tolerance, min_gain)
+
+
+class Cost(NamedTuple):
+    linear: float
+    quadratic: float
+
+    def of(self, length: int) -> float:
+        return length * (self.linear + self.quadratic * length)
+
+
+def _cost_of_config(config: Any) -> Cost:
+    """Multiplications in a forward pass, with attention's causal half."""
+    if hasattr(config, "get_text_config"):
+        config = config.get_text_config()
+    elif isinstance(config, Mapping):
+        config = config.get("text_config") or config
+
+    def setting(names: str, default: int = 0) -> int:
+        for name in names.split():
+            value = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+            if isinstance(value, int) and value > 0:
+                return value
+        return default
+
+    hidden = setting("hidden_size n_embd d_model dim")
+    if not hidden:
+        raise ValueError(
+            "cost is (linear, quadratic), or a model's config with a hidden size, not "
+            f"{type(config).__name__}"
+        )
+    heads = setting("num_attention_heads n_head n_heads num_heads")
+    head_size = setting("head_dim", hidden // max(heads, 1))
+    key_size = setting("qk_nope_head_dim") + setting("qk_rope_head_dim") or head_size
+    both_sizes = key_size + setting("v_head_dim", head_size)
+    projections = hidden * both_sizes * (heads + setting("num_key_value_heads", heads))
+    if latent := setting("kv_lora_rank"):
+        queries = heads * key_size
+        query_rank = setting("q_lora_rank")
+        projections = query_rank * (hidden + queries) or hidden * queries
+        projections += latent * (hidden + heads * both_sizes)
+        projections += hidden * heads * (both_sizes - key_size)
+    # Models that call it the intermediate size mostly have a gate too.
+    inner = 3 * setting("intermediate_size") or 2 * setting("n_inner ffn_dim d_ff", 4 * hidden)
+    if experts := setting("num_experts_per_tok"):
+        inner = (3 * setting("moe_intermediate_size") or inner) * (
+            experts + setting("n_shared_experts")
+        )
+    layers = setting("num_hidden_layers n_layer n_layers num_layers", 1)
+    linear = layers * (projections + hidden * inner) + hidden * setting("vocab_size")
+    return Cost(1.0, layers * heads * both_sizes / 2 / linear)
+
+
+def cost_from(given: Any, model: Any) -> Cost:
+    """Where neither says anything, a sample costs its length."""
+    if given is None:
+        try:
+            return _cost_of_config(getattr(model, "config", None))
+        except ValueError:
+            return Cost(1.0, 0.0)
+    if not isinstance(given, tuple | list):
+        return _cost_of_config(given)
+    if len(given) != 2 or not all(0 <= one < math.inf for one in given) or not any(given):
+        raise ValueError(f"cost is (linear, quadratic), neither negative nor both 0, not {given!r}")
+    return Cost(float(given[0]), float(given[1]))

@@ -1,0 +1,55 @@
+"""A step's batch as the loader gives it: a row for each bin, and each replica's rows its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardwright import _C
+from shardwright._data.packing import Packed
+
+
+class Bins(dict[str, Any]):
+    """A batch that knows where its padding is, so that forward_backward can leave that out."""
+
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        packed: Packed,
+        counterparts: list[int],
+        first_row: int,
+        joins_rows: bool,
+    ) -> None:
+        super().__init__(arguments)
+        self._tensors = self._current_tensors()
+        self._lengths, self._ends = packed.lengths, packed.ends
+        self._by_token = set(packed.by_token)
+        self._counterparts, self._joins_rows = sorted(counterparts), joins_rows
+        self.own_rows = range(first_row, first_row + len(self._lengths))
+
+    def _current_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: one for name, one in self.items() if torch.is_tensor(one) and one.dim() > 0}
+
+    def is_dealt_over(self, data_mesh: _C.Mesh) -> bool:
+        """A batch whose tensors have been replaced or added to is one like any other."""
+        current = self._current_tensors()
+        return sorted(data_mesh.grid.ranks) == self._counterparts and all(
+            tensor is self._tensors.get(name) for name, tensor in current.items()
+        )
+
+    def cut(self, piece: slice) -> dict[str, Any]:
+        """Some of this replica's bins as plain tensors, with no more padding than they need."""
+        arguments, lengths = dict(self), self._lengths[piece]
+        for name, tensor in self._current_tensors().items():
+            local = _C.local_of(tensor, False, None) if _C.is_distributed(tensor) else tensor
+            if name not in self._by_token:
+                ends = [0, *self._ends.get(name, ())][piece.start : piece.stop + 1] or [0]
+                arguments[name] = local[ends[0] : ends[-1]]
+                if ends[0] == ends[-1]:
+                    del arguments[name]
+            elif self._joins_rows and len(lengths) > 1:
+                rows = zip(local[piece], lengths, strict=False)
+                arguments[name] = torch.cat([row[:length] for row, length in rows])[None]
+            else:
+                arguments[name] = local[piece][: len(lengths), : max(lengths, default=0)].clone()
+        return arguments

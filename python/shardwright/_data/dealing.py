@@ -1,0 +1,116 @@
+"""From a step as it was read to the samples that this replica runs. It runs in the background."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardwright import _C
+from shardwright._data.balance import Cost
+from shardwright._data.feeds import Held, Listed, checksum_of_samples, dealt_in_order
+from shardwright._data.locality import Channels, Places
+from shardwright._data.samples import IDS, Sample, sizes_of
+
+
+@dataclass
+class Dealt:
+    samples: list[Sample] = field(default_factory=list)
+    cost_before: float = 0
+    received_bytes: int = 0
+    step_checksum: int = 0
+    """Of a listed step's lengths, which every rank must see alike."""
+    skipped_checksum: int = 0
+    read_checksum: int = 0
+
+
+@dataclass
+class Dealer:
+    places: Places
+    group: list[int]
+    """The replicas that balance together."""
+    channels: Channels | None
+    """None if no sample ever changes ranks."""
+    cost: Cost
+    tolerance: float
+    min_gain: float
+
+    def deal(self, steps: Iterator[Listed | Held]) -> Dealt:
+        try:
+            step = next(steps)
+        except Exception:
+            # The group waits for this rank's lengths, and must learn that none will come.
+            if self.channels:
+                self.channels.exchange.gather(json.dumps(None))
+            raise
+        return self._deal_listed(step) if isinstance(step, Listed) else self._deal_held(step)
+
+    def _replicas_for(
+        self, lengths: list[int], homes: list[int], sizes: list[int], tolerance: float
+    ) -> list[int]:
+        members = {replica: member for member, replica in enumerate(self.group)}
+        found = _C.balance_samples(
+            [self.cost.of(length) for length in lengths],
+            len(self.group),
+            [members[home] for home in homes],
+            sizes,
+            tolerance,
+            self.min_gain,
+        )
+        return [self.group[member] for member in found]
+
+    def _deal_listed(self, step: Listed) -> Dealt:
+        own, lengths, group = self.places.index, step.sizes[IDS], set(self.group)
+        homes = dealt_in_order(len(lengths), len(self.places.replicas))
+        ours = [place for place, home in enumerate(homes) if home in group]
+        our_lengths = [lengths[place] for place in ours]
+        # No bytes move, so there is nothing to trade time for.
+        targets = self._replicas_for(our_lengths, [homes[one] for one in ours], our_lengths, 0)
+        return Dealt(
+            [step.read(one) for one, target in zip(ours, targets, strict=True) if target == own],
+            sum(self.cost.of(lengths[place]) for place in ours if homes[place] == own),
+            step_checksum=zlib.crc32(json.dumps(step.sizes).encode()),
+        )
+
+    def _deal_held(self, step: Held) -> Dealt:
+        lengths = sizes_of(step.samples, [IDS])[IDS]
+        dealt = Dealt(
+            step.samples,
+            sum(map(self.cost.of, lengths)),
+            skipped_checksum=step.skipped_checksum,
+            read_checksum=checksum_of_samples(step.samples),
+        )
+        if self.channels:
+            own = list(zip(lengths, map(_C.encoded_size, step.samples), strict=True))
+            notes = list(map(json.loads, self.channels.exchange.gather(json.dumps(own))))
+            if None not in notes:
+                self._move(dealt, dict(zip(self.channels.ranks, notes, strict=True)))
+        return dealt
+
+    def _move(self, dealt: Dealt, notes: dict[int, Any]) -> None:
+        assert self.channels is not None
+        places, rank = self.places, self.places.mesh.get_rank()
+        listed = [(home, *one) for home in self.group for one in notes[places.replicas[home][0]]]
+        homes, lengths, sizes = ([entry[column] for entry in listed] for column in range(3))
+        targets = self._replicas_for(lengths, homes, sizes, self.tolerance)
+        held = iter(dealt.samples)
+        outgoing: dict[int, list[Sample]] = {}
+        incoming: dict[int, int] = {}
+        for home, target, size in zip(homes, targets, sizes, strict=True):
+            reader = places.replicas[home][0]
+            if reader == rank:
+                sample = next(held)
+                for peer in places.replicas[target]:
+                    outgoing.setdefault(peer, []).append(sample)
+            elif target == places.index:
+                incoming[reader] = incoming.get(reader, 0) + size
+        kept = outgoing.pop(rank, [])
+        device = self.channels.device
+        # On the default stream, the transfer would queue behind the step that is running.
+        with contextlib.nullcontext() if device.type == "cpu" else torch.Stream(device):
+            by_reader = self.channels.exchange.deliver(outgoing, incoming) | {rank: kept}
+        dealt.samples = [one for _, samples in sorted(by_reader.items()) for one in samples]
+        dealt.received_bytes = sum(incoming.values())

@@ -1,0 +1,231 @@
+"""The three kinds of source, as steps from some position of a pass onwards."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from shardwright import _C
+from shardwright._data.locality import Places
+from shardwright._data.samples import IDS, SAMPLES, Sample, Sizes, as_sample, samples_in, sizes_of
+
+# Lengths are looked up this many at a time, until they fill a step.
+_LOOKAHEAD = 256
+
+
+@dataclass
+class Listed:
+    """A whole step, of which any rank can read any sample."""
+
+    sizes: Sizes
+    read: Callable[[int], Sample]
+
+
+@dataclass
+class Held:
+    """The samples that this replica has read for a step. Only its first rank has them."""
+
+    samples: list[Sample] = field(default_factory=list)
+    skipped_checksum: int = 0
+    """Of those that were passed over to reach the position."""
+
+
+def checksum_of_samples(samples: list[Sample]) -> int:
+    """It adds up in any order."""
+    return sum(_C.checksum_of(sample[IDS]) for sample in samples)
+
+
+def dealt_in_order(count: int, replicas: int) -> list[int]:
+    return [index * replicas // count for index in range(count)]
+
+
+def _as_column(values: Any) -> Any:
+    """Anything else must take an array of indices, as a memory map does."""
+    return np.asarray(values) if isinstance(values, Sequence | torch.Tensor) else values
+
+
+class Feed:
+    """Subclasses read nothing until a step is asked for, which happens in the background."""
+
+    kind: str
+    # Whether ranks read samples that others may have to run.
+    moves_samples = False
+
+    def __init__(self, source: Any, places: Places, budgets: Collection[str]) -> None:
+        self.source, self.places, self.budgets = source, places, budgets
+
+    def order(self) -> str:
+        """What a position depends on."""
+        return self.kind
+
+    def begin_pass(self, epoch: int) -> None:
+        for owner in (self.source, getattr(self.source, "sampler", None)):
+            if owner is not None and hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+
+    def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
+        """Once the pass has ended, it gives empty steps."""
+        raise NotImplementedError
+
+
+class DatasetFeed(Feed):
+    """A dataset with indices, which is the same on every rank. A position counts samples."""
+
+    kind = "a dataset"
+
+    def __init__(
+        self,
+        source: Any,
+        places: Places,
+        budgets: Collection[str],
+        batch_size: int | None,
+        batch_tokens: int | None,
+        lengths: Any,
+        seed: int | None,
+    ) -> None:
+        super().__init__(source, places, budgets)
+        self._count, self._seed = len(source), seed
+        self.batch_size, self.batch_tokens = batch_size, batch_tokens
+        self.moves_samples = lengths is None
+        given = lengths if isinstance(lengths, Mapping) else {IDS: lengths}
+        self._columns: dict[str, Any] = {}
+        for name in () if lengths is None else set(budgets) - {SAMPLES}:
+            if name not in given:
+                raise ValueError(f"lengths must be a dict that has each sample's '{name}' too")
+            self._columns[name] = _as_column(given[name])
+            if len(given[name]) != self._count:
+                raise ValueError(f"there are {self._count} samples, but {len(given[name])} lengths")
+
+    def order(self) -> str:
+        order = "in order" if self._seed is None else f"shuffled by seed {self._seed}"
+        return f"{self.kind} of {self._count} samples {order}"
+
+    def _indices(self, epoch: int, position: int, most: int) -> Any:
+        positions = np.arange(position, min(position + most, self._count))
+        if self._seed is None:
+            return positions
+        return _C.shuffled_indices(positions, self._count, self._seed, epoch)
+
+    def _indices_of_step(self, epoch: int, position: int) -> Any:
+        if self.batch_tokens is None:
+            return self._indices(epoch, position, self.batch_size or 0)
+        count, room = 0, self.batch_tokens
+        while count < (self.batch_size or self._count):
+            more = self._indices(epoch, position + count, _LOOKAHEAD)
+            totals = np.cumsum(self._columns[IDS][more], dtype=np.int64)
+            count += (fitting := int(np.searchsorted(totals, room, side="right")))
+            if fitting < _LOOKAHEAD:
+                break
+            room -= int(totals[-1])
+        return self._indices(epoch, position, min(max(count, 1), self.batch_size or self._count))
+
+    def _read(self, index: int) -> Sample:
+        given = self.source[index]
+        try:
+            return as_sample(given, self.budgets)
+        except ValueError as error:
+            raise ValueError(f"sample {index}: {error}") from error
+
+    def _listed(self, indices: Any) -> Listed:
+        sizes = {
+            name: np.asarray(self._columns[name][indices], np.int64).tolist()
+            if name != SAMPLES
+            else [1] * len(indices)
+            for name in self.budgets
+        }
+
+        def read(place: int) -> Sample:
+            sample = self._read(int(indices[place]))
+            for name, (amount,) in sizes_of([sample], self.budgets).items():
+                if amount != sizes[name][place]:
+                    raise ValueError(
+                        f"sample {indices[place]} has {amount} of '{name}', but lengths says "
+                        f"{sizes[name][place]}"
+                    )
+            return sample
+
+        return Listed(sizes, read)
+
+    def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
+        places = self.places
+        self.begin_pass(epoch)
+        while True:
+            indices = self._indices_of_step(epoch, position)
+            position += len(indices)
+            if not self.moves_samples:
+                yield self._listed(indices)
+                continue
+            homes = np.array(dealt_in_order(len(indices), len(places.replicas)))
+            own = indices[homes == places.index].tolist() if places.is_reader else []
+            yield Held([self._read(index) for index in own])
+
+
+class StreamFeed(Feed):
+    """Samples one by one, which every rank reads alike. A position counts samples."""
+
+    kind = "a stream of samples"
+
+    def __init__(
+        self, source: Any, places: Places, budgets: Collection[str], batch_size: int
+    ) -> None:
+        super().__init__(source, places, budgets)
+        self._batch_size = batch_size
+
+    def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
+        self.begin_pass(epoch)
+        rest = itertools.islice(self.source, position, None)
+        while True:
+            samples = samples_in(itertools.islice(rest, self._batch_size), self.budgets)
+            yield Listed(sizes_of(samples, self.budgets), samples.__getitem__)
+
+
+class LoaderFeed(Feed):
+    """Each replica's own batches. A position counts steps."""
+
+    kind = "a loader for each replica"
+    moves_samples = True
+
+    def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
+        self.begin_pass(epoch)
+        batches = (
+            samples_in(batch, self.budgets)
+            for batch in (self.source if self.places.is_reader else ())
+        )
+        skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
+        yield Held(next(batches, []), skipped)
+        while True:
+            yield Held(next(batches, []))
+
+
+def feed_for(
+    source: Any,
+    places: Places,
+    budgets: Collection[str],
+    batch_size: int | None,
+    batch_tokens: int | None,
+    lengths: Any,
+    seed: int | None,
+) -> Feed:
+    """`seed` is None if samples keep their order."""
+    if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
+        raise ValueError(f"seed is a whole number from 0 up to 2**63, not {seed!r}")
+    if batch_tokens is not None and lengths is None:
+        raise ValueError("batch_tokens needs the dataset's `lengths`")
+    has_indices = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if (batch_size or batch_tokens) and has_indices and not isinstance(source, IterableDataset):
+        return DatasetFeed(source, places, budgets, batch_size, batch_tokens, lengths, seed)
+    if lengths is not None or seed is not None:
+        raise ValueError(
+            "lengths and shuffle need a dataset with indices, and batch_size or batch_tokens"
+        )
+    if not isinstance(source, Iterable):
+        raise TypeError(
+            f"a {type(source).__name__} cannot be iterated; if it is a dataset, pass batch_size"
+        )
+    if batch_size:
+        return StreamFeed(source, places, budgets, batch_size)
+    return LoaderFeed(source, places, budgets)

@@ -1,0 +1,245 @@
+"""BalancedLoader: any source of samples, as steps that take every replica equally long."""
+
+import inspect
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from shardwright import _C
+from shardwright._data import locality as localities
+from shardwright._data.assembly import assemble
+from shardwright._data.attention import attend_by_document
+from shardwright._data.balance import cost_from
+from shardwright._data.bins import Bins
+from shardwright._data.dealing import Dealer
+from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
+from shardwright._data.packing import POSITIONS
+from shardwright._data.roll_call import Note, Prepared, call_roll, prepare
+from shardwright._data.samples import IDS, SAMPLES
+from shardwright._mesh import DeviceMesh
+
+STATE_VERSION = 1
+_UNLIMITED = 2**62
+_CHECKSUMS = 2**32
+
+
+@dataclass(frozen=True)
+class BalanceReport:
+    """The steps that a loader has given. An imbalance is the cost of their slowest replicas over
+    that of their average ones, so 1 is perfect."""
+
+    steps: int = 0
+    imbalance_before: float = 1.0
+    imbalance_after: float = 1.0
+    moved_bytes: int = 0
+    """Over all ranks."""
+    waited_seconds: float = 0.0
+    """On this rank."""
+
+
+def _takes(model: nn.Module | None, argument: str) -> bool:
+    """An adapter library's wrapper passes any keyword on, so the model inside it counts."""
+    if model is None:
+        return True
+    inner = next((one for one in model.modules() if hasattr(type(one), "main_input_name")), model)
+    parameters = inspect.signature(inner.forward).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return argument in parameters or (takes_any and argument != POSITIONS)
+
+
+def _shut_down(worker: ThreadPoolExecutor, channels: localities.Channels | None) -> None:
+    # It queues behind the step that is being prepared, which other ranks may be waiting for.
+    if channels:
+        try:
+            worker.submit(channels.close)
+        except RuntimeError:  # The interpreter is ending, and has joined the thread.
+            channels.close()
+    worker.shutdown(wait=False)
+
+
+class BalancedLoader:
+    """Gives each step's samples as one batch, in which every replica has the same work.
+
+    With `batch_size` (samples in a step, over all ranks) or `batch_tokens`, `source` is a dataset or
+    a stream of samples, the same on every rank. With neither, it gives this replica's own batches,
+    as a DataLoader with a DistributedSampler does. A sample is a sequence of tokens, or a dict that
+    has them as "input_ids". `lengths` has those of a dataset's samples, so that none need be sent.
+
+    A parallelized `model` gives the mesh and the cost, and is made to attend by document. Otherwise
+    `mesh` and `dp_dim_names` give the replicas, and `cost` is a config or (linear, quadratic).
+
+    A row of the batch is a bin of up to `max_tokens`, and of up to `budgets[name]` entries of the
+    samples' field `name`. `tolerance` and `min_gain` are those of `balance`. Samples stay on their
+    host with `locality="host"`, or among `balance_group_size` consecutive replicas. They travel
+    over `backend`. All ranks of the mesh must make the loader, and take the same steps from it.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        model: nn.Module | None = None,
+        *,
+        batch_size: int | None = None,
+        batch_tokens: int | None = None,
+        lengths: Any = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        max_tokens: int | None = None,
+        budgets: Mapping[str, int] | None = None,
+        cost: Any = None,
+        tolerance: float = 0.01,
+        min_gain: float = 0.01,
+        mesh: DeviceMesh | None = None,
+        dp_dim_names: str | Sequence[str] | None = None,
+        locality: str = "global",
+        balance_group_size: int | None = None,
+        backend: str = "gloo",
+    ) -> None:
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model is a module, not a {type(model).__name__}; a mesh is mesh=")
+        counts = {
+            "batch_size": batch_size,
+            "batch_tokens": batch_tokens,
+            "max_tokens": max_tokens,
+            "balance_group_size": balance_group_size,
+            **{f"budgets[{name!r}]": limit for name, limit in (budgets or {}).items()},
+        }
+        for name, count in counts.items():
+            if count is not None and (type(count) is not int or count < 1):
+                raise ValueError(f"{name} is a positive whole number, not {count!r}")
+        _C.balance_samples([], 1, [], [], tolerance, min_gain)
+        self._places = places = localities.find_places(model, mesh, dp_dim_names)
+        localities.check_locality(places, locality, balance_group_size)
+        localities.check_backend(places, backend)
+        self._budgets = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
+        self._takes_positions = _takes(model, POSITIONS)
+        if not self._takes_positions:
+            self._budgets[SAMPLES] = 1
+        # With a cache, Hugging Face's models ignore the restarts in their positions.
+        self._constants = {"use_cache": False} if _takes(model, "use_cache") else {}
+        self._is_plain = mesh is None and places.mesh.size() == 1
+        self._is_plain &= not localities.is_parallel(model)
+        self._feed = feed = feed_for(
+            source,
+            places,
+            self._budgets,
+            batch_size,
+            batch_tokens,
+            lengths,
+            seed if shuffle else None,
+        )
+        sample_cost = cost_from(cost, model)
+        settings = [feed.order(), feed.moves_samples, counts, sample_cost, tolerance, min_gain]
+        hosts = localities.agree_on_start(places, repr([*settings, locality, backend]))
+        group = localities.balancing_group(places, locality, balance_group_size, hosts)
+        has_peers = len(group) * len(places.replicas[0]) > 1
+        channels = (
+            localities.Channels(places, group, backend)
+            if feed.moves_samples and has_peers
+            else None
+        )
+        self._dealer = Dealer(places, group, channels, sample_cost, tolerance, min_gain)
+        self._joins_rows = model is not None and self._takes_positions and attend_by_document(model)
+        self._worker = ThreadPoolExecutor(1, "shardwright-loader")
+        weakref.finalize(self, _shut_down, self._worker, channels)
+        self._steps: Iterator[Listed | Held] = iter(())
+        self._pending: Future[Prepared] | None = None
+        self._epoch = self._position = self._checksum = 0
+        self._saved_replicas = len(places.replicas)
+        self._costs = [0.0, 0.0, 0.0]
+        self.report = BalanceReport()
+
+    def __len__(self) -> int:
+        """The steps in a pass, where every rank can know them."""
+        feed = self._feed
+        if not isinstance(feed, DatasetFeed) or feed.batch_tokens or not feed.batch_size:
+            raise TypeError("only a dataset in steps of batch_size has a known number of steps")
+        return -(-len(feed.source) // feed.batch_size)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """The rest of the current pass. Once that has ended, the next call begins another."""
+        while (batch := self._next_batch()) is not None:
+            yield batch
+
+    def _start_next(self) -> Future[Prepared]:
+        return self._worker.submit(prepare, self._dealer, self._steps, self._budgets)
+
+    def _next_batch(self) -> Bins | None:
+        started, places = time.perf_counter(), self._places
+        is_first = self._pending is None
+        if is_first:
+            self._steps = self._feed.steps(self._epoch, self._position)
+        pending, self._pending = self._pending or self._start_next(), None
+        prepared = pending.result()
+        notes, moved_bytes = call_roll(places, prepared)
+        if is_first and isinstance(self._feed, LoaderFeed):
+            self._check_skipped(notes)
+        if not (samples := sum(note.samples for note in notes)):
+            self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
+            return None
+        outlines = [note.outline for note in notes]
+        if not any(outline.bins for outline in outlines):
+            raise ValueError(f"none of the {samples} samples of this step has a token")
+        tensors = assemble(prepared.packed, outlines, places, self._is_plain)
+        if not self._takes_positions:
+            del tensors[POSITIONS]
+        self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
+        self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
+        self._pending = self._start_next()
+        self._add_to_report(notes, moved_bytes, time.perf_counter() - started)
+        first_row = places.index * max(outline.bins for outline in outlines)
+        arguments = tensors | self._constants
+        return Bins(arguments, prepared.packed, places.counterparts, first_row, self._joins_rows)
+
+    def _check_skipped(self, notes: list[Note]) -> None:
+        if sum(note.skipped_checksum for note in notes) % _CHECKSUMS != self._checksum:
+            text = f"the source's first {self._position} steps are not those that were trained on"
+            if self._saved_replicas != len(notes):
+                raise ValueError(
+                    f"cannot resume on {len(notes)} replicas what {self._saved_replicas} began: "
+                    f"{text}. Keep the samples of each step the same, or pass a dataset."
+                )
+            warnings.warn(f"{text}; seed it to resume exactly", stacklevel=2)
+        self._saved_replicas = len(notes)
+
+    def _add_to_report(self, notes: list[Note], moved_bytes: int, seconds: float) -> None:
+        before, after = [one.cost_before for one in notes], [one.cost_after for one in notes]
+        step = max(before), max(after), sum(after) / len(after)
+        self._costs = [total + one for total, one in zip(self._costs, step, strict=True)]
+        self.report = BalanceReport(
+            self.report.steps + 1,
+            self._costs[0] / self._costs[2],
+            self._costs[1] / self._costs[2],
+            self.report.moved_bytes + moved_bytes,
+            self.report.waited_seconds + seconds,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was given. It is the same on every rank."""
+        return {
+            "version": STATE_VERSION,
+            "order": self._feed.order(),
+            "epoch": self._epoch,
+            "position": self._position,
+            "checksum": self._checksum,
+            "replicas": self._saved_replicas,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"this Shardwright reads version {STATE_VERSION} of a loader's state, not "
+                f"{state.get('version')!r}"
+            )
+        if state["order"] != self._feed.order():
+            raise ValueError(f"the state is for {state['order']}, not for {self._feed.order()}")
+        wait([self._pending] if self._pending else [])
+        self._pending = None
+        self._epoch, self._position = state["epoch"], state["position"]
+        self._checksum, self._saved_replicas = state["checksum"], state["replicas"]

@@ -1,0 +1,69 @@
+"""A replica's samples, joined into bins. It runs in the background."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from shardwright import _C
+from shardwright._data.samples import IDS, Sample, is_by_token, sizes_of
+from shardwright._parallel.loss import IGNORED_LABEL
+
+POSITIONS = "position_ids"
+
+
+@dataclass
+class Packed:
+    """Each field holds all the bins, back to back."""
+
+    by_token: dict[str, torch.Tensor] = field(default_factory=dict)
+    others: dict[str, torch.Tensor] = field(default_factory=dict)
+    ends: dict[str, list[int]] = field(default_factory=lambda: {IDS: []})
+    """Where each bin ends: in the tokens, and in each of the other fields."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [end - begin for begin, end in itertools.pairwise([0, *self.ends[IDS]])]
+
+    def checksum(self) -> int:
+        return sum(map(_C.checksum_of, [*self.by_token.values(), *self.others.values()]))
+
+
+def _join_tokens(samples: list[Sample], name: str) -> torch.Tensor:
+    if not all(name in sample and sample[name].dim() == 1 for sample in samples):
+        raise ValueError(f"some samples have '{name}' for each token, and others do not")
+    return torch.cat([sample[name] for sample in samples])
+
+
+def pack(samples: list[Sample], budgets: Mapping[str, int]) -> Packed:
+    samples = [sample for sample in samples if len(sample[IDS])]
+    if not samples:
+        return Packed()
+    sizes = sizes_of(samples, budgets)
+    bins = _C.pack_into_bins([_C.BinBudget(name, budgets[name], sizes[name]) for name in budgets])
+    samples = [samples[index] for indices in bins for index in indices]
+    last_of_bins = [end - 1 for end in itertools.accumulate(map(len, bins))]
+    fields = {name: tensor for sample in samples for name, tensor in sample.items()}
+    packed = Packed()
+    for name, tensor in fields.items():
+        if is_by_token(name, tensor, budgets):
+            packed.by_token[name] = _join_tokens(samples, name)
+        else:
+            having = [torch.atleast_1d(sample[name]) for sample in samples if name in sample]
+            packed.others[name] = torch.cat(having)
+    for name, amounts in sizes_of(samples, [IDS, *packed.others]).items():
+        ends = list(itertools.accumulate(amounts))
+        packed.ends[name] = [ends[index] for index in last_of_bins]
+
+    lengths = torch.tensor([len(sample[IDS]) for sample in samples])
+    starts, tokens = lengths.cumsum(0) - lengths, packed.by_token
+    if POSITIONS not in tokens:
+        # Positions that restart are how Hugging Face models tell documents apart.
+        tokens[POSITIONS] = torch.arange(len(tokens[IDS])) - starts.repeat_interleave(lengths)
+    if "labels" not in fields:
+        tokens["labels"] = tokens[IDS].clone()
+    if "labels" in tokens:
+        # The model shifts labels by one, and nothing may predict a sample's first token.
+        tokens["labels"][starts] = IGNORED_LABEL
+    return packed
