@@ -1,80 +1,260 @@
+"""The files that `train` reads, from their bytes to samples."""
+
+import csv
 import gzip
-import itertools
+import io
+import json
+import struct
+from pathlib import Path
 
+import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
-import torch
 
-from models import build
-from shardwright._cli.documents import read_documents
-from shardwright._cli.errors import RunError, UsageError
-from shardwright._cli.packing import PackedBatches, count_live_tokens
+from shardwright._cli import corpus as corpora
+from shardwright._cli.arguments import parse_arguments
+from shardwright._cli.errors import UsageError
+from shardwright._cli.models import find_model
+from shardwright._cli.passes import Passes
 
-LINES = '{"text": "caf\u00e9\u2028one"}\n\n{"id": 2, "text": "two"}\n{"text": " "}'
+TEXTS = ['caf\u00e9\u2028one, "two"; three\nfour', "five\tsix"]
+END = "<|end|>"
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Yes?"},
+    {"role": "assistant", "content": "Yes"},
+    {"role": "user", "content": "No?"},
+    {"role": "assistant", "content": "No"},
+]
 
 
-def read(folder, name, content):
-    (folder / name).write_bytes(content)
-    return read_documents([folder / name], "text")
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def open_corpus(*words, seq_len=200, source=None):
+    options = parse_arguments(["verify", "--data-cache", ".cache", "--data", *map(str, words)])
+    return corpora.Corpus(options.data, options, source or find_model(None), seq_len)
+
+
+def decoded(corpus, field="input_ids"):
+    tokenizer = find_model(None).tokenizer
+    return [
+        tokenizer.decode(corpus[at][field][corpus[at][field] >= 0]) for at in range(len(corpus))
+    ]
+
+
+def write(name, content):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n\n" for record in records)
+
+
+def table(records, separator=","):
+    rows = csv.DictWriter(
+        text := io.StringIO(), records[0], delimiter=separator, lineterminator="\n"
+    )
+    rows.writeheader()
+    rows.writerows(records)
+    return text.getvalue() + "\n"
+
+
+def parquet(records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := io.BytesIO())
+    return file.getvalue()
+
+
+def megatron(name, documents, dtype="<u2", code=8):
+    """Each document is a list of sequences."""
+    sequences = [np.array(one, dtype) for document in documents for one in document]
+    write(f"{name}.bin", b"".join(one.tobytes() for one in sequences))
+    tables = [
+        np.array(list(map(len, sequences)), "<i4"),
+        np.cumsum([0] + [one.nbytes for one in sequences[:-1]], dtype="<i8"),
+        np.cumsum([0, *map(len, documents)], dtype="<i8"),
+    ]
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(documents) + 1)
+    write(f"{name}.idx", header + b"".join(one.tobytes() for one in tables))
+
+
+WRITERS = {
+    "a.jsonl": json_lines,
+    "lines.txt": json_lines,
+    "lines.json": json_lines,
+    "array.JSON": lambda records: json.dumps(records, indent=1),
+    "one-line.json": json.dumps,
+    "objects.json": lambda records: "".join(json.dumps(one, indent=1) for one in records),
+    "wrapped.json": lambda records: json.dumps({"version": 1, "data": records}, indent=1),
+    "a.csv": table,
+    "semicolons.csv": lambda records: "Exported today\n\n" + table(records, ";"),
+    "a.tsv": lambda records: table(records, "\t"),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_files_as_people_save_them(name):
+    records = [{"id": 1, " Text": text} for text in [TEXTS[0], " ", TEXTS[1]]]
+    text = WRITERS[name](records)
+    files = [
+        write(name, text),
+        write(f"windows/{name}", text.replace("\n", "\r\n").encode("utf-8-sig")),
+        write(f"wide/{name}", text.encode("utf-16")),
+        write(f"{name}.gz", gzip.compress(text.encode())),
+    ]
+    assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * 4
+
+
+def test_parquet_and_named_fields():
+    content = parquet([{"text": "no", "Body": one, "q": "Q"} for one in TEXTS])
+    files = write("a.parquet", content), write("a.parquet.gz", gzip.compress(content))
+    assert decoded(open_corpus(*files, "--text-field", "body")) == [one + END for one in TEXTS] * 2
+    pairs = open_corpus("a.parquet", "--prompt-field", "q", "--completion-field", "text")
+    assert (decoded(pairs)[0], decoded(pairs, "labels")[0]) == (f"Qno{END}", f"no{END}")
+
+
+def test_a_table_of_one_column_keeps_its_commas():
+    assert decoded(open_corpus(write("a.csv", "text\none, two\n"))) == [f"one, two{END}"]
+
+
+def test_a_text_file_is_one_document_of_any_size():
+    assert decoded(open_corpus(write("a.txt", "\n{one\r\n\r\ntwo\r\n"))) == [f"{{one\n\ntwo{END}"]
+    text = "a line\n\n" * 20_000 + "x" * 150_000
+    corpus = open_corpus(write("b.txt", text), "--max-record", 1000, seq_len=10**6)
+    assert decoded(corpus) == [text + END]
+
+
+def test_folders_and_patterns():
+    for name in ("data/b.txt", "data/deep/a.txt", "data/.hidden.txt", "data/README.md"):
+        write(name, name)
+    write("data/empty.txt", "")
+    expected = [f"data/b.txt{END}", f"data/deep/a.txt{END}"]
+    assert decoded(open_corpus("data")) == decoded(open_corpus("data/**/[ab].txt")) == expected
+    with pytest.raises(UsageError, match=r"no file matches data/\*.csv"):
+        open_corpus("data/*.csv")
+
+
+TEMPLATE = (
+    "{% for one in messages %}<{{ one.role }}>MIDDLE{{ one.content }}<|end|>\n{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}"
+)
+# As those of reasoning models do, it treats the last reply differently.
+REWRITING = TEMPLATE.replace("MIDDLE", "{{ '~' if loop.last and one.role == 'assistant' }}")
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("template", "learned"),
     [
-        ("a.jsonl", LINES.encode()),
-        ("a.JSONL", LINES.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("a.jsonl", LINES.encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
-        ("a.txt", LINES.encode()),
+        (None, f"Yes{END}No{END}"),
+        (TEMPLATE.replace("MIDDLE", ""), f"Yes{END}No{END}"),
+        (REWRITING, f"Yes{END}~No{END}"),
     ],
 )
-def test_json_lines_as_people_save_them(tmp_path, name, content):
-    assert read(tmp_path, name, content) == ["caf\u00e9\u2028one", "two"]
+def test_only_replies_are_learned(template, learned):
+    source = find_model(None)
+    source.tokenizer.chat_template = template
+    files = [
+        write("a.jsonl", json_lines([{"messages": CHAT}, {"messages": CHAT[:2]}])),
+        write("a.parquet", parquet([{"messages": CHAT}])),
+        write("a.csv", table([{"Messages": json.dumps(CHAT)}])),
+    ]
+    corpus = open_corpus(*files, source=source)
+    assert decoded(corpus, "labels") == [learned] * 3
+    assert "Be brief." in decoded(corpus)[0]
+    assert "left out with nothing to predict" in corpus.describe()
 
 
-def test_a_text_file_is_one_document(tmp_path):
-    assert read(tmp_path, "a.txt", b"{one\r\n\r\ntwo") == ["{one\n\ntwo"]
+def test_long_documents_are_split_or_cut_and_counted():
+    records = [{"text": "abcdefghi"}, {"text": "j"}, {"prompt": "PPPPP", "completion": "c"}]
+    split = open_corpus(write("a.jsonl", json_lines(records)), seq_len=4)
+    assert decoded(split) == ["abcd", "efgh", f"i{END}", f"j{END}", f"Pc{END}"]
+    assert "3 documents of 19 tokens; 2 longer than 4 are split; 4 tokens" in split.describe()
+    cut = open_corpus("a.jsonl", "--long-documents", "cut", seq_len=4)
+    assert decoded(cut) == ["abcd", f"j{END}"]
+    assert "2 longer than 4 are cut, which loses 9 tokens" in cut.describe()
+
+
+@pytest.mark.parametrize("name", ["set", "set.bin", "set.idx", "set.*", "."])
+def test_megatron_files(name):
+    megatron("set", [[[1, 2], [3]], [], [[4, 5, 6, 7, 8, 9]]])
+    corpus = open_corpus(name, seq_len=4)
+    samples = [corpus[at]["labels"].tolist() for at in range(len(corpus))]
+    assert samples == [[1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_damaged_megatron_files():
+    megatron("set", [[[1, 70_000]]], "<i4", 4)
+    with pytest.raises(ValueError, match=r"set\.bin has the token 70000"):
+        open_corpus("set")[0]
+    index = Path("set.idx").read_bytes()
+    for name, content, message in [
+        ("set.bin", bytes(4), "set.bin is shorter"),
+        ("set.idx", index[:-8] + struct.pack("<q", 9), "out of order"),
+        ("set.idx", index[:-1], "cut short"),
+        ("set.idx", b"PK", "not the index of a Megatron dataset"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            open_corpus(write(name, content))
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("name", "content", "message"),
     [
-        (b'{"text": "a"}\n{"text": "b', "line 2, column 10"),
-        (b'{"body": "a"}', r"line 1: there is no 'text', only \['body'\]"),
-        (b'{"text": null}', "'text' is null, not a string"),
-        (b'[{"text": "a"}]', "expected an object"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
-        (gzip.compress(b'{"text": "a"}')[:-5], "cannot read"),
-        (b"\n", "holds no text"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "a.jsonl, line 2, column 10"),
+        ("a.jsonl", '{"body": "a"}', r"line 1: there is no 'text', only \['body'\]"),
+        ("a.jsonl", '{"text": null}', "'text' is null, not a string"),
+        ("a.jsonl", '{"TEXT": "a", "Text": "b"}', "cannot be told apart"),
+        ("a.jsonl", '[{"text": "a"}]', "expected an object"),
+        ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1: expected messages such as"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
+        ("a.jsonl", gzip.compress(b'{"text": "a"}')[:-5], "cannot read"),
+        ("a.jsonl", "\n", "holds no text"),
+        ("a.jsonl", '{"prompt": "a", "completion": ""}' + " " * 99, "line 1: a record has more"),
+        ("a.jsonl", json_lines([{"messages": CHAT[:2]}]), "nothing to predict"),
+        ("a.json", '[\n{"text": "a"},\n{"text": b}\n]', "a.json, line 3: "),
+        ("a.json", '[\n{"text": "a"},\n', "a.json, line 2: "),
+        ("a.json", '[\n{"text": "a"},\n{"text": 1}]', r"line 3 \(record 2\): 'text' is 1"),
+        ("a.json", '[{"text": [\n' + '"a",\n' * 99, "a record has more than 120 characters"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: there are 3 fields"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: unexpected end"),
+        ("a.csv", 'id,text\n1,"a\n' + "2,b\n" * 99, "line 2: a record has more"),
+        ("a.csv", "id;body\n1;a\n", r"line 1: there is no 'text', only \['id', 'body'\]"),
+        ("a.parquet", "id,text\n1,a", "cannot read a.parquet"),
+        ("a.parquet", parquet([{"text": "a"}, {"text": None}]), "a.parquet, row 2: 'text' is null"),
+        ("a.parquet", parquet([{"text": "a" * 121}]), "row 1: a record has more"),
     ],
+    ids=lambda value: str(value)[:20],
 )
-def test_wrong_files(tmp_path, content, message):
+def test_a_broken_record_is_named(name, content, message):
     with pytest.raises(UsageError, match=message):
-        read(tmp_path, "a.jsonl", content)
+        open_corpus(write(name, content), "--max-record", 120)
+    assert not list(Path(".cache").glob("*.part"))
 
 
-def batches(documents, **options):
-    return PackedBatches(documents, lambda text: [*text.encode()], seed=0, **options)
+def test_files_are_tokenised_once(monkeypatch):
+    calls, tokenise = [], corpora.tokenise
+    monkeypatch.setattr(corpora, "tokenise", lambda *given: calls.append(1) or tokenise(*given))
+    first = open_corpus(write("a.txt", "one"))
+    assert decoded(open_corpus("a.txt", seq_len=2)) == ["on", f"e{END}"]
+    assert len(calls) == 1
+    next(Path(".cache").glob("*/tokens.bin")).write_bytes(b"cut")
+    assert decoded(open_corpus("a.txt")) == [f"one{END}"]
+    assert open_corpus(write("moved.txt", "one")).fingerprint == first.fingerprint
+    changed = open_corpus(write("a.txt", "other"))
+    assert decoded(changed) == [f"other{END}"]
+    assert changed.fingerprint != first.fingerprint
+    with pytest.raises(UsageError, match="Choose another --data-cache"):
+        open_corpus("a.txt", "--data-cache", "a.txt/cache")
 
 
-def test_packing_loses_and_repeats_nothing():
-    documents = ["ABCDE", "FG", "HIJKLMNOPQR", "STUVWX"]
-    epoch = list(itertools.islice(batches(documents, rows=2, length=6), 2))
-    ids = torch.cat([batch["input_ids"] for batch in epoch]).flatten()
-    assert sorted(ids.tolist()) == sorted("".join(documents).encode())
-    for batch in epoch:
-        assert torch.equal(batch["labels"] == -100, batch["position_ids"] == 0)
-
-
-@pytest.mark.parametrize("share_rows", [True, False])
-def test_packed_documents_do_not_see_each_other(share_rows):
-    documents, model = ["ABCDE", "FG", "HIJK"], build("llama")
-    batch = next(batches(documents, rows=1 if share_rows else 3, length=11, share_rows=share_rows))
-    alone = [torch.tensor([[*document.encode()]]) for document in documents]
-    total = sum(model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
-    assert count_live_tokens(batch) == 8
-    torch.testing.assert_close(model(**batch, use_cache=False).loss, total / 8)
-
-
-def test_documents_with_nothing_to_predict():
-    with pytest.raises(RunError, match="nothing to predict"):
-        next(batches(["A", "B"], rows=1, length=4))
+def test_each_pass_has_every_sample_in_an_order_of_its_own():
+    corpus = open_corpus(write("a.txt", "x" * 59), seq_len=2)
+    orders = [Passes(corpus, seed).indices_at(np.arange(60)).reshape(2, 30) for seed in (0, 1)]
+    orders = np.concatenate(orders).tolist()
+    assert all(sorted(order) == list(range(30)) for order in orders)
+    assert len(set(map(tuple, orders))) == 4

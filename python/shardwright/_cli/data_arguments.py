@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from shardwright._cli.numbers import at_least
+
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -12,12 +14,53 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=Path,
-        help="text files, or JSON Lines with a document in each line "
-        "(default: Python's help topics)",
+        help="files, folders or patterns: text, JSON Lines, JSON, CSV, TSV, Parquet, or Megatron's "
+        ".bin and .idx (default: Python's help topics)",
     )
     add(
         "--text-field",
         metavar="KEY",
-        default="text",
-        help="where JSON Lines hold the document (default: %(default)s)",
+        help="where records hold a text or a chat (default: text, else messages, else prompt and "
+        "completion)",
+    )
+    add("--prompt-field", metavar="KEY", help="what is read but not learned (default: prompt)")
+    add("--completion-field", metavar="KEY", help="what follows it (default: completion)")
+    add(
+        "--long-documents",
+        choices=["split", "cut"],
+        default="split",
+        help="split a document that exceeds --seq-len into several, or keep only its beginning "
+        "(default: %(default)s)",
+    )
+    add(
+        "--max-record",
+        metavar="N",
+        type=at_least(int, 1),
+        default=10_000_000,
+        help="refuse a record of more characters (default: %(default)s)",
+    )
+    add(
+        "--data-cache",
+        metavar="DIR",
+        type=Path,
+        help="keeps tokens for later runs (default: $SHARDWRIGHT_CACHE, or ~/.cache/shardwright)",
+    )
+    parser.set_defaults(eval_data=None, eval_every=None)
+
+
+def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--eval-data",
+        metavar="FILE",
+        nargs="+",
+        action="extend",
+        type=Path,
+        help="report the loss on all of these, read as --data is",
+    )
+    add(
+        "--eval-every",
+        metavar="N",
+        type=at_least(int, 1),
+        help="do so every N steps (default: only after the last)",
     )

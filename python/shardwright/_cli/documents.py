@@ -1,92 +1,169 @@
-"""Reading documents from text and JSON Lines files."""
+"""The documents in a file: plain text, a prompt with its completion, or a chat."""
 
-import codecs
-import gzip
-import io
+import contextlib
+import functools
 import json
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from shardwright._cli import records
+from shardwright._cli.data_files import kind_of
 from shardwright._cli.errors import UsageError
+from shardwright._cli.text_files import pieces_of, too_large
 
-JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-
-
-def _encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+# A text file is tokenised in parts of about this many characters.
+_PART = 1 << 16
+_MESSAGES = "messages"
+REPLYING_ROLE = "assistant"
 
 
-def _lines_of(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            for line in io.TextIOWrapper(stream, encoding=_encoding_of(stream.peek(4))):
-                if "\0" in line:
-                    raise UnicodeError
-                yield line
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
+@dataclass(frozen=True)
+class Document:
+    place: str
+    text: str = ""
+    prompt: str = ""
+    """It comes before the text, and is not learned."""
+    messages: Sequence[Mapping[str, Any]] = ()
+    goes_on: bool = False
+    """Whether the next one is more of the same document."""
+
+    def size(self) -> int:
+        return len(self.text) + len(self.prompt) + sum(len(one["content"]) for one in self.messages)
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Where records keep their documents. None stands for the usual names."""
+
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+
+    def choose(self, place: str, names: Sequence[str]) -> list[str]:
+        """One name for a text or a chat, or two for a prompt and its completion."""
+        pair = [self.prompt or "prompt", self.completion or "completion"]
+        options = [["text"], [_MESSAGES], pair]
+        if self.text or self.prompt or self.completion:
+            options = [[self.text]] if self.text else [pair]
+        for option in options:
+            found = [
+                [name for name in names if name == wanted]
+                or [name for name in names if _plain(name) == _plain(wanted)]
+                for wanted in option
+            ]
+            if twins := next((one for one in found if len(one) > 1), None):
+                raise UsageError(f"{place}: the fields {twins} cannot be told apart. Rename one.")
+            if all(found):
+                return [one[0] for one in found]
         raise UsageError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}."
-        ) from error
+            f"{place}: there is no {' and '.join(map(repr, options[0]))}, only "
+            f"{[name[:40] for name in names[:20]]}. Choose with --text-field, or with "
+            "--prompt-field and --completion-field."
+        )
 
 
-def _is_json_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
+def _as_text(place: str, name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        shown = json.dumps(value, default=str)[:40]
+        raise UsageError(f"{place}: '{name}' is {shown}, not a string.")
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _json_documents(path: Path, lines: Iterable[str], field: str) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        # Files that were joined end to end keep their byte order marks.
-        line = line.lstrip("\ufeff")
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
+def _as_message(place: str, given: Any) -> dict[str, Any]:
+    fields = given.items() if isinstance(given, dict) else ()
+    # Parquet gives every message the fields that any has.
+    message = {_plain(name): value for name, value in fields if value is not None}
+    if "role" not in message or not ("content" in message or "tool_calls" in message):
+        raise UsageError(
+            f'{place}: expected messages such as {{"role": "user", "content": "..."}}.'
+        )
+    content = message.get("content", "")
+    if isinstance(content, list) and all(isinstance(one, dict) for one in content):
+        content = "".join(_as_text(place, "text", one.get("text")) for one in content)
+    return message | {
+        "role": _plain(message["role"]),
+        "content": _as_text(place, "content", content),
+    }
+
+
+def _document_of(place: str, record: Any, fields: Fields) -> Document:
+    if not isinstance(record, dict):
+        raise UsageError(
+            f'{place}: expected an object such as {{"{fields.text or "text"}": "..."}}.'
+        )
+    *prompt, name = fields.choose(place, list(record))
+    value = record[name]
+    if prompt:
+        before = _as_text(place, prompt[0], record[prompt[0]])
+        return Document(place, _as_text(place, name, value), before)
+    if _plain(name) == _MESSAGES and isinstance(value, str):
+        # A table's cell holds them as JSON.
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, list) or _plain(name) == _MESSAGES:
+        listed = value if isinstance(value, list) else [value]
+        return Document(place, messages=[_as_message(place, one) for one in listed])
+    return Document(place, _as_text(place, name, value))
+
+
+def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
+    """A JSON file may keep its records under some key, as in {"data": [...]}."""
+    for place, record in found:
+        values = record.values() if isinstance(record, dict) else ()
+        lists = [one for one in values if isinstance(one, list) and one and type(one[0]) is dict]
         try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise UsageError(
-                f"{where}, column {error.colno}: {error.msg}. "
-                "JSON Lines has one whole object on each line."
-            ) from error
-        if not isinstance(record, dict):
-            raise UsageError(f'{where}: expected an object such as {{"{field}": "..."}}.')
-        if field not in record:
-            raise UsageError(
-                f"{where}: there is no '{field}', only {list(record)}. "
-                "Choose one with --text-field."
-            )
-        if not isinstance(record[field], str):
-            raise UsageError(
-                f"{where}: '{field}' is {json.dumps(record[field])[:40]}, not a string."
-            )
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        yield record[field].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            if len(lists) == 1:
+                fields.choose(place, list(record))
+        except UsageError:
+            yield from ((f"{place}, entry {at}", one) for at, one in enumerate(lists[0], 1))
+        else:
+            yield place, record
 
 
-def _documents_in(path: Path, field: str) -> list[str]:
-    lines = list(_lines_of(path))
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    first = next((line for line in lines if line.strip()), "")
-    is_json = suffix in JSON_SUFFIXES or _is_json_object(first)
-    found = _json_documents(path, lines, field) if is_json else ["".join(lines)]
-    documents = [document for document in found if document.strip()]
-    if not documents:
-        raise UsageError(f"{path} holds no text.")
-    return documents
+def _parts_of_text(path: Path) -> Iterator[Document]:
+    """Blank lines before and after the text are left out."""
+    part: list[str] = []
+    size = 0
+    for _, piece in pieces_of(path, _PART):
+        if size >= _PART and piece.strip():
+            yield Document(str(path), "".join(part), goes_on=True)
+            part, size = [], 0
+        if part or piece.strip():
+            part.append(piece)
+            size += len(piece)
+    if part:
+        yield Document(str(path), "".join(part).rstrip())
 
 
-def read_documents(paths: Sequence[Path] | None, field: str) -> list[str]:
-    """A text file is one document. With no paths, gives Python's own help topics."""
-    if not paths:
-        from pydoc_data.topics import topics
+def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
+    """A text file is one document. `limit` is the most characters that a record may have."""
+    kind = kind_of(path, limit)
+    if kind == "text":
+        yield from _parts_of_text(path)
+        return
+    found = {
+        "json lines": functools.partial(records.json_lines, path, limit),
+        "json array": functools.partial(records.json_values, path, limit, True),
+        "json": functools.partial(records.json_values, path, limit, False),
+        "table": functools.partial(records.table_rows, path, limit, fields.choose),
+        "parquet": functools.partial(records.parquet_rows, path, fields.choose),
+    }[kind]()
+    for place, record in _unwrapped(found, fields) if ".json" in path.suffixes else found:
+        document = _document_of(place, record, fields)
+        if document.size() > limit:
+            raise too_large(place, limit)
+        if document.messages or document.text.strip() or document.prompt.strip():
+            yield document
 
-        return list(topics.values())
-    return [document for path in paths for document in _documents_in(path, field)]
+
+def help_topics() -> Iterator[Document]:
+    from pydoc_data.topics import topics
+
+    return (Document(f"Python's help on {name}", text) for name, text in topics.items())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwright._cli.documents import read_documents
+from shardwright._cli.corpus import Corpus
 from shardwright._cli.errors import UsageError
 from shardwright._cli.launch import is_first_rank, is_in_job
 from shardwright._cli.models import ModelSource, find_model
@@ -18,9 +18,10 @@ from shardwright._cli.run_folder import check_folders
 class Inputs:
     rank_count: int
     device_type: str
-    documents: list[str]
     source: ModelSource
     seq_len: int
+    corpus: Corpus
+    eval_corpus: Corpus | None
 
 
 def _rank_count(options: Namespace) -> int:
@@ -61,6 +62,13 @@ def check_inputs(options: Namespace) -> Inputs:
     device_type = _device_type(options, rank_count)
     if options.command == "train" and is_first_rank():
         check_folders(options)
-    documents = read_documents(options.data, options.text_field)
+    if options.text_field and (options.prompt_field or options.completion_field):
+        raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
+    if options.eval_every and not options.eval_data:
+        raise UsageError("--eval-every needs --eval-data.")
     source = find_model(options.model)
-    return Inputs(rank_count, device_type, documents, source, _seq_len(options, source))
+    seq_len = _seq_len(options, source)
+    # It is the smaller one, so a mistake in it shows before the long wait for the other.
+    eval_corpus = options.eval_data and Corpus(options.eval_data, options, source, seq_len)
+    corpus = Corpus(options.data, options, source, seq_len)
+    return Inputs(rank_count, device_type, source, seq_len, corpus, eval_corpus)

@@ -74,7 +74,7 @@ class Recovery:
                 say(f"Skipping a checkpoint: {problem}")
             say(f"Going on from {path}.")
             if self._trainer.data.has_other_source:
-                say("The data or the seed is not the checkpoint's, so the data begins anew.")
+                say("The samples or the seed are not the checkpoint's, so the data begins anew.")
             return Path(path)
         if problems:
             raise UsageError(f"{problems[0]}.")

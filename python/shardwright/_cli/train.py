@@ -32,6 +32,11 @@ def _run_step(trainer: Trainer, step: int) -> dict[str, float]:
     }
 
 
+def _evaluates_after(options: Namespace, step: int) -> bool:
+    is_due = step == options.steps or step % (options.eval_every or options.steps) == 0
+    return is_due and options.eval_data is not None
+
+
 def _stop(recovery: Recovery, step: int, number: int) -> StoppedError:
     if recovery.saved_step < step:
         recovery.save(step)
@@ -50,6 +55,10 @@ def _run_steps(trainer: Trainer, recovery: Recovery, signals: set[int]) -> None:
     ) as progress:
         for step in progress:
             record = _run_step(trainer, step)
+            if _evaluates_after(options, step):
+                record["eval_loss"] = trainer.evaluate()
+                if is_first_rank():
+                    progress.write(f"step {step}: evaluation loss {record['eval_loss']:.4f}")
             speed = record["tokens"] / record["seconds"]
             progress.set_postfix_str(f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s", False)
             if is_first_rank():
@@ -79,4 +88,9 @@ def train(options: Namespace, inputs: Inputs) -> None:
             )
     except sw.CheckpointError as error:
         raise RunError(f"{error}.") from error
+    if (report := trainer.data.loader.report).imbalance_before > 1 + 1e-9:
+        say(
+            f"The slowest replica had {report.imbalance_after:.3f} times the average work; dealt "
+            f"in order, it would have had {report.imbalance_before:.3f}."
+        )
     say(f"Wrote metrics.jsonl, plan.json and model/ to {options.out}.")

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 import shardwright as sw
+from shardwright._cli.batches import Batches, TrainingBatches, can_move_documents
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
-from shardwright._cli.packing import PackedBatches, to_batch
+from shardwright._cli.packing import count_live_tokens, to_batch
 from shardwright._cli.parallel_options import example_shape, plan_options
 from shardwright._job import local_device
 from shardwright._muon import groups_of
@@ -76,7 +77,7 @@ class Trainer:
         self._peak_lr: float = default_lr if options.lr is None else options.lr
         self.optimizer = _optimizer_for(self.model, options, self._peak_lr)
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
-        self.data = self._open_data()
+        self.data, self._evaluation = self._open_data()
 
     def _arguments(self, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
         # With a cache, models ignore the restarts in position_ids.
@@ -104,23 +105,27 @@ class Trainer:
         first, second = (self._logits_after([other, [3, 4]])[2:] for other in ([5, 6], [7, 8]))
         return self._takes_positions and torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
-    def _open_data(self) -> PackedBatches:
+    def _open_data(self) -> tuple[TrainingBatches, Batches | None]:
+        model, options, inputs = self.model, self.options, self.inputs
+        if can_move_documents(model):
+            # The test below must see the attention that training uses.
+            sw.attend_by_document(model)
+        elif inputs.rank_count > 1:
+            say("This model has dropout or mixes samples, so its rows are dealt in order.")
         # A pipeline draws a seed for each call, and dropout must not depend on the layout.
         with torch.random.fork_rng(devices=[]):
-            share_rows = self._keeps_documents_apart()
-        if not share_rows:
+            shares_rows = self._keeps_documents_apart()
+        if not shares_rows:
             say("This model cannot keep packed documents apart, so each row holds one document.")
-        return PackedBatches(
-            self.inputs.documents,
-            self.inputs.source.encode,
-            rows=self.options.global_batch,
-            length=self.inputs.seq_len,
-            seed=self.options.seed,
-            share_rows=share_rows,
-        )
+        say(f"Data: {inputs.corpus.describe()}.")
+        evaluation = None
+        if inputs.eval_corpus is not None:
+            say(f"Evaluation: {inputs.eval_corpus.describe()}.")
+            evaluation = Batches(inputs.eval_corpus, model, options, inputs, shares_rows)
+        return TrainingBatches(model, options, inputs, shares_rows), evaluation
 
     def next_batch(self) -> dict[str, Any]:
-        return self._arguments(next(self.data))
+        return next(iter(self.data))
 
     def learning_rate(self, step: int) -> float:
         """`step` counts from 1. Nothing else matters, so there is no schedule to store."""
@@ -134,6 +139,20 @@ class Trainer:
 
     def compute_gradients(self, batch: dict[str, Any]) -> float:
         self.optimizer.zero_grad()
+        return self._loss_on(batch)
+
+    def evaluate(self) -> float:
+        """The mean loss of all live tokens. Training goes on as if this had not run."""
+        total, tokens = 0.0, 0
+        self.model.eval()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for batch in self._evaluation or ():
+                tokens += (count := count_live_tokens(batch))
+                total += count * self._loss_on(batch)
+        self.model.train()
+        return total / tokens
+
+    def _loss_on(self, batch: dict[str, Any]) -> float:
         try:
             with self.precision():
                 return float(

@@ -1,7 +1,9 @@
 """shardwright verify: the same steps in one plain process and in parallel."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -84,10 +86,12 @@ def _judge(
 
 
 def verify(options: Namespace, inputs: Inputs) -> None:
+    # The trainer changes how its model attends, which a shared config would pass on.
+    plain = replace(inputs.source, config=copy.deepcopy(inputs.source.config))
     trainer = Trainer(options, inputs)
     # Our random numbers are not PyTorch's, so dropout is off.
     model = trainer.model.eval()
-    reference: Any = inputs.source.load().to(trainer.device).eval() if is_first_rank() else None
+    reference: Any = plain.load().to(trainer.device).eval() if is_first_rank() else None
     parameters = dict(model.named_parameters())
     for step in range(1, options.steps + 1):
         batch = trainer.next_batch()
@@ -95,6 +99,7 @@ def verify(options: Namespace, inputs: Inputs) -> None:
         # Both start each step from the same weights, or Adam would magnify rounding errors.
         weights = _gathered(parameters)
         gradients = _gathered({name: parameter.grad for name, parameter in parameters.items()})
+        batch = map_tensors(batch, whole)
         agrees, verdict = True, ""
         if is_first_rank():
             # Stored weights are read by both, which checks the loading too.

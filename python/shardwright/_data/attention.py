@@ -139,7 +139,8 @@ def attend_by_document(model: nn.Module) -> bool:
     """Makes a packed row cost the sum of its documents' squares, and returns whether it does.
 
     It changes no result. It applies to Hugging Face models that use "sdpa" attention, when they are
-    given `position_ids` that restart, no attention mask and no cache. Flash attention needs no help.
+    given `position_ids` that restart, no attention mask and no cache. Flash attention does so
+    by itself.
     """
     # Without transformers there can be no such model.
     kind = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())

@@ -66,10 +66,10 @@ def _shut_down(worker: ThreadPoolExecutor, channels: localities.Channels | None)
 class BalancedLoader:
     """Gives each step's samples as one batch, in which every replica has the same work.
 
-    With `batch_size` (samples in a step, over all ranks) or `batch_tokens`, `source` is a dataset or
-    a stream of samples, the same on every rank. With neither, it gives this replica's own batches,
-    as a DataLoader with a DistributedSampler does. A sample is a sequence of tokens, or a dict that
-    has them as "input_ids". `lengths` has those of a dataset's samples, so that none need be sent.
+    With `batch_size` (samples in a step, over all ranks) or `batch_tokens`, `source` is a dataset
+    or a stream of samples, the same on every rank. With neither, it gives this replica's own
+    batches, as a DataLoader with a DistributedSampler does. A sample is a sequence of tokens, or a
+    dict that has them as "input_ids". Given a dataset's `lengths`, no sample need be sent.
 
     A parallelized `model` gives the mesh and the cost, and is made to attend by document. Otherwise
     `mesh` and `dp_dim_names` give the replicas, and `cost` is a config or (linear, quadratic).
@@ -145,7 +145,8 @@ class BalancedLoader:
             else None
         )
         self._dealer = Dealer(places, group, channels, sample_cost, tolerance, min_gain)
-        self._joins_rows = model is not None and self._takes_positions and attend_by_document(model)
+        shares_bins = self._budgets.get(SAMPLES) != 1
+        self._joins_rows = model is not None and shares_bins and attend_by_document(model)
         self._worker = ThreadPoolExecutor(1, "shardwright-loader")
         weakref.finalize(self, _shut_down, self._worker, channels)
         self._steps: Iterator[Listed | Held] = iter(())

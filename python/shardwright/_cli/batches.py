@@ -1,0 +1,114 @@
+"""The batches that train and verify run, and their position."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+import shardwright as sw
+from shardwright._cli.corpus import Corpus
+from shardwright._cli.errors import RunError
+from shardwright._cli.inputs import Inputs
+from shardwright._cli.passes import Passes, rest_of_unversioned_pass
+from shardwright._data.roll_call import LoadingError
+from shardwright._job import place_in_job
+from shardwright._parallel.batch import map_tensors
+from shardwright._tensor import whole
+
+# Positions without a version are the first.
+STATE_VERSION = 2
+
+
+def _draws_random_numbers(model: nn.Module) -> bool:
+    def is_rate(module: nn.Module, name: str) -> bool:
+        return (
+            "drop" in name or "jitter" in name or (name == "p" and isinstance(module, nn.Dropout))
+        )
+
+    return any(
+        isinstance(value, float) and value > 0 and is_rate(module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+    )
+
+
+def can_move_documents(model: nn.Module) -> bool:
+    """Dropout goes by a token's place in the batch, and a model that mixes samples by its
+    neighbours. Theirs must be the same on any layout."""
+    return sw.plan_of(model).mixes_samples is None and not _draws_random_numbers(model)
+
+
+class Batches:
+    """A step takes documents in order, until the next would not fit in its rows' tokens."""
+
+    def __init__(
+        self,
+        dataset: Corpus | Passes,
+        model: nn.Module,
+        options: Namespace,
+        inputs: Inputs,
+        shares_rows: bool,
+    ) -> None:
+        rows, length = options.global_batch, inputs.seq_len
+        self._are_whole = not can_move_documents(model)
+        self._takes_positions = inputs.source.takes_positions()
+        # Alone on its mesh, each rank packs the whole step.
+        alone = sw.DeviceMesh(inputs.device_type, [place_in_job()[0]])
+        self.loader = sw.BalancedLoader(
+            dataset,
+            None if self._are_whole else model,
+            mesh=alone if self._are_whole else None,
+            lengths=dataset.lengths,
+            batch_size=None if shares_rows else rows,
+            batch_tokens=rows * length if shares_rows else None,
+            max_tokens=length,
+            budgets=None if shares_rows else {"samples": 1},
+        )
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        try:
+            for batch in self.loader:
+                if not self._takes_positions:
+                    batch.pop("position_ids", None)
+                yield map_tensors(batch, whole) if self._are_whole else batch
+        except LoadingError as error:
+            raise RunError(str(error)) from error
+
+
+class TrainingBatches(Batches):
+    def __init__(
+        self, model: nn.Module, options: Namespace, inputs: Inputs, shares_rows: bool
+    ) -> None:
+        self._passes = Passes(inputs.corpus, options.seed)
+        super().__init__(self._passes, model, options, inputs, shares_rows)
+        self._source = f"{inputs.corpus.fingerprint}:{options.seed}"
+        self._start = self.loader.state_dict()
+        self._unversioned: Mapping[str, Any] | None = None
+        self.has_other_source = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "source": self._source,
+            "loader": self.loader.state_dict(),
+            "unversioned": self._unversioned,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A position in other documents, or in another order of them, means nothing here."""
+        if "version" not in state:
+            state = {**self.state_dict(), "loader": self._start, "unversioned": dict(state)}
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"its position in the data has version {state['version']}, and this Shardwright "
+                f"reads up to {STATE_VERSION}"
+            )
+        passes, opening = self._passes, np.zeros(0, np.int64)
+        if state["unversioned"] is not None:
+            opening = rest_of_unversioned_pass(passes.corpus, passes.seed, state["unversioned"])
+        self.has_other_source = state["source"] != self._source or opening is None
+        if not self.has_other_source:
+            self.loader.load_state_dict(state["loader"])
+            passes.opening, self._unversioned = opening, state["unversioned"]

@@ -1,0 +1,189 @@
+"""The data files as samples of up to a row's length, which stay on disk."""
+
+import collections
+import os
+import struct
+import zlib
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from shardwright._checkpoint.objects import files_of
+from shardwright._cli.data_files import find_files, is_megatron
+from shardwright._cli.documents import Document, Fields, documents_in, help_topics
+from shardwright._cli.errors import UsageError
+from shardwright._cli.megatron import MegatronIndex
+from shardwright._cli.models import ModelSource
+from shardwright._cli.token_cache import cached, default_cache
+from shardwright._cli.tokens import NOT_LEARNED, tokenise
+from shardwright._parallel.loss import IGNORED_LABEL
+
+_TOKEN = np.dtype("<u4")
+# `labels` counts the tokens that are predicted. Starts count tokens in their file.
+_DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("labels", "<i8")])
+_SAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("file", "<i4")])
+_DOCUMENTS_AT_ONCE = 1 << 14
+
+
+def _identity_of(path: Path) -> list[Any]:
+    status = path.stat()
+    return [str(path.resolve()), path.name, status.st_size, status.st_mtime_ns]
+
+
+class Corpus:
+    """A dataset of the documents, split or cut to `seq_len`. Making one fills the cache."""
+
+    def __init__(
+        self, given: Sequence[Path] | None, options: Namespace, source: ModelSource, seq_len: int
+    ) -> None:
+        self._given, self._seq_len, self._policy = given or [], seq_len, options.long_documents
+        self._fields = Fields(options.text_field, options.prompt_field, options.completion_field)
+        self.record_limit: int = options.max_record
+        self._vocabulary_size = source.config.get_text_config().vocab_size
+        files = find_files(self._given)
+        self.text_files = [path for path in files if not is_megatron(path)]
+        self._indexes = [MegatronIndex(path) for path in files if is_megatron(path)]
+        self.has_megatron_files = bool(self._indexes)
+        cache = options.data_cache or default_cache()
+
+        tokenizer = {name: zlib.crc32(one) for name, one in files_of(source.tokenizer).items()}
+        texts = (
+            list(map(_identity_of, self.text_files)) if given else list(map(repr, help_topics()))
+        )
+        inputs = [texts, repr(self._fields), tokenizer, version("transformers")]
+        self._folder, facts = cached(
+            cache, "tokens", inputs, lambda folder: self._write_tokens(folder, source.tokenizer)
+        )
+        self._files = [(self._folder / "tokens.bin", _TOKEN)]
+        self._files += [(index.tokens_path, index.dtype) for index in self._indexes]
+        megatron = [_identity_of(one) for at in self._indexes for one in (at.path, at.tokens_path)]
+        inputs = [self._folder.name, facts, megatron, seq_len, self._policy]
+        folder, self._counts = cached(cache, "samples", inputs, self._write_samples)
+        if not self._counts["samples"]:
+            raise UsageError(
+                f"there is nothing to predict in {', '.join(map(str, self._given))}: no document "
+                f"has two tokens, or a reply, within --seq-len {seq_len}."
+            )
+        self._samples = np.memmap(folder / "samples.bin", _SAMPLE, "r")
+        self.lengths = self._samples["length"]
+        # It goes by the content, so files may be moved between a save and a resume.
+        self.fingerprint = f"{len(self)}:{facts['checksum']:08x}:{self._counts['checksum']:08x}"
+
+    def documents_of(self, path: Path) -> Iterator[Document]:
+        return documents_in(path, self._fields, self.record_limit)
+
+    def _documents(self) -> Iterator[Document]:
+        if not self._given:
+            yield from help_topics()
+        for path in self.text_files:
+            document = None
+            for document in self.documents_of(path):
+                yield document
+            # A folder may well have an empty file.
+            if document is None and path in self._given:
+                raise UsageError(f"{path} holds no text.")
+
+    def _write_tokens(self, folder: Path, tokenizer: Any) -> dict[str, Any]:
+        start = length = labels = checksum = 0
+        with (
+            (folder / "tokens.bin").open("wb") as tokens_file,
+            (folder / "documents.bin").open("wb") as documents_file,
+            tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, disable=None, delay=2) as bar,
+        ):
+            for tokens, ends in tokenise(tokenizer, self._documents()):
+                tokens_file.write(data := tokens.astype(_TOKEN).tobytes())
+                checksum = zlib.crc32(data, checksum)
+                labels += int((tokens[length == 0 :] < NOT_LEARNED).sum())
+                length += len(tokens)
+                bar.update(len(tokens))
+                if ends:
+                    documents_file.write(struct.pack("<3q", start, length, labels))
+                    start, length, labels = start + length, 0, 0
+        return {"checksum": checksum}
+
+    def _tables(self) -> Iterator[tuple[int, Any, Any, Any]]:
+        """Documents, some at a time: their file's number, starts, lengths and counts of labels."""
+        with (self._folder / "documents.bin").open("rb") as file:
+            while len(table := np.fromfile(file, _DOCUMENT, _DOCUMENTS_AT_ONCE)):
+                yield 0, table["start"], table["length"], table["labels"]
+        for number, index in enumerate(self._indexes, 1):
+            for starts, lengths in index.documents():
+                yield number, starts, lengths, lengths - 1
+
+    def _write_samples(self, folder: Path) -> dict[str, Any]:
+        counts, most = collections.Counter[str](samples=0, checksum=0), self._seq_len
+        with (folder / "samples.bin").open("wb") as file:
+            for number, starts, lengths, labels in self._tables():
+                kept = lengths if self._policy == "split" else np.minimum(lengths, most)
+                pieces = -(-kept // most) * (labels > 0)
+                owners = np.repeat(np.arange(len(pieces)), pieces)
+                offsets = most * (np.arange(len(owners)) - (pieces.cumsum() - pieces)[owners])
+                samples = np.empty(len(owners), _SAMPLE)
+                samples["start"], samples["file"] = starts[owners] + offsets, number
+                samples["length"] = np.minimum(kept[owners] - offsets, most)
+                teaches = samples["length"] > 1
+                # A piece of a long chat may be all prompt.
+                for at in np.flatnonzero(((lengths > most) & (labels < lengths - 1))[owners]):
+                    teaches[at] = (self._tokens_of(samples[at])[1:] < NOT_LEARNED).any()
+                file.write(data := samples[teaches].tobytes())
+                counts["checksum"] = zlib.crc32(data, counts["checksum"])
+                counts.update(
+                    documents=len(lengths),
+                    tokens=int(lengths.sum()),
+                    long=int((lengths > most).sum()),
+                    cut_off=int((lengths - kept).sum()),
+                    unused=int(kept.sum() - samples["length"][teaches].sum()),
+                    samples=int(teaches.sum()),
+                )
+        return dict(counts)
+
+    def describe(self) -> str:
+        counts = self._counts
+        text = f"{counts['documents']:,} documents of {counts['tokens']:,} tokens"
+        if counts["long"]:
+            text += f"; {counts['long']:,} longer than {self._seq_len:,} are {self._policy}"
+        if counts["cut_off"]:
+            text += f", which loses {counts['cut_off']:,} tokens"
+        if counts["unused"]:
+            text += f"; {counts['unused']:,} tokens are left out with nothing to predict"
+        return text
+
+    def samples_within(self, documents: Sequence[int], skipped_tokens: int) -> Any:
+        """Those of some documents of the text files, less the ones that end within the first
+        document's `skipped_tokens`."""
+        table = np.fromfile(self._folder / "documents.bin", _DOCUMENT)[documents]
+        ends = self._samples["start"] + self.lengths
+        begins = table["start"].copy()
+        begins[0] += skipped_tokens
+        first = np.searchsorted(ends, begins, side="right")
+        last = np.searchsorted(ends, table["start"] + table["length"], side="right")
+        return np.concatenate(list(map(np.arange, first, last)))
+
+    def _tokens_of(self, sample: Any) -> Any:
+        # Unlike a memory map, this leaves nothing in the process.
+        path, dtype = self._files[sample["file"]]
+        size = int(sample["length"]) * dtype.itemsize
+        with path.open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, int(sample["start"]) * dtype.itemsize)
+        if len(data) < size:
+            raise ValueError(f"{path} has become shorter")
+        return np.frombuffer(data, dtype).astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self._samples[index]
+        tokens = self._tokens_of(sample)
+        ids = tokens if sample["file"] else tokens % NOT_LEARNED
+        if len(strays := ids[(ids < 0) | (ids >= self._vocabulary_size)]):
+            raise ValueError(
+                f"{self._files[sample['file']][0]} has the token {strays[0]}, but the model has "
+                f"{self._vocabulary_size}. Was it made with another tokenizer?"
+            )
+        return {"input_ids": ids, "labels": np.where(tokens == ids, ids, IGNORED_LABEL)}

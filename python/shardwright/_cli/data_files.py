@@ -1,0 +1,89 @@
+"""Which files the command line means, and what kind each is."""
+
+import glob
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardwright._cli.errors import UsageError
+from shardwright._cli.text_files import pieces_of, reading
+
+_KINDS = {
+    ".txt": "text",
+    ".text": "text",
+    ".jsonl": "json lines",
+    ".ndjson": "json lines",
+    ".json": "json",
+    ".csv": "table",
+    ".tsv": "table",
+    ".parquet": "parquet",
+    ".idx": "megatron",
+}
+
+
+def _suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_megatron(path: Path) -> bool:
+    return path.suffix == ".idx"
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    found = []
+    with reading(folder):
+        for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+            found += [Path(parent, name) for name in names if not name.startswith(".")]
+    if not (known := sorted(path for path in found if _suffix_of(path) in _KINDS)):
+        raise UsageError(f"the folder {folder} has no file that ends in {', '.join(_KINDS)}.")
+    return known
+
+
+def _files_for(given: Path) -> list[Path]:
+    if given.is_dir():
+        return _files_in(given)
+    if given.suffix == ".bin":
+        return [given.with_suffix(".idx")]
+    if given.exists():
+        return [given]
+    if (index := Path(f"{given}.idx")).exists():
+        return [index]
+    if glob.escape(str(given)) == str(given):
+        return [given]
+    if not (matches := sorted(glob.glob(str(given), recursive=True))):
+        raise UsageError(f"no file matches {given}.")
+    return list(dict.fromkeys(file for match in matches for file in _files_for(Path(match))))
+
+
+def find_files(given: Sequence[Path]) -> list[Path]:
+    """Megatron's pairs appear once, as their .idx."""
+    files: list[Path] = []
+    for file in (file for one in given for file in _files_for(one.expanduser())):
+        with reading(file):
+            file.stat()
+        if not file.is_file():
+            raise UsageError(f"{file} is not a regular file, and data is read more than once.")
+        if not (is_megatron(file) and file in files):
+            files.append(file)
+    return files
+
+
+def kind_of(path: Path, limit: int) -> str:
+    """By its ending, except that JSON is also known by its first line."""
+    kind = _KINDS.get(_suffix_of(path), "text")
+    if kind not in ("text", "json"):
+        return kind
+    # A line of the limit's length is enough to tell, and a longer one is refused later.
+    first = next((line.strip() for _, line in pieces_of(path, limit) if line.strip()), "")
+    if kind == "json" and first.startswith("["):
+        return "json array"
+    try:
+        is_object = first.startswith("{") and isinstance(json.loads(first), dict)
+    except (ValueError, RecursionError):
+        is_object = False
+    return "json lines" if is_object or (kind == "json" and not first) else kind

@@ -1,0 +1,138 @@
+"""The records of JSON Lines, JSON, CSV, TSV and Parquet files, each with its place."""
+
+import csv
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import ijson
+
+from shardwright._cli.errors import UsageError
+from shardwright._cli.text_files import lines_of, pieces_of, reading, too_large
+
+Records: TypeAlias = Iterator[tuple[str, Any]]
+# Of some fields' names, those that hold the document. It fails, for that place, if there are none.
+Choose: TypeAlias = Callable[[str, Sequence[str]], list[str]]
+
+_JSON_PIECE = 1 << 16
+_SEPARATORS = ",;\t|"
+# No text has it, so a table of one column keeps its commas.
+_NO_SEPARATOR = "\x1f"
+_LINES_ABOVE_HEADER = 20
+_PARQUET_ROWS = 64
+
+
+def json_lines(path: Path, limit: int) -> Records:
+    for number, line in lines_of(path, limit):
+        # Files that were joined end to end keep their byte order marks.
+        line = line.lstrip("\ufeff")
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{place}, column {error.colno}: {error.msg}. "
+                "JSON Lines has one whole object on each line."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{place}: {error}.") from error
+        yield place, record
+
+
+def json_values(path: Path, limit: int, is_array: bool) -> Records:
+    """The entries of an array, or else objects that follow each other."""
+    found = ijson.sendable_list()
+    parser = ijson.items_coro(found, "item" if is_array else "", multiple_values=True)
+    number = unfinished = count = 0
+    try:
+        for number, piece in pieces_of(path, _JSON_PIECE):
+            parser.send(piece.encode())
+            unfinished = 0 if found else unfinished + len(piece)
+            if unfinished > limit:
+                raise too_large(f"{path}, line {number}", limit)
+            for record in found:
+                count += 1
+                yield f"{path}, line {number} (record {count})", record
+            found.clear()
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        text = error.args[0].decode(errors="replace") if type(error.args[0]) is bytes else error
+        raise UsageError(
+            f"{path}, line {number}: {str(text).splitlines()[0].rstrip('.')}."
+        ) from error
+
+
+def _find_header(path: Path, limit: int, choose: Choose) -> tuple[int, str, list[str]]:
+    """Its line's number, the separator and the names. Spreadsheets may put a title above it."""
+    problem = None
+    lines = (entry for entry in lines_of(path, limit) if entry[1].strip())
+    for number, line in itertools.islice(lines, _LINES_ABOVE_HEADER):
+        splits = [(one, next(csv.reader([line], delimiter=one))) for one in _SEPARATORS]
+        for separator, names in sorted(splits, key=lambda split: -len(split[1])):
+            try:
+                choose(f"{path}, line {number}", names)
+            except UsageError as error:
+                problem = problem or error
+                continue
+            return number, separator if len(names) > 1 else _NO_SEPARATOR, names
+    raise problem or UsageError(f"{path} holds no text.")
+
+
+def table_rows(path: Path, limit: int, choose: Choose) -> Records:
+    csv.field_size_limit(max(limit, csv.field_size_limit()))
+    header_line, separator, names = _find_header(path, limit, choose)
+    start, unfinished = header_line + 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal unfinished
+        for _, line in itertools.islice(lines_of(path, limit), header_line, None):
+            if (unfinished := unfinished + len(line)) > limit + 1:
+                raise too_large(f"{path}, line {start}", limit)
+            yield line
+
+    rows = csv.reader(lines(), delimiter=separator, strict=True)
+    advice = 'A field with a separator, a line break or a quote goes in quotes, and " becomes "".'
+    try:
+        for row in rows:
+            place = f"{path}, line {start}"
+            start, unfinished = header_line + rows.line_num + 1, 0
+            # Files that were joined end to end repeat their header.
+            if not "".join(row).strip() or [one.lstrip("\ufeff") for one in row] == names:
+                continue
+            if any(names[len(row) :]) or "".join(row[len(names) :]).strip():
+                raise UsageError(
+                    f"{place}: there are {len(row)} fields, but the header has {len(names)}. "
+                    f"{advice}"
+                )
+            yield place, dict(zip(names, row, strict=False))
+    except csv.Error as error:
+        reason = str(error).replace(f"'{_NO_SEPARATOR}'", "the line's end")
+        raise UsageError(f"{path}, line {start}: {reason}. {advice}") from error
+
+
+def parquet_rows(path: Path, choose: Choose) -> Records:
+    # It takes a while to import, and most runs do not need it.
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        with (
+            reading(path),
+            pyarrow.input_stream(path) if path.suffix == ".gz" else path.open("rb") as raw,
+        ):
+            # Its index is at the end, so a file inside gzip has to be unpacked whole.
+            source = pyarrow.BufferReader(raw.read()) if path.suffix == ".gz" else raw
+            file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            columns = choose(str(path), file.schema_arrow.names)
+            for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
+                for record in batch.to_pylist():
+                    number += 1
+                    yield f"{path}, row {number}", record
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        after = f" after row {number}" if number else ""
+        raise UsageError(f"cannot read {path}{after}: {str(error).splitlines()[0]}") from error
