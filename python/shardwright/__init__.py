@@ -6,6 +6,9 @@ from shardwright._checkpoint.export import save_pretrained
 from shardwright._checkpoint.load import load
 from shardwright._checkpoint.save import save
 from shardwright._checkpoint.team import CheckpointError
+from shardwright._data.attention import attend_by_document
+from shardwright._data.balance import balance
+from shardwright._data.loader import BalancedLoader
 from shardwright._layout import AxisPart, Factor, Layout
 from shardwright._local_map import local_map
 from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, loss_parallel
@@ -55,6 +58,7 @@ _install_tensor_methods()
 
 __all__ = [
     "AxisPart",
+    "BalancedLoader",
     "CPUOffloadPolicy",
     "CheckpointError",
     "ColwiseParallel",
@@ -86,6 +90,8 @@ __all__ = [
     "Shard",
     "StageCost",
     "Timeline",
+    "attend_by_document",
+    "balance",
     "describe_redistribution",
     "distribute_module",
     "distribute_tensor",

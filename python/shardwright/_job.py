@@ -1,6 +1,7 @@
 """This process's place in a torch.distributed job, and the process groups that meshes use."""
 
 import atexit
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -65,6 +66,7 @@ class Job:
         self.rank: int = 0 if world is None else world.rank()
         self.rank_count: int = 1 if world is None else world.size()
         self._groups: dict[tuple[tuple[int, ...], bool], Any] = {}
+        self._private_counts: collections.Counter[tuple[int, ...]] = collections.Counter()
         # Gloo's groups are cheap, and we tune the threads of those that are our own.
         if world is None or dist.get_backend() != "gloo":
             self._groups[tuple(range(self.rank_count)), False] = world
@@ -84,13 +86,17 @@ class Job:
                 self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
 
-    def _create_group(self, ranks: list[int], on_host: bool) -> Any:
+    def private_group(self, ranks: list[int], on_host: bool) -> Any:
+        """A new group that nothing else uses. Its members must ask for theirs in the same order."""
+        self._private_counts[tuple(ranks)] += 1
+        with patient_network_threads():
+            return self._create_group(ranks, on_host, self._private_counts[tuple(ranks)])
+
+    def _create_group(self, ranks: list[int], on_host: bool, number: int = 0) -> Any:
         # dist.new_group names a group by how many this rank has made before, so ranks that meet
         # in an operator, having made different groups so far, would never find each other.
-        name: Any = (
-            "shardwright-"
-            + hashlib.sha256(repr((ranks, on_host, attempt_name())).encode()).hexdigest()[:32]
-        )
+        identity = repr((ranks, on_host, number, attempt_name()))
+        name: Any = "shardwright-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
         world = self.world
         # With a bound device, NCCL would split the world's communicator, which needs every rank.
         bound_device, world.bound_device_id = world.bound_device_id, None

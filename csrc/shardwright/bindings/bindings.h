@@ -63,5 +63,6 @@ void bind_parallel(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_balance(py::module_& module);
 
 }  // namespace shardwright::bindings

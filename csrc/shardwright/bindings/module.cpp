@@ -12,4 +12,5 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_schedule(module);
   shardwright::bindings::bind_pipeline(module);
   shardwright::bindings::bind_checkpoint(module);
+  shardwright::bindings::bind_balance(module);
 }

@@ -53,6 +53,12 @@ def _takes(model: nn.Module | None, argument: str) -> bool:
     return argument in parameters or (takes_any and argument != POSITIONS)
 
 
+def _carries_state(model: nn.Module | None) -> bool:
+    """Recurrent layers may run on from one sample into the next, whatever the positions say."""
+    modules = () if model is None else model.modules()
+    return any(getattr(type(module), "_is_stateful", False) for module in modules)
+
+
 def _shut_down(worker: ThreadPoolExecutor, channels: localities.Channels | None) -> None:
     # It queues behind the step that is being prepared, which other ranks may be waiting for.
     if channels:
@@ -119,8 +125,8 @@ class BalancedLoader:
         localities.check_backend(places, backend)
         self._budgets = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
         self._takes_positions = _takes(model, POSITIONS)
-        if not self._takes_positions:
-            self._budgets[SAMPLES] = 1
+        if not self._takes_positions or _carries_state(model):
+            self._budgets.setdefault(SAMPLES, 1)
         # With a cache, Hugging Face's models ignore the restarts in their positions.
         self._constants = {"use_cache": False} if _takes(model, "use_cache") else {}
         self._is_plain = mesh is None and places.mesh.size() == 1

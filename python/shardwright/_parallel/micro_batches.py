@@ -4,12 +4,13 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from shardwright import _C
+from shardwright._data.bins import Bins
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
 from shardwright._parallel.state import BY_SAMPLE, ParallelState, Replicas
 from shardwright._tensor import whole
@@ -32,6 +33,8 @@ class Share:
     total_rows: int
     total_labels: int
     """The whole batch's labels, live or not, or its rows if it has none."""
+    bins: Bins | None = None
+    """A loader's batch cuts its own micro-batches."""
 
 
 def _own_rows(replicas: Replicas, batch: Batch) -> Share:
@@ -54,7 +57,16 @@ def _own_rows(replicas: Replicas, batch: Batch) -> Share:
     return Share(map_samples(batch, rows, take), own, rows, labels)
 
 
+def bins_for(replicas: Replicas, batch: Batch) -> Bins | None:
+    """The batch, if a loader has already given these replicas their own samples."""
+    is_apart = replicas.run_apart or replicas.count == 1
+    is_dealt = isinstance(batch, Bins) and is_apart and batch.is_dealt_over(replicas.data_mesh)
+    return cast(Bins, batch) if is_dealt else None
+
+
 def own_share(state: ParallelState, batch: Batch) -> Share:
+    if bins := bins_for(state.replicas, batch):
+        return Share({}, bins.own_rows, len(bins["input_ids"]), bins["input_ids"].numel(), bins)
     return _own_rows(
         state.replicas, {name: batch[name] for name in batch if name not in state.shared_inputs}
     )
@@ -74,6 +86,8 @@ def micro_batches_of(
     device = state.replicas.mesh.device
 
     def take(piece: slice) -> MicroBatch:
+        if share.bins:
+            return MicroBatch(share.bins.cut(piece), share.rows[piece])
         arguments = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[piece])
         arguments = map_tensors({**arguments, **shared}, lambda tensor: tensor.to(device))
         if not state.replicas.run_apart and state.main_input in arguments:

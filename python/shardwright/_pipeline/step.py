@@ -144,7 +144,8 @@ def run_step(
     # Tensors that are made under inference_mode do not count their writes, which stages rely on.
     has_backward = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(has_backward):
-        step = _Step(model, state, map_tensors(batch, whole), loss_fn, micro_batch)
+        batch = micro_batches.bins_for(state.replicas, batch) or map_tensors(batch, whole)
+        step = _Step(model, state, batch, loss_fn, micro_batch)
         program = pipeline.program_for(len(step.batches), has_backward)
         buffers = pipeline.parameters.own_buffers()
         with pipeline.stages_apart(model, step.plain) as parameters, state.stepping(parameters):
