@@ -99,7 +99,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(here, capsys):
     ("words", "message"),
     [
         ("--data missing.jsonl", "cannot read missing.jsonl: No such file"),
-        ("--data .", "Is a directory"),
+        ("--data earlier", "metrics.jsonl, line 1, column 1"),
         ("--model ./missing", "cannot find the model ./missing"),
         ("--model no/such/model", "cannot find the model no/such/model"),
         ("--model earlier", "has no config.json"),

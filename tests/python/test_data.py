@@ -89,6 +89,7 @@ WRITERS = {
     "lines.json": json_lines,
     "array.JSON": lambda records: json.dumps(records, indent=1),
     "one-line.json": json.dumps,
+    "array.jsonl": json.dumps,
     "objects.json": lambda records: "".join(json.dumps(one, indent=1) for one in records),
     "wrapped.json": lambda records: json.dumps({"version": 1, "data": records}, indent=1),
     "a.csv": table,
@@ -99,7 +100,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_files_as_people_save_them(name):
-    records = [{"id": 1, " Text": text} for text in [TEXTS[0], " ", TEXTS[1]]]
+    records = [{"id": 1, "Text ": text} for text in [TEXTS[0], " ", TEXTS[1]]]
     text = WRITERS[name](records)
     files = [
         write(name, text),
@@ -118,7 +119,9 @@ def test_parquet_and_named_fields():
     assert (decoded(pairs)[0], decoded(pairs, "labels")[0]) == (f"Qno{END}", f"no{END}")
 
 
-def test_a_table_of_one_column_keeps_its_commas():
+def test_commas_and_spaces_that_belong_to_the_text():
+    files = write("b.csv", "id,text\n1, one"), write("c.csv", 'id, text\n1, "one, two"')
+    assert decoded(open_corpus(*files)) == [f" one{END}", f"one, two{END}"]
     assert decoded(open_corpus(write("a.csv", "text\none, two\n"))) == [f"one, two{END}"]
 
 
@@ -127,6 +130,8 @@ def test_a_text_file_is_one_document_of_any_size():
     text = "a line\n\n" * 20_000 + "x" * 150_000
     corpus = open_corpus(write("b.txt", text), "--max-record", 1000, seq_len=10**6)
     assert decoded(corpus) == [text + END]
+    record = write("c.jsonl", json_lines([{"text": text}]))
+    assert decoded(open_corpus(record, seq_len=10**6)) == [text + END]
 
 
 def test_folders_and_patterns():
@@ -209,7 +214,7 @@ def test_damaged_megatron_files():
         ("a.jsonl", '{"body": "a"}', r"line 1: there is no 'text', only \['body'\]"),
         ("a.jsonl", '{"text": null}', "'text' is null, not a string"),
         ("a.jsonl", '{"TEXT": "a", "Text": "b"}', "cannot be told apart"),
-        ("a.jsonl", '[{"text": "a"}]', "expected an object"),
+        ("a.jsonl", '"a"', "expected an object"),
         ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1: expected messages such as"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
         ("a.jsonl", gzip.compress(b'{"text": "a"}')[:-5], "cannot read"),
@@ -224,6 +229,7 @@ def test_damaged_megatron_files():
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: unexpected end"),
         ("a.csv", 'id,text\n1,"a\n' + "2,b\n" * 99, "line 2: a record has more"),
         ("a.csv", "id;body\n1;a\n", r"line 1: there is no 'text', only \['id', 'body'\]"),
+        ("a.csv", "kind,body\ntext,a\ntext,b\n", "line 1: there is no 'text'"),
         ("a.parquet", "id,text\n1,a", "cannot read a.parquet"),
         ("a.parquet", parquet([{"text": "a"}, {"text": None}]), "a.parquet, row 2: 'text' is null"),
         ("a.parquet", parquet([{"text": "a" * 121}]), "row 1: a record has more"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardwright import _C
-from shardwright._cli.data_arguments import add_data_arguments
+from shardwright._cli.data_arguments import add_data_arguments, add_evaluation_arguments
 from shardwright._cli.errors import UsageError
 from shardwright._cli.numbers import at_least
 
@@ -216,6 +216,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         help="receives metrics.jsonl, plan.json, checkpoints/ and model/",
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
+    add_evaluation_arguments(train)
     _add_recovery(train)
 
     verify = commands.add_parser(

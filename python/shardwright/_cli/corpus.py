@@ -55,7 +55,7 @@ class Corpus:
         texts = (
             list(map(_identity_of, self.text_files)) if given else list(map(repr, help_topics()))
         )
-        inputs = [texts, repr(self._fields), tokenizer, version("transformers")]
+        inputs: list[Any] = [texts, repr(self._fields), tokenizer, version("transformers")]
         self._folder, facts = cached(
             cache, "tokens", inputs, lambda folder: self._write_tokens(folder, source.tokenizer)
         )

@@ -76,11 +76,11 @@ def find_files(given: Sequence[Path]) -> list[Path]:
 def kind_of(path: Path, limit: int) -> str:
     """By its ending, except that JSON is also known by its first line."""
     kind = _KINDS.get(_suffix_of(path), "text")
-    if kind not in ("text", "json"):
+    if kind not in ("text", "json", "json lines"):
         return kind
     # A line of the limit's length is enough to tell, and a longer one is refused later.
     first = next((line.strip() for _, line in pieces_of(path, limit) if line.strip()), "")
-    if kind == "json" and first.startswith("["):
+    if kind != "text" and first.startswith("["):
         return "json array"
     try:
         is_object = first.startswith("{") and isinstance(json.loads(first), dict)

@@ -63,11 +63,6 @@ class ModelSource:
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         return "position_ids" in inspect.signature(model_class.forward).parameters
 
-    def encode(self, document: str) -> list[int]:
-        tokens: list[int] = self.tokenizer(document, verbose=False)["input_ids"]
-        end = self.tokenizer.eos_token_id
-        return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
-
 
 def _byte_tokenizer(vocabulary_size: int) -> Any:
     """One token for each byte, and one for the end of a document if there is room."""

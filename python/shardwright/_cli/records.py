@@ -68,17 +68,22 @@ def json_values(path: Path, limit: int, is_array: bool) -> Records:
 
 def _find_header(path: Path, limit: int, choose: Choose) -> tuple[int, str, list[str]]:
     """Its line's number, the separator and the names. Spreadsheets may put a title above it."""
-    problem = None
+    problem, widest = None, 0
     lines = (entry for entry in lines_of(path, limit) if entry[1].strip())
     for number, line in itertools.islice(lines, _LINES_ABOVE_HEADER):
         splits = [(one, next(csv.reader([line], delimiter=one))) for one in _SEPARATORS]
-        for separator, names in sorted(splits, key=lambda split: -len(split[1])):
+        splits.sort(key=lambda split: -len(split[1]))
+        for separator, names in splits:
+            # Below a line of as many fields, it is a row that happens to hold a field's name.
+            if problem and len(list(filter(None, names))) <= widest:
+                continue
             try:
                 choose(f"{path}, line {number}", names)
             except UsageError as error:
                 problem = problem or error
                 continue
             return number, separator if len(names) > 1 else _NO_SEPARATOR, names
+        widest = max(widest, len(list(filter(None, splits[0][1]))))
     raise problem or UsageError(f"{path} holds no text.")
 
 
@@ -94,7 +99,9 @@ def table_rows(path: Path, limit: int, choose: Choose) -> Records:
                 raise too_large(f"{path}, line {start}", limit)
             yield line
 
-    rows = csv.reader(lines(), delimiter=separator, strict=True)
+    # A text may begin with a space, so only the header can show that each separator has one.
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+    rows = csv.reader(lines(), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     advice = 'A field with a separator, a line break or a quote goes in quotes, and " becomes "".'
     try:
         for row in rows:

@@ -51,7 +51,7 @@ def pieces_of(path: Path, most: int) -> Iterator[tuple[int, str]]:
                 number += piece.endswith("\n")
         except UnicodeError as error:
             raise UsageError(
-                f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8."
+                f"{path}, line {number}: this is not UTF-8 text, or has a NUL. Save it as UTF-8."
             ) from error
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -15,7 +15,8 @@ from shardwright._cli.errors import UsageError
 # Set in a token that is read but not predicted, as a prompt's are.
 NOT_LEARNED = 1 << 31
 # A tokenizer takes a few hundred bytes for each token of the texts that it is given together.
-_CHARACTERS_AT_ONCE = 1 << 18
+_CHARACTERS_AT_ONCE = 1 << 17
+_LONGEST_PART = 1 << 15
 _PLAIN_CHAT = (
     "{% for one in messages %}{{ one.role }}:\n{{ one.content }}"
     "{{ eos_token if one.role == 'assistant' and eos_token else '' }}\n{% endfor %}"
@@ -67,6 +68,19 @@ def _render_chat(tokenizer: Any, document: Document) -> _Text:
     return _Text(document, text, not tokenizer.chat_template, replies[1:])
 
 
+def _in_parts(documents: Iterable[Document]) -> Iterator[Document]:
+    """A long plain text is cut before a space, where tokens hardly ever run on."""
+    for document in documents:
+        text, begin = document.text, 0
+        while len(text) - begin > _LONGEST_PART and not document.prompt:
+            end = text.rfind(" ", begin + 1, begin + _LONGEST_PART)
+            end = begin + (len(text[begin:end].rstrip()) if end > 0 else 0)
+            end = end if end > begin else begin + _LONGEST_PART
+            yield Document(document.place, text[begin:end], goes_on=True)
+            begin = end
+        yield replace(document, text=text[begin:]) if begin else document
+
+
 def _text_of(tokenizer: Any, document: Document, is_start: bool) -> _Text:
     if document.messages:
         try:
@@ -81,7 +95,9 @@ def _text_of(tokenizer: Any, document: Document, is_start: bool) -> _Text:
 def _finish(tokenizer: Any, text: _Text, ids: list[int], offsets: Any) -> NDArray[np.uint32]:
     end, document = tokenizer.eos_token_id, text.document
     has_end = end is not None and not document.messages
-    if has_end and ids[-1:] == [end]:
+    # Some tokenizers add it themselves, and one that is written within a text must stay.
+    is_written = document.goes_on and text.text.endswith(tokenizer.eos_token or "")
+    if has_end and ids[-1:] == [end] and not is_written:
         ids = ids[:-1]
     tokens = np.array(ids, np.uint32)
     if text.learned is not None:
@@ -127,7 +143,7 @@ def tokenise(
         ends = [not text.document.goes_on for text in texts]
         return zip(_encode(tokenizer, texts), ends, strict=True)
 
-    for document in documents:
+    for document in _in_parts(documents):
         texts.append(_text_of(tokenizer, document, is_start))
         size, is_start = size + len(texts[-1].text) + 64, not document.goes_on
         if size >= _CHARACTERS_AT_ONCE:
