@@ -91,7 +91,7 @@ WRITERS = {
     "one-line.json": json.dumps,
     "array.jsonl": json.dumps,
     "objects.json": lambda records: "".join(json.dumps(one, indent=1) for one in records),
-    "wrapped.json": lambda records: json.dumps({"version": 1, "data": records}, indent=1),
+    "wrapped.JSON": lambda records: json.dumps({"version": 1, "data": records}, indent=1),
     "a.csv": table,
     "semicolons.csv": lambda records: "Exported today\n\n" + table(records, ";"),
     "a.tsv": lambda records: table(records, "\t"),
@@ -123,6 +123,7 @@ def test_commas_and_spaces_that_belong_to_the_text():
     files = write("b.csv", "id,text\n1, one"), write("c.csv", 'id, text\n1, "one, two"')
     assert decoded(open_corpus(*files)) == [f" one{END}", f"one, two{END}"]
     assert decoded(open_corpus(write("a.csv", "text\none, two\n"))) == [f"one, two{END}"]
+    assert decoded(open_corpus(write("d.csv", "sep=;\ntext\none\n"))) == [f"one{END}"]
 
 
 def test_a_text_file_is_one_document_of_any_size():
@@ -212,6 +213,8 @@ def test_damaged_megatron_files():
     [
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "a.jsonl, line 2, column 10"),
         ("a.jsonl", '{"body": "a"}', r"line 1: there is no 'text', only \['body'\]"),
+        ("a.jsonl", '{"completion": "a"}', "line 1: there is no 'prompt'"),
+        ("a.json", '[\n{"text": "a", "score": NaN}]', "line 2: .* has no NaN"),
         ("a.jsonl", '{"text": null}', "'text' is null, not a string"),
         ("a.jsonl", '{"TEXT": "a", "Text": "b"}', "cannot be told apart"),
         ("a.jsonl", '"a"', "expected an object"),

@@ -51,6 +51,7 @@ class Fields:
         options = [["text"], [_MESSAGES], pair]
         if self.text or self.prompt or self.completion:
             options = [[self.text]] if self.text else [pair]
+        missing = options[0]
         for option in options:
             found = [
                 [name for name in names if name == wanted]
@@ -61,8 +62,10 @@ class Fields:
                 raise UsageError(f"{place}: the fields {twins} cannot be told apart. Rename one.")
             if all(found):
                 return [one[0] for one in found]
+            if any(found):
+                missing = [option[found.index([])]]
         raise UsageError(
-            f"{place}: there is no {' and '.join(map(repr, options[0]))}, only "
+            f"{place}: there is no {' and '.join(map(repr, missing))}, only "
             f"{[name[:40] for name in names[:20]]}. Choose with --text-field, or with "
             "--prompt-field and --completion-field."
         )
@@ -155,7 +158,8 @@ def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
         "table": functools.partial(records.table_rows, path, limit, fields.choose),
         "parquet": functools.partial(records.parquet_rows, path, fields.choose),
     }[kind]()
-    for place, record in _unwrapped(found, fields) if ".json" in path.suffixes else found:
+    may_be_wrapped = ".json" in map(str.lower, path.suffixes)
+    for place, record in _unwrapped(found, fields) if may_be_wrapped else found:
         document = _document_of(place, record, fields)
         if document.size() > limit:
             raise too_large(place, limit)

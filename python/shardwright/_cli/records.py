@@ -62,14 +62,20 @@ def json_values(path: Path, limit: int, is_array: bool) -> Records:
     except (ijson.JSONError, ValueError) as error:
         text = error.args[0].decode(errors="replace") if type(error.args[0]) is bytes else error
         raise UsageError(
-            f"{path}, line {number}: {str(text).splitlines()[0].rstrip('.')}."
+            f"{path}, line {number}: {str(text).splitlines()[0].rstrip('.')}. JSON closes every "
+            "bracket, and has no NaN, no comment and no comma after a last entry."
         ) from error
+
+
+def _has_cells(line: str) -> bool:
+    """Excel's "sep=;" has none. The header shows the separator anyway."""
+    return bool(line.strip()) and not line.startswith("sep=")
 
 
 def _find_header(path: Path, limit: int, choose: Choose) -> tuple[int, str, list[str]]:
     """Its line's number, the separator and the names. Spreadsheets may put a title above it."""
     problem, widest = None, 0
-    lines = (entry for entry in lines_of(path, limit) if entry[1].strip())
+    lines = (entry for entry in lines_of(path, limit) if _has_cells(entry[1]))
     for number, line in itertools.islice(lines, _LINES_ABOVE_HEADER):
         splits = [(one, next(csv.reader([line], delimiter=one))) for one in _SEPARATORS]
         splits.sort(key=lambda split: -len(split[1]))
