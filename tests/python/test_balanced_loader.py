@@ -209,6 +209,14 @@ def test_one_process_takes_collated_batches_and_sets_the_epoch():
     assert first != second
 
 
+def test_an_empty_batch_does_not_end_the_pass():
+    source = [[[1, 1]], [], [], [[2, 2]], [[3, 3]], []]
+    first, second = sw.BalancedLoader(source), sw.BalancedLoader(source)
+    assert [numbers_in(next(iter(first))) for _ in range(2)] == [[1], [2]]
+    second.load_state_dict(first.state_dict())
+    assert list(map(numbers_in, second)) == [[3]]
+
+
 def test_steps_of_so_many_tokens():
     lengths = [1 + index % 3 for index in range(1000)] + [900]
     samples = [[7] * length for length in lengths]

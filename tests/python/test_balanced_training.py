@@ -1,12 +1,20 @@
 """Balanced, packed steps give the gradients of one document at a time in one process."""
 
+import copy
 import random
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, BloomConfig, LlamaConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    BertConfig,
+    LlamaConfig,
+)
 
 import shardwright as sw
 from checks import assert_same, assert_same_gradients
@@ -163,11 +171,73 @@ def test_attention_by_document_changes_no_result(name, attention, changes, appli
     assert "by_document" not in model.config.to_json_string()
 
 
-def test_a_model_without_positions_gets_one_document_a_bin():
-    config = BloomConfig(vocab_size=VOCABULARY, hidden_size=16, n_layer=1, n_head=2)
-    model, documents = AutoModelForCausalLM.from_config(config), make_documents(5)
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "pad_token_id": 0}
+SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+CHUNKED = {"attention_chunk_size": 6, "head_dim": 8, "num_key_value_heads": 2, "moe_layers": []}
+
+
+def without_key_biases(model):
+    """Their gradients are zero but for rounding."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.endswith("key.bias"))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("bloom", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}),
+        ("roberta", {"is_decoder": True}),
+        ("llama4_text", CHUNKED | {"intermediate_size_mlp": 24}),
+    ],
+    ids=["no positions", "convolutions", "positions from 1", "chunks"],
+)
+def test_a_model_that_packing_would_change_gets_one_document_a_bin(kind, changes):
+    config = AutoConfig.for_model(kind, **SMALL, **changes, initializer_range=0.2)
+    reference = without_key_biases(AutoModelForCausalLM.from_config(config).eval())
+    model, documents = copy.deepcopy(reference), make_documents(5, 1)
     (batch,) = sw.BalancedLoader(documents, model, batch_size=5)
-    assert_same(model(**batch).loss, backward_one_by_one(model, documents))
+    assert len(batch["input_ids"]) == 5
+    (loss := model(**batch).loss).backward()
+    assert_same(loss, backward_one_by_one(reference, documents))
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("task", [AutoModelForMaskedLM, AutoModelForSequenceClassification])
+@on_ranks(4)
+def test_an_encoder_keeps_its_labels_and_does_not_see_padding(task):
+    config = BertConfig(**SMALL, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    reference = without_key_biases(task.from_config(config))
+    samples = [
+        {"input_ids": ids, "labels": ids if task is AutoModelForMaskedLM else ids[0] % 2}
+        for ids in make_documents(11)
+    ]
+    total = sum(sample["labels"].numel() for sample in samples)
+    model = sw.fully_shard(copy.deepcopy(reference))
+    for sample in samples:
+        loss = reference(**{name: one[None] for name, one in sample.items()}).loss
+        (loss * sample["labels"].numel() / total).backward()
+    (batch,) = sw.BalancedLoader(samples, model, batch_size=11)
+    sw.forward_backward(model, batch, micro_batch=2)
+    assert_same_gradients(model, reference)
+
+
+def test_a_wrapper_gets_only_what_it_takes_and_keeps_its_modes():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = build("llama")
+
+        def forward(self, input_ids, labels):
+            return self.inner(input_ids, labels=labels)
+
+    model, documents = Wrapper(), make_documents(5)
+    (batch,) = sw.BalancedLoader(documents, model, batch_size=5)
+    assert_same(model(**batch).loss, backward_one_by_one(model.inner, documents))
+    model.inner.lm_head.eval()
+    sw.BalancedLoader(documents, model.inner, batch_size=5)
+    assert [one for one in model.modules() if not one.training] == [model.inner.lm_head]
 
 
 def test_the_cost_follows_the_config():

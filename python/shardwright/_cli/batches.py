@@ -64,7 +64,7 @@ class Batches:
             batch_size=None if shares_rows else rows,
             batch_tokens=rows * length if shares_rows else None,
             max_tokens=length,
-            budgets={"samples": length if shares_rows else 1},
+            budgets=None if shares_rows else {"samples": 1},
         )
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -13,9 +13,9 @@ from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank
 from shardwright._cli.packing import count_live_tokens, to_batch
 from shardwright._cli.parallel_options import example_shape, plan_options
+from shardwright._data.probes import Probe
 from shardwright._job import local_device
 from shardwright._muon import groups_of
-from shardwright._tensor import whole
 
 FINAL_LR_FRACTION = 0.1
 
@@ -86,25 +86,6 @@ class Trainer:
             del arguments["position_ids"]
         return arguments
 
-    def _logits_after(self, row: list[list[int]]) -> torch.Tensor:
-        batch = self._arguments(to_batch([row], sum(map(len, row))))
-        del batch["labels"]
-        batch = {
-            key: value.to(self.device) if torch.is_tensor(value) else value
-            for key, value in batch.items()
-        }
-        with torch.no_grad():
-            return whole(self.model(**batch).logits)[0]
-
-    def _keeps_documents_apart(self) -> bool:
-        """Not every architecture honours restarting positions, so this asks the model itself."""
-        self.model.eval()
-        ahead, behind = self._logits_after([[3, 4]]), self._logits_after([[3, 5]])
-        if not torch.allclose(ahead[0], behind[0], rtol=1e-4, atol=1e-5, equal_nan=True):
-            raise UsageError(f"{self.options.model} is not causal: its tokens see later ones.")
-        first, second = (self._logits_after([other, [3, 4]])[2:] for other in ([5, 6], [7, 8]))
-        return self._takes_positions and torch.allclose(first, second, rtol=1e-5, atol=1e-6)
-
     def _open_data(self) -> tuple[TrainingBatches, Batches | None]:
         model, options, inputs = self.model, self.options, self.inputs
         if can_move_documents(model):
@@ -112,9 +93,10 @@ class Trainer:
             sw.attend_by_document(model)
         elif inputs.rank_count > 1:
             say("This model has dropout or mixes samples, so its rows are dealt in order.")
-        # A pipeline draws a seed for each call, and dropout must not depend on the layout.
-        with torch.random.fork_rng(devices=[]):
-            shares_rows = self._keeps_documents_apart()
+        probe = Probe(model, self.device, {"use_cache": False})
+        if not probe.is_causal():
+            raise UsageError(f"{options.model} is not causal: its tokens see later ones.")
+        shares_rows = self._takes_positions and probe.keeps_samples_apart()
         if not shares_rows:
             say("This model cannot keep packed documents apart, so each row holds one document.")
         say(f"Data: {inputs.corpus.describe()}.")

@@ -7,7 +7,8 @@ import torch
 
 from shardwright import _C
 from shardwright._data.locality import Places
-from shardwright._data.packing import POSITIONS, Packed
+from shardwright._data.packing import Packed
+from shardwright._data.samples import POSITIONS
 from shardwright._layout import Factor, Layout
 from shardwright._parallel.loss import IGNORED_LABEL
 from shardwright._tensor import DTensor
@@ -39,7 +40,7 @@ def outline_of_bins(packed: Packed) -> Outline:
     return Outline(
         len(lengths),
         max(lengths),
-        int(packed.by_token[POSITIONS].max()),
+        int(packed.by_token[POSITIONS].max()) if POSITIONS in packed.by_token else 0,
         packed.checksum(),
         {name: _name_of(one.dtype) for name, one in packed.by_token.items()},
         {name: [_name_of(one.dtype), *one.shape] for name, one in packed.others.items()},

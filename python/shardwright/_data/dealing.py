@@ -25,6 +25,7 @@ class Dealt:
     """Of a listed step's lengths, which every rank must see alike."""
     skipped_checksum: int = 0
     read_checksum: int = 0
+    goes_on: bool = False
 
 
 @dataclass
@@ -82,6 +83,7 @@ class Dealer:
             sum(map(self.cost.of, lengths)),
             skipped_checksum=step.skipped_checksum,
             read_checksum=checksum_of_samples(step.samples),
+            goes_on=step.goes_on,
         )
         if self.channels:
             own = list(zip(lengths, map(_C.encoded_size, step.samples), strict=True))

@@ -32,6 +32,8 @@ class Held:
     samples: list[Sample] = field(default_factory=list)
     skipped_checksum: int = 0
     """Of those that were passed over to reach the position."""
+    goes_on: bool = False
+    """Whether a loader gave this batch, however empty, and so had not ended."""
 
 
 def checksum_of_samples(samples: list[Sample]) -> int:
@@ -196,9 +198,10 @@ class LoaderFeed(Feed):
             for batch in (self.source if self.places.is_reader else ())
         )
         skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
-        yield Held(next(batches, []), skipped)
+        for samples in batches:
+            yield Held(samples, skipped, goes_on=True)
         while True:
-            yield Held(next(batches, []))
+            yield Held([], skipped)
 
 
 def feed_for(

@@ -1,6 +1,6 @@
 """BalancedLoader: any source of samples, as steps that take every replica equally long."""
 
-import inspect
+import functools
 import time
 import warnings
 import weakref
@@ -14,12 +14,12 @@ from torch import nn
 from shardwright import _C
 from shardwright._data import locality as localities
 from shardwright._data.assembly import assemble
-from shardwright._data.attention import attend_by_document
 from shardwright._data.balance import cost_from
 from shardwright._data.bins import Bins
 from shardwright._data.dealing import Dealer
 from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
-from shardwright._data.packing import POSITIONS
+from shardwright._data.model_needs import needs_of
+from shardwright._data.packing import pack
 from shardwright._data.roll_call import Note, Prepared, call_roll, prepare
 from shardwright._data.samples import IDS, SAMPLES
 from shardwright._mesh import DeviceMesh
@@ -41,22 +41,6 @@ class BalanceReport:
     """Over all ranks."""
     waited_seconds: float = 0.0
     """On this rank."""
-
-
-def _takes(model: nn.Module | None, argument: str) -> bool:
-    """An adapter library's wrapper passes any keyword on, so the model inside it counts."""
-    if model is None:
-        return True
-    inner = next((one for one in model.modules() if hasattr(type(one), "main_input_name")), model)
-    parameters = inspect.signature(inner.forward).parameters
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    return argument in parameters or (takes_any and argument != POSITIONS)
-
-
-def _carries_state(model: nn.Module | None) -> bool:
-    """Recurrent layers may run on from one sample into the next, whatever the positions say."""
-    modules = () if model is None else model.modules()
-    return any(getattr(type(module), "_is_stateful", False) for module in modules)
 
 
 def _shut_down(worker: ThreadPoolExecutor, channels: localities.Channels | None) -> None:
@@ -123,18 +107,13 @@ class BalancedLoader:
         self._places = places = localities.find_places(model, mesh, dp_dim_names)
         localities.check_locality(places, locality, balance_group_size)
         localities.check_backend(places, backend)
-        self._budgets = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
-        self._takes_positions = _takes(model, POSITIONS)
-        if not self._takes_positions or _carries_state(model):
-            self._budgets.setdefault(SAMPLES, 1)
-        # With a cache, Hugging Face's models ignore the restarts in their positions.
-        self._constants = {"use_cache": False} if _takes(model, "use_cache") else {}
+        limits = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
         self._is_plain = mesh is None and places.mesh.size() == 1
         self._is_plain &= not localities.is_parallel(model)
         self._feed = feed = feed_for(
             source,
             places,
-            self._budgets,
+            limits,
             batch_size,
             batch_tokens,
             lengths,
@@ -143,6 +122,8 @@ class BalancedLoader:
         sample_cost = cost_from(cost, model)
         settings = [feed.order(), feed.moves_samples, counts, sample_cost, tolerance, min_gain]
         hosts = localities.agree_on_start(places, repr([*settings, locality, backend]))
+        self._needs = needs_of(model, places.mesh._handle.device, limits.get(SAMPLES) != 1)
+        self._pack = functools.partial(pack, budgets=limits, needs=self._needs)
         group = localities.balancing_group(places, locality, balance_group_size, hosts)
         has_peers = len(group) * len(places.replicas[0]) > 1
         channels = (
@@ -151,8 +132,6 @@ class BalancedLoader:
             else None
         )
         self._dealer = Dealer(places, group, channels, sample_cost, tolerance, min_gain)
-        shares_bins = self._budgets.get(SAMPLES) != 1
-        self._joins_rows = model is not None and shares_bins and attend_by_document(model)
         self._worker = ThreadPoolExecutor(1, "shardwright-loader")
         weakref.finalize(self, _shut_down, self._worker, channels)
         self._steps: Iterator[Listed | Held] = iter(())
@@ -175,18 +154,26 @@ class BalancedLoader:
             yield batch
 
     def _start_next(self) -> Future[Prepared]:
-        return self._worker.submit(prepare, self._dealer, self._steps, self._budgets)
+        return self._worker.submit(prepare, self._dealer, self._steps, self._pack)
 
-    def _next_batch(self) -> Bins | None:
-        started, places = time.perf_counter(), self._places
+    def _next_step(self) -> tuple[Prepared, list[Note], int]:
         is_first = self._pending is None
         if is_first:
             self._steps = self._feed.steps(self._epoch, self._position)
         pending, self._pending = self._pending or self._start_next(), None
         prepared = pending.result()
-        notes, moved_bytes = call_roll(places, prepared)
+        notes, moved_bytes = call_roll(self._places, prepared)
         if is_first and isinstance(self._feed, LoaderFeed):
             self._check_skipped(notes)
+        return prepared, notes, moved_bytes
+
+    def _next_batch(self) -> Bins | None:
+        started, places = time.perf_counter(), self._places
+        prepared, notes, moved_bytes = self._next_step()
+        # A loader's batches may all be empty before its end, as when a filter has dropped them.
+        while any(note.goes_on for note in notes) and not any(note.samples for note in notes):
+            self._position, self._pending = self._position + 1, self._start_next()
+            prepared, notes, moved_bytes = self._next_step()
         if not (samples := sum(note.samples for note in notes)):
             self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
             return None
@@ -194,15 +181,13 @@ class BalancedLoader:
         if not any(outline.bins for outline in outlines):
             raise ValueError(f"none of the {samples} samples of this step has a token")
         tensors = assemble(prepared.packed, outlines, places, self._is_plain)
-        if not self._takes_positions:
-            del tensors[POSITIONS]
         self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
         self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
         self._pending = self._start_next()
         self._add_to_report(notes, moved_bytes, time.perf_counter() - started)
         first_row = places.index * max(outline.bins for outline in outlines)
-        arguments = tensors | self._constants
-        return Bins(arguments, prepared.packed, places.counterparts, first_row, self._joins_rows)
+        arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
+        return Bins(arguments, prepared.packed, places.counterparts, first_row, joins_rows)
 
     def _check_skipped(self, notes: list[Note]) -> None:
         if sum(note.skipped_checksum for note in notes) % _CHECKSUMS != self._checksum:

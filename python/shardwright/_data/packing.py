@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 import torch
 
 from shardwright import _C
-from shardwright._data.samples import IDS, Sample, is_by_token, sizes_of
+from shardwright._data.model_needs import ModelNeeds
+from shardwright._data.samples import IDS, MASK, POSITIONS, SAMPLES, Sample, is_by_token, sizes_of
 from shardwright._parallel.loss import IGNORED_LABEL
-
-POSITIONS = "position_ids"
 
 
 @dataclass
@@ -36,10 +35,11 @@ def _join_tokens(samples: list[Sample], name: str) -> torch.Tensor:
     return torch.cat([sample[name] for sample in samples])
 
 
-def pack(samples: list[Sample], budgets: Mapping[str, int]) -> Packed:
+def pack(samples: list[Sample], budgets: Mapping[str, int], needs: ModelNeeds) -> Packed:
     samples = [sample for sample in samples if len(sample[IDS])]
     if not samples:
         return Packed()
+    budgets = budgets if needs.shares_bins else {**budgets, SAMPLES: 1}
     sizes = sizes_of(samples, budgets)
     bins = _C.pack_into_bins([_C.BinBudget(name, budgets[name], sizes[name]) for name in budgets])
     samples = [samples[index] for indices in bins for index in indices]
@@ -58,9 +58,12 @@ def pack(samples: list[Sample], budgets: Mapping[str, int]) -> Packed:
 
     lengths = torch.tensor([len(sample[IDS]) for sample in samples])
     starts, tokens = lengths.cumsum(0) - lengths, packed.by_token
-    if POSITIONS not in tokens:
+    if needs.takes_positions and POSITIONS not in tokens:
         # Positions that restart are how Hugging Face models tell documents apart.
         tokens[POSITIONS] = torch.arange(len(tokens[IDS])) - starts.repeat_interleave(lengths)
+    if not needs.predicts_next:
+        tokens[MASK] = torch.ones_like(tokens[IDS])
+        return packed
     if "labels" not in fields:
         tokens["labels"] = tokens[IDS].clone()
     if "labels" in tokens:

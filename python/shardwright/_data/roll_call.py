@@ -3,7 +3,7 @@
 A step needs every rank, whatever groups they balance in, so all must end or fail together.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 
 import torch.distributed as dist
@@ -12,8 +12,8 @@ from shardwright._data.assembly import Outline, outline_of_bins
 from shardwright._data.dealing import Dealer
 from shardwright._data.feeds import Held, Listed
 from shardwright._data.locality import Places
-from shardwright._data.packing import Packed, pack
-from shardwright._data.samples import IDS
+from shardwright._data.packing import Packed
+from shardwright._data.samples import IDS, Sample
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Note:
     step_checksum: int = 0
     skipped_checksum: int = 0
     read_checksum: int = 0
+    goes_on: bool = False
     outline: Outline = field(default_factory=Outline)
 
 
@@ -42,10 +43,12 @@ class LoadingError(RuntimeError):
     """A step could not be read. Every rank raises it, with the same text."""
 
 
-def prepare(dealer: Dealer, steps: Iterator[Listed | Held], budgets: Mapping[str, int]) -> Prepared:
+def prepare(
+    dealer: Dealer, steps: Iterator[Listed | Held], pack: Callable[[list[Sample]], Packed]
+) -> Prepared:
     try:
         dealt = dealer.deal(steps)
-        packed = pack(dealt.samples, budgets)
+        packed = pack(dealt.samples)
     except dist.DistError:
         raise
     except Exception as error:
@@ -59,6 +62,7 @@ def prepare(dealer: Dealer, steps: Iterator[Listed | Held], budgets: Mapping[str
         dealt.step_checksum,
         dealt.skipped_checksum,
         dealt.read_checksum,
+        dealt.goes_on,
         outline_of_bins(packed),
     )
     return Prepared(note, packed)

@@ -13,7 +13,8 @@ Sizes: TypeAlias = dict[str, list[int]]
 IDS = "input_ids"
 # The budget that counts the samples themselves.
 SAMPLES = "samples"
-_MASK = "attention_mask"
+MASK = "attention_mask"
+POSITIONS = "position_ids"
 
 
 def _as_tensor(name: str, value: Any) -> torch.Tensor:
@@ -51,11 +52,11 @@ def as_sample(given: Any, budgets: Collection[str]) -> Sample:
                 f"a sample has {len(sample[IDS])} tokens, but {len(sample[name])} of '{name}'. A "
                 "vector needs an entry for each token, unless `budgets` names it."
             )
-    if _MASK in sample:
-        if _MASK not in by_token:
-            raise ValueError(f"a sample's '{_MASK}' can only be a vector that marks its padding")
-        is_live = sample.pop(_MASK).bool()
-        sample |= {name: sample[name][is_live] for name in by_token if name != _MASK}
+    if MASK in sample:
+        if MASK not in by_token:
+            raise ValueError(f"a sample's '{MASK}' can only be a vector that marks its padding")
+        is_live = sample.pop(MASK).bool()
+        sample |= {name: sample[name][is_live] for name in by_token if name != MASK}
     return sample
 
 
