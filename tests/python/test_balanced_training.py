@@ -17,7 +17,7 @@ from transformers import (
 )
 
 import shardwright as sw
-from checks import assert_same, assert_same_gradients
+from checks import assert_same, assert_same_gradients, square
 from models import VOCABULARY, build, make_batch
 from ranks import on_ranks
 from shardwright._data.balance import cost_from
@@ -70,6 +70,9 @@ def test_gradients_equal_those_without_balancing(name, parallel, options):
 @on_ranks(4)
 def test_models_that_compute_on_plain_tensors():
     check_steps(sw.fully_shard(build("llama")), build("llama"), make_documents(9), 9)
+    styles = {"model.layers.*.mlp.up_proj": sw.ColwiseParallel()}
+    styled = sw.parallelize_module(build("llama"), square()["tp"], styles)
+    check_steps(sw.fully_shard(styled, mesh=square()["dp"]), build("llama"), make_documents(9), 9)
     with settings(parallel_mode="data_parallel", gradients_mean=True):
         model = sw.parallelize(build("llama"), make_batch())
         check_steps(model, build("llama"), make_documents(9), 9)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from shardwright._data.samples import IDS, Sample, sizes_of
 
 
 @dataclass
-class Dealt:
-    samples: list[Sample] = field(default_factory=list)
+class Reading:
+    """How a replica came by its samples."""
+
     cost_before: float = 0
     received_bytes: int = 0
     step_checksum: int = 0
@@ -26,6 +27,12 @@ class Dealt:
     skipped_checksum: int = 0
     read_checksum: int = 0
     goes_on: bool = False
+
+
+@dataclass
+class Dealt:
+    samples: list[Sample]
+    reading: Reading
 
 
 @dataclass
@@ -70,21 +77,21 @@ class Dealer:
         our_lengths = [lengths[place] for place in ours]
         # No bytes move, so there is nothing to trade time for.
         targets = self._replicas_for(our_lengths, [homes[one] for one in ours], our_lengths, 0)
+        cost_before = sum(self.cost.of(lengths[place]) for place in ours if homes[place] == own)
         return Dealt(
             [step.read(one) for one, target in zip(ours, targets, strict=True) if target == own],
-            sum(self.cost.of(lengths[place]) for place in ours if homes[place] == own),
-            step_checksum=zlib.crc32(json.dumps(step.sizes).encode()),
+            Reading(cost_before, step_checksum=zlib.crc32(json.dumps(step.sizes).encode())),
         )
 
     def _deal_held(self, step: Held) -> Dealt:
         lengths = sizes_of(step.samples, [IDS])[IDS]
-        dealt = Dealt(
-            step.samples,
+        reading = Reading(
             sum(map(self.cost.of, lengths)),
             skipped_checksum=step.skipped_checksum,
             read_checksum=checksum_of_samples(step.samples),
             goes_on=step.goes_on,
         )
+        dealt = Dealt(step.samples, reading)
         if self.channels:
             own = list(zip(lengths, map(_C.encoded_size, step.samples), strict=True))
             notes = list(map(json.loads, self.channels.exchange.gather(json.dumps(own))))
@@ -115,4 +122,4 @@ class Dealer:
         with contextlib.nullcontext() if device.type == "cpu" else torch.Stream(device):
             by_reader = self.channels.exchange.deliver(outgoing, incoming) | {rank: kept}
         dealt.samples = [one for _, samples in sorted(by_reader.items()) for one in samples]
-        dealt.received_bytes = sum(incoming.values())
+        dealt.reading.received_bytes = sum(incoming.values())

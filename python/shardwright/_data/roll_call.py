@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 import torch.distributed as dist
 
 from shardwright._data.assembly import Outline, outline_of_bins
-from shardwright._data.dealing import Dealer
+from shardwright._data.dealing import Dealer, Reading
 from shardwright._data.feeds import Held, Listed
 from shardwright._data.locality import Places
 from shardwright._data.packing import Packed
@@ -17,18 +17,12 @@ from shardwright._data.samples import IDS, Sample
 
 
 @dataclass
-class Note:
-    """What a rank tells all others. `Dealt` explains the checksums."""
+class Note(Reading):
+    """What a rank tells all others."""
 
     problem: str | None = None
     samples: int = 0
-    cost_before: float = 0
     cost_after: float = 0
-    received_bytes: int = 0
-    step_checksum: int = 0
-    skipped_checksum: int = 0
-    read_checksum: int = 0
-    goes_on: bool = False
     outline: Outline = field(default_factory=Outline)
 
 
@@ -52,18 +46,12 @@ def prepare(
     except dist.DistError:
         raise
     except Exception as error:
-        return Prepared(Note(f"{type(error).__name__}: {error}"[:2000]), Packed(), error)
+        return Prepared(Note(problem=f"{type(error).__name__}: {error}"[:2000]), Packed(), error)
     note = Note(
-        None,
-        len(dealt.samples),
-        dealt.cost_before,
-        sum(dealer.cost.of(len(sample[IDS])) for sample in dealt.samples),
-        dealt.received_bytes,
-        dealt.step_checksum,
-        dealt.skipped_checksum,
-        dealt.read_checksum,
-        dealt.goes_on,
-        outline_of_bins(packed),
+        **asdict(dealt.reading),
+        samples=len(dealt.samples),
+        cost_after=sum(dealer.cost.of(len(sample[IDS])) for sample in dealt.samples),
+        outline=outline_of_bins(packed),
     )
     return Prepared(note, packed)
 
