@@ -53,7 +53,7 @@ format: .venv/tools
 	$(VENV)/bin/ruff format .
 
 bench: setup
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/run.py $(if $(ONLY),--only $(ONLY))
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/run.py $(if $(ONLY),--only $(ONLY)) $(if $(DATA),--data $(DATA))
 
 bench-memory: setup
 	$(VENV)/bin/python benchmarks/memory.py

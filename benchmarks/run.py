@@ -3,11 +3,14 @@
 import argparse
 import json
 import platform
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import balance
 import checkpoints
+import data_memory
 import operators
 import pipelines
 import redistribution
@@ -24,19 +27,33 @@ SECTIONS = {
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
     "medium-pipeline": lambda: pipelines.pipeline_step("medium"),
     "checkpoint": checkpoints.save_and_load,
+    "data-memory": data_memory.tenfold_data,
+}
+# These take the folder of --data.
+DATA_SECTIONS = {
+    "balancer": balance.balancer,
+    "balanced-bytes": lambda folder: balance.balanced_steps(folder, "byte"),
+    "balanced-subwords": lambda folder: balance.balanced_steps(folder, "subword"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    names = [*SECTIONS, *DATA_SECTIONS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help="a folder with pep_section_lengths.csv and document_length_histogram.csv",
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     say(f"torch {torch.__version__}, {platform.machine()}, {dist.get_world_size()} ranks, Gloo")
     ratios = {}
     for name in options.only:
-        ratios.update(SECTIONS[name]())
+        ratios.update(SECTIONS[name]() if name in SECTIONS else DATA_SECTIONS[name](options.data))
+        dist.barrier()
     say("\n" + json.dumps({name: round(value, 2) for name, value in ratios.items()}))
     dist.destroy_process_group()
 
