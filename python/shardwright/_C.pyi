@@ -63,6 +63,7 @@ class Communicator:
         factory: Callable[[list[int], bool], Any],
     ) -> None: ...
     def set_concurrency(self, mode: str) -> None: ...
+    def set_all_to_all(self, is_allowed: bool) -> None: ...
     def most_groups_in_flight(self) -> int: ...
     def post_exit(self, reason: str) -> None: ...
     def close(self) -> None: ...
@@ -133,7 +134,9 @@ def count_messages(
     target: Sequence[Placement],
     rank: int,
 ) -> int: ...
-def parse_degrees(text: str, rank_count: int) -> dict[str, int]: ...
+def degrees_matching(text: str, rank_count: int) -> list[dict[str, int]]: ...
+def usual_micro_batch(rows: int, pipeline_ranks: int) -> int: ...
+def constrain(tensor: torch.Tensor, mesh: Mesh, layout: ShapedLayout) -> torch.Tensor: ...
 def describe_degrees(degrees: dict[str, int]) -> str: ...
 def is_distributed(value: object) -> bool: ...
 def mesh_of(tensor: torch.Tensor) -> Mesh: ...
@@ -190,7 +193,8 @@ class Graph:
     def uses_of_parameters(self) -> list[list[int]]: ...
     def needs_dispatch_before(self, node: int) -> bool: ...
     def find_sample_mixing(self) -> str | None: ...
-    def split_parameters(self, grid: Grid, axis: int) -> list[ShapedLayout]: ...
+    def node_count(self) -> int: ...
+    def shape_of(self, value: int) -> list[int]: ...
 
 class Capture(_Scope):
     def __init__(self, own_mesh: Mesh) -> None: ...
@@ -334,25 +338,98 @@ class ModuleCall:
         self,
         path: str,
         parent: int,
-        begin: int,
-        end: int,
+        nodes: tuple[int, int],
         inputs: Sequence[int],
         outputs: Sequence[int],
         has_state: bool,
         is_block: bool,
+        is_checkpointed: bool,
     ) -> None: ...
 
-class SplitRequest:
-    schedules: list[Schedule]
-    cuts: list[str]
+class Device: ...
+class Software: ...
+
+class Cluster:
+    def __init__(
+        self,
+        device: Device,
+        software: Software,
+        levels: Sequence[tuple[int, float, float]],
+        has_all_to_all: bool,
+    ) -> None: ...
+
+class Splitter:
+    __members__: ClassVar[dict[str, Splitter]]
+    megatron: ClassVar[Splitter]
+    annotations: ClassVar[Splitter]
+    propagation: ClassVar[Splitter]
+
+class JobRequest:
+    cluster: Cluster
+    row_count: int
+    memory_limit: float
+    splitter: Splitter
+    sequence_parallel: bool | None
+    zero_stage: int
+    micro_batch: int
+    takes_usual_micro_batch: bool
+    schedules: list[str]
+    own_schedule: Schedule | None
+    stages_per_rank: int
+    takes_usual_stage_count: bool
+    cuts: list[str] | None
     pieces: set[str]
     recomputed: set[str]
-    may_cut_blocks: bool
-    rank_bytes: float
-    state_share: float
+    is_selective: bool | None
+    may_recompute: bool
+    is_always_sharded: bool
+    stored_size: int
+    summed_size: int
+    offloads_parameters: bool
+    offloads_activations: bool
+    loss_chunk: int
+    def __init__(self, other: JobRequest = ...) -> None: ...
+    def set_degrees(self, candidates: list[dict[str, int]]) -> None: ...
+    def set_order(self, names: Sequence[str]) -> None: ...
+
+class Constraint:
+    layout: ShapedLayout
+    call: int
+    is_output: bool
+    index: int
     def __init__(
-        self, has_accelerator: bool, grid: Grid, layouts: Sequence[ShapedLayout], batch_share: float
+        self,
+        value: int,
+        nodes: tuple[int, int],
+        layout: ShapedLayout,
+        call: int,
+        is_output: bool,
+        index: int,
     ) -> None: ...
+
+class Annotations:
+    def __init__(
+        self, parameters: dict[int, ShapedLayout], constraints: list[Constraint]
+    ) -> None: ...
+
+class Answer:
+    candidate_count: int
+    def summaries(self) -> list[dict[str, Any]]: ...
+    def layouts(self) -> list[ShapedLayout]: ...
+    def constraints(self) -> list[Constraint]: ...
+    def stages(self) -> list[ModelStage]: ...
+    def operators(self) -> list[str]: ...
+    def collectives(self, rank: int) -> list[tuple[str, tuple[int, ...], int, int, str]]: ...
+
+class PlannedModel:
+    def __init__(
+        self,
+        graph: Graph,
+        calls: Sequence[ModuleCall],
+        annotations: dict[int, Annotations],
+        fuses_operators: bool,
+    ) -> None: ...
+    def search(self, request: JobRequest) -> Answer: ...
 
 class Port:
     piece: int
@@ -364,13 +441,8 @@ class ModelStage:
     recomputed: list[str]
     sent: list[Port]
     parameters_read: set[int]
-    cost: StageCost
     fixed_bytes: float
-    peak_bytes: float
 
-def split_into_stages(
-    graph: Graph, calls: Sequence[ModuleCall], request: SplitRequest
-) -> tuple[int, list[ModelStage]]: ...
 def calls_of_pieces(calls: Sequence[ModuleCall], paths: set[str]) -> list[int]: ...
 
 class PipelineTransport(Enum):

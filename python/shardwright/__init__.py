@@ -17,7 +17,6 @@ from shardwright._modules import distribute_module, parallelize_module
 from shardwright._muon import Muon
 from shardwright._parallel.model import parallelize
 from shardwright._parallel.plan import Plan
-from shardwright._parallel.state import plan_of
 from shardwright._parallel.step import forward_backward
 from shardwright._pipeline.schedules import PipelineSchedule, StageCost
 from shardwright._pipeline.stage import PipelineStage
@@ -31,6 +30,8 @@ from shardwright._pipeline.stage_schedules import (
 )
 from shardwright._pipeline.step import timelines_of
 from shardwright._pipeline.timeline import Timeline
+from shardwright._planner.annotations import shard
+from shardwright._planner.queries import dry_run_of, explain, plan_of
 from shardwright._pretrained import from_pretrained
 from shardwright._random import manual_seed
 from shardwright._record import record_collectives
@@ -95,6 +96,8 @@ __all__ = [
     "describe_redistribution",
     "distribute_module",
     "distribute_tensor",
+    "dry_run_of",
+    "explain",
     "forward_backward",
     "from_pretrained",
     "fully_shard",
@@ -117,5 +120,6 @@ __all__ = [
     "save",
     "save_pretrained",
     "set_auto_parallel_context",
+    "shard",
     "timelines_of",
 ]

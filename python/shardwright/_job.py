@@ -72,7 +72,9 @@ class Job:
             self._groups[tuple(range(self.rank_count)), False] = world
         _C.set_checking(_checks_from_environment())
         # Every rank must come to the same figure, which LOCAL_WORLD_SIZE does not promise.
-        ranks_per_host = -(-self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1")))
+        self.ranks_per_host = ranks_per_host = -(
+            -self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+        )
         store = _own_store() if self.rank_count > 1 else None
         self.communicator = _C.Communicator(
             self.rank, self.rank_count, ranks_per_host, _timeout_of(world), store, self.group
@@ -85,6 +87,14 @@ class Job:
             with patient_network_threads():
                 self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
+
+    def made_groups(self) -> list[tuple[tuple[int, ...], str]]:
+        """The ranks and the backend of each that this rank is in."""
+        return [
+            (ranks, "gloo" if on_host else dist.get_backend())
+            for ranks, on_host in self._groups
+            if self.world
+        ]
 
     def private_group(self, ranks: list[int], on_host: bool) -> Any:
         """A new group that nothing else uses. Its members must ask for theirs in the same order."""

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._job import place_in_job
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.initialize import parameters_on_meta
 from shardwright._parallel.model import parallelize_and_fill
-from shardwright._parallel.modes import names_pipeline
 from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan
 from shardwright._parameters import replace_parameter
@@ -128,19 +128,18 @@ def build_without_weights(config: Any, model_class: Any, dtype: torch.dtype) -> 
         return build(config, dtype=dtype)
 
 
-def _example_for(model: Any, parallel: str | Plan) -> Batch:
+def _example_for(model: Any) -> Batch:
     if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(
             f"from_pretrained cannot guess the inputs of a {type(model).__name__}; pass an "
             "example_batch"
         )
-    shape = 2, 8
-    if (
-        names_pipeline(getattr(parallel, "parallel", str(parallel)))
-        or (_C.Settings()["pipeline_stages"] or 1) > 1
-    ):
-        # Stages are balanced for the example, and a tiny one would show nothing but overhead.
-        shape = 16, min(256, getattr(model.config, "max_position_embeddings", None) or 256)
+    # Plans are made for the example's size, and a tiny one would show nothing but overhead.
+    rank_count = _C.Settings()["device_num"] or place_in_job()[1]
+    shape = (
+        max(16, 2 * rank_count),
+        min(256, getattr(model.config, "max_position_embeddings", None) or 256),
+    )
     ids = torch.zeros(shape, dtype=torch.long)
     return (
         {"input_ids": ids, "labels": ids, "use_cache": False}
@@ -164,7 +163,8 @@ def from_pretrained(
     it.
 
     Each rank reads only its own slices of the safetensors files. `dtype` is that of the weights
-    that the optimizer updates. Language models need no `example_batch`. `prepare` may add to the
+    that the optimizer updates. Language models need no `example_batch`, but only with one
+    can "auto" plan for its size. `prepare` may add to the
     model, or wrap it, before it is split, as `peft.get_peft_model` does. Other keywords go to
     parallelize.
     """
@@ -186,12 +186,12 @@ def from_pretrained(
     if model.can_generate():
         with contextlib.suppress(OSError):  # Not every model has one.
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    batch = _example_for(model, parallel) if example_batch is None else example_batch
+    batch = _example_for(model) if example_batch is None else example_batch
     if prepare is not None:
         model = _prepared(model, prepare)
     names = {id(one): key for key, one in reversed(model.state_dict(keep_vars=True).items())}
     entries = {names[id(tensor)]: entry for tensor, entry in matches if id(tensor) in names}
     del matches
     fill = functools.partial(_read, entries)
-    parallelize_and_fill(model, batch, parallel, Options(**options), fill)
+    parallelize_and_fill(model, batch, parallel, Options(**options), fill, example_batch is None)
     return model.eval()

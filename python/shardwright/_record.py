@@ -15,6 +15,15 @@ class Collective(NamedTuple):
     """The larger of this rank's input and output."""
 
 
+_open_records: dict[int, list[Collective]] = {}
+
+
+def note_collective(collective: Collective) -> None:
+    """For one that a dry run only pretends to start."""
+    for records in _open_records.values():
+        records.append(collective)
+
+
 @contextmanager
 def record_collectives() -> Iterator[list[Collective]]:
     """Yields a list that gains a (kind, ranks, bytes) record for each collective, on any thread."""
@@ -23,5 +32,9 @@ def record_collectives() -> Iterator[list[Collective]]:
     def append(kind: str, ranks: list[int], size: int) -> None:
         records.append(Collective(kind, tuple(ranks), size))
 
-    with _C.CollectiveListener(append):
-        yield records
+    _open_records[id(records)] = records
+    try:
+        with _C.CollectiveListener(append):
+            yield records
+    finally:
+        del _open_records[id(records)]

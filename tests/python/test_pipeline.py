@@ -246,12 +246,15 @@ def test_cuts_count_the_head_and_memory_decides_recomputation():
             sizes = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": vocabulary}
             model = build("llama", num_hidden_layers=8, **sizes)
         batch = make_batch(16, 256)
-        return sw.plan_of(sw.parallelize(model, batch, "pp=2", schedule="1f1b", **options)).stages
+        return sw.plan_of(sw.parallelize(model, batch, "pp=2", schedule="1f1b", **options))
 
-    assert plan_for(101).modules[1][0] == "model.layers.4"
-    assert plan_for(2500).modules[1][0].startswith("model.layers.4.")
-    assert plan_for(2500, recompute="full").modules[1][0] in ("model.layers.4", "model.layers.5")
-    assert plan_for(20000).modules[1][0].startswith(("model.layers.6", "model.layers.7"))
+    assert plan_for(101).stages.modules[1][0] == "model.layers.4"
+    assert plan_for(2500).stages.modules[1][0].startswith("model.layers.4.")
+    assert plan_for(2500, recompute="full").stages.modules[1][0] in (
+        "model.layers.4",
+        "model.layers.5",
+    )
+    assert plan_for(20000).stages.modules[1][0].startswith(("model.layers.6", "model.layers.7"))
     with pytest.raises(ValueError, match="a rank needs about") as refusal:
         plan_for(101, memory_limit=1e6)
     least = int(re.findall(r"about (\d+)", str(refusal.value))[0])
@@ -265,7 +268,7 @@ def test_recomputation_for_memory_keeps_the_gradients():
         pair("llama", "pp=2", memory_limit=1)
     least = int(re.findall(r"about (\d+)", str(refusal.value))[0])
     model, reference = pair("llama", "pp=2", memory_limit=least)
-    assert sw.plan_of(model).stages.recomputed
+    assert sw.plan_of(model).recomputed
     compare_step(model, reference, make_batch())
 
 

@@ -18,6 +18,92 @@ VERSION_1 = """{
 """
 
 
+PIPELINE_1 = """{
+  "format": "shardwright-plan",
+  "version": 1,
+  "parallel": "pp=2",
+  "degrees": {"pp": 2, "dp": 1, "tp": 1},
+  "mixes_samples": null,
+  "pipeline": {
+    "schedule": "zb-h1",
+    "micro_batch": 2,
+    "recomputed": ["first"],
+    "stages": [
+      ["first"],
+      ["second"]
+    ]
+  },
+  "parameters": {
+    "first.weight": {"shape": [4], "layout": [[{}]]}
+  }
+}
+"""
+VERSION_2 = """{
+  "format": "shardwright-plan",
+  "version": 2,
+  "parallel": "pp=2,fsdp=2,tp=2",
+  "degrees": {"pp": 2, "dp": 1, "fsdp": 2, "tp": 2},
+  "order": ["dp", "fsdp", "pp", "tp"],
+  "zero_stage": 1,
+  "micro_batch": 3,
+  "mixes_samples": null,
+  "recompute": "selective",
+  "recomputed": [
+    "first"
+  ],
+  "pipeline": {
+    "schedule": "1f1b",
+    "stages": [
+      ["first"],
+      ["second"]
+    ]
+  },
+  "gathered_by": [
+    ["first", ["first.weight"]]
+  ],
+  "activations": [
+    {"module": "first", "output": 0, "layout": [[{}], [{"axes": ["tp"]}]]},
+    {"module": "second", "input": 1, "layout": [[{}]]}
+  ],
+  "operators": [
+    "first: mul of [2, 4 over tp] and [4 over tp] gives [2, 4 over tp]"
+  ],
+  "parameters": {
+    "first.weight": {"shape": [4], "layout": [[{"axes": ["tp"]}]]}
+  }
+}
+"""
+
+
+def test_a_pipeline_of_version_1():
+    plan = sw.Plan.from_json(PIPELINE_1)
+    assert (plan.micro_batch, plan.recomputed) == (2, ("first",))
+    assert not plan.recomputes_selectively
+    assert (plan.stages.schedule, plan.stages.modules) == ("zb-h1", (("first",), ("second",)))
+
+
+def test_version_2():
+    plan = sw.Plan.from_json(VERSION_2)
+    assert plan.to_json() == VERSION_2
+    assert plan.activations[0] == ("first", True, 0, sw.Layout(None, "tp"))
+    assert "Ranks are ordered fsdp, pp, tp." in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('["dp", "fsdp", "pp", "tp"]', '["dp", "tp"]', "order must name"),
+        ('"micro_batch": 3', '"micro_batch": 0', "positive number"),
+        ('"selective"', '"some"', "its recompute is"),
+        ('"input": 1', '"input": "x"', "no index"),
+        ('[[{}], [{"axes": ["tp"]}]]', '[[{"axes": ["dp"]}], [{}]]', "only be split over tp"),
+    ],
+)
+def test_damaged_plans_of_version_2_are_refused(old, new, message):
+    with pytest.raises(ValueError, match=message):
+        sw.Plan.from_json(VERSION_2.replace(old, new))
+
+
 def test_version_1(tmp_path):
     (tmp_path / "plan.json").write_text(VERSION_1, encoding="utf-8-sig")
     plan = sw.Plan.load(tmp_path / "plan.json")
@@ -26,7 +112,7 @@ def test_version_1(tmp_path):
         "key": sw.Layout(sw.AxisPart("tp", 2, 2)),
         "odd": sw.Layout(sw.Factor(axes="tp", sizes=(4, 2, 0, 0))),
     }
-    assert plan.to_json() == VERSION_1
+    assert sw.Plan.from_json(plan.to_json()) == plan
     assert "at most 56 of 206 parameters" in str(plan)
     assert "[8, 3 x 8 over tp]" in str(plan)
 
@@ -34,7 +120,7 @@ def test_version_1(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2"),
+        ('"version": 1', '"version": 3', "format version 3"),
         ("shardwright-plan", "other", "does not say"),
         ('"tp": 4', '"tp": -4', "not rank counts"),
         ('"degrees"', '"sizes"', "lacks 'degrees'"),

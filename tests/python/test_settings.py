@@ -78,7 +78,7 @@ def test_a_call_that_fails_changes_nothing(values, error, message):
             "set only one",
         ),
         ({"enable_all_reduce_fusion": False}, "fsdp=4", "no effect on sharded"),
-        ({"sharding_propagation": True}, "auto", "cannot apply it"),
+        ({"sharding_propagation": True}, "auto", "at least one sw.shard"),
     ],
 )
 @on_ranks(4)

@@ -61,6 +61,8 @@ void bind_settings(py::module_& module);
 void bind_sharding(py::module_& module);
 void bind_parallel(py::module_& module);
 void bind_schedule(py::module_& module);
+void bind_cluster(py::module_& module);
+void bind_planner(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_balance(py::module_& module);

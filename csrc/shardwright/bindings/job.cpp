@@ -20,7 +20,8 @@ std::shared_ptr<Communicator> make_communicator(
     Communicator::GroupFactory factory) {
   const auto bulletin = store ? std::make_shared<Bulletin>(rank, rank_count, *store) : nullptr;
   return std::make_shared<Communicator>(
-      Communicator::Job{rank, rank_count, {ranks_per_host}, timeout, bulletin}, std::move(factory));
+      Communicator::Job{rank, rank_count, network_of_hosts(ranks_per_host), timeout, bulletin},
+      std::move(factory));
 }
 
 void connect(const DeviceMesh& mesh) {
@@ -100,6 +101,7 @@ void bind_job(py::module_& module) {
                                              ? Concurrency::kWithinHost
                                              : Concurrency::kAllGroups);
            })
+      .def("set_all_to_all", &Communicator::set_all_to_all)
       .def("most_groups_in_flight", [](Communicator& self) { return self.gate().take_peak(); })
       .def("close", &Communicator::close);
   module.def("set_checking", set_checking);

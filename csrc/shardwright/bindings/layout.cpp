@@ -6,7 +6,6 @@
 #include "shardwright/core/error.h"
 #include "shardwright/core/reshard/plan.h"
 #include "shardwright/core/reshard/routes.h"
-#include "shardwright/core/search/degrees.h"
 
 namespace shardwright::bindings {
 namespace {
@@ -177,8 +176,9 @@ LayoutTuple layout_to_tuple(const LayoutHandle& handle) {
 size_t count_messages(const Mesh& grid, const Shape& shape, const py::handle& from,
                       const py::handle& to, int rank) {
   size_t count = 0;
-  for (const Step& step : plan_reshard(layout_from(to_placements(from), grid, shape),
-                                       layout_from(to_placements(to), grid, shape), grid, {8})) {
+  for (const Step& step :
+       plan_reshard(layout_from(to_placements(from), grid, shape),
+                    layout_from(to_placements(to), grid, shape), grid, network_of_hosts(8))) {
     count += Routes(step).of(rank).sent.size();
   }
   return count;
@@ -236,15 +236,6 @@ void bind_layout(py::module_& module) {
         return to_string(*self.layout, grid);
       });
   module.def("count_messages", count_messages);
-  module.def("parse_degrees", [](const std::string& text, int rank_count) {
-    const Degrees degrees = parse_degrees(text, rank_count);
-    return std::map<std::string, int>{
-        {"dp", degrees.dp}, {"fsdp", degrees.fsdp}, {"tp", degrees.tp}, {"pp", degrees.pp}};
-  });
-  module.def("describe_degrees", [](const std::map<std::string, int>& degrees) {
-    return to_string(
-        Degrees{degrees.at("dp"), degrees.at("tp"), degrees.at("fsdp"), degrees.at("pp")});
-  });
 }
 
 }  // namespace shardwright::bindings

@@ -10,6 +10,8 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_sharding(module);
   shardwright::bindings::bind_parallel(module);
   shardwright::bindings::bind_schedule(module);
+  shardwright::bindings::bind_cluster(module);
+  shardwright::bindings::bind_planner(module);
   shardwright::bindings::bind_pipeline(module);
   shardwright::bindings::bind_checkpoint(module);
   shardwright::bindings::bind_balance(module);

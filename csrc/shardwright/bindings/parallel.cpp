@@ -4,7 +4,6 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/search/sample_mixing.h"
-#include "shardwright/core/search/tensor_parallel.h"
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
@@ -58,12 +57,9 @@ void bind_capture(py::module_& module) {
       .def("find_sample_mixing", find_sample_mixing)
       .def("needs_dispatch_before", needs_dispatch_before)
       .def("uses_of_parameters", uses_of_parameters)
-      .def("split_parameters", [](const Graph& graph, const Mesh& grid, int axis) {
-        std::vector<LayoutHandle> layouts;
-        for (const auto& [value, layout] : split_parameters(graph, grid.whole_axis(axis)))
-          layouts.push_back({layout});
-        return layouts;
-      });
+      .def("node_count", [](const Graph& graph) { return graph.nodes.size(); })
+      .def("shape_of",
+           [](const Graph& graph, size_t value) { return graph.values.at(value).type.shape; });
   bind_scope<Capture>(module, "Capture")
       .def(py::init<const DeviceMesh&>())
       .def("stand_in", [](Scope<Capture>& self, const at::Tensor& tensor, Capture::Role role,

@@ -1,7 +1,6 @@
-// Pipeline schedules as data, and the cutting of a model into stages.
+// Pipeline schedules as data.
 
 #include "shardwright/bindings/bindings.h"
-#include "shardwright/core/pipeline/split.h"
 #include "shardwright/core/schedule/patterns.h"
 #include "shardwright/core/schedule/program.h"
 #include "shardwright/core/schedule/search.h"
@@ -62,57 +61,11 @@ void bind_schedules(py::module_& module) {
   module.def("usual_stages_per_rank", usual_stages_per_rank);
 }
 
-SplitRequest make_request(bool has_accelerator, const Mesh& mesh,
-                          const std::vector<LayoutHandle>& layouts, double batch_share) {
-  SplitRequest request{{has_accelerator ? kAccelerator : kProcessorCore, mesh, {}, batch_share}};
-  for (const LayoutHandle& handle : layouts)
-    request.workload.parameter_layouts.push_back(handle.layout);
-  return request;
-}
-
-void bind_splitting(py::module_& module) {
-  py::class_<ModuleCall>(module, "ModuleCall")
-      .def(py::init([](std::string path, int parent, int64_t begin, int64_t end,
-                       std::vector<int> inputs, std::vector<int> outputs, bool has_state,
-                       bool is_block) {
-        return ModuleCall{std::move(path),    parent,    {begin, end}, std::move(inputs),
-                          std::move(outputs), has_state, is_block};
-      }));
-  py::class_<SplitRequest>(module, "SplitRequest")
-      .def(py::init(&make_request))
-      .def_readwrite("schedules", &SplitRequest::schedules)
-      .def_readwrite("cuts", &SplitRequest::cuts)
-      .def_readwrite("pieces", &SplitRequest::pieces)
-      .def_readwrite("recomputed", &SplitRequest::recomputed)
-      .def_readwrite("may_cut_blocks", &SplitRequest::may_cut_blocks)
-      .def_readwrite("rank_bytes", &SplitRequest::rank_bytes)
-      .def_readwrite("state_share", &SplitRequest::state_share);
-  py::class_<Port>(module, "Port")
-      .def_readonly("piece", &Port::piece)
-      .def_readonly("is_output", &Port::is_output)
-      .def_readonly("index", &Port::index);
-  py::class_<ModelStage>(module, "ModelStage")
-      .def_readonly("pieces", &ModelStage::pieces)
-      .def_readonly("recomputed", &ModelStage::recomputed)
-      .def_readonly("sent", &ModelStage::sent)
-      .def_readonly("parameters_read", &ModelStage::parameters_read)
-      .def_readonly("cost", &ModelStage::cost)
-      .def_readonly("fixed_bytes", &ModelStage::fixed_bytes)
-      .def_readonly("peak_bytes", &ModelStage::peak_bytes);
-  module.def("split_into_stages",
-             [](const Graph& graph, const ModuleCalls& calls, const SplitRequest& request) {
-               ModelSplit split = split_into_stages(graph, calls, request);
-               return std::pair(split.schedule, std::move(split.stages));
-             });
-  module.def("calls_of_pieces", calls_of_pieces);
-}
-
 }  // namespace
 
 void bind_schedule(py::module_& module) {
   bind_timelines(module);
   bind_schedules(module);
-  bind_splitting(module);
 }
 
 }  // namespace shardwright::bindings

@@ -85,6 +85,28 @@ at::Tensor redistribute_to(const at::Tensor& tensor, const DeviceMesh& mesh,
   return impl != nullptr && &impl->mesh() == &mesh ? result : numbered(result);
 }
 
+// Splits a tensor as `wanted` says, but leaves it its replicas' split along the mesh's first axis.
+at::Tensor constrain(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutHandle& wanted) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  if (impl != nullptr && &impl->mesh() != &mesh) return tensor;
+  const LayoutRef now = impl != nullptr ? impl->distribution() : Layout::replicated(tensor.sizes());
+  std::vector<DimLayout> dims = wanted.layout->dims();
+  for (size_t dim = 0; dim < dims.size(); ++dim) {
+    const Parts parts = parts_of(now->dims()[dim]);
+    if (!parts.empty() && parts[0].axis == 0) dims[dim] = now->dims()[dim];
+  }
+  if (dims == now->dims()) return tensor;
+  // A dimension that keeps its split may have used the other axis too.
+  const auto uses_both = [](const DimLayout& dim) {
+    return is_split(dim) && parts_of(dim)[0].axis != parts_of(dim).back().axis;
+  };
+  if (std::ranges::any_of(dims, uses_both)) return tensor;
+  const LayoutRef layout = Layout::make(std::move(dims));
+  const py::gil_scoped_release unlocked;
+  const PurposeScope purpose({"a layout that the plan or sw.shard has set"});
+  return redistribute(tensor, mesh, layout);
+}
+
 std::string describe_redistribution(const at::Tensor& tensor, const DeviceMesh& mesh,
                                     const py::handle& request) {
   const DistributedImpl& impl = expect_distributed(tensor);
@@ -157,6 +179,7 @@ void bind_conversions(py::module_& module) {
   module.def("placements_of", placements);
   module.def("distribute", distribute_whole);
   module.def("redistribute", redistribute_to);
+  module.def("constrain", constrain);
   module.def("describe_redistribution", describe_redistribution);
   module.def(
       "expect_replicated",

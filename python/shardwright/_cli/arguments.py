@@ -5,10 +5,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from shardwright import _C
 from shardwright._cli.data_arguments import add_data_arguments, add_evaluation_arguments
 from shardwright._cli.errors import UsageError
 from shardwright._cli.numbers import at_least
+from shardwright._cli.planner_arguments import (
+    add_calibrate_arguments,
+    add_choices,
+    add_model,
+    add_plan_arguments,
+    add_ranks,
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,26 +26,9 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     count = at_least(int, 1)
     amount = at_least(float, 0)
     add = parser.add_argument
-    add(
-        "--model",
-        metavar="NAME|DIR|CONFIG",
-        help="a Hugging Face causal language model, or a config file to start from random "
-        "weights (default: a small Llama)",
-    )
+    add_model(parser)
     add_data_arguments(parser)
-    add(
-        "--nproc",
-        metavar="N",
-        type=count,
-        help="start this many ranks on this host (default: join torchrun's job, or run alone)",
-    )
-    add(
-        "--parallel",
-        metavar="SPEC",
-        default="auto",
-        help="such as fsdp=2,tp=2; auto gives dp the ranks that are left (default: %(default)s)",
-    )
-    add("--device", metavar="TYPE", help="cpu, cuda, ... (default: the accelerator, if any)")
+    add_ranks(parser)
     add("--steps", metavar="N", type=count, default=steps, help="(default: %(default)s)")
     add(
         "--seq-len",
@@ -53,13 +42,6 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         type=count,
         default=8,
         help="rows in a step, over all ranks (default: %(default)s)",
-    )
-    add(
-        "--micro-batch",
-        metavar="N",
-        type=count,
-        help="rows that a replica runs at a time (default: all of its share, or under pp "
-        "few enough to fill the pipeline)",
     )
     add(
         "--lr",
@@ -101,45 +83,12 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         help="muon leaves embeddings, the head and vectors to AdamW (default: %(default)s)",
     )
     add(
-        "--zero-stage",
-        type=int,
-        choices=[1, 2, 3],
-        help="what fsdp shards: the optimizer's state, the gradients too, or the parameters too "
-        "(default: 3)",
+        "--cluster",
+        metavar="PRESET|FILE",
+        help="the figures to plan with, such as a file from calibrate (default: SHARDWRIGHT_CLUSTER, "
+        "or the preset nearest to this machine)",
     )
-    add(
-        "--recompute",
-        choices=["none", "selective", "full"],
-        default="none",
-        help="run each block again in the backward pass; selective keeps its products (default: "
-        "%(default)s)",
-    )
-    add(
-        "--offload",
-        nargs="+",
-        action="extend",
-        default=[],
-        choices=["activations", "parameters"],
-        help="keep these in host memory; the optimizer's state follows the parameters",
-    )
-    add(
-        "--loss-chunk",
-        metavar="N",
-        type=count,
-        help="hold the logits of this many tokens at a time (default: all)",
-    )
-    add(
-        "--schedule",
-        metavar="NAME",
-        choices=["auto", "search", *_C.schedule_names()],
-        help="the pipeline's: %(choices)s (default: auto)",
-    )
-    add(
-        "--memory-limit",
-        metavar="GIB",
-        type=amount,
-        help="cut and recompute the pipeline's stages to stay under this on each rank",
-    )
+    add_choices(parser)
     parser.set_defaults(default_seq_len=seq_len)
 
 
@@ -229,5 +178,14 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         type=at_least(float, 0),
         help="as a fraction of each gradient's largest value (default: 1e-4, or 0.1 for bf16)",
     )
+    texts = {
+        "plan": "find the best plan for a cluster, and explain it",
+        "calibrate": "measure this machine for the planner",
+    }
+    for name, add_arguments in (
+        ("plan", add_plan_arguments),
+        ("calibrate", add_calibrate_arguments),
+    ):
+        add_arguments(commands.add_parser(name, help=texts[name], allow_abbrev=False))
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
     return parser.parse_args(words)

@@ -1,3 +1,7 @@
+import os
+from pathlib import Path
+
+
 class UsageError(Exception):
     """A wrong argument or input. The command prints the message and exits with 2."""
 
@@ -12,3 +16,13 @@ class StoppedError(Exception):
     def __init__(self, text: str, signal_number: int) -> None:
         super().__init__(text)
         self.exit_code = 128 + signal_number
+
+
+def expect_writable(path: Path) -> None:
+    """Makes the file's folder, so that a wrong path shows before the work and not after it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder of {path}: {error.strerror}.") from error
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"cannot write the file {path}.")

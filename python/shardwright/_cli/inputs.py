@@ -10,7 +10,7 @@ from shardwright._cli.corpus import Corpus
 from shardwright._cli.errors import UsageError
 from shardwright._cli.launch import is_first_rank, is_in_job
 from shardwright._cli.models import ModelSource, find_model
-from shardwright._cli.parallel_options import check_degrees
+from shardwright._cli.parallel_options import check_parallel
 from shardwright._cli.run_folder import check_folders
 
 
@@ -29,7 +29,6 @@ def _rank_count(options: Namespace) -> int:
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     if options.nproc not in (None, count, on_host):
         raise UsageError(f"--nproc is {options.nproc}, but torchrun has started {on_host} ranks.")
-    check_degrees(options, count)
     return count
 
 
@@ -57,9 +56,15 @@ def _seq_len(options: Namespace, source: ModelSource) -> int:
     return int(options.seq_len)
 
 
-def check_inputs(options: Namespace) -> Inputs:
+def check_ranks(options: Namespace) -> tuple[int, str]:
+    """How many there are, and the type of their devices."""
     rank_count = _rank_count(options)
-    device_type = _device_type(options, rank_count)
+    return rank_count, _device_type(options, rank_count)
+
+
+def check_inputs(options: Namespace) -> Inputs:
+    rank_count, device_type = check_ranks(options)
+    check_parallel(options, rank_count)
     if options.command == "train" and is_first_rank():
         check_folders(options)
     if options.text_field and (options.prompt_field or options.completion_field):

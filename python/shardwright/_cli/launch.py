@@ -17,6 +17,11 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def say(text: object) -> None:
+    if is_first_rank():
+        print(text, flush=True)
+
+
 def is_restart() -> bool:
     return any(
         os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", _RESTARTS)

@@ -6,7 +6,7 @@ import sys
 
 from shardwright._cli.arguments import parse_arguments
 from shardwright._cli.checkpoints import run_checkpoint_command
-from shardwright._cli.errors import RunError, StoppedError, UsageError
+from shardwright._cli.errors import RunError, StoppedError, UsageError, expect_writable
 from shardwright._cli.launch import is_first_rank, is_in_job, launch
 
 INTERRUPTED = 130
@@ -19,8 +19,19 @@ def _run(words: list[str]) -> int:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
     # Imported late, so that --help and a mistyped option answer without loading transformers.
-    from shardwright._cli import inputs, train, verify
+    from shardwright._cli import calibrate, inputs, plan, train, verify
 
+    if options.command == "plan":
+        plan.plan(options)
+        return 0
+    if options.command == "calibrate":
+        rank_count, device_type = inputs.check_ranks(options)
+        if is_first_rank():
+            expect_writable(options.out)
+        if not is_in_job() and rank_count > 1:
+            return launch(words, rank_count, 0)
+        calibrate.calibrate(options, device_type)
+        return 0
     checked = inputs.check_inputs(options)
     if not is_in_job() and checked.rank_count > 1:
         restarts = options.max_restarts if getattr(options, "save_every", None) else 0

@@ -18,6 +18,7 @@ from shardwright._checkpoint.objects import files_of
 from shardwright._cli.errors import UsageError
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.model import parallelize
+from shardwright._parallel.plan import Plan
 from shardwright._pretrained import NotSliceableError, build_without_weights, from_pretrained
 
 WEIGHT_FILES = (
@@ -41,7 +42,7 @@ class ModelSource:
             return model_class.from_config(self.config, dtype=torch.float32)
         return model_class.from_pretrained(self.weights, config=self.config, dtype=torch.float32)
 
-    def load_in_shards(self, example: Batch, parallel: str, **options: Any) -> Any:
+    def load_in_shards(self, example: Batch, parallel: str | Plan, **options: Any) -> Any:
         """No rank holds the whole model, unless its files need transformers to convert them."""
         model_class = transformers.AutoModelForCausalLM
         if self.weights is None:
@@ -121,10 +122,20 @@ def _has_any(place: str, files: tuple[str, ...]) -> bool:
     return False
 
 
-def find_model(name: str | None) -> ModelSource:
+def find_config(name: str | None) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = _small_llama() if name is None else _read_config(name)
+    return _small_llama() if name is None else _read_config(name)
+
+
+def example_for(rows: int, length: int) -> dict[str, Any]:
+    """A batch of this size for the planner, in one row's memory."""
+    ids = torch.zeros(length, dtype=torch.long).expand(rows, length)
+    return {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def find_model(name: str | None) -> ModelSource:
+    config = find_config(name)
     vocabulary_size = config.get_text_config().vocab_size
     weights = None
     tokenizer = _byte_tokenizer(vocabulary_size)

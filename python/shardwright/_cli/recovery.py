@@ -15,7 +15,8 @@ from shardwright._checkpoint.listing import expect_equal_replicas
 from shardwright._checkpoint.team import Team
 from shardwright._cli import run_folder
 from shardwright._cli.errors import RunError, UsageError
-from shardwright._cli.trainer import Trainer, say
+from shardwright._cli.launch import say
+from shardwright._cli.trainer import Trainer
 from shardwright._parallel.state import state_of
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)

@@ -11,10 +11,12 @@ import shardwright as sw
 from shardwright._cli import run_folder
 from shardwright._cli.errors import RunError, StoppedError
 from shardwright._cli.inputs import Inputs
-from shardwright._cli.launch import is_first_rank
+from shardwright._cli.launch import is_first_rank, say
 from shardwright._cli.packing import count_live_tokens
+from shardwright._cli.parallel_options import given_plan
 from shardwright._cli.recovery import Recovery, noting_signals
-from shardwright._cli.trainer import Trainer, say
+from shardwright._cli.trainer import Trainer
+from shardwright._parallel.modes import is_automatic
 
 
 def _run_step(trainer: Trainer, step: int) -> dict[str, float]:
@@ -73,6 +75,12 @@ def train(options: Namespace, inputs: Inputs) -> None:
     trainer = Trainer(options, inputs)
     plan, recovery = sw.plan_of(trainer.model), Recovery(trainer)
     say(plan)
+    if (
+        isinstance(given_plan(options), str)
+        and is_automatic(options.parallel)
+        and inputs.rank_count > 1
+    ):
+        say(sw.explain(trainer.model))
     start = recovery.resume()
     trainer.model.train()
     if is_first_rank():

@@ -10,9 +10,10 @@ import shardwright as sw
 from shardwright._cli.batches import Batches, TrainingBatches, can_move_documents
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.inputs import Inputs
-from shardwright._cli.launch import is_first_rank
-from shardwright._cli.packing import count_live_tokens, to_batch
-from shardwright._cli.parallel_options import example_shape, plan_options
+from shardwright._cli.launch import say
+from shardwright._cli.models import example_for
+from shardwright._cli.packing import count_live_tokens
+from shardwright._cli.parallel_options import given_plan, is_planned_in_buffers, plan_options
 from shardwright._data.probes import Probe
 from shardwright._job import local_device
 from shardwright._muon import groups_of
@@ -26,11 +27,6 @@ def lr_fraction(step: int, steps: int, warmup: int) -> float:
         return (step + 1) / warmup
     progress = (step - warmup) / max(steps - warmup - 1, 1)
     return FINAL_LR_FRACTION + (1 - FINAL_LR_FRACTION) * (1 + math.cos(math.pi * progress)) / 2
-
-
-def say(text: object) -> None:
-    if is_first_rank():
-        print(text, flush=True)
 
 
 def _optimizer_for(model: Any, options: Namespace, lr: float) -> torch.optim.Optimizer:
@@ -57,15 +53,16 @@ class Trainer:
         self._takes_positions = inputs.source.takes_positions()
         if inputs.source.weights is None:
             say("Starting from random weights.")
-        rows, length = example_shape(options, inputs.seq_len)
-        example = self._arguments(to_batch([[[0] * length]] * rows, length))
+        example = example_for(options.global_batch, inputs.seq_len)
+        if self._takes_positions:
+            example["position_ids"] = torch.arange(inputs.seq_len).expand_as(example["input_ids"])
         sw.manual_seed(options.seed)
         try:
             self.model = inputs.source.load_in_shards(
                 example,
-                options.parallel,
+                given_plan(options),
                 device_type=inputs.device_type,
-                **plan_options(options, inputs.rank_count),
+                **plan_options(options, is_planned_in_buffers(options, inputs.rank_count)),
             )
         except torch.distributed.DistError:
             raise
@@ -78,13 +75,6 @@ class Trainer:
         self.optimizer = _optimizer_for(self.model, options, self._peak_lr)
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         self.data, self._evaluation = self._open_data()
-
-    def _arguments(self, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
-        # With a cache, models ignore the restarts in position_ids.
-        arguments = {**batch, "use_cache": False}
-        if not self._takes_positions:
-            del arguments["position_ids"]
-        return arguments
 
     def _open_data(self) -> tuple[TrainingBatches, Batches | None]:
         model, options, inputs = self.model, self.options, self.inputs

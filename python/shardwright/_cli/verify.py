@@ -11,8 +11,8 @@ import torch
 import shardwright as sw
 from shardwright._cli.errors import RunError
 from shardwright._cli.inputs import Inputs
-from shardwright._cli.launch import is_first_rank
-from shardwright._cli.trainer import Trainer, say
+from shardwright._cli.launch import is_first_rank, say
+from shardwright._cli.trainer import Trainer
 from shardwright._parallel.batch import map_tensors
 from shardwright._parallel.state import state_of
 from shardwright._tensor import whole

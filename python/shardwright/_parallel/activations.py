@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 
 from shardwright._nested import is_cache
 from shardwright._parallel.blocks import find_blocks
+from shardwright._parallel.plan import Plan
 from shardwright._parallel.state import ParallelState
 
 Recompute: TypeAlias = str | Sequence[str] | None
@@ -78,7 +79,7 @@ class _Recomputed:
         )
 
 
-def modules_to_recompute(model: nn.Module, recompute: Recompute) -> list[nn.Module]:
+def _modules_to_recompute(model: nn.Module, recompute: Recompute) -> list[nn.Module]:
     if recompute in (None, "none"):
         return []
     if recompute in ("full", "selective"):
@@ -107,6 +108,18 @@ def modules_to_recompute(model: nn.Module, recompute: Recompute) -> list[nn.Modu
             )
         chosen.update(dict.fromkeys(matches))
     return list(chosen)
+
+
+def asked_to_recompute(
+    model: nn.Module, recompute: Recompute, stored: Plan | None
+) -> tuple[list[str], bool]:
+    """The modules' paths, and whether selectively. The argument wins over a stored plan."""
+    if recompute is None and stored:
+        return list(stored.recomputed), stored.recomputes_selectively
+    asked = set(_modules_to_recompute(model, recompute))
+    return [
+        path for path, module in model.named_modules() if module in asked
+    ], recompute == "selective"
 
 
 def recompute_in_backward(modules: Sequence[nn.Module], is_selective: bool) -> None:

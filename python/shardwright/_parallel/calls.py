@@ -48,12 +48,12 @@ class Call:
         return _C.ModuleCall(
             self.path,
             self.parent,
-            self.nodes.start,
-            self.nodes.stop,
+            (self.nodes.start, self.nodes.stop),
             list(self.inputs.values()),
             self.outputs,
             self.has_state,
             self.is_block,
+            self.is_checkpointed,
         )
 
 

@@ -1,13 +1,14 @@
 """Runs a model once on stand-ins, to learn its graph."""
 
 import copy
+import functools
 import inspect
 import pickle
 import random
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,16 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._mesh import DeviceMesh
+from shardwright._job import Job, local_device
+from shardwright._nested import tensors_in
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
 from shardwright._parallel.calls import Call, follow_calls, tensor_attributes
+from shardwright._planner.annotations import Use, recording_uses
 from shardwright._tensor import whole
+
+# A larger example is captured on a few of its rows, and its costs are scaled.
+_LARGE_EXAMPLE = 1 << 18
+_FEW_ROWS = 3
 
 
 def _items(container: Any) -> list[Any]:
@@ -48,8 +55,8 @@ def _training_without_trace(model: nn.Module) -> Iterator[None]:
                 (container.extend if isinstance(container, list) else container.update)(content)
 
 
-def _model_arguments(model: nn.Module, batch: Batch, device: torch.device) -> dict[str, Any]:
-    arguments = map_tensors(batch, lambda tensor: whole(tensor).to(device))
+def _model_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
+    arguments = map_tensors(batch, whole)
     if "labels" not in inspect.signature(model.forward).parameters:
         arguments.pop("labels", None)
     return arguments
@@ -62,12 +69,12 @@ class Captured:
     ranges: dict[str, list[range]]
     """The operators that each call of the followed modules ran, their hooks included."""
     calls: list[Call]
-    """Every call of a module, if that was asked for."""
     stored: list[tuple[str, str]]
-    """The modules' attributes that it has put tensors in, if calls were asked for."""
-    rows: int
-    example_rows: int
-    draws_in_python: bool
+    """The modules' attributes that it has put tensors in."""
+    uses: list[Use]
+    parameter_names: list[str]
+    example_rows: int = 0
+    draws_in_python: bool = False
     """Whether it has used the global generator of `random` or of NumPy."""
 
 
@@ -80,68 +87,108 @@ def _note_calls(module: nn.Module, capture: _C.Capture) -> list[range]:
     return calls
 
 
+def _as_type(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    if dtype is None or not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
+
+
 def _run(
     model: nn.Module,
     arguments: Batch,
-    mesh: DeviceMesh,
-    followed: Collection[str] | None,
+    mesh: _C.Mesh,
+    followed: Collection[str],
+    dtype: torch.dtype | None,
     with_weights: bool,
-) -> tuple[_C.Graph, dict[str, list[range]], list[Call], list[tuple[str, str]]]:
-    with _training_without_trace(model), _C.Capture(mesh._handle) as capture:
-        ranges = {path: _note_calls(model.get_submodule(path), capture) for path in followed or ()}
-        calls = follow_calls(model, capture) if followed is None else []
-        state = {
-            name: capture.stand_in(parameter, _C.Role.PARAMETER, with_weights)
-            for name, parameter in model.named_parameters()
-        }
+) -> Captured:
+    parameters = dict(model.named_parameters())
+    with (
+        _training_without_trace(model),
+        _C.Capture(mesh) as capture,
+        recording_uses(capture, len(parameters)) as uses,
+    ):
+        ranges = {path: _note_calls(model.get_submodule(path), capture) for path in followed}
+        calls = follow_calls(model, capture)
+        state = {}
+        for name, parameter in parameters.items():
+            own = (
+                parameter
+                if with_weights
+                else parameter.detach().to("meta").requires_grad_(parameter.requires_grad)
+            )
+            state[name] = capture.stand_in(_as_type(own, dtype), _C.Role.PARAMETER, with_weights)
         for name, buffer in model.named_buffers():
             state[name] = capture.stand_in(
-                buffer if buffer.is_meta else buffer.to(mesh._handle.device),
-                _C.Role.OTHER,
-                True,
+                buffer if buffer.is_meta else buffer.to(mesh.device), _C.Role.OTHER, True
             )
         stand_ins = map_samples(
             arguments,
             count_rows(arguments),
-            lambda tensor: capture.stand_in(tensor, _C.Role.BATCH, True),
+            lambda tensor: capture.stand_in(_as_type(tensor, dtype), _C.Role.BATCH, True),
         )
-        before = tensor_attributes(model) if followed is None else {}
+        before = tensor_attributes(model)
         torch.func.functional_call(model, state, (), stand_ins)
         stored = [
             key
-            for key, tensors in (tensor_attributes(model) if followed is None else {}).items()
+            for key, tensors in tensor_attributes(model).items()
             if list(map(id, tensors)) != list(map(id, before.get(key, ())))
         ]
-        return capture.graph(), ranges, calls, stored
+        return Captured(capture.graph(), ranges, calls, stored, uses, list(parameters))
 
 
-def _python_random_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+@functools.cache
+def _lone_mesh(device: torch.device) -> _C.Mesh:
+    """It belongs to no job, so one rank can capture alone."""
+    return _C.Mesh.get(Job(None).communicator, _C.Grid([1], [0], []), device)
 
 
-def capture_graph(
-    model: nn.Module, batch: Batch, mesh: DeviceMesh, followed: Collection[str] | None
-) -> Captured:
-    """With `followed` None, it lists all calls of modules."""
-    own_mesh = DeviceMesh(mesh.device_type, [mesh.get_rank()])
-    arguments = _model_arguments(model, batch, mesh._handle.device)
-    if (example_rows := count_rows(arguments)) == 1:
-        # One sample cannot show whether samples affect each other.
-        arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
-    before = _python_random_states()
+def _python_random_states() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
 
-    def capture(with_weights: bool) -> Captured:
-        found = _run(model, arguments, own_mesh, followed, with_weights)
-        return Captured(
-            *found, max(example_rows, 2), example_rows, _python_random_states() != before
-        )
 
+def _capture(model: nn.Module, run: Callable[[bool], Captured]) -> Captured:
     try:
-        return capture(with_weights=False)
+        return run(False)
     except (RuntimeError, NotImplementedError) as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
-    return capture(with_weights=True)
+    return run(True)
+
+
+def capture_graph(
+    model: nn.Module,
+    batch: Batch,
+    device_type: str,
+    followed: Collection[str],
+    dtype: torch.dtype | None = None,
+) -> Captured:
+    """`dtype` is the type that the model will compute with, if not its own."""
+    mesh = _lone_mesh(local_device(device_type))
+    arguments = _model_arguments(model, batch)
+    if (rows := count_rows(arguments)) == 1:
+        # One sample cannot show whether samples affect each other.
+        arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
+    attempts = [(arguments, dtype), *[(arguments, None)] * (dtype is not None)]
+    if rows > _FEW_ROWS and sum(one.numel() for one in tensors_in(arguments)) > _LARGE_EXAMPLE:
+        attempts.insert(0, (map_samples(arguments, rows, lambda tensor: tensor[:_FEW_ROWS]), dtype))
+    before = _python_random_states()
+    try:
+        for index, (own, own_dtype) in enumerate(attempts):
+            moved = map_tensors(own, lambda tensor: tensor.to(mesh.device))
+            # A model may expect its exact batch size, or casts that only a real step makes.
+            with suppress(
+                *[RuntimeError, ValueError, IndexError, AssertionError]
+                * (index + 1 < len(attempts))
+            ):
+                captured = _capture(
+                    model, functools.partial(_run, model, moved, mesh, followed, own_dtype)
+                )
+                break
+        draws = pickle.dumps(_python_random_states()) != pickle.dumps(before)
+        return replace(captured, example_rows=rows, draws_in_python=draws)
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])

@@ -17,8 +17,6 @@ class ChunkedLoss:
     """
 
     def __init__(self, model: nn.Module, chunk: int) -> None:
-        if type(chunk) is not int or chunk < 1:
-            raise ValueError(f"loss_chunk is a positive number of tokens, not {chunk!r}")
         # An adapter library wraps the model that has the head.
         owners: list[Any] = [
             module for module in model.modules() if hasattr(type(module), "loss_function")

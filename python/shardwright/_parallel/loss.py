@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
 from shardwright._parallel.batch import Batch
@@ -17,6 +19,19 @@ IGNORED_LABEL = -100
 def is_already_normalized(batch: Batch, loss_fn: LossFunction | None) -> bool:
     """Given the whole batch's count, Hugging Face's losses divide by that, and so just add up."""
     return loss_fn is None and batch.get("num_items_in_batch") is not None
+
+
+def count_loss_repeatedly(model: nn.Module, times: int) -> None:
+    """Multiplies the gradients that come back through the model's outputs."""
+
+    def scaled(output: torch.Tensor) -> torch.Tensor:
+        if not output.requires_grad:
+            return output
+        alias = output.view_as(output)
+        alias.register_hook(lambda gradient: gradient * times)
+        return alias
+
+    model.register_forward_hook(lambda _, __, output: tree_map_only(torch.Tensor, scaled, output))
 
 
 def _run(model: Callable[..., Any], arguments: dict[str, Any], loss_fn: LossFunction | None) -> Any:

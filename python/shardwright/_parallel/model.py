@@ -1,7 +1,8 @@
 """parallelize: plan a model, split its parameters and wire up the reduction of its gradients."""
 
 import functools
-import zlib
+import json
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,16 +12,17 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._job import current_job
-from shardwright._layout import Layout
+from shardwright._job import current_job, local_device, place_in_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
-from shardwright._parallel import activations, initialize, modes, placing
+from shardwright._parallel import activations, deciding, initialize, modes, placing
 from shardwright._parallel.batch import Batch, count_rows, shared_inputs
-from shardwright._parallel.blocks import find_sites, with_stray_uses
-from shardwright._parallel.capture import capture_graph
+from shardwright._parallel.boundaries import install_boundaries
 from shardwright._parallel.chunked_loss import ChunkedLoss
-from shardwright._parallel.options import PIPELINE_OPTIONS, Options
-from shardwright._parallel.plan import AXES, Plan, check_plan_fits, plan_from_graph
+from shardwright._parallel.dataset import dataset_strategy_of
+from shardwright._parallel.groups_file import save_groups
+from shardwright._parallel.loss import count_loss_repeatedly
+from shardwright._parallel.options import Options
+from shardwright._parallel.plan import AXES, Plan, ranks_of
 from shardwright._parallel.state import (
     ParallelState,
     Replicas,
@@ -33,8 +35,9 @@ from shardwright._parameters import swappable_parameters
 from shardwright._pipeline.call import call_pipelined
 from shardwright._pipeline.pipeline import Pipeline, stage_meshes
 from shardwright._pipeline.schedules import PipelineSchedule, transport_named
-from shardwright._pipeline.splitting import split_into_stages
-from shardwright._sharding.policies import MixedPrecisionPolicy, OffloadPolicy, ShardingPolicy
+from shardwright._planner import dry_run
+from shardwright._planner.planning import Planning, Task
+from shardwright._sharding.policies import MixedPrecisionPolicy, OffloadPolicy
 from shardwright._sharding.units import Group
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -58,161 +61,97 @@ def _main_input(model: nn.Module, batch: Batch) -> str | None:
     return None
 
 
-def _check_ranks_agree(plan: Plan, mesh: _C.Mesh) -> None:
-    digests = mesh.all_gather(torch.tensor(zlib.crc32(plan.to_json().encode()))).tolist()
-    others = [rank for rank, digest in enumerate(digests) if digest != digests[0]]
-    if others:
+def _save_plan(plan: Plan, settings: _C.Settings) -> None:
+    if path := settings["strategy_ckpt_save_file"]:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        plan.save(path)
+
+
+def _task_for(model: nn.Module, parallel: str | Plan, options: Options) -> Task:
+    settings = _C.Settings()
+    modes.check_settings_apply(settings)
+    if settings["parallel_mode"] != "hybrid_parallel" and any(map(is_left_out, model.parameters())):
         raise ValueError(
-            f"ranks {others} arrived at another plan than rank 0. Give every rank the same model, "
-            "the same `parallel`, and an example batch of the same shape."
+            "a parameter is marked layerwise_parallel, which needs parallel_mode 'hybrid_parallel'"
         )
+    device_type = options.device_type or _device_type_of(model)
+    job = current_job(device_type)
+    rank_count = settings["device_num"] or job.rank_count
+    stored = deciding.stored_plan(model, parallel, settings, rank_count)
+    cluster = deciding.cluster_for(options, device_type, job.ranks_per_host)
+    return Task(
+        stored.parallel if stored else str(parallel),
+        stored,
+        options,
+        settings,
+        cluster,
+        rank_count,
+        device_type,
+    )
+
+
+def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
+    settings, task = task.settings, deciding.checked_task(model, task)[0]
+    if dataset := dataset_strategy_of(settings, task.device_type, task.rank_count):
+        task = replace(
+            task,
+            rows=count_rows(batch) * (dataset.parts[0][0] if dataset.parts else task.rank_count),
+        )
+    planned, answer = Planning(model, batch, task).run()
+    assert planned.explanation is not None
+    rehearsed = dry_run.rehearse(planned.explanation, answer, settings["global_rank"] or 0)
+    dry_run.become_rank(model, dry_run.DryState(planned, rehearsed), local_device(task.device_type))
+    _save_plan(planned.plan, settings)
+    if path := settings["group_ckpt_save_file"]:
+        save_groups(path, planned.plan, [(one.ranks, "planned") for one in rehearsed.collectives])
 
 
 class _Parallelization:
     """One call of parallelize. Whatever can be refused is, before the model changes."""
 
-    def __init__(
-        self, model: nn.Module, batch: Batch, parallel: str | Plan, options: Options
-    ) -> None:
-        self.model, self.batch, self.options = model, batch, options
-        self.settings = settings = _C.Settings()
-        modes.check_settings_apply(settings)
-        self.mode = settings["parallel_mode"]
+    def __init__(self, model: nn.Module, batch: Batch, task: Task) -> None:
+        self.model, self.batch, self.options = model, batch, task.options
+        self.settings, self.mode = task.settings, task.settings["parallel_mode"]
+        options, settings, device_type = task.options, task.settings, task.device_type
         self.parameters = {
             name: one for name, one in model.named_parameters() if not is_left_out(one)
         }
-        if self.mode != "hybrid_parallel" and any(map(is_left_out, model.parameters())):
-            raise ValueError(
-                "a parameter is marked layerwise_parallel, which needs parallel_mode "
-                "'hybrid_parallel'"
-            )
         self.main_input = _main_input(model, batch)
-        device_type = options.device_type or _device_type_of(model)
         self.job = job = current_job(device_type)
-        given = self._given_plan(parallel)
-        degrees = modes.degrees_for(
-            given.parallel if given else str(parallel), settings, job.rank_count
-        )
-        self.is_sharded = degrees["fsdp"] > 1 or bool(options.mp_policy or options.offload_policy)
-        trained = [one for one in self.parameters.values() if one.requires_grad]
-        modes.check_buckets_apply(
-            settings, degrees, self.is_sharded, [one.nbytes for one in trained]
-        )
-        self.recomputed = activations.modules_to_recompute(model, options.recompute)
-        self.pipeline: Pipeline | None = None
-        if degrees["pp"] > 1:
-            self._plan_pipeline(device_type, degrees, given)
-        else:
-            self._plan_one_stage(device_type, degrees, given)
-        self.policy = ShardingPolicy(
-            options.mp_policy or MixedPrecisionPolicy(),
-            options.offload_policy or OffloadPolicy(),
-            self.plan.zero_stage,
-            settings["gradient_fp32_sync"],
-            self.mesh.size() if settings["gradients_mean"] else 1,
-        )
+        self.is_planned = self.mode in modes.PLANNED_MODES
         self.chunked_loss = (
             None if options.loss_chunk is None else ChunkedLoss(model, options.loss_chunk)
         )
+        transport = transport_named(options.transport or "edges")
+        self.dataset = (
+            dataset_strategy_of(settings, device_type, job.rank_count) if self.is_planned else None
+        )
+
+        is_alone = self.mode == "stand_alone"
+        everyone = (
+            DeviceMesh(device_type, [job.rank])
+            if is_alone
+            else init_device_mesh(device_type, (job.rank_count,))
+        )
+        example = self.dataset.whole_batch(batch) if self.dataset else batch
+        self.planned = deciding.decide(model, example, task, everyone._handle)
+        self.plan = plan = self.planned.plan
+        self.is_sharded = plan.degrees["fsdp"] > 1 or options.is_always_sharded
+        self.pipeline: Pipeline | None = None
+        if self.planned.split:
+            meshes = stage_meshes(device_type, plan)
+            self.mesh = DeviceMesh._of(next(mesh for mesh in meshes if mesh.is_member))
+            self.pipeline = Pipeline(model, plan, self.planned.split, meshes, transport, batch)
+        else:
+            self.mesh = DeviceMesh(
+                device_type, [[job.rank]] if is_alone else ranks_of(plan)[0], mesh_dim_names=AXES
+            )
+        self.policy = options.sharding_policy(settings, plan.zero_stage, self.mesh.size())
         if self.mode in modes.OWN_BATCH_MODES and not settings["parameter_broadcast"]:
             placing.expect_equal_replicas(self.parameters, self.mesh)
 
-    def _plan_one_stage(
-        self, device_type: str, degrees: dict[str, int], given: Plan | None
-    ) -> None:
-        for name in PIPELINE_OPTIONS:
-            if getattr(self.options, name) is not None:
-                raise ValueError(f"{name} has no effect without a pp degree")
-        if self.mode == "stand_alone":
-            self.mesh = DeviceMesh(device_type, [[self.job.rank]], mesh_dim_names=AXES)
-        else:
-            shape = degrees["dp"] * degrees["fsdp"], degrees["tp"]
-            self.mesh = init_device_mesh(device_type, shape, mesh_dim_names=AXES)
-        self.plan = self._complete(
-            replace(given, degrees=degrees) if given else self._search(degrees)
-        )
-        _check_ranks_agree(self.plan, self.mesh._handle)
-
-    def _plan_pipeline(self, device_type: str, degrees: dict[str, int], given: Plan | None) -> None:
-        model, options = self.model, self.options
-        transport = transport_named(options.transport or "edges")
-        meshes = stage_meshes(device_type, degrees)
-        self.mesh = DeviceMesh._of(next(mesh for mesh in meshes if mesh.is_member))
-        # Even a given plan does not say which tensors cross its cuts.
-        captured = capture_graph(model, self.batch, self.mesh, None)
-        plan = (
-            replace(given, degrees=degrees)
-            if given
-            else plan_from_graph(model, captured.graph, degrees)
-        )
-        asked = set(self.recomputed)
-        recomputed = {path for path, module in model.named_modules() if module in asked}
-        self.plan, split = split_into_stages(
-            model, self._complete(plan), captured, options, recomputed, device_type != "cpu"
-        )
-        assert self.plan.stages is not None
-        pieces = [path for paths in self.plan.stages.modules for path in paths]
-        self.recomputed = [
-            model.get_submodule(path)
-            for path in recomputed
-            if not any(piece.startswith(f"{path}.") for piece in pieces)
-        ]
-        _check_ranks_agree(self.plan, init_device_mesh(device_type, (self.job.rank_count,))._handle)
-        self.pipeline = Pipeline(model, self.plan, split, meshes, transport, self.batch)
-
-    def _given_plan(self, parallel: str | Plan) -> Plan | None:
-        given = parallel if isinstance(parallel, Plan) else None
-        if path := self.settings["strategy_ckpt_load_file"]:
-            stored = Plan.load(path)
-            if parallel not in ("auto", stored.parallel, stored):
-                raise ValueError(
-                    "parallel conflicts with strategy_ckpt_load_file, whose plan is "
-                    f"{stored.parallel}"
-                )
-            given = stored
-        if given:
-            check_plan_fits(given, self.model, self.job.rank_count)
-        return given
-
-    def _search(self, degrees: dict[str, int]) -> Plan:
-        sites = find_sites(self.model) if self.is_sharded else {}
-        if self.mode != "auto_parallel":
-            # The model may hold collectives, and every rank holds all of it, so nothing is
-            # captured.
-            shapes = {name: tuple(one.shape) for name, one in self.parameters.items()}
-            return Plan(
-                degrees,
-                shapes,
-                {name: Layout(*[None] * len(shape)) for name, shape in shapes.items()},
-            )
-        captured = capture_graph(self.model, self.batch, self.mesh, sites)
-        graph = captured.graph
-        uses = dict(zip(self.parameters, graph.uses_of_parameters(), strict=True))
-        return replace(
-            plan_from_graph(self.model, graph, degrees),
-            gathered_by=sites and with_stray_uses(sites, captured.ranges, uses),
-        )
-
-    def _complete(self, plan: Plan) -> Plan:
-        options = self.options
-        if options.mixes_samples is not None:
-            plan = replace(plan, mixes_samples="the model" if options.mixes_samples else None)
-        if options.zero_stage is not None:
-            if plan.degrees["fsdp"] == 1 and self.mesh.size(0) > 1:
-                raise ValueError(
-                    f"zero_stage has no effect under {plan.parallel}; give an fsdp degree"
-                )
-            plan = replace(plan, zero_stage=options.zero_stage)
-        if self.is_sharded and not plan.gathered_by:
-            sites = {
-                path: [name for name in names if name in self.parameters]
-                for path, names in find_sites(self.model).items()
-            }
-            plan = replace(plan, gathered_by=sites)
-        return plan
-
     def _replicas(self) -> Replicas:
-        is_own = self.mode != "auto_parallel"
+        is_own = not self.is_planned
         count = self.mesh.size(0)
         return Replicas(
             self.mesh._handle,
@@ -254,6 +193,7 @@ class _Parallelization:
         replicas = self._replicas()
         unset = initialize.names_on_meta(model)
         self.job.communicator.set_concurrency(settings["communi_parallel_mode"])
+        self.job.communicator.set_all_to_all(settings["enable_alltoall"])
         with swappable_parameters(model):
             reducer = self._place(replicas)
         if unset:
@@ -274,34 +214,62 @@ class _Parallelization:
             self.main_input,
             frozenset(shared_inputs(self.batch)),
             pipeline,
+            self.planned.explanation,
+            self.dataset,
         )
         if pipeline is None:
             state.watch(list(model.parameters()))
-        refuse_adapters(model)
         model.register_forward_pre_hook(state, with_kwargs=True)
-        activations.recompute_in_backward(self.recomputed, self.options.recompute == "selective")
-        if self.options.offload_activations:
-            activations.offload_saved_tensors(model)
+        self._wrap_modules()
+        self._save_files()
+
+    def _wrap_modules(self) -> None:
+        """From the innermost wrapper to the outermost."""
+        model, plan, pipeline = self.model, self.plan, self.pipeline
+        refuse_adapters(model)
         if self.chunked_loss:
             self.chunked_loss.install(model)
+        install_boundaries(model, plan.activations, self.mesh._handle)
+        recomputed = [model.get_submodule(path) for path in plan.recomputed]
+        activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
+        if self.options.offload_activations:
+            activations.offload_saved_tensors(model)
+        if not self.settings["loss_repeated_mean"] and plan.degrees["tp"] > 1:
+            count_loss_repeatedly(model, plan.degrees["tp"])
         if pipeline:
-            short_of_memory = [model.get_submodule(path) for path in pipeline.stages.recomputed]
-            activations.recompute_in_backward(short_of_memory, False)
             pipeline.install_gates(model)
             model._call_impl = functools.partial(call_pipelined, model, pipeline)  # type: ignore[method-assign]
-        if (path := settings["strategy_ckpt_save_file"]) and self.job.rank == 0:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            self.plan.save(path)
+
+    def _save_files(self) -> None:
+        job = self.job
+        if path := self.settings["group_ckpt_save_file"]:
+            everyone, own = list(range(job.rank_count)), json.dumps(job.made_groups())
+            notes = _C.gather_notes(job.communicator, everyone, own, "group_ckpt_save_file")
+            if job.rank == 0:
+                save_groups(
+                    path, self.plan, [group for note in notes for group in json.loads(note)]
+                )
+        if job.rank == 0:
+            _save_plan(self.plan, self.settings)
 
 
 def parallelize_and_fill(
-    model: nn.Module, example_batch: Batch, parallel: str | Plan, options: Options, fill: Fill
+    model: nn.Module,
+    example_batch: Batch,
+    parallel: str | Plan,
+    options: Options,
+    fill: Fill,
+    is_example_guessed: bool = False,
 ) -> None:
     if not isinstance(parallel, str | Plan):
         raise TypeError(f"parallel is a string such as 'dp=2,tp=2', or a Plan, not {parallel!r}")
     if find_state(model) or any(map(_C.is_distributed, model.parameters())):
         raise ValueError("this model is already distributed")
-    _Parallelization(model, example_batch, parallel, options).apply(fill)
+    task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
+    if task.rank_count > place_in_job()[1]:
+        _dry_run(model, example_batch, task)
+    else:
+        _Parallelization(model, example_batch, task).apply(fill)
 
 
 def parallelize(
@@ -322,13 +290,20 @@ def parallelize(
     micro_batch: int | None = None,
     memory_limit: float | None = None,
     transport: str | None = None,
+    sequence_parallel: bool | None = None,
+    cluster: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
-    `parallel` is a Plan, or degrees such as "fsdp=2,tp=2"; "auto" gives dp the ranks that are left.
-    The split is worked out from one forward pass on `example_batch`, which needs no weights. Every
-    rank takes its shards of rank 0's weights, onto `device_type` (by default, where the model is).
-    A model on meta is initialised in shards.
+    `parallel` is "auto" for the fastest plan that fits, degrees such as "fsdp=2,tp=2", both as in
+    "auto,tp=2", or a Plan. The plan is worked out from one forward pass on `example_batch`, which
+    needs no weights, and is made for batches of that size. Every rank takes its shards of rank 0's
+    weights, onto `device_type` (by default, where the model is). A model on meta is initialised in
+    shards.
+
+    The search keeps whatever is given here, and chooses the rest. `cluster` is a preset's name or a
+    file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is the
+    device's memory. `micro_batch` is the number of rows that a replica runs at a time.
 
     `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
@@ -336,9 +311,7 @@ def parallelize(
     the most tokens whose logits a language model holds at once.
 
     The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
-    begins each stage but the first. Without them, stages are balanced for batches like the example,
-    in micro-batches of `micro_batch` rows, and recompute as much as it takes to stay under
-    `memory_limit` bytes on each rank. `transport` is "edges", "batched" or "plain".
+    begins each stage but the first. `transport` is "edges", "batched" or "plain".
     """
     options = Options(
         device_type,
@@ -354,6 +327,8 @@ def parallelize(
         micro_batch,
         memory_limit,
         transport,
+        sequence_parallel,
+        cluster,
     )
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)
     return model

@@ -2,10 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
+from torch import nn
+
 from shardwright import _C
 from shardwright._job import place_in_job
+from shardwright._parallel.options import PIPELINE_OPTIONS, Options
+from shardwright._parallel.state import is_left_out
+from shardwright._pipeline.schedules import PipelineSchedule
 
 OWN_BATCH_MODES = ("data_parallel", "hybrid_parallel")
+PLANNED_MODES = ("auto_parallel", "semi_auto_parallel")
 
 _FUSION = ("all_reduce_fusion_config", "all_reduce_fusion_split_sizes", "enable_all_reduce_fusion")
 _REDUCTION = (
@@ -17,23 +23,34 @@ _REDUCTION = (
     "optimizer_weight_shard_aggregated_save",
     "communi_parallel_mode",
 )
-_OWN_BATCHES = ("gradients_mean", "parameter_broadcast", "dataset_strategy", "full_batch")
-_PLAN_FILES = ("strategy_ckpt_save_file", "strategy_ckpt_load_file")
+_DATASET = ("dataset_strategy", "full_batch")
+_OWN_BATCHES = ("gradients_mean", "parameter_broadcast", "group_ckpt_save_file", *_DATASET)
+_PLANNED = (
+    *_REDUCTION,
+    *_DATASET,
+    "strategy_ckpt_save_file",
+    "strategy_ckpt_load_file",
+    "group_ckpt_save_file",
+    "pipeline_stages",
+    "loss_repeated_mean",
+    "enable_alltoall",
+    "device_num",
+    "global_rank",
+)
+_SEARCH = ("auto_parallel_search_mode", "sharding_propagation")
 _APPLIES = {
-    "auto_parallel": (*_REDUCTION, *_PLAN_FILES, "pipeline_stages"),
+    "auto_parallel": (*_PLANNED, *_SEARCH),
+    "semi_auto_parallel": _PLANNED,
     "data_parallel": (*_REDUCTION, *_OWN_BATCHES),
     "hybrid_parallel": (*_REDUCTION, *_OWN_BATCHES),
     "stand_alone": (),
 }
+Degrees = Mapping[str, int]
 
 
 def check_settings_apply(settings: _C.Settings) -> None:
     """A setting that would be ignored is an error."""
-    mode = settings["parallel_mode"]
-    if mode not in _APPLIES:
-        raise ValueError(
-            f"this version of Shardwright has no parallel_mode '{mode}'; it has {list(_APPLIES)}"
-        )
+    mode, changed = settings["parallel_mode"], settings.changed()
     rank, rank_count = place_in_job()
     as_it_is = {
         "parallel_mode": mode,
@@ -42,38 +59,44 @@ def check_settings_apply(settings: _C.Settings) -> None:
         "pipeline_stages": 1,
         "enable_parallel_optimizer": False,
     }
-    for name in settings.changed():
+    for name in changed:
         if name in _APPLIES[mode] or as_it_is.get(name) == settings[name]:
             continue
         modes = [other for other, names in _APPLIES.items() if name in names]
-        where = f"it applies in {modes}" if modes else "this version of Shardwright cannot apply it"
         raise ValueError(
-            f"{name}={settings[name]!r} has no effect in parallel_mode '{mode}'; {where}"
+            f"{name}={settings[name]!r} has no effect in parallel_mode '{mode}'; it applies in {modes}"
         )
-    if not isinstance(settings["dataset_strategy"], str):
+    if set(_SEARCH) <= set(changed):
+        raise ValueError(
+            "auto_parallel_search_mode has no effect with sharding_propagation, which does not search"
+        )
+    for name in ("device_num", "global_rank") if rank_count > 1 else ():
+        if settings[name] not in (None, as_it_is[name]):
+            raise ValueError(
+                f"{name} is {settings[name]}, but this is rank {rank} of a job of {rank_count}. "
+                "Other values give a dry run, in a process that runs alone."
+            )
+    if (settings["global_rank"] or 0) >= (settings["device_num"] or rank_count):
+        raise ValueError(
+            f"global_rank is {settings['global_rank']}, but device_num is {settings['device_num'] or rank_count}"
+        )
+    if mode not in PLANNED_MODES and not isinstance(settings["dataset_strategy"], str):
         raise ValueError(
             f"in parallel_mode '{mode}' each rank passes its own batch, so dataset_strategy cannot "
             "split it"
         )
 
 
-def names_pipeline(parallel: str) -> bool:
-    return "pp=" in parallel.replace(" ", "")
+def _names(parallel: str, key: str) -> bool:
+    return any(item.split("=")[0] == key for item in parallel.replace(" ", "").split(","))
 
 
-def degrees_for(parallel: str, settings: _C.Settings, rank_count: int) -> dict[str, int]:
-    mode = settings["parallel_mode"]
-    stages = settings["pipeline_stages"]
-    if stages is not None and not names_pipeline(parallel):
-        parallel = f"{parallel},pp={stages}"
-    try:
-        degrees = _C.parse_degrees(parallel, 1 if mode == "stand_alone" else rank_count)
-    except ValueError as error:
-        if mode != "stand_alone":
-            raise
-        raise ValueError(
-            f"parallel='{parallel}' conflicts with parallel_mode 'stand_alone'"
-        ) from error
+def is_automatic(parallel: str) -> bool:
+    return _names(parallel, "auto")
+
+
+def _with_settings(degrees: Degrees, parallel: str, settings: _C.Settings) -> Degrees:
+    mode, stages = settings["parallel_mode"], settings["pipeline_stages"]
     if stages not in (None, degrees["pp"]):
         raise ValueError(f"parallel='{parallel}' conflicts with pipeline_stages={stages}")
     if mode in OWN_BATCH_MODES and degrees["tp"] * degrees["pp"] > 1:
@@ -83,7 +106,7 @@ def degrees_for(parallel: str, settings: _C.Settings, rank_count: int) -> dict[s
         )
     shards, size = settings["enable_parallel_optimizer"], settings["optimizer_weight_shard_size"]
     replicas = degrees["dp"] * degrees["fsdp"]
-    if "fsdp" in parallel:
+    if _names(parallel, "fsdp") or degrees["fsdp"] > 1:
         if shards == (degrees["fsdp"] == 1 < replicas) or size not in (-1, degrees["fsdp"]):
             raise ValueError(
                 f"parallel='{parallel}' conflicts with enable_parallel_optimizer={shards} and "
@@ -102,13 +125,83 @@ def degrees_for(parallel: str, settings: _C.Settings, rank_count: int) -> dict[s
     return {**degrees, "dp": replicas // fsdp, "fsdp": fsdp}
 
 
-def check_buckets_apply(
+def _check_options(degrees: Degrees, options: Options) -> None:
+    parallel, schedule = _C.describe_degrees(dict(degrees)), options.schedule
+    for name in PIPELINE_OPTIONS if degrees["pp"] == 1 else ():
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name} has no effect without a pp degree")
+    if isinstance(schedule, PipelineSchedule) and len(schedule.rows) != degrees["pp"]:
+        raise ValueError(f"the schedule has {len(schedule.rows)} ranks, but pp is {degrees['pp']}")
+    if options.zero_stage is not None and degrees["fsdp"] == 1 < degrees["dp"]:
+        raise ValueError(f"zero_stage has no effect under {parallel}; give an fsdp degree")
+    if options.sequence_parallel and degrees["tp"] == 1:
+        raise ValueError(f"sequence_parallel has no effect under {parallel}; give a tp degree")
+
+
+def _matching(parallel: str, settings: _C.Settings, rank_count: int) -> list[dict[str, int]]:
+    mode, stages = settings["parallel_mode"], settings["pipeline_stages"]
+    text = (
+        f"{parallel},pp={stages}" if stages is not None and not _names(parallel, "pp") else parallel
+    )
+    try:
+        found = _C.degrees_matching(text, 1 if mode == "stand_alone" else rank_count)
+    except ValueError as error:
+        if mode != "stand_alone":
+            raise
+        raise ValueError(
+            f"parallel='{parallel}' conflicts with parallel_mode 'stand_alone'"
+        ) from error
+    if mode not in PLANNED_MODES:
+        return found[:1]
+    # Where the settings say how replicas shard, they make fsdp out of dp.
+    is_searched = mode == "auto_parallel"
+    shards_are_open = is_searched and not any(
+        map(settings.is_set, ("enable_parallel_optimizer", "optimizer_weight_shard_size"))
+    )
+    closed = [
+        key
+        for key, is_open in (("fsdp", shards_are_open), ("pp", is_searched))
+        if not is_open and not _names(text, key)
+    ]
+    return [one for one in found if all(one[key] == 1 for key in closed)] or found[:1]
+
+
+def degrees_for(
+    parallel: str, settings: _C.Settings, rank_count: int, options: Options, model: nn.Module | None
+) -> list[Degrees]:
+    """All under which every setting and option has its effect. If there are none, it says why."""
+    trained = (
+        [one.nbytes for one in model.parameters() if one.requires_grad and not is_left_out(one)]
+        if model
+        else []
+    )
+    allowed, errors = [], []
+    for found in _matching(parallel, settings, rank_count):
+        try:
+            degrees = _with_settings(found, parallel, settings)
+            _check_options(degrees, options)
+            _check_buckets_apply(
+                settings, degrees, degrees["fsdp"] > 1 or options.is_always_sharded, trained
+            )
+            allowed.append(degrees)
+        except ValueError as error:
+            errors.append(error)
+    if not allowed:
+        raise errors[0]
+    if options.zero_stage is not None or settings["enable_parallel_optimizer"]:
+        return [one for one in allowed if one["fsdp"] > 1] or allowed
+    return allowed
+
+
+def _check_buckets_apply(
     settings: _C.Settings,
     degrees: Mapping[str, int],
     is_sharded: bool,
     gradient_bytes: Sequence[int],
 ) -> None:
-    for name in set(_FUSION) & set(settings.changed()):
+    if not (changed := sorted(set(_FUSION) & set(settings.changed()))):
+        return
+    for name in changed:
         if is_sharded:
             raise ValueError(
                 f"{name} has no effect on sharded parameters, whose gradients are reduced module "

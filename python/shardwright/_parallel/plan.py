@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import re
@@ -10,16 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._layout import Axis, AxisPart, Factor, Layout, from_shaped, to_shaped
+from shardwright._layout import AxisPart, Layout, to_shaped
 from shardwright._pipeline.schedules import PipelineSchedule
 
-FORMAT = "shardwright-plan"
-VERSION = 1
 DEGREES = ("pp", "dp", "fsdp", "tp")
 # The first axis holds all replicas. Those that shard one copy of the model are neighbours on it.
 AXES = ("dp", "tp")
@@ -32,22 +30,28 @@ def grid_for(degrees: Mapping[str, int]) -> _C.Grid:
 
 @dataclass(frozen=True)
 class Stages:
-    """A pipeline: the modules of each stage, in the order in which they run, and those of them that
-    are recomputed to save memory."""
+    """A pipeline: the modules of each stage, in the order in which they run."""
 
     schedule: str | PipelineSchedule
     modules: tuple[tuple[str, ...], ...]
-    recomputed: tuple[str, ...] = ()
-    micro_batch: int | None = None
 
-    def describe(self) -> list[str]:
+    def describe(self, recomputed: Sequence[str]) -> list[str]:
         name = self.schedule if isinstance(self.schedule, str) else "given"
         lines = [f"{len(self.modules)} stages, on the {name} schedule:"]
         for stage, paths in enumerate(self.modules):
-            count = sum(path in self.recomputed for path in paths)
+            count = len(set(paths) & set(recomputed))
             span = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
             lines.append(f"  stage {stage}: {span}" + (f"; {count} recomputed" if count else ""))
-        return lines
+        return lines if len(lines) <= 17 else [*lines[:5], "  ...", *lines[-4:]]
+
+
+class Boundary(NamedTuple):
+    """A tensor among a module's arguments or results, and the layout that it is moved into."""
+
+    module: str
+    is_output: bool
+    position: int
+    layout: Layout
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Plan:
 
     `layouts` are those that modules compute with. Under fsdp, `gathered_by` lists for each module
     the parameters that it gathers. Those that a module is the first to list share its flat buffers.
+
+    `order` lays the degrees over the ranks, outermost first. `activations` are moved at the edges
+    of modules. `operators` tells people what follows from those and from `layouts`.
     """
 
     degrees: Mapping[str, int]
@@ -68,6 +75,12 @@ class Plan:
     zero_stage: int = 3
     gathered_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
     stages: Stages | None = None
+    order: tuple[str, ...] = DEGREES
+    micro_batch: int | None = None
+    recomputed: tuple[str, ...] = ()
+    recomputes_selectively: bool = False
+    activations: tuple[Boundary, ...] = ()
+    operators: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
@@ -77,44 +90,20 @@ class Plan:
         """The degrees in the form that `parallelize` takes, such as "dp=2,tp=2"."""
         return _C.describe_degrees(dict(self.degrees))
 
+    @property
+    def rank_count(self) -> int:
+        return math.prod(self.degrees.values())
+
     def to_json(self) -> str:
-        header = {
-            "format": FORMAT,
-            "version": VERSION,
-            "parallel": self.parallel,
-            "degrees": {
-                name: self.degrees[name]
-                for name in DEGREES
-                if name in AXES or self.degrees[name] > 1
-            },
-            **({"zero_stage": self.zero_stage} if self.gathered_by else {}),
-            "mixes_samples": self.mixes_samples,
-        }
-        # One line for each parameter keeps the file readable, and its diffs short.
-        lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
-        if self.stages:
-            lines.append(f'  "pipeline": {_encode_stages(self.stages)},')
-        if self.gathered_by:
-            # A list, because the order matters.
-            modules = ",\n".join(
-                f"    {json.dumps([path, names])}" for path, names in self.gathered_by.items()
-            )
-            lines += ['  "gathered_by": [', modules, "  ],"]
-        parameters = ",\n".join(
-            f"    {json.dumps(name)}: "
-            + json.dumps({"shape": shape, "layout": _encode_layout(self.layouts[name])})
-            for name, shape in self.shapes.items()
-        )
-        return "\n".join(["{", *lines, '  "parameters": {', parameters, "  }", "}", ""])
+        from shardwright._parallel.plan_file import encode_plan
+
+        return encode_plan(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
-        try:
-            return _decode_plan(json.loads(text))
-        except KeyError as error:
-            raise ValueError(f"not a valid plan: it lacks {error}") from error
-        except (TypeError, AttributeError, ValueError) as error:
-            raise ValueError(f"not a valid plan: {error}") from error
+        from shardwright._parallel.plan_file import decode_plan
+
+        return decode_plan(text)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.to_json(), encoding="utf-8")
@@ -127,58 +116,89 @@ class Plan:
             raise ValueError(f"{path} is {error}") from error
 
     def __str__(self) -> str:
-        grid = grid_for(self.degrees)
-        shaped = {
-            name: to_shaped(self.layouts[name], grid, self.shapes[name]) for name in self.shapes
-        }
         total = sum(map(math.prod, self.shapes.values()))
-        held = sum(layout.largest_local_count for layout in shaped.values())
-        fsdp = self.degrees["fsdp"]
+        grid, fsdp = _tp_grid(self), self.degrees["fsdp"]
+        held = sum(
+            to_shaped(self.layouts[name], grid, shape).largest_local_count
+            for name, shape in self.shapes.items()
+        )
         kept = -(-held // fsdp) if self.zero_stage == 3 else held
         lines = [
             f"Plan {self.parallel}: a rank holds {'about' if fsdp > 1 else 'at most'} {kept:,} of "
             f"{total:,} parameters."
         ]
         if self.stages:
-            lines = [f"Plan {self.parallel} for {total:,} parameters.", *self.stages.describe()]
-        if fsdp > 1:
-            lines.append(
-                f"ZeRO stage {self.zero_stage}; {sum(map(bool, self.gathered_by.values()))} "
-                "modules gather their parameters as below."
-            )
-        if self.mixes_samples and grid.shape[0] > 1:
-            lines.append(f"Replicas run as one program: {self.mixes_samples} may mix samples.")
-        # Repeated blocks are shown once.
-        names: dict[tuple[str, str], list[str]] = {}
-        for name, layout in shaped.items():
-            pattern = re.sub(r"\.\d+\.", ".*.", name)
-            names.setdefault((pattern, layout.describe(grid)), []).append(name)
-        rows = [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
-        if self.stages and self.degrees["tp"] == 1 == fsdp:
-            return "\n".join(lines)
+            lines = [
+                f"Plan {self.parallel} for {total:,} parameters.",
+                *self.stages.describe(self.recomputed),
+            ]
+        lines += self._notes()
+        rows = layout_rows(self) if self.degrees["tp"] > 1 else []
         width = max((len(name) for name, _ in rows), default=0)
         return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])
 
+    def _notes(self) -> list[str]:
+        degrees, units = self.degrees, sum(map(bool, self.gathered_by.values()))
+        used = [name for name in self.order if degrees[name] > 1]
+        kind = "selectively" if self.recomputes_selectively else "in full"
+        notes = [
+            (used != sorted(used, key=DEGREES.index), f"Ranks are ordered {', '.join(used)}."),
+            (
+                self.micro_batch,
+                f"Micro-batches have {self.micro_batch} row{'s' * (self.micro_batch != 1)}.",
+            ),
+            (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
+            (
+                degrees["fsdp"] > 1,
+                f"ZeRO stage {self.zero_stage}; {units} modules gather their parameters.",
+            ),
+            (
+                self.mixes_samples and degrees["dp"] * degrees["fsdp"] > 1,
+                f"Replicas run as one program: {self.mixes_samples} may mix samples.",
+            ),
+        ]
+        return [text for applies, text in notes if applies]
 
-def plan_from_graph(model: nn.Module, graph: _C.Graph, degrees: Mapping[str, int]) -> Plan:
-    grid = grid_for(degrees)
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    layouts = [
-        from_shaped(shaped, grid) for shaped in graph.split_parameters(grid, AXES.index("tp"))
+
+def _tp_grid(plan: Plan) -> _C.Grid:
+    return grid_for({"dp": 1, "fsdp": 1, "tp": plan.degrees["tp"]})
+
+
+def layout_rows(plan: Plan) -> list[tuple[str, str]]:
+    """Each parameter and moved activation with its layout. Repeated blocks are shown once."""
+    grid = _tp_grid(plan)
+    entries = [
+        (name, to_shaped(plan.layouts[name], grid, shape).describe(grid))
+        for name, shape in plan.shapes.items()
     ]
-    return Plan(
-        degrees,
-        shapes,
-        dict(zip(shapes, layouts, strict=True)),
-        graph.find_sample_mixing(),
+    entries += [
+        (
+            f"{one.module}.<{'result' if one.is_output else 'argument'} {one.position}>",
+            repr(one.layout),
+        )
+        for one in plan.activations
+    ]
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, layout in entries:
+        names.setdefault((re.sub(r"\.\d+\.", ".*.", name), layout), []).append(name)
+    return [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
+
+
+def ranks_of(plan: Plan) -> torch.Tensor:
+    """By place in the pipeline, replica and place on tp."""
+    degrees = plan.degrees
+    ranks = torch.arange(plan.rank_count, device="cpu").view([degrees[name] for name in plan.order])
+    return ranks.permute([plan.order.index(name) for name in DEGREES]).reshape(
+        degrees["pp"], -1, degrees["tp"]
     )
 
 
 def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
-    needed = math.prod(plan.degrees.values())
-    if needed != rank_count:
-        raise ValueError(f"the plan {plan.parallel} needs {needed} ranks; the job has {rank_count}")
-    _check_layouts(plan)
+    if plan.rank_count != rank_count:
+        raise ValueError(
+            f"the plan {plan.parallel} needs {plan.rank_count} ranks; the job has {rank_count}"
+        )
+    check_plan(plan)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     for name in [*shapes, *plan.shapes]:
         if shapes.get(name) != plan.shapes.get(name):
@@ -187,12 +207,19 @@ def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
                 f"the plan and {shapes.get(name, 'absent')} in the model"
             )
     modules = dict(model.named_modules())
-    paths = [*plan.gathered_by, *(chain(*plan.stages.modules) if plan.stages else ())]
+    paths = [*plan.gathered_by, *plan.recomputed, *(one.module for one in plan.activations)]
+    paths += chain(*plan.stages.modules) if plan.stages else ()
     if unknown := [path for path in paths if path not in modules]:
         raise ValueError(f"the plan is for another model: this one has no module {unknown[0]}")
 
 
-def _check_layouts(plan: Plan) -> None:
+def _is_over_tp_alone(layout: Layout) -> bool:
+    axes = [axis for factors in layout.dims for factor in factors for axis in factor.axes]
+    names = {axis.axis if isinstance(axis, AxisPart) else axis for axis in axes}
+    return not layout.pending and not layout.ragged and names <= {"tp", 1, -1}
+
+
+def check_plan(plan: Plan) -> None:
     listed = {name for names in plan.gathered_by.values() for name in names}
     if plan.gathered_by and (odd := listed ^ set(plan.shapes)):
         raise ValueError(f"gathered_by and the parameters disagree on {min(odd)}")
@@ -200,78 +227,18 @@ def _check_layouts(plan: Plan) -> None:
         raise ValueError(f"zero_stage is 1, 2 or 3, not {plan.zero_stage!r}")
     if plan.stages and (plan.degrees["pp"] == 1 or not all(plan.stages.modules)):
         raise ValueError("stages need a pp degree, and at least one module each")
-    grid = grid_for(plan.degrees)
+    if sorted(plan.order) != sorted(DEGREES):
+        raise ValueError(f"order must name each of {DEGREES} once, but is {plan.order}")
+    if plan.micro_batch is not None and (
+        type(plan.micro_batch) is not int or not 1 <= plan.micro_batch < 2**62
+    ):
+        raise ValueError(f"micro_batch is a positive number of samples, not {plan.micro_batch!r}")
+    grid = _tp_grid(plan)
     for name, shape in plan.shapes.items():
-        dims, pending, ragged = to_shaped(plan.layouts[name], grid, shape).to_tuple()
-        axes = {AXES[part[0]] for factors in dims for _, parts, _ in factors for part in parts}
-        if pending or ragged or "dp" in axes:
-            raise ValueError(f"{name} may only be split over tp, but is {plan.layouts[name]}")
-
-
-def _encode_stages(stages: Stages) -> str:
-    schedule = stages.schedule if isinstance(stages.schedule, str) else stages.schedule.rows
-    modules = ",\n".join(f"      {json.dumps(paths)}" for paths in stages.modules)
-    return (
-        f'{{\n    "schedule": {json.dumps(schedule)},\n'
-        f'    "micro_batch": {json.dumps(stages.micro_batch)},\n'
-        f'    "recomputed": {json.dumps(stages.recomputed)},\n'
-        f'    "stages": [\n{modules}\n    ]\n  }}'
-    )
-
-
-def _decode_stages(fields: Any) -> Stages:
-    schedule, size = fields["schedule"], fields["micro_batch"]
-    lists = [*fields["stages"], fields["recomputed"]]
-    if not all(type(paths) is list and all(type(one) is str for one in paths) for paths in lists):
-        raise ValueError("its stages are not lists of module names")
-    if size is not None and (type(size) is not int or size < 1):
-        raise ValueError(f"its micro_batch is {size!r}")
-    return Stages(
-        schedule if isinstance(schedule, str) else PipelineSchedule(schedule),
-        tuple(map(tuple, fields["stages"])),
-        tuple(fields["recomputed"]),
-        size,
-    )
-
-
-def _encode_layout(layout: Layout) -> list[list[dict[str, Any]]]:
-    def encode(factor: Factor) -> dict[str, Any]:
-        axes = [vars(axis) if isinstance(axis, AxisPart) else axis for axis in factor.axes]
-        fields = {"extent": factor.extent, "axes": axes, "sizes": factor.sizes}
-        return {key: value for key, value in fields.items() if value}
-
-    return [[encode(factor) for factor in factors] for factors in layout.dims]
-
-
-def _decode_factor(fields: dict[str, Any]) -> Factor:
-    axes: list[Axis] = [
-        AxisPart(**axis) if isinstance(axis, dict) else axis for axis in fields.get("axes", [])
-    ]
-    return Factor(fields.get("extent"), axes, fields.get("sizes"))
-
-
-def _decode_plan(document: Any) -> Plan:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f'it does not say "format": "{FORMAT}"')
-    if document["version"] != VERSION:
-        raise ValueError(
-            f"it has format version {document['version']!r}, and this Shardwright reads {VERSION}"
-        )
-    degrees = {name: document["degrees"].get(name, 1) for name in DEGREES}
-    if not all(type(degree) is int and 1 <= degree <= 2**20 for degree in degrees.values()):
-        raise ValueError(f"its degrees {degrees} are not rank counts")
-    parameters = document["parameters"]
-    plan = Plan(
-        degrees,
-        {name: tuple(entry["shape"]) for name, entry in parameters.items()},
-        {
-            name: Layout(*([*map(_decode_factor, factors)] for factors in entry["layout"]))
-            for name, entry in parameters.items()
-        },
-        document["mixes_samples"],
-        document.get("zero_stage", 3),
-        dict(document.get("gathered_by", ())),
-        _decode_stages(document["pipeline"]) if "pipeline" in document else None,
-    )
-    _check_layouts(plan)
-    return plan
+        to_shaped(plan.layouts[name], grid, shape)
+    for name, layout in [
+        *plan.layouts.items(),
+        *((one.module, one.layout) for one in plan.activations),
+    ]:
+        if not _is_over_tp_alone(layout):
+            raise ValueError(f"{name} may only be split over tp, but is {layout}")

@@ -7,18 +7,22 @@ import functools
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._parallel.batch import map_tensors
 from shardwright._parallel.plan import Plan
 from shardwright._sharding.sites import sites_below
+from shardwright._tensor import whole
 
 if TYPE_CHECKING:
+    from shardwright._parallel.dataset import DatasetStrategy
     from shardwright._pipeline.pipeline import Pipeline
+    from shardwright._planner.forecast import Explanation
 
 BY_SAMPLE = (_C.Shard(0), _C.Replicate())
 BUCKET_BYTES = 25 << 20
@@ -63,6 +67,8 @@ class ParallelState:
     main_input: str | None = None
     shared_inputs: frozenset[str] = frozenset()
     pipeline: Pipeline | None = None
+    explanation: Explanation | None = None
+    dataset: DatasetStrategy | None = None
 
     def __call__(
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
@@ -71,10 +77,21 @@ class ParallelState:
             self.watch(list(model.parameters()))
         if ParallelState.in_step is not None or self.replicas.compute_plain:
             return None
+        if self.pipeline is None:
+            inputs, keywords = self.whole_arguments(inputs, keywords)
         # Masks and labels stay plain. Operators slice them to fit what the main input leads to.
         if self.main_input in keywords:
             return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
         return (*map(self.split, inputs[:1]), *inputs[1:]), keywords
+
+    def whole_arguments(
+        self, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those of a call, to which each rank may have passed only its part."""
+        if self.dataset is None:
+            return inputs, keywords
+        joined = map_tensors(self.dataset.whole_batch({"": inputs, **keywords}), whole)
+        return joined.pop(""), joined
 
     @property
     def job_mesh(self) -> _C.Mesh:
@@ -139,10 +156,7 @@ class ParallelState:
         if self.pipeline is not None:
             self.pipeline.__reduce__()
         assert self.settings is not None
-        reducer = make_reducer(self.replicas, self.settings)
-        return ParallelState(
-            self.plan, self.replicas, reducer, self.settings, self.main_input, self.shared_inputs
-        )
+        return replace(self, reducer=make_reducer(self.replicas, self.settings))
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be pickled; save its state_dict() instead")
@@ -206,11 +220,3 @@ def state_of(model: nn.Module) -> ParallelState:
     return ParallelState(
         None, Replicas(mesh, data_mesh, run_apart=True, compute_plain=True), sites[0].engine
     )
-
-
-def plan_of(model: nn.Module) -> Plan:
-    """The plan that a parallelized model runs under."""
-    state = find_state(model)
-    if state is None or state.plan is None:
-        raise ValueError("this model has not been through shardwright.parallelize")
-    return state.plan

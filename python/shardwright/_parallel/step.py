@@ -13,6 +13,7 @@ from shardwright._parallel.loss import LossFunction, is_already_normalized, weig
 from shardwright._parallel.micro_batches import MicroBatch, Randomness
 from shardwright._parallel.state import ParallelState, Replicas, state_of
 from shardwright._pipeline.step import run_step
+from shardwright._planner.dry_run import find_dry_state
 
 
 def _with_countable_labels(replicas: Replicas, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -128,15 +129,20 @@ def forward_backward(
 
     The loss is the output's `.loss`, or `loss_fn(output, micro_batch)`, in which case `labels` is
     kept from the model. Either must be a mean. `micro_batch` is the number of samples that a
-    replica runs at a time. Micro-batches and replicas are weighted by the labels that their loss
-    counts, or else by their rows. `loss_fn` may instead return (loss, what it divided by).
+    replica runs at a time; by default the plan's. Micro-batches and replicas are weighted by the
+    labels that their loss counts, or else by their rows. `loss_fn` may instead return (loss, what
+    it divided by).
     """
+    if dry := find_dry_state(model):
+        return dry.step()
     state = state_of(model)
     if micro_batch is not None and (type(micro_batch) is not int or micro_batch < 1):
         raise ValueError(f"micro_batch is a positive number of samples, not {micro_batch!r}")
     if ParallelState.in_step is not None:
         raise RuntimeError("forward_backward cannot run inside another forward_backward")
     count_rows(batch)
+    batch = state.dataset.whole_batch(batch) if state.dataset else batch
+    micro_batch = micro_batch or (state.plan and state.plan.micro_batch)
     if _C.is_checking() and not state.replicas.have_own_batches:
         _expect_same_batch(state, batch)
     if state.pipeline is not None:

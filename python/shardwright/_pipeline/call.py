@@ -12,7 +12,7 @@ from shardwright._nested import from_outline, outline_of, tensors_in
 from shardwright._parallel import micro_batches
 from shardwright._parallel.batch import Batch, map_tensors
 from shardwright._parallel.micro_batches import MicroBatch
-from shardwright._parallel.state import ParallelState
+from shardwright._parallel.state import ParallelState, state_of
 from shardwright._pipeline.gates import OTHER_PATH
 from shardwright._pipeline.pipeline import Pipeline
 from shardwright._pipeline.work import Work
@@ -93,6 +93,7 @@ def call_pipelined(
         raise RuntimeError("a pipelined model cannot be called inside forward_backward")
     anchor = torch.zeros((), requires_grad=True) if torch.is_grad_enabled() else None
     with torch.inference_mode(False), torch.no_grad():
+        arguments, keywords = state_of(model).whole_arguments(arguments, keywords)
         inputs = map_tensors({"arguments": arguments, "keywords": keywords}, whole)
         call = _Call(model, pipeline, inputs["arguments"], inputs["keywords"])
         buffers = pipeline.parameters.own_buffers()

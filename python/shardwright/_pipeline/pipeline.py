@@ -1,7 +1,7 @@
 """What a model that has been cut into stages carries."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._mesh import DeviceMesh, init_device_mesh
+from shardwright._mesh import DeviceMesh
 from shardwright._nested import is_cache
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.plain_weights import PlainWeights
-from shardwright._parallel.plan import AXES, Plan
+from shardwright._parallel.plan import AXES, Plan, ranks_of
 from shardwright._pipeline.gates import Activity, Gate
 from shardwright._pipeline.parameters import StageParameters
 from shardwright._pipeline.schedules import PipelineSchedule
@@ -23,13 +23,16 @@ from shardwright._sharding.sites import Site
 from shardwright._sharding.units import Group, Unit, engine_for, register_slots
 
 
-def stage_meshes(device_type: str, degrees: Mapping[str, int]) -> list[_C.Mesh]:
-    """One for each place in the pipeline. A stage's ranks are neighbours, as they talk the most."""
-    shape = degrees["pp"], degrees["dp"] * degrees["fsdp"], degrees["tp"]
-    ranks = torch.arange(shape[0] * shape[1] * shape[2], device="cpu").view(shape)
-    job = init_device_mesh(device_type, (ranks.numel(),))._handle
+def _job_mesh(device_type: str, plan: Plan) -> _C.Mesh:
+    return DeviceMesh(device_type, ranks_of(plan).flatten())._handle
+
+
+def stage_meshes(device_type: str, plan: Plan) -> list[_C.Mesh]:
+    """One for each place in the pipeline."""
+    job = _job_mesh(device_type, plan)
     return [
-        DeviceMesh(device_type, own, mesh_dim_names=AXES)._handle.as_stage_of(job) for own in ranks
+        DeviceMesh(device_type, own, mesh_dim_names=AXES)._handle.as_stage_of(job)
+        for own in ranks_of(plan)
     ]
 
 
@@ -68,7 +71,7 @@ class Pipeline:
         assert plan.stages is not None
         self.stages, self.split = plan.stages, split
         self.mesh = mesh = next(one for one in meshes if one.is_member)
-        self.job = init_device_mesh(mesh.device.type, (len(meshes) * len(mesh.grid.ranks),))._handle
+        self.job = _job_mesh(mesh.device.type, plan)
         self.parameters = StageParameters(model, plan, split, meshes, self.job)
         self.ranks = [one.grid.ranks[mesh.grid.ranks.index(mesh.rank)] for one in meshes]
         self.executor = _C.PipelineExecutor(

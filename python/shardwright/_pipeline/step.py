@@ -19,7 +19,6 @@ from shardwright._parallel.micro_batches import MicroBatch, Share
 from shardwright._parallel.state import ParallelState, find_state
 from shardwright._pipeline.pipeline import Pipeline
 from shardwright._pipeline.schedules import PipelineSchedule
-from shardwright._pipeline.splitting import default_micro_batch
 from shardwright._pipeline.timeline import Timeline
 from shardwright._pipeline.work import Parcel, Work
 from shardwright._tensor import whole
@@ -31,12 +30,11 @@ def _slices(
     """Every replica gets as many, because replicas run the same schedule. Some may be empty."""
     replicas, schedule = state.replicas, pipeline.stages.schedule
     most_rows = -(-share.total_rows // replicas.count)
-    size = size or pipeline.stages.micro_batch
     fixed = schedule._handle.micro_batch_count if isinstance(schedule, PipelineSchedule) else None
     if fixed and size is None:
         rows = len(share.rows)
         return [slice(rows * index // fixed, rows * (index + 1) // fixed) for index in range(fixed)]
-    size = size or default_micro_batch(most_rows, len(pipeline.ranks))
+    size = size or _C.usual_micro_batch(most_rows, len(pipeline.ranks))
     count = -(-most_rows // size)
     if fixed and count > fixed:
         raise ValueError(

@@ -13,7 +13,7 @@ namespace shardwright::testing {
 namespace {
 
 // Slow enough for the few elements of a test to outweigh latency, as a real tensor's do.
-constexpr Network kSlowNetwork{2, {5e-6, 1e6}, {15e-6, 1e5}};
+Network slow_network() { return {{{2, {5e-6, 1e6}}, {.link = {15e-6, 1e5}}}}; }
 
 void check_plan(const LayoutRef& from, const Mesh& from_mesh, const LayoutRef& to,
                 const Mesh& to_mesh, const Network& network) {
@@ -70,7 +70,7 @@ TEST(Reshard, EveryPairOfLayoutsOnUpToEightRanks) {
     const std::vector<LayoutRef> layouts = every_layout(mesh, {mesh.size(), 3});
     for (const LayoutRef& from : layouts) {
       for (const LayoutRef& to : layouts) {
-        ASSERT_NO_FATAL_FAILURE(check_plan(from, mesh, to, mesh, kSlowNetwork));
+        ASSERT_NO_FATAL_FAILURE(check_plan(from, mesh, to, mesh, slow_network()));
       }
     }
   }
@@ -89,7 +89,7 @@ TEST(Reshard, RandomLayoutsOnLargerAndDifferentMeshes) {
     const Shape& shape = shapes[below(random, shapes.size())];
     const LayoutRef source = random_layout(random, from, shape);
     ASSERT_NO_FATAL_FAILURE(check_plan(source, from, random_layout(random, to, shape), to,
-                                       trial % 2 == 0 ? kSlowNetwork : Network{}));
+                                       trial % 2 == 0 ? slow_network() : one_host()));
   }
 }
 
@@ -122,7 +122,7 @@ TEST(Reshard, TheSimulatorNoticesAWrongPlan) {
 }
 
 std::string steps_between(const Placements& from, const Mesh& from_mesh, const Placements& to,
-                          const Mesh& to_mesh, const Network& network = {}) {
+                          const Mesh& to_mesh, const Network& network = one_host()) {
   const Shape shape{4096, 4096};
   std::string names;
   for (const Step& step : plan_reshard(layout_from(from, from_mesh, shape), from_mesh,
@@ -158,8 +158,9 @@ TEST(Reshard, NamedCollectivesWhereTheyFit) {
 TEST(Reshard, TheLinksDecide) {
   const Mesh one({1}, {0});
   const Mesh four({4}, {4, 5, 6, 7});
-  EXPECT_EQ(steps_between({Replicate{}}, one, {Replicate{}}, four, {4}), "exchange all_gather");
-  const Network far_apart{4, {1, 1e11}, {1, 1e11}};
+  EXPECT_EQ(steps_between({Replicate{}}, one, {Replicate{}}, four, network_of_hosts(4)),
+            "exchange all_gather");
+  const Network far_apart{{{4, {1, 1e11}}, {.link = {1, 1e11}}}};
   EXPECT_EQ(steps_between({Replicate{}}, one, {Replicate{}}, four, far_apart), "exchange");
 }
 

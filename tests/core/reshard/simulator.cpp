@@ -226,10 +226,10 @@ void run_plan(Simulation& simulation, const ReshardPlan& plan, LayoutRef current
 }
 
 double seconds_for(const std::map<int, int64_t>& counts, int rank, const Network& network) {
-  double latency = network.within_host.latency_seconds;
+  double latency = network.levels[0].link.latency_seconds;
   double transfer = 0;
   for (const auto& [peer, count] : counts) {
-    const Link& link = network.share_host(rank, peer) ? network.within_host : network.between_hosts;
+    const Link& link = network.levels[network.level_between(rank, peer)].link;
     latency = std::max(latency, link.latency_seconds);
     transfer += static_cast<double>(count * Cost::kNominalElementSize) / link.bytes_per_second;
   }

@@ -1,30 +1,14 @@
 #include <gtest/gtest.h>
 
+#include "graphs.h"
 #include "shardwright/core/error.h"
-#include "shardwright/core/rules/table.h"
 #include "shardwright/core/search/degrees.h"
 #include "shardwright/core/search/factor_classes.h"
 #include "shardwright/core/search/sample_mixing.h"
 #include "shardwright/core/search/tensor_parallel.h"
 
-namespace shardwright {
+namespace shardwright::testing {
 namespace {
-
-int add_input(Graph& graph, const Shape& shape, bool is_parameter) {
-  graph.values.push_back({{shape}, is_parameter, !is_parameter});
-  return static_cast<int>(graph.values.size()) - 1;
-}
-
-int add_node(Graph& graph, const char* name, const std::vector<int>& operands,
-             std::vector<Argument> arguments = {}) {
-  Call call{std::move(arguments), {}};
-  for (const int value : operands) call.operands.push_back(graph.values[value].type);
-  const Signature signature = required(signature_of(*rule_table().find(name, ""), call));
-  const int result = static_cast<int>(graph.values.size());
-  graph.values.push_back({{signature.shape_of(signature.results[0].dims)}});
-  graph.nodes.push_back({name, call, signature, operands, {result}});
-  return result;
-}
 
 TEST(FactorClasses, RefineToTheFinestView) {
   FactorClasses classes;
@@ -51,7 +35,8 @@ TEST(TensorParallel, ResidualMlpsAreSplitByTheirWidth) {
     hidden = add_node(graph, "addmm", {hidden, wide, weights.back()});
   }
   const Mesh mesh = Mesh::of_shape({4}, {"tp"});
-  const auto layouts = split_parameters(graph, mesh.whole_axis(0));
+  const Ties ties(graph);
+  const auto layouts = ParameterSplitter(ties).split(mesh.whole_axis(0));
   for (size_t index = 0; index < weights.size(); ++index) {
     EXPECT_EQ(to_string(*layouts.at(weights[index]), mesh),
               index % 2 == 0 ? "[8, 30 over tp]" : "[30 over tp, 8]");
@@ -72,6 +57,11 @@ TEST(Degrees, Parse) {
   EXPECT_EQ(parse_degrees("auto,tp=2,pp=1", 8), (Degrees{4, 2}));
   EXPECT_EQ(parse_degrees("auto,dp=2", 8), (Degrees{2, 4}));
   EXPECT_EQ(to_string(parse_degrees("auto,pp=4", 8)), "pp=4,dp=2");
+  // Twelve is 2 x 2 x 3, and each factor goes to one of four degrees.
+  EXPECT_EQ(degrees_matching("auto", 12).size(), 10 * 4);
+  EXPECT_EQ(degrees_matching("auto,tp=6,dp=1", 12),
+            (std::vector<Degrees>{{1, 6, 2, 1}, {1, 6, 1, 2}}));
+  EXPECT_EQ(degrees_matching("tp=6,dp=2", 12).size(), 1);
   for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "cp=4",
                             "auto,tp=3", "tp=99999999999"}) {
     EXPECT_THROW(parse_degrees(wrong, 4), Error) << wrong;
@@ -79,4 +69,4 @@ TEST(Degrees, Parse) {
 }
 
 }  // namespace
-}  // namespace shardwright
+}  // namespace shardwright::testing

@@ -1,8 +1,8 @@
 #include "shardwright/core/pipeline/cuts.h"
 
 #include <algorithm>
-#include <cmath>
-#include <iomanip>
+#include <functional>
+#include <utility>
 
 #include "shardwright/core/error.h"
 
@@ -10,258 +10,310 @@ namespace shardwright {
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
-// A weight, its gradient and Adam's two averages.
-constexpr double kCopiesOfTrainedWeight = 4;
-
-void add_cost(StageCost& total, const StageCost& cost, double sign = 1) {
-  total.forward += sign * cost.forward;
-  total.input_gradient += sign * cost.input_gradient;
-  total.weight_gradient += sign * cost.weight_gradient;
-  total.activations += sign * cost.activations;
-  total.weight_activations += sign * cost.weight_activations;
-}
-
-// Its weight gradients cannot be put off, because their inputs are gone again by then.
-StageCost cost_if_recomputed(const Segment& segment) {
-  const StageCost& cost = segment.cost;
-  return {cost.forward, cost.forward + cost.time_of(Work::kBackward), 0, 0, segment.input_bytes, 0};
-}
 
 // How many micro-batches a stage holds at once: whole, and for their weight gradients alone.
-using InFlight = std::set<std::pair<int, int>>;
+using InFlight = std::vector<std::pair<double, double>>;
 
-std::vector<InFlight> in_flight_by_stage(const Schedule& schedule) {
-  std::vector<InFlight> states(schedule.stage_count());
-  std::vector<std::pair<int, int>> counts(schedule.stage_count());
-  for (const std::vector<Action>& actions : schedule.actions) {
-    for (const Action& action : actions) {
-      auto& [whole, waiting] = counts[action.stage];
-      if (action.work != Work::kWeightGradient) whole += action.work == Work::kForward ? 1 : -1;
+// The stages of a rank are taken to share its micro-batches and its memory equally.
+std::vector<InFlight> in_flight_by_rank(const Schedule& schedule) {
+  std::vector<InFlight> states;
+  for (int rank = 0; rank < schedule.rank_count(); ++rank) {
+    const double share =
+        1.0 / static_cast<double>(std::ranges::count(schedule.rank_of_stage, rank));
+    std::vector<int> most_waiting;
+    size_t whole = 0;
+    int waiting = 0;
+    for (const Action& action : schedule.actions[rank]) {
+      if (action.work == Work::kForward) ++whole;
+      if (action.work == Work::kBackward || action.work == Work::kInputGradient) --whole;
       if (action.work == Work::kInputGradient) ++waiting;
       if (action.work == Work::kWeightGradient) --waiting;
-      states[action.stage].insert(counts[action.stage]);
+      if (whole >= most_waiting.size()) most_waiting.resize(whole + 1);
+      most_waiting[whole] = std::max(most_waiting[whole], waiting);
     }
-  }
-  for (InFlight& own : states) {
-    const InFlight all = own;
-    std::erase_if(own, [&](const auto& state) {
-      return std::ranges::any_of(all, [&](const auto& other) {
-        return other != state && other.first >= state.first && other.second >= state.second;
-      });
-    });
+    InFlight& own = states.emplace_back();
+    for (size_t count = most_waiting.size(); count-- > 0;) {
+      if (own.empty() || most_waiting[count] * share > own.back().second)
+        own.emplace_back(static_cast<double>(count) * share, most_waiting[count] * share);
+    }
   }
   return states;
 }
 
+// The last of `first`, ..., `last` for which `holds` is true, or the one before `first`. It looks
+// near `first` first, because stages are short.
+int last_that_holds(int first, int last, const std::function<bool(int)>& holds) {
+  int good = first - 1;
+  int step = 1;
+  for (; good + step <= last && holds(good + step); step *= 2) good += step;
+  for (step /= 2; step > 0; step /= 2) {
+    if (good + step <= last && holds(good + step)) good += step;
+  }
+  return good;
+}
+
 class Cutter {
  public:
-  Cutter(const std::vector<Segment>& segments, const Schedule& schedule, double rank_bytes)
-      : segments_(segments),
-        schedule_(schedule),
-        rank_bytes_(rank_bytes),
-        in_flight_(in_flight_by_stage(schedule)) {}
+  // Indices into `places_`, one for each stage and one for the end.
+  using Bounds = std::vector<int>;
+  using Measure = std::function<double(int stage, int first, int last)>;
 
-  // Its peak is over the limit if even recomputing everything is not enough.
-  StageChoice stage(int index, int first, int last) const {
-    StageChoice choice{{first, last}, {}, {0, 0, 0, 0, 0, 0}};
-    double state_bytes = 0;
-    for (int own = first; own < last; ++own) {
-      add_cost(choice.cost, segments_[own].cost);
-      state_bytes += segments_[own].state_bytes;
-    }
-    choice.cost.transfer = last < std::ssize(segments_) ? segments_[last].cost.transfer : 0;
-    choice.fixed_bytes = state_bytes;
-    const auto recompute = [&](int own) {
-      add_cost(choice.cost, segments_[own].cost, -1);
-      add_cost(choice.cost, cost_if_recomputed(segments_[own]));
-      choice.fixed_bytes =
-          std::max(choice.fixed_bytes, state_bytes + segments_[own].cost.activations);
-      choice.recomputed.push_back(own);
-    };
-    for (int own = first; own < last; ++own) {
-      if (segments_[own].is_recomputed) recompute(own);
-    }
-    for (int own = first; own < last && peak_of(index, choice) > limit_of(index); ++own) {
-      if (segments_[own].may_be_recomputed && !segments_[own].is_recomputed) recompute(own);
-    }
-    // Taking sums apart again leaves rounding errors, of either sign.
-    for (double* sum : {&choice.cost.weight_gradient, &choice.cost.weight_activations})
-      *sum = std::max(*sum, 0.0);
-    choice.peak_bytes = peak_of(index, choice);
-    return choice;
-  }
-
-  double seconds_of(int index, int first, int last) const {
-    const StageChoice choice = stage(index, first, last);
-    if (choice.peak_bytes > limit_of(index)) return kNever;
-    return choice.cost.forward + choice.cost.time_of(Work::kBackward);
-  }
-
-  double rank_bytes_for(int index, int first, int last) const {
-    return stage(index, first, last).peak_bytes * stages_beside(index);
-  }
-
-  // The bounds of the stages, from 0 to the segment count, that make the largest `measure` least.
-  template <typename Measure>
-  std::pair<std::vector<int>, double> balance(const Measure& measure) const {
-    const int count = static_cast<int>(segments_.size());
-    const int stages = schedule_.stage_count();
-    std::vector<std::vector<double>> best(stages + 1, std::vector(count + 1, kNever));
-    std::vector<std::vector<int>> first_of(stages + 1, std::vector(count + 1, 0));
-    best[0][0] = 0;
-    for (int index = 0; index < stages; ++index) {
-      for (int last = 1; last <= count; ++last) {
-        double& own = best[index + 1][last];
-        for (int first = last - 1; first >= 0; --first) {
-          if (best[index][first] >= own || !segments_[first].may_begin_stage) continue;
-          const double alone = measure(index, first, last);
-          // A longer stage would be no better.
-          if (alone >= own) break;
-          const double worst = std::max(best[index][first], alone);
-          if (worst < own) std::tie(own, first_of[index + 1][last]) = std::pair(worst, first);
-        }
+  explicit Cutter(const CutRequest& request)
+      : request_(request),
+        segments_(request.segments),
+        schedule_(request.schedule.sample()),
+        stage_count_(schedule_.stage_count()),
+        in_flight_(in_flight_by_rank(schedule_)),
+        stages_of_rank_(schedule_.rank_count()),
+        rank_bytes_(request.rank_bytes) {
+    for (int stage = 0; stage < stage_count_; ++stage)
+      stages_of_rank_[schedule_.rank_of_stage[stage]].push_back(stage);
+    double seconds = 0;
+    for (int index = 0; index <= std::ssize(segments_); ++index) {
+      const bool is_end = index == std::ssize(segments_);
+      const bool is_place = request.cuts.empty() ? is_end || segments_[index].may_begin_stage
+                                                 : std::ranges::count(request.cuts, index) > 0;
+      if (index == 0 || is_end || is_place) {
+        places_.push_back(index);
+        seconds_before_.push_back(seconds);
       }
+      if (!is_end) seconds += seconds_of(segments_[index].plain.cost);
     }
-    std::vector<int> bounds(stages + 1, count);
-    for (int index = stages; index > 0; --index) bounds[index - 1] = first_of[index][bounds[index]];
-    return {bounds, best[stages][count]};
+    if (last_place() < stage_count_) {
+      fail("this model can be cut into at most ", last_place(), " stages, not ", stage_count_,
+           ". Stages are made of modules with parameters, and all calls of one module stay "
+           "together.");
+    }
   }
 
-  std::vector<StageChoice> stages_for(const std::vector<int>& bounds) const {
-    std::vector<StageChoice> stages;
-    stages.reserve(schedule_.stage_count());
-    for (int index = 0; index < schedule_.stage_count(); ++index)
-      stages.push_back(stage(index, bounds[index], bounds[index + 1]));
-    return stages;
-  }
-
-  double makespan_of(const std::vector<int>& bounds) const {
-    StageCosts costs;
-    for (const StageChoice& choice : stages_for(bounds)) {
-      if (choice.peak_bytes > limit_of(static_cast<int>(costs.size()))) return kNever;
-      costs.push_back(choice.cost);
-    }
-    return simulate(schedule_, costs).makespan();
-  }
-
-  // Equal stages are not the whole story: a rank may have several, and the ends wait differently.
-  void improve(std::vector<int>& bounds) const {
-    double best = makespan_of(bounds);
-    for (bool has_moved = true; std::exchange(has_moved, false);) {
-      for (size_t cut = 1; cut + 1 < bounds.size(); ++cut) {
-        for (const int direction : {-1, 1}) {
-          const std::optional<std::vector<int>> moved = with_cut_moved(bounds, cut, direction);
-          const double makespan = moved ? makespan_of(*moved) : kNever;
-          if (!moved || makespan >= best * (1 - 1e-6)) continue;
-          std::tie(best, bounds, has_moved) = std::tuple(makespan, *moved, true);
-        }
-      }
-    }
+  Staging choose() {
+    rank_bytes_ = kNever;
+    Staging ample = fastest();
+    if (ample.most_bytes() <= request_.rank_bytes) return ample;
+    rank_bytes_ = request_.rank_bytes;
+    return fastest();
   }
 
  private:
-  std::optional<std::vector<int>> with_cut_moved(std::vector<int> bounds, size_t cut,
-                                                 int direction) const {
-    while ((bounds[cut] += direction) > bounds[cut - 1] && bounds[cut] < bounds[cut + 1]) {
-      if (segments_[bounds[cut]].may_begin_stage) return bounds;
-    }
-    return std::nullopt;
+  static double seconds_of(const StageCost& cost) {
+    return cost.forward + cost.time_of(Work::kBackward);
   }
 
-  // The stages of a rank share its memory equally.
-  double stages_beside(int index) const {
-    return static_cast<double>(
-        std::ranges::count(schedule_.rank_of_stage, schedule_.rank_of_stage[index]));
-  }
-  double limit_of(int index) const { return rank_bytes_ / stages_beside(index); }
+  int last_place() const { return static_cast<int>(places_.size()) - 1; }
 
-  double peak_of(int index, const StageChoice& choice) const {
+  StageChoice stage_with(int first, int last, int recomputed_end) const {
+    StageChoice choice{{first, last}, recomputed_end, {0, 0, 0, 0, 0, 0}};
+    StageCost& total = choice.cost;
+    // While a segment runs, those before it have their activations and those after it their
+    // gradients.
+    double late_before = 0;
     double peak = 0;
-    for (const auto& [whole, waiting] : in_flight_[index]) {
+    for (int own = first; own < last; ++own) {
+      const Segment& segment = segments_[own];
+      const Segment::Way& way =
+          segment.may_be_recomputed && own < recomputed_end ? segment.recomputed : segment.plain;
+      peak = std::max(peak, total.activations + way.peak_bytes - late_before);
+      late_before += segment.late_bytes;
+      total.forward += way.cost.forward;
+      total.input_gradient += way.cost.input_gradient;
+      total.weight_gradient += way.cost.weight_gradient;
+      total.activations += way.cost.activations;
+      total.weight_activations += way.cost.weight_activations;
+      choice.state_bytes += segment.state_bytes;
+      if (segment.shares_with < first) choice.state_bytes += segment.shared_bytes;
+    }
+    choice.scratch_bytes = std::max(peak + late_before - total.activations, 0.0);
+    total.transfer = last < std::ssize(segments_) ? segments_[last].transfer : 0;
+    total.forward += request_.seconds_per_action;
+    total.input_gradient += request_.seconds_per_action;
+    return choice;
+  }
+
+  // As if all of its rank's stages were like this one.
+  double rank_bytes_with(int stage, const StageChoice& choice) const {
+    const int rank = schedule_.rank_of_stage[stage];
+    double peak = 0;
+    for (const auto& [whole, waiting] : in_flight_[rank]) {
       peak = std::max(peak,
                       whole * choice.cost.activations + waiting * choice.cost.weight_activations);
     }
-    return choice.fixed_bytes + peak;
+    return (choice.state_bytes + peak) * static_cast<double>(stages_of_rank_[rank].size()) +
+           choice.scratch_bytes;
   }
 
+  // The first segments are recomputed first: by their turn, the later ones' memory is free.
+  StageChoice stage_between(int stage, int first_place, int last_place) const {
+    const int first = places_[first_place];
+    const int last = places_[last_place];
+    const auto is_too_large = [&](int end) {
+      return rank_bytes_with(stage, stage_with(first, last, end)) > rank_bytes_;
+    };
+    if (rank_bytes_ == kNever) return stage_with(first, last, first);
+    return stage_with(first, last, last_that_holds(first, last - 1, is_too_large) + 1);
+  }
+
+  // The furthest place to which a stage can reach, and still leave one for each later stage.
+  int furthest(const Measure& measure, double most, int stage, int first) const {
+    return last_that_holds(first + 1, last_place() - (stage_count_ - 1 - stage),
+                           [&](int last) { return measure(stage, first, last) <= most; });
+  }
+
+  std::optional<Bounds> filled_in_order(const Measure& measure, double most) const {
+    Bounds bounds{0};
+    for (int stage = 0; stage < stage_count_; ++stage) {
+      bounds.push_back(furthest(measure, most, stage, bounds.back()));
+      if (bounds[stage + 1] == bounds[stage]) return std::nullopt;
+    }
+    return bounds.back() == last_place() ? std::optional(bounds) : std::nullopt;
+  }
+
+  double largest(const Measure& measure, const Bounds& bounds) const {
+    double most = 0;
+    for (int stage = 0; stage < stage_count_; ++stage)
+      most = std::max(most, measure(stage, bounds[stage], bounds[stage + 1]));
+    return most;
+  }
+
+  // The bounds that make the largest measure least.
+  std::optional<Bounds> balanced(const Measure& measure) const {
+    std::optional<Bounds> best = filled_in_order(measure, std::numeric_limits<double>::max());
+    if (!best || last_place() == stage_count_ || stage_count_ == 1) return best;
+    double enough = largest(measure, *best);
+    for (double too_little = 0; enough - too_little > 1e-3 * enough;) {
+      const double middle = (too_little + enough) / 2;
+      std::optional<Bounds> bounds = filled_in_order(measure, middle);
+      if (!bounds) too_little = middle;
+      if (!bounds) continue;
+      enough = largest(measure, *bounds);
+      best = std::move(bounds);
+    }
+    return best;
+  }
+
+  // Filling in order leaves the last stages nearly empty. Within the same largest measure, each
+  // stage takes what its rank still lacks of an equal share.
+  Bounds evened(const Measure& measure, const Bounds& filled) const {
+    const double most = largest(measure, filled);
+    Bounds earliest(stage_count_ + 1, last_place());
+    for (int stage = stage_count_; stage-- > 0;) {
+      const int last = earliest[stage + 1];
+      earliest[stage] = last - last_that_holds(1, last - stage, [&](int length) {
+                          return measure(stage, last - length, last) <= most;
+                        });
+    }
+    std::vector<double> lacking(stages_of_rank_.size(),
+                                seconds_before_.back() / schedule_.rank_count());
+    Bounds bounds{0};
+    for (int stage = 0; stage < stage_count_; ++stage) {
+      const int rank = schedule_.rank_of_stage[stage];
+      const int first = bounds.back();
+      const auto stages_left =
+          stages_of_rank_[rank].end() - std::ranges::find(stages_of_rank_[rank], stage);
+      const double goal = seconds_before_[first] + lacking[rank] / static_cast<double>(stages_left);
+      int last = std::max(earliest[stage + 1], first + 1);
+      const int limit = furthest(measure, most, stage, first);
+      if (last > limit) return filled;
+      while (last < limit && seconds_before_[last] + seconds_before_[last + 1] < 2 * goal) ++last;
+      lacking[rank] -= seconds_before_[last] - seconds_before_[first];
+      bounds.push_back(last);
+    }
+    return bounds;
+  }
+
+  // Fills in a rank's stages, with their segments before `recomputed_end` recomputed.
+  double rank_peak(int rank, const Bounds& bounds, int recomputed_end,
+                   std::vector<StageChoice>& stages) const {
+    double state = 0;
+    double scratch = 0;
+    for (const int stage : stages_of_rank_[rank]) {
+      const int first = places_[bounds[stage]];
+      const int last = places_[bounds[stage + 1]];
+      stages[stage] = stage_with(first, last, std::clamp(recomputed_end, first, last));
+      state += stages[stage].state_bytes;
+      scratch = std::max(scratch, stages[stage].scratch_bytes);
+    }
+    double kept = 0;
+    double most_kept = 0;
+    for (const Action& action : schedule_.actions[rank])
+      most_kept =
+          std::max(most_kept, kept += stages[action.stage].cost.memory_change_of(action.work));
+    return state + most_kept + scratch;
+  }
+
+  // Here a rank's stages share its memory as they need to.
+  Staging staging_for(const Bounds& bounds) const {
+    Staging staging{std::vector<StageChoice>(stage_count_)};
+    for (int rank = 0; rank < schedule_.rank_count(); ++rank) {
+      std::vector<int> ends{0};
+      for (const int stage : stages_of_rank_[rank]) {
+        for (int end = places_[bounds[stage]]; end++ < places_[bounds[stage + 1]];)
+          ends.push_back(end);
+      }
+      const int needed = 1 + last_that_holds(0, static_cast<int>(ends.size()) - 2, [&](int index) {
+                           return rank_bytes_ < kNever && rank_peak(rank, bounds, ends[index],
+                                                                    staging.stages) > rank_bytes_;
+                         });
+      staging.peak_bytes.push_back(rank_peak(rank, bounds, ends[needed], staging.stages));
+    }
+    StageCosts costs;
+    for (const StageChoice& choice : staging.stages) costs.push_back(choice.cost);
+    staging.ends = request_.schedule.ends(costs);
+    return staging;
+  }
+
+  Staging fastest() {
+    const Measure seconds = [&](int stage, int first, int last) {
+      const StageChoice choice = stage_between(stage, first, last);
+      return rank_bytes_with(stage, choice) > rank_bytes_ ? kNever : seconds_of(choice.cost);
+    };
+    if (const std::optional<Bounds> bounds = balanced(seconds))
+      return refined(evened(seconds, *bounds));
+    const Measure bytes = [&](int stage, int first, int last) {
+      return rank_bytes_with(stage, stage_with(places_[first], places_[last], places_[last]));
+    };
+    return staging_for(evened(bytes, balanced(bytes).value_or(Bounds{})));
+  }
+
+  // Equal stages are not the whole story: a rank may have several, and the ends wait differently.
+  Staging refined(Bounds bounds) const {
+    constexpr size_t kMostSimulatedActions = 3'000'000;
+    Staging best = staging_for(bounds);
+    size_t tries = request_.refines ? kMostSimulatedActions / schedule_.index_count() : 0;
+    for (bool has_moved = true; std::exchange(has_moved, false);) {
+      for (int move = 0; move < 2 * (stage_count_ - 1) && tries > 0; ++move) {
+        Bounds moved = bounds;
+        const int cut = 1 + move / 2;
+        moved[cut] += move % 2 == 0 ? -1 : 1;
+        if (moved[cut] == moved[cut - 1] || moved[cut] == moved[cut + 1]) continue;
+        --tries;
+        Staging other = staging_for(moved);
+        if (other.makespan() >= best.makespan() * (1 - 1e-6) ||
+            other.most_bytes() > std::max(rank_bytes_, best.most_bytes())) {
+          continue;
+        }
+        std::tie(best, bounds, has_moved) = std::tuple(std::move(other), std::move(moved), true);
+      }
+    }
+    return best;
+  }
+
+  const CutRequest& request_;
   const std::vector<Segment>& segments_;
   const Schedule& schedule_;
-  double rank_bytes_;
+  int stage_count_;
   std::vector<InFlight> in_flight_;
+  std::vector<std::vector<int>> stages_of_rank_;
+  // The segments that may begin a stage and then the end, and the time up to each.
+  std::vector<int> places_;
+  std::vector<double> seconds_before_;
+  double rank_bytes_;
 };
-
-[[noreturn]] void fail_for_memory(double rank_bytes, double needed_bytes) {
-  fail("the model does not fit a memory limit of ", std::fixed, std::setprecision(0), rank_bytes,
-       " bytes: even with recomputation, a rank needs about ", std::ceil(needed_bytes),
-       ". Use more ranks, a smaller micro-batch, or the schedule 1f1b.");
-}
 
 }  // namespace
 
-std::vector<Segment> segments_of(const Graph& graph, const Flow& flow,
-                                 const GraphEstimate& estimate, const DeviceSpeed& device,
-                                 double state_share) {
-  std::vector<Segment> segments;
-  for (int index = 0; index < flow.piece_count(); ++index) {
-    Segment& segment = segments.emplace_back(Segment{{0, 0, 0, 0, 0, 0}});
-    const Range nodes = flow.nodes_between(index, index + 1);
-    std::set<int> parameters;
-    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
-      add_cost(segment.cost, estimate.nodes[node]);
-      for (const int value : graph.nodes[node].operands) {
-        if (!graph.values[value].is_parameter || !parameters.insert(value).second) continue;
-        segment.state_bytes += estimate.value_bytes[value] * state_share *
-                               (graph.values[value].is_trained ? kCopiesOfTrainedWeight : 1);
-      }
-    }
-    // Masks and rotary tables are shared with the other pieces.
-    for (const int value : flow.piece(index).inputs) {
-      if (value >= 0)
-        segment.input_bytes = std::max(segment.input_bytes, estimate.value_bytes[value]);
-    }
-    segment.may_be_recomputed =
-        flow.piece(index).is_block && segment.input_bytes < segment.cost.activations;
-    if (index == 0) continue;
-    const std::optional<std::vector<Port>> ports = flow.crossing(index);
-    segment.may_begin_stage = ports.has_value();
-    for (const Port& port : ports.value_or(std::vector<Port>{}))
-      segment.cost.transfer +=
-          estimate.value_bytes[flow.value_at(port)] / device.sent_bytes_per_second;
-  }
-  return segments;
-}
+double Staging::makespan() const { return std::ranges::max(ends); }
+double Staging::most_bytes() const { return std::ranges::max(peak_bytes); }
 
-std::vector<StageChoice> choose_stages(const std::vector<Segment>& segments,
-                                       const Schedule& schedule, const std::vector<int>& cuts,
-                                       double rank_bytes) {
-  const auto places = std::ranges::count_if(segments, &Segment::may_begin_stage);
-  if (places < schedule.stage_count()) {
-    fail(
-        "this model can be cut into at most ", std::max<int64_t>(places, 1), " stages, not ",
-        schedule.stage_count(),
-        ". Stages are made of modules with parameters, and all calls of one module stay together.");
-  }
-  const Cutter cutter(segments, schedule, rank_bytes);
-  if (!cuts.empty()) {
-    std::vector<int> bounds{0};
-    bounds.insert(bounds.end(), cuts.begin(), cuts.end());
-    bounds.push_back(static_cast<int>(segments.size()));
-    double needed = 0;
-    for (int index = 0; index < schedule.stage_count(); ++index)
-      needed = std::max(needed, cutter.rank_bytes_for(index, bounds[index], bounds[index + 1]));
-    if (cutter.makespan_of(bounds) == kNever) fail_for_memory(rank_bytes, needed);
-    return cutter.stages_for(bounds);
-  }
-  auto [bounds, seconds] = cutter.balance(
-      [&](int index, int first, int last) { return cutter.seconds_of(index, first, last); });
-  if (seconds == kNever) {
-    const auto bytes = [&](int index, int first, int last) {
-      return cutter.rank_bytes_for(index, first, last);
-    };
-    fail_for_memory(rank_bytes, cutter.balance(bytes).second);
-  }
-  cutter.improve(bounds);
-  return cutter.stages_for(bounds);
-}
+Staging choose_stages(const CutRequest& request) { return Cutter(request).choose(); }
 
 }  // namespace shardwright

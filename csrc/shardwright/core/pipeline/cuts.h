@@ -2,7 +2,8 @@
 
 #include <limits>
 
-#include "shardwright/core/pipeline/flow.h"
+#include "shardwright/core/schedule/long_schedule.h"
+#include "shardwright/core/shape.h"
 
 // Where to cut a model into stages, and what each stage recomputes.
 
@@ -10,37 +11,62 @@ namespace shardwright {
 
 // One piece, and the glue after it.
 struct Segment {
-  // Its `transfer` is the time that the cut before it would take.
-  StageCost cost;
-  // Its weights, their gradients and the optimizer's state.
+  struct Way {
+    StageCost cost;
+    // The most that it holds for one micro-batch, in either pass.
+    double peak_bytes = 0;
+  };
+
+  Way plain;
+  Way recomputed;
+  // Its weights, their gradients and the optimizer's state; and apart from those, the gradients
+  // that exist only from its backward pass on.
   double state_bytes = 0;
-  // What it keeps if it is recomputed.
-  double input_bytes = 0;
+  double late_bytes = 0;
+  // The state of weights that an earlier segment has too. A stage without that one has its own.
+  double shared_bytes = 0;
+  int shares_with = -1;
+  // The time that a cut before it would take.
+  double transfer = 0;
   bool may_begin_stage = true;
   bool may_be_recomputed = false;
-  bool is_recomputed = false;
 };
-
-// `state_share` is the part of its stage's state that a rank holds.
-std::vector<Segment> segments_of(const Graph& graph, const Flow& flow,
-                                 const GraphEstimate& estimate, const DeviceSpeed& device,
-                                 double state_share);
 
 struct StageChoice {
   // Indices of segments.
   Range segments;
-  std::vector<int> recomputed;
+  // Those before this one are recomputed, where they may be.
+  int64_t recomputed_end = 0;
   StageCost cost;
-  // Held however many micro-batches are in flight: its state, and one recomputed segment.
-  double fixed_bytes = 0;
-  double peak_bytes = 0;
+  double state_bytes = 0;
+  // What a running micro-batch needs beyond what it keeps.
+  double scratch_bytes = 0;
 };
 
-// The stages with which `schedule` is fastest, with no more recomputation than `rank_bytes` of
-// memory demands. `cuts`, unless empty, has the first segment of each stage but the first. Fails,
-// saying what would help, if there are too few places to cut or too little memory.
-std::vector<StageChoice> choose_stages(const std::vector<Segment>& segments,
-                                       const Schedule& schedule, const std::vector<int>& cuts = {},
-                                       double rank_bytes = std::numeric_limits<double>::infinity());
+struct Staging {
+  std::vector<StageChoice> stages;
+  // By rank.
+  std::vector<double> ends;
+  std::vector<double> peak_bytes;
+
+  double makespan() const;
+  double most_bytes() const;
+};
+
+struct CutRequest {
+  const std::vector<Segment>& segments;
+  const LongSchedule& schedule;
+  // Unless empty, the first segment of each stage but the first.
+  std::vector<int> cuts;
+  double rank_bytes = std::numeric_limits<double>::infinity();
+  // Added to each of a stage's passes.
+  double seconds_per_action = 0;
+  // Whether cuts are then moved while that shortens the simulated step.
+  bool refines = true;
+};
+
+// The stages with which the schedule is fastest, with no more recomputation than memory demands. If
+// none fit, the leanest. Fails if there are too few places to cut.
+Staging choose_stages(const CutRequest& request);
 
 }  // namespace shardwright

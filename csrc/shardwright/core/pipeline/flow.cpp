@@ -1,6 +1,7 @@
 #include "shardwright/core/pipeline/flow.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 namespace shardwright {
@@ -24,7 +25,10 @@ Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::str
       must_run_(graph.nodes.size()),
       maker_(graph.values.size(), -1),
       is_staged_(graph.values.size()),
-      overwriter_(graph.values.size(), -1) {
+      overwriter_(graph.values.size(), -1),
+      values_at_cut_(pieces_.size()),
+      divides_module_(pieces_.size()),
+      first_shared_glue_(std::ssize(graph.nodes)) {
   for (int index = 0; index < piece_count(); ++index) {
     const Range nodes = piece(index).nodes;
     std::fill(piece_of_.begin() + nodes.begin, piece_of_.begin() + nodes.end, index);
@@ -50,6 +54,37 @@ Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::str
     }
   }
   mark_glue_that_needs_data();
+  find_values_at_cuts();
+}
+
+void Flow::find_values_at_cuts() {
+  // By value: the first cut after its making, and the last before a use. A parameter counts as made
+  // by the first piece that returns it.
+  std::vector<int> first_cut(graph_.values.size(), piece_count());
+  std::vector<int> last_cut(graph_.values.size(), -1);
+  const auto note = [](std::vector<int>& cuts, const std::vector<int>& values, int cut,
+                       bool keeps_first) {
+    for (const int value : values) {
+      if (value >= 0) cuts[value] = keeps_first ? std::min(cuts[value], cut) : cut;
+    }
+  };
+  std::map<std::string, int> last_call;
+  for (int index = 0; index < piece_count(); ++index) {
+    const Range nodes = nodes_between(index, index + 1);
+    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
+      note(last_cut, graph_.nodes[node].operands, index, false);
+      note(first_cut, graph_.nodes[node].results, index + 1, true);
+    }
+    note(last_cut, piece(index).inputs, index, false);
+    note(first_cut, piece(index).outputs, index + 1, true);
+    int& last = last_call.try_emplace(piece(index).path, index).first->second;
+    while (last < index) divides_module_[++last] = true;
+  }
+  note(last_cut, calls_[0].outputs, piece_count() - 1, false);
+  for (int value = 0; value < std::ssize(graph_.values); ++value) {
+    for (int cut = first_cut[value]; cut <= last_cut[value]; ++cut)
+      values_at_cut_[cut].push_back(value);
+  }
 }
 
 // A branch on a value must go the same way in every stage. So must a write that the graph cannot
@@ -62,6 +97,9 @@ void Flow::mark_glue_that_needs_data() {
     const bool writes_unseen = std::ranges::any_of(
         written_values(node), [&](int value) { return is_shared[value] || maker_[value] < 0; });
     must_run_[index] = node.needs_data || writes_unseen;
+    if (must_run_[index] &&
+        std::ranges::any_of(node.operands, [&](int value) { return is_staged_[value]; }))
+      first_shared_glue_ = std::min(first_shared_glue_, static_cast<int64_t>(index));
     if (!node.is_view && !writes_unseen) continue;
     is_shared[node.operands[0]] = true;
     for (const int value : node.results) {
@@ -118,8 +156,14 @@ void Flow::take_ports(int piece_index, bool of_outputs, Needs& needs) const {
   }
 }
 
+bool Flow::may_lead_to_ports(int piece_index, const Needs& needs) const {
+  return first_shared_glue_ < piece(piece_index).nodes.begin ||
+         std::ranges::any_of(needs.values, [&](int value) { return is_staged_[value]; });
+}
+
 void Flow::trace_back(int cut, Needs& needs) const {
-  for (int own = cut; own >= 0; --own) {
+  for (int own = cut; own >= 0 && (needs.wants_parameters || may_lead_to_ports(own, needs));
+       --own) {
     if (own < cut) {
       take_ports(own, true, needs);
       for (const int value : needs.values) {
@@ -141,13 +185,9 @@ void Flow::trace_back(int cut, Needs& needs) const {
 
 std::optional<std::vector<Port>> Flow::crossing(int cut) const {
   // A module has one home, however often it is called.
-  std::set<std::string> earlier;
-  for (int index = 0; index < piece_count(); ++index) {
-    if (index < cut) earlier.insert(piece(index).path);
-    if (index >= cut && earlier.contains(piece(index).path)) return std::nullopt;
-  }
-  Needs needs;
-  need_operands_of(cut, piece_count(), needs);
+  if (divides_module_[cut]) return std::nullopt;
+  Needs needs{.values = {values_at_cut_[cut].begin(), values_at_cut_[cut].end()},
+              .wants_parameters = false};
   trace_back(cut, needs);
   if (!needs.is_possible) return std::nullopt;
   return needs.ports;

@@ -23,6 +23,8 @@ class Flow {
 
   int piece_count() const { return static_cast<int>(pieces_.size()); }
   const ModuleCall& piece(int index) const { return calls_[pieces_[index]]; }
+  // As indices into the calls.
+  const std::vector<int>& piece_calls() const { return pieces_; }
   // The first piece that begins with the given module, or after it.
   int piece_at(const std::string& path) const;
   // The nodes from one cut to another, glue included.
@@ -40,9 +42,13 @@ class Flow {
     std::set<int> values;
     std::vector<Port> ports;
     bool is_possible = true;
+    // Otherwise only ports are wanted, and the walk back may end once none can follow.
+    bool wants_parameters = true;
   };
 
   void mark_glue_that_needs_data();
+  void find_values_at_cuts();
+  bool may_lead_to_ports(int piece, const Needs& needs) const;
   void need_operands_of(int first, int last, Needs& needs) const;
   // Replaces the values made before `cut` by the ports and the parameters that they come from.
   void trace_back(int cut, Needs& needs) const;
@@ -59,6 +65,11 @@ class Flow {
   std::vector<int> maker_;
   std::vector<bool> is_staged_;
   std::vector<int> overwriter_;
+  // By cut: what is made before it and read after it, and whether one module is on both sides.
+  std::vector<std::vector<int>> values_at_cut_;
+  std::vector<bool> divides_module_;
+  // The first glue that every later stage must run on values that some stages lack.
+  int64_t first_shared_glue_;
 };
 
 }  // namespace shardwright

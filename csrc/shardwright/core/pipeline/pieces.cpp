@@ -9,7 +9,8 @@ namespace {
 
 class PieceChooser {
  public:
-  PieceChooser(const Graph& graph, const ModuleCalls& calls, const GraphEstimate& estimate)
+  PieceChooser(const Graph& graph, const ModuleCalls& calls,
+               const std::vector<double>& node_seconds)
       : graph_(graph),
         calls_(calls),
         last_use_(graph.values.size(), -1),
@@ -17,9 +18,7 @@ class PieceChooser {
         seconds_before_{0} {
     for (int node = 0; node < std::ssize(graph.nodes); ++node) {
       for (const int value : graph.nodes[node].operands) last_use_[value] = node;
-      const StageCost& cost = estimate.nodes[node];
-      seconds_before_.push_back(seconds_before_.back() + cost.forward +
-                                cost.time_of(Work::kBackward));
+      seconds_before_.push_back(seconds_before_.back() + node_seconds[node]);
     }
     for (const int value : calls[0].outputs) {
       if (value >= 0) last_use_[value] = std::ssize(graph.nodes);
@@ -30,8 +29,11 @@ class PieceChooser {
       can_open_[calls[call].parent] = true;
       if (calls[call].is_block) open_callers_of(call);
     }
-    for (int call = 1; call < std::ssize(calls); ++call) {
-      if (can_open_[call] && leaks(calls[call])) opened_.insert(calls[call].path);
+  }
+
+  void open_leaking_calls() {
+    for (int call = 1; call < std::ssize(calls_); ++call) {
+      if (can_open_[call] && leaks(calls_[call])) opened_.insert(calls_[call].path);
     }
   }
 
@@ -106,9 +108,10 @@ int first_call_under(const ModuleCalls& calls, const std::string& path) {
 }
 
 std::set<std::string> choose_pieces(const Graph& graph, const ModuleCalls& calls,
-                                    const GraphEstimate& estimate, int stage_count,
+                                    const std::vector<double>& node_seconds, int stage_count,
                                     const std::vector<std::string>& cuts) {
-  PieceChooser chooser(graph, calls, estimate);
+  PieceChooser chooser(graph, calls, node_seconds);
+  if (stage_count > 1) chooser.open_leaking_calls();
   for (const std::string& path : cuts) chooser.open_callers_of(first_call_under(calls, path));
   return chooser.choose(stage_count, cuts.empty());
 }

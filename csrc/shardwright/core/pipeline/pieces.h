@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "shardwright/core/cost/estimate.h"
+#include "shardwright/core/graph/graph.h"
 
 // A stage of an unmodified model runs the model's own forward pass, and skips the *pieces* of other
 // stages. The operators between pieces are *glue*. Every stage repeats the glue before its pieces,
@@ -10,30 +10,14 @@
 
 namespace shardwright {
 
-struct ModuleCall {
-  std::string path;
-  // The call that made this one. The model's own call is the first, and has -1.
-  int parent = -1;
-  Range nodes;
-  // The graph's values for the tensors among its arguments and in its result, or -1 for plain ones.
-  std::vector<int> inputs;
-  std::vector<int> outputs;
-  // Whether it, or a module in it, has parameters or stored buffers. Only those are pieces.
-  bool has_state = false;
-  // Whether it is one of the model's repeated layers.
-  bool is_block = false;
-};
-// In the order in which they began.
-using ModuleCalls = std::vector<ModuleCall>;
-
 // The first call of a module, or of any module in it. Fails if there is none.
 int first_call_under(const ModuleCalls& calls, const std::string& path);
 
 // The paths of the pieces: the blocks, and the largest modules beside them. A module gives way to
 // those in it if it hands on values other than by returning them, if it holds a module that `cuts`
-// names, or if `stage_count` stages could not be balanced otherwise.
+// names, or if `stage_count` stages could not be balanced otherwise. One stage has no such needs.
 std::set<std::string> choose_pieces(const Graph& graph, const ModuleCalls& calls,
-                                    const GraphEstimate& estimate, int stage_count,
+                                    const std::vector<double>& node_seconds, int stage_count,
                                     const std::vector<std::string>& cuts);
 
 // The same, with each block giving way to the modules in it.

@@ -1,49 +1,25 @@
 #include "shardwright/core/reshard/cost.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "shardwright/core/reshard/routes.h"
 
 namespace shardwright {
 namespace {
 
-// What one rank sends, or receives, in elements.
-struct Traffic {
-  size_t peer_count = 0;
-  double within_host = 0;
-  double between_hosts = 0;
-};
-
-// Messages are in flight together, so latency grows like the depth of a tree over the peers.
-Cost cost_of(const Traffic& traffic, const Network& network) {
-  const Link& slowest = traffic.between_hosts > 0 ? network.between_hosts : network.within_host;
-  return {slowest.latency_seconds * static_cast<double>(std::bit_width(traffic.peer_count)),
-          traffic.within_host / network.within_host.bytes_per_second +
-              traffic.between_hosts / network.between_hosts.bytes_per_second};
-}
-
 Cost cost_of(const std::vector<Transfer>& transfers, int rank, const Network& network) {
-  Traffic traffic{transfers.size()};
-  for (const Transfer& transfer : transfers) {
-    (network.share_host(rank, transfer.peer) ? traffic.within_host : traffic.between_hosts) +=
-        static_cast<double>(transfer.count);
-  }
-  return cost_of(traffic, network);
+  std::vector<double> elements(network.levels.size());
+  for (const Transfer& transfer : transfers)
+    elements[network.level_between(rank, transfer.peer)] += static_cast<double>(transfer.count);
+  return message_cost(elements, static_cast<int>(transfers.size()), network);
 }
 
-// A backend's all-gather or reduce-scatter of `total` elements. Each element crosses to a host
-// once, and the members there share that work.
+// A backend's all-gather or reduce-scatter of `total` elements.
 Cost collective_cost(const Step& step, int64_t total, const Network& network) {
   const Mesh& mesh = *step.from_mesh;
-  const std::vector<int> members = mesh.ranks_along(step.parts, mesh.coordinate_at(0));
-  const auto count = static_cast<double>(members.size());
-  const auto on_host = static_cast<double>(std::ranges::count_if(
-      members, [&](int rank) { return network.share_host(rank, members[0]); }));
-  const auto elements = static_cast<double>(total);
-  return cost_of({members.size() - 1, elements * (on_host - 1) / on_host,
-                  elements * (count - on_host) / (count * on_host)},
-                 network);
+  const Cost each =
+      gather_cost(reach_of(mesh.ranks_along(step.parts, mesh.coordinate_at(0)), network), network);
+  return {each.latency_seconds, each.transfer_seconds * static_cast<double>(total)};
 }
 
 int rank_with_most(const Layout& layout, const Mesh& mesh) {
@@ -75,7 +51,7 @@ std::vector<int> ranks_to_price(const Step& step) {
 void price_messages(Step& step, const Network& network) {
   Routes routes(step);
   // A step that the priced ranks sit out is still not free.
-  step.cost = {network.within_host.latency_seconds, 0};
+  step.cost = {network.levels[0].link.latency_seconds, 0};
   bool is_dense = true;
   bool is_pairwise = true;
   for (const int rank : ranks_to_price(step)) {

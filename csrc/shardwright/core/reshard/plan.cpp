@@ -174,10 +174,22 @@ class Planner {
     return best;
   }
 
+  ReshardPlan gather_and_slice(const LayoutRef& from) const {
+    std::vector<DimLayout> dims = from->dims();
+    for (size_t dim = 0; dim < dims.size(); ++dim) {
+      if (from->ragged() || moved_->ragged() || dims[dim] != moved_->dims()[dim])
+        dims[dim] = {whole_factor(from->shape()[dim])};
+    }
+    const LayoutRef gathered = Layout::make(std::move(dims), kept_);
+    return joined(move_in_one_step(from, gathered), move_in_one_step(gathered, moved_));
+  }
+
   ReshardPlan move(const LayoutRef& from) const {
     ReshardPlan best = move_in_one_step(from, moved_);
     if (best.empty() || !best[0].communicates() || best[0].kind == StepKind::kAllGather)
       return best;
+    if (!network_.has_all_to_all && best[0].kind != StepKind::kPermute && !changes_mesh())
+      return gather_and_slice(from);
     // Replicas of the target can fetch a piece each, and then share. On one mesh, ranks must not
     // talk along an axis that neither layout names: its slices may be running different programs.
     const Parts replicas =

@@ -14,9 +14,9 @@ using ReshardPlan = std::vector<Step>;
 // The cheapest of the ways that the planner knows. It depends on global facts alone, so every rank
 // makes the same plan.
 ReshardPlan plan_reshard(const LayoutRef& from, const LayoutRef& to, const Mesh& mesh,
-                         const Network& network = {});
+                         const Network& network = one_host());
 ReshardPlan plan_reshard(const LayoutRef& from, const Mesh& from_mesh, const LayoutRef& to,
-                         const Mesh& to_mesh, const Network& network = {});
+                         const Mesh& to_mesh, const Network& network = one_host());
 
 // Zero exactly when the plan needs no communication.
 double estimate_seconds(const ReshardPlan& plan, int element_size = Cost::kNominalElementSize);

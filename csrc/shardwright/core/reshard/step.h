@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwright/core/cost/network.h"
 #include "shardwright/core/layout/layout.h"
 
 namespace shardwright {
@@ -14,20 +15,6 @@ enum class StepKind : uint8_t {
   kAllToAll,  // from every other member
   kPermute,   // from one rank at most, and sends to one at most
   kExchange,
-};
-
-// How long the busiest rank takes.
-struct Cost {
-  // Plans are chosen for this size, so that one plan serves every dtype.
-  static constexpr int kNominalElementSize = 4;
-
-  double latency_seconds = 0;
-  // For elements of one byte.
-  double transfer_seconds = 0;
-
-  double seconds(int element_size = kNominalElementSize) const {
-    return latency_seconds + transfer_seconds * element_size;
-  }
 };
 
 // One collective, or one local change, on the way between two layouts. It borrows its meshes.

@@ -26,7 +26,7 @@ struct StrategyRequest {
   // Whether replicated + pending stays pending. The backward pass wants that, so that gradients are
   // added up before they are reduced. The forward pass does not: it would save both forms.
   bool accumulates = false;
-  Network network;
+  const Network& network = one_host();
 };
 
 // Keeps the operands' own splits as far as they agree, and moves as little as it can otherwise.

@@ -79,6 +79,44 @@ Degrees parse_degrees(const std::string& text, int rank_count) {
        ": the product of the degrees is ", product, ". Try ", to_string(suggested), ", or auto.");
 }
 
+std::vector<int64_t> divisors_of(int64_t number) {
+  std::vector<int64_t> divisors;
+  for (int64_t divisor = 1; divisor * divisor <= number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+    if (number % divisor == 0 && divisor * divisor < number) divisors.push_back(number / divisor);
+  }
+  std::ranges::sort(divisors);
+  return divisors;
+}
+
+std::vector<Degrees> degrees_matching(const std::string& text, int rank_count) {
+  constexpr int kWidestTensor = 64;
+  constexpr int kLongestPipeline = 256;
+  const Degrees first = parse_degrees(text, rank_count);
+  const Request request = read_request(text);
+  std::vector<Degrees> all{first};
+  if (!request.automatic) return all;
+  const auto choices = [&](const char* key, int ranks, int most) {
+    const auto given = request.degrees.find(key);
+    std::vector<int> degrees;
+    for (const int64_t degree : divisors_of(ranks)) {
+      if (given == request.degrees.end() ? degree <= most : degree == given->second)
+        degrees.push_back(static_cast<int>(degree));
+    }
+    return degrees;
+  };
+  for (const int pp : choices("pp", rank_count, kLongestPipeline)) {
+    for (const int tp : choices("tp", rank_count / pp, kWidestTensor)) {
+      for (const int fsdp : choices("fsdp", rank_count / pp / tp, rank_count)) {
+        const Degrees degrees{rank_count / pp / tp / fsdp, tp, fsdp, pp};
+        const bool is_open = !request.degrees.contains("dp");
+        if (degrees != first && (is_open || degrees.dp == first.dp)) all.push_back(degrees);
+      }
+    }
+  }
+  return all;
+}
+
 std::string to_string(const Degrees& degrees) {
   std::string text;
   for (const auto& [key, degree] : {std::pair("pp", degrees.pp),

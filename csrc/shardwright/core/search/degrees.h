@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <vector>
 
 namespace shardwright {
 
@@ -14,9 +16,14 @@ struct Degrees {
   bool operator==(const Degrees&) const = default;
 };
 
-// Reads "dp=2,tp=2" or "auto,tp=2" for a job of `rank_count` ranks. "auto" gives the ranks that are
-// left to the first of dp, tp, fsdp and pp that is not fixed.
+// All that "dp=2,tp=2" or "auto,tp=2" allows for a job of `rank_count` ranks; at least one. Degrees
+// that "auto" leaves open stay within 64 for tp and 256 for pp, if they can.
+std::vector<Degrees> degrees_matching(const std::string& text, int rank_count);
+
+// The first of those: the ranks that are left go to the first of dp, tp, fsdp and pp that is open.
 Degrees parse_degrees(const std::string& text, int rank_count);
+
+std::vector<int64_t> divisors_of(int64_t number);
 
 std::string to_string(const Degrees& degrees);
 

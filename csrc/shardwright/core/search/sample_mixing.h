@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "shardwright/core/search/graph.h"
+#include "shardwright/core/graph/graph.h"
 
 namespace shardwright {
 

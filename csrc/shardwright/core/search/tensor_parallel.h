@@ -1,18 +1,39 @@
 #pragma once
 
-#include <map>
+#include <set>
 
-#include "shardwright/core/search/graph.h"
+#include "shardwright/core/search/ties.h"
 
 namespace shardwright {
 
-// Splits a model's parameters over `axis`, from its graph alone. Returns the layout of each
-// parameter by its index in `graph.values`.
+// Splits a model's parameters from its graph alone, without prices.
 //
-// Dimensions that the rules tie together form a class. A class can be split without moving data
-// unless some operator needs it whole, and then costs only the reductions over it. Classes are
-// taken in order of reduced activations per split parameter, at most one per operator. For a
-// transformer this finds the MLP's width, the KV heads and the vocabulary.
-std::map<int, LayoutRef> split_parameters(const Graph& graph, const AxisPart& axis);
+// A class that no operator needs whole costs only the reductions over it. Classes are taken in
+// order of reduced activations per split parameter, at most one per operator. For a transformer
+// this finds Megatron's plan: the MLP's width, the KV heads and the vocabulary.
+class ParameterSplitter {
+ public:
+  // What splitting one class would gain and cost.
+  struct Candidate {
+    int member = 0;
+    double weights = 0;
+    std::set<int> nodes;
+    // Values that are left pending in the forward pass, and those whose gradients are.
+    std::set<int> pending_values;
+    std::set<int> pending_gradients;
+    double reduced_elements = 0;
+  };
+
+  explicit ParameterSplitter(const Ties& ties);
+
+  // The layout of each parameter, by its index in the graph's values.
+  std::map<int, LayoutRef> split(const AxisPart& axis) const;
+
+ private:
+  const Ties& ties_;
+  std::vector<Candidate> candidates_;
+  // By matrix, the dimension that survives a product with it.
+  std::map<int, int> output_dims_;
+};
 
 }  // namespace shardwright

@@ -27,6 +27,10 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
   return *groups_.emplace(std::pair(ranks, on_host), std::move(made)).first->second;
 }
 
+void Communicator::set_all_to_all(bool is_allowed) {
+  if (std::exchange(network_.has_all_to_all, is_allowed) != is_allowed) ++epoch();
+}
+
 void Communicator::abort() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [ranks, group] : groups_) group->abort();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -35,6 +36,10 @@ class Communicator {
   int rank() const { return rank_; }
   int rank_count() const { return rank_count_; }
   const Network& network() const { return network_; }
+  // No collective may be in flight.
+  void set_all_to_all(bool is_allowed);
+  // It changes whenever the moves that were planned before may no longer be used.
+  static uint64_t planning_epoch() { return epoch().load(std::memory_order_relaxed); }
   const Monitor& monitor() const { return monitor_; }
 
   Gate& gate() { return gate_; }
@@ -48,6 +53,11 @@ class Communicator {
   void close();
 
  private:
+  static std::atomic<uint64_t>& epoch() {
+    static std::atomic<uint64_t> count;
+    return count;
+  }
+
   int rank_;
   int rank_count_;
   Network network_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwright/core/search/graph.h"
+#include "shardwright/core/graph/graph.h"
 #include "shardwright/runtime/dispatch/invocation.h"
 
 namespace shardwright {

@@ -254,6 +254,9 @@ std::shared_ptr<const Decision> decide(const Invocation& call) {
   constexpr size_t kMostReplicated = 16;
   using Cache = std::unordered_map<Key, std::shared_ptr<const Decision>, Key::Hash>;
   thread_local std::array<Cache, 2> caches;
+  thread_local uint64_t epoch = 0;
+  if (const uint64_t now = Communicator::planning_epoch(); std::exchange(epoch, now) != now)
+    caches = {};
   Cache& cache = caches[call.is_replicated() ? 1 : 0];
   const Circumstances circumstances = circumstances_of(call);
   Key key(call, circumstances);

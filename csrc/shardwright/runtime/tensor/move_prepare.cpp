@@ -18,6 +18,9 @@ MoveRef Move::between(const LayoutRef& from, const DeviceMesh& from_mesh, const 
                       const DeviceMesh& to_mesh) {
   constexpr size_t kMostCached = 4096;
   thread_local std::map<std::array<const void*, 4>, MoveRef> cache;
+  thread_local uint64_t epoch = 0;
+  if (const uint64_t now = Communicator::planning_epoch(); std::exchange(epoch, now) != now)
+    cache.clear();
   const std::array<const void*, 4> key{from.get(), &from_mesh, to.get(), &to_mesh};
   if (const auto known = cache.find(key); known != cache.end()) return known->second;
   MoveRef move = std::make_shared<const Move>(from, from_mesh, to, to_mesh);

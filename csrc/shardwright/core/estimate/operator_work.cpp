@@ -1,0 +1,181 @@
+#include "shardwright/core/estimate/operator_work.h"
+
+#include <algorithm>
+
+namespace shardwright {
+namespace {
+
+class OperatorWork {
+ public:
+  OperatorWork(const Shards& shards, int index, const std::vector<LayoutRef>& operands,
+               const std::vector<LayoutRef>& results)
+      : shards_(shards),
+        usage_(shards.usage()),
+        node_(usage_.graph.nodes[index]),
+        own_(usage_.nodes[index]),
+        operands_(operands),
+        results_(results) {
+    for (size_t operand = 0; operand < operands.size(); ++operand) read_ += operand_bytes(operand);
+    for (size_t result = 0; result < results.size(); ++result) {
+      if (results[result]) written_ += traffic(node_.results[result], *results[result]);
+    }
+  }
+
+  std::vector<Kernel> list() && {
+    using enum Derivative::Family;
+    const bool has_result = !results_.empty() && results_[0];
+    switch (has_result ? own_.derivative.family : kStream) {
+      case kProduct:
+        add_product(operands_.size() - 2, static_cast<double>(operand_shape(-2).back()));
+        break;
+      case kConvolution:
+        add_product(0, count_of(operand_shape(1)) /
+                           static_cast<double>(std::max<int64_t>(operand_shape(1)[0], 1)));
+        break;
+      case kAttention:
+        add_attention();
+        break;
+      case kLookup:
+        // It reads only the rows that it returns, but its gradient is dense.
+        add_stream(Work::kForward, written_ * 2, 1);
+        if (own_.has_gradient) add_stream(Work::kInputGradient, written_ * 3 + read_, 2);
+        break;
+      case kLoss:
+        add_stream(Work::kForward, read_ * 3, 2);
+        if (own_.has_gradient) add_stream(Work::kInputGradient, read_ * 5, 3);
+        break;
+      default:
+        add_elementwise();
+    }
+    return std::move(kernels_);
+  }
+
+ private:
+  static double count_of(const Shape& shape) { return static_cast<double>(element_count(shape)); }
+
+  // A negative index counts from the end.
+  Shape operand_shape(int operand) const {
+    return shards_.shape(*operands_[operand < 0 ? operands_.size() + operand : operand]);
+  }
+
+  Amount traffic(int value, const Layout& layout) const {
+    return usage_.storage_of(value).is_virtual ? Amount{} : shards_.bytes(value, layout);
+  }
+
+  Amount operand_bytes(size_t operand) const {
+    if (node_.signature && !node_.signature->operands[operand].is_read) return {};
+    return traffic(node_.operands[operand], *operands_[operand]);
+  }
+
+  bool wants_gradient(size_t operand) const {
+    return own_.has_gradient && usage_.values[node_.operands[operand]].has_gradient;
+  }
+
+  void add_stream(Work pass, const Amount& bytes, int launches) {
+    const double operators = own_.is_fused ? 0 : std::max(launches, 1);
+    kernels_.push_back(
+        {Kernel::Kind::kStream, pass, operators, own_.is_fused ? 0.0 : launches, bytes});
+  }
+
+  void add_elementwise() {
+    const bool is_view = own_.derivative.family == Derivative::Family::kView;
+    add_stream(Work::kForward, is_view ? Amount{} : read_ + written_, is_view ? 0 : 1);
+    const bool reads_more = own_.derivative.keeps != Derivative::Keeps::kSelectors;
+    for (size_t operand = 0; operand < operands_.size(); ++operand) {
+      if (!wants_gradient(operand)) continue;
+      const Amount own = operand_bytes(operand);
+      // The gradient of a broadcast operand is made in full, and then summed.
+      const bool is_summed = own.at(usage_.row_count) < written_.at(usage_.row_count) &&
+                             node_.operator_name() != "cat";
+      const int count = own_.derivative.kernel_count;
+      Amount bytes = is_view ? own + written_ : written_ + (is_summed ? written_ : own);
+      bytes = bytes * std::max(count - (is_view ? 1 : 0), std::min(count, 1));
+      if (reads_more) bytes += is_summed ? written_ : own;
+      add_stream(Work::kInputGradient, is_summed ? bytes + written_ : bytes,
+                 count + (is_summed ? 1 : 0));
+    }
+  }
+
+  // The factors are the operands `first` and `first + 1`. Each gradient is a product as large.
+  void add_product(size_t first, double depth) {
+    const int result = node_.results[0];
+    const Amount elements = shards_.scaled(result, count_of(shards_.shape(*results_[0])));
+    Kernel product{.kind = Kernel::Kind::kProduct,
+                   .bytes = read_ + written_,
+                   .flops = elements * (2 * depth),
+                   .elements = elements,
+                   .element_size = usage_.graph.values[result].type.element_size};
+    kernels_.push_back(product);
+    for (size_t operand = 0; operand < operands_.size(); ++operand) {
+      if (!wants_gradient(operand)) continue;
+      if (operand != first && operand != first + 1) {
+        add_stream(Work::kInputGradient, written_, 1);
+        continue;
+      }
+      product.pass =
+          own_.may_defer && operand > first ? Work::kWeightGradient : Work::kInputGradient;
+      product.elements = shards_.scaled(node_.operands[operand],
+                                        count_of(operand_shape(static_cast<int>(operand))));
+      // With a transpose before it.
+      product.operator_count = own_.is_fused ? 1 : 2;
+      kernels_.push_back(product);
+    }
+  }
+
+  void add_attention() {
+    const Shape query = operand_shape(0);
+    const Shape value = operand_shape(2);
+    if (query.size() < 2 || value.size() < 2 || query.back() == 0) return;
+    const auto keys = static_cast<double>(value[value.size() - 2]);
+    const double widths = 1 + static_cast<double>(value.back()) / static_cast<double>(query.back());
+    Kernel attention{.kind = Kernel::Kind::kAttention,
+                     .bytes = read_ + written_,
+                     .flops = shards_.scaled(node_.results[0], 2 * count_of(query) * keys * widths),
+                     .element_size = node_.call.operands[0].element_size,
+                     .causal_length = node_.call.flag("is_causal") ? keys : 0};
+    kernels_.push_back(attention);
+    if (!own_.has_gradient) return;
+    // The backward pass computes the scores again, and then four products.
+    attention.pass = Work::kInputGradient;
+    attention.flops = attention.flops * 2.5;
+    attention.bytes = attention.bytes * 2;
+    kernels_.push_back(attention);
+  }
+
+  const Shards& shards_;
+  const Usage& usage_;
+  const Graph::Node& node_;
+  const Usage::Node& own_;
+  const std::vector<LayoutRef>& operands_;
+  const std::vector<LayoutRef>& results_;
+  Amount read_;
+  Amount written_;
+  std::vector<Kernel> kernels_;
+};
+
+}  // namespace
+
+Shape Shards::shape(const Layout& layout) const {
+  if (coordinate_) return layout.local_shape(*coordinate_);
+  Shape shape;
+  for (const DimLayout& dim : layout.dims()) shape.push_back(largest_local_extent(dim));
+  return shape;
+}
+
+Amount Shards::scaled(int value, double size) const {
+  return usage_.values[value].has_samples ? Amount{0, size / usage_.row_count} : Amount{size, 0};
+}
+
+Amount Shards::bytes(int value, const Layout& layout) const {
+  const int64_t count =
+      coordinate_ ? element_count(layout.local_shape(*coordinate_)) : layout.largest_local_count();
+  return scaled(value, static_cast<double>(count) * usage_.graph.values[value].type.element_size);
+}
+
+std::vector<Kernel> kernels_of(const Shards& shards, int node,
+                               const std::vector<LayoutRef>& operands,
+                               const std::vector<LayoutRef>& results) {
+  return OperatorWork(shards, node, operands, results).list();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "shardwright/core/cost/kernel.h"
+#include "shardwright/core/graph/usage.h"
+
+namespace shardwright {
+
+// How large the shards of a model's values are: on one rank, or else wherever they are largest.
+class Shards {
+ public:
+  explicit Shards(const Usage& usage, std::optional<Coordinate> coordinate = {})
+      : usage_(usage), coordinate_(std::move(coordinate)) {}
+
+  const Usage& usage() const { return usage_; }
+  Shape shape(const Layout& layout) const;
+  // `size` was measured on the captured batch.
+  Amount scaled(int value, double size) const;
+  Amount bytes(int value, const Layout& layout) const;
+
+ private:
+  const Usage& usage_;
+  std::optional<Coordinate> coordinate_;
+};
+
+// The kernels of one node in both passes, if it runs in these layouts. An undefined result has a
+// null one.
+std::vector<Kernel> kernels_of(const Shards& shards, int node,
+                               const std::vector<LayoutRef>& operands,
+                               const std::vector<LayoutRef>& results);
+
+}  // namespace shardwright

@@ -1,0 +1,80 @@
+#include "shardwright/core/planner/model.h"
+
+namespace shardwright {
+
+PlannedModel::PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
+                           bool fuses_operators)
+    : usage_(find_usage(std::move(graph), std::move(calls), fuses_operators)),
+      annotations_(std::move(annotations)) {}
+
+const Ties& PlannedModel::ties() { return ties_ ? *ties_ : ties_.emplace(usage_.graph); }
+
+const Places& PlannedModel::places() {
+  return places_ ? *places_ : places_.emplace(usage_, ties());
+}
+
+PlannedModel::SplitRef PlannedModel::traced(std::string name, TensorPlan plan,
+                                            const Network& network) const {
+  Trace trace = trace_step(Shards(usage_), plan, dispatch_network(network));
+  return std::make_shared<const TensorSplit>(
+      TensorSplit{std::move(name), std::move(plan), std::move(trace)});
+}
+
+template <typename Maker>
+PlannedModel::SplitRef PlannedModel::known_split(const char* name, int tp, const Network& network,
+                                                 const Maker& make_plan) {
+  SplitRef& known = splits_[{name, tp, network.has_all_to_all}];
+  if (!known) known = traced(tp == 1 ? "" : name, make_plan(), network);
+  return known;
+}
+
+PlannedModel::SplitRef PlannedModel::annotated(int tp, const Network& network) {
+  return known_split("as given", tp, network, [&] {
+    return with_annotations(unsplit_plan(usage_.graph, tp), annotations_for(tp));
+  });
+}
+
+PlannedModel::SplitRef PlannedModel::megatron(int tp, const Network& network) {
+  if (tp == 1) return annotated(tp, network);
+  return known_split("Megatron", tp, network, [&] {
+    TensorPlan plan = unsplit_plan(usage_.graph, tp);
+    const ParameterSplitter& splitter = splitter_ ? *splitter_ : splitter_.emplace(ties());
+    for (const auto& [value, layout] : splitter.split(plan.axis())) plan.parameters[value] = layout;
+    return with_annotations(std::move(plan), annotations_for(tp));
+  });
+}
+
+PlannedModel::SplitRef PlannedModel::sequence_parallel(const Pricing& pricing) {
+  const int tp = pricing.axis.size;
+  const Network& network = pricing.cluster.network;
+  return known_split("sequence parallel", tp, network, [&] {
+    return with_split_activations({places(), pricing, annotations_for(tp)},
+                                  megatron(tp, network)->plan);
+  });
+}
+
+PlannedModel::PiecesRef PlannedModel::pieces_named(const std::set<std::string>& paths,
+                                                   bool is_cut) {
+  PiecesRef& known = pieces_[{paths, is_cut}];
+  if (!known) known = std::make_shared<const Pieces>(usage_, paths, is_cut);
+  return known;
+}
+
+PlannedModel::PiecesRef PlannedModel::pieces_for(int stage_count,
+                                                 const std::vector<std::string>& cuts,
+                                                 const Cluster& cluster) {
+  if (node_seconds_.empty()) {
+    const Pricing pricing{cluster, {}, usage_.row_count};
+    for (const NodeTrace& node : annotated(1, cluster.network)->trace.nodes)
+      node_seconds_.push_back(pricing.seconds_of(node.kernels));
+  }
+  PiecesRef& known = chosen_pieces_[{stage_count, cuts}];
+  if (!known) {
+    known =
+        pieces_named(choose_pieces(usage_.graph, usage_.calls, node_seconds_, stage_count, cuts),
+                     stage_count > 1);
+  }
+  return known;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "shardwright/core/planner/profile.h"
+#include "shardwright/core/search/tensor_parallel.h"
+
+namespace shardwright {
+
+// A captured model, and what has been worked out about it that no cluster changes.
+class PlannedModel {
+ public:
+  using SplitRef = std::shared_ptr<const TensorSplit>;
+  using PiecesRef = std::shared_ptr<const Pieces>;
+
+  // `annotations` are by tp degree.
+  PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
+               bool fuses_operators);
+  PlannedModel(const PlannedModel&) = delete;
+  PlannedModel& operator=(const PlannedModel&) = delete;
+
+  const Usage& usage() const { return usage_; }
+  const Places& places();
+  const Annotations& annotations_for(int tp) { return annotations_[tp]; }
+
+  SplitRef traced(std::string name, TensorPlan plan, const Network& network) const;
+  // Each has the annotations laid over it.
+  SplitRef annotated(int tp, const Network& network);
+  SplitRef megatron(int tp, const Network& network);
+  SplitRef sequence_parallel(const Pricing& pricing);
+
+  PiecesRef pieces_named(const std::set<std::string>& paths, bool is_cut);
+  PiecesRef pieces_for(int stage_count, const std::vector<std::string>& cuts,
+                       const Cluster& cluster);
+
+ private:
+  const Ties& ties();
+  template <typename Maker>
+  SplitRef known_split(const char* name, int tp, const Network& network, const Maker& make_plan);
+
+  Usage usage_;
+  std::map<int, Annotations> annotations_;
+  // A model that is never split over tp needs none of these.
+  std::optional<Ties> ties_;
+  std::optional<ParameterSplitter> splitter_;
+  std::optional<Places> places_;
+  std::map<std::tuple<std::string, int, bool>, SplitRef> splits_;
+  std::map<std::pair<std::set<std::string>, bool>, PiecesRef> pieces_;
+  std::map<std::pair<int, std::vector<std::string>>, PiecesRef> chosen_pieces_;
+  std::vector<double> node_seconds_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,231 @@
+#include "shardwright/core/planner/profile.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace shardwright {
+namespace {
+
+// Selective recomputation sees each operator in Python, which takes as long as this many do.
+constexpr double kOperatorsPerSelection = 6;
+
+void add_weight(Weights& weights, const Graph::Value& value, const Layout& layout,
+                bool is_pending) {
+  const auto elements = static_cast<double>(layout.largest_local_count());
+  const double bytes = elements * value.type.element_size;
+  weights.count += 1;
+  weights.elements += elements;
+  weights.bytes += bytes;
+  if (!value.is_trained) return;
+  weights.trained_elements += elements;
+  weights.trained_bytes += bytes;
+  weights.pending_bytes += is_pending ? bytes : 0;
+}
+
+// Adds up the nodes of one segment, in order.
+class WorkCounter {
+ public:
+  WorkCounter(const Usage& usage, const Trace& trace, const JobRequest& request, double rows,
+              const AxisPlace& axis)
+      : usage_(usage), trace_(trace), request_(request), rows_(rows), axis_(axis) {}
+
+  void add_plain(Range nodes) {
+    for (int64_t index = nodes.begin; index < nodes.end; ++index) {
+      const NodeTrace& node = trace_.nodes[index];
+      add_efforts(node, work_.weight_gradient);
+      work_.kept_for_weights += node.kept_for_weight.at(rows_);
+      note_peak(node, work_.kept_bytes += node.kept.at(rows_));
+    }
+  }
+
+  // Its weight gradients cannot be put off, because their inputs are gone again by then.
+  void add_recomputed(const ModuleCall& call, Range replayed, bool is_selective) {
+    // Masks and rotary tables are shared with the other calls.
+    double input_bytes = 0;
+    for (const int value : call.inputs) {
+      if (value >= 0) input_bytes = std::max(input_bytes, trace_.bytes[value].at(rows_));
+    }
+    double alive = work_.kept_bytes += input_bytes;
+    for (int64_t index = call.nodes.begin; index < call.nodes.end; ++index) {
+      const NodeTrace& node = trace_.nodes[index];
+      const Effort forward = add_efforts(node, work_.input_gradient);
+      const bool is_kept = is_selective && usage_.nodes[index].derivative.is_product();
+      if (index < replayed.end)
+        work_.replay += is_kept ? Effort{0, 0, forward.network_seconds} : forward;
+      if (is_selective)
+        work_.replay.operator_count += 2 * kOperatorsPerSelection * forward.operator_count;
+      if (is_kept) work_.kept_bytes += node.product.at(rows_);
+      note_peak(node, alive += node.kept.at(rows_));
+    }
+    work_.peak_bytes = std::max(work_.peak_bytes, work_.kept_bytes);
+  }
+
+  SegmentWork finish(Range nodes) && {
+    for (int64_t index = nodes.begin; request_.loss_chunk > 0 && index < nodes.end; ++index) {
+      if (usage_.nodes[index].derivative.family != Derivative::Family::kLoss) continue;
+      const Shape& scores = usage_.graph.nodes[index].call.shape(0);
+      const double tokens = static_cast<double>(scores[0]) * rows_ / usage_.row_count;
+      const double share = std::min(static_cast<double>(request_.loss_chunk) / tokens, 1.0);
+      for (double* bytes : {&work_.kept_bytes, &work_.kept_for_weights, &work_.peak_bytes})
+        *bytes *= share;
+    }
+    return work_;
+  }
+
+ private:
+  // Returns the forward pass's.
+  Effort add_efforts(const NodeTrace& node, Effort& for_weights) {
+    Effort forward;
+    const auto effort_of = [&](Work pass) -> Effort& {
+      if (pass == Work::kForward) return forward;
+      return pass == Work::kWeightGradient ? for_weights : work_.input_gradient;
+    };
+    for (const Kernel& kernel : node.kernels)
+      effort_of(kernel.pass) +=
+          {kernel.operator_count, device_seconds(kernel, rows_, request_.cluster.device)};
+    for (const Collective& collective : node.collectives)
+      effort_of(collective.pass).network_seconds +=
+          collective_seconds(collective, rows_, axis_, request_.cluster);
+    work_.forward += forward;
+    return forward;
+  }
+
+  void note_peak(const NodeTrace& node, double kept) {
+    const double scratch =
+        std::max(node.forward_scratch.at(rows_), node.backward_scratch.at(rows_));
+    work_.peak_bytes = std::max(work_.peak_bytes, kept + scratch);
+  }
+
+  const Usage& usage_;
+  const Trace& trace_;
+  const JobRequest& request_;
+  double rows_;
+  AxisPlace axis_;
+  SegmentWork work_;
+};
+
+}  // namespace
+
+Pieces::Pieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut)
+    : paths(std::move(own_paths)), flow(usage.graph, usage.calls, paths), ports(segment_count()) {
+  for (int cut = 1; is_cut && cut < flow.piece_count(); ++cut) ports[cut] = flow.crossing(cut);
+}
+
+Range Pieces::nodes_of(int segment) const {
+  return flow.nodes_between(segment, std::min(segment + 1, flow.piece_count()));
+}
+
+Effort& Effort::operator+=(const Effort& other) {
+  operator_count += other.operator_count;
+  device_seconds += other.device_seconds;
+  network_seconds += other.network_seconds;
+  return *this;
+}
+
+Profile::Profile(const Usage& usage, const TensorSplit& split, const Pieces& pieces,
+                 const JobRequest& request)
+    : usage_(usage),
+      split_(split),
+      pieces_(pieces),
+      request_(request),
+      segments_(pieces.segment_count()) {
+  find_asked_calls();
+  std::vector<int> first_reader(split.plan.parameters.size(), -1);
+  std::map<uint64_t, int> known;
+  for (int segment = 0; segment < std::ssize(segments_); ++segment)
+    add_segment(segment, first_reader, known);
+}
+
+// A module that is cut is recomputed piece by piece.
+void Profile::find_asked_calls() {
+  const ModuleCalls& calls = usage_.calls;
+  const std::vector<int>& pieces = pieces_.flow.piece_calls();
+  std::vector<bool> is_asked(calls.size());
+  std::vector<bool> is_covered(calls.size());
+  size_t begun = 0;
+  for (int call = 1; call < std::ssize(calls); ++call) {
+    const ModuleCall& own = calls[call];
+    if (begun < pieces.size() && pieces[begun] == call) ++begun;
+    is_asked[call] = is_asked[own.parent] || request_.recomputed.contains(own.path) ||
+                     (own.is_block && own.is_checkpointed);
+    const int segment = std::max(static_cast<int>(begun), 1) - 1;
+    const bool fits = own.nodes.end <= pieces_.nodes_of(segment).end;
+    is_covered[call] = is_covered[own.parent] || (is_asked[call] && fits);
+    if (is_covered[call] && !is_covered[own.parent]) segments_[segment].asked.push_back(call);
+  }
+}
+
+void Profile::add_segment(int segment, std::vector<int>& first_reader,
+                          std::map<uint64_t, int>& known) {
+  Member& member = segments_[segment];
+  const Trace& trace = split_.trace;
+  const Range nodes = pieces_.nodes_of(segment);
+  Kind kind{segment};
+  uint64_t hash = member.asked.size();
+  for (int64_t index = nodes.begin; index < nodes.end; ++index) {
+    const NodeTrace& node = trace.nodes[index];
+    for (const uint64_t word :
+         {std::bit_cast<uint64_t>(node.strategy.get()), node.kernels.size(),
+          node.collectives.size(), std::bit_cast<uint64_t>(node.kept.at(1))}) {
+      hash = mix_hash(hash, word);
+    }
+    for (const int value : usage_.graph.nodes[index].operands) {
+      if (value >= std::ssize(first_reader) || std::ranges::count(member.parameters, value) > 0)
+        continue;
+      member.parameters.push_back(value);
+      const bool is_own = first_reader[value] < 0;
+      if (is_own) first_reader[value] = segment;
+      if (!is_own) member.shares_with = first_reader[value];
+      add_weight(is_own ? kind.own : kind.shared, usage_.graph.values[value],
+                 *split_.plan.parameters[value], !trace.pending_gradients[value].empty());
+    }
+  }
+  for (const Port& port : pieces_.ports[segment].value_or(std::vector<Port>{}))
+    member.sent_bytes += trace.bytes[pieces_.flow.value_at(port)];
+  kind.may_be_recomputed = request_.may_recompute && member.asked.empty() &&
+                           pieces_.flow.piece_count() > 0 && pieces_.flow.piece(segment).is_block;
+  hash = mix_hash(hash, std::bit_cast<uint64_t>(kind.own.bytes));
+  const auto [entry, is_new] = known.try_emplace(hash, kinds_.size());
+  if (is_new) kinds_.push_back(kind);
+  ++kinds_[member.kind = entry->second].count;
+}
+
+std::vector<int> Profile::recomputed_calls(int segment, Replay replay) const {
+  if (replay == Replay::kAsAsked) return segments_[segment].asked;
+  return {pieces_.flow.piece_calls()[segment]};
+}
+
+// PyTorch stops as soon as it has all that the backward pass needs.
+Range Profile::replayed_part(Range nodes) const {
+  if (request_.cluster.software.replays_whole_blocks) return nodes;
+  while (nodes.size() > 0 && usage_.nodes[nodes.end - 1].kept.empty()) --nodes.end;
+  if (nodes.size() > 0 &&
+      usage_.nodes[nodes.end - 1].derivative.keeps == Derivative::Keeps::kFactors)
+    --nodes.end;
+  return nodes;
+}
+
+std::vector<Range> Profile::replayed_nodes(int segment, Replay replay) const {
+  std::vector<Range> ranges;
+  for (const int call : recomputed_calls(segment, replay))
+    ranges.push_back(replayed_part(usage_.calls[call].nodes));
+  return ranges;
+}
+
+SegmentWork Profile::work_of(int segment, Replay replay, double rows, const AxisPlace& axis) const {
+  const bool is_selective =
+      replay == Replay::kAsAsked ? request_.is_selective == true : replay == Replay::kSelective;
+  const Range nodes = pieces_.nodes_of(segment);
+  WorkCounter counter(usage_, split_.trace, request_, rows, axis);
+  int64_t next = nodes.begin;
+  for (const int index : recomputed_calls(segment, replay)) {
+    const ModuleCall& call = usage_.calls[index];
+    counter.add_plain({next, call.nodes.begin});
+    counter.add_recomputed(call, replayed_part(call.nodes), is_selective);
+    next = call.nodes.end;
+  }
+  counter.add_plain({next, nodes.end});
+  return std::move(counter).finish(nodes);
+}
+
+}  // namespace shardwright

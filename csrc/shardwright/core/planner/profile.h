@@ -1,0 +1,111 @@
+#pragma once
+
+#include "shardwright/core/estimate/trace.h"
+#include "shardwright/core/pipeline/flow.h"
+#include "shardwright/core/planner/request.h"
+
+// A traced step, summed up piece by piece.
+
+namespace shardwright {
+
+// One way to split the operators over tp, and what a rank then does.
+struct TensorSplit {
+  // For people: "Megatron", "sequence parallel", "searched" and so on.
+  std::string name;
+  TensorPlan plan;
+  Trace trace;
+};
+
+// A model's pieces, and what crosses each cut between them.
+struct Pieces {
+  Pieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut);
+
+  // A model without pieces is one segment.
+  int segment_count() const { return std::max(flow.piece_count(), 1); }
+  Range nodes_of(int segment) const;
+
+  std::set<std::string> paths;
+  Flow flow;
+  // By segment. Nothing where no stage can begin.
+  std::vector<std::optional<std::vector<Port>>> ports;
+};
+
+// What one pass of one micro-batch is made of.
+struct Effort {
+  double operator_count = 0;
+  double device_seconds = 0;
+  double network_seconds = 0;
+
+  Effort& operator+=(const Effort& other);
+};
+
+struct SegmentWork {
+  Effort forward;
+  Effort input_gradient;
+  Effort weight_gradient;
+  Effort replay;
+  double kept_bytes = 0;
+  double kept_for_weights = 0;
+  double peak_bytes = 0;
+};
+
+// This rank's shards of some parameters, in the type that the model computes with.
+struct Weights {
+  double count = 0;
+  double elements = 0;
+  double bytes = 0;
+  double trained_elements = 0;
+  double trained_bytes = 0;
+  // Of gradients that are summed over tp, once in a step.
+  double pending_bytes = 0;
+};
+
+enum class Replay : uint8_t { kAsAsked, kSelective, kFull };
+
+// It borrows all that it is given.
+class Profile {
+ public:
+  // Segments that do the same are priced once.
+  struct Kind {
+    int first_segment = 0;
+    int count = 0;
+    // Those that it is the first to read, and those that an earlier segment has read.
+    Weights own;
+    Weights shared;
+    bool may_be_recomputed = false;
+  };
+  struct Member {
+    int kind = 0;
+    int shares_with = -1;
+    // The calls in it that are recomputed whatever the memory.
+    std::vector<int> asked;
+    std::vector<int> parameters;
+    // Over the cut before it.
+    Amount sent_bytes;
+  };
+
+  Profile(const Usage& usage, const TensorSplit& split, const Pieces& pieces,
+          const JobRequest& request);
+
+  const std::vector<Kind>& kinds() const { return kinds_; }
+  const std::vector<Member>& segments() const { return segments_; }
+
+  SegmentWork work_of(int segment, Replay replay, double rows, const AxisPlace& axis) const;
+  // The nodes that run again in the backward pass.
+  std::vector<Range> replayed_nodes(int segment, Replay replay) const;
+
+ private:
+  void find_asked_calls();
+  void add_segment(int segment, std::vector<int>& first_reader, std::map<uint64_t, int>& known);
+  std::vector<int> recomputed_calls(int segment, Replay replay) const;
+  Range replayed_part(Range nodes) const;
+
+  const Usage& usage_;
+  const TensorSplit& split_;
+  const Pieces& pieces_;
+  const JobRequest& request_;
+  std::vector<Kind> kinds_;
+  std::vector<Member> segments_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,202 @@
+#include "shardwright/core/planner/replica_costs.h"
+
+#include <algorithm>
+
+namespace shardwright {
+namespace {
+
+constexpr double kBucketBytes = 25U << 20U;
+
+Cost cost_along(StepKind kind, const Arrangement& arrangement, Axis axis, const Network& network) {
+  if (arrangement.size_of(axis) == 1) return {};
+  return cost_per_byte(kind, arrangement.place_of(axis).reach(network), network);
+}
+
+}  // namespace
+
+double Seconds::total() const {
+  return computation + recomputation + tensor_parallel + data_parallel + bubble + optimizer;
+}
+
+void Seconds::add(const Seconds& other, double times) {
+  computation += times * other.computation;
+  recomputation += times * other.recomputation;
+  tensor_parallel += times * other.tensor_parallel;
+  data_parallel += times * other.data_parallel;
+  bubble += times * other.bubble;
+  optimizer += times * other.optimizer;
+}
+
+void Memory::add(const Memory& other) {
+  weights += other.weights;
+  gradients += other.gradients;
+  optimizer += other.optimizer;
+}
+
+ReplicaCosts::ReplicaCosts(const JobRequest& request, const Arrangement& arrangement,
+                           int zero_stage, int64_t micro_batch_count)
+    : request_(request),
+      device_(request.cluster.device),
+      software_(request.cluster.software),
+      degrees_(arrangement.degrees),
+      zero_stage_(zero_stage),
+      accumulates_(micro_batch_count > 1),
+      is_sharded_(degrees_.fsdp > 1 || request.is_always_sharded),
+      seconds_per_operator_(software_.seconds_per_operator) {
+  const Network& network = request.cluster.network;
+  // A pipeline that splits no parameter computes on plain tensors.
+  if (degrees_.pp == 1 || degrees_.tp > 1 || is_sharded_)
+    seconds_per_operator_ += software_.seconds_per_dispatch;
+  gather_ = cost_along(StepKind::kAllGather, arrangement, Axis::kShard, network);
+  replica_sum_ = cost_along(StepKind::kAllReduce, arrangement, Axis::kData, network);
+  tensor_sum_ = cost_along(StepKind::kAllReduce, arrangement, Axis::kTensor, network);
+  if (degrees_.pp > 1)
+    send_ = send_cost(arrangement.place_of(Axis::kPipeline).reach(network), network);
+}
+
+double ReplicaCosts::stored_bytes(double elements, double bytes) const {
+  return request_.stored_size > 0 ? elements * request_.stored_size : bytes;
+}
+
+double ReplicaCosts::summed_bytes(const Weights& weights) const {
+  return std::max(weights.trained_elements * request_.summed_size,
+                  request_.summed_size > 0 ? 0 : weights.trained_bytes);
+}
+
+// An accelerator works while its host prepares the next operators, and waits only if that is
+// slower.
+double ReplicaCosts::seconds_of(const Effort& effort) const {
+  const double host = effort.operator_count * seconds_per_operator_;
+  const double rest = effort.device_seconds + effort.network_seconds;
+  return device_.is_accelerator() ? std::max(host, rest) : host + rest;
+}
+
+double ReplicaCosts::exposed(double network_seconds, double beside) const {
+  return network_seconds - software_.overlap * std::min(network_seconds, beside);
+}
+
+double ReplicaCosts::offload_seconds(double bytes) const {
+  return device_.is_accelerator() ? bytes / device_.offload_bytes_per_second
+                                  : stream_seconds(2 * bytes, device_);
+}
+
+// A rank's own shard is first copied into the buffer, in the type that it computes with.
+double ReplicaCosts::gather_seconds(const Weights& weights, double beside) const {
+  if (weights.count == 0) return 0;
+  const double stored = stored_bytes(weights.elements, weights.bytes) / degrees_.fsdp;
+  const double copy = request_.offloads_parameters
+                          ? offload_seconds(stored)
+                          : stream_seconds(stored + weights.bytes / degrees_.fsdp, device_);
+  return copy + exposed(gather_.seconds(weights.bytes), beside);
+}
+
+double ReplicaCosts::scatter_seconds(const Weights& weights, double beside) const {
+  if (weights.trained_bytes == 0) return 0;
+  const double own = summed_bytes(weights) / degrees_.fsdp;
+  const double copy =
+      request_.offloads_parameters ? offload_seconds(own) : stream_seconds(3 * own, device_);
+  return copy + exposed(gather_.seconds(summed_bytes(weights)), beside);
+}
+
+ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind) const {
+  Priced priced{{{seconds_of(work.forward), seconds_of(work.input_gradient),
+                  seconds_of(work.weight_gradient), 0, work.kept_bytes, work.kept_for_weights},
+                 work.peak_bytes}};
+  StageCost& cost = priced.way.cost;
+  Seconds& seconds = priced.seconds;
+  seconds.tensor_parallel = work.forward.network_seconds + work.input_gradient.network_seconds;
+  seconds.computation = cost.forward + cost.time_of(Work::kBackward) - seconds.tensor_parallel;
+  cost.input_gradient += seconds.recomputation = seconds_of(work.replay);
+  const auto add = [](double& pass, double& purpose, double amount) {
+    pass += amount;
+    purpose += amount;
+  };
+  for (const Weights* weights : {&kind.own, &kind.shared}) {
+    // Each micro-batch's gradients are added to those before, or copied into a flat buffer.
+    const double traffic = weights->trained_bytes + summed_bytes(*weights) * (accumulates_ ? 2 : 1);
+    if (accumulates_ || is_sharded_)
+      add(cost.input_gradient, seconds.computation, stream_seconds(traffic, device_));
+    if (!is_sharded_ || weights->count == 0) continue;
+    const double backward = cost.time_of(Work::kBackward);
+    const double gathers = zero_stage_ == 3 ? gather_seconds(*weights, backward / 2) : 0;
+    const double scatters = zero_stage_ >= 2 ? scatter_seconds(*weights, backward / 2) : 0;
+    add(cost.input_gradient, seconds.data_parallel,
+        software_.seconds_per_gather + gathers + scatters);
+    add(cost.forward, seconds.data_parallel,
+        software_.seconds_per_gather +
+            (zero_stage_ == 3 ? gather_seconds(*weights, cost.forward) : 0));
+    // This unit and the next are gathered, and this one's gradient and the last one's are whole.
+    priced.way.peak_bytes += (zero_stage_ == 3 ? 2 * weights->bytes : 0) +
+                             (zero_stage_ >= 2 ? 2 * summed_bytes(*weights) : 0);
+  }
+  if (request_.offloads_activations) {
+    add(cost.forward, seconds.computation, offload_seconds(work.kept_bytes));
+    add(cost.input_gradient, seconds.computation, offload_seconds(work.kept_bytes));
+    if (device_.is_accelerator()) cost.activations = cost.weight_activations = 0;
+  }
+  return priced;
+}
+
+bool ReplicaCosts::has_late_gradients() const {
+  return !accumulates_ && degrees_.pp == 1 && (is_sharded_ || degrees_.dp == 1);
+}
+
+Memory ReplicaCosts::state_of(const Weights& weights) const {
+  const double trained = stored_bytes(weights.trained_elements, weights.trained_bytes);
+  if (!is_sharded_) {
+    // Replicas' sums have buffers of their own, in which one micro-batch's gradients need no copy.
+    const double buckets = degrees_.dp > 1 ? summed_bytes(weights) : 0;
+    return {weights.bytes, buckets + (buckets > 0 && !accumulates_ ? 0 : trained), 2 * trained};
+  }
+  const bool is_elsewhere = request_.offloads_parameters && device_.is_accelerator();
+  const double share = is_elsewhere ? 0 : 1.0 / degrees_.fsdp;
+  return {
+      stored_bytes(weights.elements, weights.bytes) * share + (zero_stage_ < 3 ? weights.bytes : 0),
+      zero_stage_ == 1 ? summed_bytes(weights) : trained * share, 2 * trained * share};
+}
+
+Seconds ReplicaCosts::once_for(const Weights& weights, const StageCost& cost) const {
+  Seconds seconds;
+  // Only without a pipeline do the sums begin during the last backward pass.
+  const bool overlaps = software_.overlaps_all_sums || degrees_.pp == 1;
+  const double backward = overlaps ? cost.time_of(Work::kBackward) : 0;
+  const double own = summed_bytes(weights) / degrees_.fsdp;
+  const double sum =
+      replica_sum_.latency_seconds * own / kBucketBytes + replica_sum_.transfer_seconds * own;
+  if (is_sharded_) {
+    if (zero_stage_ < 3) seconds.data_parallel += gather_seconds(weights, cost.forward);
+    if (zero_stage_ == 1) seconds.data_parallel += scatter_seconds(weights, backward);
+    seconds.data_parallel += exposed(sum, software_.overlaps_all_sums ? backward : 0);
+  } else if (degrees_.dp > 1) {
+    seconds.data_parallel =
+        exposed(sum, backward) + stream_seconds(weights.trained_bytes + own, device_);
+  }
+  seconds.tensor_parallel = tensor_sum_.transfer_seconds * weights.pending_bytes / degrees_.fsdp;
+  const double traffic = software_.optimizer_passes *
+                         stored_bytes(weights.trained_elements, weights.trained_bytes) /
+                         degrees_.fsdp;
+  // The host's memory is about as much faster than the link to it as a copy has passes.
+  const bool is_on_host = request_.offloads_parameters && device_.is_accelerator();
+  seconds.optimizer =
+      weights.count * software_.seconds_per_parameter +
+      (is_on_host ? offload_seconds(traffic / 2) : traffic / device_.memory_bytes_per_second);
+  return seconds;
+}
+
+double ReplicaCosts::exchange_seconds(const Weights& weights) const {
+  return weights.trained_bytes == 0 ? 0 : send_.seconds(summed_bytes(weights) / degrees_.fsdp);
+}
+
+double ReplicaCosts::transfer_seconds(double bytes) const {
+  if (!software_.splits_transfers) return send_.seconds(bytes);
+  return send_.seconds(bytes / degrees_.tp) + tensor_sum_.seconds(bytes / 2);
+}
+
+// Ranks agree on a seed and on the loss, and the last sums are waited for.
+double ReplicaCosts::agreement_seconds() const {
+  return 3 * (std::max({gather_.latency_seconds, replica_sum_.latency_seconds,
+                        tensor_sum_.latency_seconds, send_.latency_seconds}) +
+              (degrees_ == Degrees{} ? 0 : software_.seconds_per_collective));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,87 @@
+#pragma once
+
+#include "shardwright/core/pipeline/cuts.h"
+#include "shardwright/core/planner/profile.h"
+
+namespace shardwright {
+
+// Where a rank's time goes.
+struct Seconds {
+  double computation = 0;
+  double recomputation = 0;
+  // Communication that the computation waits for.
+  double tensor_parallel = 0;
+  double data_parallel = 0;
+  double bubble = 0;
+  double optimizer = 0;
+
+  double total() const;
+  void add(const Seconds& other, double times = 1);
+};
+
+// What a rank holds at its peak.
+struct Memory {
+  double weights = 0;
+  double gradients = 0;
+  double optimizer = 0;
+  double activations = 0;
+  // Temporaries, and the buffers of collectives.
+  double scratch = 0;
+  // The runtime's own, and what the allocator wastes.
+  double reserved = 0;
+
+  double tensors() const { return weights + gradients + optimizer + activations + scratch; }
+  double total() const { return tensors() + reserved; }
+  void add(const Memory& other);
+};
+
+// What data parallel, sharding, offload and the optimizer add to a segment's own work.
+class ReplicaCosts {
+ public:
+  ReplicaCosts(const JobRequest& request, const Arrangement& arrangement, int zero_stage,
+               int64_t micro_batch_count);
+
+  struct Priced {
+    Segment::Way way;
+    // For one micro-batch.
+    Seconds seconds;
+  };
+  Priced price(const SegmentWork& work, const Profile::Kind& kind) const;
+
+  Memory state_of(const Weights& weights) const;
+  // The gradients of `state_of` exist only from the backward pass on.
+  bool has_late_gradients() const;
+
+  // Once in a step, for weights whose two passes take `cost` in a micro-batch.
+  Seconds once_for(const Weights& weights, const StageCost& cost) const;
+  // For weights that two stages share.
+  double exchange_seconds(const Weights& weights) const;
+  double transfer_seconds(double bytes) const;
+  double agreement_seconds() const;
+
+  bool is_sharded() const { return is_sharded_; }
+  double summed_bytes(const Weights& weights) const;
+
+ private:
+  double stored_bytes(double elements, double bytes) const;
+  double seconds_of(const Effort& effort) const;
+  double exposed(double network_seconds, double beside) const;
+  double gather_seconds(const Weights& weights, double beside) const;
+  double scatter_seconds(const Weights& weights, double beside) const;
+  double offload_seconds(double bytes) const;
+
+  const JobRequest& request_;
+  const Device& device_;
+  const Software& software_;
+  Degrees degrees_;
+  int zero_stage_;
+  bool accumulates_;
+  bool is_sharded_;
+  double seconds_per_operator_;
+  Cost gather_;
+  Cost replica_sum_;
+  Cost tensor_sum_;
+  Cost send_;
+};
+
+}  // namespace shardwright

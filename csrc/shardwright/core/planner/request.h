@@ -1,0 +1,66 @@
+#pragma once
+
+#include "shardwright/core/planner/arrangement.h"
+#include "shardwright/core/search/strategies.h"
+
+namespace shardwright {
+
+// Where the splitting of operators over tp comes from.
+enum class Splitter : uint8_t {
+  kMegatron,
+  kAnnotations,
+  kPropagation,
+  kDynamic,
+  kRecursive,
+};
+
+// A job, and all that the user has fixed about it. Whatever is empty or zero is open.
+struct JobRequest {
+  Cluster cluster;
+  // In a step, over all replicas.
+  int64_t row_count = 1;
+  double memory_limit = std::numeric_limits<double>::infinity();
+
+  // The candidates, all for the same number of ranks.
+  std::vector<Degrees> degrees;
+  std::optional<Order> order;
+  Splitter splitter = Splitter::kDynamic;
+  std::optional<bool> sequence_parallel;
+  int zero_stage = 0;
+  int64_t micro_batch = 0;
+  // If so, an open micro-batch is a replica's whole share, or few enough rows to fill a pipeline.
+  bool takes_usual_micro_batch = false;
+
+  // Names, of which the first is kept unless another is faster; or else the user's own.
+  std::vector<std::string> schedules;
+  std::optional<Schedule> own_schedule;
+  int stages_per_rank = 0;
+  bool takes_usual_stage_count = false;
+  // The module that begins each stage but the first, and the pieces of a stored plan.
+  std::optional<std::vector<std::string>> cuts;
+  std::set<std::string> pieces;
+
+  // The modules that are recomputed whatever the memory, and whether further blocks may be.
+  std::set<std::string> recomputed;
+  std::optional<bool> is_selective;
+  bool may_recompute = true;
+
+  // Whether parameters go through flat buffers even without an fsdp degree.
+  bool is_always_sharded = false;
+  // Bytes in an element of the optimizer's weights, and of a sum of gradients. Zero for the size
+  // that the model computes with.
+  int stored_size = 0;
+  int summed_size = 0;
+  bool offloads_parameters = false;
+  bool offloads_activations = false;
+  int64_t loss_chunk = 0;
+};
+
+// With this many micro-batches for each rank, 1F1B's bubble is under a fifth of a step.
+inline int64_t usual_micro_batch(int64_t rows, int pipeline_ranks) {
+  constexpr int64_t kMicroBatchesPerRank = 4;
+  return pipeline_ranks == 1 ? rows
+                             : std::max<int64_t>(1, rows / (kMicroBatchesPerRank * pipeline_ranks));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,154 @@
+"""shardwright calibrate: the machine's rates, and then short real steps for the software's share."""
+
+import functools
+import platform
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+import shardwright as sw
+from shardwright import _C
+from shardwright._cli.errors import RunError
+from shardwright._cli.launch import is_first_rank, say
+from shardwright._job import current_job
+from shardwright._parallel.options import Options
+from shardwright._planner.clusters import Cluster, cluster_at_hand
+from shardwright._planner.fitting import Figure, fitted
+from shardwright._planner.forecast import Forecast, as_table, in_seconds
+from shardwright._planner.measuring import Stopwatch, measure_device, measure_network
+from shardwright._planner.planning import Planning, Task
+from shardwright._pretrained import build_without_weights
+
+# Heads of 64 features, and tokens in a row: from steps that are all overhead to ones that have none.
+_SIZES = {"cpu": ((2, 32), (4, 128), (10, 192)), "accelerator": ((4, 128), (16, 1024), (32, 2048))}
+# By about what factor each figure may be off before the steps are measured.
+_DOUBTS: dict[Figure, float] = {
+    "fp32_flops_per_second": 1.15,
+    "bf16_flops_per_second": 1.15,
+    "product_bytes_per_second": 2,
+    "memory_bytes_per_second": 1.5,
+    "seconds_per_operator": 3,
+    "seconds_per_collective": 4,
+    "seconds_per_parameter": 2,
+    "seconds_per_gather": 4,
+    "seconds_per_action": 4,
+    (0, "latency_seconds"): 2,
+    (0, "bytes_per_second"): 1.5,
+}
+
+
+def _layouts(rank_count: int) -> list[str]:
+    if rank_count == 1:
+        return ["dp=1"]
+    few = next(factor for factor in range(2, rank_count + 1) if rank_count % factor == 0)
+    return [
+        f"dp={rank_count}",
+        f"fsdp={rank_count}",
+        *(f"{key}={few},dp={rank_count // few}" for key in ("tp", "pp")),
+    ]
+
+
+class _Probe:
+    """A decoder of one size, under each kind of parallelism."""
+
+    def __init__(self, heads: int, length: int, rank_count: int, device_type: str) -> None:
+        self._device_type, self._rank_count = device_type, rank_count
+        self.name = f"{64 * heads} features, {length} tokens"
+        settings: dict[str, Any] = {
+            "hidden_size": 64 * heads,
+            "intermediate_size": 176 * heads,
+            "num_attention_heads": heads,
+            "num_hidden_layers": max(4, min(rank_count, 8)),
+            "vocab_size": 1000 * heads,
+        }
+        self._config = transformers.LlamaConfig(**settings)
+        ids = torch.randint(
+            settings["vocab_size"], (rank_count, length), generator=torch.Generator().manual_seed(0)
+        )
+        self._batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+        # Accelerators train in bf16.
+        self._policy = None if device_type == "cpu" else sw.MixedPrecisionPolicy(torch.bfloat16)
+        self.plans: list[sw.Plan] = []
+
+    def _model(self) -> Any:
+        return build_without_weights(self._config, None, torch.float32)
+
+    def step_under(self, parallel: str) -> Callable[[], None]:
+        model = sw.parallelize(
+            self._model(),
+            self._batch,
+            parallel,
+            device_type=self._device_type,
+            mp_policy=self._policy,
+        )
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+        self.plans.append(sw.plan_of(model))
+
+        def step() -> None:
+            optimizer.zero_grad()
+            sw.forward_backward(model, self._batch)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        return step
+
+    def planning_of(self, plan: sw.Plan, cluster: Cluster) -> Planning:
+        options = Options(mp_policy=self._policy)
+        task = Task(
+            plan.parallel,
+            plan,
+            options,
+            _C.Settings(),
+            cluster,
+            self._rank_count,
+            self._device_type,
+        )
+        return Planning(self._model(), self._batch, task)
+
+
+def _predicted(plannings: list[tuple[Planning, _C.JobRequest]], cluster: Cluster) -> list[float]:
+    times = []
+    for planning, request in plannings:
+        request.cluster = cluster.to_handle()
+        answer = planning.search(
+            request, planning.candidates(planning.task.parallel, planning.task.rank_count)
+        )
+        times.append(Forecast(**answer.summaries()[0]).step_seconds)
+    return times
+
+
+def calibrate(options: Namespace, device_type: str) -> None:
+    transformers.logging.set_verbosity_error()
+    job = current_job(device_type)
+    watch = Stopwatch(sw.init_device_mesh(device_type, (job.rank_count,))._handle)
+    cluster = cluster_at_hand(device_type, job.ranks_per_host)
+    say("Measuring arithmetic, memory and the network.")
+    cluster = measure_network(watch, job, measure_device(watch, cluster))
+    layouts, probes, measured = _layouts(job.rank_count), [], []
+    for heads, length in _SIZES.get(device_type, _SIZES["accelerator"]):
+        probes.append(probe := _Probe(heads, length, job.rank_count, device_type))
+        say(f"Measuring steps with {probe.name}.")
+        measured += watch.medians([probe.step_under(one) for one in layouts], options.rounds, 0.2)
+    if not is_first_rank():
+        return
+    plannings = [probe.planning_of(plan, cluster) for probe in probes for plan in probe.plans]
+    predict = functools.partial(_predicted, [(one, one.request()) for one in plannings])
+    name = f"{platform.machine()} CPU" if device_type == "cpu" else cluster.name
+    cluster = replace(
+        fitted(cluster, _DOUBTS, predict, measured), name=name, rank_count=job.rank_count
+    )
+    try:
+        options.out.write_text(cluster.to_toml(), encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"cannot write {options.out}: {error.strerror}.") from error
+    labels = [(probe.name, plan.parallel) for probe in probes for plan in probe.plans]
+    rows = [
+        [*label, in_seconds(real), in_seconds(own)]
+        for label, real, own in zip(labels, measured, predict(cluster), strict=True)
+    ]
+    say("\n".join(as_table([["Probe", "Plan", "Measured", "Predicted"], *rows], right=(2, 3))))
+    say(f"Wrote {options.out}. Pass it as --cluster, or set SHARDWRIGHT_CLUSTER to it.")

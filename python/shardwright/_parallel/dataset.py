@@ -1,0 +1,69 @@
+"""dataset_strategy: batches of which each rank passes only its part."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright import _C
+from shardwright._data.bins import Bins
+from shardwright._mesh import init_device_mesh
+from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+
+
+@dataclass(frozen=True)
+class DatasetStrategy:
+    """`parts` has the number of parts of each dimension, for each tensor of a batch in order.
+    Without it, each rank has its own rows."""
+
+    device_type: str
+    rank_count: int
+    parts: Sequence[Sequence[int]] | None
+
+    def _joined(self, tensor: torch.Tensor, parts: Sequence[int]) -> torch.Tensor:
+        if _C.is_distributed(tensor) or math.prod(parts) == 1:
+            return tensor
+        # Neighbouring ranks hold the same part, as those of one replica do.
+        mesh = init_device_mesh(
+            self.device_type, (*parts, self.rank_count // math.prod(parts))
+        )._handle
+        placements = [*map(_C.Shard, range(len(parts))), _C.Replicate()]
+        return _C.from_local(tensor.to(mesh.device), mesh, placements, None, False, ())
+
+    def whole_batch(self, batch: Batch) -> Batch:
+        """Its tensors are distributed. A loader's batch says itself how it is split."""
+        if isinstance(batch, Bins):
+            return batch
+        if self.parts is None:
+            return map_samples(
+                batch, count_rows(batch), lambda tensor: self._joined(tensor, [self.rank_count])
+            )
+        waiting = list(self.parts)
+
+        def join(tensor: torch.Tensor) -> Any:
+            if not waiting or len(waiting[0]) != tensor.dim():
+                raise ValueError(
+                    f"dataset_strategy is {self.parts}, but the batch has a tensor of shape "
+                    f"{tuple(tensor.shape)} in place {len(self.parts or ()) - len(waiting)}"
+                )
+            return self._joined(tensor, waiting.pop(0))
+
+        return map_tensors(batch, join)
+
+
+def dataset_strategy_of(
+    settings: _C.Settings, device_type: str, rank_count: int
+) -> DatasetStrategy | None:
+    strategy = settings["dataset_strategy"]
+    if strategy == "full_batch":
+        return None
+    for parts in () if strategy == "data_parallel" else strategy:
+        if rank_count % math.prod(parts):
+            raise ValueError(
+                f"dataset_strategy has the parts {parts}, which do not divide {rank_count} ranks"
+            )
+    return DatasetStrategy(
+        device_type, rank_count, None if strategy == "data_parallel" else strategy
+    )
