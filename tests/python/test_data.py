@@ -113,7 +113,7 @@ def test_files_as_people_save_them(name):
 
 def test_parquet_and_named_fields():
     content = parquet([{"text": "no", "Body": one, "q": "Q"} for one in TEXTS])
-    files = write("a.parquet", content), write("a.parquet.gz", gzip.compress(content))
+    files = write("a.parquet", content), write("a.parquet.GZ", gzip.compress(content))
     assert decoded(open_corpus(*files, "--text-field", "body")) == [one + END for one in TEXTS] * 2
     pairs = open_corpus("a.parquet", "--prompt-field", "q", "--completion-field", "text")
     assert (decoded(pairs)[0], decoded(pairs, "labels")[0]) == (f"Qno{END}", f"no{END}")
@@ -175,6 +175,13 @@ def test_only_replies_are_learned(template, learned):
     assert "left out with nothing to predict" in corpus.describe()
 
 
+def test_a_prompt_of_messages_among_other_records():
+    records = [{"text": None, "prompt": CHAT[:4], "completion": CHAT[4:]}, {"text": "ab"}]
+    corpus = open_corpus(write("a.json", json.dumps(records)))
+    assert decoded(corpus, "labels") == [f"No{END}", f"ab{END}"]
+    assert f"Yes{END}" in decoded(corpus)[0]
+
+
 def test_long_documents_are_split_or_cut_and_counted():
     records = [{"text": "abcdefghi"}, {"text": "j"}, {"prompt": "PPPPP", "completion": "c"}]
     split = open_corpus(write("a.jsonl", json_lines(records)), seq_len=4)
@@ -228,6 +235,8 @@ def test_damaged_megatron_files():
         ("a.json", '[\n{"text": "a"},\n', "a.json, line 2: "),
         ("a.json", '[\n{"text": "a"},\n{"text": 1}]', r"line 3 \(record 2\): 'text' is 1"),
         ("a.json", '[{"text": [\n' + '"a",\n' * 99, "a record has more than 120 characters"),
+        ("a.json", '[\n{"text":' + "[" * 300, r"line 2 \(record 1\): more than 200 brackets"),
+        ("a.json", '[{"text": "a"}]\n{\n"body": "b"}', r"line 2 \(record 2\): there is no"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: there are 3 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: unexpected end"),
         ("a.csv", 'id,text\n1,"a\n' + "2,b\n" * 99, "line 2: a record has more"),

@@ -18,6 +18,7 @@ _KINDS = {
     ".csv": "table",
     ".tsv": "table",
     ".parquet": "parquet",
+    ".pq": "parquet",
     ".idx": "megatron",
 }
 
@@ -81,7 +82,7 @@ def kind_of(path: Path, limit: int) -> str:
     # A line of the limit's length is enough to tell, and a longer one is refused later.
     first = next((line.strip() for _, line in pieces_of(path, limit) if line.strip()), "")
     if kind != "text" and first.startswith("["):
-        return "json array"
+        return "json"
     try:
         is_object = first.startswith("{") and isinstance(json.loads(first), dict)
     except (ValueError, RecursionError):

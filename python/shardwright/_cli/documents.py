@@ -26,6 +26,8 @@ class Document:
     prompt: str = ""
     """It comes before the text, and is not learned."""
     messages: Sequence[Mapping[str, Any]] = ()
+    prompt_messages: int = 0
+    """No reply among so many of the first messages is learned."""
     goes_on: bool = False
     """Whether the next one is more of the same document."""
 
@@ -101,8 +103,15 @@ def _document_of(place: str, record: Any, fields: Fields) -> Document:
         raise UsageError(
             f'{place}: expected an object such as {{"{fields.text or "text"}": "..."}}.'
         )
-    *prompt, name = fields.choose(place, list(record))
+    try:
+        # A table of several kinds of record gives each the others' fields, as null.
+        *prompt, name = fields.choose(place, [one for one in record if record[one] is not None])
+    except UsageError:
+        *prompt, name = fields.choose(place, list(record))
     value = record[name]
+    if prompt and isinstance(asked := record[prompt[0]], list) and isinstance(value, list):
+        messages = [_as_message(place, one) for one in asked + value]
+        return Document(place, messages=messages, prompt_messages=len(asked))
     if prompt:
         before = _as_text(place, prompt[0], record[prompt[0]])
         return Document(place, _as_text(place, name, value), before)
@@ -153,8 +162,7 @@ def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
         return
     found = {
         "json lines": functools.partial(records.json_lines, path, limit),
-        "json array": functools.partial(records.json_values, path, limit, True),
-        "json": functools.partial(records.json_values, path, limit, False),
+        "json": functools.partial(records.json_values, path, limit),
         "table": functools.partial(records.table_rows, path, limit, fields.choose),
         "parquet": functools.partial(records.parquet_rows, path, fields.choose),
     }[kind]()

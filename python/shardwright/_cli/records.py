@@ -1,9 +1,11 @@
 """The records of JSON Lines, JSON, CSV, TSV and Parquet files, each with its place."""
 
 import csv
+import gzip
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +19,7 @@ Records: TypeAlias = Iterator[tuple[str, Any]]
 Choose: TypeAlias = Callable[[str, Sequence[str]], list[str]]
 
 _JSON_PIECE = 1 << 16
+_DEEPEST_JSON = 200
 _SEPARATORS = ",;\t|"
 # No text has it, so a table of one column keeps its commas.
 _NO_SEPARATOR = "\x1f"
@@ -43,28 +46,53 @@ def json_lines(path: Path, limit: int) -> Records:
         yield place, record
 
 
-def json_values(path: Path, limit: int, is_array: bool) -> Records:
-    """The entries of an array, or else objects that follow each other."""
-    found = ijson.sendable_list()
-    parser = ijson.items_coro(found, "item" if is_array else "", multiple_values=True)
-    number = unfinished = count = 0
+def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
+    """The parser's, each with its line. The event "read" counts characters."""
+    events = ijson.sendable_list()
+    # ijson's readers of whole objects need memory in the square of their nesting.
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    number = 0
     try:
         for number, piece in pieces_of(path, _JSON_PIECE):
+            yield number, "read", len(piece)
             parser.send(piece.encode())
-            unfinished = 0 if found else unfinished + len(piece)
-            if unfinished > limit:
-                raise too_large(f"{path}, line {number}", limit)
-            for record in found:
-                count += 1
-                yield f"{path}, line {number} (record {count})", record
-            found.clear()
+            yield from ((number, *event) for event in events)
+            events.clear()
         parser.close()
+        yield from ((number, *event) for event in events)
     except (ijson.JSONError, ValueError) as error:
         text = error.args[0].decode(errors="replace") if type(error.args[0]) is bytes else error
         raise UsageError(
             f"{path}, line {number}: {str(text).splitlines()[0].rstrip('.')}. JSON closes every "
             "bracket, and has no NaN, no comment and no comma after a last entry."
         ) from error
+
+
+def json_values(path: Path, limit: int) -> Records:
+    """Values that follow each other, where an array stands for its entries."""
+    record, place = ijson.ObjectBuilder(), ""
+    depth = outer_depth = count = size = 0
+    for number, event, value in _json_events(path):
+        is_inside = depth > outer_depth
+        if event == "read":
+            # It is only a guard on memory, so it may lag by a piece.
+            if size > limit:
+                raise too_large(place if is_inside else f"{path}, line {number}", limit)
+            size += value
+            continue
+        depth += event.startswith("start") - event.startswith("end")
+        if not is_inside:
+            if event == "end_array" or (event == "start_array" and depth == 1):
+                outer_depth = depth
+                continue
+            count += 1
+            record, place = ijson.ObjectBuilder(), f"{path}, line {number} (record {count})"
+        if depth > _DEEPEST_JSON:
+            raise UsageError(f"{place}: more than {_DEEPEST_JSON} brackets are open.")
+        record.event(event, float(value) if isinstance(value, Decimal) else value)
+        if depth == outer_depth:
+            size = 0
+            yield place, record.value
 
 
 def _has_cells(line: str) -> bool:
@@ -132,14 +160,11 @@ def parquet_rows(path: Path, choose: Choose) -> Records:
     import pyarrow
     import pyarrow.parquet
 
-    number = 0
+    number, is_packed = 0, path.suffix.lower() == ".gz"
     try:
-        with (
-            reading(path),
-            pyarrow.input_stream(path) if path.suffix == ".gz" else path.open("rb") as raw,
-        ):
+        with reading(path), gzip.open(path) if is_packed else path.open("rb") as raw:
             # Its index is at the end, so a file inside gzip has to be unpacked whole.
-            source = pyarrow.BufferReader(raw.read()) if path.suffix == ".gz" else raw
+            source = pyarrow.BufferReader(raw.read()) if is_packed else raw
             file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             columns = choose(str(path), file.schema_arrow.names)
             for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):

@@ -50,7 +50,7 @@ def _render_chat(tokenizer: Any, document: Document) -> _Text:
     text, replies = render(len(messages)), [(0, 0)]
     for index, message in enumerate(messages):
         # Nothing asks for a reply that opens the chat.
-        if message["role"] != REPLYING_ROLE or index == 0:
+        if message["role"] != REPLYING_ROLE or index < max(document.prompt_messages, 1):
             continue
         asked = os.path.commonprefix([render(index, True), text])  # noqa: RUF071
         begin = max(len(asked), replies[-1][1])
