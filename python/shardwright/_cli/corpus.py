@@ -5,7 +5,7 @@ import os
 import struct
 import zlib
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,33 @@ _TOKEN = np.dtype("<u4")
 # `labels` counts the tokens that are predicted. Starts count tokens in their file.
 _DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("labels", "<i8")])
 _SAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("file", "<i4")])
-_DOCUMENTS_AT_ONCE = 1 << 14
+_DOCUMENTS_AT_ONCE = 1 << 10
 
 
 def _identity_of(path: Path) -> list[Any]:
     status = path.stat()
     return [str(path.resolve()), path.name, status.st_size, status.st_mtime_ns]
+
+
+def _read_runs(path: Path, dtype: np.dtype[Any], starts: Iterable[int], count: int) -> Any:
+    """`count` entries from each start. Unlike a memory map, this leaves nothing in the process."""
+    size = dtype.itemsize
+    with path.open("rb", buffering=0) as file:
+        runs = [os.pread(file.fileno(), count * size, int(start) * size) for start in starts]
+    if any(len(run) < count * size for run in runs):
+        raise ValueError(f"{path} has become shorter")
+    return np.frombuffer(b"".join(runs), dtype)
+
+
+class _Lengths:
+    def __init__(self, samples_path: Path, count: int) -> None:
+        self._path, self._count = samples_path, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, indices: Any) -> Any:
+        return _read_runs(self._path, _SAMPLE, indices, 1)["length"]
 
 
 class Corpus:
@@ -69,8 +90,8 @@ class Corpus:
                 f"there is nothing to predict in {', '.join(map(str, self._given))}: no document "
                 f"has two tokens, or a reply, within --seq-len {seq_len}."
             )
-        self._samples = np.memmap(folder / "samples.bin", _SAMPLE, "r")
-        self.lengths = self._samples["length"]
+        self._samples_path = folder / "samples.bin"
+        self.lengths = _Lengths(self._samples_path, len(self))
         # It goes by the content, so files may be moved between a save and a resume.
         self.fingerprint = f"{len(self)}:{facts['checksum']:08x}:{self._counts['checksum']:08x}"
 
@@ -157,7 +178,8 @@ class Corpus:
         """Those of some documents of the text files, less the ones that end within the first
         document's `skipped_tokens`."""
         table = np.fromfile(self._folder / "documents.bin", _DOCUMENT)[documents]
-        ends = self._samples["start"] + self.lengths
+        samples = np.fromfile(self._samples_path, _SAMPLE)
+        ends = samples["start"] + samples["length"]
         begins = table["start"].copy()
         begins[0] += skipped_tokens
         first = np.searchsorted(ends, begins, side="right")
@@ -165,20 +187,14 @@ class Corpus:
         return np.concatenate(list(map(np.arange, first, last)))
 
     def _tokens_of(self, sample: Any) -> Any:
-        # Unlike a memory map, this leaves nothing in the process.
         path, dtype = self._files[sample["file"]]
-        size = int(sample["length"]) * dtype.itemsize
-        with path.open("rb", buffering=0) as file:
-            data = os.pread(file.fileno(), size, int(sample["start"]) * dtype.itemsize)
-        if len(data) < size:
-            raise ValueError(f"{path} has become shorter")
-        return np.frombuffer(data, dtype).astype(np.int64)
+        return _read_runs(path, dtype, [sample["start"]], int(sample["length"])).astype(np.int64)
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return int(self._counts["samples"])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self._samples[index]
+        (sample,) = _read_runs(self._samples_path, _SAMPLE, [range(len(self))[index]], 1)
         tokens = self._tokens_of(sample)
         ids = tokens if sample["file"] else tokens % NOT_LEARNED
         if len(strays := ids[(ids < 0) | (ids >= self._vocabulary_size)]):

@@ -13,7 +13,7 @@ from shardwright._cli.text_files import reading
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_DOCUMENTS_AT_ONCE = 1 << 16
+_DOCUMENTS_AT_ONCE = 1 << 12
 
 
 class MegatronIndex:

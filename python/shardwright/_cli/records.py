@@ -56,10 +56,10 @@ def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
         for number, piece in pieces_of(path, _JSON_PIECE):
             yield number, "read", len(piece)
             parser.send(piece.encode())
-            yield from ((number, *event) for event in events)
+            yield from ((number, event, value) for event, value in events)
             events.clear()
         parser.close()
-        yield from ((number, *event) for event in events)
+        yield from ((number, event, value) for event, value in events)
     except (ijson.JSONError, ValueError) as error:
         text = error.args[0].decode(errors="replace") if type(error.args[0]) is bytes else error
         raise UsageError(
