@@ -24,18 +24,18 @@ from shardwright._planner.fitting import fitted
 
 # By stack, the figures that its runs can tell, and by about what factor the preset's may be off.
 _RATES = {"bf16_flops_per_second": 1.2, "memory_bytes_per_second": 1.5}
-_LINKS = {"0 bytes_per_second": 1.5, "1 bytes_per_second": 2}
-_HOST = {"seconds_per_operator": 4, "seconds_per_action": 4, "seconds_per_collective": 4}
+_HOST = {"seconds_per_operator": 4, "seconds_per_collective": 4}
 TIME_DOUBTS: dict[str, dict[str, float]] = {
-    "megatron-deepspeed on A100": {**_RATES, **_LINKS, **_HOST},
-    "megatron-lm on A100-80GB": {**_RATES, "0 bytes_per_second": 1.5},
+    "megatron-deepspeed on A100": _RATES,
+    "megatron-deepspeed on A100, one host": {**_RATES, **_HOST, "0 bytes_per_second": 1.5, "optimizer_passes": 2},
+    "megatron-lm on A100-80GB": _RATES,
     "composer-fsdp on A100-40GB": _RATES,
     "composer-fsdp on A100-80GB": _RATES,
     "composer-fsdp on H100-80GB": _RATES,
     "torchtitan on H100-96GB-HBM2e-500W": _RATES,
 }
 MEMORY_DOUBTS: dict[str, dict[str, float]] = {
-    "nanotron on H100": {"reserved_bytes": 3, "allocator_factor": 1.2},
+    "nanotron on H100": {"reserved_bytes": 3, "allocator_factor": 1.2, "kept_factor": 1.5},
 }
 MOST_RUNS_OF_GROUP = 24
 
@@ -64,9 +64,9 @@ def fit_stack(runs: Sequence[Run], doubts: dict[str, float], column: str) -> dic
         ]
 
     start = unfitted_cluster(runs[0])
-    end = fitted(
-        start, {figure_named(name): doubt for name, doubt in doubts.items()}, predict, measured
-    )
+    # Runs of one stack share their errors, so many of them prove little more than a few.
+    noise = 0.01 * math.sqrt(len(measured))
+    end = fitted(start, {figure_named(name): doubt for name, doubt in doubts.items()}, predict, measured, noise)
     return {name: round(_value_of(end, name) / _value_of(start, name), 3) for name in doubts}
 
 

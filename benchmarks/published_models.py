@@ -18,6 +18,8 @@ class Sizes(NamedTuple):
     is_tied: bool
     # Before FlashAttention, Megatron kept the scores, and used dropout.
     has_fused_attention: bool
+    # A loss that works in place on fp32 logits takes about what one on 16-bit logits does.
+    has_loss_in_place: bool
 
 
 class Core(nn.Module):
@@ -80,6 +82,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Block(sizes) for _ in range(sizes.layers))
         self.norm = nn.LayerNorm(sizes.hidden)
         self.head = nn.Linear(sizes.hidden, sizes.vocab, bias=False)
+        self.has_loss_in_place = sizes.has_loss_in_place
         if sizes.is_tied:
             self.head.weight = self.embedding.weight
 
@@ -87,6 +90,5 @@ class Decoder(nn.Module):
         hidden = self.embedding(input_ids)
         for layer in self.layers:
             hidden = layer(hidden)
-        return F.cross_entropy(
-            self.head(self.norm(hidden)).float().flatten(0, 1), input_ids.flatten()
-        )
+        logits = self.head(self.norm(hidden)).flatten(0, 1)
+        return F.cross_entropy(logits if self.has_loss_in_place else logits.float(), input_ids.flatten())

@@ -26,14 +26,16 @@ FITS = Path(__file__).with_name("published_fits.json")
 # What is known of each framework. Those that are not listed count as Megatron Core.
 _MEGATRON = {
     "fuses_operators": True,
+    "regathers_inputs": True,
     "replays_whole_blocks": True,
     "splits_transfers": True,
     "optimizer_passes": 13,
 }
 _SOFTWARE: dict[str, dict[str, Any]] = {
-    "megatron-deepspeed": {**_MEGATRON, "overlap": 0},
+    # Its smallest runs take the same time for any width, because the host is the slower one.
+    "megatron-deepspeed": {**_MEGATRON, "overlap": 0, "seconds_per_operator": 35e-6},
     "megatron-lm": {**_MEGATRON, "overlap": 0},
-    "nanotron": {"fuses_operators": True, "overlaps_all_sums": True},
+    "nanotron": {"regathers_inputs": True, "overlaps_all_sums": True, "kept_factor": 1},
     "torchtitan": {"fuses_operators": True, "overlaps_all_sums": True},
     "composer-fsdp": {"fuses_operators": True, "replays_whole_blocks": True},
 }
@@ -88,7 +90,9 @@ class Run:
 
     @property
     def stack(self) -> str:
-        return f"{self['framework']} on {self['gpu']}"
+        # vTrain names no memory size, and its runs on one host are from another machine.
+        is_one_host = self["gpu"] == "A100" and self.count("gpus") <= 8
+        return f"{self['framework']} on {self['gpu']}" + ", one host" * is_one_host
 
     @property
     def sizes(self) -> Sizes:
@@ -106,6 +110,7 @@ class Run:
             self.count("vocab"),
             self["tied_embeddings"] == "1" if self["tied_embeddings"] else not is_llama,
             self["framework"] not in _KEEPS_SCORES,
+            self["framework"] == "nanotron",
         )
 
 
@@ -155,12 +160,27 @@ def cluster_of(run: Run) -> Cluster:
 
 
 @functools.lru_cache(maxsize=24)
-def _planning_for(sizes: Sizes, length: int) -> Planning:
+def _planning_for(sizes: Sizes, length: int, framework: str) -> Planning:
     with torch.device("meta"):
         model = Decoder(sizes)
     options = Options(mp_policy=sw.MixedPrecisionPolicy(torch.bfloat16), recompute="none")
-    task = Task("dp=1", None, options, _C.Settings(), _unfitted("h100", ""), 1, "cpu")
+    task = Task("dp=1", None, options, _C.Settings(), _unfitted("h100", framework), 1, "cpu")
     return Planning(model, {"input_ids": torch.zeros(2, length, dtype=torch.long)}, task)
+
+
+def _cuts(sizes: Sizes, stages: int, framework: str) -> list[str] | None:
+    """Nothing where the framework's rule would leave a stage empty."""
+    if framework != "nanotron":
+        cuts = [f"layers.{stage * sizes.layers // stages}" for stage in range(1, stages)]
+        return cuts if 1 < stages <= sizes.layers else None
+    # A stage ends with the layer that takes it past its share of the products, the head's included.
+    layer, cuts = 4 * sizes.hidden + 3 * sizes.ffn, []
+    for done in range(1, sizes.layers + 1):
+        if done * layer > (len(cuts) + 1) * (sizes.layers * layer + sizes.vocab) / stages:
+            cuts.append(f"layers.{done}" if done < sizes.layers else "norm")
+    cuts += ["norm", "head"]
+    cuts = list(dict.fromkeys(cuts))[: stages - 1]
+    return cuts if cuts and len(cuts) == stages - 1 else None
 
 
 class Prediction:
@@ -172,7 +192,7 @@ class Prediction:
         sizes, tp, pp = run.sizes, run.count("tp", 1), run.count("pp", 1)
         replicas = max(run.count("gpus") // tp // pp, 1)
         self._gain = _FP8_GAIN if "fp8" in run["precision"] else 1
-        self._planning = _planning_for(sizes, run.count("seq_len"))
+        self._planning = _planning_for(sizes, run.count("seq_len"), run["framework"])
         # Frameworks since Megatron Core shard the optimizer unless a run says otherwise.
         zero_stage = int(run["zero_stage"] or run["framework"] not in _KEEPS_SCORES)
         self._degrees = {
@@ -202,11 +222,7 @@ class Prediction:
             ["interleaved" if chunks > 1 else "1f1b"],
             chunks,
         )
-        stages = pp * chunks
-        if 1 < stages <= sizes.layers and run["framework"] != "nanotron":
-            request.cuts = [
-                f"layers.{stage * sizes.layers // stages}" for stage in range(1, stages)
-            ]
+        request.cuts = _cuts(sizes, pp * chunks, run["framework"])
 
     def on(self, cluster: Cluster) -> Forecast:
         if self._gain != 1:

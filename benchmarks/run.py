@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+import automatic
 import balance
 import checkpoints
 import data_memory
@@ -26,6 +27,7 @@ SECTIONS = {
     "medium-step": lambda: steps.training_step("medium"),
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
     "medium-pipeline": lambda: pipelines.pipeline_step("medium"),
+    "automatic": automatic.automatic_plans,
     "checkpoint": checkpoints.save_and_load,
     "data-memory": data_memory.tenfold_data,
 }

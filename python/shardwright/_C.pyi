@@ -350,6 +350,7 @@ class Device: ...
 class Software: ...
 
 class Cluster:
+    software: Software
     def __init__(
         self,
         device: Device,
@@ -427,7 +428,7 @@ class PlannedModel:
         graph: Graph,
         calls: Sequence[ModuleCall],
         annotations: dict[int, Annotations],
-        fuses_operators: bool,
+        software: Software,
     ) -> None: ...
     def search(self, request: JobRequest) -> Answer: ...
 

@@ -34,12 +34,15 @@ void bind_cluster(py::module_& module) {
       .def_readwrite("reserved_bytes", &Software::reserved_bytes)
       .def_readwrite("allocator_factor", &Software::allocator_factor)
       .def_readwrite("fuses_operators", &Software::fuses_operators)
+      .def_readwrite("regathers_inputs", &Software::regathers_inputs)
+      .def_readwrite("kept_factor", &Software::kept_factor)
       .def_readwrite("replays_whole_blocks", &Software::replays_whole_blocks)
       .def_readwrite("overlaps_all_sums", &Software::overlaps_all_sums)
       .def_readwrite("splits_transfers", &Software::splits_transfers);
   // Each level is its ranks, its latency and its rate.
   using Levels = std::vector<std::tuple<int, double, double>>;
   py::class_<Cluster>(module, "Cluster")
+      .def_readonly("software", &Cluster::software)
       .def(py::init([](const Device& device, const Software& software, const Levels& levels,
                        bool has_all_to_all) {
         Cluster cluster{device, {{}, has_all_to_all}, software};

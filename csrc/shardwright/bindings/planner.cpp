@@ -175,7 +175,7 @@ struct Answer {
 
 void bind_answers(py::module_& module) {
   py::class_<PlannedModel, std::shared_ptr<PlannedModel>>(module, "PlannedModel")
-      .def(py::init<Graph, ModuleCalls, std::map<int, Annotations>, bool>(), Unlocked())
+      .def(py::init<Graph, ModuleCalls, std::map<int, Annotations>, const Software&>(), Unlocked())
       .def(
           "search",
           [](const std::shared_ptr<PlannedModel>& self, const JobRequest& request) {

@@ -36,6 +36,7 @@ _DOUBTS: dict[Figure, float] = {
     "seconds_per_parameter": 2,
     "seconds_per_gather": 4,
     "seconds_per_action": 4,
+    "overlap": 1.7,
     (0, "latency_seconds"): 2,
     (0, "bytes_per_second"): 1.5,
 }

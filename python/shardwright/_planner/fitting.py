@@ -5,18 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwright._planner.clusters import DEVICE, SOFTWARE, Cluster
+from shardwright._planner.clusters import Cluster
 
 # Besides those of the device and the software: a level of the network, and one of its figures.
 Figure = str | tuple[int, str]
 
 
 def scaled(cluster: Cluster, factors: Mapping[Figure, float]) -> Cluster:
-    def figures(own: Mapping[str, float], names: Mapping[str, str]) -> dict[str, float]:
-        return {
-            name: value * factors.get(name, 1) if name in names else value
-            for name, value in own.items()
-        }
+    def figures(own: Mapping[str, float]) -> dict[str, float]:
+        return {name: value * factors[name] if name in factors else value for name, value in own.items()}
 
     levels = tuple(
         level._replace(
@@ -25,10 +22,10 @@ def scaled(cluster: Cluster, factors: Mapping[Figure, float]) -> Cluster:
         )
         for index, level in enumerate(cluster.network)
     )
-    software = figures(cluster.software, SOFTWARE)
+    software = figures(cluster.software)
     software["overlap"] = min(software["overlap"], 1)
     return replace(
-        cluster, device=figures(cluster.device, DEVICE), network=levels, software=software
+        cluster, device=figures(cluster.device), network=levels, software=software
     )
 
 
@@ -50,7 +47,7 @@ def fitted(
     def errors_at(point: np.ndarray) -> np.ndarray:
         errors = np.log(np.divide(predict(cluster_at(point)), measured))
         # One disturbed measurement must not drag all figures along.
-        return np.concatenate([errors / (1 + (errors / (3 * noise)) ** 2) ** 0.25, pulls @ point])
+        return np.concatenate([errors / (1 + (errors / 0.05) ** 2) ** 0.25, pulls @ point])
 
     point = np.zeros(len(doubts))
     errors = errors_at(point)

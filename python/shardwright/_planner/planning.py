@@ -102,8 +102,8 @@ class Planning:
                 for tp in widths
             }
             calls = [call.to_handle() for call in self.captured.calls]
-            fuses = bool(self.task.cluster.software.get("fuses_operators"))
-            self._models[widths] = _C.PlannedModel(self.captured.graph, calls, pins, fuses)
+            software = self.task.cluster.to_handle().software
+            self._models[widths] = _C.PlannedModel(self.captured.graph, calls, pins, software)
         return self._models[widths]
 
     def _splitter(self) -> _C.Splitter:

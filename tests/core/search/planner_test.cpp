@@ -21,7 +21,7 @@ JobRequest request_for(int rank_count, double memory_limit) {
 // The shortlist of rough scores must not lose what simulating every combination would find.
 TEST(JobSearch, FindsTheBestOfAllFixedChoices) {
   auto [graph, calls] = llama_blocks({12});
-  PlannedModel model(std::move(graph), std::move(calls), {}, false);
+  PlannedModel model(std::move(graph), std::move(calls), {}, {});
   for (const double limit : {80e9, 5e9, 3.5e9}) {
     const JobRequest open = request_for(16, limit);
     const Score found = search_job(model, open).estimates[0].score;
@@ -45,7 +45,7 @@ TEST(JobSearch, FindsTheBestOfAllFixedChoices) {
 
 TEST(JobSearch, KeepsTheBusiestAxisWithinAHost) {
   auto [graph, calls] = llama_blocks({4});
-  PlannedModel model(std::move(graph), std::move(calls), {}, false);
+  PlannedModel model(std::move(graph), std::move(calls), {}, {});
   JobRequest request = request_for(16, 80e9);
   request.degrees = {{1, 1, 8, 2}};
   EXPECT_EQ(

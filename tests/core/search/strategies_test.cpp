@@ -85,7 +85,7 @@ class LlamaBlock : public ::testing::TestWithParam<std::tuple<int, int64_t>> {
  protected:
   static PlannedModel model_of(const LlamaSize& size) {
     auto [graph, calls] = llama_blocks(size);
-    return {std::move(graph), std::move(calls), {}, false};
+    return {std::move(graph), std::move(calls), {}, {}};
   }
 
   Price price_of(const TensorPlan& plan) {
@@ -117,7 +117,7 @@ TEST_P(LlamaBlock, EachStrategyCostsNoMoreThanMegatron) {
 TEST_P(LlamaBlock, ALowerLimitIsMetBySplittingActivations) {
   const Annotations none;
   const SplitSearch search{model_.places(), pricing_, none};
-  const TensorPlan by_tokens = with_split_activations(search, megatron_);
+  const TensorPlan by_tokens = with_split_activations(model_.places(), megatron_);
   EXPECT_EQ(by_tokens.parameters, megatron_.parameters);
   const Price lean = price_of(by_tokens);
   EXPECT_LT(lean.bytes, 0.99 * price_of(megatron_).bytes);

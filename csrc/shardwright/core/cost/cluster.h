@@ -52,6 +52,10 @@ struct Software {
   // The rest describe other frameworks, so that the model can be checked against their runs.
   // Whether a run of element-wise operators is one kernel that keeps only its inputs.
   bool fuses_operators = false;
+  // Whether a product keeps its input as it was split, and gathers it again in the backward pass.
+  bool regathers_inputs = false;
+  // How many bytes its blocks keep for each one that PyTorch's autograd does.
+  double kept_factor = 1;
   // Whether recomputation goes on after the last tensor that the backward pass needs.
   bool replays_whole_blocks = false;
   // Whether replicas' gradients are summed beside the backward pass under any layout.

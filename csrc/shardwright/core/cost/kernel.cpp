@@ -48,11 +48,8 @@ Cost cost_per_byte(StepKind kind, const Reach& reach, const Network& network) {
 }
 
 double collective_seconds(const Collective& collective, double rows, const AxisPlace& axis,
-                          const Cluster& cluster) {
-  const AxisPlace group = axis.among(collective.parts);
-  return cluster.software.seconds_per_collective +
-         cost_per_byte(collective.kind, group.reach(cluster.network), cluster.network)
-             .seconds(collective.bytes.at(rows));
+                          const Network& network) {
+  return cost_per_byte(collective.kind, axis.among(collective.parts).reach(network), network).seconds(collective.bytes.at(rows));
 }
 
 }  // namespace shardwright

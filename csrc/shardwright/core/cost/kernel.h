@@ -66,6 +66,6 @@ struct AxisPlace {
 // The network's time alone.
 Cost cost_per_byte(StepKind kind, const Reach& reach, const Network& network);
 double collective_seconds(const Collective& collective, double rows, const AxisPlace& axis,
-                          const Cluster& cluster);
+                          const Network& network);
 
 }  // namespace shardwright

@@ -43,6 +43,7 @@ struct Usage {
   std::vector<Value> values;
   std::vector<Node> nodes;
   double row_count = 1;
+  bool regathers_inputs = false;
 
   const Value& storage_of(int value) const { return values[values[value].storage]; }
 };

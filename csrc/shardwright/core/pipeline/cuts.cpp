@@ -112,8 +112,8 @@ class Cutter {
       const Segment& segment = segments_[own];
       const Segment::Way& way =
           segment.may_be_recomputed && own < recomputed_end ? segment.recomputed : segment.plain;
-      peak = std::max(peak, total.activations + way.peak_bytes - late_before);
       late_before += segment.late_bytes;
+      peak = std::max(peak, total.activations + way.peak_bytes - late_before);
       total.forward += way.cost.forward;
       total.input_gradient += way.cost.input_gradient;
       total.weight_gradient += way.cost.weight_gradient;

@@ -42,7 +42,7 @@ class Rehearsal {
       for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment) {
         add_operators(segment);
         const std::vector<int>& own = profile_.segments()[segment].parameters;
-        if (costs_.is_sharded()) add_unit(own, parameters);
+        if (costs_.is_sharded()) add_unit(own, parameters, segment + 1 == std::ssize(profile_.segments()));
         parameters.insert(own.begin(), own.end());
       }
       add_transfers(stage);
@@ -97,7 +97,7 @@ class Rehearsal {
     return {1, elements, bytes, value.is_trained ? elements : 0, value.is_trained ? bytes : 0};
   }
 
-  void add_unit(const std::vector<int>& parameters, const std::set<int>& earlier) {
+  void add_unit(const std::vector<int>& parameters, const std::set<int>& earlier, bool is_last) {
     double bytes = 0;
     double summed = 0;
     double summed_first = 0;
@@ -108,9 +108,11 @@ class Rehearsal {
     }
     const int64_t count = candidate_.micro_batch_count;
     const std::vector<int> shards = arrangement_.ranks_along(rank_, Axis::kShard);
+    // The last unit stays gathered from its forward pass to its backward pass.
+    const int64_t visits = is_last ? 1 : 2;
     const bool is_first = summed_first > 0 || summed == 0;
     add("all_gather", shards, bytes,
-        candidate_.zero_stage == 3 ? 2 * count : static_cast<int64_t>(is_first), Axis::kShard);
+        candidate_.zero_stage == 3 ? visits * count : static_cast<int64_t>(is_first), Axis::kShard);
     add("reduce_scatter", shards, summed_first, candidate_.zero_stage == 1 ? 1 : count,
         Axis::kShard);
     add("all_reduce", arrangement_.ranks_along(rank_, Axis::kData),

@@ -198,10 +198,11 @@ Estimator::Prices Estimator::prices_of(const Candidate& candidate, const Profile
         ways[static_cast<size_t>(replay)] = profile.work_of(kind.first_segment, replay, rows, axis);
     }
   }
+  const Weights& usual = std::ranges::max_element(profile.kinds(), {}, &Profile::Kind::count)->own;
   Prices prices(works.size());
   for (size_t kind = 0; kind < works.size(); ++kind) {
     for (size_t way = 0; way < 3; ++way)
-      prices[kind][way] = costs.price(works[kind][way], profile.kinds()[kind]);
+      prices[kind][way] = costs.price(works[kind][way], profile.kinds()[kind], usual);
   }
   return prices;
 }
@@ -273,7 +274,7 @@ Pricing Estimator::pricing_for(const Candidate& candidate) const {
   const auto count = static_cast<double>(candidate.micro_batch_count);
   const double ranks = candidate.arrangement.degrees.pp;
   const double seconds = costs.once_for(weights, {0, 0, 0}).total() +
-                         count * costs.price({}, {.own = weights}).seconds.total();
+                         count * costs.price({}, {.own = weights}, weights).seconds.total();
   return {request_.cluster,
           candidate.arrangement.place_of(Axis::kTensor),
           static_cast<double>(candidate.micro_batch),

@@ -3,9 +3,11 @@
 namespace shardwright {
 
 PlannedModel::PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
-                           bool fuses_operators)
-    : usage_(find_usage(std::move(graph), std::move(calls), fuses_operators)),
-      annotations_(std::move(annotations)) {}
+                           const Software& software)
+    : usage_(find_usage(std::move(graph), std::move(calls), software.fuses_operators)),
+      annotations_(std::move(annotations)) {
+  usage_.regathers_inputs = software.regathers_inputs;
+}
 
 const Ties& PlannedModel::ties() { return ties_ ? *ties_ : ties_.emplace(usage_.graph); }
 
@@ -44,12 +46,9 @@ PlannedModel::SplitRef PlannedModel::megatron(int tp, const Network& network) {
   });
 }
 
-PlannedModel::SplitRef PlannedModel::sequence_parallel(const Pricing& pricing) {
-  const int tp = pricing.axis.size;
-  const Network& network = pricing.cluster.network;
+PlannedModel::SplitRef PlannedModel::sequence_parallel(int tp, const Network& network) {
   return known_split("sequence parallel", tp, network, [&] {
-    return with_split_activations({places(), pricing, annotations_for(tp)},
-                                  megatron(tp, network)->plan);
+    return with_split_activations(places(), megatron(tp, network)->plan, annotations_for(tp));
   });
 }
 

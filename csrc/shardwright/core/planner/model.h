@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-// A captured model, and what has been worked out about it that no cluster changes.
+// A captured model, and what has been worked out about it that no hardware changes.
 class PlannedModel {
  public:
   using SplitRef = std::shared_ptr<const TensorSplit>;
@@ -13,7 +13,7 @@ class PlannedModel {
 
   // `annotations` are by tp degree.
   PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
-               bool fuses_operators);
+               const Software& software);
   PlannedModel(const PlannedModel&) = delete;
   PlannedModel& operator=(const PlannedModel&) = delete;
 
@@ -25,7 +25,7 @@ class PlannedModel {
   // Each has the annotations laid over it.
   SplitRef annotated(int tp, const Network& network);
   SplitRef megatron(int tp, const Network& network);
-  SplitRef sequence_parallel(const Pricing& pricing);
+  SplitRef sequence_parallel(int tp, const Network& network);
 
   PiecesRef pieces_named(const std::set<std::string>& paths, bool is_cut);
   PiecesRef pieces_for(int stage_count, const std::vector<std::string>& cuts,

@@ -51,7 +51,7 @@ class WorkCounter {
       const Effort forward = add_efforts(node, work_.input_gradient);
       const bool is_kept = is_selective && usage_.nodes[index].derivative.is_product();
       if (index < replayed.end)
-        work_.replay += is_kept ? Effort{0, 0, forward.network_seconds} : forward;
+        work_.replay += is_kept ? Effort{0, 0, forward.network_seconds, forward.collective_count} : forward;
       if (is_selective)
         work_.replay.operator_count += 2 * kOperatorsPerSelection * forward.operator_count;
       if (is_kept) work_.kept_bytes += node.product.at(rows_);
@@ -84,8 +84,7 @@ class WorkCounter {
       effort_of(kernel.pass) +=
           {kernel.operator_count, device_seconds(kernel, rows_, request_.cluster.device)};
     for (const Collective& collective : node.collectives)
-      effort_of(collective.pass).network_seconds +=
-          collective_seconds(collective, rows_, axis_, request_.cluster);
+      effort_of(collective.pass) += {0, 0, collective_seconds(collective, rows_, axis_, request_.cluster.network), 1};
     work_.forward += forward;
     return forward;
   }
@@ -119,6 +118,7 @@ Effort& Effort::operator+=(const Effort& other) {
   operator_count += other.operator_count;
   device_seconds += other.device_seconds;
   network_seconds += other.network_seconds;
+  collective_count += other.collective_count;
   return *this;
 }
 
@@ -182,8 +182,8 @@ void Profile::add_segment(int segment, std::vector<int>& first_reader,
   }
   for (const Port& port : pieces_.ports[segment].value_or(std::vector<Port>{}))
     member.sent_bytes += trace.bytes[pieces_.flow.value_at(port)];
-  kind.may_be_recomputed = request_.may_recompute && member.asked.empty() &&
-                           pieces_.flow.piece_count() > 0 && pieces_.flow.piece(segment).is_block;
+  kind.is_block = pieces_.flow.piece_count() > 0 && pieces_.flow.piece(segment).is_block;
+  kind.may_be_recomputed = request_.may_recompute && member.asked.empty() && kind.is_block;
   hash = mix_hash(hash, std::bit_cast<uint64_t>(kind.own.bytes));
   const auto [entry, is_new] = known.try_emplace(hash, kinds_.size());
   if (is_new) kinds_.push_back(kind);

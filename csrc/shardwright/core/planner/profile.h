@@ -35,6 +35,7 @@ struct Effort {
   double operator_count = 0;
   double device_seconds = 0;
   double network_seconds = 0;
+  double collective_count = 0;
 
   Effort& operator+=(const Effort& other);
 };
@@ -72,6 +73,7 @@ class Profile {
     // Those that it is the first to read, and those that an earlier segment has read.
     Weights own;
     Weights shared;
+    bool is_block = false;
     bool may_be_recomputed = false;
   };
   struct Member {

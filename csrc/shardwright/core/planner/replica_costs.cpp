@@ -66,7 +66,7 @@ double ReplicaCosts::summed_bytes(const Weights& weights) const {
 // An accelerator works while its host prepares the next operators, and waits only if that is
 // slower.
 double ReplicaCosts::seconds_of(const Effort& effort) const {
-  const double host = effort.operator_count * seconds_per_operator_;
+  const double host = effort.operator_count * seconds_per_operator_ + effort.collective_count * software_.seconds_per_collective;
   const double rest = effort.device_seconds + effort.network_seconds;
   return device_.is_accelerator() ? std::max(host, rest) : host + rest;
 }
@@ -87,7 +87,8 @@ double ReplicaCosts::gather_seconds(const Weights& weights, double beside) const
   const double copy = request_.offloads_parameters
                           ? offload_seconds(stored)
                           : stream_seconds(stored + weights.bytes / degrees_.fsdp, device_);
-  return copy + exposed(gather_.seconds(weights.bytes), beside);
+  const bool copies = zero_stage_ == 3 || is_shard_apart();
+  return (copies ? copy : 0) + exposed(gather_.seconds(weights.bytes), beside);
 }
 
 double ReplicaCosts::scatter_seconds(const Weights& weights, double beside) const {
@@ -98,14 +99,27 @@ double ReplicaCosts::scatter_seconds(const Weights& weights, double beside) cons
   return copy + exposed(gather_.seconds(summed_bytes(weights)), beside);
 }
 
-ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind) const {
+// This unit and the next are gathered, and its gradient and the last one's are whole. The gradient
+// of a lone parameter is its own flat buffer.
+double ReplicaCosts::buffer_bytes(const Weights& own, const Weights& usual) const {
+  const double gathered = zero_stage_ == 3 ? own.bytes + std::min(own.bytes, usual.bytes) : 0;
+  if (zero_stage_ == 1 && accumulates_) return gathered;
+  if (own.count > 1) return gathered + 2 * summed_bytes(own);
+  return gathered + (summed_bytes(own) == own.trained_bytes ? 0 : summed_bytes(own));
+}
+
+ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind, const Weights& usual) const {
   Priced priced{{{seconds_of(work.forward), seconds_of(work.input_gradient),
                   seconds_of(work.weight_gradient), 0, work.kept_bytes, work.kept_for_weights},
                  work.peak_bytes}};
   StageCost& cost = priced.way.cost;
   Seconds& seconds = priced.seconds;
-  seconds.tensor_parallel = work.forward.network_seconds + work.input_gradient.network_seconds;
-  seconds.computation = cost.forward + cost.time_of(Work::kBackward) - seconds.tensor_parallel;
+  const double more_kept = kind.is_block ? (software_.kept_factor - 1) * work.kept_bytes : 0;
+  cost.activations += more_kept;
+  priced.way.peak_bytes += more_kept;
+  for (const Effort* effort : {&work.forward, &work.input_gradient, &work.weight_gradient})
+    seconds.computation += seconds_of({effort->operator_count, effort->device_seconds});
+  seconds.tensor_parallel = cost.forward + cost.time_of(Work::kBackward) - seconds.computation;
   cost.input_gradient += seconds.recomputation = seconds_of(work.replay);
   const auto add = [](double& pass, double& purpose, double amount) {
     pass += amount;
@@ -125,9 +139,7 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
     add(cost.forward, seconds.data_parallel,
         software_.seconds_per_gather +
             (zero_stage_ == 3 ? gather_seconds(*weights, cost.forward) : 0));
-    // This unit and the next are gathered, and this one's gradient and the last one's are whole.
-    priced.way.peak_bytes += (zero_stage_ == 3 ? 2 * weights->bytes : 0) +
-                             (zero_stage_ >= 2 ? 2 * summed_bytes(*weights) : 0);
+    priced.way.peak_bytes += buffer_bytes(*weights, usual);
   }
   if (request_.offloads_activations) {
     add(cost.forward, seconds.computation, offload_seconds(work.kept_bytes));
@@ -150,9 +162,9 @@ Memory ReplicaCosts::state_of(const Weights& weights) const {
   }
   const bool is_elsewhere = request_.offloads_parameters && device_.is_accelerator();
   const double share = is_elsewhere ? 0 : 1.0 / degrees_.fsdp;
-  return {
-      stored_bytes(weights.elements, weights.bytes) * share + (zero_stage_ < 3 ? weights.bytes : 0),
-      zero_stage_ == 1 ? summed_bytes(weights) : trained * share, 2 * trained * share};
+  const double shard = stored_bytes(weights.elements, weights.bytes) * share;
+  return {zero_stage_ == 3 ? shard : weights.bytes + (is_shard_apart() ? shard : 0),
+          zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share, 2 * trained * share};
 }
 
 Seconds ReplicaCosts::once_for(const Weights& weights, const StageCost& cost) const {

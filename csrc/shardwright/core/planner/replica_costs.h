@@ -46,7 +46,8 @@ class ReplicaCosts {
     // For one micro-batch.
     Seconds seconds;
   };
-  Priced price(const SegmentWork& work, const Profile::Kind& kind) const;
+  // `usual` are the weights of the most common kind of segment.
+  Priced price(const SegmentWork& work, const Profile::Kind& kind, const Weights& usual) const;
 
   Memory state_of(const Weights& weights) const;
   // The gradients of `state_of` exist only from the backward pass on.
@@ -64,6 +65,9 @@ class ReplicaCosts {
 
  private:
   double stored_bytes(double elements, double bytes) const;
+  // Otherwise weights that stay gathered hold the rank's own shard.
+  bool is_shard_apart() const { return request_.stored_size > 0 || request_.offloads_parameters; }
+  double buffer_bytes(const Weights& own, const Weights& usual) const;
   double seconds_of(const Effort& effort) const;
   double exposed(double network_seconds, double beside) const;
   double gather_seconds(const Weights& weights, double beside) const;

@@ -46,12 +46,12 @@ class JobSearch {
 
  private:
   // Before any candidate has shown what the rest of the job is like.
-  Pricing first_pricing(int tp, const PlannedModel::SplitRef& split) const {
+  Pricing first_pricing(int tp) const {
     const Degrees degrees = *std::ranges::find(request_.degrees, tp, &Degrees::tp);
     const int64_t rows = ceiling_of(request_.row_count, int64_t{degrees.dp} * degrees.fsdp);
     const int64_t size = request_.micro_batch > 0 ? std::min(request_.micro_batch, rows)
                                                   : usual_micro_batch(rows, degrees.pp);
-    return estimator_.pricing_for({{degrees}, split, 3, size, ceiling_of(rows, size)});
+    return estimator_.pricing_for({{degrees}, nullptr, 3, size, ceiling_of(rows, size)});
   }
 
   PlannedModel::SplitRef first_split(int tp) {
@@ -59,12 +59,9 @@ class JobSearch {
     if (tp == 1 || request_.splitter == Splitter::kAnnotations)
       return model_.annotated(tp, network);
     if (request_.splitter != Splitter::kPropagation) {
-      const PlannedModel::SplitRef megatron = model_.megatron(tp, network);
-      return request_.sequence_parallel == true
-                 ? model_.sequence_parallel(first_pricing(tp, megatron))
-                 : megatron;
+      return request_.sequence_parallel == true ? model_.sequence_parallel(tp, network) : model_.megatron(tp, network);
     }
-    const Pricing pricing = first_pricing(tp, nullptr);
+    const Pricing pricing = first_pricing(tp);
     const SplitSearch search{model_.places(), pricing, model_.annotations_for(tp)};
     return model_.traced("propagated", search_splits(search, Method::kPropagation), network);
   }
@@ -94,7 +91,7 @@ class JobSearch {
     const int tp = pricing.axis.size;
     std::vector<PlannedModel::SplitRef> known;
     known.push_back(best.split);
-    if (!request_.sequence_parallel) add_if_new(model_.sequence_parallel(pricing), known);
+    if (!request_.sequence_parallel) add_if_new(model_.sequence_parallel(tp, request_.cluster.network), known);
     const SplitSearch search{model_.places(), pricing, model_.annotations_for(tp),
                              request_.sequence_parallel != false};
     const Method method =

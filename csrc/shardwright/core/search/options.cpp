@@ -29,9 +29,7 @@ class OptionLister {
       members.insert(ties_.classes_in(value).begin(), ties_.classes_in(value).end());
     std::vector<Scheme> schemes{earlier};
     for (const int member : members) {
-      const bool is_allowed = !places_.batch_classes.contains(member) &&
-                              (cut_.may_split_tokens || !places_.token_classes.contains(member));
-      if (!is_allowed) continue;
+      if (places_.batch_classes.contains(member) || cut_.barred.contains(member)) continue;
       Scheme scheme = with_split(places_, earlier, member, cut_.part);
       if (std::ranges::none_of(values, [&](int value) { return splits_twice(scheme, value); }))
         schemes.push_back(std::move(scheme));
@@ -71,9 +69,12 @@ class OptionLister {
     if (strategy.seconds > 0 || (working.empty() && std::ranges::any_of(scheme, is_split)))
       return std::nullopt;
     // What an `expand` adds is sliced for free by whichever operator wants it split.
-    for (const int value : node.results) {
-      if (value >= 0)
-        working = both_parts(working, ties_.layout_under(scheme, value)->split_parts());
+    for (size_t index = 0; index < node.results.size(); ++index) {
+      if (node.results[index] < 0) continue;
+      const Parts split = ties_.layout_under(scheme, node.results[index])->split_parts();
+      const auto sums_over_it = [&](const Pending& pending) { return overlap(pending.parts, split); };
+      if (std::ranges::any_of(strategy.results[index]->pending(), sums_over_it)) return std::nullopt;
+      working = both_parts(working, split);
     }
     return Option{scheme, nullptr, working, std::make_shared<const Strategy>(std::move(strategy))};
   }
@@ -203,11 +204,20 @@ class OptionPricer {
     return -std::get<2>(best);
   }
 
+  // The gradient of a slice stays split, and would lead the operators before it astray. A product
+  // with a split weight gives it back as its own operand was.
+  bool may_slice(const Graph::Node& node, const Strategy& strategy, int operand) const {
+    const int leader = leader_of(node, strategy);
+    const Usage::Value& own = usage_.values[node.operands[operand]];
+    return leader != operand && (own.is_weight || !own.has_gradient || usage_.values[node.operands[leader]].is_weight);
+  }
+
   // How an operator meets a tensor under one of its options.
   struct Side {
     LayoutRef layout;
     LayoutRef gradient;
-    bool leads = false;
+    // Whether the operator may take a slice of it.
+    bool may_slice = false;
   };
 
   Side side_of(const Places::Link& link, const Graph::Node& node, int base,
@@ -223,7 +233,7 @@ class OptionPricer {
         layout,
         summed_over(*layout, both_parts(is_bias ? strategy.results[0]->split_parts() : option.parts,
                                         option.passing)),
-        leader_of(node, strategy) == link.index};
+        may_slice(node, strategy, link.index)};
   }
 
   double making_seconds(const Places::Link& link, int value, const Side& side, const Option& held) {
@@ -241,7 +251,7 @@ class OptionPricer {
     double seconds = move_seconds(value, held.layout, side.layout);
     // Dispatch gathers an operand only if it must, and slices one only to match another.
     if (held.layout != side.layout &&
-        (seconds > 0 ? could_follow || side.layout->is_split() : side.leads)) {
+        (seconds > 0 ? could_follow || side.layout->is_split() : !side.may_slice)) {
       return penalty_;
     }
     if (usage_.storage_of(value).keeper >= 0) seconds *= 2;

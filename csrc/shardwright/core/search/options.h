@@ -26,7 +26,8 @@ struct Cut {
   std::vector<Option> earlier;
   // By place of a tensor, the class that must be split, or -1 if none may.
   std::map<int, int> pins;
-  bool may_split_tokens = true;
+  // Classes that no new split may begin with.
+  std::set<int> barred;
 };
 
 struct PricedOptions {

@@ -24,10 +24,21 @@ class SplitSearcher {
         shards_(places_.usage),
         plan_(unsplit_plan(places_.usage.graph, search.pricing.axis.size)),
         moves_(shards_, plan_.mesh, dispatch_network(search.pricing.cluster.network)),
-        cut_{plan_.axis(), {}, {}, search.may_split_tokens} {
+        cut_{plan_.axis()} {
+    if (!search.may_split_tokens) cut_.barred = places_.token_classes;
     for (const auto& [value, layout] : search.annotations.parameters) pin(value, layout);
     for (const Constraint& constraint : search.annotations.constraints)
       pin(constraint.value, constraint.layout);
+  }
+
+  // Only tokens, and what the pins split, are then left to split.
+  void bar_other_features() {
+    for (const auto& [place, member] : cut_.pins) {
+      const Ties::Product& classes = places_.ties.classes_in(places_.places[place].index);
+      cut_.barred.insert(classes.begin(), classes.end());
+    }
+    for (const auto& [place, member] : cut_.pins) cut_.barred.erase(member);
+    for (const int member : places_.token_classes) cut_.barred.erase(member);
   }
 
   // Gives the whole axis out at once.
@@ -175,8 +186,7 @@ TensorPlan search_splits(const SplitSearch& search, Method method, double byte_l
       [&](const Choices& choices) { return fastest_picks_within(choices, byte_limit); }));
 }
 
-TensorPlan with_split_activations(const SplitSearch& search, const TensorPlan& plan) {
-  Annotations pinned = search.annotations;
+TensorPlan with_split_activations(const Places& places, const TensorPlan& plan, Annotations pinned) {
   for (int value = 0; value < std::ssize(plan.parameters); ++value)
     pinned.parameters[value] = plan.parameters[value];
   // Halving the activations is worth half of the time.
@@ -190,8 +200,15 @@ TensorPlan with_split_activations(const SplitSearch& search, const TensorPlan& p
     total.seconds = std::min(choices.price_of(start).seconds, 100 * total.seconds);
     return cheapest_picks(choices, total.seconds / std::max(total.bytes, 1.0));
   };
-  const SplitSearch own{search.places, search.pricing, pinned};
+  // What sequence parallel is does not depend on the cluster. Here only bytes count, and a link
+  // is a fifth as fast as memory.
+  const Cluster plain{{.fp32_flops_per_second = 1e30, .bf16_flops_per_second = 1e30, .product_bytes_per_second = 1, .memory_bytes_per_second = 1},
+                      {{{.link = {0, 0.2}}}}};
+  const int size = plan.axis().size;
+  const Pricing pricing{plain, {size, 1, size}, places.usage.row_count, 1e6};
+  const SplitSearch own{places, pricing, pinned};
   SplitSearcher searcher(own);
+  searcher.bar_other_features();
   return searcher.plan_for(searcher.solve(solver));
 }
 

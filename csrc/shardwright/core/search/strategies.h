@@ -30,8 +30,8 @@ TensorPlan search_splits(const SplitSearch& search, Method method,
                          double byte_limit = std::numeric_limits<double>::infinity());
 
 // Sequence parallel: the parameters stay as `plan` has them, and the activations between them are
-// split wherever that saves memory for little time.
-TensorPlan with_split_activations(const SplitSearch& search, const TensorPlan& plan);
+// split by tokens wherever that saves memory for little traffic.
+TensorPlan with_split_activations(const Places& places, const TensorPlan& plan, Annotations pinned = {});
 
 TensorPlan with_annotations(TensorPlan plan, const Annotations& annotations);
 

@@ -1,6 +1,7 @@
 #include "shardwright/core/search/ties.h"
 
 #include <algorithm>
+#include <set>
 
 namespace shardwright {
 
@@ -71,10 +72,12 @@ LayoutRef Ties::layout_under(const Scheme& scheme, int value) const {
   const Shape& shape = graph_.values[value].type.shape;
   if (element_count(shape) == 0 || !has_classes(value)) return Layout::replicated(shape);
   std::vector<DimLayout> dims;
+  // A class that a tensor has twice is split where it comes first.
+  std::set<int> used;
   for (const Product& product : dims_[value]) {
     DimLayout& dim = dims.emplace_back();
     for (const int member : product) {
-      const auto parts = scheme.find(member);
+      const auto parts = used.insert(member).second ? scheme.find(member) : scheme.end();
       dim.push_back(
           chunked_factor(extent(member), parts == scheme.end() ? Parts{} : parts->second));
     }
