@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import shardwright as sw
 from checks import square, whole
@@ -207,6 +207,21 @@ def test_one_process_takes_collated_batches_and_sets_the_epoch():
     first, second = ([batch["input_ids"].tolist() for batch in loader] for _ in range(2))
     assert sorted(first[0][0] + first[1][0]) == sorted(2 * list(range(1, 9)))
     assert first != second
+
+
+@pytest.mark.parametrize("as_sample", [list, lambda ids: {"input_ids": ids, "text": "left out"}])
+def test_lists_of_tokens_survive_the_default_collation(as_sample):
+    (batch,) = sw.BalancedLoader(DataLoader([as_sample([1, 2, 3]), as_sample([4, 5, 6])], 2))
+    assert batch["labels"].tolist() == [[-100, 2, 3, -100, 5, 6]]
+
+
+def test_the_epoch_reaches_a_batch_sampler_and_a_dataset():
+    rows = type("Rows", (list,), {"set_epoch": mock.Mock()})([[1, 2]])
+    sampler = DistributedSampler(rows, 1, 0)
+    loader = sw.BalancedLoader(DataLoader(rows, batch_sampler=BatchSampler(sampler, 1, False)))
+    assert len(list(loader)) == len(list(loader)) == 1
+    assert sampler.epoch == 1
+    rows.set_epoch.assert_called_with(1)
 
 
 def test_an_empty_batch_does_not_end_the_pass():

@@ -7,11 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from shardwright import _C
 from shardwright._data.locality import Places
-from shardwright._data.samples import IDS, SAMPLES, Sample, Sizes, as_sample, samples_in, sizes_of
+from shardwright._data.samples import (
+    IDS,
+    SAMPLES,
+    Sample,
+    Sizes,
+    as_sample,
+    samples_in,
+    sizes_of,
+    with_a_row_each,
+)
 
 # Lengths are looked up this many at a time, until they fill a step.
 _LOOKAHEAD = 256
@@ -65,7 +74,8 @@ class Feed:
         return self.kind
 
     def begin_pass(self, epoch: int) -> None:
-        for owner in (self.source, getattr(self.source, "sampler", None)):
+        parts = [getattr(self.source, one, None) for one in ("dataset", "sampler", "batch_sampler")]
+        for owner in (self.source, *parts, getattr(parts[-1], "sampler", None)):
             if owner is not None and hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
 
@@ -193,8 +203,9 @@ class LoaderFeed(Feed):
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
+        is_default = getattr(self.source, "collate_fn", None) is default_collate
         batches = (
-            samples_in(batch, self.budgets)
+            samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
             for batch in (self.source if self.places.is_reader else ())
         )
         skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))

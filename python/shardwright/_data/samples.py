@@ -60,6 +60,15 @@ def as_sample(given: Any, budgets: Collection[str]) -> Sample:
     return sample
 
 
+def with_a_row_each(collated: Any) -> Any:
+    """PyTorch's default collation turns lists into a tensor for each place, across the samples."""
+    if isinstance(collated, Mapping):
+        return {name: with_a_row_each(value) for name, value in collated.items()}
+    if isinstance(collated, list | tuple) and collated and all(map(torch.is_tensor, collated)):
+        return torch.stack(list(collated), 1)
+    return collated
+
+
 def samples_in(batch: Any, budgets: Collection[str]) -> list[Sample]:
     """Those of a list, or the rows of a collated batch."""
     if isinstance(batch, Mapping):
