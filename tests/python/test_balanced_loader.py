@@ -263,6 +263,8 @@ def test_the_next_step_is_read_in_the_background():
         (["words"], {}, "sample 0: a sample is a sequence of tokens"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "2 tokens, but 1 of 'labels'"),
         ([{"input_ids": [1], "labels": [1]}, [2]], {}, "some samples have 'labels'"),
+        ([{"input_ids": [1], "position_ids": [at]} for at in (0, 1)], {}, "must begin at 0"),
+        ([[1]], {"max_tokens": 1, "budgets": {"input_ids": 2}}, "is max_tokens"),
         ([[1]], {"cost": (1, -1)}, "neither negative"),
         ([[1]], {"max_tokens": 0}, "positive whole number"),
         ([[1]], {"batch_tokens": 5}, "needs the dataset's `lengths`"),

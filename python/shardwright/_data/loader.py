@@ -103,6 +103,8 @@ class BalancedLoader:
         for name, count in counts.items():
             if count is not None and (type(count) is not int or count < 1):
                 raise ValueError(f"{name} is a positive whole number, not {count!r}")
+        if IDS in (budgets or {}):
+            raise ValueError(f"the budget for '{IDS}' is max_tokens")
         _C.balance_samples([], 1, [], [], tolerance, min_gain)
         self._places = places = localities.find_places(model, mesh, dp_dim_names)
         localities.check_locality(places, locality, balance_group_size)

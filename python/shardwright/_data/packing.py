@@ -58,6 +58,11 @@ def pack(samples: list[Sample], budgets: Mapping[str, int], needs: ModelNeeds) -
 
     lengths = torch.tensor([len(sample[IDS]) for sample in samples])
     starts, tokens = lengths.cumsum(0) - lengths, packed.by_token
+    if POSITIONS in tokens and budgets.get(SAMPLES) != 1 and tokens[POSITIONS][starts].any():
+        raise ValueError(
+            f"a sample's '{POSITIONS}' must begin at 0, or it may run on from its neighbour in a "
+            f"bin. Leave them out, or pass budgets={{'{SAMPLES}': 1}}."
+        )
     if needs.takes_positions and POSITIONS not in tokens:
         # Positions that restart are how Hugging Face models tell documents apart.
         tokens[POSITIONS] = torch.arange(len(tokens[IDS])) - starts.repeat_interleave(lengths)
