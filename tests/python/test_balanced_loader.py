@@ -196,6 +196,18 @@ def test_what_does_not_fit_the_job_is_refused():
             make_loader("dataset", samples, mesh, **options)
     with pytest.raises(RuntimeError, match="ranks have read different samples"):
         list(make_loader("stream", samples[dist.get_rank() :], mesh))
+    shard_of_one_length = [[number] * 4 for number in range(dist.get_rank(), 16, 4)]
+    with pytest.raises(RuntimeError, match="ranks have read different samples"):
+        list(make_loader("stream", shard_of_one_length, mesh))
+
+
+def test_a_stream_that_has_changed_or_moved_on_does_not_resume_silently():
+    first = sw.BalancedLoader(iter(make_samples()), batch_size=4)
+    next(iter(first))
+    for second in (sw.BalancedLoader(reversed(make_samples()), batch_size=4), first):
+        second.load_state_dict(first.state_dict())
+        with pytest.warns(UserWarning, match="first 4 samples are not those that were trained on"):
+            next(iter(second))
 
 
 def test_one_process_takes_collated_batches_and_sets_the_epoch():

@@ -23,7 +23,7 @@ class Reading:
     cost_before: float = 0
     received_bytes: int = 0
     step_checksum: int = 0
-    """Of a listed step's lengths, which every rank must see alike."""
+    """Of a listed step, which every rank must see alike."""
     skipped_checksum: int = 0
     read_checksum: int = 0
     goes_on: bool = False
@@ -78,9 +78,14 @@ class Dealer:
         # No bytes move, so there is nothing to trade time for.
         targets = self._replicas_for(our_lengths, [homes[one] for one in ours], our_lengths, 0)
         cost_before = sum(self.cost.of(lengths[place]) for place in ours if homes[place] == own)
+        seen = json.dumps([step.sizes, step.checksum, step.skipped_checksum])
+        reading = Reading(cost_before, step_checksum=zlib.crc32(seen.encode()))
+        # The replicas' checksums are added up, so one of them speaks for the whole step.
+        if own == 0:
+            reading.read_checksum, reading.skipped_checksum = step.checksum, step.skipped_checksum
         return Dealt(
             [step.read(one) for one, target in zip(ours, targets, strict=True) if target == own],
-            Reading(cost_before, step_checksum=zlib.crc32(json.dumps(step.sizes).encode())),
+            reading,
         )
 
     def _deal_held(self, step: Held) -> Dealt:

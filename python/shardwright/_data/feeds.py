@@ -32,6 +32,9 @@ class Listed:
 
     sizes: Sizes
     read: Callable[[int], Sample]
+    checksum: int = 0
+    """Of its tokens, where every rank has read them all."""
+    skipped_checksum: int = 0
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Held:
     """Whether a loader gave this batch, however empty, and so had not ended."""
 
 
-def checksum_of_samples(samples: list[Sample]) -> int:
+def checksum_of_samples(samples: Iterable[Sample]) -> int:
     """It adds up in any order."""
     return sum(_C.checksum_of(sample[IDS]) for sample in samples)
 
@@ -189,10 +192,12 @@ class StreamFeed(Feed):
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
-        rest = itertools.islice(self.source, position, None)
+        rest = (as_sample(one, self.budgets) for one in self.source)
+        skipped = checksum_of_samples(itertools.islice(rest, position))
         while True:
-            samples = samples_in(itertools.islice(rest, self._batch_size), self.budgets)
-            yield Listed(sizes_of(samples, self.budgets), samples.__getitem__)
+            samples = list(itertools.islice(rest, self._batch_size))
+            sizes = sizes_of(samples, self.budgets)
+            yield Listed(sizes, samples.__getitem__, checksum_of_samples(samples), skipped)
 
 
 class LoaderFeed(Feed):

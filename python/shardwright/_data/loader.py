@@ -165,7 +165,7 @@ class BalancedLoader:
         pending, self._pending = self._pending or self._start_next(), None
         prepared = pending.result()
         notes, moved_bytes = call_roll(self._places, prepared)
-        if is_first and isinstance(self._feed, LoaderFeed):
+        if is_first and not isinstance(self._feed, DatasetFeed):
             self._check_skipped(notes)
         return prepared, notes, moved_bytes
 
@@ -193,13 +193,15 @@ class BalancedLoader:
 
     def _check_skipped(self, notes: list[Note]) -> None:
         if sum(note.skipped_checksum for note in notes) % _CHECKSUMS != self._checksum:
-            text = f"the source's first {self._position} steps are not those that were trained on"
+            unit = "steps" if isinstance(self._feed, LoaderFeed) else "samples"
+            text = f"the source's first {self._position} {unit} are not those that were trained on"
             if self._saved_replicas != len(notes):
                 raise ValueError(
                     f"cannot resume on {len(notes)} replicas what {self._saved_replicas} began: "
                     f"{text}. Keep the samples of each step the same, or pass a dataset."
                 )
-            warnings.warn(f"{text}; seed it to resume exactly", stacklevel=2)
+            advice = "to resume exactly, it must be seeded and give its pass from the start"
+            warnings.warn(f"{text}; {advice}", stacklevel=2)
         self._saved_replicas = len(notes)
 
     def _add_to_report(self, notes: list[Note], moved_bytes: int, seconds: float) -> None:
