@@ -184,6 +184,14 @@ def test_ranks_that_run_out_early_or_raise(group_size):
 
 
 @on_ranks(4)
+def test_a_sample_that_cannot_be_sent_fails_on_every_rank():
+    for extra in ({3: 4}, {"graph": torch.eye(2).to_sparse()}):
+        sample = {"input_ids": [1, 2]} | (extra if dist.get_rank() == 1 else {})
+        with pytest.raises(RuntimeError, match="failed on rank 1: ValueError: a sample's"):
+            list(sw.BalancedLoader([[sample]], mesh=data_mesh()))
+
+
+@on_ranks(4)
 def test_what_does_not_fit_the_job_is_refused():
     samples, mesh = make_samples(), data_mesh()
     for options, message in [
@@ -242,6 +250,11 @@ def test_an_empty_batch_does_not_end_the_pass():
     assert [numbers_in(next(iter(first))) for _ in range(2)] == [[1], [2]]
     second.load_state_dict(first.state_dict())
     assert list(map(numbers_in, second)) == [[3]]
+
+
+def test_a_step_of_empty_samples_is_skipped():
+    loader = sw.BalancedLoader([[1, 1], [], [2, 2], []], batch_size=1)
+    assert list(map(numbers_in, loader)) == [[1], [2]]
 
 
 def test_steps_of_so_many_tokens():

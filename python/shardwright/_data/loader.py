@@ -172,24 +172,26 @@ class BalancedLoader:
     def _next_batch(self) -> Bins | None:
         started, places = time.perf_counter(), self._places
         prepared, notes, moved_bytes = self._next_step()
-        # A loader's batches may all be empty before its end, as when a filter has dropped them.
-        while any(note.goes_on for note in notes) and not any(note.samples for note in notes):
-            self._position, self._pending = self._position + 1, self._start_next()
+        # A step may have no token before the end, as when a filter has dropped its samples.
+        while not any(note.outline.bins for note in notes):
+            if not any(note.goes_on or note.samples for note in notes):
+                self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
+                return None
+            self._move_past(notes)
             prepared, notes, moved_bytes = self._next_step()
-        if not (samples := sum(note.samples for note in notes)):
-            self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
-            return None
         outlines = [note.outline for note in notes]
-        if not any(outline.bins for outline in outlines):
-            raise ValueError(f"none of the {samples} samples of this step has a token")
         tensors = assemble(prepared.packed, outlines, places, self._is_plain)
-        self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
-        self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
-        self._pending = self._start_next()
+        self._move_past(notes)
         self._add_to_report(notes, moved_bytes, time.perf_counter() - started)
         first_row = places.index * max(outline.bins for outline in outlines)
         arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
         return Bins(arguments, prepared.packed, places.counterparts, first_row, joins_rows)
+
+    def _move_past(self, notes: list[Note]) -> None:
+        samples = sum(note.samples for note in notes)
+        self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
+        self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
+        self._pending = self._start_next()
 
     def _check_skipped(self, notes: list[Note]) -> None:
         if sum(note.skipped_checksum for note in notes) % _CHECKSUMS != self._checksum:

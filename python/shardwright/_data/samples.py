@@ -18,11 +18,15 @@ POSITIONS = "position_ids"
 
 
 def _as_tensor(name: str, value: Any) -> torch.Tensor:
+    if not isinstance(name, str):
+        raise ValueError(f"a sample's fields are named by strings, not by {name!r}")
     try:
         # NumPy's arrays may be read-only, or of a type that torch computes little with.
         tensor = torch.tensor(value) if isinstance(value, np.ndarray) else torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"a sample's '{name}' is neither text nor a tensor: {error}") from error
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError(f"a sample's '{name}' is sparse or nested, and only dense tensors travel")
     is_index = name in (IDS, "labels") and not (tensor.is_floating_point() and tensor.numel())
     return tensor.detach().to("cpu", torch.long if is_index else None)
 
