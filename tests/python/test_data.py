@@ -145,6 +145,25 @@ def test_folders_and_patterns():
         open_corpus("data/*.csv")
 
 
+def test_links_do_not_repeat_a_file():
+    write("data/a.txt", "a")
+    write("data/v1/b.txt", "b")
+    for name, target in {"again": ".", "latest": "v1", "c.txt": "a.txt"}.items():
+        Path("data", name).symlink_to(target)
+    assert decoded(open_corpus("data")) == [f"a{END}", f"b{END}"]
+    assert decoded(open_corpus("data/*/b.txt")) == [f"b{END}"]
+
+
+def test_names_that_cannot_be_read():
+    for name, message in [
+        ("~no such user/a.txt", "No such file"),
+        ("a" * 300, "too long"),
+        (write("set.idx.gz", gzip.compress(b"MMIDIDX")), "must be unpacked"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            open_corpus(name)
+
+
 TEMPLATE = (
     "{% for one in messages %}<{{ one.role }}>MIDDLE{{ one.content }}<|end|>\n{% endfor %}"
     "{{ '<assistant>' if add_generation_prompt }}"

@@ -35,10 +35,15 @@ def _files_in(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    found = []
+    found, seen = [], set()
     with reading(folder):
         for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-            folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+            # Links may lead to a folder twice, or in a circle.
+            if (real := os.path.realpath(parent)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
             found += [Path(parent, name) for name in names if not name.startswith(".")]
     if not (known := sorted(path for path in found if _suffix_of(path) in _KINDS)):
         raise UsageError(f"the folder {folder} has no file that ends in {', '.join(_KINDS)}.")
@@ -58,17 +63,31 @@ def _files_for(given: Path) -> list[Path]:
         return [given]
     if not (matches := sorted(glob.glob(str(given), recursive=True))):
         raise UsageError(f"no file matches {given}.")
-    return list(dict.fromkeys(file for match in matches for file in _files_for(Path(match))))
+    return [file for match in matches for file in _files_for(Path(match))]
+
+
+def _distinct_files_for(given: Path) -> list[Path]:
+    """A folder or a pattern may reach one file by several ways."""
+    files: dict[str, Path] = {}
+    with reading(given):
+        # Unlike Path's method, this leaves a name that only looks like a user's home.
+        for file in _files_for(Path(os.path.expanduser(given))):
+            files.setdefault(os.path.realpath(file), file)
+    return list(files.values())
 
 
 def find_files(given: Sequence[Path]) -> list[Path]:
     """Megatron's pairs appear once, as their .idx."""
     files: list[Path] = []
-    for file in (file for one in given for file in _files_for(one.expanduser())):
+    for file in (file for one in given for file in _distinct_files_for(one)):
         with reading(file):
             file.stat()
         if not file.is_file():
             raise UsageError(f"{file} is not a regular file, and data is read more than once.")
+        if _suffix_of(file) == ".idx" and not is_megatron(file):
+            raise UsageError(
+                f"{file}: Megatron's files must be unpacked, and end in .bin and .idx."
+            )
         if not (is_megatron(file) and file in files):
             files.append(file)
     return files
