@@ -201,6 +201,22 @@ def test_a_prompt_of_messages_among_other_records():
     assert f"Yes{END}" in decoded(corpus)[0]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_a_table_of_several_kinds_of_record(name):
+    writer = WRITERS.get(name, parquet)
+    empty = dict.fromkeys(["text", "messages", "prompt", "completion"], "")
+    records = [
+        {"text": "ab"},
+        {"prompt": "Q", "completion": "A"},
+        {"messages": json.dumps(CHAT[:3])},
+        {"prompt": json.dumps(CHAT[:4]), "completion": json.dumps(CHAT[4:])},
+    ]
+    corpus = open_corpus(write(name, writer([empty | one for one in records])))
+    assert decoded(corpus, "labels") == [one + END for one in ("ab", "A", "Yes", "No")]
+    named = open_corpus(write(name, writer([{"chat": json.dumps(CHAT)}])), "--text-field", "chat")
+    assert decoded(named, "labels") == [f"Yes{END}No{END}"]
+
+
 def test_long_documents_are_split_or_cut_and_counted():
     records = [{"text": "abcdefghi"}, {"text": "j"}, {"prompt": "PPPPP", "completion": "c"}]
     split = open_corpus(write("a.jsonl", json_lines(records)), seq_len=4)
@@ -256,6 +272,7 @@ def test_damaged_megatron_files():
         ("a.json", '[{"text": [\n' + '"a",\n' * 99, "a record has more than 120 characters"),
         ("a.json", '[\n{"text":' + "[" * 300, r"line 2 \(record 1\): more than 200 brackets"),
         ("a.json", '[{"text": "a"}]\n{\n"body": "b"}', r"line 2 \(record 2\): there is no"),
+        ("a.json", '[{"text": "a"}, {"notes": [{"text": "b"}]}]', r"\(record 2\): there is no"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: there are 3 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: unexpected end"),
         ("a.csv", 'id,text\n1,"a\n' + "2,b\n" * 99, "line 2: a record has more"),

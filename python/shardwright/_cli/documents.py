@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -47,12 +48,21 @@ class Fields:
     prompt: str | None = None
     completion: str | None = None
 
+    def _options(self) -> list[list[str]]:
+        pair = [self.prompt or "prompt", self.completion or "completion"]
+        if self.text or self.prompt or self.completion:
+            return [[self.text]] if self.text else [pair]
+        return [["text"], [_MESSAGES], pair]
+
+    def candidates(self, place: str, names: Sequence[str]) -> list[str]:
+        """The columns that any row of a table may keep its document in."""
+        self.choose(place, names)
+        wanted = {_plain(name) for option in self._options() for name in option}
+        return [name for name in names if _plain(name) in wanted]
+
     def choose(self, place: str, names: Sequence[str]) -> list[str]:
         """One name for a text or a chat, or two for a prompt and its completion."""
-        pair = [self.prompt or "prompt", self.completion or "completion"]
-        options = [["text"], [_MESSAGES], pair]
-        if self.text or self.prompt or self.completion:
-            options = [[self.text]] if self.text else [pair]
+        options = self._options()
         missing = options[0]
         for option in options:
             found = [
@@ -98,27 +108,39 @@ def _as_message(place: str, given: Any) -> dict[str, Any]:
     }
 
 
+def _fields_in_use(place: str, record: dict[str, Any], fields: Fields) -> list[str]:
+    """A table of several kinds of record gives each the others' fields, empty or as null."""
+    absent: Sequence[object]
+    for absent in ((None, "", []), (None,)):
+        with contextlib.suppress(UsageError):
+            return fields.choose(place, [name for name in record if record[name] not in absent])
+    return fields.choose(place, list(record))
+
+
+def _decoded_if_chat(value: Any) -> Any:
+    """A table's cell holds messages as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            listed = json.loads(value)
+            if any(isinstance(one, dict) and "role" in map(_plain, one) for one in listed):
+                return listed
+    return value
+
+
 def _document_of(place: str, record: Any, fields: Fields) -> Document:
     if not isinstance(record, dict):
         raise UsageError(
             f'{place}: expected an object such as {{"{fields.text or "text"}": "..."}}.'
         )
-    try:
-        # A table of several kinds of record gives each the others' fields, as null.
-        *prompt, name = fields.choose(place, [one for one in record if record[one] is not None])
-    except UsageError:
-        *prompt, name = fields.choose(place, list(record))
-    value = record[name]
-    if prompt and isinstance(asked := record[prompt[0]], list) and isinstance(value, list):
+    *prompt, name = _fields_in_use(place, record, fields)
+    value = record[name] if _plain(name) == "text" else _decoded_if_chat(record[name])
+    asked = _decoded_if_chat(record[prompt[0]]) if prompt else None
+    if isinstance(asked, list) and isinstance(value, list):
         messages = [_as_message(place, one) for one in asked + value]
         return Document(place, messages=messages, prompt_messages=len(asked))
     if prompt:
         before = _as_text(place, prompt[0], record[prompt[0]])
-        return Document(place, _as_text(place, name, value), before)
-    if _plain(name) == _MESSAGES and isinstance(value, str):
-        # A table's cell holds them as JSON.
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        return Document(place, _as_text(place, name, record[name]), before)
     if isinstance(value, list) or _plain(name) == _MESSAGES:
         listed = value if isinstance(value, list) else [value]
         return Document(place, messages=[_as_message(place, one) for one in listed])
@@ -126,9 +148,10 @@ def _document_of(place: str, record: Any, fields: Fields) -> Document:
 
 
 def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
-    """A JSON file may keep its records under some key, as in {"data": [...]}."""
-    for place, record in found:
-        values = record.values() if isinstance(record, dict) else ()
+    """A JSON file of one object may keep its records under some key, as in {"data": [...]}."""
+    first = list(itertools.islice(found, 2))
+    for place, record in itertools.chain(first, found):
+        values = record.values() if isinstance(record, dict) and len(first) == 1 else ()
         lists = [one for one in values if isinstance(one, list) and one and type(one[0]) is dict]
         try:
             if len(lists) == 1:
@@ -164,7 +187,7 @@ def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
         "json lines": functools.partial(records.json_lines, path, limit),
         "json": functools.partial(records.json_values, path, limit),
         "table": functools.partial(records.table_rows, path, limit, fields.choose),
-        "parquet": functools.partial(records.parquet_rows, path, fields.choose),
+        "parquet": functools.partial(records.parquet_rows, path, fields.candidates),
     }[kind]()
     may_be_wrapped = ".json" in map(str.lower, path.suffixes)
     for place, record in _unwrapped(found, fields) if may_be_wrapped else found:

@@ -13,7 +13,7 @@ import filelock
 from shardwright._cli.errors import UsageError
 
 # Part of every entry's name, so versions can share a cache. Raise it when tokens or files change.
-VERSION = 1
+VERSION = 2
 _ABOUT = "about.json"
 
 
