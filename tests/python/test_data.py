@@ -106,9 +106,11 @@ def test_files_as_people_save_them(name):
         write(name, text),
         write(f"windows/{name}", text.replace("\n", "\r\n").encode("utf-8-sig")),
         write(f"wide/{name}", text.encode("utf-16")),
+        write(f"little/{name}", text.encode("utf-16-le")),
+        write(f"big/{name}", text.encode("utf-16-be")),
         write(f"{name}.gz", gzip.compress(text.encode())),
     ]
-    assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * 4
+    assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * len(files)
 
 
 def test_parquet_and_named_fields():

@@ -13,6 +13,11 @@ from shardwright._cli.errors import UsageError
 
 # What a decoder makes of bytes that are not text.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+# UTF-16 without a byte order mark shows in a beginning of ASCII characters.
+_UNMARKED = {
+    "utf-16-le": re.compile(rb"(?:[\t\n\r -~]\0){4}"),
+    "utf-16-be": re.compile(rb"(?:\0[\t\n\r -~]){4}"),
+}
 
 
 @contextmanager
@@ -34,7 +39,9 @@ def too_large(place: str, limit: int) -> UsageError:
 def _encoding_of(start: bytes) -> str:
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return next((name for name, one in _UNMARKED.items() if one.match(start)), "utf-8-sig")
 
 
 def pieces_of(path: Path, most: int) -> Iterator[tuple[int, str]]:
@@ -42,7 +49,7 @@ def pieces_of(path: Path, most: int) -> Iterator[tuple[int, str]]:
     number = 1
     with reading(path), path.open("rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        text = io.TextIOWrapper(stream, _encoding_of(stream.peek(4)), "surrogateescape")
+        text = io.TextIOWrapper(stream, _encoding_of(stream.peek(8)), "surrogateescape")
         try:
             while piece := text.readline(most):
                 if _NOT_TEXT.search(piece):
