@@ -239,8 +239,8 @@ def test_megatron_files(name):
 
 def test_damaged_megatron_files():
     megatron("set", [[[1, 70_000]]], "<i4", 4)
-    with pytest.raises(ValueError, match=r"set\.bin has the token 70000"):
-        open_corpus("set")[0]
+    with pytest.raises(UsageError, match=r"set\.bin has the token 70000"):
+        open_corpus("set")
     index = Path("set.idx").read_bytes()
     for name, content, message in [
         ("set.bin", bytes(4), "set.bin is shorter"),

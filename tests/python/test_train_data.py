@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import shardwright as sw
 from commands import launch, metrics_in
 from models import build
-from shardwright._cli import trainer
+from shardwright._cli import corpus, trainer
 from test_data import megatron
 
 RUN = ["train", "--model", "start", "--device", "cpu", "--lr", "1e-3"]
@@ -92,7 +92,10 @@ def test_a_position_without_a_version_goes_on_in_its_order(train, monkeypatch, c
         assert "begins anew" in capsys.readouterr().out
 
 
-def test_a_token_that_the_model_lacks_stops_the_run(train, capsys):
+def test_a_token_that_the_model_lacks_stops_the_run(train, capsys, monkeypatch):
     megatron("set", [[[1, 2, 300]]])
+    assert train("--eval-data", "set", "--out", "a") == 2
+    assert "set.bin has the token 300, but the model has 257" in capsys.readouterr().err
+    monkeypatch.setattr(corpus, "_TOKENS_CHECKED_AHEAD", 2)
     assert train("--data", "set", "--out", "a") == 1
     assert "set.bin has the token 300, but the model has 257" in capsys.readouterr().err

@@ -19,6 +19,7 @@ from shardwright._cli.documents import Document, Fields, documents_in, help_topi
 from shardwright._cli.errors import UsageError
 from shardwright._cli.megatron import MegatronIndex
 from shardwright._cli.models import ModelSource
+from shardwright._cli.text_files import reading
 from shardwright._cli.token_cache import cached, default_cache
 from shardwright._cli.tokens import NOT_LEARNED, tokenise
 from shardwright._parallel.loss import IGNORED_LABEL
@@ -28,6 +29,8 @@ _TOKEN = np.dtype("<u4")
 _DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("labels", "<i8")])
 _SAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("file", "<i4")])
 _DOCUMENTS_AT_ONCE = 1 << 10
+# Megatron's files are too large to read through, and another tokenizer shows early.
+_TOKENS_CHECKED_AHEAD = 1 << 20
 
 
 def _identity_of(path: Path) -> list[Any]:
@@ -70,6 +73,11 @@ class Corpus:
         self.text_files = [path for path in files if not is_megatron(path)]
         self._indexes = [MegatronIndex(path) for path in files if is_megatron(path)]
         self.has_megatron_files = bool(self._indexes)
+        for index in self._indexes:
+            with reading(index.tokens_path):
+                first = np.fromfile(index.tokens_path, index.dtype, _TOKENS_CHECKED_AHEAD)
+            if problem := self._stray_among(first.astype(np.int64), index.tokens_path):
+                raise UsageError(problem)
         cache = options.data_cache or default_cache()
 
         tokenizer = {name: zlib.crc32(one) for name, one in files_of(source.tokenizer).items()}
@@ -190,6 +198,14 @@ class Corpus:
         path, dtype = self._files[sample["file"]]
         return _read_runs(path, dtype, [sample["start"]], int(sample["length"])).astype(np.int64)
 
+    def _stray_among(self, ids: Any, path: Path) -> str | None:
+        if not len(strays := ids[(ids < 0) | (ids >= self._vocabulary_size)]):
+            return None
+        return (
+            f"{path} has the token {strays[0]}, but the model has {self._vocabulary_size}. Was it "
+            "made with another tokenizer?"
+        )
+
     def __len__(self) -> int:
         return int(self._counts["samples"])
 
@@ -197,9 +213,6 @@ class Corpus:
         (sample,) = _read_runs(self._samples_path, _SAMPLE, [range(len(self))[index]], 1)
         tokens = self._tokens_of(sample)
         ids = tokens if sample["file"] else tokens % NOT_LEARNED
-        if len(strays := ids[(ids < 0) | (ids >= self._vocabulary_size)]):
-            raise ValueError(
-                f"{self._files[sample['file']][0]} has the token {strays[0]}, but the model has "
-                f"{self._vocabulary_size}. Was it made with another tokenizer?"
-            )
+        if problem := self._stray_among(ids, self._files[sample["file"]][0]):
+            raise ValueError(problem)
         return {"input_ids": ids, "labels": np.where(tokens == ids, ids, IGNORED_LABEL)}
