@@ -196,11 +196,12 @@ def without_key_biases(model):
     ],
     ids=["no positions", "convolutions", "positions from 1", "chunks"],
 )
-def test_a_model_that_packing_would_change_gets_one_document_a_bin(kind, changes):
+@pytest.mark.parametrize("budgets", [None, {"samples": 1}])
+def test_a_model_that_packing_would_change_gets_one_document_a_bin(kind, changes, budgets):
     config = AutoConfig.for_model(kind, **SMALL, **changes, initializer_range=0.2)
     reference = without_key_biases(AutoModelForCausalLM.from_config(config).eval())
     model, documents = copy.deepcopy(reference), make_documents(5, 1)
-    (batch,) = sw.BalancedLoader(documents, model, batch_size=5)
+    (batch,) = sw.BalancedLoader(documents, model, batch_size=5, budgets=budgets)
     assert len(batch["input_ids"]) == 5
     (loss := model(**batch).loss).backward()
     assert_same(loss, backward_one_by_one(reference, documents))

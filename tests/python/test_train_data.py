@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
 from commands import launch, metrics_in
 from models import build
 from shardwright._cli import corpus, trainer
+from test_balanced_training import CHUNKED, SMALL
 from test_data import megatron
 
 RUN = ["train", "--model", "start", "--device", "cpu", "--lr", "1e-3"]
@@ -25,6 +26,15 @@ def drawn_texts(count, seed):
     draw = random.Random(seed)
     lengths = [1 + int(draw.lognormvariate(2, 1)) for _ in range(count)]
     return ["".join(draw.choices("abcdef", k=length)) for length in lengths]
+
+
+def check_eval_loss(run, texts):
+    model = AutoModelForCausalLM.from_pretrained(f"{run}/model")
+    tokenizer = AutoTokenizer.from_pretrained(f"{run}/model")
+    documents = [torch.tensor([[*tokenizer.encode(text), 256]]) for text in texts]
+    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
+    expected = total / sum(map(len, texts))
+    assert metrics_in(run)[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.fixture
@@ -52,13 +62,25 @@ def test_a_balanced_run_equals_one_rank_and_goes_on_from_it(train):
         assert ("eval_loss" in ours) == (ours["step"] in (4, 6))
         for name in ("loss", "grad_norm", "tokens"):
             assert ours[name] == pytest.approx(alone[name], rel=1e-4)
+    check_eval_loss("run", held)
 
-    model = AutoModelForCausalLM.from_pretrained("run/model")
-    tokenizer = AutoTokenizer.from_pretrained("run/model")
-    documents = [torch.tensor([[*tokenizer.encode(text), 256]]) for text in held]
-    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
-    expected = total / sum(map(len, held))
-    assert metrics_in("run")[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("roberta", {"is_decoder": True}),
+        ("llama4_text", CHUNKED | {"intermediate_size_mlp": 24, "attention_dropout": 0.1}),
+    ],
+    ids=["positions from 1", "chunks"],
+)
+def test_a_model_with_dropout_is_not_packed_if_that_would_change_it(here, kind, changes):
+    sizes = SMALL | {"vocab_size": 257, "initializer_range": 0.5}
+    config = AutoConfig.for_model(kind, **sizes, **changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained("start")
+    write_texts("a.jsonl", texts := [text[:31] for text in drawn_texts(15, 1)])
+    words = ["--data", "a.jsonl", "--eval-data", "a.jsonl", "--seq-len", 32, "--steps", 1]
+    assert here(*RUN, *words, "--out", "run") == 0
+    check_eval_loss("run", texts)
 
 
 def test_evaluating_leaves_dropout_as_it_was(here):

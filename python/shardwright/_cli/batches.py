@@ -12,8 +12,10 @@ from shardwright._cli.corpus import Corpus
 from shardwright._cli.errors import RunError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.passes import Passes, rest_of_unversioned_pass
+from shardwright._data.model_needs import has_chunks
+from shardwright._data.probes import Probe
 from shardwright._data.roll_call import LoadingError
-from shardwright._job import place_in_job
+from shardwright._job import local_device, place_in_job
 from shardwright._parallel.batch import map_tensors
 from shardwright._tensor import whole
 
@@ -54,6 +56,12 @@ class Batches:
         rows, length = options.global_batch, inputs.seq_len
         self._are_whole = not can_move_documents(model)
         self._takes_positions = inputs.source.takes_positions()
+        shares_bins = shares_rows
+        # A loader that is not given the model cannot test it.
+        if self._are_whole and self._takes_positions:
+            probe = Probe(model, local_device(inputs.device_type), {"use_cache": False})
+            self._takes_positions = not has_chunks(model) and probe.counts_positions_from_zero()
+            shares_bins &= self._takes_positions
         # Alone on its mesh, each rank packs the whole step.
         alone = sw.DeviceMesh(inputs.device_type, [place_in_job()[0]])
         self.loader = sw.BalancedLoader(
@@ -64,7 +72,7 @@ class Batches:
             batch_size=None if shares_rows else rows,
             batch_tokens=rows * length if shares_rows else None,
             max_tokens=length,
-            budgets=None if shares_rows else {"samples": 1},
+            budgets=None if shares_bins else {"samples": 1},
         )
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

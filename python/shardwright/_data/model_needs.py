@@ -38,6 +38,11 @@ def _hugging_face_model(model: nn.Module) -> Any:
     return next((module for module in modules if hasattr(type(module), "can_generate")), None)
 
 
+def has_chunks(model: Any) -> bool:
+    """Chunks of attention begin at fixed places in a row, too far apart for a probe to reach."""
+    return bool(getattr(model.config.get_text_config(), "attention_chunk_size", None))
+
+
 def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> ModelNeeds:
     """Any model but Hugging Face's is trusted to honour the positions that it asks for."""
     if model is None:
@@ -49,10 +54,11 @@ def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> 
     has_cache = _names(called, "use_cache") or _takes_any_keyword(called)
     constants = {"use_cache": False} if has_cache else {}
     takes_positions = _names(called, POSITIONS)
-    # Chunks begin at fixed places in a row, too far apart for the probe to reach.
-    has_chunks = known and getattr(known.config.get_text_config(), "attention_chunk_size", None)
-    if not takes_positions or not may_share or has_chunks:
+    if not takes_positions or (known is not None and has_chunks(known)):
         return ModelNeeds(False, takes_positions, constants=constants)
+    if not may_share:
+        # Alone in its bin, a sample has the positions that a Hugging Face model would give it.
+        return ModelNeeds(False, known is None, constants=constants)
     # The probe must see the attention that training uses.
     joins_rows = attend_by_document(model)
     if known is not None:
