@@ -128,6 +128,16 @@ def test_named_data_axes_and_one_reader_for_each_replica():
         list(sw.BalancedLoader(noisy, batch_size=8, **options))
 
 
+@on_ranks(4)
+def test_a_data_loader_leaves_the_generators_of_a_replica_alike():
+    torch.manual_seed(0)
+    own = DataLoader(make_samples(), 6, shuffle=True, collate_fn=list)
+    loader = sw.BalancedLoader(own, mesh=square())
+    assert list(map(numbers_in, loader)) != list(map(numbers_in, loader))
+    dist.all_gather_object(drawn := [None] * 4, torch.rand(()).item())
+    assert len(set(drawn)) == 1
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(4)
 def test_resuming_on_another_rank_count(kind):

@@ -1,5 +1,6 @@
 """The three kinds of source, as steps from some position of a pass onwards."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -200,6 +201,16 @@ class StreamFeed(Feed):
             yield Listed(sizes, samples.__getitem__, checksum_of_samples(samples), skipped)
 
 
+@contextlib.contextmanager
+def _drawing_apart() -> Iterator[None]:
+    """A DataLoader draws seeds as it starts, on the reader alone, and a replica's generators must
+    stay alike. The thread that trains is waiting at that time."""
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 class LoaderFeed(Feed):
     """Each replica's own batches. A position counts steps."""
 
@@ -209,12 +220,14 @@ class LoaderFeed(Feed):
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
         is_default = getattr(self.source, "collate_fn", None) is default_collate
-        batches = (
-            samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
-            for batch in (self.source if self.places.is_reader else ())
-        )
-        skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
-        for samples in batches:
+        with _drawing_apart() if len(self.places.replicas[0]) > 1 else contextlib.nullcontext():
+            batches = (
+                samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
+                for batch in (self.source if self.places.is_reader else ())
+            )
+            skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
+            first = list(itertools.islice(batches, 1))
+        for samples in itertools.chain(first, batches):
             yield Held(samples, skipped, goes_on=True)
         while True:
             yield Held([], skipped)
