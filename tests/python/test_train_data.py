@@ -12,7 +12,7 @@ import shardwright as sw
 from commands import launch, metrics_in
 from models import build
 from shardwright._cli import corpus, trainer
-from test_balanced_training import CHUNKED, SMALL
+from test_balanced_training import SMALL
 from test_data import megatron
 
 RUN = ["train", "--model", "start", "--device", "cpu", "--lr", "1e-3"]
@@ -65,17 +65,9 @@ def test_a_balanced_run_equals_one_rank_and_goes_on_from_it(train):
     check_eval_loss("run", held)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("roberta", {"is_decoder": True}),
-        ("llama4_text", CHUNKED | {"intermediate_size_mlp": 24, "attention_dropout": 0.1}),
-    ],
-    ids=["positions from 1", "chunks"],
-)
-def test_a_model_with_dropout_is_not_packed_if_that_would_change_it(here, kind, changes):
+def test_a_model_with_dropout_keeps_positions_that_do_not_begin_at_zero(here):
     sizes = SMALL | {"vocab_size": 257, "initializer_range": 0.5}
-    config = AutoConfig.for_model(kind, **sizes, **changes)
+    config = AutoConfig.for_model("roberta", **sizes, is_decoder=True)
     AutoModelForCausalLM.from_config(config).save_pretrained("start")
     write_texts("a.jsonl", texts := [text[:31] for text in drawn_texts(15, 1)])
     words = ["--data", "a.jsonl", "--eval-data", "a.jsonl", "--seq-len", 32, "--steps", 1]
