@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import shardwright as sw
 from checks import square, whole
@@ -128,6 +128,16 @@ def test_named_data_axes_and_one_reader_for_each_replica():
         list(sw.BalancedLoader(noisy, batch_size=8, **options))
 
 
+@on_ranks(4)
+def test_a_data_loader_leaves_the_generators_of_a_replica_alike():
+    torch.manual_seed(0)
+    own = DataLoader(make_samples(), 6, shuffle=True, collate_fn=list)
+    loader = sw.BalancedLoader(own, mesh=square())
+    assert list(map(numbers_in, loader)) != list(map(numbers_in, loader))
+    dist.all_gather_object(drawn := [None] * 4, torch.rand(()).item())
+    assert len(set(drawn)) == 1
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(4)
 def test_resuming_on_another_rank_count(kind):
@@ -184,6 +194,14 @@ def test_ranks_that_run_out_early_or_raise(group_size):
 
 
 @on_ranks(4)
+def test_a_sample_that_cannot_be_sent_fails_on_every_rank():
+    for extra in ({3: 4}, {"graph": torch.eye(2).to_sparse()}):
+        sample = {"input_ids": [1, 2]} | (extra if dist.get_rank() == 1 else {})
+        with pytest.raises(RuntimeError, match="failed on rank 1: ValueError: a sample's"):
+            list(sw.BalancedLoader([[sample]], mesh=data_mesh()))
+
+
+@on_ranks(4)
 def test_what_does_not_fit_the_job_is_refused():
     samples, mesh = make_samples(), data_mesh()
     for options, message in [
@@ -196,6 +214,18 @@ def test_what_does_not_fit_the_job_is_refused():
             make_loader("dataset", samples, mesh, **options)
     with pytest.raises(RuntimeError, match="ranks have read different samples"):
         list(make_loader("stream", samples[dist.get_rank() :], mesh))
+    shard_of_one_length = [[number] * 4 for number in range(dist.get_rank(), 16, 4)]
+    with pytest.raises(RuntimeError, match="ranks have read different samples"):
+        list(make_loader("stream", shard_of_one_length, mesh))
+
+
+def test_a_stream_that_has_changed_or_moved_on_does_not_resume_silently():
+    first = sw.BalancedLoader(iter(make_samples()), batch_size=4)
+    next(iter(first))
+    for second in (sw.BalancedLoader(reversed(make_samples()), batch_size=4), first):
+        second.load_state_dict(first.state_dict())
+        with pytest.warns(UserWarning, match="first 4 samples are not those that were trained on"):
+            next(iter(second))
 
 
 def test_one_process_takes_collated_batches_and_sets_the_epoch():
@@ -209,12 +239,32 @@ def test_one_process_takes_collated_batches_and_sets_the_epoch():
     assert first != second
 
 
+@pytest.mark.parametrize("as_sample", [list, lambda ids: {"input_ids": ids, "text": "left out"}])
+def test_lists_of_tokens_survive_the_default_collation(as_sample):
+    (batch,) = sw.BalancedLoader(DataLoader([as_sample([1, 2, 3]), as_sample([4, 5, 6])], 2))
+    assert batch["labels"].tolist() == [[-100, 2, 3, -100, 5, 6]]
+
+
+def test_the_epoch_reaches_a_batch_sampler_and_a_dataset():
+    rows = type("Rows", (list,), {"set_epoch": mock.Mock()})([[1, 2]])
+    sampler = DistributedSampler(rows, 1, 0)
+    loader = sw.BalancedLoader(DataLoader(rows, batch_sampler=BatchSampler(sampler, 1, False)))
+    assert len(list(loader)) == len(list(loader)) == 1
+    assert sampler.epoch == 1
+    rows.set_epoch.assert_called_with(1)
+
+
 def test_an_empty_batch_does_not_end_the_pass():
     source = [[[1, 1]], [], [], [[2, 2]], [[3, 3]], []]
     first, second = sw.BalancedLoader(source), sw.BalancedLoader(source)
     assert [numbers_in(next(iter(first))) for _ in range(2)] == [[1], [2]]
     second.load_state_dict(first.state_dict())
     assert list(map(numbers_in, second)) == [[3]]
+
+
+def test_a_step_of_empty_samples_is_skipped():
+    loader = sw.BalancedLoader([[1, 1], [], [2, 2], []], batch_size=1)
+    assert list(map(numbers_in, loader)) == [[1], [2]]
 
 
 def test_steps_of_so_many_tokens():
@@ -248,6 +298,8 @@ def test_the_next_step_is_read_in_the_background():
         (["words"], {}, "sample 0: a sample is a sequence of tokens"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "2 tokens, but 1 of 'labels'"),
         ([{"input_ids": [1], "labels": [1]}, [2]], {}, "some samples have 'labels'"),
+        ([{"input_ids": [1], "position_ids": [at]} for at in (0, 1)], {}, "must begin at 0"),
+        ([[1]], {"max_tokens": 1, "budgets": {"input_ids": 2}}, "is max_tokens"),
         ([[1]], {"cost": (1, -1)}, "neither negative"),
         ([[1]], {"max_tokens": 0}, "positive whole number"),
         ([[1]], {"batch_tokens": 5}, "needs the dataset's `lengths`"),

@@ -106,9 +106,11 @@ def test_files_as_people_save_them(name):
         write(name, text),
         write(f"windows/{name}", text.replace("\n", "\r\n").encode("utf-8-sig")),
         write(f"wide/{name}", text.encode("utf-16")),
+        write(f"little/{name}", text.encode("utf-16-le")),
+        write(f"big/{name}", text.encode("utf-16-be")),
         write(f"{name}.gz", gzip.compress(text.encode())),
     ]
-    assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * 4
+    assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * len(files)
 
 
 def test_parquet_and_named_fields():
@@ -143,6 +145,25 @@ def test_folders_and_patterns():
     assert decoded(open_corpus("data")) == decoded(open_corpus("data/**/[ab].txt")) == expected
     with pytest.raises(UsageError, match=r"no file matches data/\*.csv"):
         open_corpus("data/*.csv")
+
+
+def test_links_do_not_repeat_a_file():
+    write("data/a.txt", "a")
+    write("data/v1/b.txt", "b")
+    for name, target in {"again": ".", "latest": "v1", "c.txt": "a.txt"}.items():
+        Path("data", name).symlink_to(target)
+    assert decoded(open_corpus("data")) == [f"a{END}", f"b{END}"]
+    assert decoded(open_corpus("data/*/b.txt")) == [f"b{END}"]
+
+
+def test_names_that_cannot_be_read():
+    for name, message in [
+        ("~no such user/a.txt", "No such file"),
+        ("a" * 300, "too long"),
+        (write("set.idx.gz", gzip.compress(b"MMIDIDX")), "must be unpacked"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            open_corpus(name)
 
 
 TEMPLATE = (
@@ -182,6 +203,22 @@ def test_a_prompt_of_messages_among_other_records():
     assert f"Yes{END}" in decoded(corpus)[0]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_a_table_of_several_kinds_of_record(name):
+    writer = WRITERS.get(name, parquet)
+    empty = dict.fromkeys(["text", "messages", "prompt", "completion"], "")
+    records = [
+        {"text": "ab"},
+        {"prompt": "Q", "completion": "A"},
+        {"messages": json.dumps(CHAT[:3])},
+        {"prompt": json.dumps(CHAT[:4]), "completion": json.dumps(CHAT[4:])},
+    ]
+    corpus = open_corpus(write(name, writer([empty | one for one in records])))
+    assert decoded(corpus, "labels") == [one + END for one in ("ab", "A", "Yes", "No")]
+    named = open_corpus(write(name, writer([{"chat": json.dumps(CHAT)}])), "--text-field", "chat")
+    assert decoded(named, "labels") == [f"Yes{END}No{END}"]
+
+
 def test_long_documents_are_split_or_cut_and_counted():
     records = [{"text": "abcdefghi"}, {"text": "j"}, {"prompt": "PPPPP", "completion": "c"}]
     split = open_corpus(write("a.jsonl", json_lines(records)), seq_len=4)
@@ -202,8 +239,8 @@ def test_megatron_files(name):
 
 def test_damaged_megatron_files():
     megatron("set", [[[1, 70_000]]], "<i4", 4)
-    with pytest.raises(ValueError, match=r"set\.bin has the token 70000"):
-        open_corpus("set")[0]
+    with pytest.raises(UsageError, match=r"set\.bin has the token 70000"):
+        open_corpus("set")
     index = Path("set.idx").read_bytes()
     for name, content, message in [
         ("set.bin", bytes(4), "set.bin is shorter"),
@@ -237,6 +274,7 @@ def test_damaged_megatron_files():
         ("a.json", '[{"text": [\n' + '"a",\n' * 99, "a record has more than 120 characters"),
         ("a.json", '[\n{"text":' + "[" * 300, r"line 2 \(record 1\): more than 200 brackets"),
         ("a.json", '[{"text": "a"}]\n{\n"body": "b"}', r"line 2 \(record 2\): there is no"),
+        ("a.json", '[{"text": "a"}, {"notes": [{"text": "b"}]}]', r"\(record 2\): there is no"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: there are 3 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: unexpected end"),
         ("a.csv", 'id,text\n1,"a\n' + "2,b\n" * 99, "line 2: a record has more"),

@@ -1,5 +1,6 @@
 """The three kinds of source, as steps from some position of a pass onwards."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from shardwright import _C
 from shardwright._data.locality import Places
-from shardwright._data.samples import IDS, SAMPLES, Sample, Sizes, as_sample, samples_in, sizes_of
+from shardwright._data.samples import (
+    IDS,
+    SAMPLES,
+    Sample,
+    Sizes,
+    as_sample,
+    samples_in,
+    sizes_of,
+    with_a_row_each,
+)
 
 # Lengths are looked up this many at a time, until they fill a step.
 _LOOKAHEAD = 256
@@ -23,6 +33,9 @@ class Listed:
 
     sizes: Sizes
     read: Callable[[int], Sample]
+    checksum: int = 0
+    """Of its tokens, where every rank has read them all."""
+    skipped_checksum: int = 0
 
 
 @dataclass
@@ -36,7 +49,7 @@ class Held:
     """Whether a loader gave this batch, however empty, and so had not ended."""
 
 
-def checksum_of_samples(samples: list[Sample]) -> int:
+def checksum_of_samples(samples: Iterable[Sample]) -> int:
     """It adds up in any order."""
     return sum(_C.checksum_of(sample[IDS]) for sample in samples)
 
@@ -65,7 +78,8 @@ class Feed:
         return self.kind
 
     def begin_pass(self, epoch: int) -> None:
-        for owner in (self.source, getattr(self.source, "sampler", None)):
+        parts = [getattr(self.source, one, None) for one in ("dataset", "sampler", "batch_sampler")]
+        for owner in (self.source, *parts, getattr(parts[-1], "sampler", None)):
             if owner is not None and hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
 
@@ -179,10 +193,22 @@ class StreamFeed(Feed):
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
-        rest = itertools.islice(self.source, position, None)
+        rest = (as_sample(one, self.budgets) for one in self.source)
+        skipped = checksum_of_samples(itertools.islice(rest, position))
         while True:
-            samples = samples_in(itertools.islice(rest, self._batch_size), self.budgets)
-            yield Listed(sizes_of(samples, self.budgets), samples.__getitem__)
+            samples = list(itertools.islice(rest, self._batch_size))
+            sizes = sizes_of(samples, self.budgets)
+            yield Listed(sizes, samples.__getitem__, checksum_of_samples(samples), skipped)
+
+
+@contextlib.contextmanager
+def _drawing_apart() -> Iterator[None]:
+    """A DataLoader draws seeds as it starts, on the reader alone, and a replica's generators must
+    stay alike. The thread that trains is waiting at that time."""
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class LoaderFeed(Feed):
@@ -193,12 +219,15 @@ class LoaderFeed(Feed):
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
-        batches = (
-            samples_in(batch, self.budgets)
-            for batch in (self.source if self.places.is_reader else ())
-        )
-        skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
-        for samples in batches:
+        is_default = getattr(self.source, "collate_fn", None) is default_collate
+        with _drawing_apart() if len(self.places.replicas[0]) > 1 else contextlib.nullcontext():
+            batches = (
+                samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
+                for batch in (self.source if self.places.is_reader else ())
+            )
+            skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
+            first = list(itertools.islice(batches, 1))
+        for samples in itertools.chain(first, batches):
             yield Held(samples, skipped, goes_on=True)
         while True:
             yield Held([], skipped)

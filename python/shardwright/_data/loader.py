@@ -103,6 +103,8 @@ class BalancedLoader:
         for name, count in counts.items():
             if count is not None and (type(count) is not int or count < 1):
                 raise ValueError(f"{name} is a positive whole number, not {count!r}")
+        if IDS in (budgets or {}):
+            raise ValueError(f"the budget for '{IDS}' is max_tokens")
         _C.balance_samples([], 1, [], [], tolerance, min_gain)
         self._places = places = localities.find_places(model, mesh, dp_dim_names)
         localities.check_locality(places, locality, balance_group_size)
@@ -163,41 +165,45 @@ class BalancedLoader:
         pending, self._pending = self._pending or self._start_next(), None
         prepared = pending.result()
         notes, moved_bytes = call_roll(self._places, prepared)
-        if is_first and isinstance(self._feed, LoaderFeed):
+        if is_first and not isinstance(self._feed, DatasetFeed):
             self._check_skipped(notes)
         return prepared, notes, moved_bytes
 
     def _next_batch(self) -> Bins | None:
         started, places = time.perf_counter(), self._places
         prepared, notes, moved_bytes = self._next_step()
-        # A loader's batches may all be empty before its end, as when a filter has dropped them.
-        while any(note.goes_on for note in notes) and not any(note.samples for note in notes):
-            self._position, self._pending = self._position + 1, self._start_next()
+        # A step may have no token before the end, as when a filter has dropped its samples.
+        while not any(note.outline.bins for note in notes):
+            if not any(note.goes_on or note.samples for note in notes):
+                self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
+                return None
+            self._move_past(notes)
             prepared, notes, moved_bytes = self._next_step()
-        if not (samples := sum(note.samples for note in notes)):
-            self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
-            return None
         outlines = [note.outline for note in notes]
-        if not any(outline.bins for outline in outlines):
-            raise ValueError(f"none of the {samples} samples of this step has a token")
         tensors = assemble(prepared.packed, outlines, places, self._is_plain)
-        self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
-        self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
-        self._pending = self._start_next()
+        self._move_past(notes)
         self._add_to_report(notes, moved_bytes, time.perf_counter() - started)
         first_row = places.index * max(outline.bins for outline in outlines)
         arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
         return Bins(arguments, prepared.packed, places.counterparts, first_row, joins_rows)
 
+    def _move_past(self, notes: list[Note]) -> None:
+        samples = sum(note.samples for note in notes)
+        self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
+        self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
+        self._pending = self._start_next()
+
     def _check_skipped(self, notes: list[Note]) -> None:
         if sum(note.skipped_checksum for note in notes) % _CHECKSUMS != self._checksum:
-            text = f"the source's first {self._position} steps are not those that were trained on"
+            unit = "steps" if isinstance(self._feed, LoaderFeed) else "samples"
+            text = f"the source's first {self._position} {unit} are not those that were trained on"
             if self._saved_replicas != len(notes):
                 raise ValueError(
                     f"cannot resume on {len(notes)} replicas what {self._saved_replicas} began: "
                     f"{text}. Keep the samples of each step the same, or pass a dataset."
                 )
-            warnings.warn(f"{text}; seed it to resume exactly", stacklevel=2)
+            advice = "to resume exactly, it must be seeded and give its pass from the start"
+            warnings.warn(f"{text}; {advice}", stacklevel=2)
         self._saved_replicas = len(notes)
 
     def _add_to_report(self, notes: list[Note], moved_bytes: int, seconds: float) -> None:

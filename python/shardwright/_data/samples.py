@@ -18,11 +18,15 @@ POSITIONS = "position_ids"
 
 
 def _as_tensor(name: str, value: Any) -> torch.Tensor:
+    if not isinstance(name, str):
+        raise ValueError(f"a sample's fields are named by strings, not by {name!r}")
     try:
         # NumPy's arrays may be read-only, or of a type that torch computes little with.
         tensor = torch.tensor(value) if isinstance(value, np.ndarray) else torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"a sample's '{name}' is neither text nor a tensor: {error}") from error
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError(f"a sample's '{name}' is sparse or nested, and only dense tensors travel")
     is_index = name in (IDS, "labels") and not (tensor.is_floating_point() and tensor.numel())
     return tensor.detach().to("cpu", torch.long if is_index else None)
 
@@ -58,6 +62,15 @@ def as_sample(given: Any, budgets: Collection[str]) -> Sample:
         is_live = sample.pop(MASK).bool()
         sample |= {name: sample[name][is_live] for name in by_token if name != MASK}
     return sample
+
+
+def with_a_row_each(collated: Any) -> Any:
+    """PyTorch's default collation turns lists into a tensor for each place, across the samples."""
+    if isinstance(collated, Mapping):
+        return {name: with_a_row_each(value) for name, value in collated.items()}
+    if isinstance(collated, list | tuple) and collated and all(map(torch.is_tensor, collated)):
+        return torch.stack(list(collated), 1)
+    return collated
 
 
 def samples_in(batch: Any, budgets: Collection[str]) -> list[Sample]:
