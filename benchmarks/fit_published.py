@@ -27,7 +27,12 @@ _RATES = {"bf16_flops_per_second": 1.2, "memory_bytes_per_second": 1.5}
 _HOST = {"seconds_per_operator": 4, "seconds_per_collective": 4}
 TIME_DOUBTS: dict[str, dict[str, float]] = {
     "megatron-deepspeed on A100": _RATES,
-    "megatron-deepspeed on A100, one host": {**_RATES, **_HOST, "0 bytes_per_second": 1.5, "optimizer_passes": 2},
+    "megatron-deepspeed on A100, one host": {
+        **_RATES,
+        **_HOST,
+        "0 bytes_per_second": 1.5,
+        "optimizer_passes": 2,
+    },
     "megatron-lm on A100-80GB": _RATES,
     "composer-fsdp on A100-40GB": _RATES,
     "composer-fsdp on A100-80GB": _RATES,
@@ -66,7 +71,13 @@ def fit_stack(runs: Sequence[Run], doubts: dict[str, float], column: str) -> dic
     start = unfitted_cluster(runs[0])
     # Runs of one stack share their errors, so many of them prove little more than a few.
     noise = 0.01 * math.sqrt(len(measured))
-    end = fitted(start, {figure_named(name): doubt for name, doubt in doubts.items()}, predict, measured, noise)
+    end = fitted(
+        start,
+        {figure_named(name): doubt for name, doubt in doubts.items()},
+        predict,
+        measured,
+        noise,
+    )
     return {name: round(_value_of(end, name) / _value_of(start, name), 3) for name in doubts}
 
 

@@ -19,4 +19,8 @@ def peak_of_second_step(make_step: Callable[[], Callable[[], object]]) -> int:
     start = next(event.start_ns() for event in events if event.name() == "second step")
     changes = [event for event in events if event.name() == "[memory]"]
     levels = itertools.accumulate(event.nbytes() for event in changes)
-    return int(max(level for level, event in zip(levels, changes, strict=True) if event.start_ns() >= start))
+    return int(
+        max(
+            level for level, event in zip(levels, changes, strict=True) if event.start_ns() >= start
+        )
+    )

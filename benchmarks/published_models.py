@@ -91,4 +91,6 @@ class Decoder(nn.Module):
         for layer in self.layers:
             hidden = layer(hidden)
         logits = self.head(self.norm(hidden)).flatten(0, 1)
-        return F.cross_entropy(logits if self.has_loss_in_place else logits.float(), input_ids.flatten())
+        return F.cross_entropy(
+            logits if self.has_loss_in_place else logits.float(), input_ids.flatten()
+        )

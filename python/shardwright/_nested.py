@@ -17,8 +17,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
     elif dataclasses.is_dataclass(value):
+        # Some configs of transformers raise when a field is read in the usual way.
         for field in dataclasses.fields(value):
-            yield from tensors_in(getattr(value, field.name))
+            yield from tensors_in(object.__getattribute__(value, field.name))
 
 
 @functools.cache

@@ -145,6 +145,9 @@ def test_folders_and_patterns():
     assert decoded(open_corpus("data")) == decoded(open_corpus("data/**/[ab].txt")) == expected
     with pytest.raises(UsageError, match=r"no file matches data/\*.csv"):
         open_corpus("data/*.csv")
+    write("data/more.jsonl.zst", "")
+    with pytest.raises(UsageError, match=r"more\.jsonl\.zst: only gzip"):
+        open_corpus("data")
 
 
 def test_links_do_not_repeat_a_file():

@@ -29,14 +29,20 @@ def test_a_repeated_loss_counts_once_for_each_holder(parallel):
 
 def own_block(batch):
     rows, columns = divmod(dist.get_rank(), 2)
-    return {"input_ids": batch["input_ids"].chunk(2)[rows].chunk(2, 1)[columns], "labels": batch["labels"].chunk(2)[rows]}
+    return {
+        "input_ids": batch["input_ids"].chunk(2)[rows].chunk(2, 1)[columns],
+        "labels": batch["labels"].chunk(2)[rows],
+    }
 
 
 @pytest.mark.parametrize("parallel", ["dp=4", "fsdp=2,tp=2", "pp=2,dp=2"])
 @on_ranks(4)
 def test_each_rank_passes_its_part(parallel):
     batch = make_batch(7)
-    for values, part in [({"full_batch": False}, own_rows), ({"dataset_strategy": ((2, 2), (2, 1))}, own_block)]:
+    for values, part in [
+        ({"full_batch": False}, own_rows),
+        ({"dataset_strategy": ((2, 2), (2, 1))}, own_block),
+    ]:
         with settings(**values):
             model, reference = sw.parallelize(build("llama"), part(batch), parallel), build("llama")
         expected = reference(**batch)
@@ -88,16 +94,24 @@ def test_a_job_has_its_own_size():
 def test_a_dry_run_of_a_large_job(tmp_path):
     with torch.device("meta"):
         model = build("llama", hidden_size=64, num_hidden_layers=4)
-    with settings(device_num=3000, global_rank=2999, strategy_ckpt_save_file=str(tmp_path / "plan.json")):
+    with settings(
+        device_num=3000, global_rank=2999, strategy_ckpt_save_file=str(tmp_path / "plan.json")
+    ):
         sw.parallelize(model, make_batch(3000), "pp=2,dp=750,tp=2")
     assert sw.Plan.load(tmp_path / "plan.json") == sw.plan_of(model)
     assert model.model.layers[3].mlp.up_proj.weight.to_local().shape == (28, 64)
     assert model.model.layers[0].mlp.up_proj.weight.to_local().numel() == 0
     dry_run = sw.dry_run_of(model)
-    assert dry_run.memory["weights"] == pytest.approx(sum(one.to_local().nbytes for one in model.parameters()), rel=0.01)
+    assert dry_run.memory["weights"] == pytest.approx(
+        sum(one.to_local().nbytes for one in model.parameters()), rel=0.01
+    )
     with sw.record_collectives() as records:
         assert sw.forward_backward(model, make_batch(3000)).isnan()
-    assert {record.ranks for record in records} == {(2998, 2999), (1499, 2999), tuple(range(1501, 3000, 2))}
+    assert {record.ranks for record in records} == {
+        (2998, 2999),
+        (1499, 2999),
+        tuple(range(1501, 3000, 2)),
+    }
     assert "Rank 2999 holds at most" in str(dry_run)
     with pytest.raises(RuntimeError, match="this is a dry run"):
         model(**make_batch())

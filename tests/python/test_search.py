@@ -17,7 +17,12 @@ from ranks import on_ranks
 from training import Network, mean_square, settings
 
 FAST_LINKS = Path(__file__).with_name("fast_links.toml")
-ENCODER = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_hidden_layers": 2}
+ENCODER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+}
 
 
 def images():
@@ -30,7 +35,9 @@ def bert():
 
 
 def t5():
-    config = transformers.T5Config(vocab_size=VOCABULARY, d_model=16, d_kv=4, d_ff=32, num_layers=2, decoder_start_token_id=0)
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, d_model=16, d_kv=4, d_ff=32, num_layers=2, decoder_start_token_id=0
+    )
     return transformers.T5ForConditionalGeneration(config).eval(), make_batch()
 
 
@@ -40,14 +47,18 @@ def vit():
 
 
 def resnet():
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[2, 1], layer_type="basic")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[2, 1], layer_type="basic"
+    )
     return transformers.ResNetForImageClassification(config), images()
 
 
 class Perceptron(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(6, 20), nn.ReLU(inplace=True), nn.Linear(20, 14), nn.Tanh(), nn.Linear(14, 3))
+        self.layers = nn.Sequential(
+            nn.Linear(6, 20), nn.ReLU(inplace=True), nn.Linear(20, 14), nn.Tanh(), nn.Linear(14, 3)
+        )
 
     def forward(self, x, labels):
         return {"loss": nn.functional.cross_entropy(self.layers(x), labels)}
@@ -90,7 +101,11 @@ def is_split(layout):
 @on_ranks(4)
 def test_searched_plans_match_one_process(name):
     searched(name, "auto")
-    for mode, parallel in [("dynamic_programming", "tp=4"), ("recursive_programming", "tp=4"), ("dynamic_programming", "auto,tp=2")]:
+    for mode, parallel in [
+        ("dynamic_programming", "tp=4"),
+        ("recursive_programming", "tp=4"),
+        ("dynamic_programming", "auto,tp=2"),
+    ]:
         with settings(auto_parallel_search_mode=mode):
             plan = searched(name, parallel, cluster=FAST_LINKS)
         assert any(map(is_split, plan.layouts.values())) or plan.activations
@@ -98,13 +113,20 @@ def test_searched_plans_match_one_process(name):
 
 @pytest.mark.parametrize(
     ("parallel", "options"),
-    [("tp=4", {"recompute": "full"}), ("fsdp=2,tp=2", {"loss_chunk": 7}), ("pp=2,tp=2", {}), ("dp=2,tp=2", {"mixes_samples": True})],
+    [
+        ("tp=4", {"recompute": "full"}),
+        ("fsdp=2,tp=2", {"loss_chunk": 7}),
+        ("pp=2,tp=2", {}),
+        ("dp=2,tp=2", {"mixes_samples": True}),
+    ],
 )
 @on_ranks(4)
 def test_sequence_parallel(parallel, options):
     for name in ("llama", "gpt2"):
         reference = build(name)
-        model = sw.parallelize(build(name), make_batch(), parallel, sequence_parallel=True, **options)
+        model = sw.parallelize(
+            build(name), make_batch(), parallel, sequence_parallel=True, **options
+        )
         assert sw.Layout(None, "tp", None) in [one.layout for one in sw.plan_of(model).activations]
         with sw.record_collectives() as records:
             check_step(model, reference, make_batch(5, 7))
@@ -115,11 +137,15 @@ def test_sequence_parallel(parallel, options):
 @on_ranks(4)
 def test_any_order_of_the_axes(parallel):
     plan = sw.plan_of(sw.parallelize(build("gpt2"), make_batch(), parallel))
-    model = sw.parallelize(build("gpt2"), make_batch(), replace(plan, order=("tp", "dp", "fsdp", "pp")))
+    model = sw.parallelize(
+        build("gpt2"), make_batch(), replace(plan, order=("tp", "dp", "fsdp", "pp"))
+    )
     reference = build("gpt2")
     check_step(model, reference, make_batch())
     mesh = model.transformer.h[0].ln_1.weight.device_mesh.mesh.tolist()
-    assert mesh == {"pp=2,tp=2": [[0, 2]], "fsdp=2,tp=2": [[0, 2], [1, 3]]}.get(parallel, [[0], [2]])
+    assert mesh == {"pp=2,tp=2": [[0, 2]], "fsdp=2,tp=2": [[0, 2], [1, 3]]}.get(
+        parallel, [[0], [2]]
+    )
     assert_same(model(**make_batch()).logits, reference(**make_batch()).logits)
     samples = [{"input_ids": row} for row in make_batch(8)["input_ids"]]
     for one in (model, reference):
@@ -162,7 +188,12 @@ def test_annotations_hold(mode):
     model, reference = build("llama"), build("llama")
     first, second = (layer.mlp for layer in model.model.layers)
     sw.shard(first.up_proj.weight, (None, "tp"))
-    sw.shard(second, in_strategy=((2, 2, 1),), out_strategy=(sw.Layout("dp", None, "tp"),), parameter_plan={"down_proj.weight": (2, 1)})
+    sw.shard(
+        second,
+        in_strategy=((2, 2, 1),),
+        out_strategy=(sw.Layout("dp", None, "tp"),),
+        parameter_plan={"down_proj.weight": (2, 1)},
+    )
     seen = []
     second.gate_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     second.register_forward_hook(lambda _, __, output: seen.append(output))
@@ -170,9 +201,15 @@ def test_annotations_hold(mode):
         sw.parallelize(model, make_batch())
     assert sw.plan_of(model).degrees["tp"] == 2
     check_step(model, reference, make_batch())
-    assert [sw.layout_of(one) for one in seen[-2:]] == [sw.Layout(None, "tp", None), sw.Layout(None, None, "tp")]
+    assert [sw.layout_of(one) for one in seen[-2:]] == [
+        sw.Layout(None, "tp", None),
+        sw.Layout(None, None, "tp"),
+    ]
     split = {name: layout for name, layout in sw.plan_of(model).layouts.items() if is_split(layout)}
-    own = {"model.layers.0.mlp.up_proj.weight": sw.Layout(None, "tp"), "model.layers.1.mlp.down_proj.weight": sw.Layout("tp", None)}
+    own = {
+        "model.layers.0.mlp.up_proj.weight": sw.Layout(None, "tp"),
+        "model.layers.1.mlp.down_proj.weight": sw.Layout("tp", None),
+    }
     assert own.items() <= split.items()
     assert mode == "auto_parallel" or split == own
 
@@ -212,7 +249,11 @@ def test_propagation_spreads_annotations_and_no_more():
     sw.shard(model.model.layers[0].self_attn.q_proj.weight, ("tp", None))
     with settings(sharding_propagation=True):
         sw.parallelize(model, make_batch())
-    split = {name.split(".", 3)[3]: one for name, one in sw.plan_of(model).layouts.items() if is_split(one)}
+    split = {
+        name.split(".", 3)[3]: one
+        for name, one in sw.plan_of(model).layouts.items()
+        if is_split(one)
+    }
     assert split == {
         **{f"self_attn.{name}_proj.weight": sw.Layout("tp", None) for name in "qkv"},
         "self_attn.o_proj.weight": sw.Layout(None, "tp"),
@@ -243,10 +284,17 @@ def test_wrong_annotations():
     ]:
         with pytest.raises(error, match=message):
             sw.shard(*arguments)
-    for strategy, message in [(((1, 3),), "does not fit"), (((1, 1, 2),), "has the shape"), ((None, (1, 2)), "only 1 tensors")]:
+    for strategy, message in [
+        (((1, 3),), "does not fit"),
+        (((1, 1, 2),), "has the shape"),
+        ((None, (1, 2)), "only 1 tensors"),
+    ]:
         model = Network()
         sw.shard(model.head, strategy)
         with pytest.raises(ValueError, match=message):
             sw.parallelize(model, {"x": torch.ones(2, 4)})
-    with settings(parallel_mode="data_parallel"), pytest.raises(ValueError, match="sw.shard has no"):
+    with (
+        settings(parallel_mode="data_parallel"),
+        pytest.raises(ValueError, match="sw.shard has no"),
+    ):
         sw.parallelize(model, {"x": torch.ones(2, 4)})

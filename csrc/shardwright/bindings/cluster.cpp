@@ -29,6 +29,7 @@ void bind_cluster(py::module_& module) {
       .def_readwrite("seconds_per_parameter", &Software::seconds_per_parameter)
       .def_readwrite("seconds_per_gather", &Software::seconds_per_gather)
       .def_readwrite("seconds_per_action", &Software::seconds_per_action)
+      .def_readwrite("seconds_per_step", &Software::seconds_per_step)
       .def_readwrite("optimizer_passes", &Software::optimizer_passes)
       .def_readwrite("overlap", &Software::overlap)
       .def_readwrite("reserved_bytes", &Software::reserved_bytes)

@@ -23,15 +23,22 @@ from shardwright._planner.measuring import Stopwatch, measure_device, measure_ne
 from shardwright._planner.planning import Planning, Task
 from shardwright._pretrained import build_without_weights
 
-# Heads of 64 features, and tokens in a row: from steps that are all overhead to ones that have none.
-_SIZES = {"cpu": ((2, 32), (4, 128), (10, 192)), "accelerator": ((4, 128), (16, 1024), (32, 2048))}
+# Heads of 64 features, tokens in a row, and blocks: from steps that are all overhead, for the step
+# or for the operators, to ones that have none.
+_SIZES = {
+    "cpu": ((1, 16, 2), (2, 24, 10), (2, 256, 3), (4, 96, 4), (9, 192, 4)),
+    "accelerator": ((2, 64, 2), (4, 128, 10), (4, 4096, 3), (16, 1024, 4), (32, 2048, 4)),
+}
 # By about what factor each figure may be off before the steps are measured.
 _DOUBTS: dict[Figure, float] = {
     "fp32_flops_per_second": 1.15,
     "bf16_flops_per_second": 1.15,
     "product_bytes_per_second": 2,
     "memory_bytes_per_second": 1.5,
+    "cache_bytes_per_second": 3,
     "seconds_per_operator": 3,
+    "seconds_per_dispatch": 3,
+    "seconds_per_step": 4,
     "seconds_per_collective": 4,
     "seconds_per_parameter": 2,
     "seconds_per_gather": 4,
@@ -45,25 +52,25 @@ _DOUBTS: dict[Figure, float] = {
 def _layouts(rank_count: int) -> list[str]:
     if rank_count == 1:
         return ["dp=1"]
-    few = next(factor for factor in range(2, rank_count + 1) if rank_count % factor == 0)
-    return [
-        f"dp={rank_count}",
-        f"fsdp={rank_count}",
-        *(f"{key}={few},dp={rank_count // few}" for key in ("tp", "pp")),
-    ]
+    layouts = [f"dp={rank_count}", f"fsdp={rank_count}"]
+    # The smallest probe has too few modules for a longer pipeline.
+    for few in (one for one in (2, 3) if rank_count % one == 0 and len(layouts) == 2):
+        layouts += [f"{key}={few},dp={rank_count // few}" for key in ("tp", "pp")]
+    return layouts
 
 
 class _Probe:
     """A decoder of one size, under each kind of parallelism."""
 
-    def __init__(self, heads: int, length: int, rank_count: int, device_type: str) -> None:
+    def __init__(self, size: tuple[int, int, int], rank_count: int, device_type: str) -> None:
+        heads, length, blocks = size
         self._device_type, self._rank_count = device_type, rank_count
-        self.name = f"{64 * heads} features, {length} tokens"
+        self.name = f"{blocks} blocks of {64 * heads}, {length} tokens"
         settings: dict[str, Any] = {
             "hidden_size": 64 * heads,
             "intermediate_size": 176 * heads,
-            "num_attention_heads": heads,
-            "num_hidden_layers": max(4, min(rank_count, 8)),
+            "num_attention_heads": max(heads, 2),
+            "num_hidden_layers": blocks,
             "vocab_size": 1000 * heads,
         }
         self._config = transformers.LlamaConfig(**settings)
@@ -129,11 +136,11 @@ def calibrate(options: Namespace, device_type: str) -> None:
     cluster = cluster_at_hand(device_type, job.ranks_per_host)
     say("Measuring arithmetic, memory and the network.")
     cluster = measure_network(watch, job, measure_device(watch, cluster))
-    layouts, probes, measured = _layouts(job.rank_count), [], []
-    for heads, length in _SIZES.get(device_type, _SIZES["accelerator"]):
-        probes.append(probe := _Probe(heads, length, job.rank_count, device_type))
-        say(f"Measuring steps with {probe.name}.")
-        measured += watch.medians([probe.step_under(one) for one in layouts], options.rounds, 0.2)
+    sizes = _SIZES.get(device_type, _SIZES["accelerator"])
+    probes = [_Probe(size, job.rank_count, device_type) for size in sizes]
+    steps = [probe.step_under(one) for probe in probes for one in _layouts(job.rank_count)]
+    say(f"Measuring {len(steps)} kinds of step.")
+    measured = watch.medians(steps, options.rounds, 0.15)
     if not is_first_rank():
         return
     plannings = [probe.planning_of(plan, cluster) for probe in probes for plan in probe.plans]

@@ -21,6 +21,7 @@ _KINDS = {
     ".pq": "parquet",
     ".idx": "megatron",
 }
+_UNREAD_PACKINGS = (".zst", ".zstd", ".xz", ".bz2", ".lz4", ".br")
 
 
 def _suffix_of(path: Path) -> str:
@@ -45,6 +46,13 @@ def _files_in(folder: Path) -> list[Path]:
             seen.add(real)
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
             found += [Path(parent, name) for name in names if not name.startswith(".")]
+    # Training on the rest of the folder would lose their records without a word.
+    for path in sorted(set(found)):
+        is_packed = (
+            path.suffix.lower() in _UNREAD_PACKINGS and _suffix_of(Path(path.stem)) in _KINDS
+        )
+        if is_packed and not path.with_suffix("").exists():
+            raise UsageError(f"cannot read {path}: only gzip is unpacked. Unpack it first.")
     if not (known := sorted(path for path in found if _suffix_of(path) in _KINDS)):
         raise UsageError(f"the folder {folder} has no file that ends in {', '.join(_KINDS)}.")
     return known

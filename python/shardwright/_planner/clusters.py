@@ -48,6 +48,7 @@ SOFTWARE = {
     "seconds_per_parameter": "For each parameter in a step.",
     "seconds_per_gather": "For each visit to a sharded module.",
     "seconds_per_action": "For each pass of a micro-batch through a pipeline's stage.",
+    "seconds_per_step": "Once in a step, whatever the model.",
     "optimizer_passes": "How often an update reads or writes memory of the size of the weights.",
     "overlap": "The share of a background collective's time in which the device can compute.",
     "reserved_bytes": "What the process holds besides tensors.",

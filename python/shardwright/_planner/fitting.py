@@ -13,7 +13,9 @@ Figure = str | tuple[int, str]
 
 def scaled(cluster: Cluster, factors: Mapping[Figure, float]) -> Cluster:
     def figures(own: Mapping[str, float]) -> dict[str, float]:
-        return {name: value * factors[name] if name in factors else value for name, value in own.items()}
+        return {
+            name: value * factors[name] if name in factors else value for name, value in own.items()
+        }
 
     levels = tuple(
         level._replace(
@@ -24,9 +26,7 @@ def scaled(cluster: Cluster, factors: Mapping[Figure, float]) -> Cluster:
     )
     software = figures(cluster.software)
     software["overlap"] = min(software["overlap"], 1)
-    return replace(
-        cluster, device=figures(cluster.device), network=levels, software=software
-    )
+    return replace(cluster, device=figures(cluster.device), network=levels, software=software)
 
 
 def fitted(

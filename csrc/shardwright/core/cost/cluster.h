@@ -49,6 +49,9 @@ struct Software {
   double reserved_bytes = 0;
   double allocator_factor = 1;
 
+  // Once in a step, whatever the model.
+  double seconds_per_step = 0;
+
   // The rest describe other frameworks, so that the model can be checked against their runs.
   // Whether a run of element-wise operators is one kernel that keeps only its inputs.
   bool fuses_operators = false;

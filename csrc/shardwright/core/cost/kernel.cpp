@@ -49,7 +49,8 @@ Cost cost_per_byte(StepKind kind, const Reach& reach, const Network& network) {
 
 double collective_seconds(const Collective& collective, double rows, const AxisPlace& axis,
                           const Network& network) {
-  return cost_per_byte(collective.kind, axis.among(collective.parts).reach(network), network).seconds(collective.bytes.at(rows));
+  return cost_per_byte(collective.kind, axis.among(collective.parts).reach(network), network)
+      .seconds(collective.bytes.at(rows));
 }
 
 }  // namespace shardwright

@@ -63,7 +63,7 @@ class ForwardTrace {
       layouts_[value] = constraint.layout;
       const Amount bytes = shards_.bytes(value, *constraint.layout);
       if (!usage_.regathers_inputs || !from->is_split())
-      trace_.bytes[value] = trace_.bytes[usage_.values[value].storage] = bytes;
+        trace_.bytes[value] = trace_.bytes[usage_.values[value].storage] = bytes;
       trace_.nodes[node].kernels.push_back(constraint_kernel(bytes, Work::kForward));
     }
   }

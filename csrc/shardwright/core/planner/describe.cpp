@@ -20,7 +20,8 @@ class Rehearsal {
             "", candidate_.split->plan,
             trace_step(shards_, candidate_.split->plan, dispatch_network(request.cluster.network))},
         profile_(usage, split_, *estimate.pieces, request),
-        costs_(request, arrangement_, candidate_.zero_stage, candidate_.micro_batch_count) {
+        costs_(request, arrangement_, candidate_.zero_stage, candidate_.micro_batch_count,
+               candidate_.stage_count) {
     // As a step deals them: the last replicas may get fewer rows, and the last micro-batch too.
     const int64_t replicas = arrangement_.replica_count();
     const int64_t most = (request.row_count + replicas - 1) / replicas;
@@ -42,7 +43,8 @@ class Rehearsal {
       for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment) {
         add_operators(segment);
         const std::vector<int>& own = profile_.segments()[segment].parameters;
-        if (costs_.is_sharded()) add_unit(own, parameters, segment + 1 == std::ssize(profile_.segments()));
+        if (costs_.is_sharded())
+          add_unit(own, parameters, segment + 1 == std::ssize(profile_.segments()));
         parameters.insert(own.begin(), own.end());
       }
       add_transfers(stage);

@@ -20,8 +20,11 @@ bool puts_off_weights(const std::string& schedule) {
 double caution_for(const Candidate& candidate) {
   const Degrees& degrees = candidate.arrangement.degrees;
   const bool is_searched = candidate.split->name == "searched";
-  return 1 + (degrees.pp > 1 ? 4e-3 : 0) + (degrees.tp > 1 ? 2e-3 : 0) + (is_searched ? 1e-2 : 0) +
-         (degrees.fsdp > 1 ? 1e-3 : 0) + (puts_off_weights(candidate.schedule) ? 4e-3 : 0) +
+  // A pipeline that never fills is all waiting, and ranks that have slept wake slowly.
+  const bool never_fills = candidate.micro_batch_count < degrees.pp;
+  return 1 + (never_fills ? 0.1 : 0) + (degrees.pp > 1 ? 4e-3 : 0) + (degrees.tp > 1 ? 2e-3 : 0) +
+         (is_searched ? 1e-2 : 0) + (degrees.fsdp > 1 ? 1e-3 : 0) +
+         (puts_off_weights(candidate.schedule) ? 4e-3 : 0) +
          (candidate.stage_count > degrees.pp ? 4e-3 : 0) +
          (candidate.arrangement.order == kUsualOrder ? 0 : 2e-3);
 }
@@ -84,6 +87,7 @@ class Accountant {
     double longest_update = 0;
     for (size_t rank = 0; rank < rank_count; ++rank) {
       once[rank].data_parallel += costs_.agreement_seconds();
+      once[rank].optimizer += request_.cluster.software.seconds_per_step;
       last_sum = std::max(last_sum,
                           estimate.staging.ends[rank] + once[rank].total() - once[rank].optimizer);
       longest_update = std::max(longest_update, once[rank].optimizer);
@@ -212,7 +216,7 @@ Estimator::Sketch Estimator::sketch(const Candidate& candidate) {
       candidate,
       model_.pieces_for(std::min(candidate.arrangement.degrees.pp, 2), {}, request_.cluster));
   const ReplicaCosts costs(request_, candidate.arrangement, candidate.zero_stage,
-                           candidate.micro_batch_count);
+                           candidate.micro_batch_count, candidate.stage_count);
   const Prices prices = prices_of(candidate, profile, costs);
   Sketch sketch;
   for (size_t index = 0; index < prices.size(); ++index) {
@@ -264,7 +268,7 @@ Score Estimator::rough_score(const Sketch& sketch, const Candidate& candidate) c
 
 Pricing Estimator::pricing_for(const Candidate& candidate) const {
   const ReplicaCosts costs(request_, candidate.arrangement, candidate.zero_stage,
-                           candidate.micro_batch_count);
+                           candidate.micro_batch_count, candidate.stage_count);
   const Graph& graph = model_.usage().graph;
   // So many that no latency counts.
   constexpr double kBytes = 1e12;
@@ -301,7 +305,7 @@ Estimate Estimator::estimate_with(const Candidate& candidate, const PlannedModel
                                   const std::vector<std::string>& cuts, bool refines) {
   const Profile& profile = profile_of(candidate, pieces);
   const ReplicaCosts costs(request_, candidate.arrangement, candidate.zero_stage,
-                           candidate.micro_batch_count);
+                           candidate.micro_batch_count, candidate.stage_count);
   const Prices prices = prices_of(candidate, profile, costs);
   const LongSchedule& schedule = schedule_of(candidate);
   const auto with = [&](bool is_selective) {

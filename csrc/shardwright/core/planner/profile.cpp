@@ -51,7 +51,8 @@ class WorkCounter {
       const Effort forward = add_efforts(node, work_.input_gradient);
       const bool is_kept = is_selective && usage_.nodes[index].derivative.is_product();
       if (index < replayed.end)
-        work_.replay += is_kept ? Effort{0, 0, forward.network_seconds, forward.collective_count} : forward;
+        work_.replay +=
+            is_kept ? Effort{0, 0, forward.network_seconds, forward.collective_count} : forward;
       if (is_selective)
         work_.replay.operator_count += 2 * kOperatorsPerSelection * forward.operator_count;
       if (is_kept) work_.kept_bytes += node.product.at(rows_);
@@ -84,7 +85,8 @@ class WorkCounter {
       effort_of(kernel.pass) +=
           {kernel.operator_count, device_seconds(kernel, rows_, request_.cluster.device)};
     for (const Collective& collective : node.collectives)
-      effort_of(collective.pass) += {0, 0, collective_seconds(collective, rows_, axis_, request_.cluster.network), 1};
+      effort_of(collective.pass) +=
+          {0, 0, collective_seconds(collective, rows_, axis_, request_.cluster.network), 1};
     work_.forward += forward;
     return forward;
   }

@@ -34,13 +34,14 @@ void Memory::add(const Memory& other) {
 }
 
 ReplicaCosts::ReplicaCosts(const JobRequest& request, const Arrangement& arrangement,
-                           int zero_stage, int64_t micro_batch_count)
+                           int zero_stage, int64_t micro_batch_count, int stage_count)
     : request_(request),
       device_(request.cluster.device),
       software_(request.cluster.software),
       degrees_(arrangement.degrees),
       zero_stage_(zero_stage),
       accumulates_(micro_batch_count > 1),
+      has_several_stages_(stage_count > degrees_.pp),
       is_sharded_(degrees_.fsdp > 1 || request.is_always_sharded),
       seconds_per_operator_(software_.seconds_per_operator) {
   const Network& network = request.cluster.network;
@@ -66,7 +67,8 @@ double ReplicaCosts::summed_bytes(const Weights& weights) const {
 // An accelerator works while its host prepares the next operators, and waits only if that is
 // slower.
 double ReplicaCosts::seconds_of(const Effort& effort) const {
-  const double host = effort.operator_count * seconds_per_operator_ + effort.collective_count * software_.seconds_per_collective;
+  const double host = effort.operator_count * seconds_per_operator_ +
+                      effort.collective_count * software_.seconds_per_collective;
   const double rest = effort.device_seconds + effort.network_seconds;
   return device_.is_accelerator() ? std::max(host, rest) : host + rest;
 }
@@ -108,7 +110,8 @@ double ReplicaCosts::buffer_bytes(const Weights& own, const Weights& usual) cons
   return gathered + (summed_bytes(own) == own.trained_bytes ? 0 : summed_bytes(own));
 }
 
-ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind, const Weights& usual) const {
+ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind,
+                                         const Weights& usual) const {
   Priced priced{{{seconds_of(work.forward), seconds_of(work.input_gradient),
                   seconds_of(work.weight_gradient), 0, work.kept_bytes, work.kept_for_weights},
                  work.peak_bytes}};
@@ -119,7 +122,8 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
   priced.way.peak_bytes += more_kept;
   for (const Effort* effort : {&work.forward, &work.input_gradient, &work.weight_gradient})
     seconds.computation += seconds_of({effort->operator_count, effort->device_seconds});
-  seconds.tensor_parallel = cost.forward + cost.time_of(Work::kBackward) - seconds.computation;
+  seconds.tensor_parallel =
+      std::max(cost.forward + cost.time_of(Work::kBackward) - seconds.computation, 0.0);
   cost.input_gradient += seconds.recomputation = seconds_of(work.replay);
   const auto add = [](double& pass, double& purpose, double amount) {
     pass += amount;
@@ -150,7 +154,7 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
 }
 
 bool ReplicaCosts::has_late_gradients() const {
-  return !accumulates_ && degrees_.pp == 1 && (is_sharded_ || degrees_.dp == 1);
+  return !accumulates_ && !has_several_stages_ && (is_sharded_ || degrees_.dp == 1);
 }
 
 Memory ReplicaCosts::state_of(const Weights& weights) const {
@@ -164,7 +168,8 @@ Memory ReplicaCosts::state_of(const Weights& weights) const {
   const double share = is_elsewhere ? 0 : 1.0 / degrees_.fsdp;
   const double shard = stored_bytes(weights.elements, weights.bytes) * share;
   return {zero_stage_ == 3 ? shard : weights.bytes + (is_shard_apart() ? shard : 0),
-          zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share, 2 * trained * share};
+          zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share,
+          2 * trained * share};
 }
 
 Seconds ReplicaCosts::once_for(const Weights& weights, const StageCost& cost) const {

@@ -39,7 +39,7 @@ struct Memory {
 class ReplicaCosts {
  public:
   ReplicaCosts(const JobRequest& request, const Arrangement& arrangement, int zero_stage,
-               int64_t micro_batch_count);
+               int64_t micro_batch_count, int stage_count);
 
   struct Priced {
     Segment::Way way;
@@ -80,6 +80,7 @@ class ReplicaCosts {
   Degrees degrees_;
   int zero_stage_;
   bool accumulates_;
+  bool has_several_stages_;
   bool is_sharded_;
   double seconds_per_operator_;
   Cost gather_;

@@ -59,7 +59,8 @@ class JobSearch {
     if (tp == 1 || request_.splitter == Splitter::kAnnotations)
       return model_.annotated(tp, network);
     if (request_.splitter != Splitter::kPropagation) {
-      return request_.sequence_parallel == true ? model_.sequence_parallel(tp, network) : model_.megatron(tp, network);
+      return request_.sequence_parallel == true ? model_.sequence_parallel(tp, network)
+                                                : model_.megatron(tp, network);
     }
     const Pricing pricing = first_pricing(tp);
     const SplitSearch search{model_.places(), pricing, model_.annotations_for(tp)};
@@ -91,7 +92,8 @@ class JobSearch {
     const int tp = pricing.axis.size;
     std::vector<PlannedModel::SplitRef> known;
     known.push_back(best.split);
-    if (!request_.sequence_parallel) add_if_new(model_.sequence_parallel(tp, request_.cluster.network), known);
+    if (!request_.sequence_parallel)
+      add_if_new(model_.sequence_parallel(tp, request_.cluster.network), known);
     const SplitSearch search{model_.places(), pricing, model_.annotations_for(tp),
                              request_.sequence_parallel != false};
     const Method method =

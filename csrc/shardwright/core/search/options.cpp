@@ -72,8 +72,11 @@ class OptionLister {
     for (size_t index = 0; index < node.results.size(); ++index) {
       if (node.results[index] < 0) continue;
       const Parts split = ties_.layout_under(scheme, node.results[index])->split_parts();
-      const auto sums_over_it = [&](const Pending& pending) { return overlap(pending.parts, split); };
-      if (std::ranges::any_of(strategy.results[index]->pending(), sums_over_it)) return std::nullopt;
+      const auto sums_over_it = [&](const Pending& pending) {
+        return overlap(pending.parts, split);
+      };
+      if (std::ranges::any_of(strategy.results[index]->pending(), sums_over_it))
+        return std::nullopt;
       working = both_parts(working, split);
     }
     return Option{scheme, nullptr, working, std::make_shared<const Strategy>(std::move(strategy))};
@@ -209,7 +212,8 @@ class OptionPricer {
   bool may_slice(const Graph::Node& node, const Strategy& strategy, int operand) const {
     const int leader = leader_of(node, strategy);
     const Usage::Value& own = usage_.values[node.operands[operand]];
-    return leader != operand && (own.is_weight || !own.has_gradient || usage_.values[node.operands[leader]].is_weight);
+    return leader != operand &&
+           (own.is_weight || !own.has_gradient || usage_.values[node.operands[leader]].is_weight);
   }
 
   // How an operator meets a tensor under one of its options.

@@ -16,7 +16,8 @@ double Pricing::seconds_of(const std::vector<Kernel>& kernels) const {
 double Pricing::seconds_of(const std::vector<Collective>& collectives) const {
   double seconds = 0;
   for (const Collective& collective : collectives)
-    seconds += cluster.software.seconds_per_collective + collective_seconds(collective, rows, axis, cluster.network);
+    seconds += cluster.software.seconds_per_collective +
+               collective_seconds(collective, rows, axis, cluster.network);
   return seconds;
 }
 

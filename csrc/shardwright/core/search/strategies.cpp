@@ -186,7 +186,8 @@ TensorPlan search_splits(const SplitSearch& search, Method method, double byte_l
       [&](const Choices& choices) { return fastest_picks_within(choices, byte_limit); }));
 }
 
-TensorPlan with_split_activations(const Places& places, const TensorPlan& plan, Annotations pinned) {
+TensorPlan with_split_activations(const Places& places, const TensorPlan& plan,
+                                  Annotations pinned) {
   for (int value = 0; value < std::ssize(plan.parameters); ++value)
     pinned.parameters[value] = plan.parameters[value];
   // Halving the activations is worth half of the time.
@@ -202,7 +203,10 @@ TensorPlan with_split_activations(const Places& places, const TensorPlan& plan, 
   };
   // What sequence parallel is does not depend on the cluster. Here only bytes count, and a link
   // is a fifth as fast as memory.
-  const Cluster plain{{.fp32_flops_per_second = 1e30, .bf16_flops_per_second = 1e30, .product_bytes_per_second = 1, .memory_bytes_per_second = 1},
+  const Cluster plain{{.fp32_flops_per_second = 1e30,
+                       .bf16_flops_per_second = 1e30,
+                       .product_bytes_per_second = 1,
+                       .memory_bytes_per_second = 1},
                       {{{.link = {0, 0.2}}}}};
   const int size = plan.axis().size;
   const Pricing pricing{plain, {size, 1, size}, places.usage.row_count, 1e6};

@@ -31,7 +31,8 @@ TensorPlan search_splits(const SplitSearch& search, Method method,
 
 // Sequence parallel: the parameters stay as `plan` has them, and the activations between them are
 // split by tokens wherever that saves memory for little traffic.
-TensorPlan with_split_activations(const Places& places, const TensorPlan& plan, Annotations pinned = {});
+TensorPlan with_split_activations(const Places& places, const TensorPlan& plan,
+                                  Annotations pinned = {});
 
 TensorPlan with_annotations(TensorPlan plan, const Annotations& annotations);
 
