@@ -1,7 +1,5 @@
 """The automatic plan beside each plain one, and its predictions beside measurements."""
 
-import os
-import statistics
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -42,48 +40,54 @@ def _peak_bytes(size: str, parallel: str, models: dict[str, Any], **options: Any
     return float(peak)
 
 
-def _compare(size: str, cluster: str) -> dict[str, float]:
-    names = ["auto", *(f"{key}={dist.get_world_size()}" for key in ("dp", "fsdp", "tp", "pp"))]
+def _compare(size: str, seconds: dict[str, float], cluster: str) -> dict[str, float]:
     models: dict[str, Any] = {}
-    seconds = interleave(
-        {name: _step(size, name, models, cluster=cluster) for name in names}, 2 * SIZES[size][2]
-    )
-    explained = {name: (sw.plan_of(model), sw.explain(model)) for name, model in models.items()}
-    models.clear()
-    # Two runs of one plan differ by noise alone.
-    twins = [name for name in names if explained[name][0] == explained["auto"][0]]
-    seconds |= dict.fromkeys(twins, statistics.mean(seconds[name] for name in twins))
-    peaks = {name: _peak_bytes(size, name, {}, cluster=cluster) for name in names}
-    say(f"\nThe {size} model{'':12}{'ms':>8}{'predicted':>11}{'MiB':>8}{'predicted':>11}")
-    for name, (plan, own) in explained.items():
-        label = f"auto: {plan.parallel}" if name == "auto" else name
+    peaks = {name: _peak_bytes(size, name, models, cluster=cluster) for name in [*seconds, "auto"]}
+    plans = {name: sw.plan_of(model) for name, model in models.items()}
+    explained = {name: sw.explain(model) for name, model in models.items()}
+    fastest = min(seconds, key=seconds.__getitem__)
+    if twin := next((name for name in seconds if plans[name] == plans["auto"]), None):
+        seconds["auto"] = seconds[twin]
+    else:
+        rivals = {name: _step(size, name, {}, cluster=cluster) for name in ("auto", fastest)}
+        pair = interleave(rivals, 2 * SIZES[size][2])
+        seconds["auto"] = seconds[fastest] * pair["auto"] / pair[fastest]
+
+    say(f"\n{f'The {size} model':<20}{'ms':>8}{'predicted':>11}{'MiB':>8}{'predicted':>11}")
+    for name, own in explained.items():
+        label = f"auto: {plans[name].parallel}" if name == "auto" else name
         say(
-            f"{label:<28}{seconds[name] * 1e3:8.1f}{own.step_seconds * 1e3:11.1f}{peaks[name] / 2**20:8.1f}{own.peak_memory_bytes / 2**20:11.1f}"
+            f"{label:<20}{seconds[name] * 1e3:8.1f}{own.step_seconds * 1e3:11.1f}"
+            f"{peaks[name] / 2**20:8.1f}{own.peak_memory_bytes / 2**20:11.1f}"
         )
-    limit = 0.8 * peaks[names[1]]
+    limit = 0.8 * next(iter(peaks.values()))
     limited = _peak_bytes(size, "auto", models, cluster=cluster, memory_limit=limit)
-    say(
-        f"Within {limit / 2**20:.1f} MiB, {sw.plan_of(models['auto']).parallel} takes {limited / 2**20:.1f}."
-    )
+    parallel = sw.plan_of(models["auto"]).parallel
+    say(f"Within {limit / 2**20:.1f} MiB, {parallel} takes {limited / 2**20:.1f}.")
+    time_errors = [abs(own.step_seconds / seconds[name] - 1) for name, own in explained.items()]
+    memory_errors = [
+        abs(own.peak_memory_bytes / peaks[name] - 1) for name, own in explained.items()
+    ]
     return {
-        f"{size}: auto over the fastest": seconds["auto"]
-        / min(seconds[name] for name in names[1:]),
-        f"{size}: worst error in time": max(
-            abs(own.step_seconds / seconds[name] - 1) for name, (_, own) in explained.items()
-        ),
-        f"{size}: worst error in memory": max(
-            abs(own.peak_memory_bytes / peaks[name] - 1) for name, (_, own) in explained.items()
-        ),
+        f"{size}: auto over the fastest": seconds["auto"] / seconds[fastest],
+        f"{size}: worst error in time": max(time_errors),
+        f"{size}: worst error in memory": max(memory_errors),
         f"{size}: peak over the limit": limited / limit,
     }
 
 
 def automatic_plans() -> dict[str, float]:
-    """It calibrates first, unless SHARDWRIGHT_CLUSTER names a file."""
+    """The plain plans take turns with the calibration's own steps, as machines change speed."""
+    names = [f"{key}={dist.get_world_size()}" for key in ("dp", "fsdp", "tp", "pp")]
     with tempfile.TemporaryDirectory() as folder:
-        paths = [os.environ.get("SHARDWRIGHT_CLUSTER") or f"{folder}/cluster.toml"]
+        paths = [f"{folder}/cluster.toml"]
         dist.broadcast_object_list(paths)
-        if not os.environ.get("SHARDWRIGHT_CLUSTER"):
-            calibrate(Namespace(out=Path(paths[0]), rounds=7), "cpu")
-            dist.barrier()
-        return {**_compare("small", paths[0]), **_compare("medium", paths[0])}
+        steps = [_step(size, name, {}) for size in SIZES for name in names]
+        times = iter(calibrate(Namespace(out=Path(paths[0]), rounds=9), "cpu", steps))
+        del steps
+        dist.barrier()
+        ratios = {}
+        for size in SIZES:
+            ratios.update(_compare(size, {name: next(times) for name in names}, paths[0]))
+        dist.barrier()
+        return ratios

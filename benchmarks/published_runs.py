@@ -152,7 +152,9 @@ def cluster_of(run: Run) -> Cluster:
     """A stack that was not fitted takes the factors of the same framework on a like device."""
     fits = known_fits()
     alike = [name for name in fits if name.startswith(f"{run['framework']} on {run['gpu'][:4]}")]
-    fit = fits.get(run.stack) or next((fits[name] for name in alike), {"factors": {}})
+    fit: dict[str, Any] = fits.get(run.stack) or next(
+        (fits[name] for name in alike), {"factors": {}}
+    )
     return scaled(
         unfitted_cluster(run),
         {figure_named(name): factor for name, factor in fit["factors"].items()},

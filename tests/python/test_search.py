@@ -295,6 +295,6 @@ def test_wrong_annotations():
             sw.parallelize(model, {"x": torch.ones(2, 4)})
     with (
         settings(parallel_mode="data_parallel"),
-        pytest.raises(ValueError, match="sw.shard has no"),
+        pytest.raises(ValueError, match="has no effect"),
     ):
         sw.parallelize(model, {"x": torch.ones(2, 4)})

@@ -85,8 +85,8 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--cluster",
         metavar="PRESET|FILE",
-        help="the figures to plan with, such as a file from calibrate (default: SHARDWRIGHT_CLUSTER, "
-        "or the preset nearest to this machine)",
+        help="the figures to plan with, such as a file from calibrate (default: "
+        "SHARDWRIGHT_CLUSTER, or the preset nearest to this machine)",
     )
     add_choices(parser)
     parser.set_defaults(default_seq_len=seq_len)

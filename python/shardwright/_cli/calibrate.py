@@ -1,9 +1,9 @@
-"""shardwright calibrate: the machine's rates, and then short real steps for the software's share."""
+"""shardwright calibrate: the machine's rates, and then real steps for the software's share."""
 
 import functools
 import platform
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -129,7 +129,10 @@ def _predicted(plannings: list[tuple[Planning, _C.JobRequest]], cluster: Cluster
     return times
 
 
-def calibrate(options: Namespace, device_type: str) -> None:
+def calibrate(
+    options: Namespace, device_type: str, beside: Sequence[Callable[[], object]] = ()
+) -> list[float]:
+    """Returns the seconds of the works `beside`, which take turns with its own and fit nothing."""
     transformers.logging.set_verbosity_error()
     job = current_job(device_type)
     watch = Stopwatch(sw.init_device_mesh(device_type, (job.rank_count,))._handle)
@@ -140,9 +143,10 @@ def calibrate(options: Namespace, device_type: str) -> None:
     probes = [_Probe(size, job.rank_count, device_type) for size in sizes]
     steps = [probe.step_under(one) for probe in probes for one in _layouts(job.rank_count)]
     say(f"Measuring {len(steps)} kinds of step.")
-    measured = watch.medians(steps, options.rounds, 0.15)
+    times = watch.medians([*steps, *beside], options.rounds, 0.15)
+    measured, others = times[: len(steps)], times[len(steps) :]
     if not is_first_rank():
-        return
+        return others
     plannings = [probe.planning_of(plan, cluster) for probe in probes for plan in probe.plans]
     predict = functools.partial(_predicted, [(one, one.request()) for one in plannings])
     name = f"{platform.machine()} CPU" if device_type == "cpu" else cluster.name
@@ -160,3 +164,4 @@ def calibrate(options: Namespace, device_type: str) -> None:
     ]
     say("\n".join(as_table([["Probe", "Plan", "Measured", "Predicted"], *rows], right=(2, 3))))
     say(f"Wrote {options.out}. Pass it as --cluster, or set SHARDWRIGHT_CLUSTER to it.")
+    return others

@@ -37,7 +37,8 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
         "--parallel",
         metavar="SPEC",
         default="auto",
-        help="auto, degrees such as fsdp=2,tp=2, both as in auto,tp=2, or a plan's file (default: %(default)s)",
+        help="auto, degrees such as fsdp=2,tp=2, both as in auto,tp=2, or a plan's file "
+        "(default: %(default)s)",
     )
     add("--micro-batch", metavar="N", type=_COUNT, help="rows that a replica runs at a time")
     add(

@@ -135,7 +135,8 @@ def checked_task(model: nn.Module, task: Task) -> tuple[Task, modes.Degrees]:
             raise ValueError(f"{name} has no effect in parallel_mode '{mode}', which plans nothing")
     if mode not in modes.PLANNED_MODES and Annotated(model):
         raise ValueError(
-            f"sw.shard has no effect in parallel_mode '{mode}'; it applies in {list(modes.PLANNED_MODES)}"
+            f"sw.shard has no effect in parallel_mode '{mode}'; "
+            f"it applies in {list(modes.PLANNED_MODES)}"
         )
     for name in ("cuts", "sequence_parallel") if stored else ():
         if getattr(options, name) is not None and (name != "cuts" or (stored and stored.stages)):

@@ -302,8 +302,8 @@ def parallelize(
     shards.
 
     The search keeps whatever is given here, and chooses the rest. `cluster` is a preset's name or a
-    file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is the
-    device's memory. `micro_batch` is the number of rows that a replica runs at a time.
+    file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is
+    the device's memory. `micro_batch` is the number of rows that a replica runs at a time.
 
     `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the

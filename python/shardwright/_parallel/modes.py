@@ -64,11 +64,13 @@ def check_settings_apply(settings: _C.Settings) -> None:
             continue
         modes = [other for other, names in _APPLIES.items() if name in names]
         raise ValueError(
-            f"{name}={settings[name]!r} has no effect in parallel_mode '{mode}'; it applies in {modes}"
+            f"{name}={settings[name]!r} has no effect in parallel_mode '{mode}'; "
+            f"it applies in {modes}"
         )
     if set(_SEARCH) <= set(changed):
         raise ValueError(
-            "auto_parallel_search_mode has no effect with sharding_propagation, which does not search"
+            "auto_parallel_search_mode has no effect with sharding_propagation, "
+            "which does not search"
         )
     for name in ("device_num", "global_rank") if rank_count > 1 else ():
         if settings[name] not in (None, as_it_is[name]):
@@ -78,7 +80,8 @@ def check_settings_apply(settings: _C.Settings) -> None:
             )
     if (settings["global_rank"] or 0) >= (settings["device_num"] or rank_count):
         raise ValueError(
-            f"global_rank is {settings['global_rank']}, but device_num is {settings['device_num'] or rank_count}"
+            f"global_rank is {settings['global_rank']}, "
+            f"but device_num is {settings['device_num'] or rank_count}"
         )
     if mode not in PLANNED_MODES and not isinstance(settings["dataset_strategy"], str):
         raise ValueError(

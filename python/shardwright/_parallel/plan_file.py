@@ -125,7 +125,8 @@ def _decode(document: Any) -> Plan:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
     if document["version"] not in (1, VERSION):
         raise ValueError(
-            f"it has format version {document['version']!r}, and this Shardwright reads up to {VERSION}"
+            f"it has format version {document['version']!r}, "
+            f"and this Shardwright reads up to {VERSION}"
         )
     document = _upgraded(document) if document["version"] == 1 else document
     degrees = {name: document["degrees"].get(name, 1) for name in DEGREES}

@@ -142,7 +142,7 @@ def forward_backward(
         raise RuntimeError("forward_backward cannot run inside another forward_backward")
     count_rows(batch)
     batch = state.dataset.whole_batch(batch) if state.dataset else batch
-    micro_batch = micro_batch or (state.plan and state.plan.micro_batch)
+    micro_batch = micro_batch or (state.plan.micro_batch if state.plan else None)
     if _C.is_checking() and not state.replicas.have_own_batches:
         _expect_same_batch(state, batch)
     if state.pipeline is not None:

@@ -22,6 +22,10 @@ TIME_NAMES = {
 _SHOWN = 8
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def in_bytes(size: float) -> str:
     for unit, factor in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= factor:
@@ -32,7 +36,7 @@ def in_bytes(size: float) -> str:
 def in_seconds(time: float) -> str:
     if time >= 1:
         return f"{time:,.{2 if time < 100 else 0}f} s"
-    return f"{time * 1e3:.3g} ms"
+    return f"{time * 1e3:.3g} ms" if time < 0.9995 else "1.00 s"
 
 
 def as_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
@@ -99,7 +103,10 @@ class Forecast:
                 (self.schedule or "own schedule") + (f" x{chunks}" if chunks > 1 else ""),
             ),
             (self.splitting not in ("", "Megatron"), self.splitting),
-            (self.recomputed_count > 0, f"{self.recomputed_count} blocks {kind} recomputed"),
+            (
+                self.recomputed_count > 0,
+                f"{counted(self.recomputed_count, 'block')} {kind} recomputed",
+            ),
             (used != sorted(used, key=DEGREES.index), f"order {','.join(used)}"),
         ]
         return ", ".join(text for applies, text in notes if applies)
@@ -113,7 +120,9 @@ class Forecast:
             return "as fast, but no simpler"
         own, other = self.mean_seconds, best.mean_seconds
         name = max(own, key=lambda one: own[one] - other[one])
-        return f"{self.step_seconds / best.step_seconds - 1:+.1%}: {in_seconds(own[name] - other[name])} more in {TIME_NAMES[name]}"
+        ratio = self.step_seconds / best.step_seconds
+        slower = f"{ratio - 1:+.1%}" if ratio < 2 else f"{ratio:.1f} times"
+        return f"{slower}: {in_seconds(own[name] - other[name])} more in {TIME_NAMES[name]}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,11 +181,12 @@ class Explanation:
         return rows
 
     def _heading(self) -> str:
-        count, limit = self._plan.rank_count, self._memory_limit
+        ranks, limit = counted(self._plan.rank_count, "rank"), self._memory_limit
+        memory = f", with {in_bytes(limit)} each" if limit < float("inf") else ""
         return (
-            f"{self._rows:,} rows a step on {count:,} rank{'s' * (count > 1)} ({self._cluster.name})"
-            + (f", with {in_bytes(limit)} each" if limit < float("inf") else "")
-            + f". Compared {self._candidate_count:,} plan{'s' * (self._candidate_count > 1)} in {in_seconds(self.search_seconds)}."
+            f"{counted(self._rows, 'row')} a step on {ranks} ({self._cluster.name}){memory}. "
+            f"Compared {counted(self._candidate_count, 'plan')} in "
+            f"{in_seconds(self.search_seconds)}."
         )
 
     def __str__(self) -> str:

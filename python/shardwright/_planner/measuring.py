@@ -1,4 +1,4 @@
-"""The rates of the devices and the links at hand. All ranks measure at once, as they would train."""
+"""The rates of the devices and the links at hand. All ranks measure at once, as they train."""
 
 import statistics
 import time
@@ -34,7 +34,7 @@ class Stopwatch:
     def medians(
         self, works: Sequence[Callable[[], Any]], rounds: int = 5, least_seconds: float = 0.02
     ) -> list[float]:
-        """The works take turns, so that a busy moment falls on all alike. All ranks get the same."""
+        """The works take turns, so that a busy moment falls on all alike. Ranks get the same."""
         for work in works:
             self._once(work, 1)
         repeats = [max(1, min(int(least_seconds / self._once(work, 1)), 1000)) for work in works]
@@ -48,7 +48,7 @@ def _product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
     """The factors grow while the product is quick, because some CPUs emulate bf16."""
     for side in (256, 512, 1024, 2048, 4096, 8192):
         factor = torch.randn(side, side, dtype=dtype, device=watch.device)
-        [seconds] = watch.medians([lambda factor=factor: factor @ factor], rounds=3)  # type: ignore[misc]
+        [seconds] = watch.medians([lambda factor=factor: factor @ factor], rounds=3)
         if seconds > 0.01:
             break
     return 2 * side**3 / seconds
@@ -91,7 +91,7 @@ def _measure_level(watch: Stopwatch, job: Job, ranks: list[int], level: Level) -
     ]
     short, long = watch.medians(
         [lambda one=one: dist.all_reduce(one, group=group) for one in tensors]
-    )  # type: ignore[misc]
+    )
     # A rank sends all but its own share twice, and latency grows like the depth of a tree.
     sent = 2 * (count - 1) / count * tensors[1].nbytes
     return Level(level.ranks, short / (count - 1).bit_length(), sent / max(long - short, long / 2))

@@ -43,7 +43,8 @@ class Annotated:
             replicas, parts = annotations.parts_asked(strategy, is_parameter)
             if replicas not in (1, degrees["dp"] * degrees["fsdp"]) or degrees["tp"] % (parts or 1):
                 return (
-                    f"the strategy {strategy} of {name} does not fit {_C.describe_degrees(dict(degrees))}. "
+                    f"the strategy {strategy} of {name} does not fit "
+                    f"{_C.describe_degrees(dict(degrees))}. "
                     "An activation's first number counts replicas, and all others must divide tp."
                 )
         return None
@@ -82,7 +83,8 @@ class Annotated:
                 values = call.outputs if is_output else list(call.inputs.values())
                 if index >= len(values):
                     raise ValueError(
-                        f"sw.shard has a strategy for {name}, which has only {len(values)} tensors there"
+                        f"sw.shard has a strategy for {name}, "
+                        f"which has only {len(values)} tensors there"
                     )
                 if values[index] >= 0:
                     annotations.expect_dims(name, strategy, captured.graph.shape_of(values[index]))

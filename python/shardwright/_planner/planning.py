@@ -57,7 +57,11 @@ class Planning:
         stored, options, settings = task.stored, task.options, task.settings
         precision = options.mp_policy
         self.captured = capture_graph(
-            model, batch, task.device_type, find_sites(model), precision and precision.param_dtype
+            model,
+            batch,
+            task.device_type,
+            find_sites(model),
+            precision.param_dtype if precision else None,
         )
         self._started = time.perf_counter()
         self.annotated = Annotated(model, self.captured.uses)
@@ -215,8 +219,10 @@ class Planning:
         if best.excess_bytes == 0:
             return ""
         return (
-            f"Nothing fits in {in_bytes(request.memory_limit)}: even under {best.parallel}, a rank needs about "
-            f"{math.ceil(best.peak_bytes)} bytes, {in_bytes(best.excess_bytes)} too many. {self._what_would_fit(request, best)}"
+            f"Nothing fits in {in_bytes(request.memory_limit)}: even under {best.parallel}, "
+            f"a rank needs about "
+            f"{math.ceil(best.peak_bytes)} bytes, {in_bytes(best.excess_bytes)} too many. "
+            f"{self._what_would_fit(request, best)}"
         )
 
     def _micro_batch(self, best: Forecast) -> int | None:

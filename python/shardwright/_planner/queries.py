@@ -22,7 +22,7 @@ def explain(model: nn.Module) -> Explanation:
     """What the planner expects of a parallelized model's plan, and why other plans lost."""
     plan_of(model)
     dry, state = find_dry_state(model), find_state(model)
-    explanation = dry.planned.explanation if dry else state and state.explanation
+    explanation = dry.planned.explanation if dry else state.explanation if state else None
     if explanation is None:
         raise ValueError(
             "nothing was priced for this model: its plan was given, or its parallel_mode has none"

@@ -20,16 +20,19 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1d2129; background: #fff; 
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin-top: 2em }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em .9em .25em 0; border-bottom: 1px solid #e3e5e8 }
-.figures { display: flex; flex-wrap: wrap; gap: 1em 3em } .figures b { display: block; font-size: 1.4em }
+.figures { display: flex; flex-wrap: wrap; gap: 1em 3em }
+.figures b { display: block; font-size: 1.4em }
 .warning { background: #fdecea; border-left: 4px solid #e15759; padding: .6em 1em }
 .bars { display: grid; grid-template-columns: auto 1fr auto; gap: .3em 1em; align-items: center }
 .bar { display: flex; height: 1.3em; background: #f3f4f6 }
 .legend span { margin-right: 1.3em; display: inline-block }
 .legend i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 .hosts { display: flex; flex-wrap: wrap; gap: .5em }
-.host { display: flex; flex-wrap: wrap; gap: 2px; padding: 4px; border: 1px solid #c9ccd1; border-radius: 4px }
+.host { display: flex; flex-wrap: wrap; gap: 2px; padding: 4px;
+  border: 1px solid #c9ccd1; border-radius: 4px }
 .rank { min-width: 3.2em; text-align: center; font-size: .75em; line-height: 1.3; padding: 2px }
-.rank b { display: block } .names td:first-child, li { font-family: monospace; overflow-wrap: anywhere }
+.rank b { display: block }
+.names td:first-child, li { font-family: monospace; overflow-wrap: anywhere }
 """
 # More would only repeat the pattern.
 _MOST_RANKS_DRAWN = 64
@@ -57,7 +60,8 @@ def _bars(rows: Sequence[tuple[str, Mapping[str, float]]], full: float, is_time:
             if size > 0
         )
         cells.append(
-            f'<span>{escape(label)}</span><div class="bar">{spans}</div><span>{in_units(sum(parts.values()))}</span>'
+            f'<span>{escape(label)}</span><div class="bar">{spans}</div>'
+            f"<span>{in_units(sum(parts.values()))}</span>"
         )
     legend = "".join(
         f'<span><i style="background:{colours[key]}"></i>{name}</span>'
@@ -86,7 +90,8 @@ def _mesh(plan: Plan, ranks_per_host: int) -> str:
         stage, replica = divmod(place // degrees["tp"], ranks.shape[1])
         colour = _COLOURS[(stage if degrees["pp"] > 1 else replica) % len(_COLOURS)]
         hosts.setdefault(rank // ranks_per_host, []).append(
-            f'<span class="rank" style="background:{colour}55"><b>{rank}</b>{stage}·{replica}·{place % degrees["tp"]}</span>'
+            f'<span class="rank" style="background:{colour}55"><b>{rank}</b>'
+            f"{stage}·{replica}·{place % degrees['tp']}</span>"
         )
     drawn = "".join(f'<div class="host">{"".join(own)}</div>' for own in hosts.values())
     which = (
@@ -96,7 +101,8 @@ def _mesh(plan: Plan, ranks_per_host: int) -> str:
     )
     return (
         (_table(rows) if len(rows) > 1 else "")
-        + f'<p>{which}, host by host, each with its place in the pipeline · replica · place on tp.</p><div class="hosts">{drawn}</div>'
+        + f"<p>{which}, host by host, each with its place in the pipeline · replica · "
+        f'place on tp.</p><div class="hosts">{drawn}</div>'
     )
 
 
@@ -112,7 +118,7 @@ def _pipeline(plan: Plan, best: Forecast) -> str:
     if not isinstance(schedule, PipelineSchedule):
         schedule = PipelineSchedule.named(best.schedule, ranks, drawn, len(best.stage_costs))
     timeline = schedule.simulate([StageCost(*cost) for cost in best.stage_costs])
-    note = f"<p>Drawn for {drawn} of the {count} micro-batches, so the bubble looks larger than it is.</p>"
+    note = f"<p>Only {drawn} of {count} micro-batches are drawn, so the bubble looks larger.</p>"
     rows: list[list[object]] = [["Modules", "Stage", "Rank", "Recomputed", "Both passes"]]
     for stage, (paths, cost) in enumerate(zip(plan.stages.modules, best.stage_costs, strict=True)):
         span = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
@@ -130,10 +136,11 @@ def _pipeline(plan: Plan, best: Forecast) -> str:
 
 
 def _layouts(plan: Plan) -> str:
-    note = f"<p>Each rank's part is further sharded over fsdp={plan.degrees['fsdp']}, at ZeRO stage {plan.zero_stage}.</p>"
+    shards = plan.degrees["fsdp"]
+    note = f"<p>Each part is further sharded over fsdp={shards}, by ZeRO-{plan.zero_stage}.</p>"
     operators = "".join(f"<li>{escape(line)}</li>" for line in plan.operators)
     return (
-        note * (plan.degrees["fsdp"] > 1)
+        note * (shards > 1)
         + _table([("Tensor", "Layout"), *layout_rows(plan)], "names")
         + f"<details><summary>How operators are split</summary><ul>{operators}</ul></details>"
         * bool(operators)
@@ -173,9 +180,11 @@ def report_of(explanation: Explanation, title: str) -> str:
         [
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
+            '<meta http-equiv="Content-Security-Policy" '
+            "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
             f"<title>{heading}</title><style>{_STYLE}</style></head><body>",
-            f"<h1>{heading}</h1><p>{escape(explanation._heading())} All figures are predictions.</p>",
+            f"<h1>{heading}</h1>",
+            f"<p>{escape(explanation._heading())} All figures are predictions.</p>",
             f'<p class="warning">{escape(explanation._advice)}</p>' * (not explanation.fits),
             '<div class="figures">',
             *(f"<div>{name}<b>{escape(text)}</b></div>" for name, text in figures.items()),
