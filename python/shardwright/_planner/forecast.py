@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,12 +160,19 @@ class Explanation:
         Path(path).write_text(report_of(self, title), encoding="utf-8", errors="replace")
 
     def _shown(self) -> list[Forecast]:
-        """The best, and those with one degree alone, which users would try first."""
-        return [
-            one
-            for index, one in enumerate(self._forecasts)
-            if index < _SHOWN or sum(degree > 1 for degree in one.degrees.values()) == 1
-        ]
+        """The best of each pp and tp, a few more like the winner, and those with one degree alone,
+        which users would try first."""
+        shown: list[Forecast] = []
+        counts: Counter[tuple[int, int]] = Counter()
+        for one in self._forecasts:
+            counts[shape := (one.degrees["pp"], one.degrees["tp"])] += 1
+            is_wanted = len(shown) < _SHOWN and counts[shape] <= (
+                3 if shape == next(iter(counts)) else 1
+            )
+            is_plain = sum(degree > 1 for degree in one.degrees.values()) == 1
+            if is_wanted or (is_plain and all(one.degrees != other.degrees for other in shown)):
+                shown.append(one)
+        return shown
 
     def _table(self) -> list[list[str]]:
         rows = [["Plan", "Micro-batches", "Step", "Memory", "Details", "Why it loses"]]

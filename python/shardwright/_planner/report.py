@@ -20,10 +20,12 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1d2129; background: #fff; 
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin-top: 2em }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em .9em .25em 0; border-bottom: 1px solid #e3e5e8 }
+.plans td:nth-child(-n+4) { white-space: nowrap }
 .figures { display: flex; flex-wrap: wrap; gap: 1em 3em }
 .figures b { display: block; font-size: 1.4em }
 .warning { background: #fdecea; border-left: 4px solid #e15759; padding: .6em 1em }
-.bars { display: grid; grid-template-columns: auto 1fr auto; gap: .3em 1em; align-items: center }
+.bars { display: grid; grid-template-columns: fit-content(45%) 1fr auto;
+  gap: .3em 1em; align-items: center }
 .bar { display: flex; height: 1.3em; background: #f3f4f6 }
 .legend span { margin-right: 1.3em; display: inline-block }
 .legend i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
@@ -167,7 +169,7 @@ def report_of(explanation: Explanation, title: str) -> str:
     ]
     is_limited = limit < float("inf") and explanation.fits
     sections = {
-        "Runners-up": _table(explanation._table()),
+        "Runners-up": _table(explanation._table(), "plans"),
         "Time in a step": _bars(times, max(sum(parts.values()) for _, parts in times), True),
         "Memory at the peak": _bars(memory, limit if is_limited else best.peak_bytes, False)
         + f"<p>A full bar is the limit of {in_bytes(limit if is_limited else 0)}.</p>" * is_limited,

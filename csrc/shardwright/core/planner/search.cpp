@@ -12,7 +12,7 @@ namespace {
 // For each schedule under each set of degrees.
 constexpr size_t kKeptCandidates = 3;
 constexpr size_t kMostSimulated = 400;
-constexpr size_t kShownDegrees = 12;
+constexpr size_t kShownShapes = 8;
 constexpr size_t kRefined = 3;
 
 int64_t ceiling_of(int64_t amount, int64_t size) { return (amount + size - 1) / size; }
@@ -242,13 +242,17 @@ class JobSearch {
   void simulate_the_best() {
     std::optional<Score> best;
     std::map<std::array<int, 4>, size_t> tries;
+    std::set<std::pair<int, int>> shapes;
     for (const auto& [rough, candidate] : shortlist()) {
       const bool could_win =
           !best || best->excess_bytes > 0 || rough < Score{0, best->seconds * 1.02};
       const bool is_first = !tries.contains(key_of(candidate));
+      // Runners-up that only shard their replicas differently would explain little.
+      const Degrees& degrees = candidate.arrangement.degrees;
+      const bool is_new_shape =
+          shapes.size() < kShownShapes && shapes.emplace(degrees.pp, degrees.tp).second;
       const bool is_shown =
-          is_first ? tries.size() < kShownDegrees || is_plain(candidate.arrangement.degrees)
-                   : tries[key_of(candidate)] < kKeptCandidates;
+          is_first ? is_new_shape || is_plain(degrees) : tries[key_of(candidate)] < kKeptCandidates;
       if (!is_shown && !(could_win && estimates_.size() < kMostSimulated)) continue;
       ++tries[key_of(candidate)];
       try {
