@@ -55,6 +55,31 @@ def test_each_rank_passes_its_part(parallel):
 
 
 @on_ranks(2)
+def test_a_rank_may_have_no_rows():
+    batch, reference = make_batch(1), build("llama")
+    with settings(full_batch=False):
+        model = sw.parallelize(build("llama"), make_batch(), "dp=2")
+    sw.forward_backward(model, {name: one[dist.get_rank() :] for name, one in batch.items()})
+    reference(**batch).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("name", ["strategy_ckpt_save_file", "group_ckpt_save_file"])
+@on_ranks(2)
+def test_a_file_that_cannot_be_written_stops_all_ranks_first(name):
+    model = Network()
+    with settings(**{name: f"{__file__}/plan.json"}), pytest.raises(FileExistsError):
+        sw.parallelize(model, {"x": torch.ones(2, 4)})
+    assert not isinstance(model.head.weight, sw.DTensor)
+
+
+@on_ranks(2)
+def test_positions_of_buckets_rule_out_a_pipeline():
+    with settings(all_reduce_fusion_config=[3]), pytest.raises(ValueError, match="Under pp, use"):
+        sw.parallelize(build("llama"), make_batch(), "pp=2")
+
+
+@on_ranks(2)
 def test_without_all_to_all():
     batch, seconds = {"x": torch.arange(48.0).view(2, 6, 4) / 50}, {}
     for is_enabled in (False, True):

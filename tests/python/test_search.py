@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 import shardwright as sw
 from checks import assert_same, assert_same_gradients, kinds
@@ -179,7 +180,51 @@ def test_a_limit_that_dp_exceeds():
         explained("auto", memory_limit=limit / 2)
 
 
+@on_ranks(2)
+def test_a_model_that_updates_buffers_runs_once_in_a_step():
+    def make():
+        torch.manual_seed(0)
+        blocks = [
+            nn.Sequential(spectral_norm(nn.Linear(4, 4)), nn.Tanh(), nn.Tanh()) for _ in range(6)
+        ]
+        return nn.Sequential(*blocks)
+
+    batch = {"input": torch.linspace(-1, 1, 4096).view(-1, 4)}
+    free = sw.explain(sw.parallelize(make(), batch, "auto,dp=2")).peak_memory_bytes
+    with pytest.raises(ValueError, match="nothing fits"):
+        sw.parallelize(make(), batch, "auto,dp=2", memory_limit=0.8 * free)
+    model, reference = sw.parallelize(make(), batch, cluster=FAST_LINKS), make()
+    sw.forward_backward(model, batch, mean_square)
+    mean_square(reference(**batch)).backward()
+    assert_same_gradients(model, reference)
+
+
 # Annotations
+
+
+class Overwriting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.same, self.act = nn.Linear(4, 4), nn.Identity(), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        self.act(self.same(hidden))
+        return hidden
+
+
+@on_ranks(2)
+def test_an_annotation_never_loses_a_write():
+    batch, split = {"x": torch.linspace(-1, 1, 8).view(2, 4)}, ((None, "tp"),)
+    for name, strategies in [("act", (split,)), ("same", (None, split))]:
+        model = Overwriting()
+        sw.shard(getattr(model, name), *strategies)
+        with pytest.raises(ValueError, match=f"at '{name}': aten::relu_ writes to it"):
+            sw.parallelize(model, batch)
+    model = Overwriting()
+    sw.shard(model.first, None, split)
+    assert_same(sw.parallelize(model, batch)(**batch), Overwriting()(**batch))
 
 
 @pytest.mark.parametrize("mode", ["semi_auto_parallel", "auto_parallel"])

@@ -67,7 +67,8 @@ class Trainer:
         except torch.distributed.DistError:
             raise
         except Exception as error:
-            raise UsageError(f"cannot load and run the model {options.model}: {error}") from error
+            name = f" {options.model}" if options.model else ""
+            raise UsageError(f"cannot load and run the model{name}: {error}") from error
         self.device = local_device(inputs.device_type)
 
         default_lr = 1e-3 if inputs.source.weights is None else 5e-5

@@ -19,7 +19,7 @@ from shardwright import _C
 from shardwright._job import Job, local_device
 from shardwright._nested import tensors_in
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
-from shardwright._parallel.calls import Call, follow_calls, tensor_attributes
+from shardwright._parallel.calls import Call, follow_calls, stored_buffers, tensor_attributes
 from shardwright._planner.annotations import Use, recording_uses
 from shardwright._tensor import whole
 
@@ -73,6 +73,8 @@ class Captured:
     """The modules' attributes that it has put tensors in."""
     uses: list[Use]
     parameter_names: list[str]
+    updates_buffers: bool
+    """Whether running it changes the model's stored buffers, as batch norm does."""
     example_rows: int = 0
     draws_in_python: bool = False
     """Whether it has used the global generator of `random` or of NumPy."""
@@ -126,6 +128,12 @@ def _run(
             count_rows(arguments),
             lambda tensor: capture.stand_in(_as_type(tensor, dtype), _C.Role.BATCH, True),
         )
+        kept = set(map(id, stored_buffers(model)))
+        buffers = {
+            name: (state[name], state[name]._version)
+            for name, one in model.named_buffers()
+            if id(one) in kept
+        }
         before = tensor_attributes(model)
         torch.func.functional_call(model, state, (), stand_ins)
         stored = [
@@ -133,7 +141,11 @@ def _run(
             for key, tensors in tensor_attributes(model).items()
             if list(map(id, tensors)) != list(map(id, before.get(key, ())))
         ]
-        return Captured(capture.graph(), ranges, calls, stored, uses, list(parameters))
+        updates = any(
+            state[name] is not one or one._version != version
+            for name, (one, version) in buffers.items()
+        )
+        return Captured(capture.graph(), ranges, calls, stored, uses, list(parameters), updates)
 
 
 @functools.cache

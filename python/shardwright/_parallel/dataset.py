@@ -10,7 +10,7 @@ import torch
 from shardwright import _C
 from shardwright._data.bins import Bins
 from shardwright._mesh import init_device_mesh
-from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.batch import Batch, count_rows, map_tensors
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class DatasetStrategy:
     device_type: str
     rank_count: int
     parts: Sequence[Sequence[int]] | None
+    # The arguments that had no row for each sample in the example.
+    shared: frozenset[str]
 
     def _joined(self, tensor: torch.Tensor, parts: Sequence[int]) -> torch.Tensor:
         if _C.is_distributed(tensor) or math.prod(parts) == 1:
@@ -32,14 +34,27 @@ class DatasetStrategy:
         placements = [*map(_C.Shard, range(len(parts))), _C.Replicate()]
         return _C.from_local(tensor.to(mesh.device), mesh, placements, None, False, ())
 
+    def stand_in_for(self, batch: Batch) -> tuple[Batch, int]:
+        """Samples of the whole batch's shape, and how many it has, with no other rank to ask."""
+        if self.parts is None:
+            return batch, count_rows(batch) * self.rank_count
+        waiting = iter(self.parts)
+        return map_tensors(batch, lambda one: one.tile(tuple(next(waiting, ())[1:]))), count_rows(
+            batch
+        ) * self.parts[0][0]
+
     def whole_batch(self, batch: Batch) -> Batch:
         """Its tensors are distributed. A loader's batch says itself how it is split."""
         if isinstance(batch, Bins):
             return batch
         if self.parts is None:
-            return map_samples(
-                batch, count_rows(batch), lambda tensor: self._joined(tensor, [self.rank_count])
-            )
+            own = {name: value for name, value in batch.items() if name not in self.shared}
+            return {
+                **batch,
+                **map_tensors(
+                    own, lambda one: self._joined(one, [self.rank_count] * min(one.dim(), 1))
+                ),
+            }
         waiting = list(self.parts)
 
         def join(tensor: torch.Tensor) -> Any:
@@ -54,7 +69,7 @@ class DatasetStrategy:
 
 
 def dataset_strategy_of(
-    settings: _C.Settings, device_type: str, rank_count: int
+    settings: _C.Settings, example: Batch, device_type: str, rank_count: int
 ) -> DatasetStrategy | None:
     strategy = settings["dataset_strategy"]
     if strategy == "full_batch":
@@ -64,6 +79,15 @@ def dataset_strategy_of(
             raise ValueError(
                 f"dataset_strategy has the parts {parts}, which do not divide {rank_count} ranks"
             )
+    rows = count_rows(example)
+    shared = [
+        name
+        for name, one in example.items()
+        if isinstance(one, torch.Tensor) and one.shape[:1] != (rows,)
+    ]
     return DatasetStrategy(
-        device_type, rank_count, None if strategy == "data_parallel" else strategy
+        device_type,
+        rank_count,
+        None if strategy == "data_parallel" else strategy,
+        frozenset(shared),
     )

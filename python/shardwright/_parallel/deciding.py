@@ -71,7 +71,7 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-def _from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
+def from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
     """If it raises, all ranks do."""
     if len(job.grid.ranks) == 1:
         return work()
@@ -159,8 +159,13 @@ def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
     task, degrees = checked_task(model, task)
     _expect_same_request(model, task, job)
     # Even a stored plan does not say which tensors cross its cuts.
-    needs_graph = not task.stored or degrees["pp"] > 1 or task.options.memory_limit is not None
+    needs_graph = (
+        not task.stored
+        or bool(Annotated(model).edges)
+        or degrees["pp"] > 1
+        or task.options.memory_limit is not None
+    )
     if task.settings["parallel_mode"] not in modes.PLANNED_MODES or not needs_graph:
         return Planned(_without_capture(model, task, degrees))
     example = map_tensors(batch, whole)
-    return _from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
+    return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))

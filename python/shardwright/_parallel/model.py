@@ -92,11 +92,9 @@ def _task_for(model: nn.Module, parallel: str | Plan, options: Options) -> Task:
 
 def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
     settings, task = task.settings, deciding.checked_task(model, task)[0]
-    if dataset := dataset_strategy_of(settings, task.device_type, task.rank_count):
-        task = replace(
-            task,
-            rows=count_rows(batch) * (dataset.parts[0][0] if dataset.parts else task.rank_count),
-        )
+    if dataset := dataset_strategy_of(settings, batch, task.device_type, task.rank_count):
+        batch, rows = dataset.stand_in_for(batch)
+        task = replace(task, rows=rows)
     planned, answer = Planning(model, batch, task).run()
     assert planned.explanation is not None
     rehearsed = dry_run.rehearse(planned.explanation, answer, settings["global_rank"] or 0)
@@ -124,7 +122,9 @@ class _Parallelization:
         )
         transport = transport_named(options.transport or "edges")
         self.dataset = (
-            dataset_strategy_of(settings, device_type, job.rank_count) if self.is_planned else None
+            dataset_strategy_of(settings, batch, device_type, job.rank_count)
+            if self.is_planned
+            else None
         )
 
         is_alone = self.mode == "stand_alone"
@@ -149,6 +149,14 @@ class _Parallelization:
         self.policy = options.sharding_policy(settings, plan.zero_stage, self.mesh.size())
         if self.mode in modes.OWN_BATCH_MODES and not settings["parameter_broadcast"]:
             placing.expect_equal_replicas(self.parameters, self.mesh)
+        self.everyone = everyone._handle
+        if settings["strategy_ckpt_save_file"] or settings["group_ckpt_save_file"]:
+            deciding.from_first(self.everyone, self._begin_files)
+
+    def _begin_files(self) -> None:
+        _save_plan(self.plan, self.settings)
+        if path := self.settings["group_ckpt_save_file"]:
+            save_groups(path, self.plan, [])
 
     def _replicas(self) -> Replicas:
         is_own = not self.is_planned
@@ -221,7 +229,7 @@ class _Parallelization:
             state.watch(list(model.parameters()))
         model.register_forward_pre_hook(state, with_kwargs=True)
         self._wrap_modules()
-        self._save_files()
+        self._save_groups()
 
     def _wrap_modules(self) -> None:
         """From the innermost wrapper to the outermost."""
@@ -240,17 +248,13 @@ class _Parallelization:
             pipeline.install_gates(model)
             model._call_impl = functools.partial(call_pipelined, model, pipeline)  # type: ignore[method-assign]
 
-    def _save_files(self) -> None:
+    def _save_groups(self) -> None:
         job = self.job
         if path := self.settings["group_ckpt_save_file"]:
             everyone, own = list(range(job.rank_count)), json.dumps(job.made_groups())
             notes = _C.gather_notes(job.communicator, everyone, own, "group_ckpt_save_file")
-            if job.rank == 0:
-                save_groups(
-                    path, self.plan, [group for note in notes for group in json.loads(note)]
-                )
-        if job.rank == 0:
-            _save_plan(self.plan, self.settings)
+            groups = [group for note in notes for group in json.loads(note)]
+            deciding.from_first(self.everyone, lambda: save_groups(path, self.plan, groups))
 
 
 def parallelize_and_fill(

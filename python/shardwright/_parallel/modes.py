@@ -191,7 +191,8 @@ def degrees_for(
             errors.append(error)
     if not allowed:
         raise errors[0]
-    if options.zero_stage is not None or settings["enable_parallel_optimizer"]:
+    sharding = ("enable_parallel_optimizer", "optimizer_weight_shard_aggregated_save")
+    if options.zero_stage is not None or any(settings[name] for name in sharding):
         return [one for one in allowed if one["fsdp"] > 1] or allowed
     return allowed
 
@@ -204,6 +205,11 @@ def _check_buckets_apply(
 ) -> None:
     if not (changed := sorted(set(_FUSION) & set(settings.changed()))):
         return
+    if "all_reduce_fusion_config" in changed and degrees["pp"] > 1:
+        raise ValueError(
+            "all_reduce_fusion_config counts the whole model's gradients, of which a stage has "
+            "only some. Under pp, use all_reduce_fusion_split_sizes."
+        )
     for name in changed:
         if is_sharded:
             raise ValueError(

@@ -41,7 +41,9 @@ class Options:
             not isinstance(cuts, list | tuple) or not all(isinstance(one, str) for one in cuts)
         ):
             raise TypeError(f"cuts is a list of module names, not {cuts!r}")
-        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+        if limit is not None and (
+            isinstance(limit, bool) or not (isinstance(limit, int | float) and limit > 0)
+        ):
             raise ValueError(f"memory_limit is a positive number of bytes, not {limit!r}")
         if size is not None and (type(size) is not int or not 1 <= size < 2**62):
             raise ValueError(f"micro_batch is a positive number of samples, not {size!r}")

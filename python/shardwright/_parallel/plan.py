@@ -157,6 +157,10 @@ class Plan:
                 f"Replicas run as one program: {self.mixes_samples} may mix samples.",
             ),
         ]
+        if self.mixes_samples and (self.stages or self.micro_batch):
+            notes.append(
+                (True, f"Results depend on the micro-batch: {self.mixes_samples} may mix samples.")
+            )
         return [text for applies, text in notes if applies]
 
 

@@ -140,8 +140,8 @@ def forward_backward(
         raise ValueError(f"micro_batch is a positive number of samples, not {micro_batch!r}")
     if ParallelState.in_step is not None:
         raise RuntimeError("forward_backward cannot run inside another forward_backward")
-    count_rows(batch)
     batch = state.dataset.whole_batch(batch) if state.dataset else batch
+    count_rows(batch)
     micro_batch = micro_batch or (state.plan.micro_batch if state.plan else None)
     if _C.is_checking() and not state.replicas.have_own_batches:
         _expect_same_batch(state, batch)

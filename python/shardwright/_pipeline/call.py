@@ -27,7 +27,8 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> NoReturn:
         raise RuntimeError(
-            "a call of a pipelined model keeps no graph; train it with shardwright.forward_backward"
+            "a call of a pipelined model keeps no graph; train it with "
+            "shardwright.forward_backward, or rule pipelines out with parallel='auto,pp=1'"
         )
 
 

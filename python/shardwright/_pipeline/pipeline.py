@@ -142,7 +142,10 @@ class Pipeline:
                 "parallelize is given must set it too"
             )
         if any(map(is_cache, arguments.values())):
-            raise ValueError("a pipelined model keeps no cache; pass use_cache=False")
+            raise ValueError(
+                "a pipelined model keeps no cache; pass use_cache=False, or rule pipelines out "
+                "with parallel='auto,pp=1'"
+            )
 
     def program_for(self, count: int | None, has_backward: bool) -> _C.RankProgram:
         """For `count` micro-batches. With None, one passes through the stages once."""

@@ -98,7 +98,7 @@ class Forecast:
         used = [name for name in self.order if degrees[name] > 1]
         kind = "selectively" if self.is_selective else "fully"
         notes = [
-            (degrees["fsdp"] > 1, f"ZeRO-{self.zero_stage}"),
+            (degrees["fsdp"] > 1 or self.zero_stage < 3, f"ZeRO-{self.zero_stage}"),
             (
                 degrees["pp"] > 1,
                 (self.schedule or "own schedule") + (f" x{chunks}" if chunks > 1 else ""),
@@ -118,7 +118,7 @@ class Forecast:
         if self is best:
             return ""
         if self.step_seconds <= best.step_seconds * 1.002:
-            return "as fast, but no simpler"
+            return "about as fast, and no simpler"
         own, other = self.mean_seconds, best.mean_seconds
         name = max(own, key=lambda one: own[one] - other[one])
         ratio = self.step_seconds / best.step_seconds
@@ -209,6 +209,10 @@ class Explanation:
         )
         lines = [self._heading(), "", *as_table(self._table(), right=(1, 2, 3)), ""]
         lines += [f"Time of {best.parallel}: {time}.", f"Memory of its fullest rank: {memory}."]
+        if (replicas := best.degrees["dp"] * best.degrees["fsdp"]) > self._rows:
+            lines.append(
+                f"Only {self._rows:,} of its {replicas:,} replicas get a row; use fewer ranks."
+            )
         return "\n".join(lines + [self._advice] * bool(self._advice))
 
     __repr__ = __str__

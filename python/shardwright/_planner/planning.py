@@ -69,6 +69,8 @@ class Planning:
         self.mixing = stored.mixes_samples if stored else self.captured.graph.find_sample_mixing()
         if options.mixes_samples is not None:
             self.mixing = "the model" if options.mixes_samples else None
+        # Its results then depend on how often it runs, and on what, so the search must not choose.
+        self.needs_one_pass = bool(self.mixing) or self.captured.updates_buffers
         self.is_semi_automatic = settings["parallel_mode"] == "semi_auto_parallel"
         if settings["sharding_propagation"] and not self.annotated and not stored:
             raise ValueError(
@@ -91,7 +93,7 @@ class Planning:
             return [task.stored.degrees]
         found = modes.degrees_for(parallel, task.settings, rank_count, self.options, self.model)
         # Stages run micro-batches, and give a call no graph and no cache.
-        if self.mixing or task.is_example_guessed:
+        if self.needs_one_pass or task.is_example_guessed:
             found = [one for one in found if one["pp"] == 1] or found
         return self.annotated.allowed(found, self.is_semi_automatic)
 
@@ -145,8 +147,10 @@ class Planning:
         asked, is_selective = activations.asked_to_recompute(self.model, options.recompute, stored)
         request.recomputed = set(asked)
         request.is_selective = is_selective if asked else None
-        request.may_recompute = options.recompute != "none" and (
-            not stored or options.memory_limit is not None
+        request.may_recompute = (
+            options.recompute != "none"
+            and not self.captured.updates_buffers
+            and (not stored or options.memory_limit is not None)
         )
 
     def _add_precision(self, request: _C.JobRequest) -> None:
@@ -178,7 +182,7 @@ class Planning:
             stored.zero_stage if stored else 0 if is_open else 3
         )
         request.micro_batch = options.micro_batch or (stored and stored.micro_batch) or 0
-        request.takes_usual_micro_batch = not is_open or bool(self.mixing)
+        request.takes_usual_micro_batch = not is_open or self.needs_one_pass
         if not is_open:
             request.set_order(stored.order if stored else Plan.order)
         self._add_pipeline(request)
@@ -194,12 +198,18 @@ class Planning:
         """The same job with nothing fixed, and then on ever more ranks."""
         count, freed = self.task.rank_count, _C.JobRequest(request)
         freed.zero_stage = freed.micro_batch = 0
-        freed.may_recompute, freed.takes_usual_micro_batch = True, bool(self.mixing)
+        freed.may_recompute = not self.captured.updates_buffers
+        freed.takes_usual_micro_batch = self.needs_one_pass
         freed.cuts, freed.pieces, freed.own_schedule, freed.schedules = None, set(), None, ["1f1b"]
         least = leanest.peak_bytes
         while count <= MOST_RANKS and not self.task.stored:
             try:
-                degrees = self.annotated.allowed(_C.degrees_matching("auto", count), False)
+                allowed = [
+                    one
+                    for one in _C.degrees_matching("auto", count)
+                    if one["pp"] == 1 or not self.needs_one_pass
+                ]
+                degrees = self.annotated.allowed(allowed, False)
                 found = Forecast(**self.search(freed, degrees).summaries()[0])
             except ValueError:
                 break
@@ -213,7 +223,11 @@ class Planning:
             if count > self.task.rank_count and found.peak_bytes > 0.95 * least:
                 break
             least, count = min(least, found.peak_bytes), 2 * count
-        return "More ranks would not do; try bf16, loss_chunk, offload or shorter samples."
+        reserved = self.task.cluster.software["reserved_bytes"]
+        if reserved >= request.memory_limit:
+            return f"The process alone takes {in_bytes(reserved)}."
+        precision = "" if self.options.mp_policy else "bf16, "
+        return f"More ranks would not do; try {precision}loss_chunk, offload or shorter samples."
 
     def _advice(self, request: _C.JobRequest, best: Forecast) -> str:
         if best.excess_bytes == 0:
@@ -221,14 +235,15 @@ class Planning:
         return (
             f"Nothing fits in {in_bytes(request.memory_limit)}: even under {best.parallel}, "
             f"a rank needs about "
-            f"{math.ceil(best.peak_bytes)} bytes, {in_bytes(best.excess_bytes)} too many. "
+            f"{math.ceil(best.peak_bytes)} bytes ({in_bytes(best.peak_bytes)}), "
+            f"{in_bytes(best.excess_bytes)} too many. "
             f"{self._what_would_fit(request, best)}"
         )
 
     def _micro_batch(self, best: Forecast) -> int | None:
         """Unless it matters, later batches of other sizes are cut as suits them."""
         given = self.options.micro_batch or (self.task.stored and self.task.stored.micro_batch)
-        if given or not self.searches or self.task.stored or self.mixing:
+        if given or not self.searches or self.task.stored or self.needs_one_pass:
             return given or None
         matters = best.micro_batch_count > 1 or self.options.memory_limit is not None
         return (

@@ -24,7 +24,7 @@ void note_results(Usage& usage, int index) {
     joined.has_gradient = joined.has_gradient || (value.has_gradient && is_read);
     usage.values[value.storage].last_use = index;
     if (!node.call.operands[operand].written) continue;
-    usage.values[value.storage].is_written = true;
+    usage.values[value.storage].last_write = index;
     if (node.results.size() == 1) shared = node.operands[operand];
   }
   joined.has_gradient = joined.has_gradient && node.operator_name() != "detach";

@@ -22,7 +22,8 @@ struct Usage {
     int last_use = -1;
     // The first node that keeps it for the backward pass, or -1.
     int keeper = -1;
-    bool is_written = false;
+    // The last node that writes to it in place, or -1.
+    int last_write = -1;
     // Whether it exists only inside a fused kernel.
     bool is_virtual = false;
   };

@@ -22,7 +22,7 @@ double caution_for(const Candidate& candidate) {
   const bool is_searched = candidate.split->name == "searched";
   // A pipeline that never fills is all waiting, and ranks that have slept wake slowly.
   const bool never_fills = candidate.micro_batch_count < degrees.pp;
-  return 1 + (never_fills ? 0.1 : 0) + (degrees.pp > 1 ? 4e-3 : 0) + (degrees.tp > 1 ? 2e-3 : 0) +
+  return 1 + (never_fills ? 0.3 : 0) + (degrees.pp > 1 ? 2e-2 : 0) + (degrees.tp > 1 ? 2e-3 : 0) +
          (is_searched ? 1e-2 : 0) + (degrees.fsdp > 1 ? 1e-3 : 0) +
          (puts_off_weights(candidate.schedule) ? 4e-3 : 0) +
          (candidate.stage_count > degrees.pp ? 4e-3 : 0) +
@@ -86,8 +86,8 @@ class Accountant {
     double last_sum = 0;
     double longest_update = 0;
     for (size_t rank = 0; rank < rank_count; ++rank) {
-      once[rank].data_parallel += costs_.agreement_seconds();
-      once[rank].optimizer += request_.cluster.software.seconds_per_step;
+      once[rank].optimizer +=
+          costs_.agreement_seconds() + request_.cluster.software.seconds_per_step;
       last_sum = std::max(last_sum,
                           estimate.staging.ends[rank] + once[rank].total() - once[rank].optimizer);
       longest_update = std::max(longest_update, once[rank].optimizer);

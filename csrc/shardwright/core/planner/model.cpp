@@ -1,12 +1,34 @@
 #include "shardwright/core/planner/model.h"
 
+#include "shardwright/core/error.h"
+
 namespace shardwright {
+namespace {
+
+// A tensor that is moved is a copy, so a write to either would not reach the other. Only what a
+// module has just made has no other holder.
+void expect_no_write(const Usage& usage, const Constraint& constraint) {
+  const Usage::Value& storage = usage.storage_of(constraint.value);
+  const bool is_module = constraint.call >= 0;
+  const bool is_fresh = is_module && constraint.is_output &&
+                        storage.maker >= usage.calls[constraint.call].nodes.begin;
+  if (storage.last_write < constraint.nodes.begin || is_fresh) return;
+  fail("cannot set the layout of a tensor at ",
+       is_module ? "'" + usage.calls[constraint.call].path + "'" : "an annotated function", ": ",
+       usage.graph.nodes[storage.last_write].name,
+       " writes to it in place. Use that operator's out-of-place form.");
+}
+
+}  // namespace
 
 PlannedModel::PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
                            const Software& software)
     : usage_(find_usage(std::move(graph), std::move(calls), software.fuses_operators)),
       annotations_(std::move(annotations)) {
   usage_.regathers_inputs = software.regathers_inputs;
+  for (const auto& [tp, own] : annotations_) {
+    for (const Constraint& constraint : own.constraints) expect_no_write(usage_, constraint);
+  }
 }
 
 const Ties& PlannedModel::ties() { return ties_ ? *ties_ : ties_.emplace(usage_.graph); }

@@ -38,7 +38,13 @@ class JobSearch {
     std::set<int> widths;
     for (const Degrees& degrees : request_.degrees) widths.insert(degrees.tp);
     for (const int tp : widths) add_split(first_split(tp));
-    for (const Scored& best : promising_by_width()) add_further_splits(best.candidate);
+    // Splitting the tokens can halve a step. A search has gained far less beyond that.
+    if (!request_.sequence_parallel) {
+      for (const Scored& best : promising_by_width(3, widths.size()))
+        add_split_if_new(model_.sequence_parallel(best.candidate.arrangement.degrees.tp,
+                                                  request_.cluster.network));
+    }
+    for (const Scored& best : promising_by_width(1.3, 3)) add_searched_splits(best.candidate);
     simulate_the_best();
     if (estimates_.empty()) std::rethrow_exception(first_error_);
     return {ranked(), candidate_count_};
@@ -68,9 +74,7 @@ class JobSearch {
   }
 
   // The best candidate of each tp degree that another splitting could make the best of all.
-  std::vector<Scored> promising_by_width() const {
-    constexpr double kMostGain = 1.3;
-    constexpr size_t kMostWidths = 3;
+  std::vector<Scored> promising_by_width(double most_gain, size_t most_widths) const {
     std::vector<Scored> found;
     if (request_.splitter != Splitter::kDynamic && request_.splitter != Splitter::kRecursive)
       return found;
@@ -78,8 +82,8 @@ class JobSearch {
     std::set<int> seen{1};
     for (const Scored& scored : all) {
       const bool is_close =
-          scored.score.excess_bytes > 0 || scored.score.seconds < kMostGain * all[0].score.seconds;
-      if (is_close && found.size() < kMostWidths &&
+          scored.score.excess_bytes > 0 || scored.score.seconds < most_gain * all[0].score.seconds;
+      if (is_close && found.size() < most_widths &&
           seen.insert(scored.candidate.arrangement.degrees.tp).second)
         found.push_back(scored);
     }
@@ -87,30 +91,28 @@ class JobSearch {
   }
 
   // The search looks for the fastest splitting within the memory of each of the two usual ones.
-  void add_further_splits(const Candidate& best) {
+  void add_searched_splits(const Candidate& best) {
     const Pricing pricing = estimator_.pricing_for(best);
     const int tp = pricing.axis.size;
-    std::vector<PlannedModel::SplitRef> known;
-    known.push_back(best.split);
-    if (!request_.sequence_parallel)
-      add_if_new(model_.sequence_parallel(tp, request_.cluster.network), known);
     const SplitSearch search{model_.places(), pricing, model_.annotations_for(tp),
                              request_.sequence_parallel != false};
     const Method method =
         request_.splitter == Splitter::kDynamic ? Method::kDynamic : Method::kRecursive;
-    for (const PlannedModel::SplitRef& usual : std::vector(known)) {
+    for (const PlannedModel::SplitRef& usual : std::vector(splits_[tp])) {
       const double limit = pricing.price_of(model_.usage(), usual->plan, usual->trace).bytes;
       TensorPlan plan = search_splits(search, method, limit);
-      if (std::ranges::none_of(known, [&](const auto& other) { return other->plan == plan; }))
-        add_if_new(model_.traced("searched", std::move(plan), request_.cluster.network), known);
+      if (is_new(plan))
+        add_split(model_.traced("searched", std::move(plan), request_.cluster.network));
     }
   }
 
-  void add_if_new(const PlannedModel::SplitRef& split, std::vector<PlannedModel::SplitRef>& known) {
-    if (std::ranges::any_of(known, [&](const auto& other) { return other->plan == split->plan; }))
-      return;
-    known.push_back(split);
-    add_split(split);
+  bool is_new(const TensorPlan& plan) {
+    return std::ranges::none_of(splits_[plan.axis().size],
+                                [&](const auto& other) { return other->plan == plan; });
+  }
+
+  void add_split_if_new(const PlannedModel::SplitRef& split) {
+    if (is_new(split->plan)) add_split(split);
   }
 
   std::vector<int64_t> micro_batches_for(int64_t rows, int pipeline_ranks) const {
@@ -135,6 +137,7 @@ class JobSearch {
   }
 
   void add_split(const PlannedModel::SplitRef& split) {
+    splits_[split->plan.axis().size].push_back(split);
     for (const Degrees& degrees : request_.degrees) {
       if (degrees.tp != split->plan.axis().size) continue;
       const int64_t rows = ceiling_of(request_.row_count, int64_t{degrees.dp} * degrees.fsdp);
@@ -277,11 +280,11 @@ class JobSearch {
     std::vector<Estimate> shown;
     for (Estimate& estimate : estimates_) {
       const Candidate& own = estimate.candidate;
-      const bool is_new =
+      const bool is_unseen =
           key_of(own) == winner
               ? seen.emplace(winner, own.split->name, own.schedule, own.zero_stage).second
               : seen.emplace(key_of(own), "", "", 0).second;
-      if (is_new) shown.push_back(std::move(estimate));
+      if (is_unseen) shown.push_back(std::move(estimate));
     }
     return shown;
   }
@@ -289,6 +292,8 @@ class JobSearch {
   PlannedModel& model_;
   const JobRequest& request_;
   Estimator estimator_;
+  // By tp degree.
+  std::map<int, std::vector<PlannedModel::SplitRef>> splits_;
   std::map<std::tuple<std::array<int, 4>, std::string, int>, std::vector<Scored>> kept_;
   std::map<std::array<int, 4>, Scored> leanest_;
   std::vector<Estimate> estimates_;

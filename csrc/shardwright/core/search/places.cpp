@@ -116,7 +116,7 @@ class PlaceFinder {
 
   bool is_gate(const ModuleCall& call, int value) const {
     if (!ties_.has_classes(value) || usage_.values[value].maker < call.nodes.begin ||
-        usage_.storage_of(value).is_written || usage_.values[value].is_weight) {
+        usage_.storage_of(value).last_write >= 0 || usage_.values[value].is_weight) {
       return false;
     }
     // A layout that a plan stores must suit any number of samples.
