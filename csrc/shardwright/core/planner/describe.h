@@ -11,7 +11,7 @@ struct ModelStage {
   std::vector<std::string> pieces;
   // Those that are recomputed to save memory.
   std::vector<std::string> recomputed;
-  // What it hands to the next stage, for that one or a later one. Pieces count over the whole
+  // What it hands to the next stage, for that one or a later one. ModelPieces count over the whole
   // model.
   std::vector<Port> sent;
   std::set<int> parameters_read;

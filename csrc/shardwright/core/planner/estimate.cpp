@@ -29,7 +29,7 @@ double caution_for(const Candidate& candidate) {
          (candidate.arrangement.order == kUsualOrder ? 0 : 2e-3);
 }
 
-std::vector<int> cuts_before(const Pieces& pieces, const std::vector<std::string>& paths) {
+std::vector<int> cuts_before(const ModelPieces& pieces, const std::vector<std::string>& paths) {
   std::vector<int> cuts;
   for (const std::string& path : paths) {
     const int cut = pieces.flow.piece_at(path);
@@ -56,7 +56,7 @@ class Accountant {
              const Prices& prices, Replay replay)
       : request_(request), profile_(profile), costs_(costs), prices_(prices), replay_(replay) {}
 
-  std::vector<Segment> segments(const Pieces& pieces, double rows) const {
+  std::vector<Segment> segments(const ModelPieces& pieces, double rows) const {
     std::vector<Segment> segments;
     for (const Profile::Member& member : profile_.segments()) {
       const Profile::Kind& kind = profile_.kinds()[member.kind];
@@ -176,7 +176,7 @@ double Estimator::action_seconds(const Candidate& candidate) const {
 }
 
 int Estimator::place_count() {
-  const Pieces& pieces = *model_.pieces_for(2, {}, request_.cluster);
+  const ModelPieces& pieces = *model_.pieces_for(2, {}, request_.cluster);
   return 1 + static_cast<int>(std::ranges::count_if(
                  pieces.ports, [](const auto& own) { return own.has_value(); }));
 }

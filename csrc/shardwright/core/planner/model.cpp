@@ -77,7 +77,7 @@ PlannedModel::SplitRef PlannedModel::sequence_parallel(int tp, const Network& ne
 PlannedModel::PiecesRef PlannedModel::pieces_named(const std::set<std::string>& paths,
                                                    bool is_cut) {
   PiecesRef& known = pieces_[{paths, is_cut}];
-  if (!known) known = std::make_shared<const Pieces>(usage_, paths, is_cut);
+  if (!known) known = std::make_shared<const ModelPieces>(usage_, paths, is_cut);
   return known;
 }
 

@@ -9,7 +9,7 @@ namespace shardwright {
 class PlannedModel {
  public:
   using SplitRef = std::shared_ptr<const TensorSplit>;
-  using PiecesRef = std::shared_ptr<const Pieces>;
+  using PiecesRef = std::shared_ptr<const ModelPieces>;
 
   // `annotations` are by tp degree.
   PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,

@@ -107,12 +107,12 @@ class WorkCounter {
 
 }  // namespace
 
-Pieces::Pieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut)
+ModelPieces::ModelPieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut)
     : paths(std::move(own_paths)), flow(usage.graph, usage.calls, paths), ports(segment_count()) {
   for (int cut = 1; is_cut && cut < flow.piece_count(); ++cut) ports[cut] = flow.crossing(cut);
 }
 
-Range Pieces::nodes_of(int segment) const {
+Range ModelPieces::nodes_of(int segment) const {
   return flow.nodes_between(segment, std::min(segment + 1, flow.piece_count()));
 }
 
@@ -124,7 +124,7 @@ Effort& Effort::operator+=(const Effort& other) {
   return *this;
 }
 
-Profile::Profile(const Usage& usage, const TensorSplit& split, const Pieces& pieces,
+Profile::Profile(const Usage& usage, const TensorSplit& split, const ModelPieces& pieces,
                  const JobRequest& request)
     : usage_(usage),
       split_(split),

@@ -17,8 +17,8 @@ struct TensorSplit {
 };
 
 // A model's pieces, and what crosses each cut between them.
-struct Pieces {
-  Pieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut);
+struct ModelPieces {
+  ModelPieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut);
 
   // A model without pieces is one segment.
   int segment_count() const { return std::max(flow.piece_count(), 1); }
@@ -86,7 +86,7 @@ class Profile {
     Amount sent_bytes;
   };
 
-  Profile(const Usage& usage, const TensorSplit& split, const Pieces& pieces,
+  Profile(const Usage& usage, const TensorSplit& split, const ModelPieces& pieces,
           const JobRequest& request);
 
   const std::vector<Kind>& kinds() const { return kinds_; }
@@ -104,7 +104,7 @@ class Profile {
 
   const Usage& usage_;
   const TensorSplit& split_;
-  const Pieces& pieces_;
+  const ModelPieces& pieces_;
   const JobRequest& request_;
   std::vector<Kind> kinds_;
   std::vector<Member> segments_;

@@ -193,13 +193,13 @@ class JobSearch {
 
   void add_schedules(Candidate candidate) {
     const int ranks = candidate.arrangement.degrees.pp;
-    std::optional<Estimator::Sketch> sketch;
-    const auto add = [&] {
-      if (!sketch) sketch = estimator_.sketch(candidate);
-      keep({estimator_.rough_score(*sketch, candidate), candidate});
-    };
+    if (ranks > least_pipeline() && !request_.cuts && ranks > place_count()) return;
+    candidate.stage_count = ranks;
+    const Estimator::Sketch sketch = estimator_.sketch(candidate);
+    const auto add = [&] { keep({estimator_.rough_score(sketch, candidate), candidate}); };
     if (ranks == 1 || request_.own_schedule) {
-      candidate.stage_count = ranks == 1 ? 1 : request_.own_schedule->stage_count();
+      if (ranks > 1 && request_.own_schedule)
+        candidate.stage_count = request_.own_schedule->stage_count();
       add();
       return;
     }

@@ -7,7 +7,7 @@ namespace {
 
 class OptionLister {
  public:
-  OptionLister(const Places& places, const Cut& cut, const Moves& moves)
+  OptionLister(const Places& places, const AxisCut& cut, const Moves& moves)
       : places_(places), ties_(places.ties), usage_(places.usage), cut_(cut), moves_(moves) {}
 
   std::vector<Option> list(int place) const {
@@ -62,6 +62,7 @@ class OptionLister {
     if (std::ranges::any_of(node.results, [&](int value) { return splits_twice(scheme, value); }))
       return std::nullopt;
     std::vector<LayoutRef> layouts;
+    layouts.reserve(node.operands.size());
     for (const int value : node.operands) layouts.push_back(ties_.layout_under(scheme, value));
     Strategy strategy = strategy_for(usage_.graph, node, layouts, moves_);
     Parts working = working_parts(strategy);
@@ -119,13 +120,13 @@ class OptionLister {
   const Places& places_;
   const Ties& ties_;
   const Usage& usage_;
-  const Cut& cut_;
+  const AxisCut& cut_;
   const Moves& moves_;
 };
 
 class OptionPricer {
  public:
-  OptionPricer(const Places& places, const Cut& cut, const Pricing& pricing, Moves& moves)
+  OptionPricer(const Places& places, const AxisCut& cut, const Pricing& pricing, Moves& moves)
       : places_(places),
         usage_(places.usage),
         cut_(cut),
@@ -287,7 +288,7 @@ class OptionPricer {
 
   const Places& places_;
   const Usage& usage_;
-  const Cut& cut_;
+  const AxisCut& cut_;
   const Pricing& pricing_;
   Moves& moves_;
   Shards shards_;
@@ -316,7 +317,7 @@ Scheme with_split(const Places& places, Scheme scheme, int member, const AxisPar
   return scheme;
 }
 
-PricedOptions price_options(const Places& places, const Cut& cut, const Pricing& pricing,
+PricedOptions price_options(const Places& places, const AxisCut& cut, const Pricing& pricing,
                             Moves& moves) {
   return OptionPricer(places, cut, pricing, moves).run();
 }

@@ -20,7 +20,7 @@ struct Option {
 };
 
 // One part of the tensor-parallel axis that is to be given out.
-struct Cut {
+struct AxisCut {
   AxisPart part;
   // By place, what earlier cuts have decided. Empty for the first.
   std::vector<Option> earlier;
@@ -36,7 +36,7 @@ struct PricedOptions {
   Choices choices;
 };
 
-PricedOptions price_options(const Places& places, const Cut& cut, const Pricing& pricing,
+PricedOptions price_options(const Places& places, const AxisCut& cut, const Pricing& pricing,
                             Moves& moves);
 
 // `scheme`, with a class split further. What is left of the part goes to the class's successors.

@@ -49,7 +49,7 @@ class SplitSearcher {
 
   // One prime factor of the axis at a time, from its major end.
   Outcome cut_recursively(double byte_price) {
-    Cut cut = cut_;
+    AxisCut cut = cut_;
     Outcome outcome;
     for (int rest = plan_.axis().size, prime = 2; rest > 1;) {
       if (rest % prime != 0) {
@@ -113,7 +113,7 @@ class SplitSearcher {
 
  private:
   template <typename Solver>
-  Outcome solve_cut(const Cut& cut, const Solver& solver) {
+  Outcome solve_cut(const AxisCut& cut, const Solver& solver) {
     const PricedOptions priced = price_options(places_, cut, search_.pricing, moves_);
     const Picks picks = solver(priced.choices);
     Outcome outcome{{}, priced.choices.price_of(picks)};
@@ -163,7 +163,7 @@ class SplitSearcher {
   Shards shards_;
   TensorPlan plan_;
   Moves moves_;
-  Cut cut_;
+  AxisCut cut_;
   std::set<int> pinned_bases_;
 };
 

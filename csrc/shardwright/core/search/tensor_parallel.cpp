@@ -110,10 +110,11 @@ std::map<int, int> find_output_dims(const Graph& graph, const Ties& ties) {
   std::map<int, int> found;
   for (const Graph::Node& node : graph.nodes) {
     if (!node.signature || node.operands.size() < 2) continue;
+    const Signature& signature = *node.signature;
     for (size_t index = 0; index < node.operands.size(); ++index) {
       const int weight = base[node.operands[index]];
       if (!graph.values[weight].is_parameter || ties.dims_of(weight).size() != 2 ||
-          node.signature->operands[index].linearity != Linearity::kScaled) {
+          signature.operands[index].linearity != Linearity::kScaled) {
         continue;
       }
       for (const int dim : {0, 1}) {
