@@ -60,6 +60,7 @@ def _compare(size: str, seconds: dict[str, float], cluster: str) -> dict[str, fl
             f"{label:<20}{seconds[name] * 1e3:8.1f}{own.step_seconds * 1e3:11.1f}"
             f"{peaks[name] / 2**20:8.1f}{own.peak_memory_bytes / 2**20:11.1f}"
         )
+    models.clear()
     limit = 0.8 * next(iter(peaks.values()))
     limited = _peak_bytes(size, "auto", models, cluster=cluster, memory_limit=limit)
     parallel = sw.plan_of(models["auto"]).parallel
@@ -83,7 +84,7 @@ def automatic_plans() -> dict[str, float]:
         paths = [f"{folder}/cluster.toml"]
         dist.broadcast_object_list(paths)
         steps = [_step(size, name, {}) for size in SIZES for name in names]
-        times = iter(calibrate(Namespace(out=Path(paths[0]), rounds=9), "cpu", steps))
+        times = iter(calibrate(Namespace(out=Path(paths[0]), rounds=12), "cpu", steps))
         del steps
         dist.barrier()
         ratios = {}

@@ -1,5 +1,6 @@
 """The peak of live tensor bytes on the CPU."""
 
+import gc
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ from torch import profiler
 
 def peak_of_second_step(make_step: Callable[[], Callable[[], object]]) -> int:
     """`make_step` must make all the tensors that count, and return a function for one step."""
+    # What an earlier measurement has left must not be freed, and subtracted, during this one.
+    gc.collect()
     with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         step = make_step()
         step()

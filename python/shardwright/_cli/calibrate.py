@@ -143,7 +143,7 @@ def calibrate(
     probes = [_Probe(size, job.rank_count, device_type) for size in sizes]
     steps = [probe.step_under(one) for probe in probes for one in _layouts(job.rank_count)]
     say(f"Measuring {len(steps)} kinds of step.")
-    times = watch.medians([*steps, *beside], options.rounds, 0.15)
+    times = watch.seconds_of([*steps, *beside], options.rounds, 0.15)
     measured, others = times[: len(steps)], times[len(steps) :]
     if not is_first_rank():
         return others

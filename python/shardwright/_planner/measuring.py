@@ -31,7 +31,7 @@ class Stopwatch:
             torch.accelerator.synchronize()
         return self._slowest(time.perf_counter() - started) / repeats
 
-    def medians(
+    def seconds_of(
         self, works: Sequence[Callable[[], Any]], rounds: int = 5, least_seconds: float = 0.02
     ) -> list[float]:
         """The works take turns, so that a busy moment falls on all alike. Ranks get the same."""
@@ -41,14 +41,17 @@ class Stopwatch:
         times = [
             [self._once(*pair) for pair in zip(works, repeats, strict=True)] for _ in range(rounds)
         ]
-        return [statistics.median(own) for own in zip(*times, strict=True)]
+        # A shared machine runs at one of a few speeds, between which a median would jump.
+        return [
+            statistics.fmean(sorted(own)[: max(rounds - 1, 1)]) for own in zip(*times, strict=True)
+        ]
 
 
 def _product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
     """The factors grow while the product is quick, because some CPUs emulate bf16."""
     for side in (256, 512, 1024, 2048, 4096, 8192):
         factor = torch.randn(side, side, dtype=dtype, device=watch.device)
-        [seconds] = watch.medians([lambda factor=factor: factor @ factor], rounds=3)
+        [seconds] = watch.seconds_of([lambda factor=factor: factor @ factor], rounds=3)
         if seconds > 0.01:
             break
     return 2 * side**3 / seconds
@@ -63,7 +66,7 @@ def measure_device(watch: Stopwatch, cluster: Cluster) -> Cluster:
     heads = torch.randn(
         *((1, 4, 512, 64) if is_cpu else (4, 32, 4096, 128)), dtype=dtype, device=device
     )
-    streaming, cached, attention = watch.medians(
+    streaming, cached, attention = watch.seconds_of(
         [large.neg_, small.neg_, lambda: F.scaled_dot_product_attention(heads, heads, heads)]
     )
     figures = {
@@ -78,7 +81,7 @@ def measure_device(watch: Stopwatch, cluster: Cluster) -> Cluster:
     if not is_cpu:
         pinned = torch.empty(large.shape, pin_memory=True)
         figures["offload_bytes_per_second"] = (
-            large.nbytes / watch.medians([lambda: pinned.copy_(large)])[0]
+            large.nbytes / watch.seconds_of([lambda: pinned.copy_(large)])[0]
         )
     return replace(cluster, device={**cluster.device, **figures})
 
@@ -89,7 +92,7 @@ def _measure_level(watch: Stopwatch, job: Job, ranks: list[int], level: Level) -
         torch.zeros(size, device=watch.device)
         for size in (1024, 2**22 if watch.device.type == "cpu" else 2**26)
     ]
-    short, long = watch.medians(
+    short, long = watch.seconds_of(
         [lambda one=one: dist.all_reduce(one, group=group) for one in tensors]
     )
     # A rank sends all but its own share twice, and latency grows like the depth of a tree.
