@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from shardwright import _C
@@ -16,6 +17,17 @@ class Collective(NamedTuple):
 
 
 _open_records: dict[int, list[Collective]] = {}
+_is_agreeing = ContextVar("shardwright_is_agreeing", default=False)
+
+
+@contextmanager
+def agreement() -> Iterator[None]:
+    """Records list what moves tensors, and leave out what ranks only tell each other."""
+    token = _is_agreeing.set(True)
+    try:
+        yield
+    finally:
+        _is_agreeing.reset(token)
 
 
 def note_collective(collective: Collective) -> None:
@@ -30,7 +42,8 @@ def record_collectives() -> Iterator[list[Collective]]:
     records: list[Collective] = []
 
     def append(kind: str, ranks: list[int], size: int) -> None:
-        records.append(Collective(kind, tuple(ranks), size))
+        if not _is_agreeing.get():
+            records.append(Collective(kind, tuple(ranks), size))
 
     _open_records[id(records)] = records
     try:

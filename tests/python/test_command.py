@@ -107,7 +107,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(here, capsys):
         ("--model earlier/metrics.jsonl", "cannot read the model"),
         ("--parallel dp=2,tp=3", "on 2 ranks: the product of the degrees is 6"),
         ("--parallel cp=2", "this version of Shardwright has"),
-        ("--zero-stage 2", "needs an fsdp degree"),
+        ("--parallel dp=2 --zero-stage 2", "needs an fsdp degree"),
         ("--steps 0", "at least 1"),
         ("--lr nan", "expected a number"),
         ("--seq-len 9999", "the model has 2048 positions"),

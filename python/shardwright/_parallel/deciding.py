@@ -21,6 +21,7 @@ from shardwright._parallel.state import is_left_out
 from shardwright._planner.clusters import Cluster, cluster_at_hand, find_cluster
 from shardwright._planner.pins import Annotated
 from shardwright._planner.planning import Planned, Planning, Task
+from shardwright._record import agreement
 from shardwright._tensor import whole
 
 Result = TypeVar("Result")
@@ -88,7 +89,8 @@ def from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
         if job.rank == 0
         else torch.empty(size, dtype=torch.uint8)
     )
-    data = job.broadcast(data).cpu()
+    with agreement():
+        data = job.broadcast(data).cpu()
     outcome = outcome if job.rank == 0 else pickle.loads(data.numpy().tobytes())
     if isinstance(outcome, Exception):
         raise outcome
