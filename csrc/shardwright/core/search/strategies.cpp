@@ -67,12 +67,14 @@ class SplitSearcher {
 
   // Memory gets dearer until the plan fits.
   Outcome cut_recursively_within(double byte_limit) {
-    constexpr int kMostTries = 9;
+    // Each try prices all places again, and a model whose blocks all differ has very many.
+    const int64_t tries =
+        std::clamp<int64_t>(20000 / std::max<int64_t>(std::ssize(places_.places), 1), 2, 9);
     Outcome best = cut_recursively(0);
     if (best.price.bytes <= byte_limit) return best;
     double too_low = best.price.seconds / best.price.bytes / 64;
     std::optional<double> enough;
-    for (int attempt = 0; attempt < kMostTries; ++attempt) {
+    for (int64_t attempt = 0; attempt < tries; ++attempt) {
       const double byte_price = enough ? std::sqrt(too_low * *enough) : too_low * 4;
       Outcome outcome = cut_recursively(byte_price);
       const bool fits = outcome.price.bytes <= byte_limit;
