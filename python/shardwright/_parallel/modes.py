@@ -170,14 +170,12 @@ def _matching(parallel: str, settings: _C.Settings, rank_count: int) -> list[dic
 
 
 def degrees_for(
-    parallel: str, settings: _C.Settings, rank_count: int, options: Options, model: nn.Module | None
+    parallel: str, settings: _C.Settings, rank_count: int, options: Options, model: nn.Module
 ) -> list[Degrees]:
     """All under which every setting and option has its effect. If there are none, it says why."""
-    trained = (
-        [one.nbytes for one in model.parameters() if one.requires_grad and not is_left_out(one)]
-        if model
-        else []
-    )
+    trained = [
+        one.nbytes for one in model.parameters() if one.requires_grad and not is_left_out(one)
+    ]
     allowed, errors = [], []
     for found in _matching(parallel, settings, rank_count):
         try:

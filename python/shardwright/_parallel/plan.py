@@ -23,9 +23,9 @@ DEGREES = ("pp", "dp", "fsdp", "tp")
 AXES = ("dp", "tp")
 
 
-def grid_for(degrees: Mapping[str, int]) -> _C.Grid:
-    shape = [degrees["dp"] * degrees["fsdp"], degrees["tp"]]
-    return _C.Grid(shape, range(math.prod(shape)), AXES)
+def tp_grid(tp: int) -> _C.Grid:
+    """The ranks of one replica."""
+    return _C.Grid([1, tp], range(tp), AXES)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Plan:
 
     def __str__(self) -> str:
         total = sum(map(math.prod, self.shapes.values()))
-        grid, fsdp = _tp_grid(self), self.degrees["fsdp"]
+        grid, fsdp = tp_grid(self.degrees["tp"]), self.degrees["fsdp"]
         held = sum(
             to_shaped(self.layouts[name], grid, shape).largest_local_count
             for name, shape in self.shapes.items()
@@ -164,13 +164,9 @@ class Plan:
         return [text for applies, text in notes if applies]
 
 
-def _tp_grid(plan: Plan) -> _C.Grid:
-    return grid_for({"dp": 1, "fsdp": 1, "tp": plan.degrees["tp"]})
-
-
 def layout_rows(plan: Plan) -> list[tuple[str, str]]:
     """Each parameter and moved activation with its layout. Repeated blocks are shown once."""
-    grid = _tp_grid(plan)
+    grid = tp_grid(plan.degrees["tp"])
     entries = [
         (name, to_shaped(plan.layouts[name], grid, shape).describe(grid))
         for name, shape in plan.shapes.items()
@@ -237,7 +233,7 @@ def check_plan(plan: Plan) -> None:
         type(plan.micro_batch) is not int or not 1 <= plan.micro_batch < 2**62
     ):
         raise ValueError(f"micro_batch is a positive number of samples, not {plan.micro_batch!r}")
-    grid = _tp_grid(plan)
+    grid = tp_grid(plan.degrees["tp"])
     for name, shape in plan.shapes.items():
         to_shaped(plan.layouts[name], grid, shape)
     for name, layout in [

@@ -9,11 +9,10 @@ from torch import nn
 from shardwright import _C
 from shardwright._layout import Layout, to_shaped
 from shardwright._parallel.capture import Captured
-from shardwright._parallel.plan import Boundary, Plan, grid_for
+from shardwright._parallel.modes import Degrees
+from shardwright._parallel.plan import Boundary, Plan, tp_grid
 from shardwright._planner import annotations
 from shardwright._planner.annotations import Strategy, Use, layout_over_tp
-
-Degrees = Mapping[str, int]
 
 
 class Annotated:
@@ -97,7 +96,7 @@ class Annotated:
 def pins_for(
     captured: Captured, tp: int, layouts: Mapping[str, Layout], boundaries: Sequence[Boundary]
 ) -> _C.Annotations:
-    graph, grid = captured.graph, grid_for({"dp": 1, "fsdp": 1, "tp": tp})
+    graph, grid = captured.graph, tp_grid(tp)
     end = graph.node_count()
     parameters = {
         value: to_shaped(layouts[name], grid, graph.shape_of(value))

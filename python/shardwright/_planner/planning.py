@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,15 +14,14 @@ from shardwright._parallel import activations, modes
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.blocks import find_sites, with_stray_uses
 from shardwright._parallel.capture import capture_graph
+from shardwright._parallel.modes import Degrees
 from shardwright._parallel.options import Options
-from shardwright._parallel.plan import Boundary, Plan, Stages, grid_for
+from shardwright._parallel.plan import Boundary, Plan, Stages, tp_grid
 from shardwright._pipeline.schedules import PipelineSchedule
 from shardwright._pipeline.splitting import Split, describe_split, is_within
 from shardwright._planner.clusters import MOST_RANKS, Cluster
 from shardwright._planner.forecast import Explanation, Forecast, in_bytes
 from shardwright._planner.pins import Annotated, pins_for
-
-Degrees = Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -256,7 +255,7 @@ class Planning:
         self, answer: _C.Answer, best: Forecast, stages: Sequence[_C.ModelStage], asked: set[str]
     ) -> Plan:
         grid, calls, names = (
-            grid_for({**best.degrees, "dp": 1, "fsdp": 1}),
+            tp_grid(best.degrees["tp"]),
             self.captured.calls,
             self.captured.parameter_names,
         )
