@@ -134,6 +134,7 @@ def test_the_report_keeps_names_as_text(plan, tmp_path):
     [
         (["--cluster", "h100"], "say how many ranks"),
         (["--cluster", "h100:0"], "must be from 1 to"),
+        (["--cluster", "h100:0000000019999999"], "must be from 1 to"),
         (["--cluster", "tpu:8"], "no preset: a100-40gb"),
         (["--cluster", "h100:8", "--parallel", "tp=3"], "product of the degrees"),
         (

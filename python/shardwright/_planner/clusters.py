@@ -230,7 +230,7 @@ def find_cluster(spec: str | os.PathLike[str]) -> Cluster:
     name, colon, count = text.rpartition(":")
     if not colon or os.path.exists(text):
         name, count = text, ""
-    elif not (count.isascii() and count.isdigit() and 1 <= int(count[:9]) <= MOST_RANKS):
+    elif not (count.isascii() and count.isdigit() and 1 <= float(count) <= MOST_RANKS):
         raise ValueError(f"the number of ranks in '{text}' must be from 1 to {MOST_RANKS}")
     if name.lower() in preset_names() and not os.path.isfile(name):
         cluster = preset(name.lower())
