@@ -15,6 +15,7 @@ from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, 
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._modules import distribute_module, parallelize_module
 from shardwright._muon import Muon
+from shardwright._parallel.experts import expert_loads
 from shardwright._parallel.model import parallelize
 from shardwright._parallel.plan import Plan
 from shardwright._parallel.step import forward_backward
@@ -97,6 +98,7 @@ __all__ = [
     "distribute_module",
     "distribute_tensor",
     "dry_run_of",
+    "expert_loads",
     "explain",
     "forward_backward",
     "from_pretrained",

@@ -21,6 +21,7 @@ from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan
 from shardwright._parameters import replace_parameter
 from shardwright._safetensors import Stored, are_equal, read_index
+from shardwright._stored_experts import Pieces, stored_pieces
 
 _WEIGHTS = "model.safetensors"
 
@@ -51,24 +52,40 @@ def _stored_tensors(name: str) -> dict[str, Stored]:
     return stored
 
 
-def _match(
-    model: Any, stored: Mapping[str, Stored], source: str
-) -> list[tuple[torch.Tensor, Stored]]:
-    """A tied weight may be stored under any of its names."""
-    prefix = f"{model.base_model_prefix}."
-    found: dict[int, Stored] = {}
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in state.items():
+def _entries_of(
+    stored: Mapping[str, Stored], pieces: Pieces, prefix: str, source: str
+) -> list[Stored]:
+    """Empty unless all pieces are there."""
+    entries = []
+    for name in pieces.names:
         # A base model's files have no prefix, and those of a model with a head do.
         entry = (
             stored.get(name) or stored.get(name.removeprefix(prefix)) or stored.get(prefix + name)
         )
-        if entry and entry.shape != tensor.shape:
+        if entry is None:
+            return []
+        if entry.shape != pieces.shape:
             raise NotSliceableError(
-                f"{name} has the shape {entry.shape} in {source}, but {tuple(tensor.shape)} by its "
-                "config"
+                f"{name} has the shape {entry.shape} in {source}, but {pieces.shape} by its config"
             )
-        if entry and not are_equal(found.setdefault(id(tensor), entry), entry):
+        entries.append(entry)
+        if entry.dtype != entries[0].dtype:
+            raise NotSliceableError(f"{name} has another dtype in {source} than {pieces.names[0]}")
+    return entries
+
+
+def _match(
+    model: Any, stored: Mapping[str, Stored], source: str
+) -> list[tuple[torch.Tensor, list[Stored]]]:
+    """A tied weight may be stored under any of its names."""
+    prefix, pieces = f"{model.base_model_prefix}.", stored_pieces(model)
+    found: dict[int, list[Stored]] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        entries = _entries_of(stored, Pieces([name], tuple(tensor.shape)), prefix, source)
+        if not entries and name in pieces:
+            entries = _entries_of(stored, pieces[name], prefix, source)
+        if entries and not all(map(are_equal, found.setdefault(id(tensor), entries), entries)):
             raise NotSliceableError(
                 f"{name} is tied by its config, but has values of its own in {source}. Pass a "
                 "config with tie_word_embeddings=False."
@@ -82,10 +99,10 @@ def _match(
     return [(tensors[key], entry) for key, entry in found.items()]
 
 
-def _read(entries: Mapping[str, Stored], model: nn.Module, unset: Collection[str]) -> None:
+def _read(entries: Mapping[str, list[Stored]], model: nn.Module, unset: Collection[str]) -> None:
     state = model.state_dict(keep_vars=True)
-    for name, entry in entries.items():
-        _C.read_own_slices(state[name], entry.path, entry.offset, entry.dtype)
+    for name, pieces in entries.items():
+        _C.read_own_slices(state[name], [(one.path, one.offset) for one in pieces], pieces[0].dtype)
 
 
 def _prepared(model: nn.Module, prepare: Callable[[Any], nn.Module | None]) -> nn.Module:

@@ -3,11 +3,17 @@
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    DeepseekV3Config,
     GPT2Config,
+    GptOssConfig,
     LlamaConfig,
     LlamaForCausalLM,  # noqa: F401  # loaded here once, instead of in every rank
+    MistralConfig,
+    MixtralConfig,
     Phi3Config,
+    Qwen2MoeConfig,
     Qwen3Config,
+    Qwen3MoeConfig,
 )
 
 VOCABULARY = 101
@@ -33,13 +39,44 @@ CONFIGS = {
     "qwen3": (Qwen3Config, {**_DECODER, "head_dim": 16}),
     "phi3": (Phi3Config, _DECODER),
 }
+_ROUTED = {**_DECODER, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+_QWEN_MOE = {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 24}
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+# These are not among the models that every kind of test runs on.
+FURTHER_CONFIGS = {
+    "mistral": (MistralConfig, {**_DECODER, "sliding_window": 5}),
+    "mixtral": (MixtralConfig, {**_ROUTED, "num_local_experts": 4}),
+    "qwen3-moe": (Qwen3MoeConfig, {**_QWEN_MOE, "norm_topk_prob": True}),
+    "qwen2-moe": (Qwen2MoeConfig, {**_QWEN_MOE, "shared_expert_intermediate_size": 20}),
+    "gpt-oss": (
+        GptOssConfig,
+        {**_ROUTED, "num_local_experts": 4, "head_dim": 8, "sliding_window": 4},
+    ),
+    "deepseek": (
+        DeepseekV3Config,
+        {
+            **_DECODER,
+            **_LATENT,
+            "num_key_value_heads": 4,
+            "v_head_dim": 8,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "n_group": 2,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
+        },
+    ),
+}
 
 
 def build(name, attention="sdpa", **changes):
-    config_class, settings = CONFIGS[name]
+    config_class, settings = (CONFIGS | FURTHER_CONFIGS)[name]
     torch.manual_seed(0)
     config = config_class(**{**settings, **changes})
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention, experts_implementation="eager"
+    )
     # Zero biases and unit norms would hide a bias that is added twice.
     with torch.no_grad():
         for parameter in model.parameters():

@@ -26,6 +26,23 @@ def own_rows(batch):
     }
 
 
+def check_step(model, reference, batch, micro_batch=None, rows_together=None, **tolerance):
+    """`rows_together` is the reference's micro-batch, where that changes the result."""
+    for one in (model, reference):
+        one.zero_grad()
+    loss = sw.forward_backward(model, batch, micro_batch=micro_batch)
+    rows, expected = len(batch["labels"]), 0
+    live = (batch["labels"][:, 1:] != -100).sum(1)
+    for first in range(0, rows, rows_together or rows):
+        own = slice(first, first + (rows_together or rows))
+        part = {name: one[own] if torch.is_tensor(one) else one for name, one in batch.items()}
+        if live[own].sum():
+            expected = expected + reference(**part).loss * live[own].sum() / live.sum()
+    expected.backward()
+    assert_same(loss, expected.detach())
+    assert_same_gradients(model, reference, **tolerance)
+
+
 def train_side_by_side(model, reference, steps=5, rows=5, micro_batch=1):
     """Clipped AdamW steps with accumulation and unequal token counts, at changing lengths."""
     models = (model, reference)

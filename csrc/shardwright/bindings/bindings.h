@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "shardwright/core/layout/placement.h"
+#include "shardwright/core/search/degrees.h"
 
 namespace shardwright::bindings {
 
@@ -22,6 +23,9 @@ struct PlacementObject {
 
 Placements to_placements(const py::handle& sequence);
 py::tuple to_python(const Placements& placements);
+
+using NamedDegrees = std::map<std::string, int>;
+Degrees degrees_from(const NamedDegrees& degrees);
 
 // Keeps pybind11 from needing a holder of a const type.
 struct LayoutHandle {
@@ -66,5 +70,6 @@ void bind_planner(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_balance(py::module_& module);
+void bind_spreading(py::module_& module);
 
 }  // namespace shardwright::bindings

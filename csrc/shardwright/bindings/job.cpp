@@ -56,8 +56,13 @@ void bind_mesh(py::module_& module) {
       .def("as_stage_of", &DeviceMesh::as_stage_of, kBorrowed)
       .def("set_runs_apart", &DeviceMesh::set_runs_apart)
       .def(
-          "lockstep_ranks", [](const DeviceMesh& mesh) { return mesh.lockstep_group().ranks(); },
-          Unlocked())
+          "with_context",
+          [](const DeviceMesh& mesh, int size, int head_ways) {
+            return &mesh.with_context({size, head_ways});
+          },
+          kBorrowed)
+      .def_property_readonly("context_size",
+                             [](const DeviceMesh& mesh) { return mesh.context().size; })
       .def(
           "unite",
           [](const DeviceMesh& mesh, std::vector<uint8_t> flags, const std::string& use) {
@@ -92,6 +97,18 @@ void bind_job(py::module_& module) {
           "post_exit",
           [](const Communicator& self, const std::string& reason) {
             self.monitor().post_exit(reason);
+          },
+          Unlocked())
+      .def(
+          "join_host_group",
+          [](Communicator& self, const std::vector<int>& ranks) { self.group(ranks, true); },
+          Unlocked())
+      .def(
+          "end_job_unless_all_fail",
+          [](Communicator& self, const std::vector<int>& ranks, const std::string& reason) {
+            const bool have_all = self.fails_together(&self.group(ranks, true), reason);
+            if (!have_all) self.abort();
+            return have_all;
           },
           Unlocked())
       .def("set_concurrency",

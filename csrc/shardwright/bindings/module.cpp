@@ -15,4 +15,5 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_pipeline(module);
   shardwright::bindings::bind_checkpoint(module);
   shardwright::bindings::bind_balance(module);
+  shardwright::bindings::bind_spreading(module);
 }

@@ -4,6 +4,7 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/search/sample_mixing.h"
+#include "shardwright/core/search/token_mixing.h"
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
@@ -14,7 +15,7 @@
 namespace shardwright::bindings {
 namespace {
 
-// The mesh's first axis holds the replicas.
+// The mesh's first axis holds the replicas, and their ranks of cp.
 std::shared_ptr<GradientReducer> make_reducer(const DeviceMesh& mesh, const Settings& settings,
                                               int64_t bucket_bytes, bool has_own_batches) {
   const AxisPart replicas = mesh.grid().whole_axis(0);
@@ -55,6 +56,12 @@ void bind_capture(py::module_& module) {
       .value("OTHER", Capture::Role::kOther);
   py::class_<Graph>(module, "Graph")
       .def("find_sample_mixing", find_sample_mixing)
+      .def("follow_tokens",
+           [](const Graph& graph, int input) {
+             const TokenFlow flow = follow_tokens(graph, input);
+             return std::pair(flow.reaches_attention, flow.mixing);
+           })
+      .def("expert_parameters", &Graph::expert_parameters)
       .def("needs_dispatch_before", needs_dispatch_before)
       .def("uses_of_parameters", uses_of_parameters)
       .def("node_count", [](const Graph& graph) { return graph.nodes.size(); })

@@ -7,14 +7,9 @@
 namespace shardwright::bindings {
 namespace {
 
-using NamedDegrees = std::map<std::string, int>;
-
 NamedDegrees named(const Degrees& degrees) {
-  return {{"dp", degrees.dp}, {"fsdp", degrees.fsdp}, {"tp", degrees.tp}, {"pp", degrees.pp}};
-}
-
-Degrees degrees_from(const NamedDegrees& degrees) {
-  return {degrees.at("dp"), degrees.at("tp"), degrees.at("fsdp"), degrees.at("pp")};
+  return {{"dp", degrees.dp}, {"fsdp", degrees.fsdp}, {"tp", degrees.tp},
+          {"pp", degrees.pp}, {"cp", degrees.cp},     {"ep", degrees.ep}};
 }
 
 std::vector<LayoutHandle> handles_of(const std::vector<LayoutRef>& layouts) {
@@ -25,11 +20,15 @@ std::vector<LayoutHandle> handles_of(const std::vector<LayoutRef>& layouts) {
 }
 
 void bind_degrees(py::module_& module) {
-  module.def("degrees_matching", [](const std::string& text, int rank_count) {
-    std::vector<NamedDegrees> all;
-    for (const Degrees& degrees : degrees_matching(text, rank_count)) all.push_back(named(degrees));
-    return all;
-  });
+  module.def(
+      "degrees_matching",
+      [](const std::string& text, int rank_count, int most_cp, int most_ep) {
+        std::vector<NamedDegrees> all;
+        for (const Degrees& degrees : degrees_matching(text, rank_count, {most_cp, most_ep}))
+          all.push_back(named(degrees));
+        return all;
+      },
+      py::arg("text"), py::arg("rank_count"), py::arg("most_cp") = 1, py::arg("most_ep") = 1);
   module.def("describe_degrees",
              [](const NamedDegrees& degrees) { return to_string(degrees_from(degrees)); });
   module.def("usual_micro_batch", usual_micro_batch);
@@ -62,6 +61,9 @@ void bind_request(py::module_& module) {
       .def_readwrite("memory_limit", &JobRequest::memory_limit)
       .def_readwrite("splitter", &JobRequest::splitter)
       .def_readwrite("sequence_parallel", &JobRequest::sequence_parallel)
+      .def_readwrite("context_method", &JobRequest::context_method)
+      .def_readwrite("head_ways", &JobRequest::head_ways)
+      .def_readwrite("is_context_open", &JobRequest::is_context_open)
       .def_readwrite("zero_stage", &JobRequest::zero_stage)
       .def_readwrite("micro_batch", &JobRequest::micro_batch)
       .def_readwrite("takes_usual_micro_batch", &JobRequest::takes_usual_micro_batch)
@@ -137,10 +139,11 @@ py::dict summary_of(const Estimate& estimate) {
     order.append(kAxisNames[static_cast<size_t>(axis)]);
   py::list seconds;
   for (const Seconds& own : estimate.seconds) {
-    seconds.append(
-        py::dict("computation"_a = own.computation, "recomputation"_a = own.recomputation,
-                 "tensor_parallel"_a = own.tensor_parallel, "data_parallel"_a = own.data_parallel,
-                 "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
+    seconds.append(py::dict(
+        "computation"_a = own.computation, "recomputation"_a = own.recomputation,
+        "tensor_parallel"_a = own.tensor_parallel, "context_parallel"_a = own.context_parallel,
+        "expert_parallel"_a = own.expert_parallel, "data_parallel"_a = own.data_parallel,
+        "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
   }
   py::list memory;
   for (const Memory& own : estimate.memory) {
@@ -156,10 +159,11 @@ py::dict summary_of(const Estimate& estimate) {
   }
   return py::dict(
       "degrees"_a = named(candidate.arrangement.degrees), "order"_a = order,
-      "splitting"_a = candidate.split->name, "zero_stage"_a = candidate.zero_stage,
-      "micro_batch"_a = candidate.micro_batch, "micro_batch_count"_a = candidate.micro_batch_count,
-      "schedule"_a = candidate.schedule, "rank_of_stage"_a = estimate.rank_of_stage,
-      "stage_costs"_a = costs, "is_selective"_a = estimate.is_selective,
+      "head_ways"_a = candidate.arrangement.head_ways, "splitting"_a = candidate.split->name,
+      "zero_stage"_a = candidate.zero_stage, "micro_batch"_a = candidate.micro_batch,
+      "micro_batch_count"_a = candidate.micro_batch_count, "schedule"_a = candidate.schedule,
+      "rank_of_stage"_a = estimate.rank_of_stage, "stage_costs"_a = costs,
+      "is_selective"_a = estimate.is_selective,
       "recomputed_count"_a = std::ranges::count(estimate.is_recomputed, true),
       "excess_bytes"_a = estimate.score.excess_bytes, "seconds"_a = seconds, "memory"_a = memory);
 }
@@ -214,6 +218,11 @@ void bind_answers(py::module_& module) {
 }
 
 }  // namespace
+
+Degrees degrees_from(const NamedDegrees& degrees) {
+  return {degrees.at("dp"), degrees.at("tp"), degrees.at("fsdp"),
+          degrees.at("pp"), degrees.at("cp"), degrees.at("ep")};
+}
 
 void bind_planner(py::module_& module) {
   bind_degrees(module);

@@ -90,9 +90,8 @@ void bind_sharding(py::module_& module) {
       .def("abandon_step", &ShardingEngine::abandon_step, Unlocked());
   module.def(
       "read_own_slices",
-      [](const at::Tensor& target, const std::string& path, int64_t offset, at::ScalarType type) {
-        return read_own_slices(target, {path, offset, type});
-      },
+      [](const at::Tensor& target, const std::vector<StoredTensor::Piece>& pieces,
+         at::ScalarType type) { return read_own_slices(target, {pieces, type}); },
       Unlocked());
   module.def(
       "orthogonalise_each",

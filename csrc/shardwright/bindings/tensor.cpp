@@ -91,16 +91,15 @@ at::Tensor constrain(const at::Tensor& tensor, const DeviceMesh& mesh, const Lay
   if (impl != nullptr && &impl->mesh() != &mesh) return tensor;
   const LayoutRef now = impl != nullptr ? impl->distribution() : Layout::replicated(tensor.sizes());
   std::vector<DimLayout> dims = wanted.layout->dims();
+  const Parts others = mesh.grid().parts_besides({mesh.grid().whole_axis(0)});
   for (size_t dim = 0; dim < dims.size(); ++dim) {
-    const Parts parts = parts_of(now->dims()[dim]);
-    if (!parts.empty() && parts[0].axis == 0) dims[dim] = now->dims()[dim];
+    const DimLayout kept = split_before(now->dims()[dim], others);
+    if (!is_split(kept)) continue;
+    // A replica's rows are as they are, but the tokens of a cp rank may be cut further.
+    const bool has_tokens = overlap(kept.back().parts, mesh.context().parts());
+    dims[dim] = has_tokens ? split_further(kept, parts_of(dims[dim])) : kept;
   }
   if (dims == now->dims()) return tensor;
-  // A dimension that keeps its split may have used the other axis too.
-  const auto uses_both = [](const DimLayout& dim) {
-    return is_split(dim) && parts_of(dim)[0].axis != parts_of(dim).back().axis;
-  };
-  if (std::ranges::any_of(dims, uses_both)) return tensor;
   const LayoutRef layout = Layout::make(std::move(dims));
   const py::gil_scoped_release unlocked;
   const PurposeScope purpose({"a layout that the plan or sw.shard has set"});

@@ -19,6 +19,7 @@ from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
 from shardwright._mesh import DeviceMesh
 from shardwright._safetensors import write_one_by_one
+from shardwright._stored_experts import Pieces, as_stored, stored_pieces
 
 SHARD_BYTES = 5 * 10**9
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -159,13 +160,14 @@ def save_pretrained(
         try:
             if team.rank == 0:
                 own = _own_tokenizer(model) if tokenizer is None else tokenizer
+                shapes, stored = as_stored({} if is_adapted else stored_pieces(model), like, values)
                 weights = _by_file(
-                    like,
+                    shapes,
                     2**62 if is_adapted else max_shard_bytes,
                     "adapter_model" if is_adapted else "model",
                 )
                 _write_folder(
-                    folder, weights, values, files | ({} if own is None else objects.files_of(own))
+                    folder, weights, stored, files | ({} if own is None else objects.files_of(own))
                 )
         finally:
             # The others send their shards even if the first rank has failed.
@@ -185,9 +187,10 @@ def export_checkpoint(
     folder: Path,
     key: str,
     complete: Callable[[Mapping[str, torch.Tensor]], dict[str, bytes]],
+    pieces_for: Callable[[bytes], Mapping[str, Pieces]],
 ) -> int:
     """`key` is the model's place in the state. `complete` is shown the weights' shapes, and gives
-    further files. Returns the number of tensors."""
+    further files. `pieces_for` is given the config. Returns the number of tensors."""
     contents = source.contents
     try:
         stored = {
@@ -226,5 +229,9 @@ def export_checkpoint(
     ]:
         raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
     values = (sources.read_whole(source, stored[name]) for name in like)
-    _write_folder(folder, _by_file(like, SHARD_BYTES, "model"), values, files)
-    return len(like)
+    has_experts = any(one.dim() == 3 for one in like.values())
+    shapes, pieces = as_stored(
+        pieces_for(files["config.json"]) if has_experts else {}, like, values
+    )
+    _write_folder(folder, _by_file(shapes, SHARD_BYTES, "model"), pieces, files)
+    return len(shapes)

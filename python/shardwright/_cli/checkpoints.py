@@ -14,6 +14,7 @@ from shardwright._checkpoint.manifest import Contents
 from shardwright._checkpoint.values import map_references
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.run_folder import checkpoints_in
+from shardwright._stored_experts import Pieces
 
 
 def _size(count: float) -> str:
@@ -53,6 +54,12 @@ def _files_from(name: str | None, weights: Mapping[str, torch.Tensor]) -> dict[s
     return files_for_weights(name, weights)
 
 
+def _pieces_for(config: bytes) -> dict[str, Pieces]:
+    from shardwright._cli.models import pieces_for_config
+
+    return pieces_for_config(config)
+
+
 def _open_newest(folders: list[Path], must_be_whole: bool) -> sources.Source:
     try:
         source = sources.open_source(folders[0], sources.manifest_text(folders[0]))
@@ -72,7 +79,7 @@ def _export(source: sources.Source, options: Namespace) -> None:
         raise UsageError(f"{out} is there already. Choose another --out, or pass --overwrite.")
     try:
         count = export_checkpoint(
-            source, out, options.key, functools.partial(_files_from, options.model)
+            source, out, options.key, functools.partial(_files_from, options.model), _pieces_for
         )
     except OSError as error:
         raise RunError(f"cannot write {out}: {error}.") from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from shardwright._parallel.batch import Batch
 from shardwright._parallel.model import parallelize
 from shardwright._parallel.plan import Plan
 from shardwright._pretrained import NotSliceableError, build_without_weights, from_pretrained
+from shardwright._stored_experts import Pieces, stored_pieces
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -160,6 +162,15 @@ def find_model(name: str | None) -> ModelSource:
             f"the tokenizer has {len(tokenizer)} tokens, but {name} has room for {vocabulary_size}."
         )
     return ModelSource(config, tokenizer, weights)
+
+
+def pieces_for_config(text: bytes) -> dict[str, Pieces]:
+    """Nothing for a model that transformers does not know, whose names then stay as they are."""
+    try:
+        config = transformers.AutoConfig.for_model(**json.loads(text))
+        return stored_pieces(build_without_weights(config, None, torch.float32))
+    except (ValueError, TypeError):
+        return {}
 
 
 def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[str, bytes]:

@@ -30,7 +30,9 @@ def _allowed_degrees(options: Namespace, count: int) -> list[dict[str, int]]:
     parallel = given_plan(options)
     try:
         return _C.degrees_matching(
-            parallel if isinstance(parallel, str) else parallel.parallel, count
+            parallel if isinstance(parallel, str) else parallel.parallel,
+            count,
+            count if options.cp_method else 1,
         )
     except ValueError as error:
         hint = "" if is_in_job() or options.nproc else " --nproc sets the number of ranks."
@@ -44,6 +46,7 @@ def check_parallel(options: Namespace, count: int) -> None:
     for flag, value, key in (
         ("--schedule", options.schedule, "pp"),
         ("--sequence-parallel", options.sequence_parallel, "tp"),
+        ("--cp-method", options.cp_method, "cp"),
     ):
         if value and all(one[key] == 1 for one in allowed):
             raise UsageError(
@@ -80,4 +83,5 @@ def plan_options(options: Namespace, is_planned: bool) -> dict[str, Any]:
         "micro_batch": options.micro_batch,
         "sequence_parallel": options.sequence_parallel,
         "cluster": options.cluster,
+        "cp_method": options.cp_method,
     }

@@ -79,6 +79,7 @@ def _as_json(options: Namespace, explanation: Explanation, dry_run: DryRun | Non
         "tokens_per_second": options.global_batch * options.seq_len / best.step_seconds,
         "degrees": plan.degrees,
         "order": plan.order,
+        "head_ways": plan.head_ways if plan.degrees["cp"] > 1 else None,
         "zero_stage": plan.zero_stage if plan.gathered_by else None,
         "schedule": best.schedule or None,
         "stages": len(best.rank_of_stage),

@@ -65,6 +65,11 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
         help="split tokens over tp between the products",
     )
     add(
+        "--cp-method",
+        choices=("ulysses", "ring", "hybrid"),
+        help="how attention is split over cp: %(choices)s (default: the fastest)",
+    )
+    add(
         "--memory-limit",
         metavar="GIB",
         type=at_least(float, 0),

@@ -4,6 +4,7 @@ import json
 import signal
 import time
 from argparse import Namespace
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,11 +20,12 @@ from shardwright._cli.trainer import Trainer
 from shardwright._parallel.modes import is_automatic
 
 
-def _run_step(trainer: Trainer, step: int) -> dict[str, float]:
+def _run_step(trainer: Trainer, step: int) -> dict[str, Any]:
     started = time.perf_counter()
     batch = trainer.next_batch()
     loss = trainer.compute_gradients(batch)
     grad_norm = trainer.update(step, loss)
+    loads = {path: own.tolist() for path, own in sw.expert_loads(trainer.model).items()}
     return {
         "step": step,
         "loss": loss,
@@ -31,6 +33,7 @@ def _run_step(trainer: Trainer, step: int) -> dict[str, float]:
         "tokens": count_live_tokens(batch),
         "seconds": time.perf_counter() - started,
         "lr": trainer.learning_rate(step),
+        **({"expert_loads": loads} if loads else {}),
     }
 
 

@@ -4,44 +4,21 @@ The documents are read off the model's own mask function, in time linear in the 
 not causal within documents keeps its dense mask, so the result is always that of "sdpa".
 """
 
-import functools
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._parallel import masks
 
-IMPLEMENTATION = "sdpa_by_document"
 
-
-class _DocumentMask:
-    """A model that computes with its mask, and does not just pass it on, gets the dense one."""
-
+class _DocumentMask(masks.DeferredMask):
     def __init__(self, documents: _C.PackedDocuments, dense: Callable[[], torch.Tensor]) -> None:
-        self.documents, self.dense = documents, functools.cache(dense)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.dense(), name)
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.dense()[index]
-
-    def __invert__(self) -> torch.Tensor:
-        return ~self.dense()
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        arguments, keywords = tree_map_only(cls, lambda one: one.dense(), (arguments, keywords))
-        return function(*arguments, **(keywords or {}))
+        super().__init__(dense)
+        self.documents = documents
 
 
 def _find_documents(
@@ -85,13 +62,11 @@ def _find_documents(
 
 
 def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
-    length = given.get("q_length")
     may_be_packed = (
-        length is not None
-        and length == given.get("kv_length")
+        masks.is_square(given)
         and given.get("allow_is_causal_skip") is False
         and given.get("attention_mask") is None
-        and not any(given.get(name) for name in ("q_offset", "kv_offset", "use_vmap"))
+        and not given.get("use_vmap")
         and not torch.compiler.is_compiling()
     )
     documents = may_be_packed and _find_documents(
@@ -127,27 +102,16 @@ def _attend(
     return usual(module, query, key, value, attention_mask, dropout, scaling, **others)
 
 
-@functools.cache
-def _register() -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    for interface, ours in ((AttentionInterface, _attend), (AttentionMaskInterface, _make_mask)):
-        interface.register(IMPLEMENTATION, functools.partial(ours, interface()["sdpa"]))
-
-
 def attend_by_document(model: nn.Module) -> bool:
     """Makes a packed row cost the sum of its documents' squares, and returns whether it does.
 
     It changes no result. It applies to Hugging Face models that use "sdpa" attention, when they are
-    given `position_ids` that restart, no attention mask and no cache. Flash attention does so
-    by itself.
+    given `position_ids` that restart, no attention mask and no cache. Flash attention and cp
+    do so by themselves.
     """
-    # Without transformers there can be no such model.
-    kind = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
-    owners: list[Any] = [module for module in model.modules() if isinstance(module, kind)]
-    for owner in owners:
-        if owner.config._attn_implementation == "sdpa" and owner._can_set_attn_implementation():
-            _register()
-            owner.set_attn_implementation({"": IMPLEMENTATION})
+    masks.replace_attention(model, ("sdpa",), masks.BY_DOCUMENT, _attend, _make_mask)
+    owners = masks.hugging_face_models_in(model)
     used = {str(owner.config.get_text_config()._attn_implementation) for owner in owners}
-    return bool(used) and all(name == IMPLEMENTATION or "flash" in name for name in used)
+    return bool(used) and all(
+        name in (masks.BY_DOCUMENT, masks.IN_CONTEXT) or "flash" in name for name in used
+    )

@@ -37,6 +37,15 @@ class Bins(dict[str, Any]):
             tensor is self._tensors.get(name) for name, tensor in current.items()
         )
 
+    def padding(self) -> dict[str, Any]:
+        """A row of it, for a replica that has no bin."""
+        tensors = self._current_tensors()
+        rows = {
+            name: _C.local_of(tensors[name], False, None)[:1]
+            for name in self._by_token & set(tensors)
+        }
+        return {name: one for name, one in self.items() if name not in tensors} | rows
+
     def cut(self, piece: slice) -> dict[str, Any]:
         """Some of this replica's bins as plain tensors, with no more padding than they need."""
         arguments, lengths = dict(self), self._lengths[piece]

@@ -52,6 +52,9 @@ def _mesh_of_model(model: nn.Module) -> tuple[DeviceMesh, list[int]]:
     state = state_of(model)
     mesh, data_ranks = DeviceMesh._of(state.replicas.mesh), state.replicas.data_mesh.grid.ranks
     names = mesh.mesh_dim_names
+    if (context := mesh._handle.context_size) > 1:
+        ranks = mesh.mesh.unflatten(0, (-1, context))
+        mesh = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=(names := ("dp", "cp", "tp")))
     if state.pipeline is not None:
         ranks = torch.tensor(state.job_mesh.grid.ranks).view(-1, *mesh.shape)
         mesh = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=names and ("pp", *names))

@@ -27,6 +27,16 @@ def count_rows(batch: Batch) -> int:
     return next((size for size in sizes if size != 1), 1)
 
 
+def main_input_of(model: torch.nn.Module, batch: Batch) -> str | None:
+    """The argument that is split. The others are sliced to fit what it leads to."""
+    rows = count_rows(batch)
+    for name in [getattr(model, "main_input_name", ""), *batch]:
+        value = batch.get(name)
+        if name != "labels" and isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
+            return name
+    return None
+
+
 def shared_inputs(batch: Batch) -> set[str]:
     """The arguments that this batch shows to have no row for each sample, such as a mask."""
     rows = count_rows(batch)

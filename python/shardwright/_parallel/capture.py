@@ -7,7 +7,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,14 +18,18 @@ from torch import nn
 from shardwright import _C
 from shardwright._job import Job, local_device
 from shardwright._nested import tensors_in
-from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.batch import Batch, count_rows, main_input_of, map_samples, map_tensors
 from shardwright._parallel.calls import Call, follow_calls, stored_buffers, tensor_attributes
+from shardwright._parallel.experts import route_experts
+from shardwright._parallel.masks import masks_as_shapes
 from shardwright._planner.annotations import Use, recording_uses
 from shardwright._tensor import whole
 
 # A larger example is captured on a few of its rows, and its costs are scaled.
 _LARGE_EXAMPLE = 1 << 18
 _FEW_ROWS = 3
+# From this length on, a mask is too large to be built for a capture.
+LONG_ROW = 2048
 
 
 def _items(container: Any) -> list[Any]:
@@ -75,6 +79,8 @@ class Captured:
     parameter_names: list[str]
     updates_buffers: bool
     """Whether running it changes the model's stored buffers, as batch norm does."""
+    main_value: int
+    """The graph's value for the input that is split, or -1."""
     example_rows: int = 0
     draws_in_python: bool = False
     """Whether it has used the global generator of `random` or of NumPy."""
@@ -101,6 +107,7 @@ def _run(
     mesh: _C.Mesh,
     followed: Collection[str],
     dtype: torch.dtype | None,
+    long_row: int,
     with_weights: bool,
 ) -> Captured:
     parameters = dict(model.named_parameters())
@@ -108,7 +115,9 @@ def _run(
         _training_without_trace(model),
         _C.Capture(mesh) as capture,
         recording_uses(capture, len(parameters)) as uses,
+        nullcontext() if with_weights else masks_as_shapes(mesh, long_row),
     ):
+        route_experts(model)
         ranges = {path: _note_calls(model.get_submodule(path), capture) for path in followed}
         calls = follow_calls(model, capture)
         state = {}
@@ -128,6 +137,8 @@ def _run(
             count_rows(arguments),
             lambda tensor: capture.stand_in(_as_type(tensor, dtype), _C.Role.BATCH, True),
         )
+        main = main_input_of(model, stand_ins)
+        main_value = capture.value_of(stand_ins[main]) if main else -1
         kept = set(map(id, stored_buffers(model)))
         buffers = {
             name: (state[name], state[name]._version)
@@ -145,7 +156,9 @@ def _run(
             state[name] is not one or one._version != version
             for name, (one, version) in buffers.items()
         )
-        return Captured(capture.graph(), ranges, calls, stored, uses, list(parameters), updates)
+        return Captured(
+            capture.graph(), ranges, calls, stored, uses, list(parameters), updates, main_value
+        )
 
 
 @functools.cache
@@ -176,6 +189,7 @@ def capture_graph(
     device_type: str,
     followed: Collection[str],
     dtype: torch.dtype | None = None,
+    long_row: int = LONG_ROW,
 ) -> Captured:
     """`dtype` is the type that the model will compute with, if not its own."""
     mesh = _lone_mesh(local_device(device_type))
@@ -196,7 +210,8 @@ def capture_graph(
                 * (index + 1 < len(attempts))
             ):
                 captured = _capture(
-                    model, functools.partial(_run, model, moved, mesh, followed, own_dtype)
+                    model,
+                    functools.partial(_run, model, moved, mesh, followed, own_dtype, long_row),
                 )
                 break
         draws = pickle.dumps(_python_random_states()) != pickle.dumps(before)

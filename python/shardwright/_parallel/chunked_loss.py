@@ -10,6 +10,14 @@ from shardwright import _C
 from shardwright._parallel.loss import IGNORED_LABEL
 
 
+def _last_position(hidden: torch.Tensor) -> torch.Tensor:
+    if not _C.is_distributed(hidden) or _C.mesh_of(hidden).context_size == 1:
+        return hidden[..., -1:, :]
+    # A slice would gather all tokens first.
+    others = torch.arange(1 - hidden.shape[-2], 1, device=hidden.device)[:, None] < 0
+    return hidden.masked_fill(others, 0).sum(-2, keepdim=True).to(hidden.dtype)
+
+
 class ChunkedLoss:
     """Works out the loss inside the model's head, and hands it to the model as its loss function.
 
@@ -70,7 +78,7 @@ class ChunkedLoss:
             divisor,
             self._chunk,
         )
-        self._result = loss, F.linear(hidden[..., -1:, :], weight, bias)
+        self._result = loss, F.linear(_last_position(hidden), weight, bias)
         return self._result[1]
 
     def _take_loss(self, logits: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:

@@ -15,6 +15,7 @@ from shardwright._layout import Layout
 from shardwright._parallel import activations, modes
 from shardwright._parallel.batch import Batch, map_tensors
 from shardwright._parallel.blocks import find_sites
+from shardwright._parallel.experts import whole_layers_among
 from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan, check_plan, check_plan_fits
 from shardwright._parallel.state import is_left_out
@@ -46,6 +47,8 @@ def stored_plan(
     if given is None:
         return None
     check_plan_fits(given, model, rank_count)
+    if odd := set(given.experts) - set(whole_layers_among(model, given.experts)):
+        raise ValueError(f"the plan deals out {min(odd)}, which is not all of a layer of experts")
     given = Annotated(model).laid_over(given)
     check_plan(given)
     return given
@@ -140,7 +143,7 @@ def checked_task(model: nn.Module, task: Task) -> tuple[Task, modes.Degrees]:
             f"sw.shard has no effect in parallel_mode '{mode}'; "
             f"it applies in {list(modes.PLANNED_MODES)}"
         )
-    for name in ("cuts", "sequence_parallel") if stored else ():
+    for name in ("cuts", "sequence_parallel", "cp_method") if stored else ():
         if getattr(options, name) is not None and (name != "cuts" or (stored and stored.stages)):
             raise ValueError(f"{name} cannot be given with a plan, which has its own")
     if options.sequence_parallel and (

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from shardwright._parallel.plan import Plan, ranks_of
+from shardwright._parallel.plan import Plan, ranks_by_degree
 
 FORMAT = "shardwright-groups"
 VERSION = 1
@@ -13,22 +13,14 @@ VERSION = 1
 def save_groups(path: str, plan: Plan, groups: Iterable[tuple[Sequence[int], str]]) -> None:
     """Each group is its ranks and its backend. It is named by the degrees along which its ranks
     differ, and by its first rank."""
-    degrees = plan.degrees
-    # Where each rank stands on pp, dp, fsdp and tp.
-    places = ranks_of(plan).flatten().argsort().tolist()
-    strides = {
-        "pp": plan.rank_count // degrees["pp"],
-        "dp": degrees["fsdp"] * degrees["tp"],
-        "fsdp": degrees["tp"],
-        "tp": 1,
+    # Where each rank stands on each degree.
+    places = {
+        name: (rows.flatten().argsort() % rows.shape[1]).tolist()
+        for name, rows in ranks_by_degree(plan).items()
     }
     lines = []
     for ranks, backend in sorted({(tuple(ranks), backend) for ranks, backend in groups}):
-        axes = [
-            name
-            for name, stride in strides.items()
-            if len({places[rank] // stride % degrees[name] for rank in ranks}) > 1
-        ]
+        axes = [name for name, own in places.items() if len({own[rank] for rank in ranks}) > 1]
         name = f"{'+'.join(axes) or 'alone'}:{len(ranks)}@{ranks[0]}/{backend}"
         lines.append("    " + json.dumps({"name": name, "ranks": ranks}))
     entries = ",\n".join(lines)

@@ -49,9 +49,15 @@ def weighted_loss(
     model: Callable[..., Any],
     arguments: dict[str, Any],
     rows: int,
+    total_rows: int,
     loss_fn: LossFunction | None,
-    weight_matters: bool,
 ) -> tuple[torch.Tensor, float]:
+    share = rows / total_rows
+    if is_normalized := is_already_normalized(arguments, loss_fn):
+        # The labels' term comes out the same. Any other, such as a router's, would otherwise count
+        # once for each micro-batch.
+        count = arguments["num_items_in_batch"]
+        arguments = {**arguments, "num_items_in_batch": count * share if share < 1 else count}
     with _C.LabelCounter() as counter:
         result = _run(model, arguments, loss_fn)
         counts = [float(count) for count in counter.counts()]
@@ -61,9 +67,9 @@ def weighted_loss(
         raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
     if stated_weight is not None:
         return loss, float(stated_weight)
-    if is_already_normalized(arguments, loss_fn):
-        return loss, 1.0
-    if weight_matters and not is_certain:
+    if is_normalized:
+        return loss * share, 1.0
+    if share < 1 and not is_certain:
         warnings.warn(
             "the loss is not one mean over labels, so what it divides by cannot be seen. "
             "Micro-batches and replicas are weighted by the live labels of its first term. If it "

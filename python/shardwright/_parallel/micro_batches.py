@@ -12,7 +12,7 @@ import torch
 from shardwright import _C
 from shardwright._data.bins import Bins
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
-from shardwright._parallel.state import BY_SAMPLE, ParallelState, Replicas
+from shardwright._parallel.state import ParallelState, Replicas
 from shardwright._tensor import whole
 
 
@@ -21,6 +21,8 @@ class MicroBatch:
     arguments: dict[str, Any]
     rows: range
     """Its samples' positions in the whole batch."""
+    is_filler: bool = False
+    """It counts for nothing, and runs only so that this replica's experts serve the others."""
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Share:
     """The whole batch's labels, live or not, or its rows if it has none."""
     bins: Bins | None = None
     """A loader's batch cuts its own micro-batches."""
+    spare: dict[str, Any] | None = None
+    """A row for fillers, if some replica has none of its own."""
 
 
 def _own_rows(replicas: Replicas, batch: Batch) -> Share:
@@ -51,10 +55,13 @@ def _own_rows(replicas: Replicas, batch: Batch) -> Share:
 
     def take(tensor: torch.Tensor) -> torch.Tensor:
         if _C.is_distributed(tensor) and not replicas.compute_plain:
-            return _C.local_of(_C.redistribute(tensor, replicas.mesh, BY_SAMPLE), False, None)
+            return _C.local_of(replicas.deal_out(tensor), False, None)
         return whole(tensor)[own.start : own.stop]
 
-    return Share(map_samples(batch, rows, take), own, rows, labels)
+    share = Share(map_samples(batch, rows, take), own, rows, labels)
+    if replicas.share_experts_with and (replicas.count - 1) * size >= rows:
+        share.spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1])
+    return share
 
 
 def bins_for(replicas: Replicas, batch: Batch) -> Bins | None:
@@ -76,7 +83,9 @@ def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slic
     """`size` counts one replica's samples."""
     together = 1 if state.replicas.run_apart else state.replicas.count
     step = size * together if size else share.total_rows
-    return [slice(start, start + step) for start in range(0, len(share.rows), step)]
+    most_rows = -(-share.total_rows // state.replicas.count)
+    end = most_rows if state.replicas.share_experts_with else len(share.rows)
+    return [slice(start, start + step) for start in range(0, end, step)]
 
 
 def micro_batches_of(
@@ -85,14 +94,23 @@ def micro_batches_of(
     shared = {name: batch[name] for name in batch if name in state.shared_inputs}
     device = state.replicas.mesh.device
 
-    def take(piece: slice) -> MicroBatch:
+    def arguments_of(piece: slice | None) -> dict[str, Any]:
         if share.bins:
-            return MicroBatch(share.bins.cut(piece), share.rows[piece])
-        arguments = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[piece])
-        arguments = map_tensors({**arguments, **shared}, lambda tensor: tensor.to(device))
-        if not state.replicas.run_apart and state.main_input in arguments:
-            arguments[state.main_input] = state.split(arguments[state.main_input])
-        return MicroBatch(arguments, share.rows[piece])
+            arguments = share.bins.cut(piece) if piece else share.bins.padding()
+        else:
+            own = share.spare or {}
+            if piece:
+                own = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[piece])
+            arguments = map_tensors({**own, **shared}, lambda tensor: tensor.to(device))
+        if state.main_input in arguments:
+            by_row = not state.replicas.run_apart
+            arguments[state.main_input] = state.split(arguments[state.main_input], by_row)
+        return arguments
+
+    def take(piece: slice) -> MicroBatch:
+        if share.rows[piece] or not state.replicas.share_experts_with:
+            return MicroBatch(arguments_of(piece), share.rows[piece])
+        return MicroBatch(arguments_of(slice(0, 1) if share.rows else None), range(1), True)
 
     return [take(piece) for piece in slices]
 

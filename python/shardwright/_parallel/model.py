@@ -15,14 +15,16 @@ from shardwright import _C
 from shardwright._job import current_job, local_device, place_in_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._parallel import activations, deciding, initialize, modes, placing
-from shardwright._parallel.batch import Batch, count_rows, shared_inputs
+from shardwright._parallel.batch import Batch, main_input_of, shared_inputs
 from shardwright._parallel.boundaries import install_boundaries
 from shardwright._parallel.chunked_loss import ChunkedLoss
+from shardwright._parallel.context import attend_in_context
 from shardwright._parallel.dataset import dataset_strategy_of
+from shardwright._parallel.experts import route_experts
 from shardwright._parallel.groups_file import save_groups
 from shardwright._parallel.loss import count_loss_repeatedly
 from shardwright._parallel.options import Options
-from shardwright._parallel.plan import AXES, Plan, ranks_of
+from shardwright._parallel.plan import Plan, ranks_of, shard_count
 from shardwright._parallel.state import (
     ParallelState,
     Replicas,
@@ -50,15 +52,6 @@ def _device_type_of(model: nn.Module) -> str:
     if len(kinds) > 1:
         raise ValueError(f"the model's parameters are on {sorted(kinds)}; pass device_type=")
     return kinds.pop() if kinds else "cpu"
-
-
-def _main_input(model: nn.Module, batch: Batch) -> str | None:
-    rows = count_rows(batch)
-    for name in [getattr(model, "main_input_name", ""), *batch]:
-        value = batch.get(name)
-        if name != "labels" and isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
-            return name
-    return None
 
 
 def _save_plan(plan: Plan, settings: _C.Settings) -> None:
@@ -114,7 +107,7 @@ class _Parallelization:
         self.parameters = {
             name: one for name, one in model.named_parameters() if not is_left_out(one)
         }
-        self.main_input = _main_input(model, batch)
+        self.main_input = main_input_of(model, batch)
         self.job = job = current_job(device_type)
         self.is_planned = self.mode in modes.PLANNED_MODES
         self.chunked_loss = (
@@ -143,9 +136,8 @@ class _Parallelization:
             self.mesh = DeviceMesh._of(next(mesh for mesh in meshes if mesh.is_member))
             self.pipeline = Pipeline(model, plan, self.planned.split, meshes, transport, batch)
         else:
-            self.mesh = DeviceMesh(
-                device_type, [[job.rank]] if is_alone else ranks_of(plan)[0], mesh_dim_names=AXES
-            )
+            ranks = torch.tensor([[job.rank]], device="cpu") if is_alone else ranks_of(plan)[0]
+            self.mesh = DeviceMesh._of(placing.mesh_for(plan, device_type, ranks))
         self.policy = options.sharding_policy(settings, plan.zero_stage, self.mesh.size())
         if self.mode in modes.OWN_BATCH_MODES and not settings["parameter_broadcast"]:
             placing.expect_equal_replicas(self.parameters, self.mesh)
@@ -160,14 +152,25 @@ class _Parallelization:
 
     def _replicas(self) -> Replicas:
         is_own = not self.is_planned
-        count = self.mesh.size(0)
+        mesh, degrees = self.mesh, dict(self.plan.degrees)
+        one_of_each, context = mesh["dp"], degrees["cp"]
+        if context > 1:
+            ranks = one_of_each.mesh[mesh.get_local_rank(0) % context :: context]
+            one_of_each = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("dp",))
+        count = one_of_each.size()
+        run_apart = is_own or (count > 1 and self.plan.mixes_samples is None)
+        in_step = _C.ranks_in_step(mesh._handle, degrees, True)
+        shares_experts = run_apart and len(in_step) > context * degrees["tp"]
+        if shares_experts:
+            self.job.communicator.join_host_group(in_step)
         return Replicas(
-            self.mesh._handle,
-            self.mesh["dp"]._handle,
-            run_apart=is_own or (count > 1 and self.plan.mixes_samples is None),
+            mesh._handle,
+            one_of_each._handle,
+            run_apart,
             compute_plain=is_own,
             have_own_batches=is_own,
             gradient_factor=count if is_own and not self.settings["gradients_mean"] else 1,
+            share_experts_with=in_step if shares_experts else (),
         )
 
     def _place(self, replicas: Replicas) -> _C.GradientReducer | _C.ShardingEngine:
@@ -186,7 +189,7 @@ class _Parallelization:
             placing.keep_parameters_plain(plain, mesh)
         if self.is_sharded:
             group = Group(
-                mesh, self.plan.degrees["fsdp"], (0,), self.settings["grad_accumulation_step"]
+                mesh, shard_count(self.plan), (0,), self.settings["grad_accumulation_step"]
             )
             return placing.shard_parameters(
                 model, self.plan, group, self.policy, replicas.compute_plain
@@ -235,6 +238,10 @@ class _Parallelization:
         """From the innermost wrapper to the outermost."""
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
+        if self.is_planned:
+            route_experts(model)
+        if plan.degrees["cp"] > 1:
+            attend_in_context(model)
         if self.chunked_loss:
             self.chunked_loss.install(model)
         install_boundaries(model, plan.activations, self.mesh._handle)
@@ -296,6 +303,7 @@ def parallelize(
     transport: str | None = None,
     sequence_parallel: bool | None = None,
     cluster: str | os.PathLike[str] | None = None,
+    cp_method: str | None = None,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
@@ -312,7 +320,8 @@ def parallelize(
     `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
     parameters too. `recompute` is "full", "selective" or a list of module names. `loss_chunk` is
-    the most tokens whose logits a language model holds at once.
+    the most tokens whose logits a language model holds at once. `cp_method` is "ulysses", "ring" or
+    "hybrid"; by default the fastest.
 
     The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
     begins each stage but the first. `transport` is "edges", "batched" or "plain".
@@ -333,6 +342,7 @@ def parallelize(
         transport,
         sequence_parallel,
         cluster,
+        cp_method,
     )
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)
     return model

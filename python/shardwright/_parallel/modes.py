@@ -62,7 +62,7 @@ def check_settings_apply(settings: _C.Settings) -> None:
     for name in changed:
         if name in _APPLIES[mode] or as_it_is.get(name) == settings[name]:
             continue
-        modes = [other for other, names in _APPLIES.items() if name in names]
+        modes = [other for other, own in _APPLIES.items() if name in own]
         raise ValueError(
             f"{name}={settings[name]!r} has no effect in parallel_mode '{mode}'; "
             f"it applies in {modes}"
@@ -90,26 +90,26 @@ def check_settings_apply(settings: _C.Settings) -> None:
         )
 
 
-def _names(parallel: str, key: str) -> bool:
+def names(parallel: str, key: str) -> bool:
     return any(item.split("=")[0] == key for item in parallel.replace(" ", "").split(","))
 
 
 def is_automatic(parallel: str) -> bool:
-    return _names(parallel, "auto")
+    return names(parallel, "auto")
 
 
 def _with_settings(degrees: Degrees, parallel: str, settings: _C.Settings) -> Degrees:
     mode, stages = settings["parallel_mode"], settings["pipeline_stages"]
     if stages not in (None, degrees["pp"]):
         raise ValueError(f"parallel='{parallel}' conflicts with pipeline_stages={stages}")
-    if mode in OWN_BATCH_MODES and degrees["tp"] * degrees["pp"] > 1:
+    if mode in OWN_BATCH_MODES and any(degrees[key] > 1 for key in ("tp", "pp", "cp", "ep")):
         raise ValueError(
             f"parallel='{parallel}' conflicts with parallel_mode '{mode}', in which every rank is "
             "a replica"
         )
     shards, size = settings["enable_parallel_optimizer"], settings["optimizer_weight_shard_size"]
     replicas = degrees["dp"] * degrees["fsdp"]
-    if _names(parallel, "fsdp") or degrees["fsdp"] > 1:
+    if names(parallel, "fsdp") or degrees["fsdp"] > 1:
         if shards == (degrees["fsdp"] == 1 < replicas) or size not in (-1, degrees["fsdp"]):
             raise ValueError(
                 f"parallel='{parallel}' conflicts with enable_parallel_optimizer={shards} and "
@@ -135,19 +135,32 @@ def _check_options(degrees: Degrees, options: Options) -> None:
             raise ValueError(f"{name} has no effect without a pp degree")
     if isinstance(schedule, PipelineSchedule) and len(schedule.rows) != degrees["pp"]:
         raise ValueError(f"the schedule has {len(schedule.rows)} ranks, but pp is {degrees['pp']}")
-    if options.zero_stage is not None and degrees["fsdp"] == 1 < degrees["dp"]:
+    copies = degrees["dp"] * (1 if options.is_always_sharded else degrees["cp"])
+    if options.zero_stage is not None and degrees["fsdp"] == 1 < copies:
         raise ValueError(f"zero_stage has no effect under {parallel}; give an fsdp degree")
+    if options.cp_method and degrees["cp"] == 1:
+        raise ValueError(f"cp_method has no effect under {parallel}; give a cp degree")
+    if options.cp_method == "hybrid" and all(
+        degrees["cp"] % ways for ways in range(2, degrees["cp"])
+    ):
+        raise ValueError(
+            f"cp_method 'hybrid' needs a cp that is a product, such as 4 or 6, not {degrees['cp']}"
+        )
     if options.sequence_parallel and degrees["tp"] == 1:
         raise ValueError(f"sequence_parallel has no effect under {parallel}; give a tp degree")
 
 
-def _matching(parallel: str, settings: _C.Settings, rank_count: int) -> list[dict[str, int]]:
+def _matching(
+    parallel: str, settings: _C.Settings, rank_count: int, most: Degrees
+) -> list[dict[str, int]]:
     mode, stages = settings["parallel_mode"], settings["pipeline_stages"]
     text = (
-        f"{parallel},pp={stages}" if stages is not None and not _names(parallel, "pp") else parallel
+        f"{parallel},pp={stages}" if stages is not None and not names(parallel, "pp") else parallel
     )
     try:
-        found = _C.degrees_matching(text, 1 if mode == "stand_alone" else rank_count)
+        found = _C.degrees_matching(
+            text, 1 if mode == "stand_alone" else rank_count, most["cp"], most["ep"]
+        )
     except ValueError as error:
         if mode != "stand_alone":
             raise
@@ -163,21 +176,35 @@ def _matching(parallel: str, settings: _C.Settings, rank_count: int) -> list[dic
     )
     closed = [
         key
-        for key, is_open in (("fsdp", shards_are_open), ("pp", is_searched))
-        if not is_open and not _names(text, key)
+        for key, is_open in {
+            "fsdp": shards_are_open,
+            **dict.fromkeys(("pp", "ep"), is_searched),
+        }.items()
+        if not is_open and not names(text, key)
     ]
     return [one for one in found if all(one[key] == 1 for key in closed)] or found[:1]
 
 
 def degrees_for(
-    parallel: str, settings: _C.Settings, rank_count: int, options: Options, model: nn.Module
+    parallel: str,
+    settings: _C.Settings,
+    rank_count: int,
+    options: Options,
+    model: nn.Module,
+    most_cp: int = 1,
+    most_ep: int = 1,
 ) -> list[Degrees]:
-    """All under which every setting and option has its effect. If there are none, it says why."""
+    """All under which every setting and option has its effect. If there are none, it says why.
+
+    The last two are how far "auto" may go with those degrees.
+    """
+    is_searched = settings["parallel_mode"] == "auto_parallel"
+    most = {"cp": rank_count if options.cp_method else most_cp if is_searched else 1, "ep": most_ep}
     trained = [
         one.nbytes for one in model.parameters() if one.requires_grad and not is_left_out(one)
     ]
     allowed, errors = [], []
-    for found in _matching(parallel, settings, rank_count):
+    for found in _matching(parallel, settings, rank_count, most):
         try:
             degrees = _with_settings(found, parallel, settings)
             _check_options(degrees, options)
@@ -208,6 +235,7 @@ def _check_buckets_apply(
             "all_reduce_fusion_config counts the whole model's gradients, of which a stage has "
             "only some. Under pp, use all_reduce_fusion_split_sizes."
         )
+    sizes = {"dp": degrees["dp"] * degrees["cp"], "tp": degrees["tp"]}
     for name in changed:
         if is_sharded:
             raise ValueError(
@@ -215,9 +243,9 @@ def _check_buckets_apply(
                 "by module"
             )
         for axis in settings[name] if isinstance(settings[name], dict) else ():
-            if axis not in ("dp", "tp") or degrees[axis] == 1:
+            if sizes.get(axis, 1) == 1:
                 raise ValueError(
                     f"{name} names the axis '{axis}', over which "
                     f"{_C.describe_degrees(dict(degrees))} reduces nothing"
                 )
-    _C.check_fusion(settings, "tp" if degrees["dp"] == 1 < degrees["tp"] else "dp", gradient_bytes)
+    _C.check_fusion(settings, "tp" if sizes["dp"] == 1 < sizes["tp"] else "dp", gradient_bytes)

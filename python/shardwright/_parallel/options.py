@@ -15,6 +15,7 @@ from shardwright._sharding.policies import (
 )
 
 PIPELINE_OPTIONS = ("schedule", "cuts", "transport")
+CP_METHODS = ("ulysses", "ring", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Options:
     transport: str | None = None
     sequence_parallel: bool | None = None
     cluster: str | os.PathLike[str] | None = None
+    cp_method: str | None = None
 
     def __post_init__(self) -> None:
         cuts, limit, size, schedule = self.cuts, self.memory_limit, self.micro_batch, self.schedule
@@ -55,6 +57,8 @@ class Options:
             raise TypeError(
                 f"sequence_parallel is True, False or None, not {self.sequence_parallel!r}"
             )
+        if self.cp_method is not None and self.cp_method not in CP_METHODS:
+            raise ValueError(f"cp_method is one of {list(CP_METHODS)}, not {self.cp_method!r}")
         names = ["auto", "search", *_C.schedule_names()]
         if isinstance(schedule, PipelineSchedule):
             if schedule._handle.without_backward().rows() == schedule.rows:

@@ -7,24 +7,22 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._layout import to_shaped
 from shardwright._mesh import DeviceMesh
 from shardwright._parallel.initialize import unset_like
-from shardwright._parallel.plan import Plan
+from shardwright._parallel.plan import AXES, Plan, layouts_on
 from shardwright._parameters import place_tensor, replace_parameter
 from shardwright._sharding.policies import ShardingPolicy
 from shardwright._sharding.sites import Site
 from shardwright._sharding.units import Group, Request, engine_for, make_units, register_slots
 
 
-def layouts_on(plan: Plan, mesh: _C.Mesh) -> dict[str, _C.ShapedLayout]:
-    return {
-        name: to_shaped(plan.layouts[name], mesh.grid, shape) for name, shape in plan.shapes.items()
-    }
+def mesh_for(plan: Plan, device_type: str, ranks: torch.Tensor) -> _C.Mesh:
+    mesh = DeviceMesh(device_type, ranks, mesh_dim_names=AXES)._handle
+    return mesh.with_context(plan.degrees["cp"], plan.head_ways)
 
 
 def split_parameters(model: nn.Module, plan: Plan, mesh: _C.Mesh) -> None:
-    for name, layout in layouts_on(plan, mesh).items():
+    for name, layout in layouts_on(plan, mesh.grid).items():
         replace_parameter(
             name,
             model.get_parameter(name),
@@ -44,7 +42,7 @@ def shard_parameters(
     model: nn.Module, plan: Plan, group: Group, policy: ShardingPolicy, computes_plain: bool
 ) -> _C.ShardingEngine:
     engine, mesh = engine_for(group), group.mesh
-    layouts = layouts_on(plan, mesh)
+    layouts = layouts_on(plan, mesh.grid)
     parameters = dict(model.named_parameters())
     compute_mesh = None if computes_plain else mesh
     for path, names in plan.gathered_by.items():

@@ -18,14 +18,29 @@ from shardwright import _C
 from shardwright._layout import AxisPart, Layout, to_shaped
 from shardwright._pipeline.schedules import PipelineSchedule
 
-DEGREES = ("pp", "dp", "fsdp", "tp")
-# The first axis holds all replicas. Those that shard one copy of the model are neighbours on it.
+DEGREES = ("pp", "dp", "fsdp", "cp", "tp", "ep")
+# What can be laid over the ranks in any order. cp lies within fsdp, and ep has no ranks of its own.
+ORDER = ("pp", "dp", "fsdp", "tp")
+# The first axis counts through dp, fsdp and cp, so those that shard one copy are neighbours on it.
 AXES = ("dp", "tp")
 
 
 def tp_grid(tp: int) -> _C.Grid:
     """The ranks of one replica."""
     return _C.Grid([1, tp], range(tp), AXES)
+
+
+def describe_context(cp: int, head_ways: int) -> str:
+    if head_ways in (1, cp):
+        return "ring" if head_ways == 1 else "Ulysses"
+    return f"Ulysses {head_ways} x ring {cp // head_ways}"
+
+
+def unusual_order(order: Sequence[str], degrees: Mapping[str, int]) -> list[str]:
+    """The degrees above 1, outermost first, unless they lie as usual."""
+    names = [one for name in order for one in (("fsdp", "cp") if name == "fsdp" else (name,))]
+    used = [name for name in names if degrees[name] > 1]
+    return [] if used == sorted(used, key=DEGREES.index) else used
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,9 @@ class Plan:
 
     `order` lays the degrees over the ranks, outermost first. `activations` are moved at the edges
     of modules. `operators` tells people what follows from those and from `layouts`.
+
+    Under cp, `head_ways` ranks deal out the heads, and the rest form a ring. Under ep, the
+    parameters in `experts` are also split along their first dimension.
     """
 
     degrees: Mapping[str, int]
@@ -75,12 +93,14 @@ class Plan:
     zero_stage: int = 3
     gathered_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
     stages: Stages | None = None
-    order: tuple[str, ...] = DEGREES
+    order: tuple[str, ...] = ORDER
     micro_batch: int | None = None
     recomputed: tuple[str, ...] = ()
     recomputes_selectively: bool = False
     activations: tuple[Boundary, ...] = ()
     operators: tuple[str, ...] = field(default=(), compare=False)
+    head_ways: int = 1
+    experts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
@@ -92,7 +112,7 @@ class Plan:
 
     @property
     def rank_count(self) -> int:
-        return math.prod(self.degrees.values())
+        return math.prod(self.degrees.values()) // self.degrees["ep"]
 
     def to_json(self) -> str:
         from shardwright._parallel.plan_file import encode_plan
@@ -117,15 +137,19 @@ class Plan:
 
     def __str__(self) -> str:
         total = sum(map(math.prod, self.shapes.values()))
-        grid, fsdp = tp_grid(self.degrees["tp"]), self.degrees["fsdp"]
-        held = sum(
-            to_shaped(self.layouts[name], grid, shape).largest_local_count
-            for name, shape in self.shapes.items()
+        degrees, shards = self.degrees, shard_count(self) if self.gathered_by else 1
+        count = self.rank_count // degrees["pp"]
+        grid = _C.Grid([count // degrees["tp"], degrees["tp"]], range(count), AXES)
+        ways = shards if self.zero_stage == 3 else 1
+        kept = sum(
+            layout.largest_local_count
+            / ways
+            * math.gcd(ways, degrees["ep"] if name in self.experts else 1)
+            for name, layout in layouts_on(self, grid).items()
         )
-        kept = -(-held // fsdp) if self.zero_stage == 3 else held
         lines = [
-            f"Plan {self.parallel}: a rank holds {'about' if fsdp > 1 else 'at most'} {kept:,} of "
-            f"{total:,} parameters."
+            f"Plan {self.parallel}: a rank holds {'about' if shards > 1 else 'at most'} "
+            f"{math.ceil(kept):,} of {total:,} parameters."
         ]
         if self.stages:
             lines = [
@@ -139,17 +163,28 @@ class Plan:
 
     def _notes(self) -> list[str]:
         degrees, units = self.degrees, sum(map(bool, self.gathered_by.values()))
-        used = [name for name in self.order if degrees[name] > 1]
+        used = unusual_order(self.order, degrees)
+        counts = sorted({self.shapes[name][0] for name in self.experts})
         kind = "selectively" if self.recomputes_selectively else "in full"
         notes = [
-            (used != sorted(used, key=DEGREES.index), f"Ranks are ordered {', '.join(used)}."),
+            (used, f"Ranks are ordered {', '.join(used)}."),
+            (
+                degrees["cp"] > 1,
+                f"Each row's tokens are split over {degrees['cp']} ranks, which attend by "
+                f"{describe_context(degrees['cp'], self.head_ways)}.",
+            ),
+            (
+                counts,
+                f"Each layer's {' or '.join(map(str, counts))} experts are dealt out over "
+                f"{degrees['ep']} ranks.",
+            ),
             (
                 self.micro_batch,
                 f"Micro-batches have {self.micro_batch} row{'s' * (self.micro_batch != 1)}.",
             ),
             (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
             (
-                degrees["fsdp"] > 1,
+                shard_count(self) > 1 and self.gathered_by,
                 f"ZeRO stage {self.zero_stage}; {units} modules gather their parameters.",
             ),
             (
@@ -184,13 +219,34 @@ def layout_rows(plan: Plan) -> list[tuple[str, str]]:
     return [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
 
 
+def shard_count(plan: Plan) -> int:
+    """If parameters are sharded, the ranks of cp take part."""
+    return plan.degrees["fsdp"] * plan.degrees["cp"]
+
+
 def ranks_of(plan: Plan) -> torch.Tensor:
-    """By place in the pipeline, replica and place on tp."""
-    degrees = plan.degrees
-    ranks = torch.arange(plan.rank_count, device="cpu").view([degrees[name] for name in plan.order])
-    return ranks.permute([plan.order.index(name) for name in DEGREES]).reshape(
-        degrees["pp"], -1, degrees["tp"]
+    """By place in the pipeline, and then as its mesh has them."""
+    sizes = {**plan.degrees, "fsdp": shard_count(plan)}
+    ranks = torch.arange(plan.rank_count, device="cpu").view([sizes[name] for name in plan.order])
+    return ranks.permute([plan.order.index(name) for name in ORDER]).reshape(
+        sizes["pp"], -1, sizes["tp"]
     )
+
+
+def ranks_by_degree(plan: Plan) -> dict[str, torch.Tensor]:
+    """For each degree but ep, all ranks, with those that differ only in it as a row."""
+    names = DEGREES[:-1]
+    grid = ranks_of(plan).reshape([plan.degrees[name] for name in names])
+    return {
+        name: grid.movedim(axis, -1).reshape(-1, plan.degrees[name])
+        for axis, name in enumerate(names)
+    }
+
+
+def layouts_on(plan: Plan, grid: _C.Grid) -> dict[str, _C.ShapedLayout]:
+    layouts = {name: to_shaped(plan.layouts[name], grid, one) for name, one in plan.shapes.items()}
+    degrees = dict(plan.degrees)
+    return layouts | {name: _C.deal_out_experts(layouts[name], degrees) for name in plan.experts}
 
 
 def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
@@ -219,6 +275,19 @@ def _is_over_tp_alone(layout: Layout) -> bool:
     return not layout.pending and not layout.ragged and names <= {"tp", 1, -1}
 
 
+def _check_spreading(plan: Plan) -> None:
+    degrees, ways = plan.degrees, plan.head_ways
+    if type(ways) is not int or ways < 1 or degrees["cp"] % ways:
+        raise ValueError(f"head_ways must divide cp={degrees['cp']}, but is {ways!r}")
+    if degrees["dp"] * shard_count(plan) % degrees["ep"]:
+        raise ValueError(f"ep must divide the product of dp, fsdp and cp in {plan.parallel}")
+    if (degrees["ep"] > 1) != bool(plan.experts):
+        raise ValueError("an ep degree and a list of experts go together")
+    for name in plan.experts:
+        if not plan.shapes.get(name) or any(one.axes for one in plan.layouts[name].dims[0]):
+            raise ValueError(f"ep needs {name} to be a parameter whose first dimension is whole")
+
+
 def check_plan(plan: Plan) -> None:
     listed = {name for names in plan.gathered_by.values() for name in names}
     if plan.gathered_by and (odd := listed ^ set(plan.shapes)):
@@ -227,8 +296,9 @@ def check_plan(plan: Plan) -> None:
         raise ValueError(f"zero_stage is 1, 2 or 3, not {plan.zero_stage!r}")
     if plan.stages and (plan.degrees["pp"] == 1 or not all(plan.stages.modules)):
         raise ValueError("stages need a pp degree, and at least one module each")
-    if sorted(plan.order) != sorted(DEGREES):
-        raise ValueError(f"order must name each of {DEGREES} once, but is {plan.order}")
+    if sorted(plan.order) != sorted(ORDER):
+        raise ValueError(f"order must name each of {ORDER} once, but is {plan.order}")
+    _check_spreading(plan)
     if plan.micro_batch is not None and (
         type(plan.micro_batch) is not int or not 1 <= plan.micro_batch < 2**62
     ):

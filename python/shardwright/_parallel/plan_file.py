@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardwright._layout import Axis, AxisPart, Factor, Layout
-from shardwright._parallel.plan import AXES, DEGREES, Boundary, Plan, Stages, check_plan
+from shardwright._parallel.plan import AXES, DEGREES, ORDER, Boundary, Plan, Stages, check_plan
 from shardwright._pipeline.schedules import PipelineSchedule
 
 FORMAT = "shardwright-plan"
-VERSION = 2
+VERSION = 3
 
 
 def _lines(entries: Iterable[Any], depth: int = 1) -> str:
@@ -46,6 +46,7 @@ def encode_plan(plan: Plan) -> str:
         },
         "order": plan.order,
         **({"zero_stage": plan.zero_stage} if plan.gathered_by else {}),
+        **({"head_ways": plan.head_ways} if plan.degrees["cp"] > 1 else {}),
         "micro_batch": plan.micro_batch,
         "mixes_samples": plan.mixes_samples,
     }
@@ -70,6 +71,8 @@ def encode_plan(plan: Plan) -> str:
             }
             for path, is_output, index, layout in plan.activations
         )
+    if plan.experts:
+        fields["experts"] = _lines(plan.experts)
     if plan.operators:
         fields["operators"] = _lines(plan.operators)
     parameters = {
@@ -117,13 +120,13 @@ def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
     """In version 1, only a pipeline had a micro-batch and recomputed modules."""
     pipeline = document.get("pipeline")
     moved = {key: pipeline[key] for key in ("micro_batch", "recomputed")} if pipeline else {}
-    return {**document, "order": list(DEGREES), "micro_batch": None, **moved}
+    return {**document, "order": list(ORDER), "micro_batch": None, **moved}
 
 
 def _decode(document: Any) -> Plan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
-    if document["version"] not in (1, VERSION):
+    if document["version"] not in (1, 2, VERSION):
         raise ValueError(
             f"it has format version {document['version']!r}, "
             f"and this Shardwright reads up to {VERSION}"
@@ -149,6 +152,8 @@ def _decode(document: Any) -> Plan:
         mode == "selective",
         tuple(map(_decode_boundary, document.get("activations", ()))),
         _texts(document.get("operators", []), "operators"),
+        document.get("head_ways", 1),
+        _texts(document.get("experts", []), "experts"),
     )
     check_plan(plan)
     return plan

@@ -7,13 +7,14 @@ import functools
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._layout import AxisPart, Layout, to_shaped
 from shardwright._parallel.batch import map_tensors
 from shardwright._parallel.plan import Plan
 from shardwright._sharding.sites import sites_below
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from shardwright._pipeline.pipeline import Pipeline
     from shardwright._planner.forecast import Explanation
 
-BY_SAMPLE = (_C.Shard(0), _C.Replicate())
 BUCKET_BYTES = 25 << 20
 
 
@@ -43,6 +43,8 @@ class Replicas:
     too."""
     have_own_batches: bool = False
     gradient_factor: float = 1
+    share_experts_with: Sequence[int] = ()
+    """If they run apart and yet send each other tokens, the ranks that this one keeps step with."""
 
     @property
     def count(self) -> int:
@@ -51,6 +53,12 @@ class Replicas:
     @property
     def index(self) -> int:
         return self.data_mesh.grid.ranks.index(self.data_mesh.rank)
+
+    def deal_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        """By row."""
+        rows = AxisPart(0, self.count, self.mesh.context_size) if self.count > 1 else None
+        layout = Layout(rows, *[None] * (tensor.dim() - 1))
+        return _C.redistribute(tensor, self.mesh, to_shaped(layout, self.mesh.grid, tensor.shape))
 
 
 @dataclass
@@ -69,6 +77,9 @@ class ParallelState:
     pipeline: Pipeline | None = None
     explanation: Explanation | None = None
     dataset: DatasetStrategy | None = None
+    # By layer, the tokens that this rank has sent to each expert in the last step.
+    loads: dict[nn.Module, Any] = field(default_factory=dict)
+    runs_filler: bool = False
 
     def __call__(
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
@@ -79,10 +90,17 @@ class ParallelState:
             return None
         if self.pipeline is None:
             inputs, keywords = self.whole_arguments(inputs, keywords)
+        if self.replicas.mesh.context_size > 1:
+            # A loader's batch lies on a mesh of its own.
+            keywords = map_tensors(keywords, self._on_own_mesh)
         # Masks and labels stay plain. Operators slice them to fit what the main input leads to.
         if self.main_input in keywords:
             return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
         return (*map(self.split, inputs[:1]), *inputs[1:]), keywords
+
+    def _on_own_mesh(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_own = _C.is_distributed(tensor) and _C.mesh_of(tensor).same_as(self.replicas.mesh)
+        return tensor if is_own else whole(tensor)
 
     def whole_arguments(
         self, inputs: tuple[Any, ...], keywords: dict[str, Any]
@@ -108,6 +126,7 @@ class ParallelState:
         """Begins the reducer's step. If it raises, `.grad` stays as it was."""
         self.watch(parameters)
         self.reducer.begin_step(self.replicas.run_apart)
+        self.loads.clear()
         ParallelState.in_step = self
         try:
             yield
@@ -144,19 +163,22 @@ class ParallelState:
             if not _C.is_distributed(leaf):
                 warnings.warn(message, stacklevel=2)
 
-    def split(self, value: Any) -> Any:
-        """A plain whole batch, dealt out among the replicas."""
-        if self.replicas.count == 1 or not isinstance(value, torch.Tensor):
+    def split(self, value: Any, by_row: bool = True) -> Any:
+        """The main input, with its rows dealt out among the replicas and its tokens over cp."""
+        if not isinstance(value, torch.Tensor) or value.dim() == 0:
             return value
-        if _C.is_distributed(value) or value.dim() == 0 or len(value) < 2:
-            return value
-        return _C.redistribute(value, self.replicas.mesh, BY_SAMPLE)
+        replicas = self.replicas
+        if by_row and replicas.count > 1 and len(value) > 1 and not _C.is_distributed(value):
+            value = replicas.deal_out(value)
+        if value.dim() > 1 and value.shape[1] >= replicas.mesh.context_size > 1:
+            value = _C.split_tokens(value, replicas.mesh)
+        return value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelState:
         if self.pipeline is not None:
             self.pipeline.__reduce__()
         assert self.settings is not None
-        return replace(self, reducer=make_reducer(self.replicas, self.settings))
+        return replace(self, reducer=make_reducer(self.replicas, self.settings), loads={})
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be pickled; save its state_dict() instead")

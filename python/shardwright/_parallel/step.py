@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._job import current_job
 from shardwright._mesh import DeviceMesh
 from shardwright._parallel import micro_batches
 from shardwright._parallel.batch import Batch, count_rows, map_tensors
@@ -63,7 +64,8 @@ class _Step:
             for micro in own:
                 with micro_batches.restoring_generators(mesh), Randomness(mesh, seed, micro.rows):
                     self._run_one(micro, micro is own[-1], rows)
-        except Exception:
+        except Exception as error:
+            self._release_owners_of_experts(error)
             if not self.has_total:
                 self._share_totals(failed=True)
             raise
@@ -72,16 +74,25 @@ class _Step:
         self.state.reducer.finish_step()
         return self.weighted_loss / self.weight if self.weight else float("nan")
 
+    def _release_owners_of_experts(self, error: Exception) -> None:
+        """They wait for this replica's tokens, and can only be told by ending the job."""
+        ranks = self.state.replicas.share_experts_with
+        if ranks and not isinstance(error, torch.distributed.DistError):
+            job = current_job(self.state.replicas.mesh.device.type).communicator
+            if not job.end_job_unless_all_fail(ranks, f"{type(error).__name__}: {error}"):
+                raise error
+
     def _run_one(self, micro: MicroBatch, is_last: bool, rows: int) -> None:
-        is_part = len(micro.rows) < rows
+        self.state.runs_filler = micro.is_filler
         loss, weight = weighted_loss(
             self.model,
             _with_countable_labels(self.state.replicas, micro.arguments),
             len(micro.rows),
+            rows,
             self.loss_fn,
-            is_part,
         )
-        if is_part and loss.requires_grad:
+        weight = 0 if micro.is_filler else weight
+        if len(micro.rows) < rows and loss.requires_grad:
             self.state.check_leaves(loss)
         # Without live labels the mean is NaN, and counts for nothing.
         value = float(loss.detach())

@@ -14,9 +14,8 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._parallel.placing import layouts_on
 from shardwright._parallel.plain_weights import PlainWeights
-from shardwright._parallel.plan import Plan
+from shardwright._parallel.plan import Plan, layouts_on
 from shardwright._parameters import place_tensor, replace_parameter
 from shardwright._pipeline.splitting import Split
 from shardwright._sharding.policies import ShardingPolicy
@@ -80,7 +79,7 @@ class StageParameters:
 
     def distribute(self) -> None:
         for mesh, used in zip(self._meshes, self._used, strict=True):
-            layouts = layouts_on(self._plan, mesh)
+            layouts = layouts_on(self._plan, mesh.grid)
             for name, parameter in used.items():
                 convert = functools.partial(place_tensor, mesh, layouts[name], mesh.device)
                 replace_parameter(name, parameter, convert)
@@ -91,7 +90,7 @@ class StageParameters:
         """Returns the units that each of this rank's pieces gathers, and the glue's under ""."""
         units = {}
         for place, (group, used) in enumerate(zip(groups, self._used, strict=True)):
-            mesh, layouts = group.mesh, layouts_on(self._plan, group.mesh)
+            mesh, layouts = group.mesh, layouts_on(self._plan, group.mesh.grid)
             for path, names in self._plan.gathered_by.items():
                 if path and self._place_of_piece[path] != place:
                     continue

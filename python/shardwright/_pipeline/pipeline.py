@@ -12,8 +12,9 @@ from shardwright import _C
 from shardwright._mesh import DeviceMesh
 from shardwright._nested import is_cache
 from shardwright._parallel.batch import Batch
+from shardwright._parallel.placing import mesh_for
 from shardwright._parallel.plain_weights import PlainWeights
-from shardwright._parallel.plan import AXES, Plan, ranks_of
+from shardwright._parallel.plan import Plan, ranks_of, shard_count
 from shardwright._pipeline.gates import Activity, Gate
 from shardwright._pipeline.parameters import StageParameters
 from shardwright._pipeline.schedules import PipelineSchedule
@@ -30,10 +31,7 @@ def _job_mesh(device_type: str, plan: Plan) -> _C.Mesh:
 def stage_meshes(device_type: str, plan: Plan) -> list[_C.Mesh]:
     """One for each place in the pipeline."""
     job = _job_mesh(device_type, plan)
-    return [
-        DeviceMesh(device_type, own, mesh_dim_names=AXES)._handle.as_stage_of(job)
-        for own in ranks_of(plan)
-    ]
+    return [mesh_for(plan, device_type, own).as_stage_of(job) for own in ranks_of(plan)]
 
 
 def _output_flags(arguments: Batch) -> set[str]:
@@ -80,7 +78,8 @@ class Pipeline:
         self.last_program: _C.RankProgram | None = None
         self.measured: list[_C.TimedAction] = []
         self.units: dict[str, list[Unit]] = {}
-        self._meshes, self._shard_size = meshes, plan.degrees["fsdp"]
+        self._meshes, self._shard_size = meshes, shard_count(plan)
+        self.degrees = dict(plan.degrees)
         self._callers: dict[str, _Caller] = {}
         self.activity = Activity()
         self.gates: list[Gate] = []

@@ -114,7 +114,9 @@ def describe_split(
     pieces = [captured.calls[index] for index in _C.calls_of_pieces(calls, paths)]
     sites = _sites(model, captured.graph, pieces)
     is_whole = (
-        not is_sharded and degrees["tp"] == 1 and (degrees["dp"] == 1 or not plan.mixes_samples)
+        not is_sharded
+        and degrees["tp"] * degrees["cp"] * degrees["ep"] == 1
+        and (degrees["dp"] == 1 or not plan.mixes_samples)
     )
     runs_plain = is_whole and not captured.graph.needs_dispatch_before(pieces[-1].nodes.start)
     last = pieces[-1].path

@@ -74,6 +74,7 @@ class _Step(Work):
             micro_batches.agree_on_seed(state.pipeline.job),
         )
         self.state, self.loss_fn, self.total_rows = state, loss_fn, share.total_rows
+        self.runs_apart = state.replicas.run_apart
         self.losses_add_up = is_already_normalized(batch, loss_fn)
         self.estimate = 1 if self.losses_add_up else max(_likely_weight(batch, share), 1)
         self.weight = self.weighted_loss = 0.0
@@ -99,6 +100,7 @@ class _Step(Work):
             self.state.reducer.wait_for_replicas()
 
     def forward(self, action: _C.Action, tensors: list[torch.Tensor], note: bytes) -> Parcel:
+        self.state.runs_filler = self.batches[action.micro_batch].is_filler
         outputs, own_note = super().forward(action, tensors, note)
         for output in outputs if action.micro_batch == 0 else ():
             if output.requires_grad:
@@ -111,10 +113,10 @@ class _Step(Work):
 
     def run_last_stage(self, micro: MicroBatch) -> list[torch.Tensor]:
         model = self.pipeline.gathering("", self.call_model)
-        rows = len(micro.rows)
         loss, weight = weighted_loss(
-            model, micro.arguments, rows, self.loss_fn, rows < self.total_rows
+            model, micro.arguments, len(micro.rows), self.total_rows, self.loss_fn
         )
+        weight = 0 if micro.is_filler else weight
         # Without live labels the mean is NaN, and counts for nothing.
         value = float(loss.detach())
         self.weighted_loss += value * weight if weight else 0.0
@@ -124,8 +126,12 @@ class _Step(Work):
         return [loss * (weight / self.estimate)]
 
     def totals(self) -> list[float]:
-        data, tensor = self.pipeline.mesh.coordinate
-        speaks = tensor == 0 and (data == 0 or self.state.replicas.run_apart)
+        mesh = self.pipeline.mesh
+        (replica, context), tensor = (
+            divmod(mesh.coordinate[0], mesh.context_size),
+            mesh.coordinate[1],
+        )
+        speaks = tensor == context == 0 and (replica == 0 or self.state.replicas.run_apart)
         return [self.weight, self.weighted_loss] if speaks else [0.0, 0.0]
 
 

@@ -34,6 +34,9 @@ def _explaining_ghosts() -> Iterator[None]:
 class Work:
     """What the executor calls. The last stage's part is left to subclasses."""
 
+    runs_apart = False
+    """Whether replicas have their own samples."""
+
     def __init__(
         self, model: nn.Module, pipeline: Pipeline, batches: Sequence[MicroBatch], seed: int
     ) -> None:
@@ -102,6 +105,7 @@ class Work:
         mesh = self.pipeline.mesh
         try:
             with micro_batches.restoring_generators(mesh, self.pipeline.split.draws_in_python):
-                return self.pipeline.executor.run(program, self, mesh.lockstep_ranks())
+                in_step = _C.ranks_in_step(mesh, self.pipeline.degrees, self.runs_apart)
+                return self.pipeline.executor.run(program, self, in_step)
         finally:
             self._rest()

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._layout import AxisPart, Layout, to_shaped
-from shardwright._parallel.plan import AXES, ranks_of
+from shardwright._parallel.plan import AXES, layouts_on, ranks_of, shard_count
 from shardwright._parameters import replace_parameter, swappable_parameters
 from shardwright._planner.forecast import Explanation, as_table, in_bytes
 from shardwright._planner.planning import Planned
 from shardwright._record import Collective, note_collective
+from shardwright._sharding.units import can_be_cut
 
 
 class Repeated(NamedTuple):
@@ -110,7 +110,7 @@ def become_rank(model: nn.Module, state: DryState, device: torch.device) -> None
         _C.Mesh.get(communicator, _C.Grid(own.shape, own.flatten().tolist(), AXES), device)
         for own in ranks_of(plan)
     ]
-    fsdp = plan.degrees["fsdp"]
+    layouts, shards = layouts_on(plan, meshes[0].grid), shard_count(plan) if plan.gathered_by else 1
     with swappable_parameters(model):
         for name, parameter in model.named_parameters():
             stage = (
@@ -118,11 +118,9 @@ def become_rank(model: nn.Module, state: DryState, device: torch.device) -> None
                 if split
                 else 0
             )
-            mesh, layout = meshes[split.rank_of_stage[stage] if split else 0], plan.layouts[name]
-            if fsdp > 1 and parameter.dim() > 0:
-                even = _C.RaggedShard(range(parameter.dim()), [1] * fsdp)
-                layout = Layout(*layout.dims, ragged=(AxisPart("dp", fsdp), even))
-            shaped = to_shaped(layout, mesh.grid, parameter.shape)
+            mesh, shaped = meshes[split.rank_of_stage[stage] if split else 0], layouts[name]
+            if can_be_cut(parameter):
+                (shaped,) = _C.flatten_over([shaped], 0, shards)
 
             def own_shard(
                 tensor: torch.Tensor, mesh: _C.Mesh = mesh, shaped: _C.ShapedLayout = shaped

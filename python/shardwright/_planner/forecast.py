@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright import _C
-from shardwright._parallel.plan import DEGREES, Plan
+from shardwright._parallel.plan import Plan, describe_context, unusual_order
 from shardwright._planner.clusters import Cluster
 
 TIME_NAMES = {
     "computation": "computation",
     "recomputation": "recomputation",
     "tensor_parallel": "tensor-parallel traffic",
+    "context_parallel": "context-parallel traffic",
+    "expert_parallel": "expert-parallel traffic",
     "data_parallel": "data-parallel traffic",
     "bubble": "pipeline waits",
     "optimizer": "the optimizer",
@@ -57,6 +59,7 @@ class Forecast:
 
     degrees: Mapping[str, int]
     order: Sequence[str]
+    head_ways: int
     splitting: str
     zero_stage: int
     micro_batch: int
@@ -95,7 +98,7 @@ class Forecast:
     @property
     def details(self) -> str:
         degrees, chunks = self.degrees, len(self.rank_of_stage) // self.degrees["pp"]
-        used = [name for name in self.order if degrees[name] > 1]
+        used = unusual_order(self.order, degrees)
         kind = "selectively" if self.is_selective else "fully"
         notes = [
             (degrees["fsdp"] > 1 or self.zero_stage < 3, f"ZeRO-{self.zero_stage}"),
@@ -103,12 +106,13 @@ class Forecast:
                 degrees["pp"] > 1,
                 (self.schedule or "own schedule") + (f" x{chunks}" if chunks > 1 else ""),
             ),
+            (degrees["cp"] > 1, describe_context(degrees["cp"], self.head_ways)),
             (self.splitting not in ("", "Megatron"), self.splitting),
             (
                 self.recomputed_count > 0,
                 f"{counted(self.recomputed_count, 'block')} {kind} recomputed",
             ),
-            (used != sorted(used, key=DEGREES.index), f"order {','.join(used)}"),
+            (bool(used), f"order {','.join(used)}"),
         ]
         return ", ".join(text for applies, text in notes if applies)
 
@@ -160,12 +164,12 @@ class Explanation:
         Path(path).write_text(report_of(self, title), encoding="utf-8", errors="replace")
 
     def _shown(self) -> list[Forecast]:
-        """The best of each pp and tp, a few more like the winner, and those with one degree alone,
-        which users would try first."""
+        """The best of each pp, tp, cp and ep, a few more like the winner, and those with one
+        degree alone, which users would try first."""
         shown: list[Forecast] = []
-        counts: Counter[tuple[int, int]] = Counter()
+        counts: Counter[tuple[int, ...]] = Counter()
         for one in self._forecasts:
-            counts[shape := (one.degrees["pp"], one.degrees["tp"])] += 1
+            counts[shape := tuple(one.degrees[key] for key in ("pp", "tp", "cp", "ep"))] += 1
             is_wanted = len(shown) < _SHOWN and counts[shape] <= (
                 3 if shape == next(iter(counts)) else 1
             )

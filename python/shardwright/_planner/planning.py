@@ -13,7 +13,7 @@ from shardwright._layout import from_shaped
 from shardwright._parallel import activations, modes
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.blocks import find_sites, with_stray_uses
-from shardwright._parallel.capture import capture_graph
+from shardwright._parallel.capture import LONG_ROW, capture_graph
 from shardwright._parallel.modes import Degrees
 from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Boundary, Plan, Stages, tp_grid
@@ -22,6 +22,7 @@ from shardwright._pipeline.splitting import Split, describe_split, is_within
 from shardwright._planner.clusters import MOST_RANKS, Cluster
 from shardwright._planner.forecast import Explanation, Forecast, in_bytes
 from shardwright._planner.pins import Annotated, pins_for
+from shardwright._planner.spreading import Spreading
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,10 @@ class Planning:
             task.device_type,
             find_sites(model),
             precision.param_dtype if precision else None,
+            2 if modes.names(task.parallel, "cp") else LONG_ROW,
         )
         self._started = time.perf_counter()
+        self.spreading = Spreading(model, self.captured)
         self.annotated = Annotated(model, self.captured.uses)
         self.annotated.check_shapes(self.captured)
         self.mixing = stored.mixes_samples if stored else self.captured.graph.find_sample_mixing()
@@ -86,11 +89,19 @@ class Planning:
         )
         self._models: dict[tuple[int, ...], _C.PlannedModel] = {}
 
+    def _open_degrees(self) -> tuple[int, int]:
+        if not self.searches:
+            return 1, 1
+        return self.spreading.most_cp, self.spreading.most_ep
+
     def candidates(self, parallel: str, rank_count: int) -> list[Degrees]:
         task = self.task
         if task.stored and parallel == task.parallel:
             return [task.stored.degrees]
-        found = modes.degrees_for(parallel, task.settings, rank_count, self.options, self.model)
+        found = modes.degrees_for(
+            parallel, task.settings, rank_count, self.options, self.model, *self._open_degrees()
+        )
+        self.spreading.expect_usable(found)
         # Stages run micro-batches, and give a call no graph and no cache.
         if self.needs_one_pass or task.is_example_guessed:
             found = [one for one in found if one["pp"] == 1] or found
@@ -176,6 +187,9 @@ class Planning:
         )
         request.splitter = self._splitter()
         request.sequence_parallel = options.sequence_parallel
+        request.context_method = options.cp_method or ""
+        request.head_ways = stored.head_ways if stored else 0
+        request.is_context_open = not (options.cp_method or modes.names(task.parallel, "cp"))
         is_open = self.searches and not stored
         request.zero_stage = options.zero_stage or (
             stored.zero_stage if stored else 0 if is_open else 3
@@ -197,6 +211,7 @@ class Planning:
         """The same job with nothing fixed, and then on ever more ranks."""
         count, freed = self.task.rank_count, _C.JobRequest(request)
         freed.zero_stage = freed.micro_batch = 0
+        freed.context_method, freed.is_context_open = "", True
         freed.may_recompute = not self.captured.updates_buffers
         freed.takes_usual_micro_batch = self.needs_one_pass
         freed.cuts, freed.pieces, freed.own_schedule, freed.schedules = None, set(), None, ["1f1b"]
@@ -205,7 +220,7 @@ class Planning:
             try:
                 allowed = [
                     one
-                    for one in _C.degrees_matching("auto", count)
+                    for one in _C.degrees_matching("auto", count, *self._open_degrees())
                     if one["pp"] == 1 or not self.needs_one_pass
                 ]
                 degrees = self.annotated.allowed(allowed, False)
@@ -299,6 +314,8 @@ class Planning:
             recomputes_selectively=best.is_selective and bool(recomputed),
             activations=tuple(boundaries.values()) if best.degrees["tp"] > 1 else (),
             operators=tuple(answer.operators()),
+            head_ways=best.head_ways,
+            experts=stored.experts if stored else self.spreading.experts * (best.degrees["ep"] > 1),
         )
 
     def run(self) -> tuple[Planned, _C.Answer]:

@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from shardwright._parallel.plan import Plan, layout_rows, ranks_of
+from shardwright._parallel.plan import (
+    Plan,
+    layout_rows,
+    ranks_by_degree,
+    ranks_of,
+    shard_count,
+    unusual_order,
+)
 from shardwright._pipeline.schedules import PipelineSchedule, StageCost
 from shardwright._planner.forecast import TIME_NAMES, Forecast, in_bytes, in_seconds
 
@@ -75,12 +82,10 @@ def _bars(rows: Sequence[tuple[str, Mapping[str, float]]], full: float, is_time:
 
 def _mesh(plan: Plan, ranks_per_host: int) -> str:
     degrees, ranks = plan.degrees, ranks_of(plan)
-    grid = ranks.view(degrees["pp"], degrees["dp"], degrees["fsdp"], degrees["tp"])
+    groups = {name: rows[0].tolist() for name, rows in ranks_by_degree(plan).items()}
     rows: list[list[object]] = [["Axis", "Ranks", "Rank 0 talks to", "Over"]]
-    for name in (one for one in plan.order if degrees[one] > 1):
-        along = grid[
-            tuple(slice(None) if key == name else 0 for key in ("pp", "dp", "fsdp", "tp"))
-        ].tolist()
+    for name in unusual_order(plan.order, degrees) or [one for one in groups if degrees[one] > 1]:
+        along = groups[name]
         peers = ", ".join(
             map(str, along[1:] if len(along) <= 6 else [*along[1:4], "...", along[-1]])
         )
@@ -90,6 +95,7 @@ def _mesh(plan: Plan, ranks_per_host: int) -> str:
     hosts: dict[int, list[str]] = {}
     for rank, place in enumerate(ranks.flatten().argsort()[:_MOST_RANKS_DRAWN].tolist()):
         stage, replica = divmod(place // degrees["tp"], ranks.shape[1])
+        replica //= degrees["cp"]
         colour = _COLOURS[(stage if degrees["pp"] > 1 else replica) % len(_COLOURS)]
         hosts.setdefault(rank // ranks_per_host, []).append(
             f'<span class="rank" style="background:{colour}55"><b>{rank}</b>'
@@ -138,11 +144,13 @@ def _pipeline(plan: Plan, best: Forecast) -> str:
 
 
 def _layouts(plan: Plan) -> str:
-    shards = plan.degrees["fsdp"]
-    note = f"<p>Each part is further sharded over fsdp={shards}, by ZeRO-{plan.zero_stage}.</p>"
+    shards = shard_count(plan) if plan.gathered_by else 1
+    experts = f"<p>Experts are also dealt out over ep={plan.degrees['ep']}.</p>"
+    note = f"<p>Each part is further sharded over {shards} ranks, by ZeRO-{plan.zero_stage}.</p>"
     operators = "".join(f"<li>{escape(line)}</li>" for line in plan.operators)
     return (
-        note * (shards > 1)
+        experts * bool(plan.experts)
+        + note * (shards > 1)
         + _table([("Tensor", "Layout"), *layout_rows(plan)], "names")
         + f"<details><summary>How operators are split</summary><ul>{operators}</ul></details>"
         * bool(operators)

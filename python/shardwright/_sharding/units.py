@@ -143,13 +143,22 @@ def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPoli
         replace_parameter(request.name, request.parameter, convert)
 
 
-def _by_buffer(requests: Iterable[Request], policy: ShardingPolicy) -> list[list[Request]]:
+def _by_buffer(
+    group: Group, requests: Iterable[Request], policy: ShardingPolicy
+) -> list[list[Request]]:
     alike: dict[object, list[Request]] = {}
     for request in requests:
         parameter = request.parameter
         # Frozen parameters get a buffer of their own, which needs no gradient.
         kind = parameter.dtype, policy.compute_dtype(parameter), parameter.requires_grad
-        alike.setdefault((*kind, can_be_cut(parameter), request.mesh), []).append(request)
+        # Experts are shared among fewer ranks.
+        dims = request.layout.to_tuple()[0]
+        is_expert = any(
+            part[0] in group.data_axes for dim in dims for _, parts, _ in dim for part in parts
+        )
+        alike.setdefault((*kind, can_be_cut(parameter), is_expert, request.mesh), []).append(
+            request
+        )
     return list(alike.values())
 
 
@@ -169,13 +178,13 @@ def make_units(
             raise ValueError(
                 f"{request.name} is tied to a parameter that is sharded over other ranks"
             )
-    return [*units, *(Unit(engine, group, same, policy) for same in _by_buffer(new, policy))]
+    return [*units, *(Unit(engine, group, same, policy) for same in _by_buffer(group, new, policy))]
 
 
 def place_shards(group: Group, requests: Iterable[Request], policy: ShardingPolicy) -> None:
     """What make_units does to plain parameters, for a rank outside the group."""
     new = [request for request in requests if not _C.is_distributed(request.parameter)]
-    for same in _by_buffer(new, policy):
+    for same in _by_buffer(group, new, policy):
         _place_alike(group, same, policy)
 
 

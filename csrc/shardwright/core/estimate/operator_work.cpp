@@ -35,6 +35,9 @@ class OperatorWork {
       case kAttention:
         add_attention();
         break;
+      case kExperts:
+        add_experts();
+        break;
       case kLookup:
         // It reads only the rows that it returns, but its gradient is dense.
         add_stream(Work::kForward, written_ * 2, 1);
@@ -142,6 +145,29 @@ class OperatorWork {
     kernels_.push_back(attention);
   }
 
+  // Two grouped products, and around them the sorting, the gate and the weighted sum.
+  void add_experts() {
+    constexpr int kStreams = 12;
+    const RoutedSizes sizes = routed_sizes(shards_, node_, operands_);
+    const Amount routed = sizes.tokens * 2 + sizes.features;
+    const Amount weights = operand_bytes(3) + operand_bytes(4);
+    const int element_size = node_.call.operands[0].element_size;
+    Kernel product{.kind = Kernel::Kind::kProduct,
+                   .operator_count = 4,
+                   .launch_count = 2,
+                   .bytes = routed + weights,
+                   .flops = sizes.features *
+                            (2.0 * static_cast<double>(node_.call.shape(0)[1]) / element_size),
+                   .elements = sizes.tokens * (1.0 / element_size),
+                   .element_size = element_size};
+    kernels_.push_back(product);
+    add_stream(Work::kForward, routed * 3, kStreams);
+    if (!own_.has_gradient) return;
+    product.pass = Work::kInputGradient;
+    kernels_.insert(kernels_.end(), wants_gradient(3) ? 2 : 1, product);
+    add_stream(Work::kInputGradient, routed * 4, kStreams);
+  }
+
   const Shards& shards_;
   const Usage& usage_;
   const Graph::Node& node_;
@@ -170,6 +196,16 @@ Amount Shards::bytes(int value, const Layout& layout) const {
   const int64_t count =
       coordinate_ ? element_count(layout.local_shape(*coordinate_)) : layout.largest_local_count();
   return scaled(value, static_cast<double>(count) * usage_.graph.values[value].type.element_size);
+}
+
+RoutedSizes routed_sizes(const Shards& shards, const Graph::Node& node,
+                         const std::vector<LayoutRef>& operands) {
+  const Amount tokens =
+      shards.bytes(node.operands[0], *operands[0]) * static_cast<double>(node.call.shape(1).back());
+  const auto width = static_cast<double>(node.call.shape(0).back());
+  const auto weights = static_cast<double>(element_count(shards.shape(*operands[3])) +
+                                           element_count(shards.shape(*operands[4])));
+  return {tokens, tokens * (weights / static_cast<double>(node.call.shape(3)[0]) / width / width)};
 }
 
 std::vector<Kernel> kernels_of(const Shards& shards, int node,

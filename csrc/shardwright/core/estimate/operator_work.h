@@ -22,6 +22,15 @@ class Shards {
   std::optional<Coordinate> coordinate_;
 };
 
+// In a layer of experts, the bytes of a copy of each token for each of its experts, and those of
+// the features that the first product makes of them and that the second one reads.
+struct RoutedSizes {
+  Amount tokens;
+  Amount features;
+};
+RoutedSizes routed_sizes(const Shards& shards, const Graph::Node& node,
+                         const std::vector<LayoutRef>& operands);
+
 // The kernels of one node in both passes, if it runs in these layouts. An undefined result has a
 // null one.
 std::vector<Kernel> kernels_of(const Shards& shards, int node,

@@ -115,6 +115,15 @@ class ForwardTrace {
       own.kept_for_weight = trace_.bytes[node.results[0]];
       if (usage_.storage_of(input).keeper == index) own.kept_for_weight += trace_.bytes[input];
     }
+    if (usage.derivative.family == Derivative::Family::kExperts) {
+      const RoutedSizes sizes = routed_sizes(shards_, node, own.strategy->operands);
+      // The gate keeps its activation too.
+      (usage.has_gradient ? own.kept : own.forward_scratch) +=
+          sizes.tokens * 2 + sizes.features * (4.0 / 3);
+      own.product = sizes.tokens + sizes.features * (2.0 / 3);
+      own.forward_scratch += sizes.tokens;
+      own.backward_scratch += sizes.tokens * 2;
+    }
     if (usage.derivative.family == Derivative::Family::kLoss && usage.has_gradient) {
       const Amount scores = shards_.bytes(node.operands[0], *own.strategy->operands[0]);
       own.kept += scores;

@@ -29,6 +29,7 @@ Derivative derivative_of(const Graph::Node& node) {
     add({kProduct, kFactors}, {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"});
     add({kConvolution, kOperands}, {"convolution"});
     add({kAttention, kAll}, {"scaled_dot_product_attention"});
+    add({kExperts, kSelectors}, {"experts"});
     add({kLookup, kSelectors}, {"embedding"});
     // It keeps the log-probabilities.
     add({kLoss, kSelectors, 2}, {"cross_entropy_loss"});

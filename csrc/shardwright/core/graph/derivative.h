@@ -13,6 +13,7 @@ struct Derivative {
     kProduct,
     kConvolution,
     kAttention,
+    kExperts,
     kLookup,
     kLoss
   };
@@ -31,7 +32,7 @@ struct Derivative {
 
   bool is_product() const {
     return family == Family::kProduct || family == Family::kConvolution ||
-           family == Family::kAttention;
+           family == Family::kAttention || family == Family::kExperts;
   }
 };
 

@@ -1,6 +1,7 @@
 #include "shardwright/core/graph/graph.h"
 
 #include <algorithm>
+#include <set>
 
 namespace shardwright {
 
@@ -15,6 +16,23 @@ std::string_view Graph::Node::operator_name() const {
 
 int Graph::parameter_count() const {
   return static_cast<int>(std::ranges::find_if_not(values, &Value::is_parameter) - values.begin());
+}
+
+std::vector<int> Graph::expert_parameters() const {
+  // The tokens and their routing come before the weights.
+  constexpr size_t kFirstWeight = 3;
+  std::set<int> found;
+  std::set<int> others;
+  for (const Node& node : nodes) {
+    const bool is_layer = node.operator_name() == "experts";
+    for (size_t index = 0; index < node.operands.size(); ++index) {
+      if (values[node.operands[index]].is_parameter)
+        (is_layer && index >= kFirstWeight ? found : others).insert(node.operands[index]);
+    }
+  }
+  std::vector<int> only;
+  std::ranges::set_difference(found, others, std::back_inserter(only));
+  return only;
 }
 
 int64_t Graph::row_count() const {

@@ -40,6 +40,8 @@ struct Graph {
   std::vector<Node> nodes;
 
   int parameter_count() const;
+  // Those that only layers of experts read, as their own weights.
+  std::vector<int> expert_parameters() const;
   // Of the batch that it was captured on.
   int64_t row_count() const;
 };

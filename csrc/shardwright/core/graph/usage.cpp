@@ -122,6 +122,11 @@ Usage find_usage(Graph graph, ModuleCalls calls, bool fuses_operators) {
   const int node_count = static_cast<int>(usage.graph.nodes.size());
   usage.nodes.resize(node_count);
   for (int index = 0; index < node_count; ++index) note_results(usage, index);
+  for (const int value : usage.graph.expert_parameters()) {
+    usage.values[value].is_expert = true;
+    const int64_t count = usage.graph.values[value].type.shape[0];
+    usage.expert_count = usage.expert_count == 0 ? count : std::min(usage.expert_count, count);
+  }
   for (const int value : usage.calls.at(0).outputs) {
     if (value >= 0) usage.values[usage.values[value].storage].last_use = node_count - 1;
   }

@@ -17,6 +17,8 @@ struct Usage {
     // Whether it is made from parameters alone.
     bool is_weight = false;
     bool has_gradient = false;
+    // Whether it is a parameter that ep deals out.
+    bool is_expert = false;
 
     // The rest is set for storages only.
     int last_use = -1;
@@ -44,6 +46,8 @@ struct Usage {
   std::vector<Value> values;
   std::vector<Node> nodes;
   double row_count = 1;
+  // The fewest in any layer, or zero.
+  int64_t expert_count = 0;
   bool regathers_inputs = false;
 
   const Value& storage_of(int value) const { return values[values[value].storage]; }

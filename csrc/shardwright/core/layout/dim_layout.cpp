@@ -149,6 +149,29 @@ DimLayout canonical(const DimLayout& dim) {
   return result;
 }
 
+DimLayout split_further(const DimLayout& dim, const Parts& parts) {
+  DimLayout result = canonical(dim);
+  result.back() = subdivided(result.back(), parts, Shape(position_count(parts), 1));
+  return result;
+}
+
+DimLayout split_before(const DimLayout& dim, const Parts& parts) {
+  DimLayout result;
+  bool has_ended = false;
+  for (const Factor& factor : dim) {
+    Parts kept;
+    for (const AxisPart& part : factor.parts) {
+      has_ended = has_ended || overlap({part}, parts);
+      if (!has_ended) kept.push_back(part);
+    }
+    Factor& coarser = result.emplace_back(Factor{factor.extent, kept});
+    const size_t step = position_count(factor.parts) / position_count(kept);
+    for (size_t index = 0; !kept.empty() && index < factor.bounds.size(); index += step)
+      coarser.bounds.push_back(factor.bounds[index]);
+  }
+  return canonical(result);
+}
+
 int64_t extent_of(const DimLayout& dim) {
   int64_t extent = 1;
   for (const Factor& factor : dim) extent *= factor.extent;

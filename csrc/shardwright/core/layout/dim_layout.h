@@ -45,6 +45,11 @@ using DimLayout = std::vector<Factor>;
 // a split one joins it, so 3 heads of 64 held as [2, 1] become 192 held as [128, 64].
 DimLayout canonical(const DimLayout& dim);
 
+// Cuts what each rank holds evenly over further parts.
+DimLayout split_further(const DimLayout& dim, const Parts& parts);
+// Undoes the splits from the first one on that uses any of `parts`.
+DimLayout split_before(const DimLayout& dim, const Parts& parts);
+
 int64_t extent_of(const DimLayout& dim);
 int64_t local_extent(const DimLayout& dim, const Coordinate& coordinate);
 int64_t largest_local_extent(const DimLayout& dim);

@@ -6,13 +6,23 @@
 namespace shardwright {
 
 int Arrangement::size_of(Axis axis) const {
-  return std::array{degrees.pp, degrees.dp, degrees.fsdp, degrees.tp}[static_cast<size_t>(axis)];
+  return std::array{degrees.pp, degrees.dp, degrees.shard_count(),
+                    degrees.tp}[static_cast<size_t>(axis)];
 }
 
 AxisPlace Arrangement::place_of(Axis axis) const {
   int stride = 1;
   for (auto inner = order.rbegin(); *inner != axis; ++inner) stride *= size_of(*inner);
   return {size_of(axis), stride, rank_count()};
+}
+
+AxisPlace Arrangement::place_in_shard_axis(int size, int stride) const {
+  return {size, stride * place_of(Axis::kShard).stride, rank_count()};
+}
+
+double Arrangement::share_of_experts(int64_t count) const {
+  const int64_t most = (count + degrees.ep - 1) / degrees.ep;
+  return count == 0 ? 1 : static_cast<double>(most) / static_cast<double>(count);
 }
 
 int Arrangement::position_of(int rank, Axis axis) const {
@@ -28,6 +38,14 @@ std::vector<int> Arrangement::ranks_along(int rank, Axis axis) const {
   return ranks;
 }
 
+std::vector<int> Arrangement::ranks_along(int rank, const Parts& parts) const {
+  std::vector<int> axis;
+  for (const int copy : ranks_along(rank, Axis::kData))
+    std::ranges::copy(ranks_along(copy, Axis::kShard), std::back_inserter(axis));
+  const Coordinate own{static_cast<int>(std::ranges::find(axis, rank) - axis.begin())};
+  return Mesh({static_cast<int>(axis.size())}, axis).ranks_along(parts, own);
+}
+
 std::vector<Arrangement> arrangements_of(const Degrees& degrees, const Network& network) {
   std::vector<Arrangement> all;
   std::set<std::vector<Reach>> seen;
@@ -35,7 +53,9 @@ std::vector<Arrangement> arrangements_of(const Degrees& degrees, const Network& 
   Order& order = arrangement.order;
   for (bool has_more = true; has_more; has_more = std::ranges::next_permutation(order).found) {
     // Shards talk in every micro-batch, and their replicas once in a step.
-    if (std::ranges::find(order, Axis::kData) > std::ranges::find(order, Axis::kShard)) continue;
+    const auto gap = std::ranges::find(order, Axis::kShard) - std::ranges::find(order, Axis::kData);
+    // The groups of cp's sums and of ep span both axes, and are priced as if those were one.
+    if (gap < 0 || (gap > 1 && (degrees.cp > 1 || degrees.ep > 1))) continue;
     std::vector<Reach> reaches;
     for (const Axis axis : kUsualOrder)
       reaches.push_back(arrangement.place_of(axis).reach(network));

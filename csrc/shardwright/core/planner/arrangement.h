@@ -2,11 +2,13 @@
 
 #include <array>
 
+#include "shardwright/core/context/split.h"
 #include "shardwright/core/cost/kernel.h"
 #include "shardwright/core/search/degrees.h"
 
 namespace shardwright {
 
+// The shard axis counts through fsdp and, within it, cp.
 enum class Axis : uint8_t { kPipeline, kData, kShard, kTensor };
 inline constexpr std::array<const char*, 4> kAxisNames{"pp", "dp", "fsdp", "tp"};
 
@@ -18,13 +20,20 @@ inline constexpr Order kUsualOrder{Axis::kPipeline, Axis::kData, Axis::kShard, A
 struct Arrangement {
   Degrees degrees;
   Order order = kUsualOrder;
+  int head_ways = 1;
 
   int size_of(Axis axis) const;
-  int rank_count() const { return degrees.pp * replica_count() * degrees.tp; }
-  int replica_count() const { return degrees.dp * degrees.fsdp; }
+  int rank_count() const { return degrees.pp * degrees.dp * degrees.shard_count() * degrees.tp; }
+  ContextSplit context() const { return {degrees.cp, head_ways}; }
   AxisPlace place_of(Axis axis) const;
+  // Ranks that lie `stride` apart on the shard axis, and beyond it on dp.
+  AxisPlace place_in_shard_axis(int size, int stride) const;
+  // On the ranks that have the most.
+  double share_of_experts(int64_t count) const;
   int position_of(int rank, Axis axis) const;
   std::vector<int> ranks_along(int rank, Axis axis) const;
+  // `parts` are those of the first axis of the rank's mesh.
+  std::vector<int> ranks_along(int rank, const Parts& parts) const;
 };
 
 // One for each way in which the axes can meet the network's levels. The usual order is first.

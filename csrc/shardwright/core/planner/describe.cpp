@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <list>
+
+#include "shardwright/core/sharding/flat.h"
 
 namespace shardwright {
 namespace {
@@ -19,15 +22,16 @@ class Rehearsal {
         split_{
             "", candidate_.split->plan,
             trace_step(shards_, candidate_.split->plan, dispatch_network(request.cluster.network))},
+        spreading_(usage, split_.trace, arrangement_, request.cluster),
         profile_(usage, split_, *estimate.pieces, request),
         costs_(request, arrangement_, candidate_.zero_stage, candidate_.micro_batch_count,
                candidate_.stage_count) {
     // As a step deals them: the last replicas may get fewer rows, and the last micro-batch too.
-    const int64_t replicas = arrangement_.replica_count();
+    const int64_t replicas = arrangement_.degrees.replica_count();
     const int64_t most = (request.row_count + replicas - 1) / replicas;
     const int64_t replica =
         int64_t{arrangement_.position_of(rank, Axis::kData)} * arrangement_.degrees.fsdp +
-        arrangement_.position_of(rank, Axis::kShard);
+        arrangement_.position_of(rank, Axis::kShard) / arrangement_.degrees.cp;
     const int64_t rows = std::clamp<int64_t>(request.row_count - replica * most, 0, most);
     if (rows >= candidate_.micro_batch)
       sizes_[candidate_.micro_batch] = rows / candidate_.micro_batch;
@@ -43,8 +47,10 @@ class Rehearsal {
       for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment) {
         add_operators(segment);
         const std::vector<int>& own = profile_.segments()[segment].parameters;
-        if (costs_.is_sharded())
-          add_unit(own, parameters, segment + 1 == std::ssize(profile_.segments()));
+        for (const bool of_experts : {false, true}) {
+          if (costs_.is_sharded())
+            add_unit(own, parameters, segment + 1 == std::ssize(profile_.segments()), of_experts);
+        }
         parameters.insert(own.begin(), own.end());
       }
       add_transfers(stage);
@@ -54,7 +60,8 @@ class Rehearsal {
   }
 
  private:
-  void add(const char* kind, std::vector<int> ranks, double bytes, int64_t count, Axis axis) {
+  void add(const char* kind, std::vector<int> ranks, double bytes, int64_t count,
+           const char* degree) {
     const auto size = static_cast<int64_t>(std::llround(bytes));
     if (ranks.size() < 2 || size == 0 || count == 0) return;
     std::ranges::sort(ranks);
@@ -62,9 +69,7 @@ class Rehearsal {
       return one.bytes == size && one.kind == kind && one.ranks == ranks;
     });
     if (known != found_.end()) known->count += count;
-    if (known == found_.end())
-      found_.push_back(
-          {kind, std::move(ranks), size, count, kAxisNames[static_cast<size_t>(axis)]});
+    if (known == found_.end()) found_.push_back({kind, std::move(ranks), size, count, degree});
   }
 
   std::vector<int> ranks_among(const Parts& parts) const {
@@ -75,15 +80,35 @@ class Rehearsal {
   }
 
   void add_nodes(Range nodes, bool is_replay) {
-    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
-      for (const Collective& collective : split_.trace.nodes[node].collectives) {
-        if (is_replay && collective.pass != Work::kForward) continue;
-        for (const auto& [rows, count] : sizes_) {
-          add(to_string(collective.kind), ranks_among(collective.parts),
-              collective.bytes.at(static_cast<double>(rows)), count, Axis::kTensor);
+    for (auto node = static_cast<int>(nodes.begin); node < nodes.end; ++node) {
+      for (const auto& [size, count] : sizes_) {
+        const double rows = spreading_.own_rows(static_cast<double>(size));
+        for (const Collective& collective : split_.trace.nodes[node].collectives) {
+          if (is_replay && collective.pass != Work::kForward) continue;
+          add(to_string(collective.kind), ranks_among(collective.parts), collective.bytes.at(rows),
+              count, "tp");
+        }
+        for (const Traffic& traffic : spreading_.traffic_of(node, rows)) {
+          if (!is_replay || traffic.pass == Work::kForward) add_traffic(traffic, count);
         }
       }
     }
+  }
+
+  void add_traffic(const Traffic& traffic, int64_t times) {
+    const bool is_ring = traffic.among == Traffic::Among::kRing;
+    const bool is_routed = traffic.among == Traffic::Among::kExperts;
+    const ContextSplit context = arrangement_.context();
+    const Parts parts = is_ring ? context.ring_parts() : context.parts();
+    add(is_ring ? "permute" : "all_to_all", ranks_along(is_routed ? expert_parts_ : parts),
+        traffic.bytes, traffic.count * times, is_routed ? "ep" : "cp");
+  }
+
+  // Each kind is asked for in every layer.
+  const std::vector<int>& ranks_along(const Parts& parts) {
+    const auto known = std::ranges::find(groups_, parts, &Group::first);
+    if (known != groups_.end()) return known->second;
+    return groups_.emplace_back(parts, arrangement_.ranks_along(rank_, parts)).second;
   }
 
   void add_operators(int segment) {
@@ -92,33 +117,56 @@ class Rehearsal {
     for (const Range nodes : profile_.replayed_nodes(segment, replay)) add_nodes(nodes, true);
   }
 
-  Weights weights_of(int parameter) const {
-    const Graph::Value& value = usage_.graph.values[parameter];
-    const double bytes = split_.trace.bytes[parameter].fixed;
-    const double elements = bytes / value.type.element_size;
-    return {1, elements, bytes, value.is_trained ? elements : 0, value.is_trained ? bytes : 0};
+  bool is_dealt_out(int parameter) const {
+    return !expert_parts_.empty() && usage_.values[parameter].is_expert;
   }
 
-  void add_unit(const std::vector<int>& parameters, const std::set<int>& earlier, bool is_last) {
+  Weights weights_of(int parameter) const {
+    const Graph::Value& value = usage_.graph.values[parameter];
+    double elements = split_.trace.bytes[parameter].fixed / value.type.element_size;
+    if (is_dealt_out(parameter)) {
+      const std::vector<int> ranks = arrangement_.ranks_along(rank_, expert_parts_);
+      const Range own = even_share({0, value.type.shape[0]}, std::ssize(ranks),
+                                   std::ranges::find(ranks, rank_) - ranks.begin());
+      elements *= static_cast<double>(own.size()) / static_cast<double>(value.type.shape[0]);
+    }
+    Weights weights;
+    weights.add(value, elements, false);
+    return weights;
+  }
+
+  // The ranks that shard a parameter, and those that hold copies of each shard.
+  std::pair<Parts, Parts> sharing_of(bool is_expert) const {
+    const Degrees& degrees = arrangement_.degrees;
+    const Parts taken = is_expert ? expert_parts_ : Parts{};
+    const Parts all = simplified({{0, degrees.dp * degrees.shard_count(), 1}});
+    const AxisPart block{0, costs_.is_sharded() ? degrees.shard_count() : 1, 1};
+    const Parts shards = simplified({free_part_of(block, taken)});
+    return {shards, required(without(required(without(all, taken)), shards))};
+  }
+
+  void add_unit(const std::vector<int>& parameters, const std::set<int>& earlier, bool is_last,
+                bool of_experts) {
     double bytes = 0;
     double summed = 0;
     double summed_first = 0;
     for (const int parameter : parameters) {
-      bytes += weights_of(parameter).bytes;
-      summed += costs_.summed_bytes(weights_of(parameter));
-      if (!earlier.contains(parameter)) summed_first += costs_.summed_bytes(weights_of(parameter));
+      if (is_dealt_out(parameter) != of_experts) continue;
+      const Weights weights = weights_of(parameter);
+      bytes += weights.bytes;
+      summed += costs_.summed_bytes(weights);
+      if (!earlier.contains(parameter)) summed_first += costs_.summed_bytes(weights);
     }
     const int64_t count = candidate_.micro_batch_count;
-    const std::vector<int> shards = arrangement_.ranks_along(rank_, Axis::kShard);
+    const auto [shards, copies] = sharing_of(of_experts);
     // The last unit stays gathered from its forward pass to its backward pass.
     const int64_t visits = is_last ? 1 : 2;
     const bool is_first = summed_first > 0 || summed == 0;
-    add("all_gather", shards, bytes,
-        candidate_.zero_stage == 3 ? visits * count : static_cast<int64_t>(is_first), Axis::kShard);
-    add("reduce_scatter", shards, summed_first, candidate_.zero_stage == 1 ? 1 : count,
-        Axis::kShard);
-    add("all_reduce", arrangement_.ranks_along(rank_, Axis::kData),
-        summed_first / arrangement_.degrees.fsdp, 1, Axis::kData);
+    add("all_gather", ranks_along(shards), bytes,
+        candidate_.zero_stage == 3 ? visits * count : static_cast<int64_t>(is_first), "fsdp");
+    add("reduce_scatter", ranks_along(shards), summed_first, candidate_.zero_stage == 1 ? 1 : count,
+        "fsdp");
+    add("all_reduce", ranks_along(copies), summed_first / position_count(shards), 1, "dp");
   }
 
   // Activations go to the next stage, and their gradients to the one before.
@@ -128,8 +176,8 @@ class Rehearsal {
       if (ranks[estimate_.rank_of_stage[other]] == rank_) return;
       for (const auto& [rows, count] : sizes_) {
         add("send", {rank_, ranks[estimate_.rank_of_stage[other]]},
-            profile_.segments()[cut].sent_bytes.at(static_cast<double>(rows)), count,
-            Axis::kPipeline);
+            profile_.segments()[cut].sent_bytes.at(spreading_.own_rows(static_cast<double>(rows))),
+            count, "pp");
       }
     };
     const Range segments = estimate_.staging.stages[stage].segments;
@@ -139,18 +187,23 @@ class Rehearsal {
 
   // Buckets are shown as one sum.
   void add_sums(const std::set<int>& parameters) {
-    double total = 0;
+    std::map<bool, double> totals;
     std::map<std::vector<int>, double> pending;
     for (const int parameter : parameters) {
       const double bytes = costs_.summed_bytes(weights_of(parameter));
-      total += bytes;
+      totals[is_dealt_out(parameter)] += bytes;
       pending[ranks_among(split_.trace.pending_gradients[parameter])] +=
-          bytes / arrangement_.degrees.fsdp;
+          bytes / position_count(sharing_of(is_dealt_out(parameter)).first);
     }
-    for (const auto& [ranks, bytes] : pending) add("all_reduce", ranks, bytes, 1, Axis::kTensor);
-    if (!costs_.is_sharded())
-      add("all_reduce", arrangement_.ranks_along(rank_, Axis::kData), total, 1, Axis::kData);
+    for (const auto& [ranks, bytes] : pending) add("all_reduce", ranks, bytes, 1, "tp");
+    if (costs_.is_sharded()) return;
+    for (const auto& [of_experts, bytes] : totals) {
+      add("all_reduce", ranks_along(sharing_of(of_experts).second), bytes, 1,
+          arrangement_.degrees.dp > 1 ? "dp" : "cp");
+    }
   }
+
+  using Group = std::pair<Parts, std::vector<int>>;
 
   const Usage& usage_;
   const Estimate& estimate_;
@@ -160,8 +213,11 @@ class Rehearsal {
   Coordinate coordinate_;
   Shards shards_;
   TensorSplit split_;
+  Spreading spreading_;
   Profile profile_;
   ReplicaCosts costs_;
+  Parts expert_parts_ = arrangement_.degrees.expert_parts();
+  std::list<Group> groups_;
   // How many micro-batches there are of each size.
   std::map<int64_t, int64_t> sizes_;
   std::vector<PlannedCollective> found_;

@@ -12,8 +12,8 @@ constexpr double kClearlyFaster = 0.98;
 
 double both_passes(const StageCost& cost) { return cost.forward + cost.time_of(Work::kBackward); }
 
-bool puts_off_weights(const std::string& schedule) {
-  return schedule.find("zb") != std::string::npos;
+double own_rows(const Candidate& candidate) {
+  return static_cast<double>(candidate.micro_batch) / candidate.arrangement.degrees.cp;
 }
 
 // Of two plans that take the same time on paper, the simpler one has fewer ways to be slower.
@@ -23,8 +23,9 @@ double caution_for(const Candidate& candidate) {
   // A pipeline that never fills is all waiting, and ranks that have slept wake slowly.
   const bool never_fills = candidate.micro_batch_count < degrees.pp;
   return 1 + (never_fills ? 0.3 : 0) + (degrees.pp > 1 ? 2e-2 : 0) + (degrees.tp > 1 ? 2e-3 : 0) +
-         (is_searched ? 1e-2 : 0) + (degrees.fsdp > 1 ? 1e-3 : 0) +
-         (puts_off_weights(candidate.schedule) ? 4e-3 : 0) +
+         (is_searched ? 1e-2 : 0) + (degrees.fsdp > 1 ? 1e-3 : 0) + (degrees.cp > 1 ? 1e-2 : 0) +
+         // Experts are never chosen quite equally often.
+         (degrees.ep > 1 ? 2e-2 : 0) + (puts_off_weights(candidate.schedule) ? 4e-3 : 0) +
          (candidate.stage_count > degrees.pp ? 4e-3 : 0) +
          (candidate.arrangement.order == kUsualOrder ? 0 : 2e-3);
 }
@@ -60,7 +61,7 @@ class Accountant {
     std::vector<Segment> segments;
     for (const Profile::Member& member : profile_.segments()) {
       const Profile::Kind& kind = profile_.kinds()[member.kind];
-      const Memory state = costs_.state_of(kind.own);
+      const Memory state = costs_.state_of(kind);
       const double late = costs_.has_late_gradients() ? state.gradients : 0;
       const Segment::Way& plain = priced(member, false).way;
       const Segment::Way& recomputed = priced(member, true).way;
@@ -127,8 +128,8 @@ class Accountant {
           segments[index].may_be_recomputed && index < choice.recomputed_end;
       const ReplicaCosts::Priced& way = priced(member, estimate.is_recomputed[index]);
       own.add(way.seconds);
-      once.add(costs_.once_for(kind.own, way.way.cost));
-      memory.add(costs_.state_of(kind.own));
+      once.add(costs_.once_for(kind, way.way.cost));
+      memory.add(costs_.state_of(kind));
       if (member.shares_with < 0 || member.shares_with >= choice.segments.begin) continue;
       once.add(costs_.once_for(kind.shared, way.way.cost));
       memory.add(costs_.state_of(kind.shared));
@@ -164,6 +165,31 @@ class Accountant {
 
 }  // namespace
 
+int Estimator::best_head_ways(const Candidate& candidate) const {
+  if (request_.head_ways > 0) return request_.head_ways;
+  Arrangement arrangement = candidate.arrangement;
+  const Usage& usage = model_.usage();
+  const auto attention = std::ranges::find_if(usage.nodes, [](const Usage::Node& node) {
+    return node.derivative.family == Derivative::Family::kAttention;
+  });
+  const Spreading spreading(usage, candidate.split->trace, arrangement, request_.cluster);
+  const ReplicaCosts costs(request_, arrangement, candidate.zero_stage, 1, 1);
+  std::optional<std::pair<double, int>> best;
+  for (const int64_t ways : divisors_of(arrangement.degrees.cp)) {
+    arrangement.head_ways = static_cast<int>(ways);
+    const std::string& method = request_.context_method;
+    if (!method.empty() && method != arrangement.context().method()) continue;
+    double seconds = 0;
+    for (const Work pass : {Work::kForward, Work::kInputGradient}) {
+      if (attention == usage.nodes.end()) break;
+      seconds += costs.seconds_of(spreading.effort_of(
+          static_cast<int>(attention - usage.nodes.begin()), pass, own_rows(candidate)));
+    }
+    if (!best || seconds < best->first) best = {seconds, arrangement.head_ways};
+  }
+  return best ? best->second : 1;
+}
+
 double Estimator::tensor_limit() const {
   const Software& software = request_.cluster.software;
   return (request_.memory_limit - software.reserved_bytes) / software.allocator_factor;
@@ -190,19 +216,26 @@ const Profile& Estimator::profile_of(const Candidate& candidate,
 
 Estimator::Prices Estimator::prices_of(const Candidate& candidate, const Profile& profile,
                                        const ReplicaCosts& costs) {
-  const AxisPlace axis = candidate.arrangement.place_of(Axis::kTensor);
-  Works& works = works_[{&profile, candidate.micro_batch, axis.reach(request_.cluster.network)}];
+  const Arrangement& arrangement = candidate.arrangement;
+  const Degrees& degrees = arrangement.degrees;
+  const int stride = degrees.cp * degrees.ep > 1 ? arrangement.place_of(Axis::kShard).stride : 0;
+  Works& works = works_[{&profile,
+                         candidate.micro_batch,
+                         arrangement.place_of(Axis::kTensor).reach(request_.cluster.network),
+                         {degrees.cp, arrangement.head_ways, degrees.ep, stride}}];
   const auto rows = static_cast<double>(candidate.micro_batch);
   for (size_t index = works.size(); index < profile.kinds().size(); ++index) {
     const Profile::Kind& kind = profile.kinds()[index];
     std::array<SegmentWork, 3>& ways = works.emplace_back();
-    ways.fill(profile.work_of(kind.first_segment, Replay::kAsAsked, rows, axis));
+    ways.fill(profile.work_of(kind.first_segment, Replay::kAsAsked, rows, arrangement));
     for (const Replay replay : {Replay::kSelective, Replay::kFull}) {
       if (kind.may_be_recomputed && request_.is_selective != (replay == Replay::kFull))
-        ways[static_cast<size_t>(replay)] = profile.work_of(kind.first_segment, replay, rows, axis);
+        ways[static_cast<size_t>(replay)] =
+            profile.work_of(kind.first_segment, replay, rows, arrangement);
     }
   }
-  const Weights& usual = std::ranges::max_element(profile.kinds(), {}, &Profile::Kind::count)->own;
+  const Profile::Kind& usual =
+      *std::ranges::max_element(profile.kinds(), {}, &Profile::Kind::count);
   Prices prices(works.size());
   for (size_t kind = 0; kind < works.size(); ++kind) {
     for (size_t way = 0; way < 3; ++way)
@@ -222,11 +255,11 @@ Estimator::Sketch Estimator::sketch(const Candidate& candidate) {
   for (size_t index = 0; index < prices.size(); ++index) {
     const Profile::Kind& kind = profile.kinds()[index];
     const Segment::Way& plain = prices[index][0].way;
-    const Memory state = costs.state_of(kind.own);
+    const Memory state = costs.state_of(kind);
     sketch.seconds += kind.count * both_passes(plain.cost);
     sketch.weight_seconds += kind.count * plain.cost.weight_gradient;
     sketch.largest_seconds = std::max(sketch.largest_seconds, both_passes(plain.cost));
-    sketch.once_seconds += kind.count * costs.once_for(kind.own, plain.cost).total();
+    sketch.once_seconds += kind.count * costs.once_for(kind, plain.cost).total();
     sketch.state_bytes +=
         kind.count * (state.tensors() - (costs.has_late_gradients() ? state.gradients : 0));
     sketch.kept_bytes += kind.count * plain.cost.activations;
@@ -277,11 +310,12 @@ Pricing Estimator::pricing_for(const Candidate& candidate) const {
   const Weights weights{1, elements, kBytes, elements, kBytes};
   const auto count = static_cast<double>(candidate.micro_batch_count);
   const double ranks = candidate.arrangement.degrees.pp;
-  const double seconds = costs.once_for(weights, {0, 0, 0}).total() +
-                         count * costs.price({}, {.own = weights}, weights).seconds.total();
+  const double seconds =
+      costs.once_for(weights, {0, 0, 0}).total() +
+      count * costs.price({}, {.own = weights}, {.own = weights}).seconds.total();
   return {request_.cluster,
           candidate.arrangement.place_of(Axis::kTensor),
-          static_cast<double>(candidate.micro_batch),
+          own_rows(candidate),
           count,
           costs.state_of(weights).tensors() / kBytes,
           std::min(count, ranks),
@@ -311,8 +345,7 @@ Estimate Estimator::estimate_with(const Candidate& candidate, const PlannedModel
   const auto with = [&](bool is_selective) {
     const Accountant accountant(request_, profile, costs, prices,
                                 is_selective ? Replay::kSelective : Replay::kFull);
-    const std::vector<Segment> segments =
-        accountant.segments(*pieces, static_cast<double>(candidate.micro_batch));
+    const std::vector<Segment> segments = accountant.segments(*pieces, own_rows(candidate));
     Estimate estimate{candidate, pieces, is_selective,
                       choose_stages({segments, schedule, cuts_before(*pieces, cuts), tensor_limit(),
                                      action_seconds(candidate), refines}),

@@ -17,6 +17,10 @@ struct Candidate {
   int stage_count = 1;
 };
 
+inline bool puts_off_weights(const std::string& schedule) {
+  return schedule.find("zb") != std::string::npos;
+}
+
 // How well a plan does. One that fits beats any that does not.
 struct Score {
   double excess_bytes = 0;
@@ -67,6 +71,9 @@ class Estimator {
   // For a search of splits that would replace the candidate's.
   Pricing pricing_for(const Candidate& candidate) const;
 
+  // Among those that the request allows, by the model's first attention.
+  int best_head_ways(const Candidate& candidate) const;
+
   // How many stages the model's blocks allow.
   int place_count();
 
@@ -87,7 +94,8 @@ class Estimator {
   PlannedModel& model_;
   const JobRequest& request_;
   std::map<std::pair<PlannedModel::SplitRef, PlannedModel::PiecesRef>, Profile> profiles_;
-  std::map<std::tuple<const Profile*, int64_t, Reach>, Works> works_;
+  // By micro-batch, and by how tp, cp and ep lie.
+  std::map<std::tuple<const Profile*, int64_t, Reach, std::array<int, 4>>, Works> works_;
   std::map<std::tuple<std::string, int, int, int64_t>, LongSchedule> schedules_;
 };
 

@@ -9,32 +9,23 @@ namespace {
 // Selective recomputation sees each operator in Python, which takes as long as this many do.
 constexpr double kOperatorsPerSelection = 6;
 
-void add_weight(Weights& weights, const Graph::Value& value, const Layout& layout,
-                bool is_pending) {
-  const auto elements = static_cast<double>(layout.largest_local_count());
-  const double bytes = elements * value.type.element_size;
-  weights.count += 1;
-  weights.elements += elements;
-  weights.bytes += bytes;
-  if (!value.is_trained) return;
-  weights.trained_elements += elements;
-  weights.trained_bytes += bytes;
-  weights.pending_bytes += is_pending ? bytes : 0;
-}
-
 // Adds up the nodes of one segment, in order.
 class WorkCounter {
  public:
   WorkCounter(const Usage& usage, const Trace& trace, const JobRequest& request, double rows,
-              const AxisPlace& axis)
-      : usage_(usage), trace_(trace), request_(request), rows_(rows), axis_(axis) {}
+              const Arrangement& arrangement)
+      : usage_(usage),
+        trace_(trace),
+        request_(request),
+        spreading_(usage, trace, arrangement, request.cluster),
+        rows_(spreading_.own_rows(rows)),
+        axis_(arrangement.place_of(Axis::kTensor)) {}
 
   void add_plain(Range nodes) {
-    for (int64_t index = nodes.begin; index < nodes.end; ++index) {
-      const NodeTrace& node = trace_.nodes[index];
-      add_efforts(node, work_.weight_gradient);
-      work_.kept_for_weights += node.kept_for_weight.at(rows_);
-      note_peak(node, work_.kept_bytes += node.kept.at(rows_));
+    for (auto index = static_cast<int>(nodes.begin); index < nodes.end; ++index) {
+      add_efforts(index, work_.weight_gradient);
+      work_.kept_for_weights += trace_.nodes[index].kept_for_weight.at(rows_);
+      note_peak(index, work_.kept_bytes += kept_by(index));
     }
   }
 
@@ -46,17 +37,17 @@ class WorkCounter {
       if (value >= 0) input_bytes = std::max(input_bytes, trace_.bytes[value].at(rows_));
     }
     double alive = work_.kept_bytes += input_bytes;
-    for (int64_t index = call.nodes.begin; index < call.nodes.end; ++index) {
-      const NodeTrace& node = trace_.nodes[index];
-      const Effort forward = add_efforts(node, work_.input_gradient);
-      const bool is_kept = is_selective && usage_.nodes[index].derivative.is_product();
-      if (index < replayed.end)
-        work_.replay +=
-            is_kept ? Effort{0, 0, forward.network_seconds, forward.collective_count} : forward;
+    for (auto index = static_cast<int>(call.nodes.begin); index < call.nodes.end; ++index) {
+      const Effort forward = add_efforts(index, work_.input_gradient);
+      const bool is_kept = is_selective && usage_.nodes[index].derivative.is_product() &&
+                           !spreading_.attends_in_context(index);
+      Effort again = forward;
+      if (is_kept) again.operator_count = again.device_seconds = 0;
+      if (index < replayed.end) work_.replay += again;
       if (is_selective)
         work_.replay.operator_count += 2 * kOperatorsPerSelection * forward.operator_count;
-      if (is_kept) work_.kept_bytes += node.product.at(rows_);
-      note_peak(node, alive += node.kept.at(rows_));
+      if (is_kept) work_.kept_bytes += trace_.nodes[index].product.at(rows_);
+      note_peak(index, alive += kept_by(index));
     }
     work_.peak_bytes = std::max(work_.peak_bytes, work_.kept_bytes);
   }
@@ -75,31 +66,38 @@ class WorkCounter {
 
  private:
   // Returns the forward pass's.
-  Effort add_efforts(const NodeTrace& node, Effort& for_weights) {
+  Effort add_efforts(int index, Effort& for_weights) {
     Effort forward;
     const auto effort_of = [&](Work pass) -> Effort& {
       if (pass == Work::kForward) return forward;
       return pass == Work::kWeightGradient ? for_weights : work_.input_gradient;
     };
-    for (const Kernel& kernel : node.kernels)
-      effort_of(kernel.pass) +=
-          {kernel.operator_count, device_seconds(kernel, rows_, request_.cluster.device)};
-    for (const Collective& collective : node.collectives)
+    for (const Work pass : {Work::kForward, Work::kInputGradient, Work::kWeightGradient})
+      effort_of(pass) += spreading_.effort_of(index, pass, rows_);
+    for (const Collective& collective : trace_.nodes[index].collectives)
       effort_of(collective.pass) +=
           {0, 0, collective_seconds(collective, rows_, axis_, request_.cluster.network), 1};
     work_.forward += forward;
     return forward;
   }
 
-  void note_peak(const NodeTrace& node, double kept) {
-    const double scratch =
-        std::max(node.forward_scratch.at(rows_), node.backward_scratch.at(rows_));
+  double kept_by(int index) const {
+    return trace_.nodes[index].kept.at(rows_) + spreading_.kept_bytes(index, rows_);
+  }
+
+  void note_peak(int index, double kept) {
+    const NodeTrace& node = trace_.nodes[index];
+    Amount backward = node.backward_scratch;
+    backward.fixed *= spreading_.own_share(index);
+    const double scratch = std::max(node.forward_scratch.at(rows_), backward.at(rows_)) +
+                           spreading_.scratch_bytes(index, rows_);
     work_.peak_bytes = std::max(work_.peak_bytes, kept + scratch);
   }
 
   const Usage& usage_;
   const Trace& trace_;
   const JobRequest& request_;
+  Spreading spreading_;
   double rows_;
   AxisPlace axis_;
   SegmentWork work_;
@@ -116,12 +114,15 @@ Range ModelPieces::nodes_of(int segment) const {
   return flow.nodes_between(segment, std::min(segment + 1, flow.piece_count()));
 }
 
-Effort& Effort::operator+=(const Effort& other) {
-  operator_count += other.operator_count;
-  device_seconds += other.device_seconds;
-  network_seconds += other.network_seconds;
-  collective_count += other.collective_count;
-  return *this;
+void Weights::add(const Graph::Value& value, double own_elements, bool is_pending) {
+  const double own_bytes = own_elements * value.type.element_size;
+  count += 1;
+  elements += own_elements;
+  bytes += own_bytes;
+  if (!value.is_trained) return;
+  trained_elements += own_elements;
+  trained_bytes += own_bytes;
+  pending_bytes += is_pending ? own_bytes : 0;
 }
 
 Profile::Profile(const Usage& usage, const TensorSplit& split, const ModelPieces& pieces,
@@ -163,6 +164,7 @@ void Profile::add_segment(int segment, std::vector<int>& first_reader,
   const Trace& trace = split_.trace;
   const Range nodes = pieces_.nodes_of(segment);
   Kind kind{segment};
+  kind.experts.expert_count = usage_.expert_count;
   uint64_t hash = member.asked.size();
   for (int64_t index = nodes.begin; index < nodes.end; ++index) {
     const NodeTrace& node = trace.nodes[index];
@@ -178,15 +180,18 @@ void Profile::add_segment(int segment, std::vector<int>& first_reader,
       const bool is_own = first_reader[value] < 0;
       if (is_own) first_reader[value] = segment;
       if (!is_own) member.shares_with = first_reader[value];
-      add_weight(is_own ? kind.own : kind.shared, usage_.graph.values[value],
-                 *split_.plan.parameters[value], !trace.pending_gradients[value].empty());
+      Weights& first = usage_.values[value].is_expert ? kind.experts : kind.own;
+      (is_own ? first : kind.shared)
+          .add(usage_.graph.values[value],
+               static_cast<double>(split_.plan.parameters[value]->largest_local_count()),
+               !trace.pending_gradients[value].empty());
     }
   }
   for (const Port& port : pieces_.ports[segment].value_or(std::vector<Port>{}))
     member.sent_bytes += trace.bytes[pieces_.flow.value_at(port)];
   kind.is_block = pieces_.flow.piece_count() > 0 && pieces_.flow.piece(segment).is_block;
   kind.may_be_recomputed = request_.may_recompute && member.asked.empty() && kind.is_block;
-  hash = mix_hash(hash, std::bit_cast<uint64_t>(kind.own.bytes));
+  hash = mix_hash(hash, std::bit_cast<uint64_t>(kind.own.bytes + kind.experts.bytes));
   const auto [entry, is_new] = known.try_emplace(hash, kinds_.size());
   if (is_new) kinds_.push_back(kind);
   ++kinds_[member.kind = entry->second].count;
@@ -214,11 +219,12 @@ std::vector<Range> Profile::replayed_nodes(int segment, Replay replay) const {
   return ranges;
 }
 
-SegmentWork Profile::work_of(int segment, Replay replay, double rows, const AxisPlace& axis) const {
+SegmentWork Profile::work_of(int segment, Replay replay, double rows,
+                             const Arrangement& arrangement) const {
   const bool is_selective =
       replay == Replay::kAsAsked ? request_.is_selective == true : replay == Replay::kSelective;
   const Range nodes = pieces_.nodes_of(segment);
-  WorkCounter counter(usage_, split_.trace, request_, rows, axis);
+  WorkCounter counter(usage_, split_.trace, request_, rows, arrangement);
   int64_t next = nodes.begin;
   for (const int index : recomputed_calls(segment, replay)) {
     const ModuleCall& call = usage_.calls[index];

@@ -3,6 +3,7 @@
 #include "shardwright/core/estimate/trace.h"
 #include "shardwright/core/pipeline/flow.h"
 #include "shardwright/core/planner/request.h"
+#include "shardwright/core/planner/spreading.h"
 
 // A traced step, summed up piece by piece.
 
@@ -30,16 +31,6 @@ struct ModelPieces {
   std::vector<std::optional<std::vector<Port>>> ports;
 };
 
-// What one pass of one micro-batch is made of.
-struct Effort {
-  double operator_count = 0;
-  double device_seconds = 0;
-  double network_seconds = 0;
-  double collective_count = 0;
-
-  Effort& operator+=(const Effort& other);
-};
-
 struct SegmentWork {
   Effort forward;
   Effort input_gradient;
@@ -59,6 +50,10 @@ struct Weights {
   double trained_bytes = 0;
   // Of gradients that are summed over tp, once in a step.
   double pending_bytes = 0;
+  // If they are experts', how many of those a layer has. They then count as before ep.
+  int64_t expert_count = 0;
+
+  void add(const Graph::Value& value, double own_elements, bool is_pending);
 };
 
 enum class Replay : uint8_t { kAsAsked, kSelective, kFull };
@@ -73,6 +68,7 @@ class Profile {
     // Those that it is the first to read, and those that an earlier segment has read.
     Weights own;
     Weights shared;
+    Weights experts;
     bool is_block = false;
     bool may_be_recomputed = false;
   };
@@ -92,7 +88,8 @@ class Profile {
   const std::vector<Kind>& kinds() const { return kinds_; }
   const std::vector<Member>& segments() const { return segments_; }
 
-  SegmentWork work_of(int segment, Replay replay, double rows, const AxisPlace& axis) const;
+  SegmentWork work_of(int segment, Replay replay, double rows,
+                      const Arrangement& arrangement) const;
   // The nodes that run again in the backward pass.
   std::vector<Range> replayed_nodes(int segment, Replay replay) const;
 

@@ -1,27 +1,30 @@
 #include "shardwright/core/planner/replica_costs.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace shardwright {
 namespace {
 
 constexpr double kBucketBytes = 25U << 20U;
 
-Cost cost_along(StepKind kind, const Arrangement& arrangement, Axis axis, const Network& network) {
-  if (arrangement.size_of(axis) == 1) return {};
-  return cost_per_byte(kind, arrangement.place_of(axis).reach(network), network);
+Cost cost_along(StepKind kind, const AxisPlace& place, const Network& network) {
+  return place.size == 1 ? Cost{} : cost_per_byte(kind, place.reach(network), network);
 }
 
 }  // namespace
 
 double Seconds::total() const {
-  return computation + recomputation + tensor_parallel + data_parallel + bubble + optimizer;
+  return computation + recomputation + tensor_parallel + context_parallel + expert_parallel +
+         data_parallel + bubble + optimizer;
 }
 
 void Seconds::add(const Seconds& other, double times) {
   computation += times * other.computation;
   recomputation += times * other.recomputation;
   tensor_parallel += times * other.tensor_parallel;
+  context_parallel += times * other.context_parallel;
+  expert_parallel += times * other.expert_parallel;
   data_parallel += times * other.data_parallel;
   bubble += times * other.bubble;
   optimizer += times * other.optimizer;
@@ -38,6 +41,7 @@ ReplicaCosts::ReplicaCosts(const JobRequest& request, const Arrangement& arrange
     : request_(request),
       device_(request.cluster.device),
       software_(request.cluster.software),
+      arrangement_(arrangement),
       degrees_(arrangement.degrees),
       zero_stage_(zero_stage),
       accumulates_(micro_batch_count > 1),
@@ -46,13 +50,35 @@ ReplicaCosts::ReplicaCosts(const JobRequest& request, const Arrangement& arrange
       seconds_per_operator_(software_.seconds_per_operator) {
   const Network& network = request.cluster.network;
   // A pipeline that splits no parameter computes on plain tensors.
-  if (degrees_.pp == 1 || degrees_.tp > 1 || is_sharded_)
+  if (degrees_.pp == 1 || degrees_.tp * degrees_.cp * degrees_.ep > 1 || is_sharded_)
     seconds_per_operator_ += software_.seconds_per_dispatch;
-  gather_ = cost_along(StepKind::kAllGather, arrangement, Axis::kShard, network);
-  replica_sum_ = cost_along(StepKind::kAllReduce, arrangement, Axis::kData, network);
-  tensor_sum_ = cost_along(StepKind::kAllReduce, arrangement, Axis::kTensor, network);
+  of_others_ = sharing_among(1);
+  of_experts_ = degrees_.ep == 1 ? of_others_ : sharing_among(degrees_.ep);
+  tensor_sum_ = cost_along(StepKind::kAllReduce, arrangement.place_of(Axis::kTensor), network);
   if (degrees_.pp > 1)
     send_ = send_cost(arrangement.place_of(Axis::kPipeline).reach(network), network);
+}
+
+ReplicaCosts::Sharing ReplicaCosts::sharing_among(int ways) const {
+  const Network& network = request_.cluster.network;
+  const int taken = std::gcd(ways, degrees_.shard_count());
+  const int shards = is_sharded_ ? degrees_.shard_count() / taken : 1;
+  const int copies = degrees_.dp * degrees_.shard_count() / ways / shards;
+  const AxisPlace among_copies = copies == degrees_.dp && ways * shards == degrees_.shard_count()
+                                     ? arrangement_.place_of(Axis::kData)
+                                     : arrangement_.place_in_shard_axis(copies, ways * shards);
+  return {
+      static_cast<double>(shards), copies,
+      cost_along(StepKind::kAllGather, arrangement_.place_in_shard_axis(shards, taken), network),
+      cost_along(StepKind::kAllReduce, among_copies, network)};
+}
+
+Weights ReplicaCosts::held(Weights weights) const {
+  const double share = arrangement_.share_of_experts(weights.expert_count);
+  for (double* amount : {&weights.elements, &weights.bytes, &weights.trained_elements,
+                         &weights.trained_bytes, &weights.pending_bytes})
+    *amount *= share;
+  return weights;
 }
 
 double ReplicaCosts::stored_bytes(double elements, double bytes) const {
@@ -85,20 +111,22 @@ double ReplicaCosts::offload_seconds(double bytes) const {
 // A rank's own shard is first copied into the buffer, in the type that it computes with.
 double ReplicaCosts::gather_seconds(const Weights& weights, double beside) const {
   if (weights.count == 0) return 0;
-  const double stored = stored_bytes(weights.elements, weights.bytes) / degrees_.fsdp;
+  const Sharing& sharing = sharing_of(weights);
+  const double stored = stored_bytes(weights.elements, weights.bytes) / sharing.shards;
   const double copy = request_.offloads_parameters
                           ? offload_seconds(stored)
-                          : stream_seconds(stored + weights.bytes / degrees_.fsdp, device_);
+                          : stream_seconds(stored + weights.bytes / sharing.shards, device_);
   const bool copies = zero_stage_ == 3 || is_shard_apart();
-  return (copies ? copy : 0) + exposed(gather_.seconds(weights.bytes), beside);
+  return (copies ? copy : 0) + exposed(sharing.gather.seconds(weights.bytes), beside);
 }
 
 double ReplicaCosts::scatter_seconds(const Weights& weights, double beside) const {
   if (weights.trained_bytes == 0) return 0;
-  const double own = summed_bytes(weights) / degrees_.fsdp;
+  const Sharing& sharing = sharing_of(weights);
+  const double own = summed_bytes(weights) / sharing.shards;
   const double copy =
       request_.offloads_parameters ? offload_seconds(own) : stream_seconds(3 * own, device_);
-  return copy + exposed(gather_.seconds(summed_bytes(weights)), beside);
+  return copy + exposed(sharing.gather.seconds(summed_bytes(weights)), beside);
 }
 
 // This unit and the next are gathered, and its gradient and the last one's are whole. The gradient
@@ -111,7 +139,7 @@ double ReplicaCosts::buffer_bytes(const Weights& own, const Weights& usual) cons
 }
 
 ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind,
-                                         const Weights& usual) const {
+                                         const Profile::Kind& usual) const {
   Priced priced{{{seconds_of(work.forward), seconds_of(work.input_gradient),
                   seconds_of(work.weight_gradient), 0, work.kept_bytes, work.kept_for_weights},
                  work.peak_bytes}};
@@ -120,30 +148,41 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
   const double more_kept = kind.is_block ? (software_.kept_factor - 1) * work.kept_bytes : 0;
   cost.activations += more_kept;
   priced.way.peak_bytes += more_kept;
-  for (const Effort* effort : {&work.forward, &work.input_gradient, &work.weight_gradient})
+  Effort all;
+  for (const Effort* effort : {&work.forward, &work.input_gradient, &work.weight_gradient}) {
     seconds.computation += seconds_of({effort->operator_count, effort->device_seconds});
-  seconds.tensor_parallel =
+    all += *effort;
+  }
+  const double waiting =
       std::max(cost.forward + cost.time_of(Work::kBackward) - seconds.computation, 0.0);
+  if (all.network_seconds > 0) {
+    seconds.context_parallel = waiting * all.context_seconds / all.network_seconds;
+    seconds.expert_parallel = waiting * all.expert_seconds / all.network_seconds;
+  }
+  seconds.tensor_parallel =
+      std::max(waiting - seconds.context_parallel - seconds.expert_parallel, 0.0);
   cost.input_gradient += seconds.recomputation = seconds_of(work.replay);
   const auto add = [](double& pass, double& purpose, double amount) {
     pass += amount;
     purpose += amount;
   };
-  for (const Weights* weights : {&kind.own, &kind.shared}) {
+  for (const Weights& weights : {kind.own, kind.shared, held(kind.experts)}) {
+    if (weights.count == 0) continue;
     // Each micro-batch's gradients are added to those before, or copied into a flat buffer.
-    const double traffic = weights->trained_bytes + summed_bytes(*weights) * (accumulates_ ? 2 : 1);
+    const double traffic = weights.trained_bytes + summed_bytes(weights) * (accumulates_ ? 2 : 1);
     if (accumulates_ || is_sharded_)
       add(cost.input_gradient, seconds.computation, stream_seconds(traffic, device_));
-    if (!is_sharded_ || weights->count == 0) continue;
+    if (!is_sharded_) continue;
+    // Experts are gathered and reduced in the same rounds as the rest of their block.
+    const bool are_experts = weights.expert_count > 0;
+    const double visit = are_experts && kind.own.count > 0 ? 0 : software_.seconds_per_gather;
     const double backward = cost.time_of(Work::kBackward);
-    const double gathers = zero_stage_ == 3 ? gather_seconds(*weights, backward / 2) : 0;
-    const double scatters = zero_stage_ >= 2 ? scatter_seconds(*weights, backward / 2) : 0;
-    add(cost.input_gradient, seconds.data_parallel,
-        software_.seconds_per_gather + gathers + scatters);
+    const double gathers = zero_stage_ == 3 ? gather_seconds(weights, backward / 2) : 0;
+    const double scatters = zero_stage_ >= 2 ? scatter_seconds(weights, backward / 2) : 0;
+    add(cost.input_gradient, seconds.data_parallel, visit + gathers + scatters);
     add(cost.forward, seconds.data_parallel,
-        software_.seconds_per_gather +
-            (zero_stage_ == 3 ? gather_seconds(*weights, cost.forward) : 0));
-    priced.way.peak_bytes += buffer_bytes(*weights, usual);
+        visit + (zero_stage_ == 3 ? gather_seconds(weights, cost.forward) : 0));
+    priced.way.peak_bytes += buffer_bytes(weights, are_experts ? held(usual.experts) : usual.own);
   }
   if (request_.offloads_activations) {
     add(cost.forward, seconds.computation, offload_seconds(work.kept_bytes));
@@ -154,44 +193,60 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
 }
 
 bool ReplicaCosts::has_late_gradients() const {
-  return !accumulates_ && !has_several_stages_ && (is_sharded_ || degrees_.dp == 1);
+  return !accumulates_ && !has_several_stages_ && (is_sharded_ || of_others_.copies == 1);
 }
 
-Memory ReplicaCosts::state_of(const Weights& weights) const {
+Memory ReplicaCosts::state_of(const Profile::Kind& kind) const {
+  Memory memory = state_of(kind.own);
+  memory.add(state_of(kind.experts));
+  return memory;
+}
+
+Memory ReplicaCosts::state_of(const Weights& given) const {
+  const Weights weights = held(given);
+  const Sharing& sharing = sharing_of(weights);
   const double trained = stored_bytes(weights.trained_elements, weights.trained_bytes);
   if (!is_sharded_) {
     // Replicas' sums have buffers of their own, in which one micro-batch's gradients need no copy.
-    const double buckets = degrees_.dp > 1 ? summed_bytes(weights) : 0;
+    const double buckets = sharing.copies > 1 ? summed_bytes(weights) : 0;
     return {weights.bytes, buckets + (buckets > 0 && !accumulates_ ? 0 : trained), 2 * trained};
   }
   const bool is_elsewhere = request_.offloads_parameters && device_.is_accelerator();
-  const double share = is_elsewhere ? 0 : 1.0 / degrees_.fsdp;
+  const double share = is_elsewhere ? 0 : 1.0 / sharing.shards;
   const double shard = stored_bytes(weights.elements, weights.bytes) * share;
   return {zero_stage_ == 3 ? shard : weights.bytes + (is_shard_apart() ? shard : 0),
           zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share,
           2 * trained * share};
 }
 
-Seconds ReplicaCosts::once_for(const Weights& weights, const StageCost& cost) const {
+Seconds ReplicaCosts::once_for(const Profile::Kind& kind, const StageCost& cost) const {
+  Seconds seconds = once_for(kind.own, cost);
+  if (kind.experts.count > 0) seconds.add(once_for(kind.experts, cost));
+  return seconds;
+}
+
+Seconds ReplicaCosts::once_for(const Weights& given, const StageCost& cost) const {
+  const Weights weights = held(given);
+  const Sharing& sharing = sharing_of(weights);
   Seconds seconds;
   // Only without a pipeline do the sums begin during the last backward pass.
   const bool overlaps = software_.overlaps_all_sums || degrees_.pp == 1;
   const double backward = overlaps ? cost.time_of(Work::kBackward) : 0;
-  const double own = summed_bytes(weights) / degrees_.fsdp;
+  const double own = summed_bytes(weights) / sharing.shards;
   const double sum =
-      replica_sum_.latency_seconds * own / kBucketBytes + replica_sum_.transfer_seconds * own;
+      sharing.sum.latency_seconds * own / kBucketBytes + sharing.sum.transfer_seconds * own;
   if (is_sharded_) {
     if (zero_stage_ < 3) seconds.data_parallel += gather_seconds(weights, cost.forward);
     if (zero_stage_ == 1) seconds.data_parallel += scatter_seconds(weights, backward);
     seconds.data_parallel += exposed(sum, software_.overlaps_all_sums ? backward : 0);
-  } else if (degrees_.dp > 1) {
+  } else if (sharing.copies > 1) {
     seconds.data_parallel =
         exposed(sum, backward) + stream_seconds(weights.trained_bytes + own, device_);
   }
-  seconds.tensor_parallel = tensor_sum_.transfer_seconds * weights.pending_bytes / degrees_.fsdp;
+  seconds.tensor_parallel = tensor_sum_.transfer_seconds * weights.pending_bytes / sharing.shards;
   const double traffic = software_.optimizer_passes *
                          stored_bytes(weights.trained_elements, weights.trained_bytes) /
-                         degrees_.fsdp;
+                         sharing.shards;
   // The host's memory is about as much faster than the link to it as a copy has passes.
   const bool is_on_host = request_.offloads_parameters && device_.is_accelerator();
   seconds.optimizer =
@@ -201,7 +256,7 @@ Seconds ReplicaCosts::once_for(const Weights& weights, const StageCost& cost) co
 }
 
 double ReplicaCosts::exchange_seconds(const Weights& weights) const {
-  return weights.trained_bytes == 0 ? 0 : send_.seconds(summed_bytes(weights) / degrees_.fsdp);
+  return weights.trained_bytes == 0 ? 0 : send_.seconds(summed_bytes(weights) / of_others_.shards);
 }
 
 double ReplicaCosts::transfer_seconds(double bytes) const {
@@ -211,7 +266,7 @@ double ReplicaCosts::transfer_seconds(double bytes) const {
 
 // Ranks agree on a seed and on the loss, and the last sums are waited for.
 double ReplicaCosts::agreement_seconds() const {
-  return 3 * (std::max({gather_.latency_seconds, replica_sum_.latency_seconds,
+  return 3 * (std::max({of_others_.gather.latency_seconds, of_others_.sum.latency_seconds,
                         tensor_sum_.latency_seconds, send_.latency_seconds}) +
               (degrees_ == Degrees{} ? 0 : software_.seconds_per_collective));
 }

@@ -11,6 +11,8 @@ struct Seconds {
   double recomputation = 0;
   // Communication that the computation waits for.
   double tensor_parallel = 0;
+  double context_parallel = 0;
+  double expert_parallel = 0;
   double data_parallel = 0;
   double bubble = 0;
   double optimizer = 0;
@@ -46,29 +48,48 @@ class ReplicaCosts {
     // For one micro-batch.
     Seconds seconds;
   };
-  // `usual` are the weights of the most common kind of segment.
-  Priced price(const SegmentWork& work, const Profile::Kind& kind, const Weights& usual) const;
+  // `usual` is the most common kind of segment.
+  Priced price(const SegmentWork& work, const Profile::Kind& kind,
+               const Profile::Kind& usual) const;
 
-  Memory state_of(const Weights& weights) const;
+  Memory state_of(const Weights& given) const;
+  // Of those that it is the first to read.
+  Memory state_of(const Profile::Kind& kind) const;
   // The gradients of `state_of` exist only from the backward pass on.
   bool has_late_gradients() const;
 
   // Once in a step, for weights whose two passes take `cost` in a micro-batch.
-  Seconds once_for(const Weights& weights, const StageCost& cost) const;
+  Seconds once_for(const Weights& given, const StageCost& cost) const;
+  Seconds once_for(const Profile::Kind& kind, const StageCost& cost) const;
   // For weights that two stages share.
   double exchange_seconds(const Weights& weights) const;
   double transfer_seconds(double bytes) const;
   double agreement_seconds() const;
 
+  double seconds_of(const Effort& effort) const;
   bool is_sharded() const { return is_sharded_; }
   double summed_bytes(const Weights& weights) const;
 
  private:
+  // How the ranks that have the same weights share them.
+  struct Sharing {
+    double shards = 1;
+    int copies = 1;
+    Cost gather;
+    Cost sum;
+  };
+
+  // `ways` of the ranks have different weights.
+  Sharing sharing_among(int ways) const;
+  const Sharing& sharing_of(const Weights& weights) const {
+    return weights.expert_count > 0 ? of_experts_ : of_others_;
+  }
+  // What ep leaves a rank of them.
+  Weights held(Weights weights) const;
   double stored_bytes(double elements, double bytes) const;
   // Otherwise weights that stay gathered hold the rank's own shard.
   bool is_shard_apart() const { return request_.stored_size > 0 || request_.offloads_parameters; }
   double buffer_bytes(const Weights& own, const Weights& usual) const;
-  double seconds_of(const Effort& effort) const;
   double exposed(double network_seconds, double beside) const;
   double gather_seconds(const Weights& weights, double beside) const;
   double scatter_seconds(const Weights& weights, double beside) const;
@@ -77,14 +98,15 @@ class ReplicaCosts {
   const JobRequest& request_;
   const Device& device_;
   const Software& software_;
+  Arrangement arrangement_;
   Degrees degrees_;
   int zero_stage_;
   bool accumulates_;
   bool has_several_stages_;
   bool is_sharded_;
   double seconds_per_operator_;
-  Cost gather_;
-  Cost replica_sum_;
+  Sharing of_others_;
+  Sharing of_experts_;
   Cost tensor_sum_;
   Cost send_;
 };

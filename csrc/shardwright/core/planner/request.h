@@ -26,6 +26,11 @@ struct JobRequest {
   std::optional<Order> order;
   Splitter splitter = Splitter::kDynamic;
   std::optional<bool> sequence_parallel;
+  // Under cp: "ring", "ulysses" or "hybrid", and how many ranks deal out the heads.
+  std::string context_method;
+  int head_ways = 0;
+  // Whether cp is there only to make micro-batches of less than a row, which dp cannot.
+  bool is_context_open = false;
   int zero_stage = 0;
   int64_t micro_batch = 0;
   // If so, an open micro-batch is a replica's whole share, or few enough rows to fill a pipeline.

@@ -22,12 +22,7 @@ struct Scored {
   Candidate candidate;
 };
 
-std::array<int, 4> key_of(const Degrees& degrees) {
-  return {degrees.pp, degrees.dp, degrees.fsdp, degrees.tp};
-}
-std::array<int, 4> key_of(const Candidate& candidate) {
-  return key_of(candidate.arrangement.degrees);
-}
+const Degrees& key_of(const Candidate& candidate) { return candidate.arrangement.degrees; }
 
 class JobSearch {
  public:
@@ -54,7 +49,7 @@ class JobSearch {
   // Before any candidate has shown what the rest of the job is like.
   Pricing first_pricing(int tp) const {
     const Degrees degrees = *std::ranges::find(request_.degrees, tp, &Degrees::tp);
-    const int64_t rows = ceiling_of(request_.row_count, int64_t{degrees.dp} * degrees.fsdp);
+    const int64_t rows = ceiling_of(request_.row_count, degrees.replica_count());
     const int64_t size = request_.micro_batch > 0 ? std::min(request_.micro_batch, rows)
                                                   : usual_micro_batch(rows, degrees.pp);
     return estimator_.pricing_for({{degrees}, nullptr, 3, size, ceiling_of(rows, size)});
@@ -115,10 +110,11 @@ class JobSearch {
     if (is_new(split->plan)) add_split(split);
   }
 
-  std::vector<int64_t> micro_batches_for(int64_t rows, int pipeline_ranks) const {
+  std::vector<int64_t> micro_batches_for(int64_t rows, const Degrees& degrees) const {
     if (request_.micro_batch > 0) return {std::min(request_.micro_batch, rows)};
     if (request_.own_schedule) return {ceiling_of(rows, request_.own_schedule->micro_batch_count)};
-    if (request_.takes_usual_micro_batch) return {usual_micro_batch(rows, pipeline_ranks)};
+    if (request_.takes_usual_micro_batch) return {usual_micro_batch(rows, degrees.pp)};
+    if (degrees.cp > 1 && request_.is_context_open) return {1};
     std::set<int64_t> sizes;
     for (int64_t count = 1; count < 2 * rows; count *= 2) sizes.insert(ceiling_of(rows, count));
     // Sizes within a quarter of each other differ little.
@@ -140,12 +136,14 @@ class JobSearch {
     splits_[split->plan.axis().size].push_back(split);
     for (const Degrees& degrees : request_.degrees) {
       if (degrees.tp != split->plan.axis().size) continue;
-      const int64_t rows = ceiling_of(request_.row_count, int64_t{degrees.dp} * degrees.fsdp);
-      const std::vector<int64_t> sizes = micro_batches_for(rows, degrees.pp);
+      const int64_t rows = ceiling_of(request_.row_count, degrees.replica_count());
+      const std::vector<int64_t> sizes = micro_batches_for(rows, degrees);
       const std::vector<Arrangement> arrangements =
           request_.order ? std::vector<Arrangement>{{degrees, *request_.order}}
                          : arrangements_of(degrees, request_.cluster.network);
-      for (const Arrangement& arrangement : arrangements) {
+      for (Arrangement arrangement : arrangements) {
+        if (degrees.cp > 1)
+          arrangement.head_ways = estimator_.best_head_ways({arrangement, split, 3, sizes.back()});
         for (const int zero_stage : zero_stages_for(degrees)) {
           for (const int64_t size : sizes)
             add_schedules({arrangement, split, zero_stage, size, ceiling_of(rows, size)});
@@ -181,8 +179,7 @@ class JobSearch {
     const bool suits = is_interleaved ? candidate.stage_count > degrees.pp
                                       : candidate.stage_count ==
                                             degrees.pp * usual_stages_per_rank(candidate.schedule);
-    return has_places && suits &&
-           !(is_sharded && candidate.schedule.find("zb") != std::string::npos);
+    return has_places && suits && !(is_sharded && puts_off_weights(candidate.schedule));
   }
 
   int least_pipeline() {
@@ -239,13 +236,15 @@ class JobSearch {
 
   // Those that users would try first, such as dp alone, are always explained.
   bool is_plain(const Degrees& degrees) const {
-    return std::ranges::count(key_of(degrees), 1) >= 3;
+    return degrees.ep == 1 &&
+           std::ranges::count(
+               std::array{degrees.pp, degrees.dp, degrees.fsdp, degrees.cp, degrees.tp}, 1) >= 4;
   }
 
   void simulate_the_best() {
     std::optional<Score> best;
-    std::map<std::array<int, 4>, size_t> tries;
-    std::set<std::pair<int, int>> shapes;
+    std::map<Degrees, size_t> tries;
+    std::set<std::array<int, 4>> shapes;
     for (const auto& [rough, candidate] : shortlist()) {
       const bool could_win =
           !best || best->excess_bytes > 0 || rough < Score{0, best->seconds * 1.02};
@@ -253,7 +252,8 @@ class JobSearch {
       // Runners-up that only shard their replicas differently would explain little.
       const Degrees& degrees = candidate.arrangement.degrees;
       const bool is_new_shape =
-          shapes.size() < kShownShapes && shapes.emplace(degrees.pp, degrees.tp).second;
+          shapes.size() < kShownShapes &&
+          shapes.insert({degrees.pp, degrees.tp, degrees.cp, degrees.ep}).second;
       const bool is_shown =
           is_first ? is_new_shape || is_plain(degrees) : tries[key_of(candidate)] < kKeptCandidates;
       if (!is_shown && !(could_win && estimates_.size() < kMostSimulated)) continue;
@@ -275,8 +275,8 @@ class JobSearch {
       if (refined.score < estimates_[index].score) estimates_[index] = std::move(refined);
     }
     std::ranges::stable_sort(estimates_, {}, &Estimate::score);
-    const std::array<int, 4> winner = key_of(estimates_[0].candidate);
-    std::set<std::tuple<std::array<int, 4>, std::string, std::string, int>> seen;
+    const Degrees winner = key_of(estimates_[0].candidate);
+    std::set<std::tuple<Degrees, std::string, std::string, int>> seen;
     std::vector<Estimate> shown;
     for (Estimate& estimate : estimates_) {
       const Candidate& own = estimate.candidate;
@@ -294,8 +294,8 @@ class JobSearch {
   Estimator estimator_;
   // By tp degree.
   std::map<int, std::vector<PlannedModel::SplitRef>> splits_;
-  std::map<std::tuple<std::array<int, 4>, std::string, int>, std::vector<Scored>> kept_;
-  std::map<std::array<int, 4>, Scored> leanest_;
+  std::map<std::tuple<Degrees, std::string, int>, std::vector<Scored>> kept_;
+  std::map<Degrees, Scored> leanest_;
   std::vector<Estimate> estimates_;
   std::exception_ptr first_error_;
   int64_t candidate_count_ = 0;

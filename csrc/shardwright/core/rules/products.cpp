@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "shardwright/core/rules/notation.h"
 #include "shardwright/core/rules/table.h"
 
@@ -70,7 +72,51 @@ Signature attention(const Call& call) {
   return signature;
 }
 
+// Tokens, and each one's chosen experts and their weights. Then the experts' first and second
+// matrices, and perhaps a bias for each. The first gives `blocks` runs of features, such as a
+// gate's and a value's, of which `run` belong together; no `run` means that they must be whole.
+Signature experts(const Call& call) {
+  covered_if((call.operand_count() == 5 || call.operand_count() == 7) && call.dim_count(0) == 2 &&
+             call.dim_count(1) == 2 && call.dim_count(4) == 3);
+  const bool is_transposed = call.flag("is_transposed");
+  const int64_t run = required(call.integer("run"));
+  Signature signature;
+  const auto whole = [&](int64_t extent) {
+    return signature.add_factor(extent, Splitting::kNever);
+  };
+  const int tokens = signature.add_factor(call.shape(0)[0]);
+  const int width = whole(call.shape(0)[1]);
+  const int choices = whole(call.shape(1)[1]);
+  // Dealing out the experts is ep's business, which no strategy sees.
+  const int count = whole(call.shape(4)[0]);
+  const int inner = signature.add_factor(call.shape(4)[is_transposed ? 1 : 2],
+                                         run > 0 ? Splitting::kAny : Splitting::kNever);
+  const FactorList gated{whole(required(call.integer("blocks"))), inner,
+                         whole(std::max<int64_t>(run, 1))};
+  const auto matrix = [&](const FactorList& rows, const FactorList& columns) {
+    return is_transposed ? FactorDims{{count}, columns, rows} : FactorDims{{count}, rows, columns};
+  };
+  signature.operands = {{{{tokens}, {width}}},
+                        {{{tokens}, {choices}}},
+                        {{{tokens}, {choices}}},
+                        {matrix(gated, {width})},
+                        {matrix({width}, {inner})}};
+  if (call.operand_count() == 7) {
+    signature.operands.push_back({{{count}, gated}});
+    signature.operands.push_back({{{count}, {width}}, Linearity::kBias});
+  }
+  signature.results = {{{{tokens}, {width}}}};
+  // Replicas with different numbers of tokens share their experts, and so must split them alike.
+  signature.leader = 4;
+  return signature;
+}
+
 }  // namespace
+
+const Rule& experts_rule() {
+  static const Rule rule{experts, "the tokens, and the features within each expert"};
+  return rule;
+}
 
 void add_product_rules(RuleTable& rules) {
   rules.begin_family("Products and attention");

@@ -90,12 +90,23 @@ Signature both_extrema(const Call& call) {
   return signature;
 }
 
+// With equal limits, the bins would depend on each shard's extremes.
+Signature histogram(const Call& call) {
+  covered_if(call.operand_count() == 1 && call.number("min") < call.number("max") &&
+             call.integer("bins") > 0);
+  Signature signature;
+  signature.operands = {{signature.add_dims(call.shape(0))}};
+  signature.results = {{signature.add_dims({required(call.integer("bins"))}, Splitting::kNever)}};
+  return signature;
+}
+
 }  // namespace
 
 void add_reduction_rules(RuleTable& rules) {
   rules.begin_family("Reductions");
   rules.add({"sum", "mean"}, {sum, "any; leaves a pending sum, and one passes"});
   rules.add({"nansum", "count_nonzero"}, pending_in(ReduceOp::kSum, plain_reduction));
+  rules.add({"histc."}, {histogram, "any; leaves a pending sum", true});
   rules.add({"amax", "max."}, pending_in(ReduceOp::kMax, extremum));
   rules.add({"amin", "min."}, pending_in(ReduceOp::kMin, extremum));
   rules.add({"aminmax."}, {both_extrema, "any; leaves a pending min and max"});

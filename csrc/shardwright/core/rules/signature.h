@@ -74,6 +74,8 @@ struct Signature {
   std::vector<LocalArgument> local_arguments;
   // A factor over which the kernel reduces with a collective of its own, leaving nothing pending.
   int finished_factor = -1;
+  // An operand that keeps its splits, whatever it costs to move the others.
+  int leader = -1;
 
   int add_factor(int64_t extent, Splitting splitting = Splitting::kAny);
   // One new factor for each dimension.

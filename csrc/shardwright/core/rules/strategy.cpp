@@ -32,9 +32,10 @@ void adopt_splits(Assignment& assignment, const StrategyRequest& request, int op
     for (size_t index = 0; pieces && index < pieces->size(); ++index) {
       const int factor = dims[dim][index];
       DimLayout& piece = (*pieces)[index];
+      // Tokens over (cp, tp) stay split over cp where a weight has taken tp.
+      if (overlap(assignment.used, parts_of(piece))) piece = split_before(piece, assignment.used);
       const Parts parts = parts_of(piece);
       if (parts.empty() || is_split(assignment.factors[factor]) ||
-          overlap(assignment.used, parts) ||
           !allows(request.signature.factors[factor].splitting, piece)) {
         continue;
       }
@@ -226,6 +227,7 @@ double seconds_with_reductions(const Strategy& strategy, const StrategyRequest& 
 Strategy choose_strategy(const StrategyRequest& request) {
   if (auto ragged = keep_ragged(request)) return std::move(*ragged);
   if (const auto written = written_operand(request.call)) return strategy_led_by(request, *written);
+  if (request.signature.leader >= 0) return strategy_led_by(request, request.signature.leader);
   Strategy best = strategy_led_by(request, 0);
   for (int leader = 1; leader < request.call.operand_count() && best.seconds > 0; ++leader) {
     if (!request.layouts[leader]->is_split()) continue;

@@ -63,6 +63,10 @@ const RuleTable& rule_table();
 // The rule of an element-wise operator that is linear in no operand.
 const Rule& pointwise_rule();
 
+// That of a layer of routed experts, which is one operator to the planner, but not one of
+// PyTorch's.
+const Rule& experts_rule();
+
 // Shared by the families below.
 Signature pointwise(const Call& call);
 // Every operand and result has the dimensions of the first operand, and may be split as it is.

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <map>
+#include <numeric>
 
 #include "shardwright/core/error.h"
 
@@ -35,9 +36,6 @@ void add_item(Request& request, const std::string& item) {
     fail("the degree in '", item, "' must be a positive whole number.");
   }
   if (!request.degrees.emplace(key, degree).second) fail(key, " is given twice.");
-  if (degree > 1 && (key == "cp" || key == "ep")) {
-    fail("cannot run ", item, ": this version of Shardwright has dp, fsdp, tp and pp only.");
-  }
 }
 
 Request read_request(std::string text) {
@@ -48,14 +46,16 @@ Request read_request(std::string text) {
   return request;
 }
 
-}  // namespace
-
-Degrees parse_degrees(const std::string& text, int rank_count) {
+// It may be one that ep does not divide.
+Degrees first_degrees(const std::string& text, int rank_count) {
   if (rank_count < 1) fail("a job needs at least one rank, not ", rank_count, ".");
   Request request = read_request(text);
   Degrees degrees;
   int* first_free = nullptr;
-  int64_t product = 1;
+  for (const auto& [key, degree] : {std::pair("cp", &degrees.cp), {"ep", &degrees.ep}}) {
+    if (request.degrees.contains(key)) *degree = request.degrees[key];
+  }
+  int64_t product = degrees.cp;
   for (const auto& [key, degree] : {std::pair("pp", &degrees.pp),
                                     {"fsdp", &degrees.fsdp},
                                     {"tp", &degrees.tp},
@@ -74,9 +74,25 @@ Degrees parse_degrees(const std::string& text, int rank_count) {
   }
   Degrees suggested{1, rank_count % degrees.tp == 0 ? degrees.tp : 1};
   if (rank_count / suggested.tp % degrees.pp == 0) suggested.pp = degrees.pp;
-  (degrees.fsdp > 1 ? suggested.fsdp : suggested.dp) = rank_count / suggested.tp / suggested.pp;
+  const int rest = rank_count / suggested.tp / suggested.pp;
+  if (rest % degrees.cp == 0) suggested.cp = degrees.cp;
+  if (rest % degrees.ep == 0) suggested.ep = degrees.ep;
+  (degrees.fsdp > 1 ? suggested.fsdp : suggested.dp) = rest / suggested.cp;
   fail("cannot run ", text, " on ", rank_count, rank_count == 1 ? " rank" : " ranks",
-       ": the product of the degrees is ", product, ". Try ", to_string(suggested), ", or auto.");
+       ": the product of the degrees", degrees.ep > 1 ? " other than ep" : "", " is ", product,
+       ". Try ", to_string(suggested), ", or auto.");
+}
+
+}  // namespace
+
+Parts Degrees::expert_parts() const {
+  const int of_cp = std::gcd(ep, cp);
+  const int of_fsdp = std::gcd(ep / of_cp, fsdp);
+  return simplified({{0, ep / of_cp / of_fsdp, shard_count()}, {0, of_fsdp, cp}, {0, of_cp, 1}});
+}
+
+Degrees parse_degrees(const std::string& text, int rank_count) {
+  return degrees_matching(text, rank_count)[0];
 }
 
 std::vector<int64_t> divisors_of(int64_t number) {
@@ -89,13 +105,12 @@ std::vector<int64_t> divisors_of(int64_t number) {
   return divisors;
 }
 
-std::vector<Degrees> degrees_matching(const std::string& text, int rank_count) {
+std::vector<Degrees> degrees_matching(const std::string& text, int rank_count,
+                                      const OpenDegrees& open) {
   constexpr int kWidestTensor = 64;
   constexpr int kLongestPipeline = 256;
-  const Degrees first = parse_degrees(text, rank_count);
+  const Degrees first = first_degrees(text, rank_count);
   const Request request = read_request(text);
-  std::vector<Degrees> all{first};
-  if (!request.automatic) return all;
   const auto choices = [&](const char* key, int ranks, int most) {
     const auto given = request.degrees.find(key);
     std::vector<int> degrees;
@@ -105,14 +120,28 @@ std::vector<Degrees> degrees_matching(const std::string& text, int rank_count) {
     }
     return degrees;
   };
-  for (const int pp : choices("pp", rank_count, kLongestPipeline)) {
-    for (const int tp : choices("tp", rank_count / pp, kWidestTensor)) {
-      for (const int fsdp : choices("fsdp", rank_count / pp / tp, rank_count)) {
-        const Degrees degrees{rank_count / pp / tp / fsdp, tp, fsdp, pp};
-        const bool is_open = !request.degrees.contains("dp");
-        if (degrees != first && (is_open || degrees.dp == first.dp)) all.push_back(degrees);
+  std::vector<Degrees> all;
+  if (first.dp * first.shard_count() % first.ep == 0) all.push_back(first);
+  const auto add_replicas = [&](int pp, int tp, int cp) {
+    const int replicas = rank_count / pp / tp / cp;
+    for (const int fsdp : choices("fsdp", replicas, rank_count)) {
+      if (request.degrees.contains("dp") && replicas / fsdp != first.dp) continue;
+      for (const int ep : choices("ep", replicas * cp, open.most_ep)) {
+        const Degrees degrees{replicas / fsdp, tp, fsdp, pp, cp, ep};
+        if (degrees != first) all.push_back(degrees);
       }
     }
+  };
+  for (const int pp : choices("pp", request.automatic ? rank_count : 0, kLongestPipeline)) {
+    for (const int tp : choices("tp", rank_count / pp, kWidestTensor)) {
+      for (const int cp : choices("cp", rank_count / pp / tp, open.most_cp))
+        add_replicas(pp, tp, cp);
+    }
+  }
+  if (all.empty()) {
+    fail("cannot run ", text,
+         ": experts are dealt out among the ranks of dp, fsdp and cp, so ep=", first.ep,
+         " must divide their product, which is ", first.dp * first.shard_count(), ".");
   }
   return all;
 }
@@ -122,7 +151,9 @@ std::string to_string(const Degrees& degrees) {
   for (const auto& [key, degree] : {std::pair("pp", degrees.pp),
                                     {"dp", degrees.dp},
                                     {"fsdp", degrees.fsdp},
-                                    {"tp", degrees.tp}}) {
+                                    {"cp", degrees.cp},
+                                    {"tp", degrees.tp},
+                                    {"ep", degrees.ep}}) {
     if (degree > 1) text += concatenate(text.empty() ? "" : ",", key, "=", degree);
   }
   return text.empty() ? "dp=1" : text;

@@ -7,7 +7,13 @@
 
 namespace shardwright {
 
-std::vector<LayoutRef> flatten_over(const std::vector<LayoutRef>& layouts, const AxisPart& part) {
+AxisPart free_part_of(const AxisPart& shards, const Parts& taken) {
+  const Parts free = without(simplified({shards}), taken).value_or(Parts{});
+  return free.empty() ? AxisPart{} : std::ranges::max(free, {}, &AxisPart::size);
+}
+
+std::vector<LayoutRef> flatten_over(const std::vector<LayoutRef>& layouts, const AxisPart& shards) {
+  const AxisPart part = free_part_of(shards, layouts.at(0)->split_parts());
   if (part.size == 1) return layouts;
   int64_t total = 0;
   for (const LayoutRef& layout : layouts) total += layout->largest_local_count();

@@ -6,14 +6,17 @@
 
 namespace shardwright {
 
-// Lays tensors end to end, and cuts the whole into equal pieces over `part`; only the last pieces
+// The largest stretch of `shards` that `taken` leaves. A ragged split has only one.
+AxisPart free_part_of(const AxisPart& shards, const Parts& taken);
+
+// Lays tensors end to end, and cuts the whole into equal pieces over `shards`; only the last pieces
 // can be short. Each tensor's layout gains the ragged split that says which of its elements fall
 // into each piece. The tensors need at least one dimension and one element, and nothing pending or
-// ragged.
+// ragged. Where `shards` splits them already, as it does experts, the rest of it is used.
 //
 //   tensors   |----a----|--b--|---c---|
 //   ranks     |   0   |   1   |   2   .|
-std::vector<LayoutRef> flatten_over(const std::vector<LayoutRef>& layouts, const AxisPart& part);
+std::vector<LayoutRef> flatten_over(const std::vector<LayoutRef>& layouts, const AxisPart& shards);
 
 // Where each rank's piece of that buffer begins, and where the last ends, for the ranks along
 // `part` through `coordinate`. Pieces are unequal where other axes split the tensors unevenly.

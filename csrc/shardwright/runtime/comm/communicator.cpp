@@ -31,6 +31,13 @@ void Communicator::set_all_to_all(bool is_allowed) {
   if (std::exchange(network_.has_all_to_all, is_allowed) != is_allowed) ++epoch();
 }
 
+bool Communicator::fails_together(const Group* in_step, const std::string& reason) const {
+  constexpr std::chrono::milliseconds kGrace{5000};
+  if (in_step != nullptr && in_step->meets_within(kGrace)) return true;
+  monitor_.post_exit(reason);
+  return false;
+}
+
 void Communicator::abort() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [ranks, group] : groups_) group->abort();

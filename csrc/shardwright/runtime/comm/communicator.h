@@ -47,6 +47,9 @@ class Communicator {
   // A host group carries tensors in host memory, whatever the job's backend is. It has connections
   // of its own, so that small messages do not queue behind large ones.
   const Group& group(std::vector<int> ranks, bool on_host = false);
+  // For a rank that has raised in the middle of what it does in step with a host group. Returns
+  // whether the others have too. If not, or without a group, it tells the job why it is leaving.
+  bool fails_together(const Group* in_step, const std::string& reason) const;
   // Breaks every group's connections, so that the ranks that wait for this one fail now.
   void abort();
   // Lets go of the process groups. Later collectives fail.

@@ -25,7 +25,8 @@ const DeviceMesh& DeviceMesh::intern(DeviceMesh mesh) {
   for (const DeviceMesh& known : *meshes) {
     if (known.communicator_ == mesh.communicator_ && known.root_ == mesh.root_ &&
         known.root_axes_ == mesh.root_axes_ && known.grid_ == mesh.grid_ &&
-        known.device_ == mesh.device_ && known.audience_ == mesh.audience_) {
+        known.device_ == mesh.device_ && known.audience_ == mesh.audience_ &&
+        known.context_ == mesh.context_) {
       return known;
     }
   }
@@ -45,7 +46,23 @@ const DeviceMesh& DeviceMesh::get(const std::shared_ptr<Communicator>& communica
 const DeviceMesh& DeviceMesh::as_stage_of(const DeviceMesh& job) const {
   DeviceMesh stage(communicator_, grid_, device_, root_, root_axes_);
   stage.audience_ = &job;
+  stage.context_ = context_;
   return intern(std::move(stage));
+}
+
+const DeviceMesh& DeviceMesh::with_context(const ContextSplit& context) const {
+  if (context.head_ways < 1 || context.size % context.head_ways != 0 || context.size < 1 ||
+      grid_.shape()[0] % context.size != 0)
+    fail("cp=", context.size, " with ", context.head_ways, " ways of heads does not fit the ",
+         to_string(grid_));
+  DeviceMesh split(communicator_, grid_, device_, root_, root_axes_);
+  split.audience_ = audience_;
+  split.context_ = context;
+  return intern(std::move(split));
+}
+
+Parts DeviceMesh::replica_parts_in(const Parts& data_parts) const {
+  return without(data_parts, context_.parts()).value_or(Parts{});
 }
 
 const Group& DeviceMesh::group_along(const Parts& parts) const {

@@ -2,6 +2,7 @@
 
 #include <c10/core/Device.h>
 
+#include "shardwright/core/context/split.h"
 #include "shardwright/core/layout/mesh.h"
 #include "shardwright/runtime/comm/communicator.h"
 
@@ -44,6 +45,13 @@ class DeviceMesh {
   const DeviceMesh* audience() const { return runs_apart_ ? nullptr : audience_; }
   void set_runs_apart(bool runs_apart) const { runs_apart_ = runs_apart; }
 
+  // The same ranks, of which neighbours on the first axis share each sequence. It is part of the
+  // mesh so that attention finds it in its operands, whenever and on whichever thread it runs.
+  const DeviceMesh& with_context(const ContextSplit& context) const;
+  const ContextSplit& context() const { return context_; }
+  // Those of some data-parallel parts along which ranks have different samples.
+  Parts replica_parts_in(const Parts& data_parts) const;
+
   // While a step runs, its replicas each run a program of their own.
   const Parts& independent_parts() const { return independent_parts_; }
   void set_independent_parts(Parts parts) const { independent_parts_ = std::move(parts); }
@@ -61,6 +69,7 @@ class DeviceMesh {
   const DeviceMesh* root_;
   std::vector<int> root_axes_;
   const DeviceMesh* audience_ = nullptr;
+  ContextSplit context_;
   mutable bool runs_apart_ = false;
   mutable Parts independent_parts_;
 };

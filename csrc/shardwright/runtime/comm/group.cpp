@@ -184,6 +184,14 @@ void Group::exchange(const char* kind, const std::vector<Message>& sent,
   deliver(begin(kind, like, -1, largest), sent, received);
 }
 
+Wait Group::start_exchange(const char* kind, const std::vector<Message>& sent,
+                           const std::vector<Message>& received, const at::Tensor& like) const {
+  if (size() == 1) return [] {};
+  const Call call = begin(kind, like, -1, std::max(count_in(sent), count_in(received)));
+  return keep_going(
+      call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
+}
+
 void Group::broadcast(const at::Tensor& tensor) const {
   if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return;
   const Call call = begin("broadcast", tensor, tensor.numel(), tensor.numel());

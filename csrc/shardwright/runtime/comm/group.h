@@ -47,6 +47,12 @@ class Group {
                          const at::Tensor& scratch) const;
   int64_t scratch_for_scatter(const std::vector<Range>& pieces, c10::Device device) const;
 
+  // As `exchange`. The messages are kept alive.
+  Wait start_exchange(const char* kind, const std::vector<Message>& sent,
+                      const std::vector<Message>& received, const at::Tensor& like) const;
+  // Leaves out an empty one, as its other end does.
+  static void add_message(std::vector<Message>& messages, int peer, at::Tensor data);
+
   // Leaves `tensor` as it is, and may return it if the group has one rank.
   at::Tensor all_reduce(const at::Tensor& tensor, ReduceOp reduce) const;
   // Stacks the ranks' tensors.
@@ -97,7 +103,6 @@ class Group {
   void deliver(const Call& call, const std::vector<Message>& sent,
                const std::vector<Message>& received) const;
   Wait keep_going(Call call, const std::function<Requests()>& start, Wait afterwards = {}) const;
-  static void add_message(std::vector<Message>& messages, int peer, at::Tensor data);
   at::Tensor stack_of(const Call& call, const at::Tensor& tensor) const;
   at::Tensor reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp reduce,
                            const at::Tensor& like) const;

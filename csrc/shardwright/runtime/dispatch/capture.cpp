@@ -49,6 +49,13 @@ int Capture::known_value_of(const at::Tensor& tensor) const {
   return known == values_.end() ? -1 : known->second;
 }
 
+void Capture::add(Graph::Node node, const std::vector<at::Tensor>& operands,
+                  const at::Tensor& result) {
+  for (const at::Tensor& operand : operands) node.operands.push_back(value_of(operand));
+  node.results = {value_of(result)};
+  graph_.nodes.push_back(std::move(node));
+}
+
 void Capture::record(Invocation& call, void (*run)(Invocation&)) {
   Graph::Node node{
       call.info.name,   call.describe(), {}, {}, {}, call.info.kind == OperatorInfo::Kind::kView,

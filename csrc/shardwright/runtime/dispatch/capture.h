@@ -25,6 +25,9 @@ class Capture {
   // Adds the call to the graph, and runs it.
   void record(Invocation& call, void (*run)(Invocation&));
 
+  // Adds what has been done as one operator, though PyTorch knows of none.
+  void add(Graph::Node node, const std::vector<at::Tensor>& operands, const at::Tensor& result);
+
   // The value that a tensor has now, or -1 for a plain one.
   int known_value_of(const at::Tensor& tensor) const;
   const Graph& graph() const { return graph_; }

@@ -132,7 +132,21 @@ void wrap_by_rule(Invocation& call, const Decision& decision,
   });
 }
 
+// A replica has only its own experts, and could give the others no gradient for its loss.
+void check_use_of_experts(const Invocation& call) {
+  const Parts& apart = call.mesh().independent_parts();
+  if (apart.empty() || !at::GradMode::is_enabled()) return;
+  for (const Operand& operand : call.operands) {
+    TORCH_CHECK(!operand.layout || !operand.impl->gradient_is_deferred() ||
+                    !overlap(operand.layout->split_parts(), apart),
+                call.info.name,
+                " reads the weights of experts outside their layer. Under ep that "
+                "needs the replicas to run as one program: pass mixes_samples=True.");
+  }
+}
+
 void run_by_decision(Invocation& call) {
+  check_use_of_experts(call);
   TORCH_CHECK(call.info.kind != Kind::kCollective || call.is_replicated(), call.info.name,
               " got a tensor that is split or pending; pass its to_local(), or use redistribute");
   const std::shared_ptr<const Decision> decision = decide(call);

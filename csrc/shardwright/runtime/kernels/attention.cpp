@@ -1,3 +1,5 @@
+#include "shardwright/runtime/context/attention.h"
+
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
 
@@ -23,6 +25,20 @@ at::Tensor attention_kernel(Invocation& call, const Decision& decision) {
   call.pass_locals();
   call.call_operator();
   return call.slot(0).toTensor();
+}
+
+bool try_attention_in_context(Invocation& call) {
+  if (call.mesh().context().size == 1 || call.operands.size() != 3) return false;
+  const QueryKeyValue inputs{call.operands[0].tensor, call.operands[1].tensor,
+                             call.operands[2].tensor};
+  const bool is_causal = call.argument("is_causal").toBool();
+  if (!is_in_context(inputs) || (is_causal && inputs.query.size(2) != inputs.key.size(2)) ||
+      (inputs.query.size(1) != inputs.key.size(1) && !call.argument("enable_gqa").toBool()))
+    return false;
+  AttentionMask mask(is_causal);
+  call.set_results(attend_in_context(inputs, mask, call.argument("dropout_p").toDouble(),
+                                     call.argument("scale").toOptional<double>()));
+  return true;
 }
 
 at::Tensor attention_with_dropout(Invocation& call) {

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "shardwright/runtime/kernels/loss_parallel.h"
+#include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 
 namespace shardwright {
@@ -29,6 +30,62 @@ void accumulate(at::Tensor& total, const at::Tensor& term) {
   total = total.defined() ? total.add_(term) : term;
 }
 
+// Where replicas or cp split the rows, a chunk takes some from each rank, so that none moves.
+class RowChunks {
+ public:
+  RowChunks(const at::Tensor& hidden, int64_t size) : size_(size), most_rows_(hidden.size(0)) {
+    const DistributedImpl* impl = distributed_impl(hidden);
+    if (impl == nullptr) return;
+    const Mesh& grid = impl->mesh().grid();
+    rows_ = split_before(impl->distribution()->dims()[0], grid.parts_besides({grid.whole_axis(0)}));
+    if (!is_split(rows_)) return;
+    mesh_ = &impl->mesh();
+    most_rows_ = largest_local_extent(rows_);
+  }
+
+  int64_t count() const { return std::max<int64_t>((most_rows_ + size_ - 1) / size_, 1); }
+
+  // What `chunk` takes.
+  at::Tensor own_rows(const at::Tensor& tensor) const {
+    return mesh_ == nullptr ? tensor : to_local(tensor, *mesh_, laid_out(tensor, rows_));
+  }
+
+  at::Tensor chunk(const at::Tensor& own, int64_t index) const {
+    const at::Tensor rows = own.slice(0, index * size_, (index + 1) * size_);
+    if (mesh_ == nullptr) return rows;
+    const Parts parts = parts_of(rows_);
+    Shape sizes;
+    Coordinate coordinate = mesh_->coordinate();
+    for (int position = 0; position < position_count(parts); ++position) {
+      move_to(coordinate, parts, position);
+      sizes.push_back(
+          std::clamp<int64_t>(local_extent(rows_, coordinate) - index * size_, 0, size_));
+    }
+    return from_local(rows, *mesh_, laid_out(rows, {sized_factor(parts, sizes)}));
+  }
+
+  at::Tensor joined(std::vector<at::Tensor> chunks) const {
+    if (mesh_ == nullptr) return at::cat(chunks);
+    const std::vector<Pending> pending = layout_of(chunks[0])->pending();
+    const LayoutRef layout = laid_out(chunks[0], rows_)->with_pending(pending);
+    for (at::Tensor& one : chunks)
+      one = to_local(one, *mesh_, laid_out(one, layout_of(one)->dims()[0])->with_pending(pending));
+    return from_local(at::cat(chunks), *mesh_, layout);
+  }
+
+ private:
+  static LayoutRef laid_out(const at::Tensor& tensor, DimLayout rows) {
+    std::vector<DimLayout> dims = Layout::replicated(tensor.sizes())->dims();
+    dims[0] = std::move(rows);
+    return Layout::make(std::move(dims));
+  }
+
+  int64_t size_;
+  int64_t most_rows_;
+  DimLayout rows_;
+  const DeviceMesh* mesh_ = nullptr;
+};
+
 struct ChunkedSum : torch::autograd::Function<ChunkedSum> {
   struct Request {
     at::Tensor target;
@@ -48,12 +105,13 @@ struct ChunkedSum : torch::autograd::Function<ChunkedSum> {
     at::Tensor weight_gradient;
     at::Tensor bias_gradient;
     std::vector<at::Tensor> hidden_gradients;
-    for (int64_t first = 0; first < std::max<int64_t>(hidden.size(0), 1);
-         first += request.chunk_rows) {
-      const at::Tensor rows = hidden.slice(0, first, first + request.chunk_rows);
+    const RowChunks chunks(hidden, request.chunk_rows);
+    const at::Tensor own_hidden = chunks.own_rows(hidden);
+    const at::Tensor own_target = chunks.own_rows(request.target);
+    for (int64_t index = 0; index < chunks.count(); ++index) {
+      const at::Tensor rows = chunks.chunk(own_hidden, index);
       const auto [loss, gradient] =
-          loss_and_gradient(at::linear(rows, weight, bias),
-                            request.target.slice(0, first, first + request.chunk_rows),
+          loss_and_gradient(at::linear(rows, weight, bias), chunks.chunk(own_target, index),
                             request.ignored, wants(hidden) || wants(weight) || wants_bias);
       accumulate(total, loss);
       if (wants(hidden)) hidden_gradients.push_back(gradient.mm(weight));
@@ -69,7 +127,7 @@ struct ChunkedSum : torch::autograd::Function<ChunkedSum> {
       }
     }
     context->saved_data["gradients"] = c10::List<std::optional<at::Tensor>>(
-        {wants(hidden) ? std::optional(at::cat(hidden_gradients)) : std::nullopt,
+        {wants(hidden) ? std::optional(chunks.joined(hidden_gradients)) : std::nullopt,
          wants(weight) ? std::optional(weight_gradient) : std::nullopt,
          wants_bias ? std::optional(bias_gradient) : std::nullopt});
     return total;

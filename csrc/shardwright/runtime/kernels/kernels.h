@@ -39,6 +39,8 @@ at::Tensor attention_kernel(Invocation& call, const Decision& decision);
 at::Tensor class_loss_kernel(Invocation& call, const Decision& decision);
 at::Tensor log_softmax_kernel(Invocation& call, const Decision& decision);
 
+// Returns false unless the sequence is split over cp, and there is no mask but a causal one.
+bool try_attention_in_context(Invocation& call);
 // Attention as products and a softmax of distributed tensors, so that dropout knows its positions.
 at::Tensor attention_with_dropout(Invocation& call);
 

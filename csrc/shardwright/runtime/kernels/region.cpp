@@ -30,6 +30,7 @@ const std::map<std::string, RegionKernel>& region_kernels() {
 
 void run_region(Invocation& call) {
   const RegionKernel kernel = region_kernels().at(call.info.name);
+  if (kernel == attention_kernel && try_attention_in_context(call)) return;
   if (kernel == attention_kernel && call.argument("dropout_p").toDouble() > 0) {
     call.set_results(attention_with_dropout(call));
     return;

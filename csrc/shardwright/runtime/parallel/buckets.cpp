@@ -47,16 +47,17 @@ void ArrivalBuckets::clear() {
 
 FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const Parts& parts,
                            const std::vector<Slot>& slots, int64_t bucket_bytes)
-    : group_(mesh.group_along(parts)), control_(mesh.host_group_along(parts)) {
+    : control_(mesh.host_group_along(parts)) {
   // A small first bucket gets the network going early.
   constexpr int64_t kFirstBucketBytes = 1U << 20U;
   for (const bool last : {false, true}) {
-    std::map<std::pair<at::ScalarType, int>, size_t> open;
+    std::map<std::tuple<const Group*, at::ScalarType, int>, size_t> open;
     for (const Slot& slot : slots) {
       if ((slot.comes_last && slot.label < 0) != last) continue;
-      const auto [entry, is_new] =
-          open.try_emplace({slot.options.dtype().toScalarType(), slot.label}, buckets_.size());
-      if (is_new) buckets_.emplace_back().options = slot.options;
+      const Group* const group = &mesh.group_along(slot.parts);
+      const auto [entry, is_new] = open.try_emplace(
+          {group, slot.options.dtype().toScalarType(), slot.label}, buckets_.size());
+      if (is_new) buckets_.push_back({group, slot.options});
       const size_t index = entry->second;
       Bucket& bucket = buckets_[index];
       places_[slot.parameter] = {index, bucket.size, slot.shape, false, {}};
@@ -97,7 +98,7 @@ void FixedBuckets::add(size_t parameter, const at::Tensor& shard) {
   while (waits_.size() < buckets_.size()) {
     const Bucket& next = buckets_[waits_.size()];
     if (next.filled_count < next.place_count) break;
-    waits_.push_back(group_.start_sum(next.buffer));
+    waits_.push_back(next.group->start_sum(next.buffer));
   }
 }
 
@@ -111,8 +112,8 @@ Summed FixedBuckets::finish() {
     window(place).zero_();
     ++buckets_[place.bucket].filled_count;
   }
-  while (waits_.size() < buckets_.size())
-    waits_.push_back(group_.start_sum(buckets_[waits_.size()].buffer));
+  for (const Bucket& bucket : std::span(buckets_).subspan(waits_.size()))
+    waits_.push_back(bucket.group->start_sum(bucket.buffer));
   control_.unite(flags, "the parameters that were used");
   for (const Wait& wait : waits_) wait();
 
@@ -121,8 +122,8 @@ Summed FixedBuckets::finish() {
   for (const auto& [parameter, place] : places_) {
     const at::Tensor sum = window(place);
     if (count[1] > 0) {
-      sum.add_(group_.all_reduce(place.late.defined() ? place.late : at::zeros_like(sum),
-                                 ReduceOp::kSum));
+      sum.add_(buckets_[place.bucket].group->all_reduce(
+          place.late.defined() ? place.late : at::zeros_like(sum), ReduceOp::kSum));
     }
     if (count[0] > 0) summed.emplace_back(parameter, sum);
     count += 2;

@@ -46,6 +46,8 @@ class FixedBuckets {
  public:
   struct Slot {
     size_t parameter = 0;
+    // What it is summed over: all replicas, or for an expert those that have a copy of it.
+    Parts parts;
     Shape shape;
     at::TensorOptions options;
     // As for ArrivalBuckets.
@@ -73,6 +75,7 @@ class FixedBuckets {
     at::Tensor late;
   };
   struct Bucket {
+    const Group* group = nullptr;
     at::TensorOptions options;
     int64_t size = 0;
     size_t place_count = 0;
@@ -82,7 +85,6 @@ class FixedBuckets {
 
   at::Tensor window(const Place& place);
 
-  const Group& group_;
   const Group& control_;
   std::map<size_t, Place> places_;
   std::vector<Bucket> buckets_;

@@ -66,10 +66,10 @@ at::ScalarType type_for_sums(const at::Tensor& tensor, bool sums_in_fp32) {
 
 }  // namespace
 
-GradientReducer::GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts,
-                                 Options options)
+GradientReducer::GradientReducer(const DeviceMesh& mesh, const Parts& data_parts, Options options)
     : mesh_(mesh),
-      replica_parts_(simplified(replica_parts)),
+      data_parts_(simplified(data_parts)),
+      replica_parts_(mesh.replica_parts_in(data_parts_)),
       options_(std::move(options)),
       pending_buckets_(mesh, options_.bucket_bytes) {}
 
@@ -160,20 +160,20 @@ void GradientReducer::set_per_replica(bool per_replica) {
       "forward_backward and a plain backward() cannot share one period of grad_accumulation_step");
   per_replica_ = per_replica;
   if (!per_replica_ || replica_buckets_) return;
-  const Parts model_parts = mesh_.grid().parts_besides(replica_parts_);
+  const Parts model_parts = mesh_.grid().parts_besides(data_parts_);
   std::vector<FixedBuckets::Slot> slots;
   for (size_t index = parameters_.size(); index-- > 0;) {
     const Parameter& parameter = parameters_[index];
     if (!parameter.accumulator) continue;
     const at::Tensor shard = shard_of(parameter.tensor);
-    slots.push_back({index, shard.sizes().vec(),
+    const Parts split = layout_of(parameter.tensor)->split_parts();
+    slots.push_back({index, without(data_parts_, split).value_or(Parts{}), shard.sizes().vec(),
                      shard.options()
                          .dtype(type_for_sums(shard, options_.sums_in_fp32))
                          .requires_grad(std::nullopt),
-                     parameter.replica_bucket,
-                     !includes(layout_of(parameter.tensor)->split_parts(), model_parts)});
+                     parameter.replica_bucket, !includes(split, model_parts)});
   }
-  replica_buckets_.emplace(mesh_, replica_parts_, slots, options_.bucket_bytes);
+  replica_buckets_.emplace(mesh_, data_parts_, slots, options_.bucket_bytes);
 }
 
 void GradientReducer::begin_step(bool per_replica) {
@@ -200,14 +200,15 @@ at::Tensor GradientReducer::in_parameter_layout(size_t index, const at::Tensor& 
   if (options_.has_own_batches) return gradient.is_sparse() ? gradient.to_dense() : gradient;
   const LayoutRef parameter = layout_of(parameters_[index].tensor);
   const LayoutRef own = layout_of(gradient);
-  LayoutRef wanted = parameter;
+  Parts waiting;
   // With create_graph, the reduction must be part of the graph.
   if (own->pending().size() == 1 && own->pending()[0].reduce == ReduceOp::kSum &&
-      !gradient.requires_grad()) {
-    const Parts waiting =
-        without(own->pending()[0].parts, parameter->split_parts()).value_or(Parts{});
-    wanted = parameter->with_pending({{ReduceOp::kSum, waiting}});
-  }
+      !gradient.requires_grad())
+    waiting = own->pending()[0].parts;
+  // The replicas' buckets add up the ranks of cp as well.
+  if (per_replica_) waiting = united(waiting, mesh_.context().parts()).value_or(Parts{});
+  const LayoutRef wanted = parameter->with_pending(
+      {{ReduceOp::kSum, without(waiting, parameter->split_parts()).value_or(Parts{})}});
   if (own == wanted && distributed_impl(gradient) != nullptr) return gradient;
   return redistribute(gradient, mesh_, wanted);
 }
@@ -227,12 +228,13 @@ void GradientReducer::hold(size_t index, const at::Tensor& gradient) {
 
 at::Tensor GradientReducer::route(size_t index, const at::Tensor& gradient) {
   const LayoutRef layout = layout_of(gradient);
-  if (!layout->pending().empty()) {
-    const Parts& parts = layout->pending()[0].parts;
+  Parts parts = layout->pending().empty() ? Parts{} : layout->pending()[0].parts;
+  if (per_replica_) parts = without(parts, mesh_.context().parts()).value_or(parts);
+  if (!parts.empty()) {
     const Parameter& parameter = parameters_[index];
     pending_buckets_.add(
         index, shard_of(gradient).to(type_for_sums(gradient, options_.sums_in_fp32)), parts,
-        overlap(parts, replica_parts_) ? parameter.replica_bucket : parameter.model_bucket);
+        overlap(parts, data_parts_) ? parameter.replica_bucket : parameter.model_bucket);
   } else if (per_replica_ && replica_buckets_) {
     replica_buckets_->add(index, shard_of(gradient));
   } else {

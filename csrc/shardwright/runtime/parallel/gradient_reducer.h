@@ -29,8 +29,8 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     double divisor = 1;
   };
 
-  // `replica_parts` are the data-parallel axes.
-  GradientReducer(const DeviceMesh& mesh, const Parts& replica_parts, Options options);
+  // `data_parts` are those of the replicas and of cp.
+  GradientReducer(const DeviceMesh& mesh, const Parts& data_parts, Options options);
 
   // Call before every forward pass: parameters may have been replaced, frozen or converted.
   void watch(const std::vector<at::Tensor>& parameters);
@@ -75,6 +75,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   void finish_pass();
 
   const DeviceMesh& mesh_;
+  Parts data_parts_;
   Parts replica_parts_;
   Options options_;
   std::vector<Parameter> parameters_;

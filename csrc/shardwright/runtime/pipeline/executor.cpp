@@ -8,9 +8,6 @@
 namespace shardwright {
 namespace {
 
-// How long a rank that has raised waits to hear that those in step with it have too.
-constexpr std::chrono::milliseconds kLockstepGrace{5000};
-
 // Without the traceback that torch or Python adds.
 std::string text_of(const std::exception& error) {
   const auto* own = dynamic_cast<const c10::Error*>(&error);
@@ -165,9 +162,7 @@ class PipelineExecutor::Run {
       error_ = std::current_exception();
       error_text_ = concatenate("stage ", action.stage, " raised in micro-batch ",
                                 action.micro_batch, ": ", text_of(error));
-      if (lockstep_ != nullptr && lockstep_->meets_within(kLockstepGrace)) return;
-      communicator_.monitor().post_exit(error_text_);
-      throw;
+      if (!communicator_.fails_together(lockstep_, error_text_)) throw;
     }
   }
 

@@ -17,7 +17,8 @@ namespace shardwright {
 class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
  public:
   // Parameters are sharded over `shard_part` of the mesh, and replicated over the rest of
-  // `data_parts`. Gradients stay local for `accumulation_steps` backward passes or steps.
+  // `data_parts`. Gradients stay local for `accumulation_steps` backward passes or steps. Experts
+  // are split along those parts already, and use only what is left of each.
   ShardingEngine(const DeviceMesh& mesh, const AxisPart& shard_part, const Parts& data_parts,
                  int64_t accumulation_steps);
 
@@ -83,7 +84,6 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   void update_guard();
 
   const DeviceMesh& mesh_;
-  AxisPart shard_part_;
   Parts data_parts_;
   int64_t accumulation_steps_;
   const Group& shard_control_;

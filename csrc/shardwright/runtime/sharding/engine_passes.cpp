@@ -11,7 +11,6 @@ namespace shardwright {
 ShardingEngine::ShardingEngine(const DeviceMesh& mesh, const AxisPart& shard_part,
                                const Parts& data_parts, int64_t accumulation_steps)
     : mesh_(mesh),
-      shard_part_(shard_part),
       data_parts_(as_set(data_parts)),
       accumulation_steps_(accumulation_steps),
       shard_control_(mesh.host_group_along({shard_part})),
@@ -22,12 +21,13 @@ std::shared_ptr<Unit> ShardingEngine::add_unit(const std::vector<Unit::Member>& 
   const std::scoped_lock lock(mutex_);
   const PlainMode mode;
   // Scalars cannot be cut, so their unit is whole on every rank.
-  const AxisPart part = layout_of(members.at(0).shard)->ragged() ? shard_part_ : AxisPart{};
+  const LayoutRef layout = layout_of(members.at(0).shard);
+  const AxisPart part = layout->ragged().value_or(Ragged{}).part;
   const std::shared_ptr<BufferPool> pool =
       pool_.expired() ? std::make_shared<BufferPool>() : pool_.lock();
   pool_ = pool;
   auto unit = std::make_shared<Unit>(members, mesh_, part,
-                                     without(data_parts_, simplified({part})).value_or(Parts{}),
+                                     without(data_parts_, layout->split_parts()).value_or(Parts{}),
                                      options, pool);
   index_of_[unit.get()] = entries_.size();
   entries_.push_back({unit, parameter_count_});

@@ -212,7 +212,7 @@ void ShardingEngine::begin_step(bool per_replica) {
   });
   phase_ = Phase::kEarlyMicroBatches;
   has_concluded_ = false;
-  if (per_replica) mesh_.set_independent_parts(data_parts_);
+  if (per_replica) mesh_.set_independent_parts(mesh_.replica_parts_in(data_parts_));
   update_guard();
 }
 

@@ -6,10 +6,12 @@
 
 namespace shardwright {
 
-// A whole row-major tensor somewhere in a file, as safetensors stores it.
+// A row-major tensor as safetensors stores it: whole, or as equal pieces, such as its experts.
 struct StoredTensor {
-  std::string path;
-  int64_t offset = 0;
+  // A file, and where in it the piece begins.
+  using Piece = std::pair<std::string, int64_t>;
+
+  std::vector<Piece> pieces;
   at::ScalarType type = at::kFloat;
 };
 

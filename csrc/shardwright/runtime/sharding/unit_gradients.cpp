@@ -62,8 +62,10 @@ void Unit::receive(size_t index, const at::Tensor& gradient) {
   at::Tensor local = gradient.is_sparse() ? gradient.to_dense() : gradient;
   if (const DeviceMesh* mesh = parameter.member.compute_mesh) {
     // In the global view, each replica's share is what the reduction then adds up.
-    const Parts summed =
-        without(parameter.member.data_parts, mesh->independent_parts()).value_or(Parts{});
+    const Parts copies =
+        without(parameter.member.data_parts, parameter.member.compute_layout->split_parts())
+            .value_or(Parts{});
+    const Parts summed = without(copies, mesh->independent_parts()).value_or(Parts{});
     local = read_shard(local, *mesh,
                        parameter.member.compute_layout->with_pending({{ReduceOp::kSum, summed}}),
                        Reduced::kForget);

@@ -1,0 +1,83 @@
+// Context and expert parallel.
+
+#include <pybind11/functional.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "shardwright/bindings/bindings.h"
+#include "shardwright/core/context/split.h"
+#include "shardwright/core/rules/call.h"
+#include "shardwright/runtime/context/attention.h"
+#include "shardwright/runtime/experts/layer.h"
+#include "shardwright/runtime/tensor/convert.h"
+
+namespace shardwright::bindings {
+namespace {
+
+LayoutRef split_along(const LayoutRef& layout, size_t dim, const Parts& parts) {
+  std::vector<DimLayout> dims = layout->dims();
+  dims.at(dim) = split_further(dims.at(dim), parts);
+  return Layout::make(std::move(dims));
+}
+
+void bind_context(py::module_& module) {
+  using Block = std::function<at::Tensor(int64_t, int64_t, int64_t, int64_t)>;
+  py::class_<AttentionMask>(module, "AttentionMask").def(py::init([](const Block& block) {
+    return AttentionMask([block](Range queries, Range keys) {
+      return block(queries.begin, queries.end, keys.begin, keys.end);
+    });
+  }));
+  module.def("is_in_context",
+             [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+               return is_in_context({query, key, value});
+             });
+  module.def(
+      "attend_in_context",
+      [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+         AttentionMask& mask, double dropout, std::optional<double> scale) {
+        return attend_in_context({query, key, value}, mask, dropout, scale);
+      },
+      Unlocked());
+  module.def(
+      "split_tokens",
+      [](const at::Tensor& tensor, const DeviceMesh& mesh) {
+        const LayoutRef now = layout_of(tensor);
+        const Parts context = mesh.context().parts();
+        if (now->ragged() || !now->pending().empty() || overlap(now->split_parts(), context))
+          return tensor;
+        return redistribute(tensor, mesh, split_along(now, 1, context));
+      },
+      Unlocked());
+}
+
+void bind_experts(py::module_& module) {
+  module.def(
+      "run_experts",
+      [](std::string name, bool is_transposed, std::pair<int64_t, int64_t> features,
+         std::function<at::Tensor(const at::Tensor&)> gate,
+         const std::vector<at::Tensor>& operands) {
+        const ExpertsResult result = run_experts(
+            {std::move(name), is_transposed, features.first, features.second, std::move(gate)},
+            operands);
+        return std::pair(result.tokens, result.load);
+      },
+      Unlocked());
+  module.def("deal_out_experts", [](const LayoutHandle& handle, const NamedDegrees& degrees) {
+    return LayoutHandle{split_along(handle.layout, 0, degrees_from(degrees).expert_parts())};
+  });
+  // Those whose collectives depend on this rank's, if replicas run apart or if they do not.
+  module.def("ranks_in_step", [](const DeviceMesh& mesh, const NamedDegrees& degrees,
+                                 bool run_apart) {
+    const Parts replicas = run_apart ? mesh.replica_parts_in({mesh.grid().whole_axis(0)}) : Parts{};
+    const Parts apart = required(without(replicas, degrees_from(degrees).expert_parts()));
+    return mesh.grid().ranks_along(mesh.grid().parts_besides(apart), mesh.coordinate());
+  });
+}
+
+}  // namespace
+
+void bind_spreading(py::module_& module) {
+  bind_context(module);
+  bind_experts(module);
+}
+
+}  // namespace shardwright::bindings

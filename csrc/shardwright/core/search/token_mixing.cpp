@@ -1,0 +1,67 @@
+#include "shardwright/core/search/token_mixing.h"
+
+#include <algorithm>
+
+#include "shardwright/core/graph/derivative.h"
+#include "shardwright/core/rules/strategy.h"
+
+namespace shardwright {
+namespace {
+
+bool attends_to_split_tokens(const Graph::Node& node, const Layout& query) {
+  return derivative_of(node).family == Derivative::Family::kAttention && query.dims().size() == 4 &&
+         is_split(query.dims()[2]);
+}
+
+// Ids and masks are small enough to gather.
+bool gathers_reals(const Graph::Node& node, const std::vector<LayoutRef>& from,
+                   const std::optional<Strategy>& strategy) {
+  for (size_t index = 0; index < from.size(); ++index) {
+    if (!from[index]->is_split() || node.call.operands[index].kind < NumberKind::kFloating)
+      continue;
+    if (!strategy || !node.signature) return true;
+    if (node.signature->operands[index].is_read && strategy->operands[index] != from[index])
+      return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+TokenFlow follow_tokens(const Graph& graph, int input) {
+  TokenFlow flow;
+  const Shape& shape = graph.values.at(input).type.shape;
+  if (shape.size() < 2 || shape[1] < 2) return flow;
+  const Mesh mesh = Mesh::of_shape({2});
+  std::vector<LayoutRef> layouts;
+  layouts.reserve(graph.values.size());
+  for (const Graph::Value& value : graph.values)
+    layouts.push_back(Layout::replicated(value.type.shape));
+  const auto split_along = [&](int value, size_t dim, DimLayout split) {
+    std::vector<DimLayout> dims = layouts[value]->dims();
+    dims[dim] = std::move(split);
+    layouts[value] = Layout::make(std::move(dims));
+  };
+  split_along(input, 1, {chunked_factor(shape[1], mesh.all_axes())});
+  for (const Graph::Node& node : graph.nodes) {
+    std::vector<LayoutRef> from;
+    from.reserve(node.operands.size());
+    for (const int value : node.operands) from.push_back(layouts[value]);
+    if (std::ranges::none_of(from, &Layout::is_split)) continue;
+    if (attends_to_split_tokens(node, *from[0])) {
+      flow.reaches_attention = true;
+      split_along(node.results[0], 2, from[0]->dims()[2]);
+      continue;
+    }
+    std::optional<Strategy> strategy;
+    if (node.signature) strategy = choose_strategy({node.call, *node.signature, from, mesh});
+    if (!flow.mixing && gathers_reals(node, from, strategy)) flow.mixing = node.name;
+    for (size_t index = 0; strategy && index < node.results.size(); ++index) {
+      if (node.results[index] >= 0)
+        layouts[node.results[index]] = strategy->results[index]->with_pending({});
+    }
+  }
+  return flow;
+}
+
+}  // namespace shardwright

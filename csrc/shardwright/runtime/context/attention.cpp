@@ -1,0 +1,258 @@
+#include "shardwright/runtime/context/attention.h"
+
+#include <ATen/Functions.h>
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <cmath>
+
+#include "shardwright/core/rules/strategy.h"
+#include "shardwright/core/rules/table.h"
+#include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/context/ring.h"
+#include "shardwright/runtime/dispatch/invocation.h"
+#include "shardwright/runtime/tensor/convert.h"
+
+namespace shardwright {
+namespace {
+
+using torch::autograd::variable_list;
+
+constexpr size_t kTokenDim = 2;
+
+// From (rows, heads, tokens, features).
+at::Tensor tokens_first(const at::Tensor& tensor) { return tensor.movedim(kTokenDim, 0); }
+
+// As (rows, heads, tokens, features), in the memory order that projections read and write.
+at::Tensor zeros_outside(const Shape& shape, const at::TensorOptions& options) {
+  return at::zeros({shape[0], shape[2], shape[1], shape[3]}, options).transpose(1, 2);
+}
+
+// One call on this rank's shards, for both passes. Each round's data travel while the round before
+// or after it computes.
+class Rounds : public torch::CustomClassHolder {
+ public:
+  Rounds(const QueryKeyValue& shards, const DeviceMesh& mesh, Regrouping queries, Regrouping keys,
+         Ring ring)
+      : heads_(rounds_of_heads(shards.query.size(1), shards.key.size(1), mesh.context())),
+        queries_(std::move(queries)),
+        keys_(std::move(keys)),
+        ring_(std::move(ring)),
+        query_shape_(shards.query.sizes().vec()),
+        key_shape_(shards.key.sizes().vec()),
+        value_width_(shards.value.size(3)) {}
+
+  // `kept` gets what `gradients` needs.
+  at::Tensor attend(const QueryKeyValue& shards, variable_list& kept) const {
+    const Quiet quiet;
+    const at::Tensor keys = tokens_first(at::cat({shards.key, shards.value}, 3));
+    Shape shape = query_shape_;
+    shape[3] = value_width_;
+    const at::Tensor result = zeros_outside(shape, shards.query.options());
+    const auto start = [&](size_t round, const Arriving& earlier_keys) {
+      const Arriving own = queries_.start_in(tokens_first(shards.query), of(round, &Heads::query));
+      return std::pair(
+          own, has_new_keys(round) ? keys_.start_in(keys, of(round, &Heads::key)) : earlier_keys);
+    };
+    std::pair<Arriving, Arriving> next = start(0, {});
+    Wait leaving = [] {};
+    for (size_t round = 0; round < heads_.size(); ++round) {
+      const at::Tensor own_queries = next.first();
+      const at::Tensor own_keys = next.second();
+      if (round + 1 < heads_.size()) next = start(round + 1, [own_keys] { return own_keys; });
+      const Attended total = ring_.attend(own_queries, own_keys);
+      kept.insert(kept.end(), {own_queries, own_keys, total.result, total.log_sum});
+      std::exchange(leaving, queries_.start_out(total.result, of(round, &Heads::query),
+                                                tokens_first(result)))();
+    }
+    leaving();
+    return result;
+  }
+
+  variable_list gradients(const at::Tensor& result_gradient, const variable_list& kept) const {
+    const Quiet quiet;
+    const at::ScalarType type = result_gradient.scalar_type();
+    Shape shape = key_shape_;
+    shape[3] += value_width_;
+    const at::Tensor of_queries = zeros_outside(query_shape_, result_gradient.options());
+    const at::Tensor of_keys = zeros_outside(shape, result_gradient.options());
+    const auto start = [&](size_t round) {
+      return queries_.start_in(tokens_first(result_gradient), of(round, &Heads::query));
+    };
+    Arriving next = start(0);
+    std::vector<Wait> leaving;
+    at::Tensor key_sum;
+    for (size_t round = 0; round < heads_.size(); ++round) {
+      const at::Tensor outer = next();
+      if (round + 1 < heads_.size()) next = start(round + 1);
+      const auto own = std::span(kept).subspan(kKeptInRound * round);
+      const auto [own_queries, own_keys] = ring_.gradients(own[0], own[1], {own[2], own[3]}, outer);
+      key_sum = has_new_keys(round) ? own_keys : key_sum.add_(own_keys);
+      for (const Wait& wait : std::exchange(leaving, {})) wait();
+      leaving.push_back(queries_.start_out(own_queries.to(type), of(round, &Heads::query),
+                                           tokens_first(of_queries)));
+      if (round + 1 < heads_.size() && !has_new_keys(round + 1)) continue;
+      leaving.push_back(
+          keys_.start_out(key_sum.to(type), of(round, &Heads::key), tokens_first(of_keys)));
+    }
+    for (const Wait& wait : leaving) wait();
+    return {of_queries, of_keys.slice(3, 0, key_shape_[3]), of_keys.slice(3, key_shape_[3])};
+  }
+
+ private:
+  static constexpr size_t kKeptInRound = 4;
+
+  // Selective recomputation would keep every tile's result, and autocast would round the sums.
+  struct Quiet {
+    c10::impl::ExcludeDispatchKeyGuard keys{c10::python_ks | c10::autocast_dispatch_keyset};
+    PurposeScope purpose{{"attention under cp"}};
+  };
+
+  bool has_new_keys(size_t round) const {
+    return round == 0 || !share_keys(heads_[round - 1], heads_[round]);
+  }
+
+  // By way.
+  std::vector<Range> of(size_t round, Range Heads::* kind) const {
+    std::vector<Range> ranges;
+    for (const Heads& heads : heads_[round]) ranges.push_back(heads.*kind);
+    return ranges;
+  }
+
+  std::vector<std::vector<Heads>> heads_;
+  Regrouping queries_;
+  Regrouping keys_;
+  Ring ring_;
+  Shape query_shape_;
+  Shape key_shape_;
+  int64_t value_width_;
+};
+
+struct ContextAttention : torch::autograd::Function<ContextAttention> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& query,
+                            const at::Tensor& key, const at::Tensor& value,
+                            const c10::intrusive_ptr<Rounds>& rounds) {
+    variable_list kept;
+    // A view could not be written in place afterwards.
+    at::Tensor result = rounds->attend({query, key, value}, kept).variable_data();
+    context->saved_data["rounds"] = at::IValue::make_capsule(rounds);
+    context->save_for_backward(kept);
+    return result;
+  }
+
+  static variable_list backward(torch::autograd::AutogradContext* context,
+                                const variable_list& outer) {
+    TORCH_CHECK(!at::GradMode::is_enabled(), "attention under cp has no second derivative");
+    const auto rounds = context->saved_data["rounds"].toCapsule();
+    variable_list gradients =
+        static_cast<const Rounds&>(*rounds).gradients(outer[0], context->get_saved_variables());
+    gradients.emplace_back();
+    return gradients;
+  }
+};
+
+LayoutRef with_tokens(const LayoutRef& layout, DimLayout tokens) {
+  std::vector<DimLayout> dims = layout->dims();
+  dims[kTokenDim] = std::move(tokens);
+  return Layout::make(std::move(dims), layout->pending());
+}
+
+// The rule for causal attention says how rows and heads are split.
+Strategy strategy_apart_from_tokens(const std::array<at::Tensor, 3>& operands,
+                                    const DeviceMesh& mesh) {
+  Call call{{{"is_causal", int64_t{1}}, {"enable_gqa", int64_t{1}}}};
+  std::vector<LayoutRef> layouts;
+  for (const at::Tensor& operand : operands) {
+    call.operands.push_back(type_of(operand));
+    layouts.push_back(with_tokens(layout_of(operand), {whole_factor(operand.size(kTokenDim))}));
+  }
+  const Signature signature =
+      required(signature_of(*rule_table().find("scaled_dot_product_attention", ""), call));
+  return choose_strategy(
+      {call, signature, layouts, mesh.grid(), false, mesh.communicator()->network()});
+}
+
+// Each random number belongs to one score, so the scores are made as tensors of their own.
+at::Tensor attend_with_dropout(const QueryKeyValue& inputs, const AttentionMask& mask,
+                               double dropout, std::optional<double> scale) {
+  const DistributedImpl& query = expect_distributed(inputs.query);
+  const DimLayout tokens = query.distribution()->dims()[kTokenDim];
+  const int64_t key_count = inputs.key.size(kTokenDim);
+  const at::Tensor own =
+      mask.block({0, query.size(0)}, tokens[0].held_at(query.mesh().coordinate()), {0, key_count},
+                 query.device());
+  const Shape shape{own.size(0), 1, query.size(kTokenDim), key_count};
+  return at::scaled_dot_product_attention(
+      inputs.query, inputs.key, inputs.value,
+      from_local(own, query.mesh(), with_tokens(Layout::replicated(shape), tokens)), dropout, false,
+      scale, true);
+}
+
+}  // namespace
+
+bool is_in_context(const QueryKeyValue& inputs) {
+  const DistributedImpl* query = distributed_impl(inputs.query);
+  if (query == nullptr || query->mesh().context().size == 1 || query->is_shape_only()) return false;
+  const Parts context = query->mesh().context().parts();
+  for (const at::Tensor& operand : {inputs.query, inputs.key, inputs.value}) {
+    if (operand.dim() != 4 || operand.numel() == 0 || operand.dtype() != query->dtype() ||
+        operand.size(0) != query->size(0))
+      return false;
+    const LayoutRef layout = layout_of(operand);
+    const std::vector<DimLayout>& dims = layout->dims();
+    if (layout->ragged() || dims[0].size() > 1 || overlap(parts_of(dims[0]), context) ||
+        overlap(parts_of(dims[1]), context))
+      return false;
+  }
+  const DimLayout tokens = query->distribution()->dims()[kTokenDim];
+  return tokens.size() == 1 && includes(tokens[0].parts, context) &&
+         query->size(1) % inputs.key.size(1) == 0 && query->size(3) == inputs.key.size(3) &&
+         inputs.key.sizes().slice(0, 3) == inputs.value.sizes().slice(0, 3);
+}
+
+at::Tensor attend_in_context(const QueryKeyValue& inputs, AttentionMask& mask, double dropout,
+                             std::optional<double> scale) {
+  if (dropout > 0) return attend_with_dropout(inputs, mask, dropout, scale);
+  const DeviceMesh& mesh = expect_distributed(inputs.query).mesh();
+  const Parts context = mesh.context().parts();
+  std::array operands{inputs.query, inputs.key, inputs.value};
+  const c10::DeviceType device = mesh.device().type();
+  for (at::Tensor& operand : operands) {
+    if (at::autocast::is_autocast_enabled(device) && operand.scalar_type() != at::kDouble)
+      operand = operand.to(at::autocast::get_autocast_dtype(device));
+  }
+  const Strategy strategy = strategy_apart_from_tokens(operands, mesh);
+  const auto tokens_of = [&](const at::Tensor& operand) {
+    return split_further({whole_factor(operand.size(kTokenDim))}, context);
+  };
+  const auto shard_of = [&](size_t index) {
+    const LayoutRef& others = strategy.operands[index];
+    const LayoutRef layout = with_tokens(others, tokens_of(operands[index]));
+    // Ranks that share a KV head each have a share of its gradient.
+    const Parts sharing =
+        required(without(strategy.results[0]->split_parts(), others->split_parts()));
+    return to_local(operands[index], mesh, layout,
+                    layout->with_pending({{ReduceOp::kSum, sharing}}));
+  };
+  const QueryKeyValue shards{shard_of(0), shard_of(1), shard_of(2)};
+
+  const LayoutRef layout = with_tokens(strategy.results[0], tokens_of(operands[0]));
+  const Regrouping queries(mesh, tokens_of(operands[0])[0], !mask.hides_nothing());
+  const Regrouping keys(mesh, tokens_of(operands[1])[0], !mask.hides_nothing());
+  Shape key_counts;
+  for (int place = 0; place < mesh.context().ring_size(); ++place)
+    key_counts.push_back(keys.token_count(place));
+  const int place = position_in(mesh.context().ring_parts(), mesh.coordinate());
+  const Ring ring(mesh, key_counts,
+                  mask.tiling(layout->dims()[0][0].held_at(mesh.coordinate()),
+                              queries.runs()[place], keys.runs(), shards.query.device()),
+                  scale.value_or(1 / std::sqrt(static_cast<double>(shards.query.size(3)))));
+  const at::Tensor result =
+      ContextAttention::apply(shards.query, shards.key, shards.value,
+                              c10::make_intrusive<Rounds>(shards, mesh, queries, keys, ring));
+  const Shape& shape = layout->shape();
+  return from_local(result, mesh, layout,
+                    Shape{shape[1] * shape[2] * shape[3], shape[3], shape[1] * shape[3], 1});
+}
+
+}  // namespace shardwright

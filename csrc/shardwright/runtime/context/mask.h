@@ -1,0 +1,54 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "shardwright/core/shape.h"
+
+namespace shardwright {
+
+// Queries and keys that one call of a kernel takes. They count within what their ranks hold.
+struct Tile {
+  Range queries;
+  Range keys;
+  bool is_causal = false;
+  // Booleans as (rows, 1, queries, keys), or undefined if nothing more is hidden.
+  at::Tensor mask;
+};
+
+// By the place on the ring that the keys come from.
+using Tiling = std::vector<std::vector<Tile>>;
+
+// Which keys each query sees. It is never held whole: a rank asks for its own queries, a strip at a
+// time, and keeps only the tiles that are partly hidden.
+class AttentionMask {
+ public:
+  // Gives booleans as (rows or 1, 1, queries, keys).
+  using Block = std::function<at::Tensor(Range queries, Range keys)>;
+
+  explicit AttentionMask(bool is_causal) : is_causal_(is_causal) {}
+  explicit AttentionMask(Block block) : block_(std::move(block)) {}
+
+  bool hides_nothing() const { return !is_causal_ && !block_; }
+  // As `Block` gives it, for some rows of the batch.
+  at::Tensor block(Range rows, Range queries, Range keys, c10::Device device) const;
+
+  // `queries` are this rank's runs of tokens, and `keys` those of each place on the ring. Layers
+  // that share a mask share its tiling.
+  std::shared_ptr<const Tiling> tiling(Range rows, const std::vector<Range>& queries,
+                                       const std::vector<std::vector<Range>>& keys,
+                                       c10::Device device);
+
+ private:
+  // `tile` has the runs' places within their ranks.
+  void add_tiles(std::vector<Tile>& tiles, const Tile& tile, Range queries, Range keys) const;
+
+  bool is_causal_ = false;
+  Block block_;
+  std::map<Shape, std::shared_ptr<const Tiling>> tilings_;
+};
+
+}  // namespace shardwright

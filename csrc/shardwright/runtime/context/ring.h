@@ -1,0 +1,41 @@
+#pragma once
+
+#include "shardwright/runtime/context/regrouping.h"
+#include "shardwright/runtime/context/tile_kernels.h"
+
+namespace shardwright {
+
+// Attention among the ranks that have the same heads and different tokens. Each keeps its queries,
+// and passes keys on to the next while it attends to them.
+//
+// Tensors are (tokens, rows, heads, features). `keys` have the values behind their own features.
+class Ring {
+ public:
+  // `key_counts` are the tokens of each place.
+  Ring(const DeviceMesh& mesh, Shape key_counts, std::shared_ptr<const Tiling> tiling,
+       double scale);
+
+  // Its `log_sum` is (tokens, rows, heads).
+  Attended attend(const at::Tensor& queries, const at::Tensor& keys) const;
+
+  // Those of the queries and of the keys, in full precision.
+  std::pair<at::Tensor, at::Tensor> gradients(const at::Tensor& queries, const at::Tensor& keys,
+                                              const Attended& total,
+                                              const at::Tensor& result_gradient) const;
+
+ private:
+  int size() const { return static_cast<int>(ranks_.size()); }
+  // The place whose keys this rank has at a step.
+  int source_at(int step) const { return (own_ + size() - step % size()) % size(); }
+  // Sends what belongs to this step's keys, and gets what belongs to the next one's.
+  Arriving pass_on(const at::Tensor& tensor, int step) const;
+
+  const Group& group_;
+  std::vector<int> ranks_;
+  int own_;
+  Shape key_counts_;
+  std::shared_ptr<const Tiling> tiling_;
+  double scale_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,175 @@
+#include "shardwright/runtime/context/tile_kernels.h"
+
+#include <ATen/Context.h>
+#include <ATen/Functions.h>
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+
+#include <cmath>
+
+namespace shardwright {
+namespace {
+
+enum class TileKernel : uint8_t { kHostFlash, kCudaFlash, kProducts };
+
+// `torch.nn.attention.sdpa_kernel` is honoured as far as it allows flash attention or not.
+TileKernel kernel_for(const QueryKeyValue& inputs, const Tile& tile) {
+  constexpr int64_t kWidestOnCuda = 256;
+  const at::Tensor& query = inputs.query;
+  if (!at::globalContext().userEnabledFlashSDP()) return TileKernel::kProducts;
+  if (query.is_cpu()) return TileKernel::kHostFlash;
+  const int64_t width = std::max(query.size(3), inputs.value.size(3));
+  const bool suits = query.is_cuda() && query.element_size() == 2 && !tile.mask.defined() &&
+                     width % 8 == 0 && width <= kWidestOnCuda;
+  return suits ? TileKernel::kCudaFlash : TileKernel::kProducts;
+}
+
+at::Tensor tokens_in(const at::Tensor& tensor, Range range) {
+  return tensor.slice(2, range.begin, range.end);
+}
+
+QueryKeyValue within(const QueryKeyValue& all, const Tile& tile) {
+  return {tokens_in(all.query, tile.queries), tokens_in(all.key, tile.keys),
+          tokens_in(all.value, tile.keys)};
+}
+
+// Flash attention wants keys and values of one width. Zeros change no product.
+at::Tensor widened(const at::Tensor& tensor, int64_t width) {
+  return tensor.size(3) == width ? tensor
+                                 : at::constant_pad_nd(tensor, {0, width - tensor.size(3)});
+}
+
+QueryKeyValue of_one_width(const QueryKeyValue& inputs) {
+  const int64_t width = std::max(inputs.query.size(3), inputs.value.size(3));
+  return {widened(inputs.query, width), widened(inputs.key, width), widened(inputs.value, width)};
+}
+
+std::optional<at::Tensor> as_bias(const Tile& tile, const at::Tensor& query) {
+  if (!tile.mask.defined()) return std::nullopt;
+  return at::full(tile.mask.sizes(), -INFINITY, query.options()).masked_fill_(tile.mask, 0);
+}
+
+// The portable kernel holds all of a tile's scores, so it takes large ones in pieces. Those with a
+// mask are small already.
+std::vector<Tile> pieces_of(const Tile& tile, TileKernel kernel) {
+  constexpr int64_t kSide = 1024;
+  if (kernel != TileKernel::kProducts || tile.mask.defined()) return {tile};
+  const auto piece = [](Range range, int64_t first) {
+    return Range{range.begin + first, std::min(range.begin + first + kSide, range.end)};
+  };
+  std::vector<Tile> pieces;
+  for (int64_t row = 0; row < tile.queries.size(); row += kSide) {
+    for (int64_t column = 0; column < (tile.is_causal ? row + 1 : tile.keys.size());
+         column += kSide) {
+      pieces.push_back(
+          {piece(tile.queries, row), piece(tile.keys, column), tile.is_causal && row == column});
+    }
+  }
+  return pieces;
+}
+
+// As (rows, KV heads, heads of each, tokens, ...), in full precision.
+at::Tensor by_group(const at::Tensor& tensor, const QueryKeyValue& inputs) {
+  return tensor.unflatten(1, {inputs.key.size(1), -1}).to(at::toOpMathType(tensor.scalar_type()));
+}
+
+at::Tensor scores_of(const QueryKeyValue& inputs, const Tile& tile, double scale) {
+  const at::Tensor scores =
+      by_group(inputs.query, inputs).matmul(by_group(inputs.key, inputs).mT()).mul_(scale);
+  if (tile.mask.defined()) return scores.masked_fill_(~tile.mask.unsqueeze(1), -INFINITY);
+  if (!tile.is_causal) return scores;
+  const at::Tensor all = at::ones(scores.sizes().slice(3), scores.options().dtype(at::kBool));
+  return scores.masked_fill_(all.triu_(1), -INFINITY);
+}
+
+Attended attended(const QueryKeyValue& inputs, const Tile& tile, double scale, TileKernel kernel) {
+  if (kernel == TileKernel::kProducts) {
+    const at::Tensor scores = scores_of(inputs, tile, scale);
+    const at::Tensor log_sum = scores.logsumexp(-1);
+    const at::Tensor weights =
+        scores.sub_(log_sum.masked_fill(log_sum.isneginf(), 0).unsqueeze(-1)).exp_();
+    return {weights.matmul(by_group(inputs.value, inputs)).flatten(1, 2), log_sum.flatten(1, 2)};
+  }
+  const auto [query, key, value] = of_one_width(inputs);
+  Attended part;
+  if (kernel == TileKernel::kHostFlash) {
+    std::tie(part.result, part.log_sum) = at::_scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0, tile.is_causal, as_bias(tile, query), scale);
+  } else {
+    const auto results =
+        at::_scaled_dot_product_flash_attention(query, key, value, 0, tile.is_causal, false, scale);
+    part = {std::get<0>(results), std::get<1>(results)};
+  }
+  if (tile.mask.defined()) part.log_sum.masked_fill_(~tile.mask.any(3), -INFINITY);
+  return {part.result.slice(3, 0, inputs.value.size(3)), part.log_sum};
+}
+
+QueryKeyValue gradients_by_products(const QueryKeyValue& inputs, const Tile& tile, double scale,
+                                    const Attended& total, const at::Tensor& result_gradient) {
+  const at::Tensor weights =
+      scores_of(inputs, tile, scale).sub_(by_group(total.log_sum, inputs).unsqueeze(-1)).exp_();
+  const at::Tensor outer = by_group(result_gradient, inputs);
+  const at::Tensor of_scores = outer.matmul(by_group(inputs.value, inputs).mT())
+                                   .sub_((outer * by_group(total.result, inputs)).sum(-1, true))
+                                   .mul_(weights)
+                                   .mul_(scale);
+  return {of_scores.matmul(by_group(inputs.key, inputs)).flatten(1, 2),
+          of_scores.mT().matmul(by_group(inputs.query, inputs)).sum(2),
+          weights.mT().matmul(outer).sum(2)};
+}
+
+QueryKeyValue gradients_of(const QueryKeyValue& inputs, const Tile& tile, double scale,
+                           const Attended& total, const at::Tensor& result_gradient,
+                           TileKernel kernel) {
+  if (kernel == TileKernel::kProducts)
+    return gradients_by_products(inputs, tile, scale, total, result_gradient);
+  const auto [query, key, value] = of_one_width(inputs);
+  const at::Tensor outer = widened(result_gradient, query.size(3));
+  const at::Tensor result = widened(total.result, query.size(3));
+  // Without dropout, the generator's state is not read.
+  const at::Tensor no_state = at::empty({2}, query.options().dtype(at::kUInt64));
+  const auto [of_query, of_key, of_value] =
+      kernel == TileKernel::kHostFlash
+          ? at::_scaled_dot_product_flash_attention_for_cpu_backward(
+                outer, query, key, value, result, total.log_sum, 0, tile.is_causal,
+                as_bias(tile, query), scale)
+          : at::_scaled_dot_product_flash_attention_backward(
+                outer, query, key, value, result, total.log_sum.contiguous(), {}, {}, query.size(2),
+                key.size(2), 0, tile.is_causal, no_state, no_state, scale);
+  return {of_query.slice(3, 0, inputs.query.size(3)), of_key.slice(3, 0, inputs.key.size(3)),
+          of_value.slice(3, 0, inputs.value.size(3))};
+}
+
+}  // namespace
+
+void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, double scale,
+                    const Attended& total) {
+  const TileKernel kernel = kernel_for(inputs, tile);
+  for (const Tile& piece : pieces_of(tile, kernel)) {
+    const Attended part = attended(within(inputs, piece), piece, scale, kernel);
+    const at::Tensor log_sum = tokens_in(total.log_sum, piece.queries);
+    const at::Tensor share =
+        (part.log_sum - log_sum).sigmoid_().masked_fill_(part.log_sum.isneginf(), 0);
+    tokens_in(total.result, piece.queries)
+        .lerp_(part.result.to(total.result.scalar_type()), share.unsqueeze(-1));
+    log_sum.copy_(at::logaddexp(log_sum, part.log_sum));
+  }
+}
+
+void add_tile_gradients(const QueryKeyValue& inputs, const Tile& tile, double scale,
+                        const Attended& total, const at::Tensor& result_gradient,
+                        const QueryKeyValue& gradients) {
+  const TileKernel kernel = kernel_for(inputs, tile);
+  for (const Tile& piece : pieces_of(tile, kernel)) {
+    const QueryKeyValue part = gradients_of(
+        within(inputs, piece), piece, scale,
+        {tokens_in(total.result, piece.queries), tokens_in(total.log_sum, piece.queries)},
+        tokens_in(result_gradient, piece.queries), kernel);
+    const QueryKeyValue sums = within(gradients, piece);
+    sums.query.add_(part.query);
+    sums.key.add_(part.key);
+    sums.value.add_(part.value);
+  }
+}
+
+}  // namespace shardwright

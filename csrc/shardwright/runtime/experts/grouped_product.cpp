@@ -1,0 +1,44 @@
+#include "shardwright/runtime/experts/grouped_product.h"
+
+#include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
+
+namespace shardwright {
+namespace {
+
+// PyTorch's kernel takes few types, and only what is aligned.
+bool suits_grouped_kernel(const at::Tensor& rows, const at::Tensor& matrices) {
+  constexpr int64_t kAlignment = 16;
+  const auto is_aligned = [&](const at::Tensor& tensor) {
+    return tensor.numel() > 0 && tensor.size(-1) * tensor.element_size() % kAlignment == 0 &&
+           tensor.storage_offset() * tensor.element_size() % kAlignment == 0;
+  };
+  const bool has_type = rows.is_cpu() ? rows.scalar_type() != at::kDouble
+                                      : rows.is_cuda() && rows.scalar_type() == at::kBFloat16;
+  return has_type && is_aligned(rows) && is_aligned(matrices);
+}
+
+at::Tensor products(const at::Tensor& rows, const at::Tensor& matrices, const Shape& counts) {
+  if (suits_grouped_kernel(rows, matrices))
+    return at::_grouped_mm(rows.contiguous(), matrices,
+                           at::tensor(counts).cumsum(0, at::kInt).to(rows.device()));
+  // A rank without experts must still reach the exchanges of the backward pass.
+  if (counts.empty()) return rows.mm(matrices.sum(0));
+  std::vector<at::Tensor> results = rows.split_with_sizes(counts);
+  const std::vector<at::Tensor> each = matrices.unbind();
+  for (size_t index = 0; index < results.size(); ++index)
+    results[index] = results[index].mm(each[index]);
+  return at::cat(results);
+}
+
+}  // namespace
+
+at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
+                           const at::Tensor& biases, const Shape& counts) {
+  const at::Tensor result = products(rows.to(matrices.scalar_type()), matrices, counts);
+  if (!biases.defined()) return result;
+  return result + biases.to(result.scalar_type())
+                      .repeat_interleave(at::tensor(counts).to(rows.device()), 0, rows.size(0));
+}
+
+}  // namespace shardwright
