@@ -10,7 +10,7 @@ INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
 	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 
-.PHONY: setup demo test test-core test-python lint format bench bench-memory opinfo kills clean
+.PHONY: setup demo test test-core test-python lint format bench bench-memory opinfo kills draws clean
 
 setup: .venv/built
 
@@ -57,6 +57,7 @@ bench: setup
 
 bench-memory: setup
 	$(VENV)/bin/python benchmarks/memory.py
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/spreading.py
 
 # RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup
@@ -64,6 +65,9 @@ opinfo: setup
 
 kills: setup
 	$(VENV)/bin/python tests/python/kills.py
+
+draws: setup
+	$(VENV)/bin/python tests/python/draws.py $(OPTIONS)
 
 clean:
 	rm -rf build .venv/built

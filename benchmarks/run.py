@@ -15,6 +15,7 @@ import data_memory
 import operators
 import pipelines
 import redistribution
+import spreading
 import steps
 from timing import say
 
@@ -27,6 +28,8 @@ SECTIONS = {
     "medium-step": lambda: steps.training_step("medium"),
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
     "medium-pipeline": lambda: pipelines.pipeline_step("medium"),
+    "context": spreading.context_step,
+    "experts": spreading.expert_step,
     "automatic": automatic.automatic_plans,
     "checkpoint": checkpoints.save_and_load,
     "data-memory": data_memory.tenfold_data,

@@ -3,11 +3,30 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from shardwright._tensor import whole
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """A module makes a tensor before it says that it is a parameter, and a layer's experts may be
+    more than a host can even promise. No buffer is that large."""
+
+    _LARGE = 1 << 28
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if function in (torch.empty, torch.zeros) and "out" not in keywords:
+            shape_only = function(*arguments, **{**keywords, "device": "meta"})
+            if shape_only.numel() >= self._LARGE:
+                return shape_only
+        return function(*arguments, **keywords)
 
 
 @contextmanager
@@ -21,7 +40,8 @@ def parameters_on_meta() -> Iterator[None]:
             else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         )
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, _LargeOnMeta():
         yield
 
 

@@ -61,15 +61,24 @@ Signature copy(const Call& call) {
   return signature;
 }
 
-// x.new_zeros(size) is laid out like x if it has x's shape, and is whole otherwise.
+// x.new_zeros(size) is laid out like x in the leading dimensions that they have in common, which
+// are most likely its rows, heads or tokens. The rest is whole.
 Signature new_tensor(const Call& call) {
   const Shape size = required(call.integers("size"));
-  const bool same_shape = size == call.shape(0);
   Signature signature;
-  const FactorDims dims =
-      signature.add_dims(call.shape(0), same_shape ? Splitting::kAny : Splitting::kNever);
+  const FactorDims dims = signature.add_dims(call.shape(0));
+  FactorDims made;
+  bool is_common = size.size() == dims.size();
+  for (size_t dim = 0; dim < size.size(); ++dim) {
+    is_common = is_common && size[dim] == call.shape(0)[dim];
+    made.push_back(is_common ? dims[dim]
+                             : FactorList{signature.add_factor(size[dim], Splitting::kNever)});
+  }
   signature.operands = {{dims, Linearity::kNone, false}};
-  signature.results = {{same_shape ? dims : signature.add_dims(size)}};
+  signature.results = {{made}};
+  for (size_t dim = 0; dim < dims.size(); ++dim) {
+    if (dim >= made.size() || made[dim] != dims[dim]) signature.keep_whole(dims[dim]);
+  }
   signature.pass_local_shape("size", signature.results[0].dims);
   return signature;
 }
@@ -130,7 +139,7 @@ void add_pointwise_rules(RuleTable& rules) {
              "zero."},
             {ignores_first, "any"});
   rules.add({"new_empty.", "new_zeros.", "new_ones.", "new_full.", "new_empty_strided."},
-            {new_tensor, "any, if the shape stays"});
+            {new_tensor, "the leading ones whose extents stay"});
   rules.add({"div.Tensor_mode", "floor_divide", "fmod", "remainder"}, {whole_division, "any"});
   rules.add({"frexp.Tensor", "_prelu_kernel_backward."}, {two_results, "any"});
   // Element-wise, though PyTorch does not tag them so.
