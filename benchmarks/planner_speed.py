@@ -1,6 +1,6 @@
 """How long `shardwright plan` searches: python benchmarks/planner_speed.py CONFIGS
 
-It plans each dense model in the folder on 8 to 16,384 H100s, and the largest at several depths.
+It plans each model in the folder on 8 to 16,384 H100s, and the largest at several depths.
 """
 
 import argparse
@@ -36,7 +36,6 @@ def main() -> None:
         path: json.loads(path.read_text())
         for path in sorted(parser.parse_args().configs.glob("*.json"))
     }
-    dense = {path: own for path, own in configs.items() if not any("experts" in key for key in own)}
     rows = [["Model", "Ranks", "Search", "Step", "Plan"]]
 
     def add_row(name: str, path: Path, count: int) -> None:
@@ -52,11 +51,11 @@ def main() -> None:
             ]
         )
 
-    for path in dense:
+    for path in configs:
         for count in RANK_COUNTS:
             add_row(path.stem, path, count)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    largest = max(dense.values(), key=lambda own: own.get("hidden_size", 0))
+    largest = max(configs.values(), key=lambda own: own.get("hidden_size", 0))
     with tempfile.TemporaryDirectory() as folder:
         for depth in (63, 126, 252, 504):
             Path(folder, "deep.json").write_text(

@@ -198,6 +198,8 @@ class Prediction:
         # Frameworks since Megatron Core shard the optimizer unless a run says otherwise.
         zero_stage = int(run["zero_stage"] or run["framework"] not in _KEEPS_SCORES)
         self._degrees = {
+            "cp": 1,
+            "ep": 1,
             "pp": pp,
             "tp": tp,
             "dp": 1 if zero_stage else replicas,

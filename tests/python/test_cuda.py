@@ -42,3 +42,19 @@ def test_training_matches_one_process(parallel, count, tmp_path):
         sw.save({"model": model}, tmp_path)
         loaded = sw.load({"model": build(name).cuda()}, tmp_path)["model"]
         assert_same(loaded.lm_head.weight, reference.lm_head.weight)
+
+
+@pytest.mark.parametrize(("parallel", "count"), [on_gpus("cp=2,ep=2", 2)])
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+@on_ranks(2, backend="nccl")
+def test_context_and_experts_match_one_process(parallel, count, method):
+    # In bf16 the device's own kernels run. With all experts chosen, rounding changes no route.
+    for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 0.1)):
+        reference = build("mixtral", num_experts_per_tok=4).to("cuda", dtype)
+        for style in ("plain", "padded"):
+            batch = {key: one.cuda() for key, one in make_batch(2, 64, style=style).items()}
+            model = sw.parallelize(copy.deepcopy(reference), batch, parallel, cp_method=method)
+            sw.forward_backward(model, batch)
+            reference(**batch).loss.backward()
+            assert_same_gradients(model, reference, tolerance)
+            reference.zero_grad()

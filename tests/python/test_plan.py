@@ -73,6 +73,45 @@ VERSION_2 = """{
   }
 }
 """
+VERSION_3 = """{
+  "format": "shardwright-plan",
+  "version": 3,
+  "parallel": "dp=3,cp=4,ep=6",
+  "degrees": {"dp": 3, "cp": 4, "tp": 1, "ep": 6},
+  "order": ["pp", "dp", "fsdp", "tp"],
+  "head_ways": 2,
+  "micro_batch": null,
+  "mixes_samples": null,
+  "experts": [
+    "down_proj"
+  ],
+  "parameters": {
+    "down_proj": {"shape": [8, 10], "layout": [[{}], [{}]]}
+  }
+}
+"""
+
+
+def test_version_3():
+    plan = sw.Plan.from_json(VERSION_3)
+    assert (plan.to_json(), plan.rank_count) == (VERSION_3, 12)
+    assert "at most 20 of 80 parameters" in str(plan)
+    assert "Ulysses 2 x ring 2" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"head_ways": 2', '"head_ways": 3', "must divide cp=4"),
+        ('"ep": 6', '"ep": 5', "ep must divide"),
+        ('"ep": 6', '"ep": 1', "go together"),
+        ('"down_proj"\n', '"other"\n', "needs other to be a parameter"),
+        ("[[{}], [{}]]", '[[{"axes": ["tp"]}], [{}]]', "first dimension is whole"),
+    ],
+)
+def test_damaged_plans_of_version_3_are_refused(old, new, message):
+    with pytest.raises(ValueError, match=message):
+        sw.Plan.from_json(VERSION_3.replace(old, new))
 
 
 def test_a_pipeline_of_version_1():
@@ -84,7 +123,7 @@ def test_a_pipeline_of_version_1():
 
 def test_version_2():
     plan = sw.Plan.from_json(VERSION_2)
-    assert plan.to_json() == VERSION_2
+    assert plan.to_json() == VERSION_2.replace('"version": 2', '"version": 3')
     assert plan.activations[0] == ("first", True, 0, sw.Layout(None, "tp"))
     assert "Ranks are ordered fsdp, pp, tp." in str(plan)
 
@@ -120,7 +159,7 @@ def test_version_1(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "format version 3"),
+        ('"version": 1', '"version": 4', "format version 4"),
         ("shardwright-plan", "other", "does not say"),
         ('"tp": 4', '"tp": -4', "not rank counts"),
         ('"degrees"', '"sizes"', "lacks 'degrees'"),

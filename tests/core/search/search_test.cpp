@@ -62,8 +62,8 @@ TEST(Degrees, Parse) {
   EXPECT_EQ(degrees_matching("auto,tp=6,dp=1", 12),
             (std::vector<Degrees>{{1, 6, 2, 1}, {1, 6, 1, 2}}));
   EXPECT_EQ(degrees_matching("tp=6,dp=2", 12).size(), 1);
-  for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "cp=4",
-                            "auto,tp=3", "tp=99999999999"}) {
+  for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "ep=4",
+                            "tp=4,ep=2", "auto,tp=3", "tp=99999999999"}) {
     EXPECT_THROW(parse_degrees(wrong, 4), Error) << wrong;
   }
 }

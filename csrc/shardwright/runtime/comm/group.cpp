@@ -185,9 +185,10 @@ void Group::exchange(const char* kind, const std::vector<Message>& sent,
 }
 
 Wait Group::start_exchange(const char* kind, const std::vector<Message>& sent,
-                           const std::vector<Message>& received, const at::Tensor& like) const {
+                           const std::vector<Message>& received, const at::Tensor& own) const {
   if (size() == 1) return [] {};
-  const Call call = begin(kind, like, -1, std::max(count_in(sent), count_in(received)));
+  const Call call =
+      begin(kind, own, -1, own.numel() + std::max(count_in(sent), count_in(received)));
   return keep_going(
       call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
 }

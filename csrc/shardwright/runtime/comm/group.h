@@ -47,9 +47,10 @@ class Group {
                          const at::Tensor& scratch) const;
   int64_t scratch_for_scatter(const std::vector<Range>& pieces, c10::Device device) const;
 
-  // As `exchange`. The messages are kept alive.
+  // As `exchange`. The messages are kept alive. `own` is the part that stays here, which is
+  // recorded with the rest, and gives the dtype and the device.
   Wait start_exchange(const char* kind, const std::vector<Message>& sent,
-                      const std::vector<Message>& received, const at::Tensor& like) const;
+                      const std::vector<Message>& received, const at::Tensor& own) const;
   // Leaves out an empty one, as its other end does.
   static void add_message(std::vector<Message>& messages, int peer, at::Tensor data);
 

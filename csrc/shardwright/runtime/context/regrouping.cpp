@@ -51,6 +51,11 @@ Regrouping::Shared Regrouping::shared_by(int holder, int attender) const {
   return shared;
 }
 
+at::Tensor Regrouping::own_part_of(const at::Tensor& inside) const {
+  const Range own = shared_by(own_, own_).inside;
+  return inside.slice(0, own.begin, own.end);
+}
+
 Arriving Regrouping::start_in(const at::Tensor& outside, const std::vector<Range>& heads) const {
   const Range own_heads = heads[own_ % split_.head_ways];
   const at::Tensor inside = empty_for(outside, token_count(own_ / split_.head_ways), own_heads);
@@ -71,7 +76,7 @@ Arriving Regrouping::start_in(const at::Tensor& outside, const std::vector<Range
     Group::add_message(sent, ranks_[other], packed);
     Group::add_message(received, ranks_[other], place);
   }
-  return [inside, wait = group_.start_exchange("all_to_all", sent, received, inside)] {
+  return [inside, wait = group_.start_exchange("all_to_all", sent, received, own_part_of(inside))] {
     wait();
     return inside;
   };
@@ -99,10 +104,11 @@ Wait Regrouping::start_out(const at::Tensor& inside, const std::vector<Range>& h
     Group::add_message(sent, ranks_[other], leaving);
     Group::add_message(received, ranks_[other], packed);
   }
-  return [additions, wait = group_.start_exchange("all_to_all", sent, received, inside)] {
-    wait();
-    for (const auto& [place, piece] : additions) place.add_(piece);
-  };
+  return
+      [additions, wait = group_.start_exchange("all_to_all", sent, received, own_part_of(inside))] {
+        wait();
+        for (const auto& [place, piece] : additions) place.add_(piece);
+      };
 }
 
 }  // namespace shardwright

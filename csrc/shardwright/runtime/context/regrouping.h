@@ -36,6 +36,7 @@ class Regrouping {
     Range inside;
   };
   Shared shared_by(int holder, int attender) const;
+  at::Tensor own_part_of(const at::Tensor& inside) const;
 
   const Group& group_;
   ContextSplit split_;

@@ -41,7 +41,7 @@ Arriving Ring::pass_on(const at::Tensor& tensor, int step) const {
   std::vector<Message> received;
   Group::add_message(sent, ranks_[(own_ + 1) % size()], tensor);
   Group::add_message(received, ranks_[source_at(1)], next);
-  return [next, wait = group_.start_exchange("permute", sent, received, next)] {
+  return [next, wait = group_.start_exchange("permute", sent, received, next.slice(0, 0, 0))] {
     wait();
     return next;
   };

@@ -16,7 +16,7 @@ void dispatch(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
 // Has `run` carry out the call, while it is captured or checked if that is asked for.
 void run_observed(Invocation& call, void (*run)(Invocation&));
 
-// `_foreach_` operators and fused optimizers. Returns false if the lists do not line up.
+// `_foreach_` operators and fused optimizers. Returns false for fused lists that do not line up.
 bool run_on_each(Invocation& call);
 
 // Brings operands of one number to the mesh of the others, and calls again. Fails for any others.

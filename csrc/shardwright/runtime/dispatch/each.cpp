@@ -139,6 +139,16 @@ void run_one_by_one(Invocation& call, size_t position_count) {
   result_count == 0 ? call.set_results() : call.set_results(std::move(results));
 }
 
+// Lists that broadcast. PyTorch's own loop calls the plain operator on each position.
+bool run_as_plain_operators(Invocation& call) {
+  constexpr c10::DispatchKey kLoop = c10::DispatchKey::CompositeExplicitAutograd;
+  if (!call.info.handle.hasKernelForDispatchKey(kLoop)) return false;
+  torch::jit::Stack stack(&call.slot(0), &call.slot(0) + call.info.argument_count);
+  call.info.handle.callBoxedForDispatchKey(kLoop, stack);
+  stack.empty() ? call.set_results() : call.set_results(std::move(stack[0]));
+  return true;
+}
+
 }  // namespace
 
 bool run_on_each(Invocation& call) {
@@ -148,7 +158,7 @@ bool run_on_each(Invocation& call) {
     return true;
   }
   const Columns columns = sort_into_columns(call);
-  if (!line_up(columns)) return false;
+  if (!line_up(columns)) return run_as_plain_operators(call);
   if (columns.by_position.size() > 1 && needs_one_by_one(call)) {
     run_one_by_one(call, columns.by_position.size());
     return true;

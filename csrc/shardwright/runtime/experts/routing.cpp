@@ -70,7 +70,8 @@ RowMove::Function exchanging(const ExpertOwners& owners, const Shape& sent, cons
       Group::add_message(outgoing, owners.ranks[other], going[other]);
       Group::add_message(incoming, owners.ranks[other], coming[other]);
     }
-    const Wait wait = owners.group->start_exchange("all_to_all", outgoing, incoming, rows);
+    const Wait wait =
+        owners.group->start_exchange("all_to_all", outgoing, incoming, going[owners.own]);
     coming[owners.own].copy_(going[owners.own]);
     wait();
     return result;
