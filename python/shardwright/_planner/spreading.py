@@ -51,6 +51,7 @@ class Spreading:
         if hindrance := self._hindrance():
             warnings.warn(
                 f"cp gives this model the right result, but less speed and memory than planned: "
-                f"{hindrance}. It suits attention through sdpa without dropout.",
+                f"{hindrance}. It suits attention through sdpa, without dropout and with "
+                "use_cache=False.",
                 stacklevel=2,
             )
