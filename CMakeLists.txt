@@ -20,6 +20,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-trigraphs
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/shardwright/core/*.cpp)
 add_library(shardwright_core STATIC ${core_sources})
 target_include_directories(shardwright_core PUBLIC csrc)
+find_package(Threads REQUIRED)
+target_link_libraries(shardwright_core PUBLIC Threads::Threads)
+set_source_files_properties(csrc/shardwright/core/transport/adding.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 if(SHARDWRIGHT_RUNTIME)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -42,14 +42,14 @@ test-python: setup
 	$(VENV)/bin/pytest -q
 
 lint: setup build/core/build.ninja
-	$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python tools/clang_tidy.py build/runtime build/core
 
 format: .venv/tools
-	$(VENV)/bin/clang-format -i $(CPP_FILES)
+	@$(VENV)/bin/clang-format -i $(CPP_FILES)
 	$(VENV)/bin/ruff format .
 
 bench: setup

@@ -1,4 +1,4 @@
-"""Shardwright beside PyTorch's DTensor and plain tensors, on two Gloo ranks: `make bench`."""
+"""Shardwright beside PyTorch's DTensor and plain tensors, on two CPU ranks: `make bench`."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ import pipelines
 import redistribution
 import spreading
 import steps
+import transports
 from timing import say
 
 SECTIONS = {
@@ -24,6 +25,7 @@ SECTIONS = {
     "new-shapes": operators.new_shapes,
     "redistribution": redistribution.redistributions,
     "planning": redistribution.planning,
+    "all-reduce": transports.all_reduces,
     "small-step": lambda: steps.training_step("small"),
     "medium-step": lambda: steps.training_step("medium"),
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
@@ -54,7 +56,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    say(f"torch {torch.__version__}, {platform.machine()}, {dist.get_world_size()} ranks, Gloo")
+    say(f"torch {torch.__version__}, {platform.machine()}, {dist.get_world_size()} ranks")
     ratios = {}
     for name in options.only:
         ratios.update(SECTIONS[name]() if name in SECTIONS else DATA_SECTIONS[name](options.data))

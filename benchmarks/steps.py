@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import shardwright as sw
 from timing import interleave, say
+from transports import on_gloo
 
 SETTINGS = (
     "hidden_size",
@@ -84,6 +86,11 @@ def _shardwright(model: Any, batch: dict[str, Any], degrees: str) -> Step:
     return with_optimizer(model.parameters(), lambda: sw.forward_backward(model, batch), model)
 
 
+def _shardwright_on_gloo(model: Any, batch: dict[str, Any], degrees: str) -> Step:
+    with on_gloo():
+        return _shardwright(model, batch, degrees)
+
+
 def _pytorch_tp(model: Any, batch: dict[str, Any]) -> Step:
     """Megatron's split, with plain tensors between the layers, and loss parallel."""
     plan: dict[str, Any] = {
@@ -124,21 +131,23 @@ def training_step(size: str) -> dict[str, float]:
     model, batch = model_and_batch(size, 2)
     rounds = SIZES[size][2]
     ranks = dist.get_world_size()
-    rivals = {
-        "limit": _limit(copy.deepcopy(model), batch),
-        "Shardwright tp": _shardwright(copy.deepcopy(model), batch, f"tp={ranks}"),
-        "PyTorch TP": _pytorch_tp(copy.deepcopy(model), batch),
-        "Shardwright dp": _shardwright(copy.deepcopy(model), batch, f"dp={ranks}"),
-        "PyTorch DDP": _pytorch_ddp(copy.deepcopy(model), batch),
-        "Shardwright fsdp": _shardwright(copy.deepcopy(model), batch, f"fsdp={ranks}"),
-        "our fully_shard": _fully_sharded(sw.fully_shard, copy.deepcopy(model), batch),
-        "PyTorch FSDP2": _fully_sharded(fully_shard, copy.deepcopy(model), batch),
+    theirs: dict[str, Callable[[Any, dict[str, Any]], Step]] = {
+        "tp": _pytorch_tp,
+        "dp": _pytorch_ddp,
+        "fsdp": functools.partial(_fully_sharded, fully_shard),
     }
+    rivals = {"limit": _limit(copy.deepcopy(model), batch)}
+    for kind, pytorch in theirs.items():
+        degrees = f"{kind}={ranks}"
+        rivals[kind] = _shardwright(copy.deepcopy(model), batch, degrees)
+        rivals[f"{kind} on Gloo"] = _shardwright_on_gloo(copy.deepcopy(model), batch, degrees)
+        rivals[f"PyTorch's {kind}"] = pytorch(copy.deepcopy(model), batch)
+    rivals["fully_shard"] = _fully_sharded(sw.fully_shard, copy.deepcopy(model), batch)
     seconds = interleave(rivals, rounds, warmup=2)
     # Having taken the same steps, the rivals must have arrived at the same loss.
     for names in [
-        ("Shardwright tp", "Shardwright dp", "Shardwright fsdp", "PyTorch TP"),
-        ("our fully_shard", "PyTorch FSDP2"),
+        (*theirs, *(f"{kind} on Gloo" for kind in theirs), "PyTorch's tp"),
+        ("fully_shard", "PyTorch's fsdp"),
     ]:
         losses: list[Any] = [rivals[name]() for name in names]
         for loss in losses[1:]:
@@ -147,9 +156,4 @@ def training_step(size: str) -> dict[str, float]:
     say(f"\n{size + ' step':<18}{'ms':>9}{'over the limit':>16}")
     for name, value in seconds.items():
         say(f"{name:<18}{value * 1e3:>9.1f}{value / seconds['limit']:>15.2f}x")
-    return {
-        f"{size}_tp_speedup": seconds["PyTorch TP"] / seconds["Shardwright tp"],
-        f"{size}_dp_speedup": seconds["PyTorch DDP"] / seconds["Shardwright dp"],
-        f"{size}_fsdp_speedup": seconds["PyTorch FSDP2"] / seconds["Shardwright fsdp"],
-        f"{size}_fully_shard_speedup": seconds["PyTorch FSDP2"] / seconds["our fully_shard"],
-    }
+    return {f"{size} {name}": value / seconds["limit"] for name, value in seconds.items()}

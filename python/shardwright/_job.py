@@ -29,6 +29,13 @@ def _checks_from_environment() -> bool:
     return value == "1"
 
 
+def _shares_memory_from_environment() -> bool:
+    value = os.environ.get("SHARDWRIGHT_TRANSPORT") or "auto"
+    if value not in ("auto", "c10d"):
+        raise ValueError(f"SHARDWRIGHT_TRANSPORT must be auto or c10d, not {value!r}")
+    return value == "auto"
+
+
 def _timeout_from_environment() -> timedelta | None:
     value = os.environ.get("SHARDWRIGHT_TIMEOUT")
     if not value:
@@ -50,19 +57,20 @@ def _timeout_of(world: Any) -> timedelta:
     return timeout
 
 
-def _own_store() -> Any:
+def _own_store(job_number: int) -> Any:
     """A connection of our own to the job's store, under a prefix that no earlier attempt used."""
     store: Any = distributed_c10d._get_default_store()
     with contextlib.suppress(RuntimeError):  # Not every store can be cloned.
         store = store.clone()
-    return dist.PrefixStore(f"shardwright/{attempt_name()}/{next(_job_numbers)}", store)
+    return dist.PrefixStore(f"shardwright/{attempt_name()}/{job_number}", store)
 
 
 class Job:
     """One default process group, or a process that runs alone."""
 
-    def __init__(self, world: Any) -> None:
+    def __init__(self, world: Any, shares_memory: bool = True) -> None:
         self.world = world
+        self._number = next(_job_numbers) if world and world.size() > 1 else 0
         self.rank: int = 0 if world is None else world.rank()
         self.rank_count: int = 1 if world is None else world.size()
         self._groups: dict[tuple[tuple[int, ...], bool], Any] = {}
@@ -75,9 +83,15 @@ class Job:
         self.ranks_per_host = ranks_per_host = -(
             -self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1"))
         )
-        store = _own_store() if self.rank_count > 1 else None
+        store = _own_store(self._number) if self.rank_count > 1 else None
         self.communicator = _C.Communicator(
-            self.rank, self.rank_count, ranks_per_host, _timeout_of(world), store, self.group
+            self.rank,
+            self.rank_count,
+            ranks_per_host,
+            _timeout_of(world),
+            store,
+            shares_memory and _shares_memory_from_environment(),
+            self.group,
         )
 
     def group(self, ranks: list[int], on_host: bool = False) -> Any:
@@ -105,7 +119,7 @@ class Job:
     def _create_group(self, ranks: list[int], on_host: bool, number: int = 0) -> Any:
         # dist.new_group names a group by how many this rank has made before, so ranks that meet
         # in an operator, having made different groups so far, would never find each other.
-        identity = repr((ranks, on_host, number, attempt_name()))
+        identity = repr((ranks, on_host, number, attempt_name(), self._number))
         name: Any = "shardwright-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
         world = self.world
         # With a bound device, NCCL would split the world's communicator, which needs every rank.

@@ -19,6 +19,7 @@ TEST_SECONDS = 300
 COLLECTIVE_SECONDS = 120
 # How long the other ranks get to report after one has failed.
 GRACE_SECONDS = 3
+TRANSPORT = os.environ.get("SHARDWRIGHT_TRANSPORT") or "auto"
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,15 @@ class Job:
     checks: bool = False
     """Whether SHARDWRIGHT_CHECK is set."""
     seconds: float = COLLECTIVE_SECONDS
+    transport: str = TRANSPORT
+    hosts: int = 1
+    """How many the launcher is said to have."""
 
 
 def _serve(rank, job, port, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["SHARDWRIGHT_TRANSPORT"] = job.transport
+    os.environ["GROUP_WORLD_SIZE"] = str(job.hosts)
     if job.checks:
         os.environ["SHARDWRIGHT_CHECK"] = "1"
     import torch
@@ -117,8 +123,17 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def on_ranks(size, backend="gloo", *, checks=False, breaks_after=None, dying=None):
-    """Makes a test run on every rank. `size` is a number, or a function of the test's arguments.
+def on_ranks(
+    size,
+    backend="gloo",
+    *,
+    checks=False,
+    breaks_after=None,
+    dying=None,
+    transport=TRANSPORT,
+    hosts=1,
+):
+    """Makes a test run on every rank. `size` and `transport` may be functions of its arguments.
 
     A test that breaks its job gives `breaks_after`, the time-out in seconds, and gets ranks of its
     own.
@@ -128,7 +143,8 @@ def on_ranks(size, backend="gloo", *, checks=False, breaks_after=None, dying=Non
         @functools.wraps(test)
         def run(**arguments):
             count = size(**arguments) if callable(size) else size
-            job = Job(count, backend, checks, breaks_after or COLLECTIVE_SECONDS)
+            chosen = transport(**arguments) if callable(transport) else transport
+            job = Job(count, backend, checks, breaks_after or COLLECTIVE_SECONDS, chosen, hosts)
             if job not in _pools:
                 _pools[job] = Pool(job)
             failures = _pools[job].run((test.__module__, test.__name__, arguments), dying)

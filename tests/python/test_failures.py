@@ -17,8 +17,13 @@ from ranks import on_ranks
 TIMEOUT = 3
 
 
-@on_ranks(2, breaks_after=TIMEOUT)
-def test_full_tensor_on_one_rank_only():
+def on_both_transports(size, **options):
+    on_one = on_ranks(size, transport=lambda transport: transport, **options)
+    return lambda test: pytest.mark.parametrize("transport", ["auto", "c10d"])(on_one(test))
+
+
+@on_both_transports(2, breaks_after=TIMEOUT)
+def test_full_tensor_on_one_rank_only(transport):
     tensor = sw.distribute_tensor(counting(4, 2), line(), [S0])
     store = dist.distributed_c10d._get_default_store()
     if dist.get_rank() == 1:
@@ -33,8 +38,8 @@ def test_full_tensor_on_one_rank_only():
         tensor.full_tensor()
 
 
-@on_ranks(4, breaks_after=TIMEOUT)
-def test_ranks_in_different_calls():
+@on_both_transports(4, breaks_after=TIMEOUT)
+def test_ranks_in_different_calls(transport):
     small, large = (spread(counting(rows, 2), line(), [P]) for rows in (4, 400))
     with pytest.raises(dist.DistBackendError) as caught:
         (large if dist.get_rank() == 2 else small).exp()
@@ -43,8 +48,8 @@ def test_ranks_in_different_calls():
     assert "for aten::exp" in str(caught.value)
 
 
-@on_ranks(4, breaks_after=60, dying=3)
-def test_a_rank_dies():
+@on_both_transports(4, breaks_after=60, dying=3)
+def test_a_rank_dies(transport):
     tensor = sw.distribute_tensor(counting(4, 2), square(), [S0, S1])
     dist.barrier()
     if dist.get_rank() == 3:

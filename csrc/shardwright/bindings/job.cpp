@@ -9,6 +9,7 @@
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/comm/record.h"
+#include "shardwright/runtime/comm/timing.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 
 namespace shardwright::bindings {
@@ -16,11 +17,12 @@ namespace {
 
 std::shared_ptr<Communicator> make_communicator(
     int rank, int rank_count, int ranks_per_host, std::chrono::milliseconds timeout,
-    const std::optional<c10::intrusive_ptr<c10d::Store>>& store,
+    const std::optional<c10::intrusive_ptr<c10d::Store>>& store, bool shares_memory,
     Communicator::GroupFactory factory) {
   const auto bulletin = store ? std::make_shared<Bulletin>(rank, rank_count, *store) : nullptr;
   return std::make_shared<Communicator>(
-      Communicator::Job{rank, rank_count, network_of_hosts(ranks_per_host), timeout, bulletin},
+      Communicator::Job{rank, rank_count, network_of_hosts(ranks_per_host), timeout, bulletin,
+                        shares_memory},
       std::move(factory));
 }
 
@@ -68,6 +70,12 @@ void bind_mesh(py::module_& module) {
           [](const DeviceMesh& mesh, std::vector<uint8_t> flags, const std::string& use) {
             mesh.communicator()->group(mesh.grid().ranks(), true).unite(flags, use.c_str());
             return flags;
+          },
+          Unlocked())
+      .def(
+          "shares_memory",
+          [](const DeviceMesh& mesh) {
+            return mesh.group_along(mesh.grid().all_axes()).shares_memory();
           },
           Unlocked())
       .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)
@@ -124,6 +132,12 @@ void bind_job(py::module_& module) {
   module.def("set_checking", set_checking);
   module.def("is_checking", is_checking);
   bind_mesh(module);
+  bind_scope<WaitLedger>(module, "WaitLedger")
+      .def(py::init<c10::Device>())
+      .def("seconds", [](Scope<WaitLedger>& self) {
+        const WaitLedger::Seconds seconds = self.get().seconds();
+        return std::pair(seconds.communication, seconds.bubbles);
+      });
   bind_scope<CollectiveListener>(module, "CollectiveListener")
       .def(py::init([](const py::function& append) {
         const auto call =

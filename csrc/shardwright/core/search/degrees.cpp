@@ -105,6 +105,17 @@ std::vector<int64_t> divisors_of(int64_t number) {
   return divisors;
 }
 
+// The divisors of `ranks` that a degree may be: the one that is given, or all up to `most`.
+static std::vector<int> choices_for(const Request& request, const char* key, int ranks, int most) {
+  const auto given = request.degrees.find(key);
+  std::vector<int> degrees;
+  for (const int64_t degree : divisors_of(ranks)) {
+    if (given == request.degrees.end() ? degree <= most : degree == given->second)
+      degrees.push_back(static_cast<int>(degree));
+  }
+  return degrees;
+}
+
 std::vector<Degrees> degrees_matching(const std::string& text, int rank_count,
                                       const OpenDegrees& open) {
   constexpr int kWidestTensor = 64;
@@ -112,13 +123,7 @@ std::vector<Degrees> degrees_matching(const std::string& text, int rank_count,
   const Degrees first = first_degrees(text, rank_count);
   const Request request = read_request(text);
   const auto choices = [&](const char* key, int ranks, int most) {
-    const auto given = request.degrees.find(key);
-    std::vector<int> degrees;
-    for (const int64_t degree : divisors_of(ranks)) {
-      if (given == request.degrees.end() ? degree <= most : degree == given->second)
-        degrees.push_back(static_cast<int>(degree));
-    }
-    return degrees;
+    return choices_for(request, key, ranks, most);
   };
   std::vector<Degrees> all;
   if (first.dp * first.shard_count() % first.ep == 0) all.push_back(first);

@@ -54,7 +54,8 @@ TokenFlow follow_tokens(const Graph& graph, int input) {
       continue;
     }
     std::optional<Strategy> strategy;
-    if (node.signature) strategy = choose_strategy({node.call, *node.signature, from, mesh});
+    if (const std::optional<Signature>& signature = node.signature)
+      strategy = choose_strategy({node.call, *signature, from, mesh});
     if (!flow.mixing && gathers_reals(node, from, strategy)) flow.mixing = node.name;
     for (size_t index = 0; strategy && index < node.results.size(); ++index) {
       if (node.results[index] >= 0)

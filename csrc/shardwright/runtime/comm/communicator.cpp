@@ -13,17 +13,21 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
     return *known->second;
   // The factory waits for other ranks, and may need Python's interpreter lock.
   lock.unlock();
-  c10::intrusive_ptr<c10d::ProcessGroup> process_group;
-  if (ranks.size() > 1) {
+  const Group::Surroundings surroundings{rank_, network_, monitor_, gate_};
+  std::unique_ptr<Group> made;
+  if (ranks.size() == 1) {
+    made = std::make_unique<Group>(ranks, c10::intrusive_ptr<c10d::ProcessGroup>(), surroundings);
+  } else {
     std::string call = "the making of a group of ranks " + describe_ranks(ranks);
     for (const std::string_view part : {current_purpose().step, current_purpose().operation}) {
       if (!part.empty()) call.append(", for ").append(part);
     }
-    monitor_.watch(call, [&] { process_group = factory_(ranks, on_host); });
+    monitor_.watch(call, [&] {
+      made = std::make_unique<Group>(ranks, factory_(ranks, on_host), surroundings);
+      made->share_memory(neighbourliness_);
+    });
   }
   lock.lock();
-  auto made = std::make_unique<Group>(ranks, process_group,
-                                      Group::Surroundings{rank_, network_, monitor_, gate_});
   return *groups_.emplace(std::pair(ranks, on_host), std::move(made)).first->second;
 }
 

@@ -24,12 +24,16 @@ class Communicator {
     std::chrono::milliseconds timeout{};
     // Null in a process that runs alone.
     std::shared_ptr<Bulletin> bulletin;
+    // Whether ranks on one host may talk through shared memory in place of Gloo.
+    bool shares_memory = true;
   };
 
   Communicator(const Job& job, GroupFactory factory)
       : rank_(job.rank),
         rank_count_(job.rank_count),
         network_(job.network),
+        neighbourliness_{job.rank / job.network.levels[0].rank_count, job.shares_memory,
+                         job.timeout},
         monitor_(job.rank, job.bulletin, job.timeout),
         factory_(std::move(factory)) {}
 
@@ -64,6 +68,7 @@ class Communicator {
   int rank_;
   int rank_count_;
   Network network_;
+  Neighbourliness neighbourliness_;
   Monitor monitor_;
   Gate gate_;
   GroupFactory factory_;

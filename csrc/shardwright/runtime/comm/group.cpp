@@ -42,7 +42,7 @@ void Group::add_message(std::vector<Message>& messages, int peer, at::Tensor dat
 // harm.
 void Group::unite(std::span<uint8_t> bits, const char* use) const {
   if (size() == 1) return;
-  const Call call{std::string("the agreement on ") + use + " (" + name_ + ")",
+  const Call call{"agreement", std::string("the agreement on ") + use + " (" + name_ + ")",
                   static_cast<int>(hash_bytes(bits.size(), use) >> 33U)};
   const at::Tensor own = at::from_blob(bits.data(), {std::ssize(bits)}, at::kByte);
   const at::Tensor other = at::empty_like(own);
@@ -112,11 +112,28 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
   return finish_reduction(total, reduce, size());
 }
 
+at::Tensor Group::sum_in_shared_memory(const Call& call, const at::Tensor& input, at::Tensor output,
+                                       const std::vector<Range>& pieces, ReduceOp reduce) const {
+  complete(call,
+           [&] { return Requests{transport_.start_shared_sum(input, output, pieces, call.tag)}; });
+  return finish_reduction(std::move(output), reduce, size());
+}
+
 at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
                                  const at::Tensor& like) const {
   const int64_t total = std::reduce(pieces.counts.begin(), pieces.counts.end());
   if (size() == 1 || total == 0 || like.is_meta()) return pieces.one(own_index_).clone();
   const Call call = begin("reduce_scatter", like, total, total);
+  // Messages need no second copy of all pieces, but would round half precision at each term.
+  if (transport_.has_shared_sums(like) && backend_can(reduce, like.scalar_type()) &&
+      (pieces.lie_in_order || (like.element_size() == 2 && size() > 2))) {
+    std::vector<Range> ranges;
+    int64_t end = 0;
+    for (const int64_t count : pieces.counts)
+      ranges.push_back({std::exchange(end, end + count), end});
+    return sum_in_shared_memory(
+        call, pieces.all(), at::empty({pieces.counts[own_index_]}, like.options()), ranges, reduce);
+  }
   if (prefers_messages(call.device) || !backend_can(reduce, like.scalar_type()) ||
       std::ranges::count(pieces.counts, pieces.counts[0]) != size()) {
     return reduce_pieces(call, pieces, reduce, like);
@@ -161,6 +178,9 @@ at::Tensor Group::all_reduce(const at::Tensor& tensor, ReduceOp reduce) const {
     return finish_reduction(total, reduce, size());
   }
   const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
+  if (transport_.has_shared_sums(tensor) && backend_can(reduce, tensor.scalar_type()))
+    return sum_in_shared_memory(call, tensor, at::empty(tensor.sizes(), tensor.options()), {},
+                                reduce);
   if (size() == 2) {
     // Two ranks send the same bytes either way, but chunks take two rounds and a swap one.
     at::Tensor total = at::empty(tensor.sizes(), tensor.options());

@@ -15,8 +15,9 @@ struct Pieces {
   // By member. They are the same on every member.
   Shape counts;
   std::function<at::Tensor(int64_t member)> one;
-  // All of them, back to back.
+  // All of them, back to back, and whether that takes no copy.
   std::function<at::Tensor()> all;
+  bool lie_in_order = false;
 };
 
 // Collectives among some ranks. Tensors must be contiguous. Meta tensors pass through untouched.
@@ -34,6 +35,9 @@ class Group {
   Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
         const Surroundings& surroundings);
 
+  void share_memory(const Neighbourliness& own) { transport_.share_memory(own); }
+  bool shares_memory() const { return transport_.shares_memory(); }
+
   const std::vector<int>& ranks() const { return ranks_; }
   int64_t size() const { return std::ssize(ranks_); }
   int64_t own_index() const { return own_index_; }
@@ -45,7 +49,7 @@ class Group {
   // Leaves the sum of each piece on its member. `scratch` has `scratch_for_scatter` elements.
   Wait start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
                          const at::Tensor& scratch) const;
-  int64_t scratch_for_scatter(const std::vector<Range>& pieces, c10::Device device) const;
+  int64_t scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const;
 
   // As `exchange`. The messages are kept alive. `own` is the part that stays here, which is
   // recorded with the rest, and gives the dtype and the device.
@@ -93,6 +97,8 @@ class Group {
  private:
   // One collective, as errors name it and as its messages are marked.
   struct Call {
+    // As a profile shows it.
+    const char* kind;
     std::string text;
     int tag = 0;
     c10::Device device = at::kCPU;
@@ -107,6 +113,8 @@ class Group {
   at::Tensor stack_of(const Call& call, const at::Tensor& tensor) const;
   at::Tensor reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp reduce,
                            const at::Tensor& like) const;
+  at::Tensor sum_in_shared_memory(const Call& call, const at::Tensor& input, at::Tensor output,
+                                  const std::vector<Range>& pieces, ReduceOp reduce) const;
   at::Tensor reduce_in_chunks(const Call& call, const at::Tensor& tensor, ReduceOp reduce) const;
 
   std::vector<int> ranks_;

@@ -8,13 +8,13 @@
 #include "shardwright/runtime/comm/group.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/comm/record.h"
+#include "shardwright/runtime/comm/tags.h"
+#include "shardwright/runtime/comm/timing.h"
 
 namespace shardwright {
 namespace {
 
 constexpr size_t kTextBytes = 1024;
-// Texts have one tag, so that ranks meet whichever call they are in.
-constexpr int kTextTag = 0x5357;
 constexpr size_t kHashDigits = 16;
 
 std::string hexadecimal(uint64_t value) {
@@ -70,10 +70,12 @@ Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count
                 "ranks are in different calls, or in the same call on different tensors",
                 like.device());
   }
-  return {std::move(text), static_cast<int>(hash >> 33U), like.device()};
+  return {kind, std::move(text), static_cast<int>(hash >> 33U), like.device()};
 }
 
 void Group::complete(const Call& call, const std::function<Requests()>& start) const {
+  const ProfileRange range(call.kind);
+  const WaitLedger::Entry entry;
   // Shared, because an accelerator's call is watched for longer than this function runs.
   const auto requests = std::make_shared<Requests>();
   const auto wait = [&] {
@@ -105,7 +107,7 @@ std::vector<std::string> Group::gather_texts(const std::string& text, c10::Devic
   const at::Tensor own = at::zeros({kTextBytes}, at::kByte);
   std::memcpy(own.data_ptr(), text.data(), std::min(text.size(), kTextBytes - 1));
   const std::string shown = text.starts_with('#') ? text.substr(kHashDigits + 1) : text;
-  const at::Tensor stack = stack_of({shown, kTextTag, device}, own.to(device)).cpu();
+  const at::Tensor stack = stack_of({"agreement", shown, kTextTag, device}, own.to(device)).cpu();
   std::vector<std::string> texts;
   texts.reserve(size());
   for (int64_t member = 0; member < size(); ++member) {

@@ -3,12 +3,11 @@
 #include <ATen/Functions.h>
 
 #include "shardwright/runtime/comm/group.h"
+#include "shardwright/runtime/comm/tags.h"
+#include "shardwright/runtime/comm/timing.h"
 
 namespace shardwright {
 namespace {
-
-// No other message has it.
-constexpr int kLetterTag = INT32_MAX - 2;
 
 void pass_bytes(const Group& group, bool sends, int peer, void* data, size_t count,
                 const std::string& use) {
@@ -57,11 +56,14 @@ std::vector<Wait> Group::start_errands(const std::vector<Errand>& errands, bool 
   std::vector<Wait> waits;
   if (errands.empty()) return waits;
   Requests requests;
+  const WaitLedger::Entry entry;
   monitor_.watch(errands[0].text, [&] { requests = transport_.start_errands(errands, as_batch); });
   for (size_t index = 0; index < errands.size(); ++index) {
     const Errand& errand = errands[index];
     // The backend may hold the data only weakly, and its requests can be waited for only once.
-    waits.emplace_back([this, call = Call{errand.text, errand.tag, errand.message.data.device()},
+    waits.emplace_back([this,
+                        call = Call{errand.sends ? "send" : "receive", errand.text, errand.tag,
+                                    errand.message.data.device()},
                         data = errand.message.data,
                         left = std::make_shared<Requests>(1, requests[index])] {
       complete(call, [&] { return std::exchange(*left, {}); });

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 
 #include "shardwright/runtime/comm/group.h"
+#include "shardwright/runtime/comm/timing.h"
 
 namespace shardwright {
 namespace {
@@ -22,6 +23,8 @@ bool are_equal_and_in_order(const std::vector<Range>& pieces) {
 
 Wait Group::keep_going(Call call, const std::function<Requests()>& start, Wait afterwards) const {
   Requests requests;
+  const ProfileRange range(call.kind, "(start)");
+  const WaitLedger::Entry entry;
   // Even starting fails if a peer has died.
   monitor_.watch(call.text, [&] { requests = start(); });
   return gate_.note_started(this, is_within_host_,
@@ -34,8 +37,12 @@ Wait Group::keep_going(Call call, const std::function<Requests()>& start, Wait a
 
 Wait Group::start_sum(const at::Tensor& tensor) const {
   if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return [] {};
-  return keep_going(begin("all_reduce", tensor, tensor.numel(), tensor.numel()),
-                    [&] { return Requests{transport_.start_sum(tensor)}; });
+  const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
+  return keep_going(call, [&] {
+    return Requests{transport_.has_shared_sums(tensor)
+                        ? transport_.start_shared_sum(tensor, tensor, {}, call.tag)
+                        : transport_.start_sum(tensor)};
+  });
 }
 
 Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces) const {
@@ -56,10 +63,10 @@ Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pie
       call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
 }
 
-int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, c10::Device device) const {
-  return !prefers_messages(device) && are_equal_and_in_order(pieces)
-             ? 0
-             : (size() - 1) * pieces[own_index_].size();
+int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const {
+  const bool is_in_place = transport_.has_shared_sums(like) ||
+                           (!prefers_messages(like.device()) && are_equal_and_in_order(pieces));
+  return is_in_place ? 0 : (size() - 1) * pieces[own_index_].size();
 }
 
 Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
@@ -67,6 +74,10 @@ Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>
   if (size() == 1 || buffer.numel() == 0) return [] {};
   const Call call = begin("reduce_scatter", buffer, buffer.numel(), buffer.numel());
   const at::Tensor own = piece_of(buffer, pieces[own_index_]);
+  if (transport_.has_shared_sums(buffer)) {
+    return keep_going(
+        call, [&] { return Requests{transport_.start_shared_sum(buffer, own, pieces, call.tag)}; });
+  }
   if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
     return keep_going(call, [&] { return Requests{transport_.start_reduce_scatter(own, buffer)}; });
   }

@@ -4,12 +4,11 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "shardwright/runtime/comm/shared_memory.h"
+#include "shardwright/runtime/comm/tags.h"
+
 namespace shardwright {
 namespace {
-
-// No other message has these tags.
-constexpr int kMeetingTag = INT32_MAX;
-constexpr int kUnansweredTag = INT32_MAX - 1;
 
 // Data that is only moved goes as bytes, which every backend takes.
 at::Tensor as_bytes(const at::Tensor& tensor) {
@@ -50,7 +49,13 @@ Request request_of(const c10::intrusive_ptr<c10d::Work>& work, const at::Tensor&
 }  // namespace
 
 struct Transport::Backend {
+  // What carries messages in host memory, where the group is on Gloo.
+  c10::intrusive_ptr<c10d::Backend> messenger(c10::DeviceType type) const {
+    return shared ? c10::intrusive_ptr<c10d::Backend>(shared) : group->getBackend(type);
+  }
+
   c10::intrusive_ptr<c10d::ProcessGroup> group;
+  c10::intrusive_ptr<SharedMemoryBackend> shared;
 };
 
 Transport::Transport(std::vector<int> ranks,
@@ -59,7 +64,23 @@ Transport::Transport(std::vector<int> ranks,
 
 Transport::~Transport() = default;
 
-void Transport::close() { backend_->group.reset(); }
+void Transport::close() {
+  backend_->shared.reset();
+  backend_->group.reset();
+}
+
+void Transport::share_memory(const Neighbourliness& own) {
+  const std::vector<c10::Device> devices = backend_->group->getDeviceTypes();
+  if (std::ranges::none_of(devices, &c10::Device::is_cpu) || !prefers_messages(at::kCPU)) return;
+  backend_->shared = SharedMemoryBackend::join(backend_->group->getBackend(at::kCPU), ranks_, own);
+}
+
+bool Transport::shares_memory() const { return static_cast<bool>(backend_->shared); }
+
+bool Transport::has_shared_sums(const at::Tensor& like) const {
+  return backend_->shared && like.is_cpu() &&
+         SharedMemoryBackend::can_sum(c10::toRealValueType(like.scalar_type()));
+}
 
 int Transport::index_of(int rank) const {
   return static_cast<int>(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
@@ -84,12 +105,12 @@ Requests Transport::start_messages(const std::vector<Message>& sent,
     return {request_of(backend_->group->alltoall(outputs, inputs), nothing)};
   }
   // Gloo's messages read and write host memory only.
-  const auto gloo = backend_->group->getBackend(device.type());
+  const auto messenger = backend_->messenger(device.type());
   Requests requests;
   for (const auto& [peer, data] : received) {
     std::vector buffer{data.is_cpu() ? data : at::empty_like(data, at::kCPU)};
-    Request& request =
-        requests.emplace_back(request_of(gloo->recv(buffer, index_of(peer), tag), buffer[0], peer));
+    Request& request = requests.emplace_back(
+        request_of(messenger->recv(buffer, index_of(peer), tag), buffer[0], peer));
     if (data.is_cpu()) continue;
     request.wait = [wait = request.wait, target = data, staged = buffer[0]] {
       wait();
@@ -98,7 +119,7 @@ Requests Transport::start_messages(const std::vector<Message>& sent,
   }
   for (const auto& [peer, data] : sent) {
     std::vector buffer{data.cpu()};
-    requests.push_back(request_of(gloo->send(buffer, index_of(peer), tag), buffer[0], peer));
+    requests.push_back(request_of(messenger->send(buffer, index_of(peer), tag), buffer[0], peer));
   }
   return requests;
 }
@@ -132,15 +153,15 @@ Requests Transport::start_errands(const std::vector<Errand>& errands, bool as_ba
 }
 
 bool Transport::meets_within(int own_rank, std::chrono::milliseconds limit) const {
-  const auto gloo = backend_->group->getBackend(at::kCPU);
+  const auto messenger = backend_->messenger(at::kCPU);
   std::vector<c10::intrusive_ptr<c10d::Work>> works;
   try {
     for (const int rank : ranks_) {
       if (rank == own_rank) continue;
       std::vector sent{at::zeros({1})};
       std::vector received{at::empty({1})};
-      works.push_back(gloo->recv(received, index_of(rank), kMeetingTag));
-      works.push_back(gloo->send(sent, index_of(rank), kMeetingTag));
+      works.push_back(messenger->recv(received, index_of(rank), kMeetingTag));
+      works.push_back(messenger->send(sent, index_of(rank), kMeetingTag));
     }
     for (const auto& work : works) work->wait(limit);
   } catch (const std::exception&) {
@@ -151,6 +172,7 @@ bool Transport::meets_within(int own_rank, std::chrono::milliseconds limit) cons
 
 void Transport::abort(int own_rank) const {
   if (!backend_->group) return;
+  if (backend_->shared) backend_->shared->abort();
   try {
     backend_->group->abort();
     if (!prefers_messages(at::kCPU)) return;
@@ -182,6 +204,14 @@ Request Transport::start_reduce_scatter(const at::Tensor& own, const at::Tensor&
 Request Transport::start_sum(const at::Tensor& tensor) const {
   std::vector tensors{as_reals(tensor)};
   return request_of(backend_->group->allreduce(tensors), tensor);
+}
+
+Request Transport::start_shared_sum(const at::Tensor& input, const at::Tensor& output,
+                                    std::vector<Range> pieces, int tag) const {
+  if (!input.is_complex())
+    return request_of(backend_->shared->sum(input, output, std::move(pieces), tag), input);
+  for (Range& piece : pieces) piece = {2 * piece.begin, 2 * piece.end};
+  return start_shared_sum(as_reals(input), as_reals(output), std::move(pieces), tag);
 }
 
 Request Transport::start_broadcast(const at::Tensor& tensor) const {

@@ -6,6 +6,8 @@
 #include <functional>
 #include <vector>
 
+#include "shardwright/core/shape.h"
+
 namespace c10d {
 class ProcessGroup;
 }
@@ -38,6 +40,14 @@ struct Request {
 };
 using Requests = std::vector<Request>;
 
+// What a rank brings to the sharing of memory.
+struct Neighbourliness {
+  // Ranks that the launcher puts on different hosts never share memory.
+  int host = 0;
+  bool is_willing = true;
+  std::chrono::milliseconds timeout{};
+};
+
 // One c10d process group. Tensors must be contiguous.
 class Transport {
  public:
@@ -46,6 +56,13 @@ class Transport {
   ~Transport();
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
+
+  // On Gloo, it moves the traffic within each host to shared memory if it can. Every member must
+  // call it, before anything else.
+  void share_memory(const Neighbourliness& own);
+  bool shares_memory() const;
+  // Whether `start_shared_sum` takes such tensors.
+  bool has_shared_sums(const at::Tensor& like) const;
 
   // True on Gloo. Its collectives copy more than its messages do, and abort the process if ranks
   // disagree on a size, where a message with another tag only stays undelivered.
@@ -58,6 +75,9 @@ class Transport {
   Request start_all_gather(const at::Tensor& stack, const at::Tensor& own) const;
   Request start_reduce_scatter(const at::Tensor& own, const at::Tensor& stack) const;
   Request start_sum(const at::Tensor& tensor) const;
+  // With `pieces`, each member gets only its own. `output` may be the memory of what it sums.
+  Request start_shared_sum(const at::Tensor& input, const at::Tensor& output,
+                           std::vector<Range> pieces, int tag) const;
   Request start_broadcast(const at::Tensor& tensor) const;
 
   // A request for each.

@@ -59,7 +59,8 @@ class Rounds : public torch::CustomClassHolder {
     for (size_t round = 0; round < heads_.size(); ++round) {
       const at::Tensor own_queries = next.first();
       const at::Tensor own_keys = next.second();
-      if (round + 1 < heads_.size()) next = start(round + 1, [own_keys] { return own_keys; });
+      if (round + 1 < heads_.size())
+        next = start(round + 1, [own_keys] { return at::Tensor(own_keys); });
       const Attended total = ring_.attend(own_queries, own_keys);
       kept.insert(kept.end(), {own_queries, own_keys, total.result, total.log_sum});
       std::exchange(leaving, queries_.start_out(total.result, of(round, &Heads::query),

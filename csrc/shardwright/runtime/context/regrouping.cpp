@@ -58,7 +58,7 @@ at::Tensor Regrouping::own_part_of(const at::Tensor& inside) const {
 
 Arriving Regrouping::start_in(const at::Tensor& outside, const std::vector<Range>& heads) const {
   const Range own_heads = heads[own_ % split_.head_ways];
-  const at::Tensor inside = empty_for(outside, token_count(own_ / split_.head_ways), own_heads);
+  at::Tensor inside = empty_for(outside, token_count(own_ / split_.head_ways), own_heads);
   std::vector<Message> sent;
   std::vector<Message> received;
   for (int other = 0; other < split_.size; ++other) {

@@ -36,7 +36,7 @@ Arriving Ring::pass_on(const at::Tensor& tensor, int step) const {
   if (size() == 1) return [tensor] { return tensor; };
   Shape shape = tensor.sizes().vec();
   shape[0] = key_counts_[source_at(step + 1)];
-  const at::Tensor next = at::empty(shape, tensor.options());
+  at::Tensor next = at::empty(shape, tensor.options());
   std::vector<Message> sent;
   std::vector<Message> received;
   Group::add_message(sent, ranks_[(own_ + 1) % size()], tensor);

@@ -74,7 +74,7 @@ at::Tensor by_group(const at::Tensor& tensor, const QueryKeyValue& inputs) {
 }
 
 at::Tensor scores_of(const QueryKeyValue& inputs, const Tile& tile, double scale) {
-  const at::Tensor scores =
+  at::Tensor scores =
       by_group(inputs.query, inputs).matmul(by_group(inputs.key, inputs).mT()).mul_(scale);
   if (tile.mask.defined()) return scores.masked_fill_(~tile.mask.unsqueeze(1), -INFINITY);
   if (!tile.is_causal) return scores;

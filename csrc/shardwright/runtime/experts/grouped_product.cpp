@@ -35,7 +35,7 @@ at::Tensor products(const at::Tensor& rows, const at::Tensor& matrices, const Sh
 
 at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
                            const at::Tensor& biases, const Shape& counts) {
-  const at::Tensor result = products(rows.to(matrices.scalar_type()), matrices, counts);
+  at::Tensor result = products(rows.to(matrices.scalar_type()), matrices, counts);
   if (!biases.defined()) return result;
   return result + biases.to(result.scalar_type())
                       .repeat_interleave(at::tensor(counts).to(rows.device()), 0, rows.size(0));

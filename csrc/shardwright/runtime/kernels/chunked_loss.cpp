@@ -51,7 +51,7 @@ class RowChunks {
   }
 
   at::Tensor chunk(const at::Tensor& own, int64_t index) const {
-    const at::Tensor rows = own.slice(0, index * size_, (index + 1) * size_);
+    at::Tensor rows = own.slice(0, index * size_, (index + 1) * size_);
     if (mesh_ == nullptr) return rows;
     const Parts parts = parts_of(rows_);
     Shape sizes;

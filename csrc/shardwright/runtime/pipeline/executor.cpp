@@ -4,6 +4,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/comm/timing.h"
 
 namespace shardwright {
 namespace {
@@ -47,6 +48,7 @@ class PipelineExecutor::Run {
       compute(instruction.action);
     }
     owner_.courier_.post(postings);
+    const WaitLedger::Entry idle(&WaitLedger::Seconds::bubbles);
     owner_.courier_.finish();
     owner_.capacities_ = largest_payloads_;
     return agree();
@@ -91,6 +93,7 @@ class PipelineExecutor::Run {
     if (!stage) return {};
     const Action source{*stage, action.work, action.micro_batch};
     if (auto kept = handed_over_.extract(id_of(source))) return std::move(kept.mapped());
+    const WaitLedger::Entry idle(&WaitLedger::Seconds::bubbles);
     Courier::Delivery delivery = owner_.courier_.take(id_of(source));
     note_payload(source, delivery.parcel, delivery.payload_bytes);
     return std::move(delivery.parcel);
@@ -138,6 +141,7 @@ class PipelineExecutor::Run {
   void compute(const Action& action) {
     Parcel input = take_input(action);
     has_stopped_ = has_stopped_ || input.has_failed;
+    const ProfileRange range("pipeline", to_string(action));
     const double start = seconds();
     bool has_passed_on = false;
     guarded(action, [&] {

@@ -25,8 +25,8 @@ Unit::Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const Axi
   const auto reduce_options =
       on_device.dtype(at::isFloatingType(type) ? options.reduce_type.value_or(compute_type) : type);
   whole_gradient_ = BufferPool::make_hollow(count, reduce_options);
-  scratch_ =
-      BufferPool::make_hollow(shards_.scratch_for_scatter(pieces_, mesh.device()), reduce_options);
+  scratch_ = BufferPool::make_hollow(shards_.scratch_for_scatter(pieces_, whole_gradient_),
+                                     reduce_options);
   if (options.offloads) {
     shard_ = at::zeros(
         {own_count}, at::dtype(type).pinned_memory(options.pins_memory && !mesh.device().is_cpu()));

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "shardwright/core/reshard/cost.h"
 #include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/comm/timing.h"
 #include "shardwright/runtime/tensor/move.h"
 #include "shardwright/runtime/tensor/packing.h"
 
@@ -45,7 +47,9 @@ bool lie_in_order(const Group& group, const RankRoutes& routes,
                   const std::vector<Transfer>& transfers, Window Overlap::* side) {
   int64_t end = 0;
   return std::ranges::all_of(group.ranks(), [&](int member) {
-    const auto stretch = stretch_of(overlaps_with(member, group, routes, transfers), side);
+    const Overlaps& overlaps = overlaps_with(member, group, routes, transfers);
+    if (count_of(overlaps) == 0) return true;
+    const auto stretch = stretch_of(overlaps, side);
     return stretch && stretch->begin == std::exchange(end, stretch->end);
   });
 }
@@ -70,15 +74,15 @@ at::Tensor reduce_and_scatter(const Group& group, const RankRoutes& routes, cons
   Pieces pieces{{}, [&](int64_t member) { return packed(local, overlaps_of(member)); }};
   for (int64_t member = 0; member < group.size(); ++member)
     pieces.counts.push_back(count_of(overlaps_of(member)));
+  pieces.lie_in_order = lie_in_order(group, routes, routes.sent, &Overlap::source);
   pieces.all = [&] {
-    const int64_t count = pieces.counts[0];
-    if (lie_in_order(group, routes, routes.sent, &Overlap::source)) {
-      return view_of_stretch(local, {0, group.size() * count});
-    }
-    at::Tensor stack = at::empty({group.size(), count}, local.options());
+    const int64_t total = std::reduce(pieces.counts.begin(), pieces.counts.end());
+    if (pieces.lie_in_order) return view_of_stretch(local, {0, total});
+    at::Tensor all = at::empty({total}, local.options());
+    const std::vector<at::Tensor> places = all.split_with_sizes(pieces.counts);
     for (int64_t member = 0; member < group.size(); ++member)
-      pack_into(stack[member], local, overlaps_of(member));
-    return stack;
+      pack_into(places[member], local, overlaps_of(member));
+    return all;
   };
   const at::Tensor own = group.reduce_scatter(pieces, reduce, local);
   if (stretch_of(routes.kept, &Overlap::target)) return own.view(shape);
@@ -153,6 +157,7 @@ at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
   if (step.kind == StepKind::kMakePending)
     return make_share(step, stage.routes, local, shape, stage.to_mesh->coordinate());
   if (stage.view_start && was_member) return view_from(local, *stage.view_start, shape);
+  const ProfileRange range("redistribute", stage.description);
   local = plain_memory(local);
   if (step.kind == StepKind::kSlice) {
     at::Tensor result = at::empty(shape, local.options());

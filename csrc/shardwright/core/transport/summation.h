@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "shardwright/core/shape.h"
+#include "shardwright/core/transport/adding.h"
+#include "shardwright/core/transport/board.h"
+#include "shardwright/core/transport/operation.h"
+
+namespace shardwright {
+
+// Every member gives the same, apart from the two pointers.
+struct SumRequest {
+  Element element = Element::kFloat;
+  const std::byte* input = nullptr;
+  int64_t count = 0;
+  // By member, the elements whose sum it gets. With none, each gets all.
+  std::vector<Range> pieces;
+  // It may be the very memory of the elements that it gets.
+  std::byte* output = nullptr;
+  // Tells calls apart that are alike in the rest.
+  int tag = 0;
+};
+
+// One member's part in the group's sums, which run one after another, in rounds of a slot each.
+// Terms are added in the members' order, so all get the same bits, whatever the size and the
+// timing. It is for one thread at a time.
+class Summation {
+ public:
+  Summation(const Board& board, int own) : board_(board), own_(own) {}
+
+  void start(SumRequest request, Ticket ticket);
+
+  // Does what it can without waiting, and returns whether that was anything.
+  bool advance();
+  size_t unfinished_count() const { return jobs_.size(); }
+  // Whether the current sum still needs something that this member has not put out.
+  bool awaits(int member) const;
+
+ private:
+  enum class Method : uint8_t {
+    // Each member adds up everything.
+    kWhole,
+    // Each adds up its own piece.
+    kScatter,
+    // And then the others copy that.
+    kScatterAndGather,
+  };
+
+  struct Job {
+    SumRequest request;
+    Ticket ticket;
+    Method method = Method::kWhole;
+    uint64_t stamp = 0;
+    // The elements of a piece that one round takes.
+    int64_t stride = 0;
+    uint64_t first_round = 0;
+    uint64_t end_round = 0;
+  };
+
+  // The elements that `adder` adds in a round, and where `holder` puts its own term of them.
+  static Range part_of(const Job& job, int adder, uint64_t round);
+  std::byte* place_of(const Job& job, int holder, int adder, uint64_t round) const;
+  bool have_all_reached(std::atomic<uint64_t> Seat::* count, uint64_t round) const;
+
+  bool stage(const Job& job);
+  bool add(const Job& job);
+  bool gather(const Job& job);
+
+  Board board_;
+  int own_;
+  std::deque<Job> jobs_;
+  uint64_t next_round_ = 0;
+  std::vector<const std::byte*> terms_;
+};
+
+}  // namespace shardwright
