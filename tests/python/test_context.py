@@ -205,3 +205,59 @@ def test_what_cp_cannot_help_is_said():
             sw.parallelize(build("llama"), batch, parallel, **options)
     with pytest.raises(ValueError, match="second dimension"):
         sw.parallelize(nn.Embedding(5, 4), {"input": torch.arange(4)}, "cp=2")
+
+
+def _sparse_attention_model():
+    """Its own code drops the sparse mask unless the attention is called "sdpa" or "eager"."""
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 16,
+        "dense_intermediate_size": 32,
+        "head_dim": 8,
+    }
+    index = {"index_block_size": 2, "index_topk_blocks": 2, "index_head_dim": 8, "index_n_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "minimax_m3_vl_text",
+        vocab_size=VOCABULARY,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        rotary_dim=4,
+        layer_types=["indexed_attention"] * 2,
+        mlp_layer_types=["dense"] * 2,
+        **sizes,
+        **index,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize("parallel", ["cp=2", "dp=2"])
+@on_ranks(2)
+def test_a_model_that_branches_on_the_name_of_its_attention(parallel):
+    reference, batch = _sparse_attention_model(), make_batch(2, 17)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = sw.parallelize(copy.deepcopy(reference), batch, parallel)
+        sw.attend_by_document(model)
+        check_step(model, reference, batch)
+    assert model.config._attn_implementation == "sdpa"
+
+
+@on_ranks(2)
+def test_masks_that_generate_prepares_for_a_static_cache():
+    batch = make_batch(2, 12, style="padded") | {"use_cache": False}
+    model, reference = _pair("mistral", batch, "cp=2")
+    given = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"].flip(1)}
+    options = {"max_new_tokens": 3, "cache_implementation": "static", "pad_token_id": 0}
+    assert_same(model.generate(**given, **options), reference.generate(**given, **options))
+
+
+@on_ranks(2)
+def test_embeddings_are_the_main_input_wherever_they_stand():
+    padded = make_batch(2, 16, style="padded")
+    batch = {name: padded[name] for name in ("attention_mask", "labels")}
+    batch["inputs_embeds"] = torch.randn(2, 16, 32)
+    model, reference = _pair("llama", batch, "cp=2")
+    assert model(**batch).logits.to_local().shape[1] == 8
+    check_step(model, reference, batch)

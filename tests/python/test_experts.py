@@ -225,3 +225,30 @@ def test_checkpoints_and_plans_move_between_layouts(tmp_path):
             assert_same(ours, whole(theirs))
             assert_same(loaded.state[ours]["exp_avg"], whole(optimizer.state[theirs]["exp_avg"]))
         assert_same(sw.forward_backward(other, batch), sw.forward_backward(model, batch))
+
+
+@on_ranks(2)
+def test_a_loader_leaves_a_replica_without_a_bin():
+    model, reference = _pair("mixtral", make_batch(style="packed"), "dp=2,ep=2")
+    ids = torch.arange(3, 10)
+    (batch,) = sw.BalancedLoader([{"input_ids": ids}], model, batch_size=2, lengths=[len(ids)])
+    sw.forward_backward(model, batch)
+    reference(input_ids=ids[None], labels=ids[None]).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("parallel", ["dp=2,ep=2", "pp=2,dp=2,ep=2"])
+@on_ranks(_rank_count)
+def test_a_constant_in_place_of_one_replicas_loss(parallel):
+    def loss_fn(output, micro_batch):
+        labels = micro_batch["labels"].flatten()
+        if (labels < 0).all():
+            return torch.zeros(())
+        return torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), labels)
+
+    batch = make_batch()
+    model, reference = _pair("mixtral", batch, parallel)
+    batch["labels"][2] = -100
+    sw.forward_backward(model, batch, loss_fn, micro_batch=1)
+    loss_fn(reference(input_ids=batch["input_ids"]), batch).backward()
+    assert_same_gradients(model, reference)

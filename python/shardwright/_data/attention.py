@@ -20,6 +20,18 @@ class _DocumentMask(masks.DeferredMask):
         super().__init__(dense)
         self.documents = documents
 
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        dropout: float,
+        scaling: float | None,
+    ) -> torch.Tensor | None:
+        if key.shape[2] != query.shape[2] or _has_split_rows(query):
+            return None
+        return _C.attend_within_documents(query, key, value, self.documents, dropout, scaling)
+
 
 def _find_documents(
     allows: Callable[..., torch.Tensor], rows: int, length: int, device: torch.device
@@ -67,7 +79,6 @@ def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
         and given.get("allow_is_causal_skip") is False
         and given.get("attention_mask") is None
         and not given.get("use_vmap")
-        and not torch.compiler.is_compiling()
     )
     documents = may_be_packed and _find_documents(
         given["mask_function"], given["batch_size"], given["q_length"], given.get("device", "cpu")
@@ -81,27 +92,6 @@ def _has_split_rows(tensor: torch.Tensor) -> bool:
     return any(parts for _, parts, _ in _C.layout_of(tensor).to_tuple()[0][0])
 
 
-def _attend(
-    usual: Callable[..., Any],
-    /,
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **others: Any,
-) -> Any:
-    if isinstance(attention_mask, _DocumentMask):
-        is_usual = all(others.get(name) is None for name in ("position_bias", "softcap"))
-        if is_usual and key.shape[2] == query.shape[2] and not _has_split_rows(query):
-            documents = attention_mask.documents
-            return _C.attend_within_documents(query, key, value, documents, dropout, scaling), None
-        attention_mask = attention_mask.dense()
-    return usual(module, query, key, value, attention_mask, dropout, scaling, **others)
-
-
 def attend_by_document(model: nn.Module) -> bool:
     """Makes a packed row cost the sum of its documents' squares, and returns whether it does.
 
@@ -109,9 +99,10 @@ def attend_by_document(model: nn.Module) -> bool:
     given `position_ids` that restart, no attention mask and no cache. Flash attention and cp
     do so by themselves.
     """
-    masks.replace_attention(model, ("sdpa",), masks.BY_DOCUMENT, _attend, _make_mask)
+    masks.defer_masks(model, _make_mask, overrides=False)
     owners = masks.hugging_face_models_in(model)
-    used = {str(owner.config.get_text_config()._attn_implementation) for owner in owners}
-    return bool(used) and all(
-        name in (masks.BY_DOCUMENT, masks.IN_CONTEXT) or "flash" in name for name in used
+    return bool(owners) and all(
+        masks.defers_masks(owner)
+        or "flash" in str(owner.config.get_text_config()._attn_implementation)
+        for owner in owners
     )

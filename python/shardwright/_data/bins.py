@@ -16,6 +16,7 @@ class Bins(dict[str, Any]):
         self,
         arguments: Mapping[str, Any],
         packed: Packed,
+        by_token: set[str],
         counterparts: list[int],
         first_row: int,
         joins_rows: bool,
@@ -23,7 +24,7 @@ class Bins(dict[str, Any]):
         super().__init__(arguments)
         self._tensors = self._current_tensors()
         self._lengths, self._ends = packed.lengths, packed.ends
-        self._by_token = set(packed.by_token)
+        self._by_token = by_token
         self._counterparts, self._joins_rows = sorted(counterparts), joins_rows
         self.own_rows = range(first_row, first_row + len(self._lengths))
 

@@ -185,7 +185,10 @@ class BalancedLoader:
         self._add_to_report(notes, moved_bytes, time.perf_counter() - started)
         first_row = places.index * max(outline.bins for outline in outlines)
         arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
-        return Bins(arguments, prepared.packed, places.counterparts, first_row, joins_rows)
+        by_token = {name for outline in outlines for name in outline.by_token}
+        return Bins(
+            arguments, prepared.packed, by_token, places.counterparts, first_row, joins_rows
+        )
 
     def _move_past(self, notes: list[Note]) -> None:
         samples = sum(note.samples for note in notes)

@@ -30,7 +30,8 @@ def count_rows(batch: Batch) -> int:
 def main_input_of(model: torch.nn.Module, batch: Batch) -> str | None:
     """The argument that is split. The others are sliced to fit what it leads to."""
     rows = count_rows(batch)
-    for name in [getattr(model, "main_input_name", ""), *batch]:
+    others = sorted(batch, key=lambda name: name.endswith(("mask", "position_ids", "type_ids")))
+    for name in [getattr(model, "main_input_name", ""), "inputs_embeds", *others]:
         value = batch.get(name)
         if name != "labels" and isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
             return name

@@ -21,6 +21,20 @@ class _TiledMask(masks.DeferredMask):
         super().__init__(dense)
         self.tiles, self.length = tiles, length
 
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        dropout: float,
+        scaling: float | None,
+    ) -> torch.Tensor | None:
+        fits = query.shape[2] == key.shape[2] == self.length
+        if not fits or not _C.is_in_context(query, key, value):
+            return None
+        result = _C.attend_in_context(query, key, value, self.tiles, dropout, scaling)
+        return result.transpose(1, 2).contiguous()
+
 
 def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
     if not masks.is_square(given) or given["q_length"] == 1:
@@ -42,28 +56,5 @@ def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
     return _TiledMask(_C.AttentionMask(block), length, lambda: block(0, length, 0, length))
 
 
-def _attend(
-    usual: Callable[..., Any],
-    /,
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **others: Any,
-) -> Any:
-    if isinstance(attention_mask, _TiledMask):
-        is_usual = all(others.get(name) is None for name in ("position_bias", "softcap"))
-        fits = query.shape[2] == key.shape[2] == attention_mask.length
-        if is_usual and fits and _C.is_in_context(query, key, value):
-            result = _C.attend_in_context(query, key, value, attention_mask.tiles, dropout, scaling)
-            return result.transpose(1, 2).contiguous(), None
-        attention_mask = attention_mask.dense()
-    return usual(module, query, key, value, attention_mask, dropout, scaling, **others)
-
-
 def attend_in_context(model: nn.Module) -> None:
-    replaced = ("sdpa", masks.BY_DOCUMENT)
-    masks.replace_attention(model, replaced, masks.IN_CONTEXT, _attend, _make_mask)
+    masks.defer_masks(model, _make_mask, overrides=True)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._nested import tensors_in
 from shardwright._parallel.batch import Batch
 
 LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor | tuple[torch.Tensor, Any]]
@@ -34,15 +35,25 @@ def count_loss_repeatedly(model: nn.Module, times: int) -> None:
     model.register_forward_hook(lambda _, __, output: tree_map_only(torch.Tensor, scaled, output))
 
 
-def _run(model: Callable[..., Any], arguments: dict[str, Any], loss_fn: LossFunction | None) -> Any:
+def _tied_to(output: Any, constant: torch.Tensor) -> torch.Tensor:
+    """A constant loss, as for a micro-batch without labels, gets a backward pass of zeros. The
+    replicas that share its experts wait for one."""
+    first = next((one for one in tensors_in(output) if one.requires_grad), None)
+    return constant if first is None else constant + first.nan_to_num().mul(0).sum()
+
+
+def _run(
+    model: Callable[..., Any], arguments: dict[str, Any], loss_fn: LossFunction | None
+) -> tuple[Any, Any]:
+    """The loss, perhaps with its weight, and the model's output."""
     if loss_fn is not None:
-        inputs = {name: value for name, value in arguments.items() if name != "labels"}
-        return loss_fn(model(**inputs), arguments)
+        output = model(**{name: value for name, value in arguments.items() if name != "labels"})
+        return loss_fn(output, arguments), output
     output = model(**arguments)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
         raise ValueError("the model's output has no loss: put labels in the batch, or pass loss_fn")
-    return loss
+    return loss, output
 
 
 def weighted_loss(
@@ -51,6 +62,7 @@ def weighted_loss(
     rows: int,
     total_rows: int,
     loss_fn: LossFunction | None,
+    shares_experts: bool,
 ) -> tuple[torch.Tensor, float]:
     share = rows / total_rows
     if is_normalized := is_already_normalized(arguments, loss_fn):
@@ -59,14 +71,16 @@ def weighted_loss(
         count = arguments["num_items_in_batch"]
         arguments = {**arguments, "num_items_in_batch": count * share if share < 1 else count}
     with _C.LabelCounter() as counter:
-        result = _run(model, arguments, loss_fn)
+        result, output = _run(model, arguments, loss_fn)
         counts = [float(count) for count in counter.counts()]
         is_certain = counter.saw_only_means() and len(set(counts)) <= 1
-    loss, stated_weight = result if isinstance(result, tuple) else (result, None)
+    loss, weight = result if isinstance(result, tuple) else (result, None)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
-    if stated_weight is not None:
-        return loss, float(stated_weight)
+    if shares_experts and not loss.requires_grad:
+        loss = _tied_to(output, loss)
+    if weight is not None:
+        return loss, float(weight)
     if is_normalized:
         return loss * share, 1.0
     if share < 1 and not is_certain:

@@ -2,9 +2,9 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import nn
@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
 
-BY_DOCUMENT = "sdpa_by_document"
-IN_CONTEXT = "sdpa_in_context"
+# It is given the function that "sdpa" would use, and that function's arguments.
+MaskMaker: TypeAlias = Callable[..., Any]
 
 
 class DeferredMask:
@@ -21,6 +21,17 @@ class DeferredMask:
 
     def __init__(self, dense: Callable[[], torch.Tensor]) -> None:
         self.dense = functools.cache(dense)
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        dropout: float,
+        scaling: float | None,
+    ) -> torch.Tensor | None:
+        """Attention as (rows, tokens, heads, features), or None if that takes the dense mask."""
+        raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -49,24 +60,87 @@ def hugging_face_models_in(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
-def replace_attention(
-    model: nn.Module,
-    replaced: Collection[str],
-    name: str,
-    attend: Callable[..., Any],
-    make_mask: Callable[..., Any],
-) -> None:
-    """Both functions are first given their counterpart of "sdpa"."""
-    for owner in hugging_face_models_in(model):
-        if owner.config._attn_implementation in replaced and owner._can_set_attn_implementation():
-            from transformers import AttentionInterface, AttentionMaskInterface
+class _MaskChoice:
+    """A model's forward pre-hook, which has its masks made in another way while it runs.
 
-            for interface, own in (
-                (AttentionInterface, attend),
-                (AttentionMaskInterface, make_mask),
-            ):
-                interface.register(name, functools.partial(own, interface()["sdpa"]))
-            owner.set_attn_implementation({"": name})
+    The attention keeps its name, because models' own code branches on "sdpa".
+    """
+
+    running: ClassVar[dict[int, MaskMaker]] = {}
+
+    def __init__(self, make_mask: MaskMaker) -> None:
+        self.make_mask = make_mask
+
+    def __call__(self, model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+        self.running[id(model)] = self.make_mask
+        # A model that is handed a finished mask knows that only by its type.
+        if isinstance(mask := keywords.get("attention_mask"), DeferredMask):
+            return arguments, keywords | {"attention_mask": mask.dense()}
+        return None
+
+    def leave(self, model: nn.Module, *_: object) -> None:
+        self.running.pop(id(model), None)
+
+
+def _make_mask(usual: Callable[..., Any], /, *arguments: Any, **given: Any) -> Any:
+    if arguments or not _MaskChoice.running or torch.compiler.is_compiling():
+        return usual(*arguments, **given)
+    return [*_MaskChoice.running.values()][-1](usual, **given)
+
+
+def _attend(
+    usual: Callable[..., Any],
+    /,
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *further: Any,
+    **others: Any,
+) -> Any:
+    if isinstance(attention_mask, DeferredMask):
+        is_usual = not further and all(
+            others.get(name) is None for name in ("position_bias", "softcap")
+        )
+        result = attention_mask.attend(query, key, value, dropout, scaling) if is_usual else None
+        if result is not None:
+            return result, None
+        attention_mask = attention_mask.dense()
+    return usual(module, query, key, value, attention_mask, dropout, scaling, *further, **others)
+
+
+@functools.cache
+def _wrap_sdpa() -> None:
+    """It changes nothing for other models."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for interface, own in ((AttentionInterface, _attend), (AttentionMaskInterface, _make_mask)):
+        interface.register("sdpa", functools.partial(own, interface()["sdpa"]))
+
+
+def _choice_of(model: nn.Module) -> _MaskChoice | None:
+    hooks = model._forward_pre_hooks.values()
+    return next((hook for hook in hooks if isinstance(hook, _MaskChoice)), None)
+
+
+def defers_masks(owner: Any) -> bool:
+    uses_sdpa = owner.config.get_text_config()._attn_implementation == "sdpa"
+    return uses_sdpa and _choice_of(owner) is not None
+
+
+def defer_masks(model: nn.Module, make_mask: MaskMaker, overrides: bool) -> None:
+    """For the Hugging Face models in it whose attention goes through the library's interface."""
+    for owner in hugging_face_models_in(model):
+        if choice := _choice_of(owner):
+            choice.make_mask = make_mask if overrides else choice.make_mask
+        elif owner.config._attn_implementation == "sdpa" and owner._can_set_attn_implementation():
+            _wrap_sdpa()
+            choice = _MaskChoice(make_mask)
+            owner.register_forward_pre_hook(choice, with_kwargs=True)
+            owner.register_forward_hook(choice.leave, always_call=True)
 
 
 def is_square(given: dict[str, Any]) -> bool:
@@ -101,12 +175,9 @@ def masks_as_shapes(mesh: _C.Mesh, least_length: int) -> Iterator[None]:
         like = torch.empty(given["batch_size"], 1, length, length, device="meta")
         return _C.make_ghost(mesh, like.shape, like.stride(), torch.bool)
 
-    known = AttentionMaskInterface()
-    before = {name: known[name] for name in ("sdpa", BY_DOCUMENT, IN_CONTEXT) if name in known}
+    before = AttentionMaskInterface()["sdpa"]
+    AttentionMaskInterface.register("sdpa", functools.partial(make_mask, before))
     try:
-        for name, usual in before.items():
-            AttentionMaskInterface.register(name, functools.partial(make_mask, usual))
         yield
     finally:
-        for name, usual in before.items():
-            AttentionMaskInterface.register(name, usual)
+        AttentionMaskInterface.register("sdpa", before)

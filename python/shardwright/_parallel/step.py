@@ -90,6 +90,7 @@ class _Step:
             len(micro.rows),
             rows,
             self.loss_fn,
+            bool(self.state.replicas.share_experts_with),
         )
         weight = 0 if micro.is_filler else weight
         if len(micro.rows) < rows and loss.requires_grad:

@@ -114,7 +114,12 @@ class _Step(Work):
     def run_last_stage(self, micro: MicroBatch) -> list[torch.Tensor]:
         model = self.pipeline.gathering("", self.call_model)
         loss, weight = weighted_loss(
-            model, micro.arguments, len(micro.rows), self.total_rows, self.loss_fn
+            model,
+            micro.arguments,
+            len(micro.rows),
+            self.total_rows,
+            self.loss_fn,
+            bool(self.state.replicas.share_experts_with),
         )
         weight = 0 if micro.is_filler else weight
         # Without live labels the mean is NaN, and counts for nothing.

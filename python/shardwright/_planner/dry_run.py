@@ -104,7 +104,7 @@ def become_rank(model: nn.Module, state: DryState, device: torch.device) -> None
     """Leaves each parameter the shard that the rank would hold. On meta, it takes no memory."""
     plan, split, rank = state.planned.plan, state.planned.split, state.dry_run.rank
     communicator = _C.Communicator(
-        rank, plan.rank_count, plan.rank_count, timedelta(seconds=1), None, _refuse
+        rank, plan.rank_count, plan.rank_count, timedelta(seconds=1), None, False, _refuse
     )
     meshes = [
         _C.Mesh.get(communicator, _C.Grid(own.shape, own.flatten().tolist(), AXES), device)

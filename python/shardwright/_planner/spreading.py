@@ -40,7 +40,7 @@ class Spreading:
             raise ValueError(
                 "ep has no effect: the example reaches no layer of experts that it can deal out. "
                 "Those are transformers' own, with a tensor for all experts' weights that nothing "
-                "else reads."
+                "else reads, and that no adapter wraps."
             )
         if any(one["cp"] == 1 for one in candidates):
             return

@@ -68,6 +68,7 @@ Degrees first_degrees(const std::string& text, int rank_count) {
     product = std::min<int64_t>(product * *degree, INT32_MAX);
   }
   if (product == rank_count) return degrees;
+  if (first_free == nullptr && !request.degrees.contains("cp")) first_free = &degrees.cp;
   if (request.automatic && rank_count % product == 0 && first_free != nullptr) {
     *first_free = rank_count / static_cast<int>(product);
     return degrees;

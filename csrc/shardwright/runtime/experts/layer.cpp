@@ -110,7 +110,7 @@ class SplitExperts {
     const Factor& own = experts_[0];
     for (const at::Tensor& weight : std::span(operands_).subspan(kFirstMatrices)) {
       TORCH_CHECK(!weight.grad_fn() || !overlap(own.parts, mesh_.independent_parts()), layer_.name,
-                  " is given weights that were computed from others, as by an adapter. Under ep "
+                  " is given weights that were computed from others. Under ep "
                   "that needs the replicas to run as one program: pass mixes_samples=True.");
     }
     return {&mesh_.group_along(own.parts), mesh_.grid().ranks_along(own.parts, mesh_.coordinate()),
