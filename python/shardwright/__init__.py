@@ -6,6 +6,7 @@ from shardwright._checkpoint.export import save_pretrained
 from shardwright._checkpoint.load import load
 from shardwright._checkpoint.save import save
 from shardwright._checkpoint.team import CheckpointError
+from shardwright._compile.dynamo import keep_tensors_from_tracing as _keep_tensors_from_tracing
 from shardwright._data.attention import attend_by_document
 from shardwright._data.balance import balance
 from shardwright._data.loader import BalancedLoader
@@ -57,6 +58,7 @@ from shardwright._tensor import DTensor, describe_redistribution, distribute_ten
 from shardwright._tensor_methods import install_tensor_methods as _install_tensor_methods
 
 _install_tensor_methods()
+_keep_tensors_from_tracing()
 
 __all__ = [
     "AxisPart",

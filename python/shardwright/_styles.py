@@ -10,6 +10,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._C import Placement, Replicate, Shard
 from shardwright._mesh import DeviceMesh
+from shardwright._overlap import scatter_while_multiplying
 from shardwright._parameters import distribute_parameter
 from shardwright._tensor import DTensor
 
@@ -47,7 +48,7 @@ def _convert(
     if not _C.is_distributed(value):
         value = DTensor.from_local(value, mesh, [given])
     if desired is not None:
-        value = _C.redistribute(value, mesh._handle, [desired])
+        value = _C.redistribute(value, mesh._handle, [desired], is_beside_product=True)
     return _C.local_of(value, False, None) if to_local else value
 
 
@@ -116,6 +117,8 @@ class RowwiseParallel(ParallelStyle):
         desired = Shard(-1) if is_linear else Replicate()
         _convert_first_input(module, device_mesh, self.input_layout or desired, desired)
         _convert_output(module, device_mesh, self.output_layout, self.use_local_output)
+        if isinstance(module, nn.Linear) and isinstance(self.output_layout, Shard):
+            scatter_while_multiplying(module, device_mesh._handle, self.output_layout)
         return module
 
 

@@ -13,5 +13,9 @@ def launch(*words, module="shardwright"):
     return result
 
 
+def without_times(line):
+    return {name: one for name, one in line.items() if not name.endswith(("seconds", "mfu"))}
+
+
 def metrics_in(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
 
 import shardwright as sw
-from commands import launch, metrics_in
+from commands import launch, metrics_in, without_times
 from models import build
 from shardwright._cli import main, trainer
 
@@ -33,8 +34,13 @@ def test_parallel_training_equals_one_rank(here, parallel, flags):
 
     assert [line["step"] for line in metrics_in("run")] == [1, 2, 3, 4]
     for ours, alone in zip(metrics_in("run"), metrics_in("alone"), strict=True):
-        assert ours.pop("seconds") > 0 < alone.pop("seconds")
-        assert ours == pytest.approx(alone, rel=1e-4)
+        assert without_times(ours) == pytest.approx(without_times(alone), rel=1e-4)
+        parts = [ours[f"{name}_seconds"] for name in ("compute", "communication", "data")]
+        assert min(parts) > 0
+        assert sum(parts) + ours["bubbles_seconds"] == pytest.approx(ours["seconds"])
+        assert (ours["bubbles_seconds"] > 0) == ("pp" in parallel)
+        assert alone["communication_seconds"] == alone["bubbles_seconds"] == 0
+    assert "% communication" in result.stdout
     assert sw.Plan.load("run/plan.json").parallel == parallel
 
     ids = AutoTokenizer.from_pretrained("run/model")("the statement", return_tensors="pt").input_ids
@@ -45,6 +51,18 @@ def test_parallel_training_equals_one_rank(here, parallel, flags):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert losses[0] < losses[2]
     assert models[0].lm_head.weight is models[0].transformer.wte.weight
+
+
+@pytest.mark.parametrize("name", ["llama-9-heads", "mixtral"])
+def test_mfu_counts_the_operations_of_a_step(here, name):
+    model, ids = build(name, "eager", vocab_size=257), torch.ones(1, 24, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=ids, labels=ids).loss.backward()
+    model.save_pretrained("start")
+    assert here("train", "--model", "start", "--peak-flops", 1e9, *SHORT, "--out", "run") == 0
+    for line in metrics_in("run"):
+        per_token = line["mfu"] * 1e9 * line["seconds"] / line["tokens"]
+        assert per_token == pytest.approx(counter.get_total_flops() / 24, rel=1e-3)
 
 
 @pytest.mark.parametrize("words", ["tp=2", "fsdp=2 --zero-stage 2 --dtype bf16 --optimizer muon"])

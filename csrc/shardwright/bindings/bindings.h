@@ -71,5 +71,6 @@ void bind_pipeline(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_balance(py::module_& module);
 void bind_spreading(py::module_& module);
+void bind_blocks(py::module_& module);
 
 }  // namespace shardwright::bindings

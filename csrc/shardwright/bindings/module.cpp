@@ -16,4 +16,5 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_checkpoint(module);
   shardwright::bindings::bind_balance(module);
   shardwright::bindings::bind_spreading(module);
+  shardwright::bindings::bind_blocks(module);
 }

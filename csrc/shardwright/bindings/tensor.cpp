@@ -76,12 +76,13 @@ at::Tensor distribute_whole(const at::Tensor& tensor, const DeviceMesh& mesh,
 }
 
 at::Tensor redistribute_to(const at::Tensor& tensor, const DeviceMesh& mesh,
-                           const py::handle& request) {
+                           const py::handle& request, bool is_beside_product) {
   const LayoutRef layout = resolve(request, mesh, tensor.sizes());
   const py::gil_scoped_release unlocked;
   const PurposeScope purpose({"redistribute"});
   const DistributedImpl* impl = distributed_impl(tensor);
-  at::Tensor result = redistribute(tensor, mesh, layout);
+  at::Tensor result = redistribute(tensor, mesh, layout,
+                                   is_beside_product ? Neighbour::kProduct : Neighbour::kUnknown);
   return impl != nullptr && &impl->mesh() == &mesh ? result : numbered(result);
 }
 
@@ -103,7 +104,7 @@ at::Tensor constrain(const at::Tensor& tensor, const DeviceMesh& mesh, const Lay
   const LayoutRef layout = Layout::make(std::move(dims));
   const py::gil_scoped_release unlocked;
   const PurposeScope purpose({"a layout that the plan or sw.shard has set"});
-  return redistribute(tensor, mesh, layout);
+  return redistribute(tensor, mesh, layout, Neighbour::kProduct);
 }
 
 std::string describe_redistribution(const at::Tensor& tensor, const DeviceMesh& mesh,
@@ -177,7 +178,12 @@ void bind_conversions(py::module_& module) {
   });
   module.def("placements_of", placements);
   module.def("distribute", distribute_whole);
-  module.def("redistribute", redistribute_to);
+  module.def("redistribute", redistribute_to, py::arg("tensor"), py::arg("mesh"),
+             py::arg("request"), py::arg("is_beside_product") = false);
+  module.def("resolve_layout",
+             [](const py::handle& request, const DeviceMesh& mesh, const Shape& shape) {
+               return LayoutHandle{resolve(request, mesh, shape)};
+             });
   module.def("constrain", constrain);
   module.def("describe_redistribution", describe_redistribution);
   module.def(

@@ -165,6 +165,12 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         help="receives metrics.jsonl, plan.json, checkpoints/ and model/",
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
+    train.add_argument(
+        "--peak-flops",
+        metavar="X",
+        type=at_least(float, 1),
+        help="a rank's operations a second, for the MFU (default: a known GPU's, or measured)",
+    )
     add_evaluation_arguments(train)
     _add_recovery(train)
 

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 import shardwright as sw
+from shardwright import _C
 from shardwright._cli import run_folder
 from shardwright._cli.errors import RunError, StoppedError
 from shardwright._cli.inputs import Inputs
@@ -16,22 +17,27 @@ from shardwright._cli.launch import is_first_rank, say
 from shardwright._cli.packing import count_live_tokens
 from shardwright._cli.parallel_options import given_plan
 from shardwright._cli.recovery import Recovery, noting_signals
+from shardwright._cli.time_use import TimeUse
 from shardwright._cli.trainer import Trainer
 from shardwright._parallel.modes import is_automatic
 
 
-def _run_step(trainer: Trainer, step: int) -> dict[str, Any]:
+def _run_step(trainer: Trainer, time_use: TimeUse, step: int) -> dict[str, Any]:
     started = time.perf_counter()
     batch = trainer.next_batch()
-    loss = trainer.compute_gradients(batch)
-    grad_norm = trainer.update(step, loss)
+    data_seconds = time.perf_counter() - started
+    with _C.WaitLedger(trainer.device) as ledger:
+        loss = trainer.compute_gradients(batch)
+        grad_norm = trainer.update(step, loss)
+        tokens = count_live_tokens(batch)
+        times = time_use.record(started, data_seconds, ledger, tokens)
     loads = {path: own.tolist() for path, own in sw.expert_loads(trainer.model).items()}
     return {
         "step": step,
         "loss": loss,
         "grad_norm": grad_norm,
-        "tokens": count_live_tokens(batch),
-        "seconds": time.perf_counter() - started,
+        "tokens": tokens,
+        **times,
         "lr": trainer.learning_rate(step),
         **({"expert_loads": loads} if loads else {}),
     }
@@ -54,12 +60,12 @@ def _stop(recovery: Recovery, step: int, number: int) -> StoppedError:
 
 def _run_steps(trainer: Trainer, recovery: Recovery, signals: set[int]) -> None:
     options, done = trainer.options, recovery.saved_step
-    steps = range(done + 1, options.steps + 1)
+    steps, time_use = range(done + 1, options.steps + 1), TimeUse(trainer)
     with tqdm(
         steps, initial=done, total=options.steps, unit="step", disable=not is_first_rank()
     ) as progress:
         for step in progress:
-            record = _run_step(trainer, step)
+            record = _run_step(trainer, time_use, step)
             if _evaluates_after(options, step):
                 record["eval_loss"] = trainer.evaluate()
                 if is_first_rank():
@@ -72,6 +78,8 @@ def _run_steps(trainer: Trainer, recovery: Recovery, signals: set[int]) -> None:
             recovery.after_step(step)
             if step < options.steps and (number := recovery.agreed_signal(signals)):
                 raise _stop(recovery, step, number)
+    if steps:
+        say(time_use.summary())
 
 
 def train(options: Namespace, inputs: Inputs) -> None:

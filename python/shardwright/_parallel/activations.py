@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint
 
+from shardwright._compile import dynamo
 from shardwright._nested import is_cache
 from shardwright._parallel.blocks import find_blocks
 from shardwright._parallel.plan import Plan
@@ -58,6 +59,7 @@ class _Recomputed:
         self.__wrapped__ = module.forward
         self.module, self.is_selective = module, is_selective
 
+    @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled() or _needs_cache(
             self.module, [*arguments, *keywords.values()]
@@ -69,7 +71,7 @@ class _Recomputed:
             contexts = functools.partial(
                 checkpoint.create_selective_checkpoint_contexts, _costly_operators()
             )
-        forward = functools.partial(self.__wrapped__, **keywords)
+        forward = dynamo.as_asked_now(functools.partial(self.__wrapped__, **keywords))
         return checkpoint.checkpoint(
             forward,
             *map(_without_cache, arguments),

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from shardwright import _C
 from shardwright._layout import Layout, to_shaped
 from shardwright._nested import tensors_in
+from shardwright._overlap import scattering
 from shardwright._parallel.plan import Boundary
 
 
@@ -45,6 +47,7 @@ class _Bounded:
         self.__wrapped__, self._mesh = module.forward, mesh
         self._inputs = [one for one in boundaries if not one.is_output]
         self._outputs = [one for one in boundaries if one.is_output]
+        self._columns = module.out_features if isinstance(module, nn.Linear) else None
 
     def _moved(self, values: Any, boundaries: Sequence[Boundary]) -> Any:
         tensors = list(tensors_in(values))
@@ -58,7 +61,12 @@ class _Bounded:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self._inputs:
             arguments, keywords = self._moved((arguments, keywords), self._inputs)
-        return self._moved(self.__wrapped__(*arguments, **keywords), self._outputs)
+        wish: Any = nullcontext()
+        if self._columns and self._outputs and arguments:
+            target = functools.partial(_shaped, self._outputs[0].layout, self._mesh)
+            wish = scattering(arguments[0], self._columns, self._mesh, target)
+        with wish:
+            return self._moved(self.__wrapped__(*arguments, **keywords), self._outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Bounded":
         twin = memo[id(self)] = copy.copy(self)

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compile import dynamo
 from shardwright._job import Job, local_device
 from shardwright._nested import tensors_in
 from shardwright._parallel.batch import Batch, count_rows, main_input_of, map_samples, map_tensors
@@ -85,6 +86,12 @@ class Captured:
     draws_in_python: bool = False
     """Whether it has used the global generator of `random` or of NumPy."""
 
+    def plain_blocks(self) -> frozenset[str]:
+        """Those that may run without dispatch: they draw no random numbers, and hold no loss."""
+        calls = [(call.path, call.nodes) for call in self.calls if call.is_block]
+        needy = {path for path, own in calls if self.graph.needs_dispatch(own.start, own.stop)}
+        return frozenset(path for path, _ in calls) - needy
+
 
 def _note_calls(module: nn.Module, capture: _C.Capture) -> list[range]:
     """The hooks go when the model's attributes are restored."""
@@ -112,6 +119,7 @@ def _run(
 ) -> Captured:
     parameters = dict(model.named_parameters())
     with (
+        dynamo.without_compiling(),
         _training_without_trace(model),
         _C.Capture(mesh) as capture,
         recording_uses(capture, len(parameters)) as uses,

@@ -15,6 +15,7 @@ from shardwright._layout import Layout
 from shardwright._parallel import activations, modes
 from shardwright._parallel.batch import Batch, map_tensors
 from shardwright._parallel.blocks import find_sites
+from shardwright._parallel.capture import capture_graph
 from shardwright._parallel.experts import whole_layers_among
 from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan, check_plan, check_plan_fits
@@ -160,6 +161,14 @@ def fitting(planned: Planned) -> Planned:
     return planned
 
 
+def _plain_blocks(model: nn.Module, example: Batch, task: Task) -> frozenset[str]:
+    """A stored plan works even for a model that cannot be captured."""
+    try:
+        return capture_graph(model, example, task.device_type, ()).plain_blocks()
+    except Exception:
+        return frozenset()
+
+
 def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
     task, degrees = checked_task(model, task)
     _expect_same_request(model, task, job)
@@ -170,7 +179,11 @@ def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
         or degrees["pp"] > 1
         or task.options.memory_limit is not None
     )
-    if task.settings["parallel_mode"] not in modes.PLANNED_MODES or not needs_graph:
+    is_planned = task.settings["parallel_mode"] in modes.PLANNED_MODES
+    if not is_planned or (not needs_graph and degrees["tp"] * degrees["cp"] > 1):
         return Planned(_without_capture(model, task, degrees))
     example = map_tensors(batch, whole)
-    return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
+    if needs_graph:
+        return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
+    plan = _without_capture(model, task, degrees)
+    return Planned(plan, plain_blocks=from_first(job, lambda: _plain_blocks(model, example, task)))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compile import dynamo
 from shardwright._job import current_job, local_device, place_in_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._parallel import activations, deciding, initialize, modes, placing
@@ -22,6 +23,7 @@ from shardwright._parallel.context import attend_in_context
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.experts import route_experts
 from shardwright._parallel.groups_file import save_groups
+from shardwright._parallel.local_blocks import localize_blocks
 from shardwright._parallel.loss import count_loss_repeatedly
 from shardwright._parallel.options import Options
 from shardwright._parallel.plan import Plan, ranks_of, shard_count
@@ -231,13 +233,14 @@ class _Parallelization:
         if pipeline is None:
             state.watch(list(model.parameters()))
         model.register_forward_pre_hook(state, with_kwargs=True)
-        self._wrap_modules()
+        self._wrap_modules(replicas)
         self._save_groups()
 
-    def _wrap_modules(self) -> None:
+    def _wrap_modules(self, replicas: Replicas) -> None:
         """From the innermost wrapper to the outermost."""
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
+        dynamo.keep_package_from_tracing()
         if self.is_planned:
             route_experts(model)
         if plan.degrees["cp"] > 1:
@@ -245,6 +248,12 @@ class _Parallelization:
         if self.chunked_loss:
             self.chunked_loss.install(model)
         install_boundaries(model, plan.activations, self.mesh._handle)
+        if self.is_planned:
+            pieces = (
+                [path for stage in plan.stages.modules for path in stage] if plan.stages else []
+            )
+            entered = [*plan.gathered_by, *pieces, *plan.recomputed]
+            localize_blocks(model, replicas, self.planned.plain_blocks, entered)
         recomputed = [model.get_submodule(path) for path in plan.recomputed]
         activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
         if self.options.offload_activations:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compile import dynamo
 from shardwright._layout import AxisPart, Layout, to_shaped
 from shardwright._parallel.batch import map_tensors
 from shardwright._parallel.plan import Plan
@@ -81,6 +82,7 @@ class ParallelState:
     loads: dict[nn.Module, Any] = field(default_factory=dict)
     runs_filler: bool = False
 
+    @dynamo.untraced
     def __call__(
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -194,7 +196,10 @@ def is_left_out(parameter: torch.Tensor) -> bool:
 
 
 def find_state(model: nn.Module) -> ParallelState | None:
-    hooks = model._forward_pre_hooks.values()
+    hooks = [
+        *model._forward_pre_hooks.values(),
+        *dynamo.uncompiled(model)._forward_pre_hooks.values(),
+    ]
     return next((hook for hook in hooks if isinstance(hook, ParallelState)), None)
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compile import dynamo
 from shardwright._nested import from_outline, outline_of, tensors_in
 from shardwright._parallel.calls import InputKey, inputs_of
 from shardwright._parallel.micro_batches import Randomness
@@ -78,6 +79,7 @@ class Gate:
         self.run: Callable[..., Any] = self.__wrapped__
         self._activity = activity
 
+    @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         activity = self._activity
         if activity.forward is not None:

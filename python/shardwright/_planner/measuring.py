@@ -47,7 +47,7 @@ class Stopwatch:
         ]
 
 
-def _product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
+def product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
     """The factors grow while the product is quick, because some CPUs emulate bf16."""
     for side in (256, 512, 1024, 2048, 4096, 8192):
         factor = torch.randn(side, side, dtype=dtype, device=watch.device)
@@ -59,7 +59,7 @@ def _product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
 
 def measure_device(watch: Stopwatch, cluster: Cluster) -> Cluster:
     device, is_cpu = watch.device, watch.device.type == "cpu"
-    rates = {dtype: _product_rate(watch, dtype) for dtype in (torch.float32, torch.bfloat16)}
+    rates = {dtype: product_rate(watch, dtype) for dtype in (torch.float32, torch.bfloat16)}
     dtype = torch.float32 if is_cpu else torch.bfloat16
     large = torch.ones(2**23 if is_cpu else 2**27, device=device)
     small = large[: max(int(cluster.device["cache_bytes"]) // 8, 1)]

@@ -49,6 +49,7 @@ class Planned:
     plan: Plan
     explanation: Explanation | None = None
     split: Split | None = None
+    plain_blocks: frozenset[str] = frozenset()
 
 
 class Planning:
@@ -360,4 +361,4 @@ class Planning:
             self._advice(request, best),
             seconds,
         )
-        return Planned(plan, explanation, split), answer
+        return Planned(plan, explanation, split, captured.plain_blocks()), answer

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._compile import dynamo
 from shardwright._nested import tensors_in
 from shardwright._sharding.policies import MixedPrecisionPolicy
 from shardwright._sharding.units import Group, Unit
@@ -34,12 +35,14 @@ class Site:
         reshards_after_forward: bool | None,
     ) -> None:
         self.engine, self.group, self.units, self.precision = engine, group, units, precision
+        dynamo.keep_package_from_tracing()
         self.handle = _C.Site()
         self.handle.units = [unit.handle for unit in units]
         self.handle.reshards_after_forward = reshards_after_forward
         module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._leave, always_call=True)
 
+    @dynamo.untraced
     def __call__(self, module: nn.Module, arguments: Any, keywords: Any) -> Any:
         self.engine.enter(self.handle)
         dtype = self.precision.param_dtype
@@ -49,6 +52,7 @@ class Site:
             else None
         )
 
+    @dynamo.untraced
     def _leave(self, module: nn.Module, arguments: Any, output: Any) -> Any:
         is_weight = self.handle.holds_memory_of
         try:

@@ -55,6 +55,10 @@ class Group {
   // recorded with the rest, and gives the dtype and the device.
   Wait start_exchange(const char* kind, const std::vector<Message>& sent,
                       const std::vector<Message>& received, const at::Tensor& own) const;
+  // A collective of `whole` that is recorded once, and made of rounds. In each, every member sends
+  // one message and receives one.
+  using Rounds = std::function<Wait(const Message& sent, const Message& received)>;
+  Rounds begin_rounds(const char* kind, const at::Tensor& whole) const;
   // Leaves out an empty one, as its other end does.
   static void add_message(std::vector<Message>& messages, int peer, at::Tensor data);
 

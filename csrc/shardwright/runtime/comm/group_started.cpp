@@ -63,6 +63,14 @@ Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pie
       call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
 }
 
+Group::Rounds Group::begin_rounds(const char* kind, const at::Tensor& whole) const {
+  return [this, call = begin(kind, whole, whole.numel(), whole.numel())](const Message& sent,
+                                                                         const Message& received) {
+    return keep_going(
+        call, [&] { return transport_.start_messages({sent}, {received}, call.device, call.tag); });
+  };
+}
+
 int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const {
   const bool is_in_place = transport_.has_shared_sums(like) ||
                            (!prefers_messages(like.device()) && are_equal_and_in_order(pieces));

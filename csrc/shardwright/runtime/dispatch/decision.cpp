@@ -1,10 +1,7 @@
 #include "shardwright/runtime/dispatch/decision.h"
 
 #include <ATen/Functions.h>
-#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/graph_task.h>
-
-#include <bit>
 
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/tensor/geometry.h"
@@ -30,65 +27,33 @@ Circumstances circumstances_of(const Invocation& call) {
   return circumstances;
 }
 
-class Key {
- public:
-  Key(const Invocation& call, const Circumstances& circumstances) {
-    add_address(&call.info);
-    add_address(&call.mesh());
-    add((circumstances.accumulates ? 1 : 0) + (circumstances.loss_parallel.active ? 2 : 0));
-    add_address(circumstances.loss_parallel.mesh);
-    for (const Operand& operand : call.operands) {
-      const c10::TensorImpl& tensor = *operand.tensor.unsafeGetTensorImpl();
-      add_address(operand.layout.get());
-      add((int64_t{operand.argument} * 256 + tensor.dim()) * 256 +
-          static_cast<int64_t>(tensor.dtype().toScalarType()));
-      if (!operand.layout) add_all(tensor.sizes());
-      add_all(tensor.strides());
-    }
-    for (size_t index = 0; index < call.info.argument_count; ++index) {
-      if (call.info.argument_is_in_key[index]) add_argument(call.slot(index));
-    }
+DecisionKey key_of(const Invocation& call, const Circumstances& circumstances) {
+  DecisionKey key(
+      call.info, call.mesh(),
+      (circumstances.accumulates ? 1 : 0) + (circumstances.loss_parallel.active ? 2 : 0),
+      circumstances.loss_parallel.mesh);
+  for (const Operand& operand : call.operands)
+    key.add_operand(*operand.tensor.unsafeGetTensorImpl(), operand.layout.get(), operand.argument);
+  for (size_t index = 0; index < call.info.argument_count; ++index) {
+    if (call.info.argument_is_in_key[index]) key.add_argument(call.slot(index));
   }
+  return key;
+}
 
-  bool operator==(const Key& other) const { return words_ == other.words_; }
-  struct Hash {
-    size_t operator()(const Key& key) const { return key.hash_; }
+using DecisionCache =
+    std::unordered_map<DecisionKey, std::shared_ptr<const Decision>, DecisionKey::Hash>;
+
+DecisionCache& decision_cache(bool of_replicated_calls) {
+  struct Caches {
+    uint64_t epoch = 0;
+    std::array<DecisionCache, 2> by_kind;
   };
-
- private:
-  enum Tag : int8_t { kOther = -1, kInteger = -2, kReal = -3, kList = -4 };
-
-  void add(int64_t word) {
-    words_.push_back(word);
-    hash_ = mix_hash(hash_, word);
-  }
-  void add_address(const void* address) { add(std::bit_cast<int64_t>(address)); }
-  void add_all(at::IntArrayRef words) {
-    for (const int64_t word : words) add(word);
-  }
-  void add_argument(const c10::IValue& value) {
-    if (value.isInt() || value.isBool()) {
-      add_all({kInteger, value.isInt() ? value.toInt() : value.toBool() ? 1 : 0});
-    } else if (value.isDouble()) {
-      add_all({kReal, std::bit_cast<int64_t>(value.toDouble())});
-    } else if (value.isList()) {
-      const auto elements = value.toListRef();
-      add_all({kList, static_cast<int64_t>(elements.size())});
-      for (const c10::IValue& element : elements)
-        add(element.isInt() ? element.toInt() : word_for(element));
-    } else if (!value.isTensor()) {
-      add_all({kOther, word_for(value)});
-    }
-  }
-  static int64_t word_for(const c10::IValue& value) {
-    if (value.isString()) return static_cast<int64_t>(hash_bytes(0, value.toStringView()));
-    if (value.isDouble()) return std::bit_cast<int64_t>(value.toDouble());
-    return holds_tensor(value) || (value.isBool() && value.toBool()) ? 1 : 0;
-  }
-
-  c10::SmallVector<int64_t, 32> words_;
-  uint64_t hash_ = 0;
-};
+  thread_local Caches caches;
+  Caches& own = caches;
+  if (const uint64_t now = Communicator::planning_epoch(); std::exchange(own.epoch, now) != now)
+    own.by_kind = {};
+  return own.by_kind[of_replicated_calls ? 1 : 0];
+}
 
 Shape strides_for_format(const Shape& shape, at::MemoryFormat format) {
   if (format == at::MemoryFormat::ChannelsLast && shape.size() == 4) {
@@ -185,8 +150,8 @@ void add_local_arguments(Decision& decision, const Invocation& call, const Signa
     }
     if (strategy.flat) sizes = decision.outputs[0].local_sizes;
     const size_t index = required(call.index_of(argument.name));
-    decision.local_arguments.emplace_back(
-        index, call.slot(index).isList() ? c10::IValue(sizes) : c10::IValue(sizes[0]));
+    decision.local_arguments.push_back(
+        {index, sizes, call.slot(index).isList() ? c10::IValue(sizes) : c10::IValue(sizes[0])});
   }
 }
 
@@ -206,6 +171,14 @@ void add_split_parts(Decision& decision, const Call& call, const Signature& sign
     decision.refusal_parts = as_set(decision.split_parts);
     decision.refuses_integers = call.operands[index].kind <= NumberKind::kInteger;
   }
+}
+
+bool runs_as_it_is(const Decision& decision, const OperatorInfo& info) {
+  const std::vector<Decision::LocalArgument>& sizes = decision.local_arguments;
+  return info.kernel == nullptr && info.decomposition == nullptr && !decision.flat &&
+         decision.refusal_parts.empty() &&
+         (sizes.empty() || (sizes.size() == 1 && sizes[0].boxed.isList())) &&
+         std::ranges::all_of(decision.inputs, [](const auto& input) { return !input.move; });
 }
 
 Decision make_decision(const Invocation& call, const Circumstances& circumstances) {
@@ -237,6 +210,7 @@ Decision make_decision(const Invocation& call, const Circumstances& circumstance
   add_local_arguments(decision, call, *signature, strategy);
   add_split_parts(decision, described, *signature, strategy);
   decision.flat = strategy.flat;
+  decision.runs_as_it_is = runs_as_it_is(decision, call.info);
   if (circumstances.loss_parallel.active) {
     decision.complaint = check_class_split(*layouts[0], call.mesh(), circumstances.loss_parallel);
   }
@@ -245,6 +219,12 @@ Decision make_decision(const Invocation& call, const Circumstances& circumstance
 
 }  // namespace
 
+std::shared_ptr<const Decision> known_decision(const DecisionKey& key) {
+  const DecisionCache& cache = decision_cache(false);
+  const auto known = cache.find(key);
+  return known != cache.end() ? known->second : nullptr;
+}
+
 std::shared_ptr<const Decision> decide(const Invocation& call) {
   // Far more than one training step needs, yet only megabytes when shapes never repeat.
   constexpr size_t kMostCached = 8192;
@@ -252,14 +232,9 @@ std::shared_ptr<const Decision> decide(const Invocation& call) {
   // Kept, they would lie scattered between freed activations, and the heap would grow with every
   // length.
   constexpr size_t kMostReplicated = 16;
-  using Cache = std::unordered_map<Key, std::shared_ptr<const Decision>, Key::Hash>;
-  thread_local std::array<Cache, 2> caches;
-  thread_local uint64_t epoch = 0;
-  if (const uint64_t now = Communicator::planning_epoch(); std::exchange(epoch, now) != now)
-    caches = {};
-  Cache& cache = caches[call.is_replicated() ? 1 : 0];
+  DecisionCache& cache = decision_cache(call.is_replicated());
   const Circumstances circumstances = circumstances_of(call);
-  Key key(call, circumstances);
+  DecisionKey key = key_of(call, circumstances);
   if (const auto known = cache.find(key); known != cache.end()) return known->second;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   // The decision holds the operands' layouts, so their addresses in the key stay theirs.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardwright/core/rules/strategy.h"
-#include "shardwright/runtime/dispatch/invocation.h"
+#include "shardwright/runtime/dispatch/decision_key.h"
 #include "shardwright/runtime/tensor/move.h"
 
 namespace shardwright {
@@ -25,11 +25,20 @@ struct Decision {
     Shape local_strides;
   };
 
+  // An argument that gives sizes, as they are for this rank's shards.
+  struct LocalArgument {
+    size_t index = 0;
+    Shape sizes;
+    c10::IValue boxed;
+  };
+
   std::vector<Input> inputs;
   // Without a rule the operator runs on whole tensors, and the results are as they come.
   bool has_rule = false;
   std::vector<Output> outputs;
-  std::vector<std::pair<size_t, c10::IValue>> local_arguments;
+  std::vector<LocalArgument> local_arguments;
+  // Whether it is enough to call the operator on the shards, with at most one list of local sizes.
+  bool runs_as_it_is = false;
   // The parts over which ranks do different work.
   Parts split_parts;
   // Those over which one rank may refuse its values while the others accept theirs.
@@ -43,5 +52,7 @@ struct Decision {
 
 // Cached by thread, for a bounded number of different calls.
 std::shared_ptr<const Decision> decide(const Invocation& call);
+// For a call with an operand that is not replicated. Null if this thread has not decided it.
+std::shared_ptr<const Decision> known_decision(const DecisionKey& key);
 
 }  // namespace shardwright

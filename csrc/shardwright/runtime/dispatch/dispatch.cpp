@@ -6,6 +6,8 @@
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/dispatch/decision.h"
 #include "shardwright/runtime/dispatch/lineage.h"
+#include "shardwright/runtime/dispatch/overlapped_products.h"
+#include "shardwright/runtime/dispatch/results.h"
 #include "shardwright/runtime/dispatch/shards.h"
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
@@ -34,16 +36,10 @@ bool adopt_if_resized(const Invocation& call, const Operand& operand) {
   return true;
 }
 
-// With whole operands, the results are whole too and have just the geometry of their shards.
 void wrap_whole_results(Invocation& call, const std::shared_ptr<Family>* viewed) {
   call.wrap_results([&](at::Tensor local, size_t /*position*/) {
     const c10::Device device = call.device_of(local);
-    // A sparse result cannot be distributed, and as a plain tensor it counts as replicated.
-    if (local.layout() != at::kStrided || local.is_quantized()) return local;
-    at::Tensor result = wrap_replicated(std::move(local), call.mesh(), device);
-    if (viewed != nullptr)
-      distributed_impl(result)->become_view_of(*call.operands[0].impl, *viewed, 0);
-    return result;
+    return wrap_whole(std::move(local), call.mesh(), device, {call.operands[0].impl, viewed});
   });
 }
 
@@ -53,6 +49,7 @@ const std::shared_ptr<Family>* viewed_family(const Invocation& call) {
 }
 
 void run_replicated(Invocation& call) {
+  if (call.info.is_product) call.await_operands();
   if (call.is_shape_only() && run_pointwise_on_shapes(call)) return;
   if (call.info.has_out_argument) unshare_out_arguments(call);
   call.pass_locals();
@@ -109,37 +106,18 @@ void check_reach(const Invocation& call) {
               "the base, or of a clone");
 }
 
-void wrap_by_rule(Invocation& call, const Decision& decision,
-                  const std::shared_ptr<Family>* viewed) {
+void wrap_results_by_rule(Invocation& call, const Decision& decision,
+                          const std::shared_ptr<Family>* viewed) {
   call.wrap_results([&](at::Tensor local, size_t position) {
-    const Decision::Output& output = decision.outputs.at(position);
-    TORCH_CHECK(local.sizes() == at::IntArrayRef(output.local_sizes), "the rule of ",
-                call.info.name, " expected a shard of ", output.local_sizes, ", not ",
-                local.sizes());
     const c10::Device device = call.device_of(local);
-    if (viewed == nullptr) local = with_strides(std::move(local), output.local_strides);
-    auto result = c10::make_intrusive<DistributedImpl>(
-        std::move(local), output.layout->is_replicated() ? nullptr : output.layout, call.mesh(),
-        device, *output.skeleton.unsafeGetTensorImpl());
-    if (viewed != nullptr) {
-      const DistributedImpl& base = *call.operands[0].impl;
-      // Offsets count elements, which are of another size between complex and real.
-      const int64_t offset = base.storage_offset() * static_cast<int64_t>(base.itemsize()) /
-                             static_cast<int64_t>(result->itemsize());
-      result->become_view_of(base, *viewed, decision.inputs[0].move ? 0 : offset);
-    }
-    return at::Tensor(std::move(result));
+    return wrap_by_rule(std::move(local), call.info, decision, position, call.mesh(), device,
+                        {call.operands[0].impl, viewed});
   });
 }
 
-// A replica has only its own experts, and could give the others no gradient for its loss.
 void check_use_of_experts(const Invocation& call) {
-  const Parts& apart = call.mesh().independent_parts();
-  if (apart.empty() || !at::GradMode::is_enabled()) return;
   for (const Operand& operand : call.operands) {
-    TORCH_CHECK(!operand.layout || !operand.impl->gradient_is_deferred() ||
-                    !overlap(operand.layout->split_parts(), apart),
-                call.info.name,
+    TORCH_CHECK(!operand.layout || !is_expert_of_others(*operand.impl), call.info.name,
                 " reads the weights of experts outside their layer. Under ep that "
                 "needs the replicas to run as one program: pass mixes_samples=True.");
   }
@@ -150,6 +128,10 @@ void run_by_decision(Invocation& call) {
   TORCH_CHECK(call.info.kind != Kind::kCollective || call.is_replicated(), call.info.name,
               " got a tensor that is split or pending; pass its to_local(), or use redistribute");
   const std::shared_ptr<const Decision> decision = decide(call);
+  if (call.info.is_product && run_overlapped(call, *decision)) {
+    wrap_results_by_rule(call, *decision, nullptr);
+    return;
+  }
   if (!decision->has_rule) warn_of_gathering(call);
   if (call.info.has_out_argument) unshare_out_arguments(call);
   move_operands(call, *decision);
@@ -166,11 +148,11 @@ void run_by_decision(Invocation& call) {
 
   if (decision->flat && viewed == nullptr) flatten_operands(call, *decision);
   call.pass_locals();
-  for (const auto& [index, value] : decision->local_arguments) call.slot(index) = value;
+  for (const auto& argument : decision->local_arguments) call.slot(argument.index) = argument.boxed;
   run_on_shards(call, *decision);
 
   if (decision->has_rule) {
-    wrap_by_rule(call, *decision, viewed);
+    wrap_results_by_rule(call, *decision, viewed);
   } else {
     wrap_whole_results(call, viewed);
   }

@@ -57,7 +57,10 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
     other_mesh_ = &impl.mesh();
   if (impl.is_shape_only()) shape_only_device_ = impl.device();
   has_flat_shard_ = has_flat_shard_ || impl.is_flat_shard();
-  operand.local = impl.local();
+  // A product can only work along its left factor, which is its last operand but one.
+  const bool can_wait = info.kind == OperatorInfo::Kind::kView ||
+                        (info.is_product && argument == (info.argument_count > 2 ? 1 : 0));
+  operand.local = can_wait ? impl.local_so_far() : impl.local();
   operand.layout = impl.layout_if_any();
   if (Family* family = impl.family_if_any()) {
     family->before_read();
@@ -70,6 +73,18 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
     }
   }
   is_replicated_ = is_replicated_ && !operand.layout;
+}
+
+bool Invocation::is_arriving() const {
+  return std::ranges::any_of(operands, [](const Operand& operand) {
+    return operand.impl != nullptr && operand.impl->inflow() != nullptr;
+  });
+}
+
+void Invocation::await_operands() const {
+  for (const Operand& operand : operands) {
+    if (operand.impl != nullptr) operand.impl->local();
+  }
 }
 
 bool Invocation::needs_data() const {

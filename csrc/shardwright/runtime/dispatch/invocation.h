@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
 #include <c10/util/SmallVector.h>
 
 #include "shardwright/runtime/dispatch/operator_info.h"
@@ -18,6 +19,13 @@ struct Operand {
   int argument = 0;
   bool is_written = false;
 };
+
+// A replica has only its own experts, and could give the others no gradient for its loss.
+inline bool is_expert_of_others(const DistributedImpl& split) {
+  const Parts& apart = split.mesh().independent_parts();
+  return split.gradient_is_deferred() && !apart.empty() && at::GradMode::is_enabled() &&
+         overlap(split.layout_if_any()->split_parts(), apart);
+}
 
 OperandType type_of(const at::Tensor& tensor);
 
@@ -62,6 +70,10 @@ class Invocation {
 
   // The call as rules see it. Its inference borrows this invocation, and needs its arguments.
   Call describe() const;
+
+  // Views and products are given shards that may still be arriving, and must see to that.
+  bool is_arriving() const;
+  void await_operands() const;
 
   // Puts each operand's `local` in its place on the stack, as a meta tensor if any is shape-only.
   void pass_locals();

@@ -90,6 +90,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
   const c10::FunctionSchema& schema = handle.schema();
   const std::string short_name = aten_name(handle);
   is_class_loss = short_name == "cross_entropy_loss" || short_name == "nll_loss_nd";
+  is_product = name == "aten::mm" || name == "aten::addmm";
   has_out_argument = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
   kernel = has_out_argument ? nullptr : find_local_kernel(short_name, schema.overload_name());
   rule = rule_table().find(short_name, schema.overload_name());

@@ -43,6 +43,8 @@ struct OperatorInfo {
   // Whether its result, or the shape of that, may depend on its operands' elements.
   bool reads_data = false;
   bool is_class_loss = false;
+  // `mm` or `addmm`, which can work on rows that are still arriving.
+  bool is_product = false;
   size_t argument_count = 0;
   std::vector<bool> argument_takes_tensors;
   std::vector<bool> writes_argument;

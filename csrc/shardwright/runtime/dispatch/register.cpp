@@ -1,10 +1,10 @@
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <set>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/dispatch/unboxed.h"
+#include "shardwright/runtime/dispatch/view_replay.h"
 #include "shardwright/runtime/kernels/kernels.h"
 
 namespace shardwright {
@@ -12,22 +12,14 @@ namespace {
 
 using c10::DispatchKey;
 
-// PyTorch's own autograd kernel is registered for every backend, so it is also found under this
-// key.
 void run_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-  handle.redispatchBoxed(
-      keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther), stack);
+  handle.redispatchBoxed(with_usual_autograd(keys), stack);
 }
 
-// The gradient of a write through a view is found by as_strided, unless the view is replayed.
-// Replaying keeps it split.
 void run_autograd_with_replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                               torch::jit::Stack* stack) {
-  c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const bool previous = state.get_view_replay_enabled();
-  const auto restore = c10::make_scope_exit([&] { state.set_view_replay_enabled(previous); });
-  state.set_view_replay_enabled(previous || state.get_grad_mode());
+  const ViewReplay replay;
   run_autograd(handle, keys, stack);
 }
 
@@ -82,10 +74,12 @@ void register_kernels() {
   }
   torch::Library& below_autograd = library("aten", kDistributedKey);
   torch::Library& at_autograd = library("aten", kDistributedAutogradKey);
+  const std::set<std::string> unboxed = register_unboxed_kernels(below_autograd, at_autograd);
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto handle = dispatcher.findSchema(name);
     if (!handle || aten_name(*handle).empty() || keeps_generic_kernel(*handle)) continue;
     const std::string full_name = c10::toString(name);
+    if (unboxed.contains(full_name)) continue;
     if (is_region_operator(full_name)) {
       // inference_mode skips the autograd key.
       at_autograd.impl(full_name.c_str(), boxed<run_region_operator>());

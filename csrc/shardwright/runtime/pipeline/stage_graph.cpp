@@ -163,7 +163,8 @@ void StageGraph::split_product(Node& node, bool defers_weights) {
   if (!leads_only_to_a_leaf(weight.function.get())) return;
   const at::Tensor left = input->unpack();
   // It may be a gathered weight itself, whose memory would be gone by then.
-  if (defers_weights && !(left.is_view() ? left._base().grad_fn() : left.grad_fn())) return;
+  const Node* origin = (left.is_view() ? left._base().grad_fn() : left.grad_fn()).get();
+  if (defers_weights && (origin == nullptr || leads_only_to_a_leaf(origin))) return;
   const at::Tensor kept = left.variable_data();
   if (!kept.is_floating_point() || kept.is_sparse()) return;
   if (defers_weights) {

@@ -9,6 +9,7 @@
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
+#include "shardwright/runtime/tensor/overlap.h"
 
 namespace shardwright {
 namespace {
@@ -99,6 +100,23 @@ at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& source_mesh,
   return copy_shard(wrap(own, held, source_mesh, own.device()), mesh, layout);
 }
 
+// Gives nothing if the move must run as usual.
+at::Tensor move_beside_product(const DistributedImpl& source, const LayoutRef& layout) {
+  const DeviceMesh& mesh = source.mesh();
+  const auto element_size = static_cast<int64_t>(source.itemsize());
+  if (source.numel() * element_size < RowPieces::least_bytes || source.local().is_meta()) return {};
+  const MoveRef move = Move::between(source.distribution(), mesh, layout, mesh);
+  if (const at::Tensor shard = Outflow::take(*move, source.local()); shard.defined())
+    return wrap(shard, layout, mesh, source.device());
+  std::optional<RowPieces> pieces = RowPieces::of(*move, mesh, element_size);
+  if (!pieces || !layout->is_replicated()) return {};
+  source.family()->before_read();
+  const auto inflow = std::make_shared<Inflow>(std::move(*pieces), source.local(), layout->shape());
+  at::Tensor result = wrap_replicated(inflow->whole(), mesh, source.device());
+  distributed_impl(result)->set_inflow(inflow);
+  return result;
+}
+
 }  // namespace
 
 LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index) {
@@ -131,7 +149,8 @@ at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const La
   return wrap(shard, layout, mesh, device).set_requires_grad(tensor.requires_grad());
 }
 
-at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout) {
+at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                        Neighbour neighbour) {
   const DistributedImpl* impl = distributed_impl(tensor);
   const DeviceMesh& source_mesh = impl != nullptr ? impl->mesh() : mesh;
   const LayoutRef source = layout_of(tensor);
@@ -141,15 +160,19 @@ at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const 
   return differentiably(
       tensor,
       [&](const at::Tensor& input) {
+        if (neighbour == Neighbour::kProduct && impl != nullptr && &source_mesh == &mesh) {
+          if (at::Tensor result = move_beside_product(*impl, layout); result.defined())
+            return result;
+        }
         at::Tensor result =
             wrap(copy_shard(input, mesh, layout, Reduced::kForget), layout, mesh, input.device());
         if (impl != nullptr && &source_mesh == &mesh)
           distributed_impl(result)->set_origin(impl->origin());
         return result;
       },
-      [source, &source_mesh](const at::Tensor& gradient) {
+      [source, &source_mesh, neighbour](const at::Tensor& gradient) {
         const PurposeScope purpose({"the gradient of redistribute"});
-        return redistribute(gradient, source_mesh, source->with_pending({}));
+        return redistribute(gradient, source_mesh, source->with_pending({}), neighbour);
       });
 }
 

@@ -15,7 +15,11 @@ LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index);
 at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
                       std::optional<int> source_index);
 
-at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout);
+// Next to a product, a large gather returns at once, and the product takes its rows as they come.
+enum class Neighbour : uint8_t { kUnknown, kProduct };
+
+at::Tensor redistribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
+                        Neighbour neighbour = Neighbour::kUnknown);
 
 // Shares memory with `local` if its memory order is that of `strides`. Along `working`, ranks
 // hold the same shard but do different work with its gradient.

@@ -33,6 +33,11 @@ class LayoutHook final : public FunctionPreHook {
       if (!impl->mesh().is_member()) return {};
       return to_local(gradient, impl->mesh(), Layout::replicated(gradient.sizes()));
     }
+    // From a block that has run on plain aliases.
+    if (leaf_->gradient_is_deferred() && impl == nullptr && !leaf_->layout_if_any() &&
+        gradient.layout() == at::kStrided && !gradient.requires_grad()) {
+      return wrap_replicated(gradient, leaf_->mesh(), gradient.device());
+    }
     if (leaf_->gradient_is_deferred()) return gradient;
     if (impl != nullptr && &impl->mesh() == &leaf_->mesh() &&
         impl->layout_if_any() == leaf_->layout_if_any()) {

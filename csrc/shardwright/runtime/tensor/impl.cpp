@@ -2,6 +2,7 @@
 
 #include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/geometry.h"
+#include "shardwright/runtime/tensor/overlap.h"
 
 namespace shardwright {
 namespace {
@@ -35,6 +36,12 @@ void DistributedImpl::mirror_lazy_signs() {
   key_set_ = (key_set_ - kSigns) | (local_.key_set() & kSigns);
 }
 
+void DistributedImpl::await_inflow() const { inflow_->complete(); }
+
+Inflow* DistributedImpl::unfinished_inflow() const {
+  return inflow_->is_complete() ? nullptr : inflow_.get();
+}
+
 const std::shared_ptr<Family>& DistributedImpl::family() const {
   if (!family_) {
     const int64_t bytes = numel() * static_cast<int64_t>(itemsize());
@@ -52,6 +59,7 @@ void DistributedImpl::become_view_of(const DistributedImpl& base, std::shared_pt
   version_counter_ =
       base.version_counter_.enabled() ? c10::VariableVersion(0) : base.version_counter_;
   family_ = std::move(family);
+  inflow_ = base.inflow_;
   is_flat_shard_ = base.is_flat_shard_;
   storage_offset_ += offset;
 }
@@ -60,7 +68,7 @@ void DistributedImpl::rebind(const DistributedImpl& other) {
   copy_generic_tensor_metadata(&other, this);
   set_storage_access_should_throw();
   family_ = other.family();
-  local_ = other.local_;
+  local_ = other.local();
   layout_ = other.layout_;
   mesh_ = other.mesh_;
   origin_ = other.origin_;
@@ -72,6 +80,7 @@ c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
   auto copy = c10::make_intrusive<DistributedImpl>(local_, layout_, *mesh_, device(), *this);
   copy_tensor_metadata(this, copy.get(), version, allow_metadata_change);
   copy->family_ = family();
+  copy->inflow_ = inflow_;
   copy->origin_ = origin_;
   copy->is_flat_shard_ = is_flat_shard_;
   return copy;
@@ -91,6 +100,7 @@ void DistributedImpl::release_resources() {
   TensorImpl::release_resources();
   local_.reset();
   family_.reset();
+  inflow_.reset();
 }
 
 const char* DistributedImpl::tensorimpl_type_name() const {

@@ -12,6 +12,7 @@ constexpr c10::DispatchKey kDistributedKey = c10::DispatchKey::PrivateUse3;
 constexpr c10::DispatchKey kDistributedAutogradKey = c10::DispatchKey::AutogradPrivateUse3;
 
 class Family;
+class Inflow;
 
 // A tensor whose elements lie on the ranks of a mesh. To PyTorch it has the global shape, the real
 // device and dtype, and no storage.
@@ -21,7 +22,15 @@ class DistributedImpl final : public c10::TensorImpl {
   DistributedImpl(at::Tensor local, LayoutRef layout, const DeviceMesh& mesh, c10::Device device,
                   const c10::TensorImpl& geometry);
 
-  const at::Tensor& local() const { return local_; }
+  const at::Tensor& local() const {
+    if (inflow_) [[unlikely]]
+      await_inflow();
+    return local_;
+  }
+  // It does not wait for rows that are still being gathered. `inflow` is null once none are.
+  const at::Tensor& local_so_far() const { return local_; }
+  Inflow* inflow() const { return inflow_ ? unfinished_inflow() : nullptr; }
+  void set_inflow(std::shared_ptr<Inflow> inflow) { inflow_ = std::move(inflow); }
   const DeviceMesh& mesh() const { return *mesh_; }
 
   // Null for a replicated tensor, whose operators then need neither a layout nor a decision.
@@ -66,11 +75,14 @@ class DistributedImpl final : public c10::TensorImpl {
  private:
   // A conjugated or negated view says so, as its shard does, so that PyTorch resolves it in time.
   void mirror_lazy_signs();
+  void await_inflow() const;
+  Inflow* unfinished_inflow() const;
 
   at::Tensor local_;
   LayoutRef layout_;
   const DeviceMesh* mesh_;
   mutable std::shared_ptr<Family> family_;
+  std::shared_ptr<Inflow> inflow_;
   uint64_t origin_ = 0;
   bool gradient_is_deferred_ = false;
   bool is_flat_shard_ = false;

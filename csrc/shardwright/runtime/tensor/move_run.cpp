@@ -9,6 +9,7 @@
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/comm/timing.h"
 #include "shardwright/runtime/tensor/move.h"
+#include "shardwright/runtime/tensor/move_operator.h"
 #include "shardwright/runtime/tensor/packing.h"
 
 namespace shardwright {
@@ -165,6 +166,11 @@ at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
     return result;
   }
 
+  if (MoveRecording::is_active()) {
+    return MoveRecording::run(
+        {step.from.get(), stage.from_mesh, step.to.get(), stage.to_mesh},
+        [stage](const at::Tensor& shard) { return run_stage(stage, shard); }, local, shape);
+  }
   // A rank that was outside the source's mesh has not followed where the tensor came from.
   const PurposeScope purpose(
       {{}, stage.description, step.changes_mesh() ? std::optional<uint64_t>(0) : std::nullopt});

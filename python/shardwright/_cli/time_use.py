@@ -1,0 +1,85 @@
+"""Where a step's time goes, and how much of the devices' arithmetic it uses."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._cli.trainer import Trainer
+from shardwright._parallel.experts import find_experts
+from shardwright._parallel.state import state_of
+from shardwright._planner.measuring import Stopwatch, product_rate
+
+PARTS = ("compute", "communication", "bubbles", "data")
+# By a part of the name, the dense rates of NVIDIA's data sheets in fp32 and in bf16.
+_PEAKS = {
+    "A100": (19.5e12, 312e12),
+    "H100 PCIe": (51e12, 756e12),
+    "H100 NVL": (60e12, 835e12),
+    "H100": (67e12, 989e12),
+    "H200": (67e12, 989e12),
+}
+
+
+def flops_per_token(model: Any, seq_len: int) -> float:
+    """PaLM's count: six for each weight that a token meets in a product, and attention over whole
+    rows. Recomputation does not count."""
+    config = model.config.get_text_config()
+    weights = {id(one): float(one.numel()) for one in model.parameters() if one.dim() > 1}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            weights[id(module.weight)] = 0
+    if (head := model.get_output_embeddings()) is not None:
+        weights[id(head.weight)] = head.weight.numel()
+    for layer in find_experts(model).values():
+        share = getattr(config, "num_experts_per_tok", 1) / len(layer.down_proj)
+        weights |= {id(one): share * one.numel() for one in layer.parameters()}
+    heads = getattr(config, "num_attention_heads", 0)
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+    return float(6 * sum(weights.values()) + 12 * config.num_hidden_layers * width * seq_len)
+
+
+def _peak_flops(trainer: Trainer, job: _C.Mesh) -> float:
+    """Of one rank. For an unknown device it is the rate of a large product."""
+    in_bf16 = trainer.options.dtype == "bf16"
+    if trainer.options.peak_flops:
+        return float(trainer.options.peak_flops)
+    if job.device.type == "cuda":
+        name = torch.cuda.get_device_name(job.device)
+        if rates := next((rates for part, rates in _PEAKS.items() if part in name), None):
+            return rates[in_bf16]
+    with torch.random.fork_rng(devices=[]):
+        return product_rate(Stopwatch(job), torch.bfloat16 if in_bf16 else torch.float32)
+
+
+class TimeUse:
+    """Every rank must make it, and make the same calls."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._job = state_of(trainer.model).job_mesh
+        self._flops_per_token = flops_per_token(trainer.model, trainer.inputs.seq_len)
+        self._peak = _peak_flops(trainer, self._job) * len(self._job.grid.ranks)
+        self._totals: dict[str, float] = defaultdict(float)
+
+    def record(
+        self, started: float, data: float, ledger: _C.WaitLedger, tokens: int
+    ) -> dict[str, float]:
+        """For a step that ends now. Its parts are the ranks' means, and add up to `seconds`."""
+        waits, seconds = ledger.seconds(), time.perf_counter() - started
+        shares = torch.tensor([*waits, data], dtype=torch.float64) / seconds
+        others = (self._job.all_gather(shares).mean(0) * seconds).tolist()
+        parts = dict(zip(PARTS, [seconds - sum(others), *others], strict=True))
+        busy = tokens * self._flops_per_token / self._peak
+        for name, value in (*parts.items(), ("busy", busy), ("all", seconds)):
+            self._totals[name] += value
+        named = {f"{name}_seconds": value for name, value in parts.items()}
+        return {"seconds": seconds, **named, "mfu": busy / seconds}
+
+    def summary(self) -> str:
+        total = self._totals["all"]
+        parts = ", ".join(f"{self._totals[name] / total:.0%} {name}" for name in PARTS)
+        peak = self._peak / len(self._job.grid.ranks) / 1e12
+        return f"Time: {parts}. MFU: {self._totals['busy'] / total:.1%} of {peak:.3g} TFLOP/s a rank."

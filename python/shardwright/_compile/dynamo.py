@@ -1,0 +1,115 @@
+"""Living beside torch.compile, which cannot trace a distributed tensor or this package.
+
+It runs our frames as they are, and compiles those that they call. So it is enough to give a
+block's own code plain tensors.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+from torch._subclasses.meta_utils import MetaConverter
+
+from shardwright import _C
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_frames: Any = torch._C._dynamo.eval_frame
+_waiting_compiler: ContextVar[Any] = ContextVar("shardwright_compiler", default=None)
+_warned: set[str] = set()
+
+
+def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keeps the compiler from what the function calls, until `compiled` lets it in again."""
+
+    @functools.wraps(function)
+    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if not (compiler := _frames.get_eval_frame_callback()):
+            return function(*arguments, **keywords)
+        _frames.set_eval_frame(None)
+        token = _waiting_compiler.set(compiler)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _waiting_compiler.reset(token)
+            _frames.set_eval_frame(compiler)
+
+    return run
+
+
+def is_asked_for() -> bool:
+    """Within an `untraced` function, whether the user has asked for it to be compiled."""
+    return _waiting_compiler.get() is not None
+
+
+def compiled(function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
+    """Calls it under the user's own torch.compile, if there is one."""
+    before = _frames.set_eval_frame(_waiting_compiler.get())
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _frames.set_eval_frame(before)
+
+
+def as_asked_now(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function that the backward pass calls again, and that must do the same there."""
+    compiler = _waiting_compiler.get()
+
+    def run(*arguments: Any, **keywords: Any) -> Result:
+        token = _waiting_compiler.set(compiler)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _waiting_compiler.reset(token)
+
+    return function if compiler is None else run
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that was given to torch.compile, or this one."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def without_compiling() -> Any:
+    """A context in which even compiled functions run eagerly."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
+def warn_of_eager_run(what: str, why: str) -> None:
+    if what not in _warned:
+        _warned.add(what)
+        warnings.warn(f"torch.compile leaves {what} to run eagerly, because {why}.", stacklevel=2)
+
+
+@functools.cache
+def keep_package_from_tracing() -> None:
+    from torch._dynamo import trace_rules
+
+    trace_rules.add("shardwright")
+
+
+def keep_tensors_from_tracing() -> None:
+    """A tensor that has no fake twin breaks the graph, where reading its storage would fail."""
+    convert = MetaConverter.__call__
+
+    @functools.wraps(convert)
+    def convert_if_plain(self: Any, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not _C.is_distributed(tensor):
+            return convert(self, tensor, *arguments, **keywords)
+        warn_of_eager_run(
+            "code on distributed tensors",
+            "it can compile only the blocks of a model that has been through parallelize or "
+            "fully_shard",
+        )
+        return NotImplemented
+
+    MetaConverter.__call__ = convert_if_plain  # type: ignore[method-assign]

@@ -1,0 +1,143 @@
+"""A function of distributed tensors as a rank's own program on plain ones, which can be compiled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from shardwright import _C
+from shardwright._compile import dynamo
+from shardwright._compile.tracer import Pass, Tracer, ValueWatch
+
+# None for a plain tensor.
+_Place = tuple[_C.Mesh, _C.ShapedLayout, torch.Size] | None
+
+
+def _place_of(tensor: torch.Tensor) -> _Place:
+    return (_C.mesh_of(tensor), _C.layout_of(tensor), tensor.shape) if _C.is_distributed(tensor) else None
+
+
+def _shard_of(tensor: torch.Tensor) -> torch.Tensor:
+    return _C.local_of(tensor, False, None) if _C.is_distributed(tensor) else tensor
+
+
+def _placed(shard: torch.Tensor, place: _Place) -> torch.Tensor:
+    if place is None:
+        return shard
+    return _C.from_local(shard, *place, True, ())
+
+
+@dataclass(frozen=True)
+class Program:
+    run: Callable[..., Sequence[torch.Tensor]]
+    outline: TreeSpec
+    # The result's leaves, with None for each tensor, and those tensors' positions and places.
+    leaves: Sequence[Any]
+    places: dict[int, _Place]
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        leaves = list(self.leaves)
+        # The casts are part of the program.
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            shards = dynamo.compiled(self.run, *map(_shard_of, tensors))
+        for (position, place), shard in zip(self.places.items(), shards, strict=True):
+            leaves[position] = _placed(shard, place)
+        return tree_unflatten(leaves, self.outline)
+
+
+# Blocks that do the same share one, which is then compiled once.
+_runners: dict[object, Callable[..., Sequence[torch.Tensor]]] = {}
+
+# The compiler skips the files of this package, so what it is to trace must not come from one.
+_RUNNER = """
+class Block(torch.autograd.Function):
+    @staticmethod
+    def forward(context, *inputs):
+        results = forward(None, *inputs)
+        context.save_for_backward(*results[len(has_gradient):])
+        context.mark_non_differentiable(*[one for one, has in zip(results, has_gradient) if not has])
+        return results[:len(has_gradient)]
+
+    @staticmethod
+    def backward(context, *gradients):
+        given = [one.contiguous() for one, has in zip(gradients, has_gradient) if has]
+        return backward(None, *given, *context.saved_tensors)
+
+def run(*inputs):
+    return Block.apply(*inputs) if backward else forward(None, *inputs)
+"""
+
+
+def _runner_for(
+    forward: Pass, backward: Pass | None, has_gradient: tuple[bool, ...]
+) -> Callable[..., Sequence[torch.Tensor]]:
+    modules = [own and fx.GraphModule(nn.Module(), own.graph) for own in (forward, backward)]
+    key = (*(own and own.code for own in modules), has_gradient)
+    if key not in _runners:
+        first, second = (own and type(own).forward for own in modules)
+        names = {"torch": torch, "forward": first, "backward": second, "has_gradient": has_gradient}
+        exec(compile(_RUNNER, "<a rank's program>", "exec"), names)
+        _runners[key] = names["run"]  # type: ignore[assignment]
+    return _runners[key]
+
+
+def _end(tracer: Tracer, own: Pass, results: Sequence[fx.Node | None]) -> None:
+    if not own.needs_last_step(results):
+        tracer.give_up("it sends data that this rank does not use")
+    own.graph.output(tuple(results))
+
+
+def trace(
+    function: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[torch.Tensor]
+) -> Program | str:
+    """Runs both passes once, on copies. Returns the program, or why there can be none."""
+    shards = [
+        _shard_of(one.detach())
+        .clone()
+        .requires_grad_(one.requires_grad and torch.is_grad_enabled())
+        for one in tensors
+    ]
+    tracer, generator_state = Tracer(shards), torch.get_rng_state()
+    backward = None
+    with _C.MoveRecording() as recording:
+        with tracer, ValueWatch(tracer):
+            inputs = list(map(_placed, shards, map(_place_of, tensors)))
+            leaves, outline = tree_flatten(function(inputs))
+            found = {at: one for at, one in enumerate(leaves) if isinstance(one, torch.Tensor)}
+            results = list(map(_shard_of, found.values()))
+        result_nodes = list(map(tracer.node_of, results))
+        if differentiable := [one for one in results if one.requires_grad]:
+            given = [one.new_zeros(one.shape) for one in differentiable]
+            backward = tracer.begin_backward(given)
+            wanted = [one for one in shards if one.requires_grad]
+            with tracer, torch.autocast(shards[0].device.type, enabled=False):
+                gradients = iter(
+                    torch.autograd.grad(differentiable, wanted, given, allow_unused=True)
+                )
+            by_input = [next(gradients) if one.requires_grad else None for one in shards]
+            _end(
+                tracer, backward, [None if one is None else tracer.node_of(one) for one in by_input]
+            )
+        _end(tracer, tracer.forward, result_nodes + tracer.saved)
+        has_missed_calls = recording.has_missed_calls()
+    others = [None if at in found else one for at, one in enumerate(leaves)]
+    problems = [
+        (not torch.equal(generator_state, torch.get_rng_state()), "it draws random numbers"),
+        (has_missed_calls, "it has an operator that talks to other ranks by itself"),
+        (any(one._version for one in shards), "it writes to its inputs or buffers"),
+        (any(one.numel() == 0 for one in shards), "a rank holds nothing of one of its tensors"),
+        (not all(map(is_constant, others)), "it returns objects other than tensors"),
+        (tracer.problem is not None, tracer.problem),
+    ]
+    torch.set_rng_state(generator_state)
+    if problem := next((text for holds, text in problems if holds), None):
+        return problem
+    run = _runner_for(tracer.forward, backward, tuple(one.requires_grad for one in results))
+    return Program(run, outline, others, {at: _place_of(one) for at, one in found.items()})
+
+
+def is_constant(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str | torch.dtype | torch.device)
