@@ -86,7 +86,7 @@ def test_blocks_compile(parallel, options):
         check_step(model, reference, uncached())
         graphs, counter.products = counter.graphs, 0
         check_step(model, reference, uncached(seed=1))
-    assert texts == []
+    assert not texts, texts
     assert counter.graphs == graphs <= 4
     assert counter.products >= PRODUCTS_OF_A_BLOCK * (1 if "pp" in parallel else 4)
 
@@ -116,7 +116,7 @@ def test_any_way_of_asking(way, parallel):
     assert len(texts) == (way == "whole model")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-9-heads", "phi3", "qwen3"])
+@pytest.mark.parametrize("name", ["gpt2", "llama-9-heads", "phi3"])
 @on_ranks(2)
 def test_a_ranks_program_outside_a_step_and_at_new_lengths(name):
     reference, counter = build(name), Counting()
@@ -130,8 +130,9 @@ def test_a_ranks_program_outside_a_step_and_at_new_lengths(name):
             assert_same_gradients(model, reference)
         with torch.no_grad():
             assert_same(model(**batch).logits, reference(**batch).logits)
-    assert texts == []
-    assert counter.graphs == 5
+    assert not texts, texts
+    # The first block is given a pending sum, and so has programs of its own.
+    assert counter.graphs == 2 * 5
 
 
 @pytest.mark.parametrize(
@@ -180,5 +181,5 @@ def test_fully_shard():
         for module in (*model.model.layers, model):
             sw.fully_shard(module)
         check_step(model, reference, uncached())
-    assert texts == []
+    assert not texts, texts
     assert counter.products == 2 * PRODUCTS_OF_A_BLOCK

@@ -82,4 +82,6 @@ class TimeUse:
         total = self._totals["all"]
         parts = ", ".join(f"{self._totals[name] / total:.0%} {name}" for name in PARTS)
         peak = self._peak / len(self._job.grid.ranks) / 1e12
-        return f"Time: {parts}. MFU: {self._totals['busy'] / total:.1%} of {peak:.3g} TFLOP/s a rank."
+        return (
+            f"Time: {parts}. MFU: {self._totals['busy'] / total:.1%} of {peak:.3g} TFLOP/s a rank."
+        )

@@ -113,7 +113,9 @@ class BlockPrograms:
     def _hindrance(self, leaves: Sequence[Any]) -> str | None:
         for leaf in leaves:
             if not isinstance(leaf, torch.Tensor) and not is_constant(leaf):
-                return f"it is given a {type(leaf).__name__}" + "; pass use_cache=False" * is_cache(leaf)
+                return f"it is given a {type(leaf).__name__}" + "; pass use_cache=False" * is_cache(
+                    leaf
+                )
         if has_hooks(self._modules[1:]):
             return "one of its modules has a hook"
         if _C.is_checking() or torch.is_inference_mode_enabled():

@@ -17,7 +17,11 @@ _Place = tuple[_C.Mesh, _C.ShapedLayout, torch.Size] | None
 
 
 def _place_of(tensor: torch.Tensor) -> _Place:
-    return (_C.mesh_of(tensor), _C.layout_of(tensor), tensor.shape) if _C.is_distributed(tensor) else None
+    return (
+        (_C.mesh_of(tensor), _C.layout_of(tensor), tensor.shape)
+        if _C.is_distributed(tensor)
+        else None
+    )
 
 
 def _shard_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,6 +37,8 @@ def _placed(shard: torch.Tensor, place: _Place) -> torch.Tensor:
 @dataclass(frozen=True)
 class Program:
     run: Callable[..., Sequence[torch.Tensor]]
+    # For each input, the strides that it was traced with, and whether it must begin its storage.
+    geometries: Sequence[tuple[tuple[int, ...], bool]]
     outline: TreeSpec
     # The result's leaves, with None for each tensor, and those tensors' positions and places.
     leaves: Sequence[Any]
@@ -40,9 +46,17 @@ class Program:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         leaves = list(self.leaves)
+        inputs = [
+            one
+            if one.stride() == strides and not (is_addressed and one.storage_offset())
+            else one.clone()
+            for one, (strides, is_addressed) in zip(
+                map(_shard_of, tensors), self.geometries, strict=True
+            )
+        ]
         # The casts are part of the program.
         with torch.autocast(tensors[0].device.type, enabled=False):
-            shards = dynamo.compiled(self.run, *map(_shard_of, tensors))
+            shards = dynamo.compiled(self.run, *inputs)
         for (position, place), shard in zip(self.places.items(), shards, strict=True):
             leaves[position] = _placed(shard, place)
         return tree_unflatten(leaves, self.outline)
@@ -136,7 +150,12 @@ def trace(
     if problem := next((text for holds, text in problems if holds), None):
         return problem
     run = _runner_for(tracer.forward, backward, tuple(one.requires_grad for one in results))
-    return Program(run, outline, others, {at: _place_of(one) for at, one in found.items()})
+    geometries = [
+        (one.stride(), one.untyped_storage().data_ptr() in tracer.addressed) for one in shards
+    ]
+    return Program(
+        run, geometries, outline, others, {at: _place_of(one) for at, one in found.items()}
+    )
 
 
 def is_constant(value: Any) -> bool:

@@ -65,7 +65,8 @@ class Tracer(TorchDispatchMode):
         self.forward = self._current = Pass(inputs)
         # What the backward pass takes over, after the gradients.
         self.saved: list[fx.Node] = []
-        self._input_memory = {one.untyped_storage().data_ptr() for one in inputs}
+        # The storages that it reads at absolute offsets.
+        self.addressed: set[int] = set()
 
     def begin_backward(self, gradients: Sequence[torch.Tensor]) -> Pass:
         self._current = Pass(gradients)
@@ -102,11 +103,8 @@ class Tracer(TorchDispatchMode):
         if function is aten.lift_fresh.default and results.numel() == 1:
             function, arguments = aten.full.default, (list(results.shape), results.item())
             keywords = {"dtype": results.dtype, "device": results.device}
-        # The real inputs may lie at other offsets.
         if function is aten.as_strided.default:
-            is_of_input = results.untyped_storage().data_ptr() in self._input_memory
-            if is_of_input and len(arguments) > 3 and arguments[3] is not None:
-                self.give_up("it slices one of its inputs by strides")
+            self.addressed.add(results.untyped_storage().data_ptr())
         arguments, keywords = tree_map_only(torch.Tensor, self.node_of, (arguments, keywords))
         if function.namespace != "shardwright":
             own.add_results(results, own.graph.call_function(function, tuple(arguments), keywords))

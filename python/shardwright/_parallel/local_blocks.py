@@ -16,6 +16,14 @@ from shardwright._parallel.experts import find_experts
 from shardwright._parallel.state import ParallelState, Replicas
 
 
+def _collect(tensors: list[torch.Tensor], values: tuple[Any, ...]) -> None:
+    for value in values:
+        if type(value) is tuple:
+            _collect(tensors, value)
+        elif value is not None and isinstance(value, torch.Tensor):
+            tensors.append(value)
+
+
 def _within_tuples(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """Lists and dicts stay as they are, since a block may fill them."""
     if isinstance(value, torch.Tensor):
@@ -42,15 +50,22 @@ class _LocalBlock:
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
+    def _may_skip_dispatch(self) -> bool:
+        # Hooks go on seeing distributed tensors.
+        return not (self._needs_dispatch or has_hooks(self._modules[1:]))
+
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         is_compiled, is_in_step = dynamo.is_asked_for(), ParallelState.in_step
-        # Hooks go on seeing distributed tensors.
-        may_be_plain = is_compiled or not (self._needs_dispatch or has_hooks(self._modules[1:]))
-        if is_in_step and self._is_alone and may_be_plain and not _C.is_checking():
+        if (
+            is_in_step
+            and self._is_alone
+            and (is_compiled or self._may_skip_dispatch())
+            and not _C.is_checking()
+        ):
             slots = [slot for slot in self._slots if slot[0].get(slot[1]) is not None]
             tensors = [own[name] for own, name in slots]
-            _within_tuples((arguments, tuple(keywords.values())), tensors.append)  # type: ignore[arg-type]
+            _collect(tensors, (*arguments, *keywords.values()))
             if (aliases := _C.plain_aliases(tensors, self._replicas.mesh)) is not None:
                 return self._run_plain(slots, tensors, aliases, arguments, keywords)
         if not is_compiled:
@@ -89,13 +104,18 @@ class _LocalBlock:
                 alias = own[name] = plain(parameter)
                 alias.__class__ = type(parameter)
                 vars(alias).update(vars(parameter))
-            given = {name: _within_tuples(one, plain) for name, one in keywords.items()}
-            output = dynamo.compiled(self.__wrapped__, *_within_tuples(arguments, plain), **given)
+            arguments = _within_tuples(arguments, plain)
+            keywords = {
+                name: one if one is None else _within_tuples(one, plain)
+                for name, one in keywords.items()
+            }
+            output = dynamo.compiled(self.__wrapped__, *arguments, **keywords)
         finally:
             for (own, name), parameter in zip(slots, tensors, strict=False):
                 own[name] = parameter
         for tensor in tensors[len(slots) :]:
-            _C.take_over_writes(tensor, plain(tensor))
+            if plain(tensor).requires_grad:
+                _C.take_over_writes(tensor, plain(tensor))
         if isinstance(output, torch.Tensor):
             return distributed(output)
         return tree_map_only(torch.Tensor, distributed, output)

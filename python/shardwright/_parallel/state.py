@@ -87,7 +87,7 @@ class ParallelState:
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if ParallelState.in_step is not self and self.pipeline is None:
-            self.watch(list(model.parameters()))
+            self.watch(self.watched_in(model))
         if ParallelState.in_step is not None or self.replicas.compute_plain:
             return None
         if self.pipeline is None:
@@ -117,6 +117,20 @@ class ParallelState:
     def job_mesh(self) -> _C.Mesh:
         """All the model's ranks."""
         return self.replicas.mesh if self.pipeline is None else self.pipeline.job
+
+    def watched_in(self, model: nn.Module) -> list[torch.Tensor]:
+        """`model.parameters()`, without the names that take it most of its time."""
+        found: dict[int, torch.Tensor] = {}
+        waiting = [model] if isinstance(self.reducer, _C.GradientReducer) else []
+        seen = set()
+        while waiting:
+            if id(module := waiting.pop()) not in seen:
+                seen.add(id(module))
+                found.update(
+                    {id(one): one for one in module._parameters.values() if one is not None}
+                )
+                waiting += [one for one in reversed(module._modules.values()) if one is not None]
+        return list(found.values())
 
     def watch(self, parameters: Sequence[torch.Tensor]) -> None:
         """Parameters may have been frozen or converted since the last pass."""

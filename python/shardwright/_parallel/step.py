@@ -160,7 +160,7 @@ def forward_backward(
     if state.pipeline is not None:
         loss = run_step(model, state, batch, loss_fn, micro_batch)
     else:
-        with state.stepping(list(model.parameters())):
+        with state.stepping(state.watched_in(model)):
             loss = _Step(model, state, loss_fn).run(batch, micro_batch)
     dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
     return torch.tensor(loss, dtype=dtype, device=state.replicas.mesh.device)

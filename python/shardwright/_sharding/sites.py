@@ -54,20 +54,20 @@ class Site:
 
     @dynamo.untraced
     def _leave(self, module: nn.Module, arguments: Any, output: Any) -> Any:
-        is_weight = self.handle.holds_memory_of
+        is_weight, tensors = self.handle.holds_memory_of, list(tensors_in(output))
         try:
             # A view of a gathered weight would outlive its memory.
-            if any(map(is_weight, tensors_in(output))):
+            if any(map(is_weight, tensors)):
                 output = tree_map_only(
                     torch.Tensor, lambda one: one.clone() if is_weight(one) else one, output
                 )
-                if any(map(is_weight, tensors_in(output))):
+                if any(map(is_weight, tensors := list(tensors_in(output)))):
                     raise RuntimeError(
                         "a sharded module returns a view of its weight in a "
                         f"{type(output).__name__}; return a clone"
                     )
         finally:
-            self.engine.leave(self.handle, list(tensors_in(output)))
+            self.engine.leave(self.handle, tensors)
         return _cast(output, self.precision.output_dtype) if self.precision.output_dtype else output
 
     def __reduce__(self) -> NoReturn:

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <csignal>
@@ -132,7 +133,8 @@ TEST(SharedMemory, MatchesMessagesByTagAndThenByOrder) {
         }
       }
     }
-    std::ranges::shuffle(tickets, std::mt19937(own));
+    std::mt19937 random(own);
+    std::shuffle(tickets.begin(), tickets.end(), random);
     for (const Ticket& ticket : tickets) endpoint.wait(*ticket, kLongEnough);
     for (const auto& [key, buffer] : received)
       EXPECT_TRUE(buffer == message(key.first, own, key.second));

@@ -140,6 +140,10 @@ void add_outputs(Decision& decision, const Invocation& call, const Signature& si
 
 void add_local_arguments(Decision& decision, const Invocation& call, const Signature& signature,
                          const Strategy& strategy) {
+  if (call.info.name == "aten::view" || call.info.name == "aten::_unsafe_view") {
+    const Shape& sizes = decision.outputs[0].local_sizes;
+    decision.local_arguments.push_back({1, sizes, sizes});
+  }
   for (const Signature::LocalArgument& argument : signature.local_arguments) {
     Shape sizes;
     for (const Signature::LocalSize& size : argument.sizes) {
@@ -237,6 +241,8 @@ std::shared_ptr<const Decision> decide(const Invocation& call) {
   DecisionKey key = key_of(call, circumstances);
   if (const auto known = cache.find(key); known != cache.end()) return known->second;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  // Skeletons have no data, and a dispatch mode must see the same whether or not this is cached.
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
   // The decision holds the operands' layouts, so their addresses in the key stay theirs.
   auto decision = std::make_shared<const Decision>(make_decision(call, circumstances));
   if (cache.size() >= (call.is_replicated() ? kMostReplicated : kMostCached)) cache.clear();

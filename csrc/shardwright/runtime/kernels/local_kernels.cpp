@@ -100,8 +100,6 @@ void vector_norm(Invocation& call, const Decision& /*decision*/) {
 
 LocalKernel find_local_kernel(const std::string& name, const std::string& overload) {
   static const std::map<std::string, LocalKernel> kernels{
-      {"view.", view_as_decided},
-      {"_unsafe_view.", view_as_decided},
       {"_reshape_alias.", view_as_decided},
       {"squeeze.", view_as_decided},
       {"squeeze.dim", view_as_decided},

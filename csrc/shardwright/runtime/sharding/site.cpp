@@ -1,6 +1,7 @@
 #include "shardwright/runtime/sharding/site.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace shardwright {
@@ -31,13 +32,22 @@ const Span* span_of(const Pass& pass, const Node& node) {
   return span;
 }
 
+// Nearly half of all nodes. They read no weight, so nothing need be gathered for them.
+bool only_reshapes(const Node& node) {
+  namespace generated = torch::autograd::generated;
+  const std::type_info* kind = &typeid(node);
+  return kind == &typeid(generated::TBackward0) || kind == &typeid(generated::ViewBackward0) ||
+         kind == &typeid(generated::UnsafeViewBackward0) ||
+         kind == &typeid(generated::TransposeBackward0);
+}
+
 void hook_every_node(const std::shared_ptr<Pass>& pass, const EnterSpan& enter) {
   const int task = torch::autograd::get_current_graph_task_id();
   if (std::ranges::count(pass->hooked_tasks, task) > 0) return;
   pass->hooked_tasks.push_back(task);
   const auto shared_enter = std::make_shared<EnterSpan>(enter);
   for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-    if (const Span* span = span_of(*pass, *node)) {
+    if (const Span* span = only_reshapes(*node) ? nullptr : span_of(*pass, *node)) {
       node->add_pre_hook(
           std::make_unique<Notify>([pass, span, shared_enter] { (*shared_enter)(pass, *span); }));
     }

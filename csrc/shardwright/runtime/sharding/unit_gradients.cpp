@@ -1,6 +1,7 @@
 // A unit's gradients, from autograd through the flat buffer to the shards' `.grad`.
 
 #include <ATen/Functions.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -58,6 +59,7 @@ void Unit::receive(size_t index, const at::Tensor& gradient) {
       !gradient.requires_grad(),
       "sharded parameters do not support backward(create_graph=True); use torch.autograd.grad");
   const at::NoGradGuard no_grad;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Parameter& parameter = parameters_[index];
   at::Tensor local = gradient.is_sparse() ? gradient.to_dense() : gradient;
   if (const DeviceMesh* mesh = parameter.member.compute_mesh) {
@@ -66,14 +68,15 @@ void Unit::receive(size_t index, const at::Tensor& gradient) {
         without(parameter.member.data_parts, parameter.member.compute_layout->split_parts())
             .value_or(Parts{});
     const Parts summed = without(copies, mesh->independent_parts()).value_or(Parts{});
+    const LayoutRef& layout = parameter.member.compute_layout;
     local = read_shard(local, *mesh,
-                       parameter.member.compute_layout->with_pending({{ReduceOp::kSum, summed}}),
+                       summed.empty() ? layout : layout->with_pending({{ReduceOp::kSum, summed}}),
                        Reduced::kForget);
   }
   finish_reduce();
   pool_->fill(whole_gradient_);
-  const at::Tensor place =
-      whole_gradient_.slice(0, parameter.whole.begin, parameter.whole.end).view(local.sizes());
+  const at::Tensor place = whole_gradient_.as_strided(
+      local.sizes(), contiguous_strides(local.sizes()), parameter.whole.begin);
   if (std::exchange(parameter.is_in_whole, true)) {
     place.add_(local);
   } else {
@@ -188,8 +191,8 @@ void Unit::deliver(std::span<const uint8_t> is_used, double by) {
     parameter.is_used = false;
     if (is_used[index] == 0) continue;
     add_to_grad(parameter.member.shard,
-                all.slice(0, parameter.own.begin, parameter.own.end)
-                    .view(parameter.own_view.sizes())
+                all.as_strided(parameter.own_view.sizes(), parameter.own_view.strides(),
+                               parameter.own.begin)
                     .variable_data(),
                 true);
   }

@@ -26,8 +26,8 @@ at::Tensor sharing_writes(const at::Tensor& memory, const c10::TensorImpl& count
 bool is_whole_here(const DistributedImpl& impl, const DeviceMesh& mesh) {
   const Family* family = impl.family_if_any();
   return &impl.mesh() == &mesh && !impl.layout_if_any() && !impl.is_shape_only() &&
-         !impl.is_flat_shard() && impl.version_counter().enabled() && !impl.local().is_inference() &&
-         (family == nullptr || !family->is_cut());
+         !impl.is_flat_shard() && impl.version_counter().enabled() &&
+         !impl.local().is_inference() && (family == nullptr || !family->is_cut());
 }
 
 }  // namespace

@@ -76,6 +76,11 @@ at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const La
   if (impl == nullptr && layout->is_replicated() &&
       tensor.sizes() == at::IntArrayRef(layout->shape()))
     return tensor;
+  if (impl != nullptr && &impl->mesh() == &mesh && impl->family_if_any() == nullptr &&
+      !impl->layout_if_any() && layout->is_replicated() &&
+      tensor.sizes() == at::IntArrayRef(layout->shape())) {
+    return impl->local();
+  }
   return read_shard(
       tensor,
       *Move::between(layout_of(tensor), impl != nullptr ? impl->mesh() : mesh, layout, mesh),
