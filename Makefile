@@ -5,12 +5,14 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-CPP_FILES := $(shell find csrc tests/core -name '*.cpp' -o -name '*.h')
+CPP_FILES := $(shell find csrc tests/core examples -name '*.cpp' -o -name '*.h')
 INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
 	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
+# Older sanitizers cannot cope with the addresses that newer kernels choose.
+UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup demo test test-core test-python lint format bench bench-memory opinfo kills draws clean
+.PHONY: setup cpp demo test test-core test-python lint format bench bench-memory opinfo kills draws clean
 
 setup: .venv/built
 
@@ -20,10 +22,17 @@ setup: .venv/built
 	$(INSTALL) --compile-bytecode --requirements requirements-dev.txt
 	touch $@
 
-.venv/built: .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter csrc/%,$(CPP_FILES))
+.venv/built: .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) \
+		$(filter-out csrc/shardwright/api/%,$(filter csrc/%,$(CPP_FILES)))
 	$(VENV)/bin/python -m pip install --no-build-isolation --no-deps --editable . \
 		--config-settings build-dir=build/runtime
 	touch $@
+
+# The C++ package, in build/prefix. It shares the objects that `setup` has compiled.
+cpp: setup
+	$(VENV)/bin/cmake build/runtime -DSHARDWRIGHT_CPP=ON
+	$(VENV)/bin/cmake --build build/runtime --target shardwright
+	$(VENV)/bin/cmake --install build/runtime --component cpp --prefix build/prefix
 
 demo: setup
 	$(VENV)/bin/shardwright train --nproc 2 --parallel tp=2 --device cpu --steps 60 --out build/demo --overwrite
@@ -31,17 +40,18 @@ demo: setup
 test: lint test-core test-python
 
 build/core/build.ninja: .venv/tools
-	$(VENV)/bin/cmake -S . -B build/core -G Ninja -DSHARDWRIGHT_RUNTIME=OFF -DSHARDWRIGHT_TESTS=ON \
+	$(VENV)/bin/cmake -S . -B build/core -G Ninja -DSHARDWRIGHT_CPP=OFF -DSHARDWRIGHT_TESTS=ON \
 		-DSHARDWRIGHT_WERROR=ON -DCMAKE_CXX_FLAGS="-O1 -D_GLIBCXX_ASSERTIONS"
 
 test-core: build/core/build.ninja
 	$(VENV)/bin/cmake --build build/core
-	build/core/core_tests --gtest_brief=1
+	$(UNRANDOMISED) build/core/core_tests --gtest_brief=1
+	$(UNRANDOMISED) build/core/thread_tests --gtest_brief=1 --gtest_filter='SharedMemory.*'
 
-test-python: setup
-	$(VENV)/bin/pytest -q
+test-python: cpp
+	$(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
-lint: setup build/core/build.ninja
+lint: cpp build/core/build.ninja
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .

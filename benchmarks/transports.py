@@ -51,7 +51,6 @@ def all_reduces() -> dict[str, float]:
             {**rivals, "on Gloo": ours_on_gloo, "shared": _our_all_reduce(local)}, 25, calls
         ).values()
         gains[f"all_reduce_{name.replace(' ', '_')}_speedup"] = gain = gloo / shared
-        say(
-            f"{name:<16}{gloo * 1e6:>10.0f}{messages * 1e6:>14.0f}{shared * 1e6:>15.1f}{gain:>7.1f}x"
-        )
+        times = f"{gloo * 1e6:>10.0f}{messages * 1e6:>14.0f}{shared * 1e6:>15.1f}"
+        say(f"{name:<16}{times}{gain:>7.1f}x")
     return gains

@@ -1,25 +1,29 @@
-# Defines the target `libtorch` from the torch that the build's Python imports.
+# Defines the target `libtorch`, from the folder TORCH_ROOT or else from the torch that Python imports.
 #
 # TorchConfig.cmake wants a CUDA toolkit whenever torch was built with CUDA. We compile no device
 # code, so the headers and two libraries are enough.
 
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import sys, torch; print(torch.__path__[0], sys.prefix, torch.__version__, sep=';', end='')"
-  OUTPUT_VARIABLE torch_facts COMMAND_ERROR_IS_FATAL ANY)
-list(GET torch_facts 0 torch_folder)
-list(GET torch_facts 1 python_prefix)
-list(GET torch_facts 2 TORCH_VERSION)
+if(TORCH_ROOT AND NOT SHARDWRIGHT_PYTHON)
+  set(torch_places "${TORCH_ROOT}")
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import sys, torch; print(torch.__version__, torch.__path__[0], sys.prefix, sep=';', end='')"
+    OUTPUT_VARIABLE torch_places COMMAND_ERROR_IS_FATAL ANY)
+  # Wheels keep everything in the package. conda-forge keeps it in the prefix.
+  list(POP_FRONT torch_places TORCH_VERSION)
+endif()
 
-# Wheels keep everything in the package. conda-forge keeps it in the prefix.
-find_path(torch_include ATen/ATen.h PATHS "${torch_folder}/include" "${python_prefix}/include"
-          NO_DEFAULT_PATH NO_CACHE REQUIRED)
-foreach(name c10 torch_cpu torch_python)
-  find_library(${name}_library ${name} PATHS "${torch_folder}/lib" "${python_prefix}/lib"
-               NO_DEFAULT_PATH NO_CACHE REQUIRED)
+find_path(torch_include ATen/ATen.h PATHS ${torch_places} PATH_SUFFIXES include NO_DEFAULT_PATH
+          NO_CACHE REQUIRED)
+foreach(name c10 torch_cpu)
+  find_library(${name}_library ${name} PATHS ${torch_places} PATH_SUFFIXES lib NO_DEFAULT_PATH
+               NO_CACHE REQUIRED)
 endforeach()
+set(torch_includes "${torch_include}" "${torch_include}/torch/csrc/api/include")
+set(torch_libraries "${c10_library}" "${torch_cpu_library}")
 
 add_library(libtorch INTERFACE)
-target_include_directories(libtorch SYSTEM INTERFACE "${torch_include}"
-                                                     "${torch_include}/torch/csrc/api/include")
-target_link_libraries(libtorch INTERFACE "${c10_library}" "${torch_cpu_library}")
+target_include_directories(libtorch SYSTEM INTERFACE ${torch_includes})
+target_link_libraries(libtorch INTERFACE ${torch_libraries})

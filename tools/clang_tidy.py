@@ -18,7 +18,9 @@ UNITS = [
     "csrc/shardwright/runtime",
     "csrc/shardwright/bindings",
     "csrc/shardwright/core",
+    "csrc/shardwright/api",
     "tests/core",
+    "examples/cpp",
 ]
 
 

@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d
 
 from shardwright import _C
 from shardwright._gloo import patient_network_threads
-from shardwright._rendezvous import attempt_name, start_process_group
+from shardwright._rendezvous import attempt_name, keep_to_loopback, start_process_group
 
 _job_numbers = itertools.count()
 
@@ -73,6 +73,7 @@ class Job:
         self._number = next(_job_numbers) if world and world.size() > 1 else 0
         self.rank: int = 0 if world is None else world.rank()
         self.rank_count: int = 1 if world is None else world.size()
+        keep_to_loopback()
         self._groups: dict[tuple[tuple[int, ...], bool], Any] = {}
         self._private_counts: collections.Counter[tuple[int, ...]] = collections.Counter()
         # Gloo's groups are cheap, and we tune the threads of those that are our own.
@@ -133,6 +134,7 @@ class Job:
                 distributed_c10d._get_default_store(),
                 name,
                 timeout=_timeout_of(world),
+                device_id=None if on_host else bound_device,
             )
         finally:
             world.bound_device_id = bound_device
@@ -154,9 +156,13 @@ def current_job(device_type: str) -> Job:
     """Joins the job that torchrun describes, unless the program has done so already."""
     global _job, _started_process_group
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        backend = dist.get_default_backend_for_device(local_device(device_type))
-        start_process_group(backend, _timeout_from_environment())
+        start_process_group(local_device(device_type), _timeout_from_environment())
         _started_process_group = True
+    if _started_process_group and device_type != "cpu" and dist.get_backend() == "gloo":
+        raise RuntimeError(
+            f"the job was joined for CPUs, so '{device_type}' tensors would go through the host. "
+            "Make the mesh, or call init_process_group, before any checkpoint or loader."
+        )
     world = dist.group.WORLD if dist.is_initialized() else None
     if _job is None or _job.world is not world:
         if _job is not None:

@@ -85,15 +85,15 @@ class ColwiseParallel(ParallelStyle):
         output_layouts: Placement | None = None,
         use_local_output: bool = False,
     ) -> None:
-        self.input_layout = input_layouts or Replicate()
-        self.output_layout = output_layouts or Shard(-1)
+        self._input_layout = input_layouts or Replicate()
+        self._output_layout = output_layouts or Shard(-1)
         self.use_local_output = use_local_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         weight = Shard(0) if _is_linear(self, module) else Shard(1)
         self._distribute(module, device_mesh, {"weight": weight, "bias": Shard(0)})
-        _convert_first_input(module, device_mesh, self.input_layout, Replicate())
-        _convert_output(module, device_mesh, self.output_layout, self.use_local_output)
+        _convert_first_input(module, device_mesh, self._input_layout, Replicate())
+        _convert_output(module, device_mesh, self._output_layout, self.use_local_output)
         return module
 
 
@@ -107,18 +107,18 @@ class RowwiseParallel(ParallelStyle):
         output_layouts: Placement | None = None,
         use_local_output: bool = False,
     ) -> None:
-        self.input_layout = input_layouts
-        self.output_layout = output_layouts or Replicate()
+        self._input_layout = input_layouts
+        self._output_layout = output_layouts or Replicate()
         self.use_local_output = use_local_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         is_linear = _is_linear(self, module)
         self._distribute(module, device_mesh, {"weight": Shard(1) if is_linear else Shard(0)})
         desired = Shard(-1) if is_linear else Replicate()
-        _convert_first_input(module, device_mesh, self.input_layout or desired, desired)
-        _convert_output(module, device_mesh, self.output_layout, self.use_local_output)
-        if isinstance(module, nn.Linear) and isinstance(self.output_layout, Shard):
-            scatter_while_multiplying(module, device_mesh._handle, self.output_layout)
+        _convert_first_input(module, device_mesh, self._input_layout or desired, desired)
+        _convert_output(module, device_mesh, self._output_layout, self.use_local_output)
+        if isinstance(module, nn.Linear) and isinstance(self._output_layout, Shard):
+            scatter_while_multiplying(module, device_mesh._handle, self._output_layout)
         return module
 
 
@@ -126,14 +126,14 @@ class SequenceParallel(ParallelStyle):
     """Runs a norm or dropout with replicated parameters on input that is split by sequence."""
 
     def __init__(self, *, sequence_dim: int = 1, use_local_output: bool = False) -> None:
-        self.split = Shard(sequence_dim)
+        self._split = Shard(sequence_dim)
         self.use_local_output = use_local_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._distribute(module, device_mesh, {})
-        _convert_first_input(module, device_mesh, self.split, self.split)
+        _convert_first_input(module, device_mesh, self._split, self._split)
         if self.use_local_output:
-            _convert_output(module, device_mesh, self.split, True)
+            _convert_output(module, device_mesh, self._split, True)
         return module
 
 
@@ -168,22 +168,22 @@ class PrepareModuleInput(ParallelStyle):
         desired_input_kwarg_layouts: Mapping[str, Placement] | None = None,
         use_local_output: bool = False,
     ) -> None:
-        self.positional = _paired(input_layouts, desired_input_layouts)
-        self.given = input_kwarg_layouts or {}
-        self.desired = desired_input_kwarg_layouts or {}
+        self._positional = _paired(input_layouts, desired_input_layouts)
+        self._given = input_kwarg_layouts or {}
+        self._desired = desired_input_kwarg_layouts or {}
         self.use_local_output = use_local_output
-        if self.given.keys() != self.desired.keys():
+        if self._given.keys() != self._desired.keys():
             raise ValueError("the given and the desired keyword layouts must have the same names")
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         local = self.use_local_output
 
         def prepare(_: nn.Module, inputs: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
-            if self.positional:
-                inputs = _convert_each(inputs, device_mesh, self.positional, local)
+            if self._positional:
+                inputs = _convert_each(inputs, device_mesh, self._positional, local)
             return inputs, {
                 name: _convert(
-                    value, device_mesh, self.given.get(name), self.desired.get(name), local
+                    value, device_mesh, self._given.get(name), self._desired.get(name), local
                 )
                 for name, value in keywords.items()
             }
@@ -202,13 +202,13 @@ class PrepareModuleOutput(ParallelStyle):
         desired_output_layouts: _OneOrMore,
         use_local_output: bool = False,
     ) -> None:
-        self.pairs = _paired(output_layouts, desired_output_layouts)
+        self._pairs = _paired(output_layouts, desired_output_layouts)
         self.use_local_output = use_local_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         def prepare(_: nn.Module, inputs: Any, output: Any) -> Any:
             outputs = output if isinstance(output, tuple) else (output,)
-            converted = _convert_each(outputs, device_mesh, self.pairs, self.use_local_output)
+            converted = _convert_each(outputs, device_mesh, self._pairs, self.use_local_output)
             return converted if isinstance(output, tuple) else converted[0]
 
         module.register_forward_hook(prepare)

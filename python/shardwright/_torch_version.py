@@ -1,22 +1,16 @@
-"""Loads torch's libraries, then the extension, which works only with the torch it was built for."""
+"""The extension works only with the release of torch that it was built for."""
 
-import torch
+import sys
+from importlib.metadata import version
 
-_REBUILD = "Rebuild it: pip install --no-build-isolation --force-reinstall --no-deps <its source>"
-
-
-def _release(version: str) -> list[str]:
-    return version.split(".")[:2]
+from shardwright._built_with import TORCH
 
 
-try:
-    from shardwright._C import built_with_torch
-except ImportError as error:
-    raise ImportError(
-        f"Shardwright's extension does not load with torch {torch.__version__}. {_REBUILD}"
-    ) from error
-
-if _release(built_with_torch) != _release(torch.__version__):
-    raise ImportError(
-        f"Shardwright was built for torch {built_with_torch}, not {torch.__version__}. {_REBUILD}"
-    )
+def expect_same_torch() -> None:
+    found = sys.modules["torch"].__version__ if "torch" in sys.modules else version("torch")
+    if found.split(".")[:2] != TORCH.split(".")[:2]:
+        raise ImportError(
+            f"Shardwright was built for torch {TORCH}, not {found}. Rebuild it: pip install "
+            "scikit-build-core, then pip install --no-build-isolation --no-cache-dir "
+            "--force-reinstall --no-deps <its source>"
+        )

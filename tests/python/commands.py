@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+LOOPBACK_TORCHRUN = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
 
 def launch(*words, module="shardwright"):
     command = [sys.executable, "-m", module, *map(str, words)]

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
 
 import shardwright as sw
-from commands import launch, metrics_in, without_times
+from commands import LOOPBACK_TORCHRUN, launch, metrics_in, without_times
 from models import build
 from shardwright._cli import main, trainer
 
@@ -87,9 +87,8 @@ def test_verify_names_the_first_wrong_gradient(here, monkeypatch, capsys):
 
 def test_the_example_learns(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     result = launch(
-        *rendezvous,
+        *LOOPBACK_TORCHRUN,
         "--nproc-per-node=2",
         EXAMPLES / "parallelize.py",
         module="torch.distributed.run",

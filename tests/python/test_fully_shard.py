@@ -291,3 +291,23 @@ def test_groups_of_replicas_that_skip_different_backward_passes():
         model(torch.ones(1, 4))
     with pytest.raises(RuntimeError, match="cannot be reconciled"):
         model(torch.ones(1, 4)).sum().backward()
+
+
+@on_ranks(2)
+def test_the_controls_of_a_sharded_module():
+    def gradient_and_gathers(change):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+        for module in (*model, model):
+            sw.fully_shard(module)
+        change(model)
+        with sw.record_collectives() as records:
+            model(torch.ones(2, 4)).sum().backward()
+        return model[0].weight.grad.full_tensor(), [one.kind for one in records].count("all_gather")
+
+    usual, gathers = gradient_and_gathers(lambda model: None)
+    kept = gradient_and_gathers(lambda model: model.set_reshard_after_forward(False))
+    assert kept[0].equal(usual)
+    assert kept[1] == 4 < gathers
+    summed, _ = gradient_and_gathers(lambda model: model[0].set_gradient_divide_factor(1))
+    assert summed.equal(2 * usual)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
-from checks import S0, R, assert_same, assert_same_gradients, kinds, may_gather, whole
+from checks import S0, R, assert_same, assert_same_gradients, kinds, line, may_gather, whole
 from models import build, make_batch
 from ranks import on_ranks
 
@@ -263,3 +263,24 @@ def test_wrong_arguments():
         sw.forward_backward(model, {"input_ids": make_batch()["input_ids"]})
     with pytest.raises(ValueError, match="micro_batch is a positive"):
         sw.forward_backward(model, make_batch(), micro_batch=0)
+
+
+@pytest.mark.parametrize("name", ["llama-9-heads", "gpt2"])
+@on_ranks(2)
+def test_every_way_of_generating_under_tp(name):
+    model, reference = (one.eval() for one in prepare(name, "tp=2"))
+    batch = make_batch(2, 6, style="padded")
+    prompt = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"].flip(1)}
+    prompt |= {"max_new_tokens": 4, "pad_token_id": 0}
+    ways = [{"num_beams": 2}, {"cache_implementation": "static"}, {"repetition_penalty": 1.5}]
+    with may_gather():
+        for way in [*ways, {"do_sample": True, "top_k": 1}]:
+            assert (
+                model.generate(**prompt, **way).tolist()
+                == reference.generate(**prompt, **way).tolist()
+            )
+        # Ranks that are seeded apart must still draw the same tokens.
+        torch.manual_seed(torch.distributed.get_rank())
+        drawn = model.generate(**prompt, do_sample=True, top_p=0.9)
+    first, second = line()._handle.all_gather(torch.tensor(drawn.tolist()))
+    assert first.equal(second)

@@ -9,6 +9,7 @@
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/comm/record.h"
+#include "shardwright/runtime/comm/rendezvous.h"
 #include "shardwright/runtime/comm/timing.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 
@@ -78,6 +79,13 @@ void bind_mesh(py::module_& module) {
             return mesh.group_along(mesh.grid().all_axes()).shares_memory();
           },
           Unlocked())
+      .def(
+          "sum_in_place",
+          [](const DeviceMesh& mesh, const at::Tensor& tensor) {
+            TORCH_CHECK(tensor.is_contiguous(), "only contiguous tensors can be summed in place");
+            mesh.group_along(mesh.grid().all_axes()).start_sum(tensor)();
+          },
+          Unlocked())
       .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)
       .def(
           "all_gather",
@@ -129,6 +137,13 @@ void bind_job(py::module_& module) {
       .def("set_all_to_all", &Communicator::set_all_to_all)
       .def("most_groups_in_flight", [](Communicator& self) { return self.gate().take_peak(); })
       .def("close", &Communicator::close);
+  module.def(
+      "agree_on_prefix",
+      [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int rank_count,
+         std::chrono::milliseconds timeout) {
+        return agree_on_prefix(*store, rank, rank_count, timeout);
+      },
+      Unlocked());
   module.def("set_checking", set_checking);
   module.def("is_checking", is_checking);
   bind_mesh(module);

@@ -1,7 +1,6 @@
 #include "shardwright/bindings/bindings.h"
 
 PYBIND11_MODULE(_C, module) {
-  module.attr("built_with_torch") = SHARDWRIGHT_TORCH_VERSION;
   shardwright::bindings::bind_layout(module);
   shardwright::bindings::bind_job(module);
   shardwright::bindings::bind_tensor(module);

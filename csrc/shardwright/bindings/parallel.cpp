@@ -17,13 +17,13 @@ namespace {
 
 // The mesh's first axis holds the replicas, and their ranks of cp.
 std::shared_ptr<GradientReducer> make_reducer(const DeviceMesh& mesh, const Settings& settings,
-                                              int64_t bucket_bytes, bool has_own_batches) {
+                                              bool has_own_batches) {
   const AxisPart replicas = mesh.grid().whole_axis(0);
   const char* const main_axis = replicas.size > 1 || mesh.grid().size() == 1 ? "dp" : "tp";
   return std::make_shared<GradientReducer>(
       mesh, Parts{replicas},
       GradientReducer::Options{
-          bucket_bytes, fusion_along("dp", main_axis, settings),
+          kBucketBytes, fusion_along("dp", main_axis, settings),
           fusion_along("tp", main_axis, settings), settings.value_or("gradient_fp32_sync", true),
           settings.value_or<int64_t>("grad_accumulation_step", 1), has_own_batches,
           settings.value_or("gradients_mean", false) ? replicas.size : 1.0});

@@ -8,6 +8,7 @@ from typing import NoReturn
 from shardwright._cli.data_arguments import add_data_arguments, add_evaluation_arguments
 from shardwright._cli.errors import UsageError
 from shardwright._cli.numbers import at_least
+from shardwright._cli.option_files import words_from_file
 from shardwright._cli.planner_arguments import (
     add_calibrate_arguments,
     add_choices,
@@ -26,6 +27,12 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     count = at_least(int, 1)
     amount = at_least(float, 0)
     add = parser.add_argument
+    add(
+        "--config",
+        metavar="FILE",
+        type=Path,
+        help="a TOML or YAML file of these options, which the command line overrides",
+    )
     add_model(parser)
     add_data_arguments(parser)
     add_ranks(parser)
@@ -166,6 +173,9 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
     train.add_argument(
+        "--tensorboard", action="store_true", help="also log the metrics to tensorboard/ in --out"
+    )
+    train.add_argument(
         "--peak-flops",
         metavar="X",
         type=at_least(float, 1),
@@ -194,4 +204,6 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     ):
         add_arguments(commands.add_parser(name, help=texts[name], allow_abbrev=False))
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
+    if words and (command := {"train": train, "verify": verify}.get(words[0])):
+        words = [words[0], *words_from_file(command, words[1:]), *words[1:]]
     return parser.parse_args(words)

@@ -72,6 +72,7 @@ class Batches:
             batch_size=None if shares_rows else rows,
             batch_tokens=rows * length if shares_rows else None,
             max_tokens=length,
+            locality=options.locality,
             budgets=None if shares_bins else {"samples": 1},
         )
 

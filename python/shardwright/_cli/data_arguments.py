@@ -45,6 +45,12 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="keeps tokens for later runs (default: $SHARDWRIGHT_CACHE, or ~/.cache/shardwright)",
     )
+    add(
+        "--locality",
+        choices=["global", "host"],
+        default="global",
+        help="balance documents over all replicas, or only within each host (default: %(default)s)",
+    )
     parser.set_defaults(eval_data=None, eval_every=None)
 
 

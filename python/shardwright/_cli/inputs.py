@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 
@@ -71,6 +72,8 @@ def check_inputs(options: Namespace) -> Inputs:
         raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
     if options.eval_every and not options.eval_data:
         raise UsageError("--eval-every needs --eval-data.")
+    if getattr(options, "tensorboard", False) and find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs that package: pip install 'shardwright[train]'")
     source = find_model(options.model)
     seq_len = _seq_len(options, source)
     # It is the smaller one, so a mistake in it shows before the long wait for the other.

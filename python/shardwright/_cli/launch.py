@@ -3,9 +3,12 @@
 import logging
 import os
 import signal
+import socket
 import sys
 import uuid
+from typing import Any
 
+_LOOPBACK = "127.0.0.1"
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
 
 
@@ -34,6 +37,21 @@ def job_name() -> str:
     return f"started by process {os.getppid()}" if name == "none" else name
 
 
+def _store_on_loopback() -> Any:
+    """torchrun's own would listen on every interface. It takes this one over, given its port."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((_LOOPBACK, 0))
+    return TCPStore(
+        _LOOPBACK,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
 def launch(words: list[str], rank_count: int, restarts: int) -> int:
     """Runs this same command on each rank, and returns its exit code.
 
@@ -43,20 +61,20 @@ def launch(words: list[str], rank_count: int, restarts: int) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // rank_count, 1)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     # The ranks explain their own failures.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     # The ranks finish their step and save before they obey a signal.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     job = [f"--rdzv-id={uuid.uuid4()}", f"--nproc-per-node={rank_count}"]
     for attempt in range(restarts + 1):
         os.environ[_RESTARTS] = str(attempt)
+        store = _store_on_loopback()
+        place = [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}"]
         try:
-            run.main([*rendezvous, *job, "-m", "--", "shardwright", *words])
+            run.main([*place, *job, "-m", "--", "shardwright", *words])
         except ChildFailedError as error:
             codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
             # torchrun itself ends the others with SIGTERM.

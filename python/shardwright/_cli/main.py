@@ -4,8 +4,8 @@ import importlib.util
 import os
 import sys
 
+import shardwright
 from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.checkpoints import run_checkpoint_command
 from shardwright._cli.errors import RunError, StoppedError, UsageError, expect_writable
 from shardwright._cli.launch import is_first_rank, is_in_job, launch
 
@@ -14,11 +14,14 @@ INTERRUPTED = 130
 
 def _run(words: list[str]) -> int:
     options = parse_arguments(words)
+    # Imported late, so that --help and a mistyped option answer without loading torch.
+    shardwright._load()
     if options.command == "checkpoint":
+        from shardwright._cli.checkpoints import run_checkpoint_command
+
         return run_checkpoint_command(options)
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
-    # Imported late, so that --help and a mistyped option answer without loading transformers.
     from shardwright._cli import calibrate, inputs, plan, train, verify
 
     if options.command == "plan":
@@ -53,5 +56,11 @@ def main() -> int:
         if is_first_rank():
             print(f"shardwright: {error}", file=sys.stderr)
         return error.exit_code if isinstance(error, StoppedError) else 1
+    except RuntimeError as error:
+        if not isinstance(error, sys.modules["torch"].distributed.DistError):
+            raise
+        # Each rank may be the last that can speak, and may know something else.
+        print(f"shardwright: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return INTERRUPTED

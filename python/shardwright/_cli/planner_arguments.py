@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from shardwright import _C
 from shardwright._cli.numbers import at_least
 
+# Repeated here, so that the grammar needs no torch.
+SCHEDULES = ("gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v")
 _COUNT = at_least(int, 1)
 
 
@@ -56,7 +57,7 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
     add(
         "--schedule",
         metavar="NAME",
-        choices=["auto", "search", *_C.schedule_names()],
+        choices=["auto", "search", *SCHEDULES],
         help="the pipeline's: %(choices)s",
     )
     add(

@@ -11,6 +11,7 @@ from shardwright._cli.errors import UsageError
 from shardwright._cli.launch import is_restart, job_name
 
 METRICS, PLAN, CHECKPOINTS, MODEL = OUTPUTS = "metrics.jsonl", "plan.json", "checkpoints", "model"
+TENSORBOARD = "tensorboard"
 STEP = "step-"
 # Says which job wrote the folder, so that its restarts may go on there and no other job's.
 _OWNER = ".job"

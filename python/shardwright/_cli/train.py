@@ -1,6 +1,5 @@
 """shardwright train"""
 
-import json
 import signal
 import time
 from argparse import Namespace
@@ -14,6 +13,7 @@ from shardwright._cli import run_folder
 from shardwright._cli.errors import RunError, StoppedError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.launch import is_first_rank, say
+from shardwright._cli.metrics import metrics_writer
 from shardwright._cli.packing import count_live_tokens
 from shardwright._cli.parallel_options import given_plan
 from shardwright._cli.recovery import Recovery, noting_signals
@@ -61,9 +61,10 @@ def _stop(recovery: Recovery, step: int, number: int) -> StoppedError:
 def _run_steps(trainer: Trainer, recovery: Recovery, signals: set[int]) -> None:
     options, done = trainer.options, recovery.saved_step
     steps, time_use = range(done + 1, options.steps + 1), TimeUse(trainer)
-    with tqdm(
+    progress = tqdm(
         steps, initial=done, total=options.steps, unit="step", disable=not is_first_rank()
-    ) as progress:
+    )
+    with progress, metrics_writer(options) as write:
         for step in progress:
             record = _run_step(trainer, time_use, step)
             if _evaluates_after(options, step):
@@ -72,9 +73,7 @@ def _run_steps(trainer: Trainer, recovery: Recovery, signals: set[int]) -> None:
                     progress.write(f"step {step}: evaluation loss {record['eval_loss']:.4f}")
             speed = record["tokens"] / record["seconds"]
             progress.set_postfix_str(f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s", False)
-            if is_first_rank():
-                with (options.out / run_folder.METRICS).open("a") as file:
-                    print(json.dumps(record), file=file)
+            write(record)
             recovery.after_step(step)
             if step < options.steps and (number := recovery.agreed_signal(signals)):
                 raise _stop(recovery, step, number)

@@ -1,4 +1,4 @@
-"""A function of distributed tensors as a rank's own program on plain ones, which can be compiled."""
+"""A function of distributed tensors as a rank's own program on plain ones, to be compiled."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from shardwright import _C
 from shardwright._compile import dynamo
 from shardwright._compile.tracer import Pass, Tracer, ValueWatch
+from shardwright._random import generators_of
 
 # None for a plain tensor.
 _Place = tuple[_C.Mesh, _C.ShapedLayout, torch.Size] | None
@@ -72,7 +73,8 @@ class Block(torch.autograd.Function):
     def forward(context, *inputs):
         results = forward(None, *inputs)
         context.save_for_backward(*results[len(has_gradient):])
-        context.mark_non_differentiable(*[one for one, has in zip(results, has_gradient) if not has])
+        constants = [one for one, has in zip(results, has_gradient) if not has]
+        context.mark_non_differentiable(*constants)
         return results[:len(has_gradient)]
 
     @staticmethod
@@ -114,7 +116,8 @@ def trace(
         .requires_grad_(one.requires_grad and torch.is_grad_enabled())
         for one in tensors
     ]
-    tracer, generator_state = Tracer(shards), torch.get_rng_state()
+    tracer = Tracer(shards)
+    states = {one: one.get_state() for one in generators_of(shards[0].device)}
     backward = None
     with _C.MoveRecording() as recording:
         with tracer, ValueWatch(tracer):
@@ -139,14 +142,18 @@ def trace(
         has_missed_calls = recording.has_missed_calls()
     others = [None if at in found else one for at, one in enumerate(leaves)]
     problems = [
-        (not torch.equal(generator_state, torch.get_rng_state()), "it draws random numbers"),
+        (
+            any(not one.get_state().equal(state) for one, state in states.items()),
+            "it draws random numbers",
+        ),
         (has_missed_calls, "it has an operator that talks to other ranks by itself"),
         (any(one._version for one in shards), "it writes to its inputs or buffers"),
         (any(one.numel() == 0 for one in shards), "a rank holds nothing of one of its tensors"),
         (not all(map(is_constant, others)), "it returns objects other than tensors"),
         (tracer.problem is not None, tracer.problem),
     ]
-    torch.set_rng_state(generator_state)
+    for generator, state in states.items():
+        generator.set_state(state)
     if problem := next((text for holds, text in problems if holds), None):
         return problem
     run = _runner_for(tracer.forward, backward, tuple(one.requires_grad for one in results))

@@ -87,7 +87,8 @@ def from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
         except Exception as error:
             outcome = error
     own = bytearray(pickle.dumps(_portable(outcome) if isinstance(outcome, Exception) else outcome))
-    size = int(job.broadcast(torch.tensor(len(own))))
+    with agreement():
+        size = int(job.broadcast(torch.tensor(len(own))))
     data = (
         torch.frombuffer(own, dtype=torch.uint8)
         if job.rank == 0

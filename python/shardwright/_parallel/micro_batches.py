@@ -13,6 +13,7 @@ from shardwright import _C
 from shardwright._data.bins import Bins
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
 from shardwright._parallel.state import ParallelState, Replicas
+from shardwright._random import generators_of
 from shardwright._tensor import whole
 
 
@@ -119,17 +120,10 @@ def agree_on_seed(mesh: _C.Mesh) -> int:
     return int(mesh.broadcast(torch.randint(2**62, (), device="cpu")))
 
 
-def _generators_for(mesh: _C.Mesh) -> list[torch.Generator]:
-    if mesh.device.type == "cpu":
-        return [torch.default_generator]
-    module = torch.get_device_module(mesh.device)
-    return [torch.default_generator, module.default_generators[mesh.device.index]]
-
-
 @contextmanager
 def restoring_generators(mesh: _C.Mesh, with_python: bool = False) -> Iterator[None]:
     others = (random.getstate(), np.random.get_state()) if with_python else None
-    saved = [(generator, generator.get_state()) for generator in _generators_for(mesh)]
+    saved = [(generator, generator.get_state()) for generator in generators_of(mesh.device)]
     try:
         yield
     finally:
@@ -147,7 +141,7 @@ class Randomness:
     def __init__(self, mesh: _C.Mesh, seed: int, rows: range, seeds_python: bool = False) -> None:
         self._seeds_python = seeds_python
         self.keys = _C.MicroBatchRandomness(mesh, seed, rows.start, rows.stop)
-        self._seed, self._generators = seed + rows.start, _generators_for(mesh)
+        self._seed, self._generators = seed + rows.start, generators_of(mesh.device)
 
     def reseed(self, place: int) -> None:
         """Gives plain operators the same numbers from here on, whatever ran before."""

@@ -328,9 +328,9 @@ def parallelize(
 
     `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
-    parameters too. `recompute` is "full", "selective" or a list of module names. `loss_chunk` is
-    the most tokens whose logits a language model holds at once. `cp_method` is "ulysses", "ring" or
-    "hybrid"; by default the fastest.
+    parameters too. `recompute` is "none", "full", "selective" or a list of module names.
+    `loss_chunk` is the most tokens whose logits a language model holds at once. `cp_method` is
+    "ulysses", "ring" or "hybrid"; by default the fastest.
 
     The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
     begins each stage but the first. `transport` is "edges", "batched" or "plain".

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from shardwright._pipeline.pipeline import Pipeline
     from shardwright._planner.forecast import Explanation
 
-BUCKET_BYTES = 25 << 20
-
 
 @dataclass(frozen=True)
 class Replicas:
@@ -201,7 +199,7 @@ class ParallelState:
 
 
 def make_reducer(replicas: Replicas, settings: _C.Settings) -> _C.GradientReducer:
-    return _C.GradientReducer(replicas.mesh, settings, BUCKET_BYTES, replicas.compute_plain)
+    return _C.GradientReducer(replicas.mesh, settings, replicas.compute_plain)
 
 
 def is_left_out(parameter: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Stages that the user has cut, with the arguments of torch.distributed.pipelining's."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,12 +90,12 @@ class Ties:
             for name, parameter in stage._tied.items():
                 self._copies.setdefault(name, {})[id(parameter)] = parameter
         own = {
-            name: {_C.fingerprint(whole(one.detach())) for one in copies.values()}
+            name: [_C.fingerprint(whole(one.detach())) for one in copies.values()]
             for name, copies in self._copies.items()
         }
-        by_rank: list[Any] = [own] * len(ranks)
-        if len(ranks) > 1:
-            dist.all_gather_object(by_rank, own, current_job(device_type).group(ranks, True))
+        job = current_job(device_type).communicator
+        notes = _C.gather_notes(job, sorted(ranks), json.dumps(own), "tied weights")
+        by_rank = [{name: set(one) for name, one in json.loads(note).items()} for note in notes]
         self._meshes = {}
         for name in sorted({name for names in by_rank for name in names}):
             holders = {

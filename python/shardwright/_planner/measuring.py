@@ -1,5 +1,6 @@
 """The rates of the devices and the links at hand. All ranks measure at once, as they train."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -7,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 from shardwright import _C
@@ -87,14 +87,13 @@ def measure_device(watch: Stopwatch, cluster: Cluster) -> Cluster:
 
 
 def _measure_level(watch: Stopwatch, job: Job, ranks: list[int], level: Level) -> Level:
-    group, count = job.group(ranks), len(ranks)
+    count = len(ranks)
+    group = _C.Mesh.get(job.communicator, _C.Grid([count], ranks, []), watch.device)
     tensors = [
         torch.zeros(size, device=watch.device)
         for size in (1024, 2**22 if watch.device.type == "cpu" else 2**26)
     ]
-    short, long = watch.seconds_of(
-        [lambda one=one: dist.all_reduce(one, group=group) for one in tensors]
-    )
+    short, long = watch.seconds_of([functools.partial(group.sum_in_place, one) for one in tensors])
     # A rank sends all but its own share twice, and latency grows like the depth of a tree.
     sent = 2 * (count - 1) / count * tensors[1].nbytes
     return Level(level.ranks, short / (count - 1).bit_length(), sent / max(long - short, long / 2))

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwright/core/cost/kernel.h"
+#include "shardwright/core/estimate/kernel.h"
 #include "shardwright/core/graph/usage.h"
 
 namespace shardwright {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "shardwright/core/context/split.h"
-#include "shardwright/core/cost/kernel.h"
+#include "shardwright/core/estimate/kernel.h"
 #include "shardwright/core/search/degrees.h"
 
 namespace shardwright {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardwright/core/sharding/fusion.h"
+
 namespace shardwright {
 namespace {
-
-constexpr double kBucketBytes = 25U << 20U;
 
 Cost cost_along(StepKind kind, const AxisPlace& place, const Network& network) {
   return place.size == 1 ? Cost{} : cost_per_byte(kind, place.reach(network), network);

@@ -7,6 +7,8 @@
 
 namespace shardwright {
 
+inline constexpr int32_t kBucketBytes = 25U << 20U;
+
 // Which gradients share a collective. With nothing given, buckets fill up to a size.
 struct Fusion {
   bool is_enabled = true;

@@ -14,7 +14,10 @@ namespace {
 // Up to this much from all peers together, one round of messages beats several smaller ones.
 constexpr int64_t kLatencyBoundBytes = 1U << 20U;
 
-bool backend_can(ReduceOp reduce, at::ScalarType type) {
+bool backend_can(ReduceOp reduce, const at::Tensor& like) {
+  const at::ScalarType type = like.scalar_type();
+  // HCCL has no sums of doubles.
+  if (c10::toRealValueType(type) == at::kDouble && !like.is_cpu() && !like.is_cuda()) return false;
   return (reduce == ReduceOp::kSum || reduce == ReduceOp::kAverage) &&
          (at::isComplexType(type) || type == at::kFloat || type == at::kDouble ||
           type == at::kHalf || type == at::kBFloat16 || type == at::kInt || type == at::kLong);
@@ -125,7 +128,7 @@ at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
   if (size() == 1 || total == 0 || like.is_meta()) return pieces.one(own_index_).clone();
   const Call call = begin("reduce_scatter", like, total, total);
   // Messages need no second copy of all pieces, but would round half precision at each term.
-  if (transport_.has_shared_sums(like) && backend_can(reduce, like.scalar_type()) &&
+  if (transport_.has_shared_sums(like) && backend_can(reduce, like) &&
       (pieces.lie_in_order || (like.element_size() == 2 && size() > 2))) {
     std::vector<Range> ranges;
     int64_t end = 0;
@@ -134,7 +137,7 @@ at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
     return sum_in_shared_memory(
         call, pieces.all(), at::empty({pieces.counts[own_index_]}, like.options()), ranges, reduce);
   }
-  if (prefers_messages(call.device) || !backend_can(reduce, like.scalar_type()) ||
+  if (prefers_messages(call.device) || !backend_can(reduce, like) ||
       std::ranges::count(pieces.counts, pieces.counts[0]) != size()) {
     return reduce_pieces(call, pieces, reduce, like);
   }
@@ -172,13 +175,13 @@ at::Tensor Group::reduce_in_chunks(const Call& call, const at::Tensor& tensor,
 at::Tensor Group::all_reduce(const at::Tensor& tensor, ReduceOp reduce) const {
   if (size() == 1) return tensor;
   if (tensor.numel() == 0 || tensor.is_meta()) return tensor.clone();
-  if (!prefers_messages(tensor.device()) && backend_can(reduce, tensor.scalar_type())) {
+  if (!prefers_messages(tensor.device()) && backend_can(reduce, tensor)) {
     const at::Tensor total = tensor.clone();
     start_sum(total)();
     return finish_reduction(total, reduce, size());
   }
   const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
-  if (transport_.has_shared_sums(tensor) && backend_can(reduce, tensor.scalar_type()))
+  if (transport_.has_shared_sums(tensor) && backend_can(reduce, tensor))
     return sum_in_shared_memory(call, tensor, at::empty(tensor.sizes(), tensor.options()), {},
                                 reduce);
   if (size() == 2) {

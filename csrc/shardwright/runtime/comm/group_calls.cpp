@@ -1,6 +1,8 @@
 // How a collective is announced, compared between ranks, and awaited.
 
 #include <ATen/Functions.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
 
 #include <cstring>
 
@@ -76,11 +78,11 @@ Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count
 void Group::complete(const Call& call, const std::function<Requests()>& start) const {
   const ProfileRange range(call.kind);
   const WaitLedger::Entry entry;
-  // Shared, because an accelerator's call is watched for longer than this function runs.
-  const auto requests = std::make_shared<Requests>();
+  // An accelerator's call is watched until its stream has passed this, which holds no tensor.
+  const c10::Device device = call.device;
+  const auto event = device.is_cpu() ? nullptr : std::make_shared<c10::Event>(device.type());
   const auto wait = [&] {
-    *requests = start();
-    for (const Request& request : *requests) {
+    for (const Request& request : start()) {
       try {
         request.wait();
       } catch (const std::exception& error) {
@@ -89,12 +91,13 @@ void Group::complete(const Call& call, const std::function<Requests()>& start) c
             concatenate("no answer from rank ", request.peer, ": ", error.what()));
       }
     }
+    if (event) event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   };
-  const auto is_done = [requests] {
-    return std::ranges::all_of(*requests,
-                               [](const Request& one) { return !one.is_done || one.is_done(); });
+  const auto is_done = [event, device] {
+    const c10::DeviceGuard guard(device);
+    return event->query();
   };
-  monitor_.watch(call.text, wait, call.device.is_cpu() ? std::function<bool()>() : is_done);
+  monitor_.watch(call.text, wait, event ? is_done : std::function<bool()>());
 }
 
 void Group::deliver(const Call& call, const std::vector<Message>& sent,

@@ -38,12 +38,9 @@ auto reduce_scatter_into(ProcessGroup& group, at::Tensor output, at::Tensor inpu
   }
 }
 
-Request request_of(const c10::intrusive_ptr<c10d::Work>& work, const at::Tensor& data,
-                   int peer = -1) {
+Request request_of(const c10::intrusive_ptr<c10d::Work>& work, int peer = -1) {
   if (!work) return {[] {}};
-  Request request{[work] { work->wait(); }, {}, peer};
-  if (!data.is_cpu()) request.is_done = [work] { return work->isCompleted(); };
-  return request;
+  return {[work] { work->wait(); }, peer};
 }
 
 }  // namespace
@@ -102,15 +99,15 @@ Requests Transport::start_messages(const std::vector<Message>& sent,
     for (const Message& message : sent) inputs[index_of(message.peer)] = as_bytes(message.data);
     for (const Message& message : received)
       outputs[index_of(message.peer)] = as_bytes(message.data);
-    return {request_of(backend_->group->alltoall(outputs, inputs), nothing)};
+    return {request_of(backend_->group->alltoall(outputs, inputs))};
   }
   // Gloo's messages read and write host memory only.
   const auto messenger = backend_->messenger(device.type());
   Requests requests;
   for (const auto& [peer, data] : received) {
     std::vector buffer{data.is_cpu() ? data : at::empty_like(data, at::kCPU)};
-    Request& request = requests.emplace_back(
-        request_of(messenger->recv(buffer, index_of(peer), tag), buffer[0], peer));
+    Request& request =
+        requests.emplace_back(request_of(messenger->recv(buffer, index_of(peer), tag), peer));
     if (data.is_cpu()) continue;
     request.wait = [wait = request.wait, target = data, staged = buffer[0]] {
       wait();
@@ -119,7 +116,7 @@ Requests Transport::start_messages(const std::vector<Message>& sent,
   }
   for (const auto& [peer, data] : sent) {
     std::vector buffer{data.cpu()};
-    requests.push_back(request_of(messenger->send(buffer, index_of(peer), tag), buffer[0], peer));
+    requests.push_back(request_of(messenger->send(buffer, index_of(peer), tag), peer));
   }
   return requests;
 }
@@ -142,13 +139,10 @@ Requests Transport::start_errands(const std::vector<Errand>& errands, bool as_ba
   for (const auto& [sends, message, tag, text] : errands) {
     std::vector buffer{message.data};
     const int peer = index_of(message.peer);
-    requests.push_back(
-        request_of(sends ? group.send(buffer, peer, tag) : group.recv(buffer, peer, tag),
-                   message.data, message.peer));
+    requests.push_back(request_of(
+        sends ? group.send(buffer, peer, tag) : group.recv(buffer, peer, tag), message.peer));
   }
-  if (as_batch)
-    std::ranges::fill(requests,
-                      request_of(group.endCoalescing(device.type()), errands[0].message.data));
+  if (as_batch) std::ranges::fill(requests, request_of(group.endCoalescing(device.type())));
   return requests;
 }
 
@@ -194,29 +188,29 @@ void Transport::abort(int own_rank) const {
 }
 
 Request Transport::start_all_gather(const at::Tensor& stack, const at::Tensor& own) const {
-  return request_of(all_gather_into(*backend_->group, as_bytes(stack), as_bytes(own)), own);
+  return request_of(all_gather_into(*backend_->group, as_bytes(stack), as_bytes(own)));
 }
 
 Request Transport::start_reduce_scatter(const at::Tensor& own, const at::Tensor& stack) const {
-  return request_of(reduce_scatter_into(*backend_->group, as_reals(own), as_reals(stack)), own);
+  return request_of(reduce_scatter_into(*backend_->group, as_reals(own), as_reals(stack)));
 }
 
 Request Transport::start_sum(const at::Tensor& tensor) const {
   std::vector tensors{as_reals(tensor)};
-  return request_of(backend_->group->allreduce(tensors), tensor);
+  return request_of(backend_->group->allreduce(tensors));
 }
 
 Request Transport::start_shared_sum(const at::Tensor& input, const at::Tensor& output,
                                     std::vector<Range> pieces, int tag) const {
   if (!input.is_complex())
-    return request_of(backend_->shared->sum(input, output, std::move(pieces), tag), input);
+    return request_of(backend_->shared->sum(input, output, std::move(pieces), tag));
   for (Range& piece : pieces) piece = {2 * piece.begin, 2 * piece.end};
   return start_shared_sum(as_reals(input), as_reals(output), std::move(pieces), tag);
 }
 
 Request Transport::start_broadcast(const at::Tensor& tensor) const {
   std::vector tensors{as_bytes(tensor)};
-  return request_of(backend_->group->broadcast(tensors), tensor);
+  return request_of(backend_->group->broadcast(tensors));
 }
 
 }  // namespace shardwright

@@ -32,9 +32,8 @@ struct Errand {
 
 // Something that a backend has started.
 struct Request {
-  // On an accelerator this only makes the current stream wait, and `is_done` tells the rest.
+  // On an accelerator this only makes the current stream wait.
   std::function<void()> wait;
-  std::function<bool()> is_done;
   // The one rank that it depends on, or -1.
   int peer = -1;
 };

@@ -46,8 +46,8 @@ void ArrivalBuckets::clear() {
 }
 
 FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const Parts& parts,
-                           const std::vector<Slot>& slots, int64_t bucket_bytes)
-    : control_(mesh.host_group_along(parts)) {
+                           const std::vector<Slot>& slots, int64_t bucket_bytes, bool leave_early)
+    : control_(mesh.host_group_along(parts)), leave_early_(leave_early) {
   // A small first bucket gets the network going early.
   constexpr int64_t kFirstBucketBytes = 1U << 20U;
   for (const bool last : {false, true}) {
@@ -95,7 +95,7 @@ void FixedBuckets::add(size_t parameter, const at::Tensor& shard) {
   window(place).copy_(shard);
   place.is_filled = true;
   ++buckets_[place.bucket].filled_count;
-  while (waits_.size() < buckets_.size()) {
+  while (leave_early_ && waits_.size() < buckets_.size()) {
     const Bucket& next = buckets_[waits_.size()];
     if (next.filled_count < next.place_count) break;
     waits_.push_back(next.group->start_sum(next.buffer));

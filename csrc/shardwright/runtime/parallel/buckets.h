@@ -56,9 +56,10 @@ class FixedBuckets {
     bool comes_last = false;
   };
 
-  // `slots` are in the order in which gradients are expected.
+  // `slots` are in the order in which gradients are expected. Without `leave_early`, buckets wait
+  // for `finish`.
   FixedBuckets(const DeviceMesh& mesh, const Parts& parts, const std::vector<Slot>& slots,
-               int64_t bucket_bytes);
+               int64_t bucket_bytes, bool leave_early);
 
   void add(size_t parameter, const at::Tensor& shard);
   // Leaves out the parameters that no replica used.
@@ -86,6 +87,7 @@ class FixedBuckets {
   at::Tensor window(const Place& place);
 
   const Group& control_;
+  bool leave_early_;
   std::map<size_t, Place> places_;
   std::vector<Bucket> buckets_;
   // One for each bucket that has left.

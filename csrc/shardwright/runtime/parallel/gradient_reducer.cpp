@@ -173,7 +173,14 @@ void GradientReducer::set_per_replica(bool per_replica) {
                          .requires_grad(std::nullopt),
                      parameter.replica_bucket, !includes(split, model_parts)});
   }
-  replica_buckets_.emplace(mesh_, data_parts_, slots, options_.bucket_bytes);
+  // Replicas fill their buckets at different moments between the exchanges of experts, which a
+  // backend that matches calls by their order would mix up.
+  const bool has_experts = std::ranges::any_of(parameters_, [&](const Parameter& one) {
+    return overlap(layout_of(one.tensor)->split_parts(), data_parts_);
+  });
+  const bool leave_early =
+      !has_experts || mesh_.group_along(data_parts_).prefers_messages(mesh_.device());
+  replica_buckets_.emplace(mesh_, data_parts_, slots, options_.bucket_bytes, leave_early);
 }
 
 void GradientReducer::begin_step(bool per_replica) {

@@ -37,9 +37,20 @@ Courier::Courier(const DeviceMesh& own_mesh, const std::vector<int>& ranks,
   }
   const Group& group = mesh_.communicator()->group(ranks);
   for (const int rank : ranks) groups_[rank] = &group;
-  // NCCL wants every member in a group's first batched call, and a pipeline's has only two.
-  if (transport == PipelineTransport::kBatched)
-    group.all_reduce(at::zeros({1}, mesh_.device()), ReduceOp::kSum).cpu();
+  if (transport != PipelineTransport::kBatched) return;
+  // NCCL wants every member in a group's first batched call, and blocks while it first connects a
+  // pair of ranks in one direction.
+  const at::Tensor bytes =
+      at::zeros({2, group.size(), 1}, at::dtype(at::kByte).device(mesh_.device()));
+  std::vector<Message> sent;
+  std::vector<Message> received;
+  for (int64_t member = 0; member < group.size(); ++member) {
+    if (member == group.own_index()) continue;
+    sent.push_back({group.ranks()[member], bytes[0][member]});
+    received.push_back({group.ranks()[member], bytes[1][member]});
+  }
+  group.exchange("all_to_all", sent, received, bytes);
+  bytes.cpu();
 }
 
 void Courier::make_edge_groups(const std::vector<int>& ranks,

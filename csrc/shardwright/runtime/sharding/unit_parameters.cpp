@@ -189,7 +189,8 @@ bool Unit::holds_memory_of(const at::Tensor& tensor) const {
 void Unit::start_gather() {
   finish_gather();
   pool_->fill(gathered_);
-  if (!shard_.is_alias_of(gathered_)) own_piece_of(gathered_).copy_(shard_, /*non_blocking=*/true);
+  // It blocks, since the host may write to an offloaded shard as soon as a forward pass returns.
+  if (!shard_.is_alias_of(gathered_)) own_piece_of(gathered_).copy_(shard_);
   gathering_ = shards_.start_gather(gathered_, pieces_);
   is_current_ = true;
 }

@@ -1,4 +1,4 @@
-#include "shardwright/core/cost/kernel.h"
+#include "shardwright/core/estimate/kernel.h"
 
 #include <algorithm>
 

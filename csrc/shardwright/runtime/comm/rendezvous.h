@@ -1,0 +1,16 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+namespace c10d {
+class Store;
+}
+
+namespace shardwright {
+
+// A prefix for the job's store that all ranks agree on, and that no earlier attempt has used.
+std::string agree_on_prefix(c10d::Store& store, int rank, int rank_count,
+                            std::chrono::milliseconds timeout);
+
+}  // namespace shardwright

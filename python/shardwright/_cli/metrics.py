@@ -1,0 +1,44 @@
+"""Where each step's record goes, on the first rank."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from shardwright._cli import run_folder
+from shardwright._cli.launch import is_first_rank
+
+Record = dict[str, Any]
+
+
+def _log(writer: Any, record: Record) -> None:
+    for name, value in record.items():
+        if name != "step" and isinstance(value, int | float):
+            writer.add_scalar(name, value, record["step"])
+
+
+@contextmanager
+def metrics_writer(options: Namespace) -> Iterator[Callable[[Record], None]]:
+    """TensorBoard's files are made anew from metrics.jsonl, so that a resumed run has each step
+    once."""
+    path, folder = options.out / run_folder.METRICS, options.out / run_folder.TENSORBOARD
+    writer = None
+
+    def write(record: Record) -> None:
+        if is_first_rank():
+            with path.open("a") as file:
+                print(json.dumps(record), file=file)
+        if writer is not None:
+            _log(writer, record)
+
+    with ExitStack() as closing:
+        if options.tensorboard and is_first_rank():
+            from torch.utils.tensorboard import SummaryWriter
+
+            for old in folder.glob("events.out.tfevents.*"):
+                old.unlink()
+            writer = closing.enter_context(SummaryWriter(str(folder), flush_secs=10))
+            for line in path.read_text().splitlines():
+                _log(writer, json.loads(line))
+        yield write

@@ -1,0 +1,107 @@
+"""--config: a file's options as the words that would give them on the command line."""
+
+import argparse
+import difflib
+import sys
+from pathlib import Path
+from typing import Any
+
+from shardwright._cli.errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+VERSION = 1
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _from_yaml(data: bytes) -> list[tuple[str, Any]]:
+    """Scalars stay text, since YAML would read 010 as 8, and 1e-3 as no number."""
+    import yaml
+
+    def value_of(node: Any) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        return list(map(value_of, node.value)) if isinstance(node, yaml.SequenceNode) else {}
+
+    try:
+        document = yaml.compose(data, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
+    if document is not None and not isinstance(document, yaml.MappingNode):
+        raise ValueError("it must map options to their values")
+    return [(str(key.value), value_of(value)) for key, value in getattr(document, "value", ())]
+
+
+def _entries_in(path: Path) -> list[tuple[str, Any]]:
+    if path.suffix.lower() == ".toml":
+        return list(tomllib.loads(path.read_text("utf-8-sig")).items())
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise ValueError("its name must end in .toml, .yaml or .yml")
+    return _from_yaml(path.read_bytes())
+
+
+def _words_for(action: argparse.Action, flag: str, value: Any) -> list[str]:
+    if action.nargs == 0:
+        if (is_on := _TRUTHS.get(str(value).lower())) is None:
+            raise ValueError(f"{flag[2:]} is true or false, not {value!r}")
+        return [flag] if is_on else [one for one in action.option_strings if one != flag]
+    takes_several = action.nargs in ("+", "*")
+    values = value if takes_several and isinstance(value, list) else [value]
+    if any(isinstance(one, list | dict | bool | None) for one in values):
+        raise ValueError(f"{flag[2:]} takes {'a list or ' * takes_several}one number or text")
+    texts = [
+        str(Path(one).expanduser()) if str(one).startswith("~/") else str(one) for one in values
+    ]
+    for text in texts:
+        try:
+            parsed = action.type(text) if callable(action.type) else text
+        except (argparse.ArgumentTypeError, ValueError) as error:
+            raise ValueError(f"{flag[2:]}: {error}") from error
+        if action.choices is not None and parsed not in action.choices:
+            raise ValueError(f"{flag[2:]} is one of {list(action.choices)}, not {text!r}")
+    if takes_several:
+        return [flag, *texts] if texts else []
+    return [f"{flag}={texts[0]}"]
+
+
+def _words_of(path: Path, parser: argparse.ArgumentParser, given: set[str]) -> list[str]:
+    actions = {
+        flag: action
+        for action in parser._actions
+        for flag in action.option_strings[:1]
+        if action.dest not in ("help", "config")
+    }
+    words, seen = [], set()
+    for key, value in _entries_in(path):
+        flag = "--" + key.replace("_", "-")
+        if flag in seen:
+            raise ValueError(f"it gives {key} twice")
+        seen.add(flag)
+        if key == "version":
+            if str(value) != str(VERSION):
+                raise ValueError(f"it has version {value}, and this Shardwright reads {VERSION}")
+        elif flag not in actions:
+            near = difflib.get_close_matches(flag, actions, 1)
+            raise ValueError(
+                f"there is no option {key}" + "".join(f"; try {one[2:]}" for one in near)
+            )
+        elif value is not None and given.isdisjoint(actions[flag].option_strings):
+            words += _words_for(actions[flag], flag, value)
+    return words
+
+
+def words_from_file(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
+    """It leaves out the options that `words` have."""
+    finder = type(parser)(prog=parser.prog, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path)
+    if (path := finder.parse_known_args(words)[0].config) is None:
+        return []
+    try:
+        return _words_of(path, parser, {word.partition("=")[0] for word in words})
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    except (ValueError, ImportError, RecursionError) as error:
+        raise UsageError(f"cannot use {path}: {error}.") from error
