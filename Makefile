@@ -63,7 +63,8 @@ format: .venv/tools
 	$(VENV)/bin/ruff format .
 
 bench: setup
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/run.py $(if $(ONLY),--only $(ONLY)) $(if $(DATA),--data $(DATA))
+	$(TORCHRUN) --nproc-per-node $(or $(RANKS),2) benchmarks/run.py $(if $(ONLY),--only $(ONLY)) \
+		$(if $(DATA),--data $(DATA)) $(if $(CHART),--chart $(CHART))
 
 bench-memory: setup
 	$(VENV)/bin/python benchmarks/memory.py

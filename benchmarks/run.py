@@ -13,11 +13,13 @@ import balance
 import checkpoints
 import data_memory
 import operators
+import overlap
 import pipelines
 import redistribution
 import spreading
 import steps
 import transports
+from chart import steps_as_svg
 from timing import say
 
 SECTIONS = {
@@ -28,6 +30,7 @@ SECTIONS = {
     "all-reduce": transports.all_reduces,
     "small-step": lambda: steps.training_step("small"),
     "medium-step": lambda: steps.training_step("medium"),
+    "overlap": overlap.overlapped_products,
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
     "medium-pipeline": lambda: pipelines.pipeline_step("medium"),
     "context": spreading.context_step,
@@ -53,7 +56,10 @@ def main() -> None:
         type=Path,
         help="a folder with pep_section_lengths.csv and document_length_histogram.csv",
     )
+    parser.add_argument("--chart", type=Path, help="draws both step sections into this SVG file")
     options = parser.parse_args()
+    if options.chart and not {"small-step", "medium-step"} <= set(options.only):
+        parser.error("--chart needs the sections small-step and medium-step")
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     say(f"torch {torch.__version__}, {platform.machine()}, {dist.get_world_size()} ranks")
@@ -62,6 +68,8 @@ def main() -> None:
         ratios.update(SECTIONS[name]() if name in SECTIONS else DATA_SECTIONS[name](options.data))
         dist.barrier()
     say("\n" + json.dumps({name: round(value, 2) for name, value in ratios.items()}))
+    if options.chart and dist.get_rank() == 0:
+        options.chart.write_text(steps_as_svg(ratios))
     dist.destroy_process_group()
 
 

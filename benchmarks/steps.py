@@ -27,8 +27,8 @@ SETTINGS = (
 )
 # The model's settings, the tokens in each of the batch's rows, and the rounds to time.
 SIZES = {
-    "small": ((128, 384, 4, 2, 2048), 64, 30),
-    "medium": ((512, 1536, 8, 4, 16384), 256, 5),
+    "small": ((128, 384, 4, 2, 2048), 64, 60),
+    "medium": ((512, 1536, 8, 4, 16384), 256, 7),
 }
 
 Step = Callable[[], object]

@@ -95,7 +95,7 @@ def test_checkpoints_go_to_python_and_back(program, tmp_path):
 def test_bad_input_stops_all_ranks_with_its_cause(program, tmp_path):
     losses_of(run(program, 1, 1, tmp_path / "run"))
     (shard,) = (tmp_path / "run").glob("shard-*")
-    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    shard.write_bytes(shard.read_bytes()[:-4] + b"torn")
     result = train(program, 2, 2, 2, tmp_path / "run")
     assert result.stderr.count(f"cannot load {tmp_path / 'run'}: {shard}") == 2
     manifest = tmp_path / "run" / "manifest.json"
