@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,10 +34,13 @@ def on_gloo() -> Iterator[None]:
 def _our_all_reduce(local: torch.Tensor) -> Callable[[], object]:
     mesh = sw.init_device_mesh("cpu", (dist.get_world_size(),))
     whole = [sw.Replicate()]
-    # A tensor would remember its sum, so each call wraps a new one.
-    return lambda: sw.DTensor.from_local(
-        local, mesh, [sw.Partial()], shape=local.shape, stride=(1,)
-    ).redistribute(mesh, whole)
+
+    def run() -> object:
+        # A tensor would remember its sum, so each call wraps a new one.
+        pending: Any = sw.DTensor.from_local(local, mesh, [sw.Partial()], shape=local.shape)
+        return pending.redistribute(mesh, whole)
+
+    return run
 
 
 def all_reduces() -> dict[str, float]:

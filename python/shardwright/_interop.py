@@ -101,7 +101,9 @@ def to_pytorch(value: Any) -> Any:
         else _C.Replicate()
         for one in value.placements
     ]
-    theirs = [pytorch.Shard(one.dim) if one.is_shard() else pytorch.Replicate() for one in ours]
+    theirs = [
+        pytorch.Shard(one.dim) if isinstance(one, _C.Shard) else pytorch.Replicate() for one in ours
+    ]
     moved = value.redistribute(placements=ours)
     return pytorch.DTensor.from_local(
         moved.to_local(), mesh, theirs, shape=moved.shape, stride=moved.stride()

@@ -112,4 +112,4 @@ def keep_tensors_from_tracing() -> None:
         )
         return NotImplemented
 
-    MetaConverter.__call__ = convert_if_plain  # type: ignore[method-assign]
+    MetaConverter.__call__ = convert_if_plain  # type: ignore[method-assign, assignment]

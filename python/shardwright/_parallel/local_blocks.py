@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
 from shardwright._compile import dynamo
-from shardwright._compile.blocks import BlockPrograms, has_hooks
+from shardwright._compile.blocks import BlockPrograms, Slots, has_hooks
 from shardwright._parallel.blocks import find_blocks
 from shardwright._parallel.experts import find_experts
 from shardwright._parallel.state import ParallelState, Replicas
@@ -38,7 +38,9 @@ class _LocalBlock:
         self.__wrapped__ = block.forward
         self._replicas, self._needs_dispatch = replicas, needs_dispatch
         self._modules = list(block.modules())
-        self._slots = [(one._parameters, name) for one in self._modules for name in one._parameters]
+        self._slots: Slots = [
+            (one._parameters, name) for one in self._modules for name in one._parameters
+        ]
         self._programs = BlockPrograms(block)
         self._is_alone = len(replicas.mesh.grid.ranks) == replicas.count
         # Their kernels read tensors' memory, which no trace would show.
@@ -79,7 +81,7 @@ class _LocalBlock:
 
     def _run_plain(
         self,
-        slots: list[tuple[dict[str, Any], str]],
+        slots: Slots,
         tensors: list[torch.Tensor],
         aliases: list[torch.Tensor],
         arguments: Any,
