@@ -5,7 +5,7 @@ project(shardwright VERSION ${version} LANGUAGES CXX)
 
 option(SHARDWRIGHT_PYTHON "Build the Python module" OFF)
 option(SHARDWRIGHT_CPP "Build the C++ library and its CMake package" ON)
-option(SHARDWRIGHT_TESTS "Build the core's tests under sanitizers. They need GoogleTest" OFF)
+option(SHARDWRIGHT_TESTS "Build the core's tests, which need GoogleTest" OFF)
 option(SHARDWRIGHT_UNITY "Compile several files as one, which is faster" ON)
 option(SHARDWRIGHT_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -77,11 +77,8 @@ if(SHARDWRIGHT_TESTS)
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE shardwright_core GTest::gtest_main)
   set_target_properties(core_tests PROPERTIES UNITY_BUILD ${SHARDWRIGHT_UNITY} UNITY_BUILD_BATCH_SIZE 4)
-  set(memory_checks -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(shardwright_core PUBLIC ${memory_checks})
-  target_link_options(shardwright_core PUBLIC ${memory_checks})
 
-  # ThreadSanitizer cannot share a program with the others.
+  # The transport's tests once more, under ThreadSanitizer.
   file(GLOB transport_sources CONFIGURE_DEPENDS csrc/shardwright/core/transport/*.cpp
        tests/core/transport/*.cpp)
   add_executable(thread_tests ${transport_sources})

@@ -5,14 +5,14 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-CPP_FILES := $(shell find csrc tests/core examples -name '*.cpp' -o -name '*.h')
+CPP_FILES := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
 	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core test-python lint format bench bench-memory opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python lint format bench bench-memory opinfo kills draws clean
 
 setup: .venv/built
 
@@ -45,8 +45,14 @@ build/core/build.ninja: .venv/tools
 
 test-core: build/core/build.ninja
 	$(VENV)/bin/cmake --build build/core
-	$(UNRANDOMISED) build/core/core_tests --gtest_brief=1
+	build/core/core_tests --gtest_brief=1
 	$(UNRANDOMISED) build/core/thread_tests --gtest_brief=1 --gtest_filter='SharedMemory.*'
+
+sanitize: .venv/tools
+	$(VENV)/bin/cmake -S . -B build/sanitize -G Ninja -DSHARDWRIGHT_CPP=OFF -DSHARDWRIGHT_TESTS=ON \
+		-DCMAKE_CXX_FLAGS="-O1 -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all"
+	$(VENV)/bin/cmake --build build/sanitize --target core_tests
+	$(UNRANDOMISED) build/sanitize/core_tests --gtest_brief=1
 
 test-python: cpp
 	$(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile

@@ -20,6 +20,7 @@ UNITS = [
     "csrc/shardwright/core",
     "csrc/shardwright/api",
     "tests/core",
+    "tests/cpp",
     "examples/cpp",
 ]
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 
+import peft
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -183,3 +184,22 @@ def test_fully_shard():
         check_step(model, reference, uncached())
     assert not texts, texts
     assert counter.products == 2 * PRODUCTS_OF_A_BLOCK
+
+
+@on_ranks(2)
+def test_a_ranks_program_follows_its_modules_settings():
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    reference = peft.inject_adapter_in_model(config, build("llama", num_hidden_layers=1))
+    changes = [
+        lambda mlp: None,
+        lambda mlp: mlp.up_proj.set_scale("default", 0.1),
+        lambda mlp: setattr(mlp, "act_fn", torch.nn.Tanh()),
+    ]
+    with eager_warnings() as texts:
+        model = sw.parallelize(copy.deepcopy(reference), uncached(), "tp=2")
+        compile_blocks(model, "eager")
+        for change in changes:
+            for own in (model, reference):
+                change(own.model.layers[0].mlp)
+            check_step(model, reference, uncached())
+    assert not texts, texts

@@ -102,3 +102,12 @@ def test_bad_input_stops_all_ranks_with_its_cause(program, tmp_path):
     manifest.write_text(manifest.read_text().replace("[48]", "[47]"))
     assert "does not match its checksum" in run(program, 1, 2, tmp_path / "run").stderr
     assert "does not have the job's 1 ranks" in run(program, 2, 1, tmp_path / "new").stderr
+
+
+def test_the_habits_of_libtorchs_users(tmp_path):
+    configure = ["-S", ROOT / "tests" / "cpp", f"-DCMAKE_PREFIX_PATH={PREFIX}", "-B"]
+    for words in (configure, ["--build"]):
+        result = run("cmake", *words, tmp_path)
+        assert result.returncode == 0, result.stdout + result.stderr
+    result = train(tmp_path / "habits", 2)
+    assert result.returncode == 0, result.stderr

@@ -348,3 +348,28 @@ def test_an_exception_on_one_tensor_parallel_rank_ends_the_job():
     blow_in(model, "model.layers.3.mlp", "forward", [3])
     with pytest.raises(Exception, match="fuse has blown"):
         sw.forward_backward(model, make_batch())
+
+
+class _WithView(nn.Linear):
+    def forward(self, rows):
+        return (result := super().forward(rows)), result[:, :2]
+
+
+class _WritesThroughView(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(_WithView(4, 4) for _ in range(2))
+
+    def forward(self, rows):
+        for block in self.blocks:
+            rows, part = block(rows)
+            part.mul_(3)
+        return rows
+
+
+@on_ranks(2)
+def test_a_write_through_a_view_at_a_cut_is_refused():
+    batch = {"rows": torch.randn(4, 4)}
+    model = sw.parallelize(_WritesThroughView(), batch, "pp=2")
+    with pytest.raises(RuntimeError, match="shares its memory with another across a cut"):
+        sw.forward_backward(model, batch, lambda output, _: output.square().mean())

@@ -18,6 +18,9 @@ const DeviceMesh& line_of(const Mesh& mesh, const char* use);
 std::vector<std::shared_ptr<torch::nn::Module>> modules_matching(const torch::nn::Module& model,
                                                                  const std::string& pattern);
 
+// Fails if two parameters are tied through their memory alone, which moving them would undo.
+void expect_own_memory(const torch::nn::Module& model);
+
 // On the interface that GLOO_SOCKET_IFNAME names, or else on loopback if `is_on_one_host`.
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, std::chrono::milliseconds timeout,

@@ -9,13 +9,42 @@
 #include "shardwright/runtime/tensor/convert.h"
 
 namespace shardwright::api {
+
+// A module's own parameter. Its gradient is only a mark, which `zero_grad` on the module removes.
+struct Leaf {
+  at::Tensor parameter;
+  at::Tensor mark;
+  at::Tensor shard;
+};
+
 namespace {
 
 using torch::nn::Module;
 
+void follow_zero_grad(const std::vector<Leaf>& leaves) {
+  for (const auto& [parameter, mark, shard] : leaves) {
+    if (!std::exchange(parameter.mutable_grad(), mark).defined()) shard.mutable_grad().reset();
+  }
+}
+
+// The same to autograd, but reading it throws.
+at::Tensor without_data(const at::Tensor& tensor) {
+  if (const DistributedImpl* impl = distributed_impl(tensor))
+    return wrap(without_data(impl->local()), impl->distribution(), impl->mesh(), tensor.device());
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.nbytes(),
+                             at::DataPtr(nullptr, tensor.device()));
+  at::Tensor absent = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes());
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "a sharded module's own parameter has data only while the module is called through "
+      "shardwright::api::forward. Give optimizers and checkpoints the ShardedModel's parameters.");
+  return absent;
+}
+
 struct Gatherer {
   std::shared_ptr<ShardingEngine> engine;
   std::shared_ptr<Site> site;
+  // Only for the whole model.
+  std::shared_ptr<std::vector<Leaf>> leaves;
 };
 
 // libtorch's modules have no hooks, so `forward` looks them up here.
@@ -87,10 +116,17 @@ struct ShardedModel::Parts {
     }
     const std::shared_ptr<Unit> unit = engine->add_unit(members, {});
     unit->divisor = data.grid().size();
-    unit->swap = [](bool /*is_gathered*/) {};
     const std::vector<at::Tensor> views = unit->gathered_views();
+    std::vector<at::Tensor> absent(views.size());
+    std::ranges::transform(views, absent.begin(), without_data);
+    unit->swap = [parameters, views, absent](bool is_gathered) {
+      for (size_t index = 0; index < parameters.size(); ++index)
+        parameters[index].set_data(is_gathered ? views[index] : absent[index]);
+    };
+    unit->swap(false);
     for (size_t index = 0; index < parameters.size(); ++index) {
-      parameters[index].set_data(views[index]);
+      parameters[index].mutable_grad() = absent[index];
+      leaves->push_back({parameters[index], absent[index], members[index].shard});
       owners[parameters[index].unsafeGetTensorImpl()] = {unit, members[index].shard};
     }
     engine->bind_unit(unit, parameters);
@@ -127,6 +163,7 @@ struct ShardedModel::Parts {
   std::map<const c10::TensorImpl*, std::pair<std::shared_ptr<Unit>, at::Tensor>> owners;
   std::map<const Module*, std::shared_ptr<Site>> sites;
   Tensors shards;
+  std::shared_ptr<std::vector<Leaf>> leaves = std::make_shared<std::vector<Leaf>>();
 };
 
 ShardedModel::ShardedModel(Module& model, const Mesh& mesh,
@@ -134,6 +171,7 @@ ShardedModel::ShardedModel(Module& model, const Mesh& mesh,
   const DeviceMesh& data = line_of(mesh, "ShardedModel");
   parts_ = std::make_unique<Parts>(data, joint_mesh(data));
   parts_->expect_shardable(model);
+  expect_own_memory(model);
   std::set<const Module*> named;
   for (const std::string& pattern : blocks) {
     for (const auto& block : modules_matching(model, pattern)) named.insert(block.get());
@@ -141,16 +179,18 @@ ShardedModel::ShardedModel(Module& model, const Mesh& mesh,
   parts_->engine =
       std::make_shared<ShardingEngine>(data, data.grid().whole_axis(0), data.grid().all_axes(), 1);
   // Inner modules first, and in an order that all ranks share.
-  const std::vector<std::shared_ptr<Module>> modules = model.modules(false);
-  for (auto module = modules.rbegin(); module != modules.rend(); ++module) {
-    if (named.erase(module->get()) > 0) parts_->add_site(**module);
+  std::vector<std::shared_ptr<Module>> modules = model.modules(false);
+  std::ranges::reverse(modules);
+  for (const auto& module : modules) {
+    if (named.erase(module.get()) > 0) parts_->add_site(*module);
   }
   parts_->add_site(model);
   for (const auto& entry : model.named_parameters())
     parts_->shards[entry.key()] = parts_->owners.at(entry.value().unsafeGetTensorImpl()).second;
   const std::scoped_lock lock(gatherers().mutex);
   for (const auto& [module, site] : parts_->sites)
-    gatherers().by_module[module] = {parts_->engine, site};
+    gatherers().by_module[module] = {parts_->engine, site,
+                                     module == &model ? parts_->leaves : nullptr};
 }
 
 ShardedModel::~ShardedModel() {
@@ -184,6 +224,9 @@ at::Tensor with_gathered(const Module& module, const std::function<at::Tensor()>
     throw;
   }
   gatherer.engine->leave(gatherer.site, {output});
+  if (gatherer.leaves && output.requires_grad())
+    output.register_hook(
+        [leaves = gatherer.leaves](const at::Tensor&) { follow_zero_grad(*leaves); });
   return output;
 }
 

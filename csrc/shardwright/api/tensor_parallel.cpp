@@ -2,6 +2,8 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 
+#include <set>
+
 #include "shardwright/api/internals.h"
 #include "shardwright/core/error.h"
 
@@ -36,6 +38,32 @@ void add_splits(Splits& splits, Module& module, Style style, const std::string& 
     splits.try_emplace(fields[1]->unsafeGetTensorImpl(), Placements{Shard{0}});
 }
 
+void expect_replaceable(const std::vector<Module*>& modules, const Splits& splits) {
+  // By parameter, one of its handles and how many of them the model holds.
+  std::map<const c10::TensorImpl*, std::pair<const at::Tensor*, size_t>> held;
+  const auto count = [&](const at::Tensor& handle) {
+    auto& [some, number] = held[handle.unsafeGetTensorImpl()];
+    some = &handle;
+    ++number;
+  };
+  for (Module* module : std::set(modules.begin(), modules.end())) {
+    for (const auto& entry : RegisteredParameters::of(*module)) {
+      if (is_dtensor(entry.value())) fail("the model is already distributed");
+      if (splits.contains(entry.value().unsafeGetTensorImpl()) && fields_of(*module).empty())
+        fail("a split weight is tied to '", entry.key(), "' of a ", module->name());
+      count(entry.value());
+    }
+    for (const at::Tensor* field : fields_of(*module)) count(*field);
+  }
+  for (const auto& [impl, placements] : splits) {
+    if (const auto& [handle, number] = held[impl]; handle->use_count() > number) {
+      fail("something else holds a weight of shape ", handle->sizes(),
+           " that is to be replaced by "
+           "its shards. Make optimizers after parallelize_module.");
+    }
+  }
+}
+
 std::string as_path(std::string name) {
   std::ranges::replace(name, '.', '/');
   return name;
@@ -54,6 +82,20 @@ std::vector<std::shared_ptr<Module>> modules_matching(const Module& model,
   return found;
 }
 
+void expect_own_memory(const Module& model) {
+  std::map<const void*, std::pair<std::string, const c10::TensorImpl*>> owners;
+  for (const auto& entry : model.named_parameters()) {
+    const at::Tensor& parameter = entry.value();
+    if (is_dtensor(parameter) || parameter.numel() == 0) continue;
+    const auto& [name, impl] =
+        owners.try_emplace(parameter.const_data_ptr(), entry.key(), parameter.unsafeGetTensorImpl())
+            .first->second;
+    if (impl != parameter.unsafeGetTensorImpl())
+      fail(entry.key(), " shares its memory with ", name,
+           "; tie them by using one tensor or module");
+  }
+}
+
 void parallelize_module(Module& model, const Mesh& mesh, const std::map<std::string, Style>& plan) {
   const DeviceMesh& line = line_of(mesh, "parallelize_module");
   Splits splits;
@@ -63,13 +105,8 @@ void parallelize_module(Module& model, const Mesh& mesh, const std::map<std::str
   }
   std::vector<Module*> modules{&model};
   for (const auto& module : model.modules(false)) modules.push_back(module.get());
-  for (Module* module : modules) {
-    for (const auto& entry : module->named_parameters(false)) {
-      if (is_dtensor(entry.value())) fail("the model is already distributed");
-      if (splits.contains(entry.value().unsafeGetTensorImpl()) && fields_of(*module).empty())
-        fail("a split weight is tied to '", entry.key(), "' of a ", module->name());
-    }
-  }
+  expect_own_memory(model);
+  expect_replaceable(modules, splits);
 
   // It keeps the old tensors, so that no new one gets the address of one.
   std::map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> replaced;

@@ -42,16 +42,11 @@ std::vector<std::vector<size_t>> uses_of_parameters(const Graph& graph) {
 }
 
 // Random numbers must not depend on the layout, and a loss must tell what it divides by.
-bool needs_dispatch(const Graph& graph, int64_t begin, int64_t end) {
-  return std::any_of(graph.nodes.begin() + begin, graph.nodes.begin() + end,
-                     [](const Graph::Node& node) {
-                       return node.is_random || node.name == "aten::cross_entropy_loss" ||
-                              node.name == "aten::nll_loss_nd";
-                     });
-}
-
 bool needs_dispatch_before(const Graph& graph, int64_t end) {
-  return std::ranges::any_of(graph.nodes, &Graph::Node::is_random) || needs_dispatch(graph, 0, end);
+  return std::ranges::any_of(graph.nodes, &Graph::Node::is_random) ||
+         std::any_of(graph.nodes.begin(), graph.nodes.begin() + end, [](const Graph::Node& node) {
+           return node.name == "aten::cross_entropy_loss" || node.name == "aten::nll_loss_nd";
+         });
 }
 
 void bind_capture(py::module_& module) {
@@ -67,7 +62,6 @@ void bind_capture(py::module_& module) {
              return std::pair(flow.reaches_attention, flow.mixing);
            })
       .def("expert_parameters", &Graph::expert_parameters)
-      .def("needs_dispatch", needs_dispatch)
       .def("needs_dispatch_before", needs_dispatch_before)
       .def("uses_of_parameters", uses_of_parameters)
       .def("node_count", [](const Graph& graph) { return graph.nodes.size(); })

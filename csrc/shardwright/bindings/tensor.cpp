@@ -1,5 +1,6 @@
 // Distributed tensors and their contexts.
 
+#include <ATen/Functions.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>

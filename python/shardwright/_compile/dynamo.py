@@ -6,6 +6,7 @@ block's own code plain tensors.
 
 import contextlib
 import functools
+import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -97,6 +98,11 @@ def keep_package_from_tracing() -> None:
     trace_rules.add("shardwright")
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The compiler would repeat our warning for each tensor, in words of its own."""
+    return "meta converter nyi" not in str(record.msg)
+
+
 def keep_tensors_from_tracing() -> None:
     """A tensor that has no fake twin breaks the graph, where reading its storage would fail."""
     convert = MetaConverter.__call__
@@ -110,6 +116,7 @@ def keep_tensors_from_tracing() -> None:
             "it can compile only the blocks of a model that has been through parallelize or "
             "fully_shard",
         )
+        logging.getLogger("torch._dynamo.utils").addFilter(_is_worth_logging)
         return NotImplemented
 
     MetaConverter.__call__ = convert_if_plain  # type: ignore[method-assign, assignment]

@@ -106,6 +106,21 @@ def _end(tracer: Tracer, own: Pass, results: Sequence[fx.Node | None]) -> None:
     own.graph.output(tuple(results))
 
 
+def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
+    """Its backward pass would start another, which `autograd.grad` forbids."""
+    waiting, seen = [one.grad_fn for one in results], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in seen)
+
+
+def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    """By their bases, since the shard of a view may be a gathered copy."""
+    return len({id(one if one._base is None else one._base) for one in tensors}) < len(tensors)
+
+
 def trace(
     function: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[torch.Tensor]
 ) -> Program | str:
@@ -126,7 +141,10 @@ def trace(
             found = {at: one for at, one in enumerate(leaves) if isinstance(one, torch.Tensor)}
             results = list(map(_shard_of, found.values()))
         result_nodes = list(map(tracer.node_of, results))
-        if differentiable := [one for one in results if one.requires_grad]:
+        differentiable = [one for one in results if one.requires_grad]
+        if _has_reentrant_checkpoint(differentiable):
+            tracer.give_up("it holds a reentrant checkpoint")
+        elif differentiable:
             given = [one.new_zeros(one.shape) for one in differentiable]
             backward = tracer.begin_backward(given)
             wanted = [one for one in shards if one.requires_grad]
@@ -150,6 +168,7 @@ def trace(
         (any(one._version for one in shards), "it writes to its inputs or buffers"),
         (any(one.numel() == 0 for one in shards), "a rank holds nothing of one of its tensors"),
         (not all(map(is_constant, others)), "it returns objects other than tensors"),
+        (_share_memory([*found.values(), *inputs]), "its results share memory with other tensors"),
         (tracer.problem is not None, tracer.problem),
     ]
     for generator, state in states.items():

@@ -86,11 +86,12 @@ class Captured:
     draws_in_python: bool = False
     """Whether it has used the global generator of `random` or of NumPy."""
 
-    def plain_blocks(self) -> frozenset[str]:
-        """Those that may run without dispatch: they draw no random numbers, and hold no loss."""
-        calls = [(call.path, call.nodes) for call in self.calls if call.is_block]
-        needy = {path for path, own in calls if self.graph.needs_dispatch(own.start, own.stop)}
-        return frozenset(path for path, _ in calls) - needy
+    def blocks_need_dispatch(self) -> bool:
+        """They do if the model draws random numbers, or if no weight comes between them and the
+        loss to make that distributed."""
+        end = max((call.nodes.stop for call in self.calls if call.is_block), default=0)
+        has_head = any(node >= end for nodes in self.graph.uses_of_parameters() for node in nodes)
+        return not has_head or self.graph.needs_dispatch_before(end)
 
 
 def _note_calls(module: nn.Module, capture: _C.Capture) -> list[range]:

@@ -162,12 +162,12 @@ def fitting(planned: Planned) -> Planned:
     return planned
 
 
-def _plain_blocks(model: nn.Module, example: Batch, task: Task) -> frozenset[str]:
+def _blocks_need_dispatch(model: nn.Module, example: Batch, task: Task) -> bool:
     """A stored plan works even for a model that cannot be captured."""
     try:
-        return capture_graph(model, example, task.device_type, ()).plain_blocks()
+        return capture_graph(model, example, task.device_type, ()).blocks_need_dispatch()
     except Exception:
-        return frozenset()
+        return True
 
 
 def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
@@ -187,4 +187,7 @@ def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
     if needs_graph:
         return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
     plan = _without_capture(model, task, degrees)
-    return Planned(plan, plain_blocks=from_first(job, lambda: _plain_blocks(model, example, task)))
+    return Planned(
+        plan,
+        blocks_need_dispatch=from_first(job, lambda: _blocks_need_dispatch(model, example, task)),
+    )

@@ -1,17 +1,18 @@
 """Running a block on plain tensors: to spare dispatch where nothing is split, and to compile it."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
 from shardwright._compile import dynamo
-from shardwright._compile.blocks import BlockPrograms, Slots, has_hooks
+from shardwright._compile.blocks import BlockPrograms, Slots, has_users_hooks
+from shardwright._nested import tensors_in
 from shardwright._parallel.blocks import find_blocks
+from shardwright._parallel.boundaries import with_tensors_replaced
 from shardwright._parallel.experts import find_experts
 from shardwright._parallel.state import ParallelState, Replicas
 
@@ -24,58 +25,74 @@ def _collect(tensors: list[torch.Tensor], values: tuple[Any, ...]) -> None:
             tensors.append(value)
 
 
-def _within_tuples(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _within_tuples(value: Any, changes: Mapping[int, torch.Tensor]) -> Any:
     """Lists and dicts stay as they are, since a block may fill them."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    return tuple([_within_tuples(one, change) for one in value]) if type(value) is tuple else value
+    if type(value) is tuple:
+        return tuple([_within_tuples(one, changes) for one in value])
+    return changes.get(id(value), value)
+
+
+def _may_be_aliased(given: Sequence[torch.Tensor], values: tuple[Any, ...]) -> bool:
+    """Aliases know nothing of each other's history, nor of that of tensors in lists and dicts."""
+    distinct = {id(one): one for one in given if one.requires_grad and _C.is_distributed(one)}
+    if not distinct:
+        return True
+    distinct |= {id(one): one for one in tensors_in(values) if one.requires_grad}
+    bases = {id(one if one._base is None else one._base) for one in distinct.values()}
+    seen = sum(one.requires_grad for one in given)
+    return len(bases) == len(distinct) and seen == sum(
+        one.requires_grad for one in tensors_in(values)
+    )
 
 
 class _LocalBlock:
-    """Stands in for a block's `forward`."""
+    """Stands in for a block's `forward`. What it returns stays plain."""
 
-    def __init__(self, block: nn.Module, replicas: Replicas, needs_dispatch: bool) -> None:
+    def __init__(
+        self, block: nn.Module, replicas: Replicas, needs_dispatch: bool, is_last: bool
+    ) -> None:
         self.__wrapped__ = block.forward
-        self._replicas, self._needs_dispatch = replicas, needs_dispatch
+        self._block, self._replicas = block, replicas
+        self._needs_dispatch, self._is_last = needs_dispatch, is_last
         self._modules = list(block.modules())
         self._slots: Slots = [
             (one._parameters, name) for one in self._modules for name in one._parameters
         ]
-        self._programs = BlockPrograms(block)
+        self._programs = BlockPrograms()
         self._is_alone = len(replicas.mesh.grid.ranks) == replicas.count
         # Their kernels read tensors' memory, which no trace would show.
         self._is_traceable = replicas.mesh.context_size == 1 and not find_experts(block)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_LocalBlock":
-        memo[id(self._replicas)] = self._replicas
+        memo[id(self._replicas)], memo[id(self._programs)] = self._replicas, BlockPrograms()
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def _may_skip_dispatch(self) -> bool:
-        # Hooks go on seeing distributed tensors.
-        return not (self._needs_dispatch or has_hooks(self._modules[1:]))
+    def _may_be_plain(self, step: ParallelState | None, is_compiled: bool) -> bool:
+        if step is None or not self._is_alone or _C.is_checking():
+            return False
+        # Without gradients, a stage knows what to send only by its being distributed.
+        if step.pipeline and not torch.is_grad_enabled():
+            return False
+        return is_compiled or not (self._needs_dispatch or has_users_hooks(self._modules))
 
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        is_compiled, is_in_step = dynamo.is_asked_for(), ParallelState.in_step
-        if (
-            is_in_step
-            and self._is_alone
-            and (is_compiled or self._may_skip_dispatch())
-            and not _C.is_checking()
-        ):
+        is_compiled, step = dynamo.is_asked_for(), ParallelState.in_step
+        if self._may_be_plain(step, is_compiled):
             slots = [slot for slot in self._slots if slot[0].get(slot[1]) is not None]
-            tensors = [own[name] for own, name in slots]
-            _collect(tensors, (*arguments, *keywords.values()))
-            if (aliases := _C.plain_aliases(tensors, self._replicas.mesh)) is not None:
+            tensors, values = [own[name] for own, name in slots], (*arguments, *keywords.values())
+            _collect(tensors, values)
+            aliases = _C.plain_aliases(tensors, self._replicas.mesh)
+            if aliases is not None and _may_be_aliased(tensors[len(slots) :], values):
                 return self._run_plain(slots, tensors, aliases, arguments, keywords)
         if not is_compiled:
             return self.__wrapped__(*arguments, **keywords)
         if self._is_traceable:
             mesh = self._replicas.mesh
-            together = mesh.sub_mesh([1]) if is_in_step and self._replicas.run_apart else mesh
-            return self._programs.run(self.__wrapped__, arguments, keywords, together)
+            together = mesh.sub_mesh([1]) if step and self._replicas.run_apart else mesh
+            return self._programs.run(self._block, self.__wrapped__, arguments, keywords, together)
         dynamo.warn_of_eager_run("a split block", "it has experts, or attends across ranks")
         return self.__wrapped__(*arguments, **keywords)
 
@@ -87,48 +104,59 @@ class _LocalBlock:
         arguments: Any,
         keywords: dict[str, Any],
     ) -> Any:
-        pairs = {id(one): (one, alias) for one, alias in zip(tensors, aliases, strict=True)}
-        originals = {id(alias): one for one, alias in pairs.values() if alias is not one}
-        if not originals:
-            return dynamo.compiled(self.__wrapped__, *arguments, **keywords)
-
-        def plain(tensor: torch.Tensor) -> torch.Tensor:
-            return pairs[id(tensor)][1]
-
-        def distributed(tensor: torch.Tensor) -> torch.Tensor:
-            original = originals.get(id(tensor))
-            return (
-                _C.replicated_alias(tensor, self._replicas.mesh) if original is None else original
-            )
-
+        mesh, count = self._replicas.mesh, len(slots)
+        plain = {id(one): alias for one, alias in zip(tensors, aliases, strict=True)}
+        given = [(one, plain[id(one)]) for one in tensors[count:] if plain[id(one)] is not one]
+        if given:
+            arguments = _within_tuples(arguments, plain)
+            keywords = {name: _within_tuples(one, plain) for name, one in keywords.items()}
+        swapped = []
         try:
             for (own, name), parameter in zip(slots, tensors, strict=False):
-                alias = own[name] = plain(parameter)
-                alias.__class__ = type(parameter)
-                vars(alias).update(vars(parameter))
-            arguments = _within_tuples(arguments, plain)
-            keywords = {
-                name: one if one is None else _within_tuples(one, plain)
-                for name, one in keywords.items()
-            }
+                if (alias := plain[id(parameter)]) is not parameter:
+                    alias.__class__ = type(parameter)
+                    vars(alias).update(vars(parameter))
+                    swapped.append((own, name, parameter, alias, alias.data_ptr()))
+                    own[name] = alias
             output = dynamo.compiled(self.__wrapped__, *arguments, **keywords)
         finally:
-            for (own, name), parameter in zip(slots, tensors, strict=False):
-                own[name] = parameter
-        for tensor in tensors[len(slots) :]:
-            if plain(tensor).requires_grad:
-                _C.take_over_writes(tensor, plain(tensor))
-        if isinstance(output, torch.Tensor):
-            return distributed(output)
-        return tree_map_only(torch.Tensor, distributed, output)
+            for own, name, parameter, alias, address in swapped:
+                if own.get(name) is alias:
+                    own[name] = parameter
+                if alias.data_ptr() != address:
+                    parameter.data = _C.replicated_alias(alias.detach(), mesh)
+        for original, alias in given:
+            _C.take_over_writes(original, alias)
+        if given:
+            output = _with_originals(output, given)
+        # With no weight after it, the loss would not tell what it divides by.
+        if swapped and self._is_last and self._needs_dispatch:
+            return with_tensors_replaced(
+                output, {id(one): _C.replicated_alias(one, mesh) for one in tensors_in(output)}
+            )
+        return output
+
+
+def _with_originals(output: Any, given: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    """Where a block returns an argument or a view of one, the caller may go on to write to it."""
+    originals = {id(alias): original for original, alias in given}
+    changes = {}
+    for one in tensors_in(output):
+        if id(one) in originals:
+            changes[id(one)] = originals[id(one)]
+        elif id(one._base) in originals:
+            geometry = one.shape, one.stride(), one.storage_offset()
+            changes[id(one)] = originals[id(one._base)].as_strided(*geometry)
+    return with_tensors_replaced(output, changes)
 
 
 def localize_blocks(
-    model: nn.Module, replicas: Replicas, plain: Collection[str], entered: Collection[str]
+    model: nn.Module, replicas: Replicas, needs_dispatch: bool, entered: Collection[str]
 ) -> None:
     """`entered` names the modules that gather weights, begin stages or are run again. Those must
     find the same parameters in both passes, so a block around one stays as it is."""
-    for path, block in find_blocks(model):
+    blocks = list(find_blocks(model))
+    for path, block in blocks:
         if not any(other.startswith(f"{path}.") for other in entered):
             inner = dynamo.uncompiled(block)
-            inner.forward = _LocalBlock(inner, replicas, path not in plain)
+            inner.forward = _LocalBlock(inner, replicas, needs_dispatch, block is blocks[-1][1])

@@ -253,7 +253,7 @@ class _Parallelization:
                 [path for stage in plan.stages.modules for path in stage] if plan.stages else []
             )
             entered = [*plan.gathered_by, *pieces, *plan.recomputed]
-            localize_blocks(model, replicas, self.planned.plain_blocks, entered)
+            localize_blocks(model, replicas, self.planned.blocks_need_dispatch, entered)
         recomputed = [model.get_submodule(path) for path in plan.recomputed]
         activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
         if self.options.offload_activations:

@@ -113,7 +113,9 @@ class StagePass:
         self._stage, self._mesh, self._randomness = stage, mesh, randomness
         self._ports, self._is_last = ports or (), ports is None
         tensors, note = received
-        trail, names = pickle.loads(note) if note else ([], [])
+        trail, names, entwined = pickle.loads(note) if note else ([], [], [])
+        # Results of one call that share memory. Later stages have copies or ghosts, which do not.
+        self._entwined: list[Port] = entwined
         self._trail: list[_Footprint] = trail
         self._received: dict[Port, torch.Tensor] = dict(zip(names, tensors, strict=True))
         self._placed: dict[Port, torch.Tensor] = {}
@@ -145,6 +147,12 @@ class StagePass:
                     if gate.stage != self._stage and vars(gate.module)[name]:
                         self._override(vars(gate.module), name, OrderedDict())
             yield
+        for name in self._entwined:
+            if name in self._placed and _version_of(self._placed[name]) > 0:
+                raise RuntimeError(
+                    f"the model writes in place to a tensor of {name[0]} that shares its memory "
+                    "with another across a cut. Clone it first, or cut the model elsewhere."
+                )
 
     def run_up_to_next_stage(self, forward: Callable[[], Any]) -> list[torch.Tensor]:
         with contextlib.suppress(_EndOfStageError):
@@ -152,7 +160,7 @@ class StagePass:
         return list(self._sent.values())
 
     def note(self) -> bytes:
-        return pickle.dumps((self._trail, list(self._sent)))
+        return pickle.dumps((self._trail, list(self._sent), self._entwined))
 
     def call(self, gate: Gate, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if self._is_in_piece:
@@ -272,8 +280,12 @@ class StagePass:
         self, place: tuple[str, int], output: Any, versions: Mapping[int, tuple[InputKey, int]]
     ) -> Any:
         positions: dict[int, int] = {}
+        by_base: dict[int, list[Port]] = {}
         for position, tensor in enumerate(tensors_in(output)):
-            positions.setdefault(id(tensor), position)
+            if positions.setdefault(id(tensor), position) == position:
+                base = tensor if tensor._base is None else tensor._base
+                by_base.setdefault(id(base), []).append((*place, position))
+        self._entwined += [name for names in by_base.values() if len(names) > 1 for name in names]
 
         def describe(tensor: torch.Tensor) -> Any:
             key, version = versions.get(id(tensor), (None, None))

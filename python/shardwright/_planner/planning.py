@@ -49,7 +49,7 @@ class Planned:
     plan: Plan
     explanation: Explanation | None = None
     split: Split | None = None
-    plain_blocks: frozenset[str] = frozenset()
+    blocks_need_dispatch: bool = True
 
 
 class Planning:
@@ -361,4 +361,4 @@ class Planning:
             self._advice(request, best),
             seconds,
         )
-        return Planned(plan, explanation, split, captured.plain_blocks()), answer
+        return Planned(plan, explanation, split, captured.blocks_need_dispatch()), answer

@@ -51,7 +51,8 @@ std::vector<float> terms_of(int member, size_t count) {
   std::mt19937 random(member);
   std::vector<float> terms(count);
   for (float& term : terms)
-    term = std::ldexp(std::uniform_real_distribution(-1.F, 1.F)(random), random() % 20);
+    term = std::ldexp(std::uniform_real_distribution(-1.F, 1.F)(random),
+                      static_cast<int>(random() % 20));
   return terms;
 }
 
