@@ -18,11 +18,8 @@ from shardwright._loss import get_loss_parallel_count, is_loss_parallel_active, 
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._modules import distribute_module, parallelize_module
 from shardwright._muon import Muon
+from shardwright._parallel.annotations import shard
 from shardwright._parallel.experts import expert_loads
-from shardwright._parallel.model import parallelize
-from shardwright._parallel.plan import Plan
-from shardwright._parallel.step import forward_backward
-from shardwright._pipeline.schedules import PipelineSchedule, StageCost
 from shardwright._pipeline.stage import PipelineStage
 from shardwright._pipeline.stage_schedules import (
     Schedule1F1B,
@@ -33,10 +30,10 @@ from shardwright._pipeline.stage_schedules import (
     ScheduleZBVZeroBubble,
 )
 from shardwright._pipeline.step import timelines_of
-from shardwright._pipeline.timeline import Timeline
-from shardwright._planner.annotations import shard
 from shardwright._planner.queries import dry_run_of, explain, plan_of
-from shardwright._pretrained import from_pretrained
+from shardwright._plans.plan import Plan
+from shardwright._plans.schedules import PipelineSchedule, StageCost
+from shardwright._plans.timeline import Timeline
 from shardwright._random import manual_seed
 from shardwright._record import record_collectives
 from shardwright._rules import register_rule
@@ -58,6 +55,9 @@ from shardwright._styles import (
 )
 from shardwright._tensor import DTensor, describe_redistribution, distribute_tensor, layout_of
 from shardwright._tensor_methods import install_tensor_methods as _install_tensor_methods
+from shardwright._training.model import parallelize
+from shardwright._training.pretrained import from_pretrained
+from shardwright._training.step import forward_backward
 
 _install_tensor_methods()
 _keep_tensors_from_tracing()

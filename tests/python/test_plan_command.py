@@ -15,8 +15,8 @@ from models import build, make_batch
 from planner_accuracy import Outcome, evaluate, figures_of
 from published_runs import read_runs
 from ranks import on_ranks
-from shardwright._planner.clusters import find_cluster, preset, preset_names
 from shardwright._planner.fitting import fitted, scaled
+from shardwright._plans.clusters import find_cluster, preset, preset_names
 
 SIZES = {
     "hidden_size": 8192,

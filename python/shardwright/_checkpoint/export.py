@@ -15,11 +15,11 @@ from torch import nn
 from shardwright import _C
 from shardwright._checkpoint import folders, objects, sources
 from shardwright._checkpoint.save import expect_one_folder, wait_for_background_save
+from shardwright._checkpoint.stored_experts import Pieces, as_stored, stored_pieces
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
 from shardwright._mesh import DeviceMesh
 from shardwright._safetensors import write_one_by_one
-from shardwright._stored_experts import Pieces, as_stored, stored_pieces
 
 SHARD_BYTES = 5 * 10**9
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")

@@ -15,13 +15,13 @@ from shardwright import _C
 from shardwright._cli.errors import RunError
 from shardwright._cli.launch import is_first_rank, say
 from shardwright._job import current_job
-from shardwright._parallel.options import Options
-from shardwright._planner.clusters import Cluster, cluster_at_hand
 from shardwright._planner.fitting import Figure, fitted
-from shardwright._planner.forecast import Forecast, as_table, in_seconds
 from shardwright._planner.measuring import Stopwatch, measure_device, measure_network
+from shardwright._planner.options import Options
 from shardwright._planner.planning import Planning, Task
-from shardwright._pretrained import build_without_weights
+from shardwright._plans.clusters import Cluster, cluster_at_hand
+from shardwright._plans.forecast import Forecast, as_table, in_seconds
+from shardwright._training.pretrained import build_without_weights
 
 # Heads of 64 features, tokens in a row, and blocks: from steps that are all overhead, for the step
 # or for the operators, to ones that have none.

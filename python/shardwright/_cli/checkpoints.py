@@ -11,10 +11,10 @@ import torch
 from shardwright._checkpoint import sources
 from shardwright._checkpoint.export import export_checkpoint
 from shardwright._checkpoint.manifest import Contents
+from shardwright._checkpoint.stored_experts import Pieces
 from shardwright._checkpoint.values import map_references
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.run_folder import checkpoints_in
-from shardwright._stored_experts import Pieces
 
 
 def _size(count: float) -> str:

@@ -16,12 +16,16 @@ from transformers.utils import hub
 
 from shardwright._checkpoint.export import TOKENIZER_FILES
 from shardwright._checkpoint.objects import files_of
+from shardwright._checkpoint.stored_experts import Pieces, stored_pieces
 from shardwright._cli.errors import UsageError
 from shardwright._parallel.batch import Batch
-from shardwright._parallel.model import parallelize
-from shardwright._parallel.plan import Plan
-from shardwright._pretrained import NotSliceableError, build_without_weights, from_pretrained
-from shardwright._stored_experts import Pieces, stored_pieces
+from shardwright._plans.plan import Plan
+from shardwright._training.model import parallelize
+from shardwright._training.pretrained import (
+    NotSliceableError,
+    build_without_weights,
+    from_pretrained,
+)
 
 WEIGHT_FILES = (
     "model.safetensors",

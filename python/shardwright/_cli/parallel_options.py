@@ -10,8 +10,8 @@ import shardwright as sw
 from shardwright import _C
 from shardwright._cli.errors import UsageError
 from shardwright._cli.launch import is_in_job
-from shardwright._parallel.modes import is_automatic
-from shardwright._planner.clusters import find_cluster
+from shardwright._planner.modes import is_automatic
+from shardwright._plans.clusters import find_cluster
 
 
 def given_plan(options: Namespace) -> str | sw.Plan:

@@ -14,13 +14,13 @@ from shardwright import _C
 from shardwright._cli.errors import UsageError, expect_writable
 from shardwright._cli.models import example_for, find_config
 from shardwright._cli.parallel_options import given_plan, plan_options
-from shardwright._parallel import deciding
-from shardwright._parallel.options import Options
-from shardwright._planner.clusters import Cluster, find_cluster
+from shardwright._planner import deciding
 from shardwright._planner.dry_run import DryRun, rehearse
-from shardwright._planner.forecast import Explanation, Forecast
+from shardwright._planner.options import Options
 from shardwright._planner.planning import Planning, Task
-from shardwright._pretrained import build_without_weights
+from shardwright._plans.clusters import Cluster, find_cluster
+from shardwright._plans.forecast import Explanation, Forecast
+from shardwright._training.pretrained import build_without_weights
 
 
 def _cluster(options: Namespace) -> Cluster:

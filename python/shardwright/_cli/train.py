@@ -19,7 +19,7 @@ from shardwright._cli.parallel_options import given_plan
 from shardwright._cli.recovery import Recovery, noting_signals
 from shardwright._cli.time_use import TimeUse
 from shardwright._cli.trainer import Trainer
-from shardwright._parallel.modes import is_automatic
+from shardwright._planner.modes import is_automatic
 
 
 def _run_step(trainer: Trainer, time_use: TimeUse, step: int) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from shardwright import _C
 from shardwright._data import locality as localities
 from shardwright._data.assembly import assemble
 from shardwright._data.balance import cost_from
-from shardwright._data.bins import Bins
 from shardwright._data.dealing import Dealer
 from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
 from shardwright._data.model_needs import needs_of
@@ -23,6 +22,7 @@ from shardwright._data.packing import pack
 from shardwright._data.roll_call import Note, Prepared, call_roll, prepare
 from shardwright._data.samples import IDS, SAMPLES
 from shardwright._mesh import DeviceMesh
+from shardwright._parallel.bins import Bins
 
 STATE_VERSION = 1
 _UNLIMITED = 2**62
@@ -186,9 +186,8 @@ class BalancedLoader:
         first_row = places.index * max(outline.bins for outline in outlines)
         arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
         by_token = {name for outline in outlines for name in outline.by_token}
-        return Bins(
-            arguments, prepared.packed, by_token, places.counterparts, first_row, joins_rows
-        )
+        lengths, ends = prepared.packed.lengths, prepared.packed.ends
+        return Bins(arguments, lengths, ends, by_token, places.counterparts, first_row, joins_rows)
 
     def _move_past(self, notes: list[Note]) -> None:
         samples = sum(note.samples for note in notes)

@@ -13,8 +13,8 @@ from torch.utils import checkpoint
 from shardwright._compile import dynamo
 from shardwright._nested import is_cache
 from shardwright._parallel.blocks import find_blocks
-from shardwright._parallel.plan import Plan
 from shardwright._parallel.state import ParallelState
+from shardwright._plans.plan import Plan
 
 Recompute: TypeAlias = str | Sequence[str] | None
 

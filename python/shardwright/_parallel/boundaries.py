@@ -14,7 +14,7 @@ from shardwright import _C
 from shardwright._layout import Layout, to_shaped
 from shardwright._nested import tensors_in
 from shardwright._overlap import scattering
-from shardwright._parallel.plan import Boundary
+from shardwright._plans.plan import Boundary
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,11 +19,11 @@ from shardwright import _C
 from shardwright._compile import dynamo
 from shardwright._job import Job, local_device
 from shardwright._nested import tensors_in
+from shardwright._parallel.annotations import Use, recording_uses
 from shardwright._parallel.batch import Batch, count_rows, main_input_of, map_samples, map_tensors
 from shardwright._parallel.calls import Call, follow_calls, stored_buffers, tensor_attributes
 from shardwright._parallel.experts import route_experts
 from shardwright._parallel.masks import masks_as_shapes
-from shardwright._planner.annotations import Use, recording_uses
 from shardwright._tensor import whole
 
 # A larger example is captured on a few of its rows, and its costs are scaled.

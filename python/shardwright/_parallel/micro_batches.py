@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from shardwright import _C
-from shardwright._data.bins import Bins
 from shardwright._parallel.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._parallel.bins import Bins
 from shardwright._parallel.state import ParallelState, Replicas
 from shardwright._random import generators_of
 from shardwright._tensor import whole

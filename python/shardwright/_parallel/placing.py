@@ -9,8 +9,8 @@ from torch import nn
 from shardwright import _C
 from shardwright._mesh import DeviceMesh
 from shardwright._parallel.initialize import unset_like
-from shardwright._parallel.plan import AXES, Plan, layouts_on
 from shardwright._parameters import place_tensor, replace_parameter
+from shardwright._plans.plan import AXES, Plan, layouts_on
 from shardwright._sharding.policies import ShardingPolicy
 from shardwright._sharding.sites import Site
 from shardwright._sharding.units import Group, Request, engine_for, make_units, register_slots

@@ -17,14 +17,14 @@ from shardwright import _C
 from shardwright._compile import dynamo
 from shardwright._layout import AxisPart, Layout, to_shaped
 from shardwright._parallel.batch import map_tensors
-from shardwright._parallel.plan import Plan
+from shardwright._plans.plan import Plan
 from shardwright._sharding.sites import sites_below
 from shardwright._tensor import whole
 
 if TYPE_CHECKING:
     from shardwright._parallel.dataset import DatasetStrategy
     from shardwright._pipeline.pipeline import Pipeline
-    from shardwright._planner.forecast import Explanation
+    from shardwright._plans.forecast import Explanation
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._parallel.plain_weights import PlainWeights
-from shardwright._parallel.plan import Plan, layouts_on
 from shardwright._parameters import place_tensor, replace_parameter
 from shardwright._pipeline.splitting import Split
+from shardwright._plans.plan import Plan, layouts_on
 from shardwright._sharding.policies import ShardingPolicy
 from shardwright._sharding.units import Group, Request, Unit, make_units, place_shards
 

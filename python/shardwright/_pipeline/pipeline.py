@@ -14,11 +14,11 @@ from shardwright._nested import is_cache
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.placing import mesh_for
 from shardwright._parallel.plain_weights import PlainWeights
-from shardwright._parallel.plan import Plan, ranks_of, shard_count
 from shardwright._pipeline.gates import Activity, Gate
 from shardwright._pipeline.parameters import StageParameters
-from shardwright._pipeline.schedules import PipelineSchedule
 from shardwright._pipeline.splitting import Split
+from shardwright._plans.plan import Plan, ranks_of, shard_count
+from shardwright._plans.schedules import PipelineSchedule
 from shardwright._sharding.policies import ShardingPolicy
 from shardwright._sharding.sites import Site
 from shardwright._sharding.units import Group, Unit, engine_for, register_slots

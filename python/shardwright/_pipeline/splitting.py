@@ -10,9 +10,9 @@ from shardwright import _C
 from shardwright._parallel.blocks import with_stray_uses
 from shardwright._parallel.calls import Call
 from shardwright._parallel.capture import Captured
-from shardwright._parallel.plan import Plan
 from shardwright._pipeline.gates import Port
-from shardwright._planner.forecast import Forecast
+from shardwright._plans.forecast import Forecast
+from shardwright._plans.plan import Plan
 
 
 @dataclass(frozen=True)

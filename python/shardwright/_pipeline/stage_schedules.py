@@ -12,8 +12,8 @@ from shardwright._job import current_job
 from shardwright._mesh import DeviceMesh
 from shardwright._nested import from_outline, outline_of, tensors_in
 from shardwright._parallel.loss import IGNORED_LABEL
-from shardwright._pipeline.schedules import PipelineSchedule, transport_named
 from shardwright._pipeline.stage import PipelineStage, Ties
+from shardwright._plans.schedules import PipelineSchedule, transport_named
 
 
 def _dims_of(value: Any, spec: Any) -> Any:

@@ -18,9 +18,9 @@ from shardwright._parallel.loss import (
 from shardwright._parallel.micro_batches import MicroBatch, Share
 from shardwright._parallel.state import ParallelState, find_state
 from shardwright._pipeline.pipeline import Pipeline
-from shardwright._pipeline.schedules import PipelineSchedule
-from shardwright._pipeline.timeline import Timeline
 from shardwright._pipeline.work import Parcel, Work
+from shardwright._plans.schedules import PipelineSchedule
+from shardwright._plans.timeline import Timeline
 from shardwright._tensor import whole
 
 

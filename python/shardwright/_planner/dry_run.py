@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._parallel.plan import AXES, layouts_on, ranks_of, shard_count
 from shardwright._parameters import replace_parameter, swappable_parameters
-from shardwright._planner.forecast import Explanation, as_table, in_bytes
 from shardwright._planner.planning import Planned
+from shardwright._plans.forecast import Explanation, as_table, in_bytes
+from shardwright._plans.plan import AXES, layouts_on, ranks_of, shard_count
 from shardwright._record import Collective, note_collective
 from shardwright._sharding.units import can_be_cut
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwright._planner.clusters import Cluster
+from shardwright._plans.clusters import Cluster
 
 # Besides those of the device and the software: a level of the network, and one of its figures.
 Figure = str | tuple[int, str]

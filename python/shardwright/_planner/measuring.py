@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from shardwright import _C
 from shardwright._job import Job
-from shardwright._planner.clusters import Cluster, Level
+from shardwright._plans.clusters import Cluster, Level
 
 
 class Stopwatch:

@@ -8,11 +8,11 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._layout import Layout, to_shaped
+from shardwright._parallel import annotations
+from shardwright._parallel.annotations import Strategy, Use, layout_over_tp
 from shardwright._parallel.capture import Captured
-from shardwright._parallel.modes import Degrees
-from shardwright._parallel.plan import Boundary, Plan, tp_grid
-from shardwright._planner import annotations
-from shardwright._planner.annotations import Strategy, Use, layout_over_tp
+from shardwright._planner.modes import Degrees
+from shardwright._plans.plan import Boundary, Plan, tp_grid
 
 
 class Annotated:

@@ -10,19 +10,20 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._layout import from_shaped
-from shardwright._parallel import activations, modes
+from shardwright._parallel import activations
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.blocks import find_sites, with_stray_uses
 from shardwright._parallel.capture import LONG_ROW, capture_graph
-from shardwright._parallel.modes import Degrees
-from shardwright._parallel.options import Options
-from shardwright._parallel.plan import Boundary, Plan, Stages, tp_grid
-from shardwright._pipeline.schedules import PipelineSchedule
 from shardwright._pipeline.splitting import Split, describe_split, is_within
-from shardwright._planner.clusters import MOST_RANKS, Cluster
-from shardwright._planner.forecast import Explanation, Forecast, in_bytes
+from shardwright._planner import modes
+from shardwright._planner.modes import Degrees
+from shardwright._planner.options import Options
 from shardwright._planner.pins import Annotated, pins_for
 from shardwright._planner.spreading import Spreading
+from shardwright._plans.clusters import MOST_RANKS, Cluster
+from shardwright._plans.forecast import Explanation, Forecast, in_bytes
+from shardwright._plans.plan import Boundary, Plan, Stages, tp_grid
+from shardwright._plans.schedules import PipelineSchedule
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from shardwright._parallel.plan import Plan
 from shardwright._parallel.state import find_state
 from shardwright._planner.dry_run import DryRun, find_dry_state
-from shardwright._planner.forecast import Explanation
+from shardwright._plans.forecast import Explanation
+from shardwright._plans.plan import Plan
 
 
 def plan_of(model: nn.Module) -> Plan:

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwright._parallel.capture import Captured
 from shardwright._parallel.experts import whole_layers_among
-from shardwright._parallel.modes import Degrees
+from shardwright._planner.modes import Degrees
 
 # With fewer on a rank, the exchanges of attention cost more than any other split's.
 _FEWEST_TOKENS = 256

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 from shardwright import _C
-from shardwright._pipeline.timeline import Timeline
+from shardwright._plans.timeline import Timeline
 
 
 @dataclass(frozen=True)

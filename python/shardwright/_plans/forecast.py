@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright import _C
-from shardwright._parallel.plan import Plan, describe_context, unusual_order
-from shardwright._planner.clusters import Cluster
+from shardwright._plans.clusters import Cluster
+from shardwright._plans.plan import Plan, describe_context, unusual_order
 
 TIME_NAMES = {
     "computation": "computation",
@@ -159,7 +159,7 @@ class Explanation:
 
     def save_report(self, path: str | os.PathLike[str], title: str = "The model") -> None:
         """Writes one HTML page that needs nothing else."""
-        from shardwright._planner.report import report_of
+        from shardwright._plans.report import report_of
 
         Path(path).write_text(report_of(self, title), encoding="utf-8", errors="replace")
 

@@ -17,7 +17,7 @@ from shardwright import _C
 from shardwright._layout import AxisPart, Factor, Layout
 from shardwright._nested import tensors_in
 from shardwright._parallel.boundaries import constrained, with_tensors_replaced
-from shardwright._parallel.plan import AXES
+from shardwright._plans.plan import AXES
 
 Target = TypeVar("Target")
 # A Layout, or for each dimension None, axis names, or a number of parts.

@@ -13,15 +13,15 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._checkpoint.stored_experts import Pieces, stored_pieces
 from shardwright._job import place_in_job
 from shardwright._parallel.batch import Batch
 from shardwright._parallel.initialize import parameters_on_meta
-from shardwright._parallel.model import parallelize_and_fill
-from shardwright._parallel.options import Options
-from shardwright._parallel.plan import Plan
 from shardwright._parameters import replace_parameter
+from shardwright._planner.options import Options
+from shardwright._plans.plan import Plan
 from shardwright._safetensors import Stored, are_equal, read_index
-from shardwright._stored_experts import Pieces, stored_pieces
+from shardwright._training.model import parallelize_and_fill
 
 _WEIGHTS = "model.safetensors"
 

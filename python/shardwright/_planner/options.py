@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardwright import _C
 from shardwright._parallel.activations import Recompute
-from shardwright._pipeline.schedules import PipelineSchedule
+from shardwright._plans.schedules import PipelineSchedule
 from shardwright._sharding.policies import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,

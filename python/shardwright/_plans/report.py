@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from shardwright._parallel.plan import (
+from shardwright._plans.forecast import TIME_NAMES, Forecast, in_bytes, in_seconds
+from shardwright._plans.plan import (
     Plan,
     layout_rows,
     ranks_by_degree,
@@ -14,11 +15,10 @@ from shardwright._parallel.plan import (
     shard_count,
     unusual_order,
 )
-from shardwright._pipeline.schedules import PipelineSchedule, StageCost
-from shardwright._planner.forecast import TIME_NAMES, Forecast, in_bytes, in_seconds
+from shardwright._plans.schedules import PipelineSchedule, StageCost
 
 if TYPE_CHECKING:
-    from shardwright._planner.forecast import Explanation
+    from shardwright._plans.forecast import Explanation
 
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#bab0ac", "#76b7b2", "#edc948")
 _STYLE = """

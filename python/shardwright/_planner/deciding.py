@@ -12,17 +12,18 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._layout import Layout
-from shardwright._parallel import activations, modes
+from shardwright._parallel import activations
 from shardwright._parallel.batch import Batch, map_tensors
 from shardwright._parallel.blocks import find_sites
 from shardwright._parallel.capture import capture_graph
 from shardwright._parallel.experts import whole_layers_among
-from shardwright._parallel.options import Options
-from shardwright._parallel.plan import Plan, check_plan, check_plan_fits
 from shardwright._parallel.state import is_left_out
-from shardwright._planner.clusters import Cluster, cluster_at_hand, find_cluster
+from shardwright._planner import modes
+from shardwright._planner.options import Options
 from shardwright._planner.pins import Annotated
 from shardwright._planner.planning import Planned, Planning, Task
+from shardwright._plans.clusters import Cluster, cluster_at_hand, find_cluster
+from shardwright._plans.plan import Plan, check_plan, check_plan_fits
 from shardwright._record import agreement
 from shardwright._tensor import whole
 

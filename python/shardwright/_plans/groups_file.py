@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from shardwright._parallel.plan import Plan, ranks_by_degree
+from shardwright._plans.plan import Plan, ranks_by_degree
 
 FORMAT = "shardwright-groups"
 VERSION = 1

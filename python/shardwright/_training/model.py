@@ -15,18 +15,15 @@ from shardwright import _C
 from shardwright._compile import dynamo
 from shardwright._job import current_job, local_device, place_in_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
-from shardwright._parallel import activations, deciding, initialize, modes, placing
+from shardwright._parallel import activations, initialize, placing
 from shardwright._parallel.batch import Batch, main_input_of, shared_inputs
 from shardwright._parallel.boundaries import install_boundaries
 from shardwright._parallel.chunked_loss import ChunkedLoss
 from shardwright._parallel.context import attend_in_context
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.experts import route_experts
-from shardwright._parallel.groups_file import save_groups
 from shardwright._parallel.local_blocks import localize_blocks
 from shardwright._parallel.loss import count_loss_repeatedly
-from shardwright._parallel.options import Options
-from shardwright._parallel.plan import Plan, ranks_of, shard_count
 from shardwright._parallel.state import (
     ParallelState,
     Replicas,
@@ -38,9 +35,12 @@ from shardwright._parallel.state import (
 from shardwright._parameters import swappable_parameters
 from shardwright._pipeline.call import call_pipelined
 from shardwright._pipeline.pipeline import Pipeline, stage_meshes
-from shardwright._pipeline.schedules import PipelineSchedule, transport_named
-from shardwright._planner import dry_run
+from shardwright._planner import deciding, dry_run, modes
+from shardwright._planner.options import Options
 from shardwright._planner.planning import Planning, Task
+from shardwright._plans.groups_file import save_groups
+from shardwright._plans.plan import Plan, ranks_of, shard_count
+from shardwright._plans.schedules import PipelineSchedule, transport_named
 from shardwright._sharding.policies import MixedPrecisionPolicy, OffloadPolicy
 from shardwright._sharding.units import Group
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._layout import AxisPart, Layout, to_shaped
-from shardwright._pipeline.schedules import PipelineSchedule
+from shardwright._plans.schedules import PipelineSchedule
 
 DEGREES = ("pp", "dp", "fsdp", "cp", "tp", "ep")
 # What can be laid over the ranks in any order. cp lies within fsdp, and ep has no ranks of its own.
@@ -115,13 +115,13 @@ class Plan:
         return math.prod(self.degrees.values()) // self.degrees["ep"]
 
     def to_json(self) -> str:
-        from shardwright._parallel.plan_file import encode_plan
+        from shardwright._plans.plan_file import encode_plan
 
         return encode_plan(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
-        from shardwright._parallel.plan_file import decode_plan
+        from shardwright._plans.plan_file import decode_plan
 
         return decode_plan(text)
 

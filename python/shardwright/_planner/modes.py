@@ -6,9 +6,9 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._job import place_in_job
-from shardwright._parallel.options import PIPELINE_OPTIONS, Options
 from shardwright._parallel.state import is_left_out
-from shardwright._pipeline.schedules import PipelineSchedule
+from shardwright._planner.options import PIPELINE_OPTIONS, Options
+from shardwright._plans.schedules import PipelineSchedule
 
 OWN_BATCH_MODES = ("data_parallel", "hybrid_parallel")
 PLANNED_MODES = ("auto_parallel", "semi_auto_parallel")

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from shardwright import _C
-from shardwright._data.packing import Packed
 
 
 class Bins(dict[str, Any]):
@@ -15,7 +14,8 @@ class Bins(dict[str, Any]):
     def __init__(
         self,
         arguments: Mapping[str, Any],
-        packed: Packed,
+        lengths: list[int],
+        ends: Mapping[str, list[int]],
         by_token: set[str],
         counterparts: list[int],
         first_row: int,
@@ -23,7 +23,7 @@ class Bins(dict[str, Any]):
     ) -> None:
         super().__init__(arguments)
         self._tensors = self._current_tensors()
-        self._lengths, self._ends = packed.lengths, packed.ends
+        self._lengths, self._ends = lengths, ends
         self._by_token = by_token
         self._counterparts, self._joins_rows = sorted(counterparts), joins_rows
         self.own_rows = range(first_row, first_row + len(self._lengths))

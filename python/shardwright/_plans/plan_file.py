@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardwright._layout import Axis, AxisPart, Factor, Layout
-from shardwright._parallel.plan import AXES, DEGREES, ORDER, Boundary, Plan, Stages, check_plan
-from shardwright._pipeline.schedules import PipelineSchedule
+from shardwright._plans.plan import AXES, DEGREES, ORDER, Boundary, Plan, Stages, check_plan
+from shardwright._plans.schedules import PipelineSchedule
 
 FORMAT = "shardwright-plan"
 VERSION = 3
