@@ -110,7 +110,7 @@ class _Call:
     def __init__(self, block: nn.Module, arguments: Any, keywords: Any) -> None:
         self.modules = list(block.modules())
         self.leaves, self._outline = tree_flatten((arguments, keywords))
-        self._slots = [
+        self._slots: list[tuple[dict[str, Any], str]] = [
             (own, name)
             for module in self.modules
             for own in (module._parameters, module._buffers)

@@ -147,10 +147,10 @@ class StagePass:
                     if gate.stage != self._stage and vars(gate.module)[name]:
                         self._override(vars(gate.module), name, OrderedDict())
             yield
-        for name in self._entwined:
-            if name in self._placed and _version_of(self._placed[name]) > 0:
+        for port in self._entwined:
+            if port in self._placed and _version_of(self._placed[port]) > 0:
                 raise RuntimeError(
-                    f"the model writes in place to a tensor of {name[0]} that shares its memory "
+                    f"the model writes in place to a tensor of {port[0]} that shares its memory "
                     "with another across a cut. Clone it first, or cut the model elsewhere."
                 )
 
