@@ -61,8 +61,13 @@ def test_a_rule_that_depends_on_the_call_and_replaces_the_last():
     ]
     assert seen == [((4, 2), 0), ((4, 2), 1)]
     assert_same(peak(rows, 0), counting(4, 2).amax(0))
+
+    # In torch 2.11, torch.ops by itself prints C++'s warnings, and does not raise them.
+    class Peak(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: peak(x, -1))
+
     with pytest.warns(UserWarning, match="no rule for this call of extensions::peak"):
-        assert_same(peak(rows, -1), counting(4, 2).amax(-1))
+        assert_same(Peak.apply(rows), counting(4, 2).amax(-1))
 
     peak.register_fake(lambda x, dim: x.amax(dim))
     sw.register_rule(peak, "*->*")

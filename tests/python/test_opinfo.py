@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from checks import line
 from ranks import on_ranks
@@ -46,5 +47,9 @@ def test_the_sweep_notices_a_wrong_result():
         sw.register_rule("aten::trace", lambda shape: None)
 
 
+@pytest.mark.skipif(
+    f"torch=={torch.__version__.split('+')[0]}" not in (ROOT / "requirements-dev.txt").read_text(),
+    reason="the table lists the operators of the torch that CI runs",
+)
 def test_the_manuals_table_is_that_of_the_rules():
     subprocess.run([sys.executable, ROOT / "tools/operator_table.py", "--check"], check=True)
