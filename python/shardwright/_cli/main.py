@@ -1,8 +1,11 @@
 """The shardwright command."""
 
+import contextlib
+import gc
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 
 import shardwright
 from shardwright._cli.arguments import parse_arguments
@@ -12,17 +15,30 @@ from shardwright._cli.launch import is_first_rank, is_in_job, launch
 INTERRUPTED = 130
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """What imports make stays, so the garbage collector need not visit it, now or at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(words: list[str]) -> int:
     options = parse_arguments(words)
     # Imported late, so that --help and a mistyped option answer without loading torch.
-    shardwright._load()
+    with _importing():
+        shardwright._load()
     if options.command == "checkpoint":
         from shardwright._cli.checkpoints import run_checkpoint_command
 
         return run_checkpoint_command(options)
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
-    from shardwright._cli import calibrate, inputs, plan, train, verify
+    with _importing():
+        from shardwright._cli import calibrate, inputs, plan, train, verify
 
     if options.command == "plan":
         plan.plan(options)
