@@ -68,6 +68,39 @@ def test_replicas_that_start_apart_take_the_first_ranks_weights():
     compare_backward(model, Network(seed=0))
 
 
+GRADIENTS_OF_KEPT = {
+    "itself": lambda kept: kept,
+    "a view": lambda kept: kept.view(-1).view(4, 2),
+    "an alias": torch.Tensor.detach,
+    "a view of an alias": lambda kept: kept.detach().view(4, 2),
+    "through NumPy": lambda kept: torch.from_numpy(kept.numpy()),
+    "a copy": torch.Tensor.clone,
+    "a copy by columns": lambda kept: kept.t().contiguous().t(),
+    "part of a copy": lambda kept: torch.cat([-kept, kept])[4:],
+}
+
+
+@pytest.mark.parametrize("kind", GRADIENTS_OF_KEPT)
+@on_ranks(2)
+def test_a_lone_parameters_gradient_is_not_taken_from_its_other_holders(kind):
+    """A unit with one parameter reduces in the gradient's own memory, if nobody else has that."""
+    kept = counting(4, 2) * (dist.get_rank() + 1)
+
+    class Given(torch.autograd.Function):
+        forward = staticmethod(lambda _, weight: weight.sum())
+        backward = staticmethod(lambda _, __: GRADIENTS_OF_KEPT[kind](kept))
+
+    class Lone(nn.Linear):
+        def forward(self):
+            return Given.apply(self.weight)
+
+    model = sw.fully_shard(Lone(2, 4, bias=False))
+    for passes in (1, 2):
+        model().backward()
+        assert_same(model.weight.grad, counting(4, 2) * 1.5 * passes)
+        assert_same(kept, counting(4, 2) * (dist.get_rank() + 1))
+
+
 @on_ranks(2)
 def test_ranks_use_different_blocks_and_one_twice():
     compare_backward(

@@ -82,8 +82,7 @@ void add_to_arguments(DecisionKey& key, const Argument& argument) {
 template <typename Argument>
 decltype(auto) local_argument(const Argument& argument, const Decision* decision) {
   if constexpr (std::is_same_v<Argument, at::Tensor>) {
-    const DistributedImpl* impl = distributed_impl(argument);
-    return impl != nullptr ? impl->local() : argument;
+    return local_part_of(argument);
   } else if constexpr (std::is_same_v<Argument, c10::SymIntArrayRef>) {
     return decision != nullptr && !decision->local_arguments.empty()
                ? c10::fromIntArrayRefSlow(decision->local_arguments[0].sizes)

@@ -1,6 +1,9 @@
 #include "shardwright/runtime/sharding/buffer_pool.h"
 
 #include <ATen/Functions.h>
+#include <sys/mman.h>
+
+#include <memory>
 
 namespace shardwright {
 namespace {
@@ -10,6 +13,10 @@ namespace {
 constexpr size_t kMostSpares = 3;
 // Smaller buffers are as cheap to allocate, and would push out the ones that matter.
 constexpr size_t kLeastPooledBytes = 1U << 16U;
+// From this size on, glibc maps fresh pages each time. Faulting them in one by one takes about
+// seven times as long as in huge pages.
+constexpr size_t kAlwaysMappedBytes = 32U << 20U;
+constexpr size_t kHugePageBytes = 2U << 20U;
 
 at::DataPtr take_memory(const at::Tensor& buffer) {
   c10::StorageImpl& storage = *buffer.storage().unsafeGetStorageImpl();
@@ -17,7 +24,25 @@ at::DataPtr take_memory(const at::Tensor& buffer) {
   return storage.set_data_ptr(at::DataPtr(nullptr, buffer.device()));
 }
 
+void give_memory(const at::Tensor& buffer, at::DataPtr memory) {
+  c10::StorageImpl& storage = *buffer.storage().unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(std::move(memory));
+  storage.set_nbytes(buffer.nbytes());
+}
+
 }  // namespace
+
+at::Tensor BufferPool::allocate(int64_t count, const at::TensorOptions& options) {
+  at::Tensor buffer = at::empty({count}, options);
+  size_t bytes = buffer.nbytes();
+  if (buffer.is_cpu() && bytes >= kAlwaysMappedBytes) {
+    void* start = buffer.data_ptr();
+    std::align(kHugePageBytes, kHugePageBytes, start, bytes);
+    // It is only advice, so a kernel may refuse it.
+    madvise(start, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
+  }
+  return buffer;
+}
 
 at::Tensor BufferPool::make_hollow(int64_t count, const at::TensorOptions& options) {
   at::Tensor buffer = at::empty({count}, options);
@@ -41,11 +66,19 @@ void BufferPool::fill(const at::Tensor& buffer) {
          spares_.erase(spares_.begin())) {
       freed += spares_.front().bytes;
     }
-    memory = take_memory(at::empty({buffer.numel()}, buffer.options()));
+    memory = take_memory(allocate(buffer.numel(), buffer.options()));
   }
-  c10::StorageImpl& storage = *buffer.storage().unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap(std::move(memory));
-  storage.set_nbytes(bytes);
+  give_memory(buffer, std::move(memory));
+}
+
+bool BufferPool::take_over(const at::Tensor& buffer, const at::Tensor& donor) {
+  // Memory that cannot be resized is somebody else's, such as NumPy's.
+  const bool fits = is_hollow(buffer) && donor.dtype() == buffer.dtype() &&
+                    donor.device() == buffer.device() && donor.numel() == buffer.numel() &&
+                    donor.is_contiguous() && !donor.is_conj() && !donor.is_neg() &&
+                    donor.storage().nbytes() == buffer.nbytes() && donor.storage().resizable();
+  if (fits) give_memory(buffer, take_memory(donor));
+  return fits;
 }
 
 void BufferPool::empty(const at::Tensor& buffer) {

@@ -10,6 +10,8 @@ namespace shardwright {
 // its storage object throughout, so the views that autograd has saved come back to life with it.
 class BufferPool {
  public:
+  // A flat tensor that is about to be written in full.
+  static at::Tensor allocate(int64_t count, const at::TensorOptions& options);
   // A flat tensor without memory.
   static at::Tensor make_hollow(int64_t count, const at::TensorOptions& options);
   static bool is_hollow(const at::Tensor& buffer) {
@@ -19,6 +21,9 @@ class BufferPool {
   // The content is arbitrary.
   void fill(const at::Tensor& buffer);
   void empty(const at::Tensor& buffer);
+  // Fills a hollow buffer with the memory, and so the content, of a tensor that is about to die.
+  // Returns false, and does nothing, unless that memory is just what the buffer needs.
+  static bool take_over(const at::Tensor& buffer, const at::Tensor& donor);
 
  private:
   struct Spare {

@@ -28,6 +28,20 @@ struct TakeGradient final : torch::autograd::FunctionPreHook {
   std::function<void(const at::Tensor&)> take;
 };
 
+// Whether nothing but the caller's reference leads to its memory. A product's gradient is a view.
+bool is_only_holder(const at::Tensor& gradient) {
+  const auto is_unshared = [](const at::Tensor& one) {
+    return one.use_count() == 1 && local_part_of(one).use_count() == 1;
+  };
+  const at::Tensor& local = local_part_of(gradient);
+  if (!local.has_storage() || !is_unshared(gradient)) return false;
+  if (!gradient.is_view()) return local.storage().use_count() == 1;
+  const at::Tensor& base =
+      torch::autograd::impl::get_view_autograd_meta(gradient)->get_backward_view().base_;
+  return is_unshared(base) && local_part_of(base).is_alias_of(local) &&
+         local.storage().use_count() == 2;
+}
+
 // The backward pass frees activations as fast as it makes gradients, but glibc can rarely fit one
 // into the other's holes, and would keep both. Beside a large unit, the page faults that follow
 // cost little.
@@ -61,6 +75,8 @@ void Unit::receive(size_t index, const at::Tensor& gradient) {
   const at::NoGradGuard no_grad;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Parameter& parameter = parameters_[index];
+  // An embedding or a head is a large unit by itself, whose gradient need not be copied.
+  const bool is_spare = size() == 1 && is_only_holder(gradient);
   at::Tensor local = gradient.is_sparse() ? gradient.to_dense() : gradient;
   if (const DeviceMesh* mesh = parameter.member.compute_mesh) {
     // In the global view, each replica's share is what the reduction then adds up.
@@ -74,13 +90,14 @@ void Unit::receive(size_t index, const at::Tensor& gradient) {
                        Reduced::kForget);
   }
   finish_reduce();
-  pool_->fill(whole_gradient_);
-  const at::Tensor place = whole_gradient_.as_strided(
-      local.sizes(), contiguous_strides(local.sizes()), parameter.whole.begin);
-  if (std::exchange(parameter.is_in_whole, true)) {
-    place.add_(local);
-  } else {
-    place.copy_(local);
+  const bool adds = std::exchange(parameter.is_in_whole, true);
+  const bool is_taken = is_spare && local.is_alias_of(local_part_of(gradient)) &&
+                        BufferPool::take_over(whole_gradient_, local);
+  if (!is_taken) {
+    pool_->fill(whole_gradient_);
+    const at::Tensor place = whole_gradient_.as_strided(
+        local.sizes(), contiguous_strides(local.sizes()), parameter.whole.begin);
+    adds ? place.add_(local) : place.copy_(local);
   }
   has_whole_gradient_ = parameter.is_used = true;
   on_gradient_();
@@ -109,7 +126,8 @@ void Unit::start_reduce() {
 at::Tensor Unit::new_reduced_gradient() const {
   const at::ScalarType type =
       at::promote_types(shard_.scalar_type(), whole_gradient_.scalar_type());
-  return at::empty(shard_.sizes(), shard_.options().dtype(type).pinned_memory(shard_.is_pinned()));
+  return BufferPool::allocate(shard_.numel(),
+                              shard_.options().dtype(type).pinned_memory(shard_.is_pinned()));
 }
 
 void Unit::finish_reduce() {

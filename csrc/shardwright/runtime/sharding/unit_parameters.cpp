@@ -181,8 +181,7 @@ void Unit::keep_writes() {
 }
 
 bool Unit::holds_memory_of(const at::Tensor& tensor) const {
-  const DistributedImpl* impl = distributed_impl(tensor);
-  const at::Tensor& local = impl != nullptr ? impl->local() : tensor;
+  const at::Tensor& local = local_part_of(tensor);
   return local.has_storage() && local.is_alias_of(gathered_);
 }
 

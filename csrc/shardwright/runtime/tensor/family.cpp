@@ -96,8 +96,7 @@ at::Tensor copy_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const La
 }
 
 void write_shard(const at::Tensor& tensor, const at::Tensor& shard, const Move& move_back) {
-  const DistributedImpl* impl = distributed_impl(tensor);
-  const at::Tensor& target = impl != nullptr ? impl->local() : tensor;
+  const at::Tensor& target = local_part_of(tensor);
   if (shard.is_same(target) || shard.is_meta()) return;
   target.copy_(move_back.run(shard));
 }

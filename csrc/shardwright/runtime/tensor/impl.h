@@ -106,6 +106,12 @@ inline DistributedImpl* distributed_impl(const at::TensorBase& tensor) {
   return static_cast<DistributedImpl*>(impl);
 }
 
+// A plain tensor is its own.
+inline const at::Tensor& local_part_of(const at::Tensor& tensor) {
+  const DistributedImpl* impl = distributed_impl(tensor);
+  return impl != nullptr ? impl->local() : tensor;
+}
+
 // Fails for a plain tensor.
 DistributedImpl& expect_distributed(const at::TensorBase& tensor);
 
