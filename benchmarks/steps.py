@@ -28,7 +28,7 @@ SETTINGS = (
 # The model's settings, the tokens in each of the batch's rows, and the rounds to time.
 SIZES = {
     "small": ((128, 384, 4, 2, 2048), 64, 60),
-    "medium": ((512, 1536, 8, 4, 16384), 256, 7),
+    "medium": ((512, 1536, 8, 4, 16384), 256, 15),
 }
 
 Step = Callable[[], object]
@@ -113,7 +113,7 @@ def _pytorch_ddp(model: Any, batch: dict[str, Any]) -> Step:
 
 
 def _fully_sharded(shard: Callable[[Any], object], model: Any, batch: dict[str, Any]) -> Step:
-    for module in [*model.model.layers, model]:
+    for module in [model.model.embed_tokens, *model.model.layers, model.lm_head, model]:
         shard(module)
     return with_optimizer(model.parameters(), _backward(model, _own_rows(batch)), model)
 

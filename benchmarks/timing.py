@@ -1,7 +1,6 @@
 """Timing on noisy machines: rivals take turns, and each is given its median."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Mapping
 
@@ -31,4 +30,7 @@ def interleave(
             seconds[turn, index] = (time.perf_counter() - started) / calls
     gc.unfreeze()
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return dict(zip(rivals, map(statistics.median, seconds[warmup:].t().tolist()), strict=True))
+    # A slow spell slows a whole round, so each time is taken relative to its round's.
+    pace = seconds[warmup:].log().mean(1, keepdim=True).exp()
+    medians = (seconds[warmup:] / pace).quantile(0.5, dim=0) * pace.quantile(0.5)
+    return dict(zip(rivals, medians.tolist(), strict=True))
