@@ -111,6 +111,7 @@ inline const at::Tensor& local_part_of(const at::Tensor& tensor) {
   const DistributedImpl* impl = distributed_impl(tensor);
   return impl != nullptr ? impl->local() : tensor;
 }
+const at::Tensor& local_part_of(at::Tensor&& temporary) = delete;
 
 // Fails for a plain tensor.
 DistributedImpl& expect_distributed(const at::TensorBase& tensor);
