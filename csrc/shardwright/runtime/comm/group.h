@@ -46,9 +46,10 @@ class Group {
   Wait start_sum(const at::Tensor& tensor) const;
   // Fills a flat buffer in which each member has its own of `pieces`.
   Wait start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces) const;
-  // Leaves the sum of each piece on its member. `scratch` has `scratch_for_scatter` elements.
+  // Leaves the sum of each piece in its member's `total`, which may be that piece of `buffer`.
+  // `scratch` has `scratch_for_scatter` elements.
   Wait start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
-                         const at::Tensor& scratch) const;
+                         const at::Tensor& scratch, const at::Tensor& total) const;
   int64_t scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const;
 
   // As `exchange`. The messages are kept alive. `own` is the part that stays here, which is

@@ -78,16 +78,18 @@ int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, const at::T
 }
 
 Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
-                              const at::Tensor& scratch) const {
-  if (size() == 1 || buffer.numel() == 0) return [] {};
-  const Call call = begin("reduce_scatter", buffer, buffer.numel(), buffer.numel());
+                              const at::Tensor& scratch, const at::Tensor& total) const {
   const at::Tensor own = piece_of(buffer, pieces[own_index_]);
+  if (size() == 1 || buffer.numel() == 0) return [own, total] { total.copy_(own); };
+  const Call call = begin("reduce_scatter", buffer, buffer.numel(), buffer.numel());
   if (transport_.has_shared_sums(buffer)) {
-    return keep_going(
-        call, [&] { return Requests{transport_.start_shared_sum(buffer, own, pieces, call.tag)}; });
+    return keep_going(call, [&] {
+      return Requests{transport_.start_shared_sum(buffer, total, pieces, call.tag)};
+    });
   }
   if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
-    return keep_going(call, [&] { return Requests{transport_.start_reduce_scatter(own, buffer)}; });
+    return keep_going(call,
+                      [&] { return Requests{transport_.start_reduce_scatter(total, buffer)}; });
   }
   std::vector<Message> sent;
   std::vector<Message> received;
@@ -99,8 +101,9 @@ Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>
   }
   return keep_going(
       call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); },
-      [own, received] {
-        for (const Message& message : received) own.add_(message.data);
+      [own, received, sum = total]() mutable {
+        for (size_t index = 0; index < received.size(); ++index)
+          at::add_out(sum, index == 0 ? own : sum, received[index].data);
       });
 }
 

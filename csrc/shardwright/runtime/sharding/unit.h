@@ -113,6 +113,7 @@ class Unit {
   void receive(size_t index, const at::Tensor& gradient);
   void complete_whole_gradient();
   at::Tensor own_piece_of(const at::Tensor& buffer) const;
+  at::ScalarType reduced_type() const;
   at::Tensor new_reduced_gradient() const;
 
   UnitOptions options_;

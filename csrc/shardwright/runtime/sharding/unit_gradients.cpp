@@ -112,35 +112,43 @@ void Unit::complete_whole_gradient() {
   whole_gradient_.slice(0, parameters_.back().whole.end).zero_();
 }
 
-void Unit::start_reduce() {
-  finish_reduce();
-  complete_whole_gradient();
-  pool_->fill(scratch_);
-  reducing_ = shards_.start_scatter_sum(whole_gradient_, pieces_, scratch_);
-  for (Parameter& parameter : parameters_) parameter.is_in_whole = false;
-  has_whole_gradient_ = false;
+at::ScalarType Unit::reduced_type() const {
+  return at::promote_types(shard_.scalar_type(), whole_gradient_.scalar_type());
 }
 
 // It becomes the shards' `.grad`, and is not kept: after zero_grad its memory serves the
 // activations.
 at::Tensor Unit::new_reduced_gradient() const {
-  const at::ScalarType type =
-      at::promote_types(shard_.scalar_type(), whole_gradient_.scalar_type());
-  return BufferPool::allocate(shard_.numel(),
-                              shard_.options().dtype(type).pinned_memory(shard_.is_pinned()));
+  return_free_host_memory(whole_gradient_);
+  return BufferPool::allocate(
+      shard_.numel(), shard_.options().dtype(reduced_type()).pinned_memory(shard_.is_pinned()));
+}
+
+void Unit::start_reduce() {
+  finish_reduce();
+  complete_whole_gradient();
+  pool_->fill(scratch_);
+  // The first sum goes straight to where it stays, if it need not be converted or moved.
+  const bool is_direct =
+      !reduced_.defined() && !options_.offloads && reduced_type() == whole_gradient_.scalar_type();
+  const at::Tensor total = is_direct ? new_reduced_gradient() : own_piece_of(whole_gradient_);
+  reducing_ = [this, is_direct, total,
+               wait = shards_.start_scatter_sum(whole_gradient_, pieces_, scratch_, total)] {
+    wait();
+    if (reduced_.defined()) {
+      reduced_.add_(total.to(reduced_.device()));
+    } else {
+      reduced_ = is_direct ? total : new_reduced_gradient().copy_(total);
+    }
+  };
+  for (Parameter& parameter : parameters_) parameter.is_in_whole = false;
+  has_whole_gradient_ = false;
 }
 
 void Unit::finish_reduce() {
   const Wait wait = std::exchange(reducing_, {});
   if (!wait) return;
   wait();
-  const at::Tensor own = own_piece_of(whole_gradient_);
-  if (reduced_.defined()) {
-    reduced_.add_(own.to(reduced_.device()));
-  } else {
-    return_free_host_memory(whole_gradient_);
-    reduced_ = new_reduced_gradient().copy_(own);
-  }
   pool_->empty(whole_gradient_);
   pool_->empty(scratch_);
 }
