@@ -1,6 +1,7 @@
 """Timing on noisy machines: rivals take turns, and each is given its median."""
 
 import gc
+import random
 import time
 from collections.abc import Callable, Mapping
 
@@ -21,8 +22,11 @@ def interleave(
     # Keeps collections of the many objects that imports leave out of the measurements.
     gc.collect()
     gc.freeze()
+    order = list(enumerate(rivals.values()))
     for turn in range(warmup + rounds):
-        for index, rival in enumerate(rivals.values()):
+        # A rival inherits the heap and the caches of the one before, so that must vary.
+        random.Random(turn).shuffle(order)
+        for index, rival in order:
             dist.barrier()
             started = time.perf_counter()
             for _ in range(calls):
