@@ -6,6 +6,7 @@
 
 #include <numeric>
 
+#include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/comm/combine.h"
 
 namespace shardwright {
@@ -26,7 +27,7 @@ bool backend_can(ReduceOp reduce, const at::Tensor& like) {
 at::Tensor empty_stack(const at::Tensor& tensor, int64_t count) {
   std::vector<int64_t> shape = tensor.sizes().vec();
   shape.insert(shape.begin(), count);
-  return at::empty(shape, tensor.options());
+  return new_buffer(shape, tensor.options());
 }
 
 int64_t count_in(const std::vector<Message>& messages) {
@@ -95,7 +96,7 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
     add_message(received, ranks_[(own_index_ + size() - round) % size()], buffer);
   };
   if (is_small && size() > 2) {
-    const at::Tensor stack = at::empty({size(), count}, like.options());
+    const at::Tensor stack = new_buffer({size(), count}, like.options());
     for (int64_t round = 1; round < size(); ++round) {
       add_round(round, stack[(own_index_ + size() - round) % size()]);
     }
@@ -103,8 +104,8 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
     stack[own_index_].copy_(pieces.one(own_index_));
     return finish_reduction(combine_stack(stack, reduce), reduce, size());
   }
-  at::Tensor total = at::empty({count}, like.options());
-  at::Tensor buffer = at::empty({size() > 2 ? count : 0}, like.options());
+  at::Tensor total = new_buffer({count}, like.options());
+  at::Tensor buffer = new_buffer({size() > 2 ? count : 0}, like.options());
   for (int64_t round = 1; round < size(); ++round) {
     add_round(round, round == 1 ? total : buffer);
     deliver(call, std::exchange(sent, {}), std::exchange(received, {}));
@@ -134,14 +135,15 @@ at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
     int64_t end = 0;
     for (const int64_t count : pieces.counts)
       ranges.push_back({std::exchange(end, end + count), end});
-    return sum_in_shared_memory(
-        call, pieces.all(), at::empty({pieces.counts[own_index_]}, like.options()), ranges, reduce);
+    return sum_in_shared_memory(call, pieces.all(),
+                                new_buffer({pieces.counts[own_index_]}, like.options()), ranges,
+                                reduce);
   }
   if (prefers_messages(call.device) || !backend_can(reduce, like) ||
       std::ranges::count(pieces.counts, pieces.counts[0]) != size()) {
     return reduce_pieces(call, pieces, reduce, like);
   }
-  const at::Tensor own = at::empty({pieces.counts[0]}, like.options());
+  const at::Tensor own = new_buffer({pieces.counts[0]}, like.options());
   const at::Tensor all = pieces.all();
   complete(call, [&] { return Requests{transport_.start_reduce_scatter(own, all)}; });
   return finish_reduction(own, reduce, size());
@@ -159,7 +161,7 @@ at::Tensor Group::reduce_in_chunks(const Call& call, const at::Tensor& tensor,
   for (int64_t member = 0; member < size(); ++member)
     pieces.counts.push_back(pieces.one(member).numel());
   const at::Tensor own = reduce_pieces(call, pieces, reduce, tensor);
-  at::Tensor result = at::empty(tensor.sizes(), tensor.options());
+  at::Tensor result = new_buffer(tensor.sizes(), tensor.options());
   std::vector<Message> sent;
   std::vector<Message> received;
   for (int64_t member = 0; member < size(); ++member) {
@@ -182,11 +184,11 @@ at::Tensor Group::all_reduce(const at::Tensor& tensor, ReduceOp reduce) const {
   }
   const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
   if (transport_.has_shared_sums(tensor) && backend_can(reduce, tensor))
-    return sum_in_shared_memory(call, tensor, at::empty(tensor.sizes(), tensor.options()), {},
+    return sum_in_shared_memory(call, tensor, new_buffer(tensor.sizes(), tensor.options()), {},
                                 reduce);
   if (size() == 2) {
     // Two ranks send the same bytes either way, but chunks take two rounds and a swap one.
-    at::Tensor total = at::empty(tensor.sizes(), tensor.options());
+    at::Tensor total = new_buffer(tensor.sizes(), tensor.options());
     const int peer = ranks_[1 - own_index_];
     deliver(call, {{peer, tensor}}, {{peer, total}});
     combine_into(total, tensor, reduce);

@@ -1,9 +1,8 @@
 #include "shardwright/runtime/sharding/buffer_pool.h"
 
 #include <ATen/Functions.h>
-#include <sys/mman.h>
 
-#include <memory>
+#include "shardwright/runtime/comm/buffers.h"
 
 namespace shardwright {
 namespace {
@@ -13,10 +12,6 @@ namespace {
 constexpr size_t kMostSpares = 3;
 // Smaller buffers are as cheap to allocate, and would push out the ones that matter.
 constexpr size_t kLeastPooledBytes = 1U << 16U;
-// From this size on, glibc maps fresh pages each time. Faulting them in one by one takes about
-// seven times as long as in huge pages.
-constexpr size_t kAlwaysMappedBytes = 32U << 20U;
-constexpr size_t kHugePageBytes = 2U << 20U;
 
 at::DataPtr take_memory(const at::Tensor& buffer) {
   c10::StorageImpl& storage = *buffer.storage().unsafeGetStorageImpl();
@@ -31,18 +26,6 @@ void give_memory(const at::Tensor& buffer, at::DataPtr memory) {
 }
 
 }  // namespace
-
-at::Tensor BufferPool::allocate(int64_t count, const at::TensorOptions& options) {
-  at::Tensor buffer = at::empty({count}, options);
-  size_t bytes = buffer.nbytes();
-  if (buffer.is_cpu() && bytes >= kAlwaysMappedBytes) {
-    void* start = buffer.data_ptr();
-    std::align(kHugePageBytes, kHugePageBytes, start, bytes);
-    // It is only advice, so a kernel may refuse it.
-    madvise(start, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
-  }
-  return buffer;
-}
 
 at::Tensor BufferPool::make_hollow(int64_t count, const at::TensorOptions& options) {
   at::Tensor buffer = at::empty({count}, options);
@@ -66,7 +49,7 @@ void BufferPool::fill(const at::Tensor& buffer) {
          spares_.erase(spares_.begin())) {
       freed += spares_.front().bytes;
     }
-    memory = take_memory(allocate(buffer.numel(), buffer.options()));
+    memory = take_memory(new_buffer(buffer.sizes(), buffer.options()));
   }
   give_memory(buffer, std::move(memory));
 }

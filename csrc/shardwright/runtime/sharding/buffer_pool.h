@@ -10,8 +10,6 @@ namespace shardwright {
 // its storage object throughout, so the views that autograd has saved come back to life with it.
 class BufferPool {
  public:
-  // A flat tensor that is about to be written in full.
-  static at::Tensor allocate(int64_t count, const at::TensorOptions& options);
   // A flat tensor without memory.
   static at::Tensor make_hollow(int64_t count, const at::TensorOptions& options);
   static bool is_hollow(const at::Tensor& buffer) {

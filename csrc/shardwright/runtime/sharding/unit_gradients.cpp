@@ -7,6 +7,7 @@
 #include <malloc.h>
 #endif
 
+#include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/sharding/unit.h"
 #include "shardwright/runtime/tensor/family.h"
@@ -120,8 +121,8 @@ at::ScalarType Unit::reduced_type() const {
 // activations.
 at::Tensor Unit::new_reduced_gradient() const {
   return_free_host_memory(whole_gradient_);
-  return BufferPool::allocate(
-      shard_.numel(), shard_.options().dtype(reduced_type()).pinned_memory(shard_.is_pinned()));
+  return new_buffer(shard_.sizes(),
+                    shard_.options().dtype(reduced_type()).pinned_memory(shard_.is_pinned()));
 }
 
 void Unit::start_reduce() {

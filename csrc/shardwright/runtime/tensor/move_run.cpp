@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "shardwright/core/reshard/cost.h"
+#include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/comm/timing.h"
 #include "shardwright/runtime/tensor/move.h"
@@ -59,7 +60,7 @@ at::Tensor gather_evenly(const Group& group, const RankRoutes& routes, const at:
                          const Shape& shape) {
   const at::Tensor stack = group.all_gather(packed(local, routes.kept));
   if (lie_in_order(group, routes, routes.received, &Overlap::target)) return stack.view(shape);
-  at::Tensor result = at::empty(shape, local.options());
+  at::Tensor result = new_buffer(shape, local.options());
   for (int64_t member = 0; member < group.size(); ++member) {
     unpack(result, stack[member],
            overlaps_with(group.ranks()[member], group, routes, routes.received));
@@ -79,7 +80,7 @@ at::Tensor reduce_and_scatter(const Group& group, const RankRoutes& routes, cons
   pieces.all = [&] {
     const int64_t total = std::reduce(pieces.counts.begin(), pieces.counts.end());
     if (pieces.lie_in_order) return view_of_stretch(local, {0, total});
-    at::Tensor all = at::empty({total}, local.options());
+    at::Tensor all = new_buffer({total}, local.options());
     const std::vector<at::Tensor> places = all.split_with_sizes(pieces.counts);
     for (int64_t member = 0; member < group.size(); ++member)
       pack_into(places[member], local, overlaps_of(member));
@@ -87,7 +88,7 @@ at::Tensor reduce_and_scatter(const Group& group, const RankRoutes& routes, cons
   };
   const at::Tensor own = group.reduce_scatter(pieces, reduce, local);
   if (stretch_of(routes.kept, &Overlap::target)) return own.view(shape);
-  at::Tensor result = at::empty(shape, local.options());
+  at::Tensor result = new_buffer(shape, local.options());
   unpack(result, own, routes.kept);
   return result;
 }
@@ -101,12 +102,12 @@ at::Tensor exchange_boxes(const Group& group, const RankRoutes& routes, const at
     if (!piece.defined()) piece = packed(local, transfer.overlaps);
     sent.push_back({transfer.peer, piece});
   }
-  at::Tensor result = at::empty(shape, local.options());
+  at::Tensor result = new_buffer(shape, local.options());
   std::vector<Message> received;
   for (const Transfer& transfer : routes.received) {
     const auto stretch = stretch_of(transfer.overlaps, &Overlap::target);
     received.push_back({transfer.peer, stretch ? view_of_stretch(result, *stretch)
-                                               : at::empty({transfer.count}, local.options())});
+                                               : new_buffer({transfer.count}, local.options())});
   }
   group.exchange(kind, sent, received, local);
   copy_overlaps(result, local, routes.kept);
@@ -161,7 +162,7 @@ at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
   const ProfileRange range("redistribute", stage.description);
   local = plain_memory(local);
   if (step.kind == StepKind::kSlice) {
-    at::Tensor result = at::empty(shape, local.options());
+    at::Tensor result = new_buffer(shape, local.options());
     copy_overlaps(result, local, stage.routes.kept);
     return result;
   }
