@@ -22,7 +22,9 @@ def _importing() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
+        # Triton would report its frozen objects as leaks.
+        if "triton" not in sys.modules:
+            gc.freeze()
         gc.enable()
 
 
