@@ -187,6 +187,36 @@ def test_fully_shard():
 
 
 @on_ranks(2)
+def test_our_hooks_break_no_graph_of_another_model():
+    sw.attend_by_document(sw.parallelize(build("llama"), uncached(), "dp=2"))
+    reference = build("llama")
+    with eager_warnings() as texts:
+        other = torch.compile(copy.deepcopy(reference), backend="eager", fullgraph=True)
+        assert_same(other(**uncached()).logits, reference(**uncached()).logits)
+    assert not texts, texts
+
+
+@pytest.mark.parametrize("way", ["blocks", "whole model"])
+@pytest.mark.parametrize("parallel", ["dp=2", "tp=2"])
+@on_ranks(2)
+def test_compiled_blocks_attend_by_document(parallel, way):
+    batch = uncached(length=64) | {"position_ids": torch.arange(64).remainder(24).expand(4, -1)}
+    reference, counter = build("llama"), Counting()
+    model = copy.deepcopy(reference)
+    with eager_warnings() as texts:
+        assert sw.attend_by_document(model)
+        sw.parallelize(model, batch, parallel)
+        if way == "blocks":
+            compile_blocks(model, counter.backend)
+        else:
+            model.compile(backend=counter.backend)
+        check_step(model, reference, batch)
+    is_split = parallel == "tp=2"
+    assert len(texts) == is_split + (way == "whole model")
+    assert counter.products == (0 if is_split else 2 * PRODUCTS_OF_A_BLOCK)
+
+
+@on_ranks(2)
 def test_a_ranks_program_follows_its_modules_settings():
     config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
     reference = peft.inject_adapter_in_model(config, build("llama", num_hidden_layers=1))

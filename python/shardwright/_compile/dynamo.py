@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 _frames: Any = torch._C._dynamo.eval_frame
 _waiting_compiler: ContextVar[Any] = ContextVar("shardwright_compiler", default=None)
 _warned: set[str] = set()
+_traced_files: set[str] = set()
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -91,11 +92,22 @@ def warn_of_eager_run(what: str, why: str) -> None:
         warnings.warn(f"torch.compile leaves {what} to run eagerly, because {why}.", stacklevel=2)
 
 
+def trace_when_called(file: str) -> None:
+    """For a file with hooks that every model passes through, whose graph they must not break."""
+    _traced_files.add(file)
+
+
 @functools.cache
-def keep_package_from_tracing() -> None:
+def _skip_package() -> Any:
     from torch._dynamo import trace_rules
 
     trace_rules.add("shardwright")
+    return trace_rules
+
+
+def keep_package_from_tracing() -> None:
+    # Each time, because init_process_group resets this list.
+    _skip_package().get_mod_inlinelist().update(_traced_files)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

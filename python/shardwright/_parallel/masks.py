@@ -11,6 +11,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._compile.dynamo import trace_when_called
+
+trace_when_called(__file__)
 
 # It is given the function that "sdpa" would use, and that function's arguments.
 MaskMaker: TypeAlias = Callable[..., Any]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -213,32 +211,6 @@ def find_state(model: nn.Module) -> ParallelState | None:
         *dynamo.uncompiled(model)._forward_pre_hooks.values(),
     ]
     return next((hook for hook in hooks if isinstance(hook, ParallelState)), None)
-
-
-_parallelized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def _refuse_replacement(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    if parent not in _parallelized or module is None or name not in parent._modules:
-        return
-    known = set(map(id, parent.parameters()))
-    if any(one.requires_grad and id(one) not in known for one in module.parameters()):
-        raise RuntimeError(
-            f"'{name}' cannot be replaced by a module with new parameters, because its model is "
-            "parallelized. Add adapters and heads before parallelize, or in from_pretrained's "
-            "`prepare`."
-        )
-
-
-@functools.cache
-def _watch_replacements() -> None:
-    nn.modules.module.register_module_module_registration_hook(_refuse_replacement)
-
-
-def refuse_adapters(model: nn.Module) -> None:
-    """Adapter libraries bypass the model's hooks, so nothing later would notice their weights."""
-    _watch_replacements()
-    _parallelized.update(model.modules())
 
 
 def state_of(model: nn.Module) -> ParallelState:

@@ -16,6 +16,7 @@ from shardwright._compile import dynamo
 from shardwright._job import current_job, local_device, place_in_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._parallel import activations, initialize, placing
+from shardwright._parallel.adapters import refuse_adapters
 from shardwright._parallel.batch import Batch, main_input_of, shared_inputs
 from shardwright._parallel.boundaries import install_boundaries
 from shardwright._parallel.chunked_loss import ChunkedLoss
@@ -30,7 +31,6 @@ from shardwright._parallel.state import (
     find_state,
     is_left_out,
     make_reducer,
-    refuse_adapters,
 )
 from shardwright._parameters import swappable_parameters
 from shardwright._pipeline.call import call_pipelined
