@@ -82,18 +82,20 @@ def test_a_block_is_one_flat_buffer_and_its_gradients_another():
     assert all(isinstance(one.placements[0], sw.RaggedShard) for one in parameters)
 
 
+def has_memory(weight):
+    try:
+        return weight.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
 @on_ranks(2)
 def test_the_next_block_is_fetched_ahead_and_the_last_is_freed():
     model = sw.parallelize(build("llama", num_hidden_layers=5), make_batch(), "fsdp=2")
     gathered, seen = {}, []
 
     def note(index):
-        seen.append(
-            (
-                index,
-                [other for other, weight in gathered.items() if weight.untyped_storage().nbytes()],
-            )
-        )
+        seen.append((index, [other for other, weight in gathered.items() if has_memory(weight)]))
 
     for index, layer in enumerate(model.model.layers):
 

@@ -13,6 +13,23 @@ constexpr size_t kMostSpares = 3;
 // Smaller buffers are as cheap to allocate, and would push out the ones that matter.
 constexpr size_t kLeastPooledBytes = 1U << 16U;
 
+// Has a storage without memory explain itself to whoever reads it. It keeps its size for that, or a
+// view would fail first. Older releases of torch cannot take the message back, and get none.
+void bar_reading(auto& storage, size_t bytes) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.set_nbytes(bytes);
+    storage.release_data_and_set_meta_custom_data_ptr_error_msg_(
+        "a sharded weight is read while it is not gathered. Clone a view of it that outlives its "
+        "module's call. A backward pass from a tensor that a module has only stored must also "
+        "pass through that module's output, or a later one: return the tensor instead.");
+  }
+}
+
+void allow_reading(auto& storage) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); })
+    storage.clear_data_ptr_access_error_msg_();
+}
+
 at::DataPtr take_memory(const at::Tensor& buffer) {
   c10::StorageImpl& storage = *buffer.storage().unsafeGetStorageImpl();
   storage.set_nbytes(0);
@@ -21,6 +38,7 @@ at::DataPtr take_memory(const at::Tensor& buffer) {
 
 void give_memory(const at::Tensor& buffer, at::DataPtr memory) {
   c10::StorageImpl& storage = *buffer.storage().unsafeGetStorageImpl();
+  allow_reading(storage);
   storage.set_data_ptr_noswap(std::move(memory));
   storage.set_nbytes(buffer.nbytes());
 }
@@ -31,6 +49,11 @@ at::Tensor BufferPool::make_hollow(int64_t count, const at::TensorOptions& optio
   at::Tensor buffer = at::empty({count}, options);
   take_memory(buffer);
   return buffer;
+}
+
+bool BufferPool::is_hollow(const at::Tensor& buffer) {
+  return buffer.numel() > 0 &&
+         buffer.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() == nullptr;
 }
 
 void BufferPool::fill(const at::Tensor& buffer) {
@@ -67,6 +90,7 @@ bool BufferPool::take_over(const at::Tensor& buffer, const at::Tensor& donor) {
 void BufferPool::empty(const at::Tensor& buffer) {
   if (is_hollow(buffer)) return;
   Spare spare{take_memory(buffer), buffer.nbytes()};
+  bar_reading(*buffer.storage().unsafeGetStorageImpl(), spare.bytes);
   if (spare.bytes < kLeastPooledBytes) return;
   if (spares_.size() == kMostSpares) spares_.erase(spares_.begin());
   spares_.push_back(std::move(spare));

@@ -12,9 +12,7 @@ class BufferPool {
  public:
   // A flat tensor without memory.
   static at::Tensor make_hollow(int64_t count, const at::TensorOptions& options);
-  static bool is_hollow(const at::Tensor& buffer) {
-    return buffer.storage().nbytes() < buffer.nbytes();
-  }
+  static bool is_hollow(const at::Tensor& buffer);
 
   // The content is arbitrary.
   void fill(const at::Tensor& buffer);

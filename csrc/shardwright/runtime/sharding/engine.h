@@ -102,6 +102,7 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   Units with_gradient_;
 
   std::shared_ptr<Pass> pass_;
+  std::shared_ptr<LivingPasses> passes_with_graphs_ = std::make_shared<LivingPasses>();
   std::vector<Span*> calls_;
   const Span* last_ended_ = nullptr;
   std::weak_ptr<Site> last_entered_;

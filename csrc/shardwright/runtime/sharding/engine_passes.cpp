@@ -7,6 +7,21 @@
 #include "shardwright/runtime/sharding/engine.h"
 
 namespace shardwright {
+namespace {
+
+void expect_same_kind(bool is_same) {
+  TORCH_CHECK(is_same,
+              "a sharded parameter cannot change its dtype or shape; convert the model before "
+              "sharding it, or use a MixedPrecisionPolicy");
+}
+
+bool keep_writes(const Site& site) {
+  bool all_fit = true;
+  for (const std::shared_ptr<Unit>& unit : site.units) all_fit = unit->keep_writes() && all_fit;
+  return all_fit;
+}
+
+}  // namespace
 
 ShardingEngine::ShardingEngine(const DeviceMesh& mesh, const AxisPart& shard_part,
                                const Parts& data_parts, int64_t accumulation_steps)
@@ -70,11 +85,9 @@ void ShardingEngine::update_guard() {
 void ShardingEngine::enter(const std::shared_ptr<Site>& site) {
   const std::scoped_lock lock(mutex_);
   const PlainMode mode;
-  for (const std::shared_ptr<Unit>& unit : site->units) unit->expect_intact();
+  for (const std::shared_ptr<Unit>& unit : site->units) expect_same_kind(unit->is_intact());
   if (calls_.empty()) {
-    for (const std::shared_ptr<Site>& held : held_) {
-      for (const std::shared_ptr<Unit>& unit : held->units) unit->keep_writes();
-    }
+    for (const std::shared_ptr<Site>& held : held_) expect_same_kind(keep_writes(*held));
     if (torch::autograd::get_current_graph_task_id() == -1) {
       // A backward pass that raised never got to its end.
       if (std::exchange(is_in_backward_, false))
@@ -116,12 +129,15 @@ void ShardingEngine::leave(const std::shared_ptr<Site>& site,
   last_ended_ = &span;
   const bool has_graph = at::GradMode::is_enabled() && span.end_node > span.first_node;
   const bool is_hooked =
-      has_graph && hook_backward(pass_, span, outputs,
-                                 [self = shared_from_this()](const auto& pass, const Span& own) {
-                                   self->enter_backward(pass, own);
-                                 });
+      has_graph &&
+      passes_with_graphs_->hook_backward(
+          pass_, span, outputs, [self = shared_from_this()](const auto& pass, const Span& own) {
+            self->enter_backward(pass, own);
+          });
   const PlainMode mode;
+  at::Tensor written;
   for (const std::shared_ptr<Unit>& unit : site->units) {
+    if (at::Tensor leaf = unit->drop_writes(); leaf.defined()) written = std::move(leaf);
     Entry& entry = entries_[index_of_.at(unit.get())];
     if (has_graph && !is_in_backward_ && !site->reshards_after_forward.value_or(!calls_.empty()))
       entry.awaits_backward = true;
@@ -137,7 +153,9 @@ void ShardingEngine::leave(const std::shared_ptr<Site>& site,
     // What was used last is needed first by the backward pass, if there will be one.
     if (!is_in_backward_ && !has_graph) release_besides(units_in_use());
   }
-  for (const std::shared_ptr<Unit>& unit : site->units) unit->expect_unwritten();
+  TORCH_CHECK(
+      !written.defined(), "a module has written to its parameter of shape ", written.sizes(),
+      " while it ran, which a sharded parameter would not keep; leave it out of the sharding");
 }
 
 void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {
@@ -145,14 +163,15 @@ void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {
   const PlainMode mode;
   std::erase(held_, site);
   if (holds) held_.push_back(site);
+  const bool all_fit = keep_writes(*site);
   for (const std::shared_ptr<Unit>& unit : site->units) {
-    unit->keep_writes();
     if (holds) unit->catch_up();
     if (!holds) entries_[index_of_.at(unit.get())].awaits_backward = false;
   }
   arrange({});
   if (calls_.empty() && !is_in_backward_ && phase_ == Phase::kOutsideStep)
     meet(Arrival::kAfterForward);
+  expect_same_kind(all_fit);
 }
 
 void ShardingEngine::begin_backward() {

@@ -9,7 +9,6 @@ namespace {
 
 using torch::autograd::Node;
 using torch::autograd::variable_list;
-using EnterSpan = std::function<void(const std::shared_ptr<Pass>&, const Span&)>;
 
 struct Notify final : torch::autograd::FunctionPreHook {
   explicit Notify(std::function<void()> function) : notify(std::move(function)) {}
@@ -41,23 +40,45 @@ bool only_reshapes(const Node& node) {
          kind == &typeid(generated::TransposeBackward0);
 }
 
-void hook_every_node(const std::shared_ptr<Pass>& pass, const EnterSpan& enter) {
+// False if that was known.
+bool note_task(Pass& pass, int task) {
+  if (std::ranges::count(pass.hooked_tasks, task) > 0) return false;
+  pass.hooked_tasks.push_back(task);
+  return true;
+}
+
+}  // namespace
+
+void LivingPasses::add(const std::shared_ptr<Pass>& pass) {
+  const std::scoped_lock lock(mutex_);
+  std::weak_ptr<Pass>& entry = by_start_[{pass->spans[0].thread, pass->spans[0].first_node}];
+  if (entry.lock() == pass) return;
+  entry = pass;
+  std::erase_if(by_start_, [](const auto& other) { return other.second.expired(); });
+}
+
+std::shared_ptr<Pass> LivingPasses::pass_before(const Node& node) const {
+  const auto after = by_start_.upper_bound({node.thread_id(), node.sequence_nr()});
+  return after != by_start_.begin() ? std::prev(after)->second.lock() : nullptr;
+}
+
+void LivingPasses::hook_every_node(Pass& reached, const EnterSpan& enter) {
+  const std::scoped_lock lock(mutex_);
   const int task = torch::autograd::get_current_graph_task_id();
-  if (std::ranges::count(pass->hooked_tasks, task) > 0) return;
-  pass->hooked_tasks.push_back(task);
+  if (!note_task(reached, task)) return;
   const auto shared_enter = std::make_shared<EnterSpan>(enter);
   for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-    if (const Span* span = only_reshapes(*node) ? nullptr : span_of(*pass, *node)) {
+    const std::shared_ptr<Pass> pass = only_reshapes(*node) ? nullptr : pass_before(*node);
+    if (const Span* span = pass ? span_of(*pass, *node) : nullptr) {
+      note_task(*pass, task);
       node->add_pre_hook(
           std::make_unique<Notify>([pass, span, shared_enter] { (*shared_enter)(pass, *span); }));
     }
   }
 }
 
-}  // namespace
-
-bool hook_backward(const std::shared_ptr<Pass>& pass, const Span& span,
-                   const std::vector<at::Tensor>& outputs, const EnterSpan& enter) {
+bool LivingPasses::hook_backward(const std::shared_ptr<Pass>& pass, const Span& span,
+                                 const std::vector<at::Tensor>& outputs, const EnterSpan& enter) {
   bool has_node = false;
   for (const at::Tensor& output : outputs) {
     // A view that is written in place later gets a new node, but its base's still runs.
@@ -68,14 +89,15 @@ bool hook_backward(const std::shared_ptr<Pass>& pass, const Span& span,
         continue;
       has_node = true;
       // These hooks run before the others, so the node's own list of those can still grow.
-      tensor.grad_fn()->add_tensor_pre_hook(
-          std::make_unique<Notify>([pass, &span, enter, node = tensor.grad_fn().get()] {
-            hook_every_node(pass, enter);
+      tensor.grad_fn()->add_tensor_pre_hook(std::make_unique<Notify>(
+          [self = shared_from_this(), pass, &span, enter, node = tensor.grad_fn().get()] {
+            self->hook_every_node(*pass, enter);
             const Span* own = span_of(*pass, *node);
             enter(pass, own != nullptr ? *own : span);
           }));
     }
   }
+  if (has_node) add(pass);
   return has_node;
 }
 

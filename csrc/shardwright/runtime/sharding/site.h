@@ -2,7 +2,9 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "shardwright/runtime/sharding/unit.h"
@@ -39,11 +41,27 @@ struct Pass {
   std::vector<int> hooked_tasks;
 };
 
-// Has `enter(span)` called before the backward pass runs any node of a span, starting with the
-// nodes of `outputs`. Hooks on outputs alone would miss a loss that a module only stores. Returns
-// whether any output has a node.
-bool hook_backward(const std::shared_ptr<Pass>& pass, const Span& span,
-                   const std::vector<at::Tensor>& outputs,
-                   const std::function<void(const std::shared_ptr<Pass>&, const Span&)>& enter);
+// The passes whose graphs are alive. One backward pass may run through several of them, and may
+// reach an earlier one through what that has only stored, such as a cache of keys and values.
+class LivingPasses : public std::enable_shared_from_this<LivingPasses> {
+ public:
+  using EnterSpan = std::function<void(const std::shared_ptr<Pass>&, const Span&)>;
+
+  // Has `enter(span)` called before the backward pass runs any node of any span, starting with the
+  // nodes of `outputs`. Hooks on outputs alone would miss a loss that a module only stores. Returns
+  // whether any output has a node.
+  bool hook_backward(const std::shared_ptr<Pass>& pass, const Span& span,
+                     const std::vector<at::Tensor>& outputs, const EnterSpan& enter);
+
+ private:
+  void add(const std::shared_ptr<Pass>& pass);
+  // The last one that began on the node's thread before the node was made.
+  std::shared_ptr<Pass> pass_before(const torch::autograd::Node& node) const;
+  void hook_every_node(Pass& reached, const EnterSpan& enter);
+
+  std::mutex mutex_;
+  // By thread and first node.
+  std::map<std::pair<uint64_t, uint64_t>, std::weak_ptr<Pass>> by_start_;
+};
 
 }  // namespace shardwright

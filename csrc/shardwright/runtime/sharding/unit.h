@@ -49,11 +49,14 @@ class Unit {
   // Follows what the user may have done to the shards since the last pass: frozen, written,
   // replaced.
   void catch_up();
-  // Fails if a shard has been given another dtype or shape.
-  void expect_intact() const;
-  void expect_unwritten();
-  // Copies what the user has written to the gathered leaves into the shards.
-  void keep_writes();
+  // False if a shard has been given another dtype or shape.
+  bool is_intact() const;
+  // A gathered leaf that has been written to, if any has. They must be in their modules, and are
+  // then gathered anew.
+  at::Tensor drop_writes();
+  // Copies what the user has written to the gathered leaves into the shards. False if some of it
+  // has another dtype or shape, and so is dropped.
+  bool keep_writes();
   // Whether the tensor would lose its data when the unit is released.
   bool holds_memory_of(const at::Tensor& tensor) const;
   void add_accumulators_to(std::vector<const torch::autograd::Node*>& nodes) const;
@@ -95,11 +98,14 @@ class Unit {
     Range whole;
     Range own;
     at::Tensor own_view;
+    at::Tensor gathered_view;
     at::Tensor leaf;
     // Autograd holds the node only weakly, and our hook lives in it.
     decltype(torch::autograd::impl::grad_accumulator(leaf)) accumulator;
     uint64_t stamp = 0;
-    int64_t leaf_version = 0;
+    // Writes through the leaf's `.data`, and the count of all its writes when we last looked.
+    c10::VariableVersion data_writes{0};
+    uint64_t leaf_writes = 0;
     bool is_in_whole = false;
     bool is_used = false;
     bool was_used = false;
@@ -109,6 +115,9 @@ class Unit {
                const AxisPart& shard_part);
   bool is_intact(const Parameter& parameter) const;
   void adopt(Parameter& parameter);
+  void make_gathered_views();
+  static bool has_new_writes(Parameter& parameter);
+  at::Tensor take_assigned_data(Parameter& parameter) const;
   void watch_leaf(size_t index);
   void receive(size_t index, const at::Tensor& gradient);
   void complete_whole_gradient();

@@ -4,6 +4,7 @@
 
 #include "shardwright/core/sharding/flat.h"
 #include "shardwright/runtime/sharding/unit.h"
+#include "shardwright/runtime/sharding/watched_tensor.h"
 #include "shardwright/runtime/tensor/family.h"
 
 namespace shardwright {
@@ -39,6 +40,7 @@ Unit::Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const Axi
     shard_ = at::zeros({own_count}, on_device.dtype(type));
   }
   for (Parameter& parameter : parameters_) adopt(parameter);
+  make_gathered_views();
   const at::Tensor agreed = shard_.to(mesh.device());
   replicas_.broadcast(agreed);
   shard_.copy_(agreed);
@@ -88,12 +90,8 @@ bool Unit::is_intact(const Parameter& parameter) const {
          shard.sizes() == at::IntArrayRef(parameter.layout->shape());
 }
 
-void Unit::expect_intact() const {
-  for (const Parameter& parameter : parameters_) {
-    TORCH_CHECK(is_intact(parameter),
-                "a sharded parameter cannot change its dtype or shape; convert the model before "
-                "sharding it, or use a MixedPrecisionPolicy");
-  }
+bool Unit::is_intact() const {
+  return std::ranges::all_of(parameters_, [&](const Parameter& one) { return is_intact(one); });
 }
 
 // Moves the shard's data into the flat buffer, and makes the shard a view of that.
@@ -116,22 +114,28 @@ void Unit::adopt(Parameter& parameter) {
   is_current_ = false;
 }
 
-std::vector<at::Tensor> Unit::gathered_views() const {
+void Unit::make_gathered_views() {
   const bool was_hollow = BufferPool::is_hollow(gathered_);
   pool_->fill(gathered_);
-  std::vector<at::Tensor> views;
-  for (const Parameter& parameter : parameters_) {
+  for (Parameter& parameter : parameters_) {
     const Member& member = parameter.member;
     const Shape block =
         parameter.layout->block_shape(expect_distributed(member.shard).mesh().coordinate());
     // With a version counter of its own, so that autograd takes no refill for a change.
     const at::Tensor view =
-        gathered_.slice(0, parameter.whole.begin, parameter.whole.end).view(block).variable_data();
-    views.push_back(member.compute_mesh != nullptr
-                        ? wrap(view, member.compute_layout, *member.compute_mesh, view.device())
-                        : view);
+        watched_alias(gathered_.slice(0, parameter.whole.begin, parameter.whole.end).view(block),
+                      parameter.data_writes);
+    parameter.gathered_view =
+        member.compute_mesh != nullptr
+            ? wrap(view, member.compute_layout, *member.compute_mesh, view.device())
+            : view;
   }
   if (was_hollow) pool_->empty(gathered_);
+}
+
+std::vector<at::Tensor> Unit::gathered_views() const {
+  std::vector<at::Tensor> views(parameters_.size());
+  std::ranges::transform(parameters_, views.begin(), &Parameter::gathered_view);
   return views;
 }
 
@@ -139,7 +143,7 @@ void Unit::bind(const std::vector<at::Tensor>& leaves, const std::function<void(
   on_gradient_ = on_gradient;
   for (size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index].leaf = leaves.at(index);
-    parameters_[index].leaf_version = leaves[index]._version();
+    has_new_writes(parameters_[index]);
   }
 }
 
@@ -159,25 +163,48 @@ void Unit::catch_up() {
   }
 }
 
-void Unit::expect_unwritten() {
-  for (Parameter& parameter : parameters_) {
-    const int64_t version = parameter.leaf._version();
-    TORCH_CHECK(
-        std::exchange(parameter.leaf_version, version) == version,
-        "a module has written to its parameter of shape ", parameter.leaf.sizes(),
-        " while it ran, which a sharded parameter would not keep; leave it out of the sharding");
-  }
+bool Unit::has_new_writes(Parameter& parameter) {
+  const DistributedImpl* impl = distributed_impl(parameter.gathered_view);
+  const uint64_t writes = parameter.leaf._version() + parameter.data_writes.current_version() +
+                          (impl != nullptr ? impl->family()->stamp() : 0);
+  return std::exchange(parameter.leaf_writes, writes) != writes;
 }
 
-void Unit::keep_writes() {
+// Undoes `leaf.data = values`, which leads the leaf away from the buffer, and returns the values.
+at::Tensor Unit::take_assigned_data(Parameter& parameter) const {
+  if (holds_memory_of(parameter.leaf)) return {};
+  at::Tensor values = parameter.leaf.variable_data();
+  parameter.leaf.set_data(parameter.gathered_view);
+  // Data of another dtype has cost the leaf its accumulator. `catch_up` hooks the next one.
+  if (values.dtype() != parameter.leaf.dtype()) parameter.accumulator.reset();
+  return values;
+}
+
+at::Tensor Unit::drop_writes() {
+  at::Tensor written;
   for (Parameter& parameter : parameters_) {
-    const int64_t version = parameter.leaf._version();
-    if (std::exchange(parameter.leaf_version, version) == version ||
-        BufferPool::is_hollow(gathered_))
-      continue;
+    const bool is_assigned = take_assigned_data(parameter).defined();
+    if (has_new_writes(parameter) || is_assigned) written = parameter.leaf;
+  }
+  if (written.defined()) is_current_ = false;
+  return written;
+}
+
+bool Unit::keep_writes() {
+  const bool has_memory = !BufferPool::is_hollow(gathered_);
+  bool all_fit = true;
+  for (Parameter& parameter : parameters_) {
+    if (const at::Tensor values = take_assigned_data(parameter); values.defined() && has_memory) {
+      const bool fits =
+          values.dtype() == parameter.leaf.dtype() && values.sizes() == parameter.leaf.sizes();
+      if (fits) parameter.leaf.copy_(values);
+      all_fit = all_fit && fits;
+    }
+    if (!has_new_writes(parameter) || !has_memory) continue;
     const Range own = parameter.own;
     shard_.slice(0, own.begin, own.end).copy_(own_piece_of(gathered_).slice(0, own.begin, own.end));
   }
+  return all_fit;
 }
 
 bool Unit::holds_memory_of(const at::Tensor& tensor) const {

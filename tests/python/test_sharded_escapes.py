@@ -1,0 +1,142 @@
+"""What gets past a sharded module's call: writes to its weights, and graphs of earlier calls."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from checks import assert_same, assert_same_gradients
+from models import build, make_batch
+from ranks import on_ranks
+from training import Network, mean_square
+
+WRITES = {
+    "in place": lambda weight: weight.data.clamp_(-0.1, 0.1),
+    "to a view": lambda weight: weight.data.view(-1)[:3].zero_(),
+    "to a detached alias": lambda weight: weight.detach().data.mul_(2),
+    "assigned": lambda weight: setattr(weight, "data", weight.data * 2),
+}
+READS = [
+    lambda weight: weight.data.abs().max(),
+    lambda weight: setattr(weight, "data", weight.data.float()),
+]
+WAYS = ["fully_shard", "fsdp=4", "fsdp=2,tp=2", "fsdp=2,pp=2"]
+
+
+class Touches(nn.Linear):
+    touch = None
+
+    def forward(self, x):
+        if self.touch:
+            self.touch(self.weight)
+        return super().forward(x)
+
+
+def touching_network():
+    model = Network()
+    model.blocks[1].up = Touches(4, 7)
+    return model
+
+
+def shard_in_way(way, model, blocks, batch):
+    if way != "fully_shard":
+        return sw.parallelize(model, batch, way)
+    for module in [*blocks, model]:
+        sw.fully_shard(module)
+    return model
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on_ranks(4)
+def test_a_write_through_data_is_refused_and_changes_nothing(way):
+    model, reference, batch = touching_network(), touching_network(), {"x": torch.randn(8, 4)}
+    shard_in_way(way, model, model.blocks, batch)
+    mean_square(reference(**batch)).backward()
+    for write in WRITES.values():
+        model.blocks[1].up.touch = write
+        with pytest.raises(RuntimeError, match="written to its parameter|another (rank|stage)"):
+            sw.forward_backward(model, batch, mean_square)
+        for read in READS:
+            model.blocks[1].up.touch = read
+            model.zero_grad()
+            sw.forward_backward(model, batch, mean_square)
+            assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_a_write_through_data_is_kept_while_unsharded(stage):
+    for write in WRITES.values():
+        model, reference = sw.fully_shard(Network(), zero_stage=stage), Network()
+        model.unshard()
+        for one in (model, reference):
+            write(one.head.weight)
+        model.reshard()
+        assert_same(model.head.weight, reference.head.weight)
+        assert_same(model(torch.ones(1, 4)), reference(torch.ones(1, 4)))
+
+
+@on_ranks(2)
+def test_another_dtype_is_refused_while_unsharded():
+    model, reference, x = sw.fully_shard(Network()), Network(), torch.randn(3, 4)
+    model.unshard()
+    model.double()
+    with pytest.raises(RuntimeError, match="cannot change its dtype"):
+        model.reshard()
+    for one in (model, reference):
+        mean_square(one(x)).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("way", ["fully_shard", "fsdp=2"])
+@on_ranks(2)
+def test_backward_through_the_caches_of_earlier_calls(way):
+    model, reference, batch = build("llama"), build("llama"), make_batch(2, 8)
+    shard_in_way(way, model, model.model.layers, batch)
+    for one in (model, reference):
+        cache = None
+        for piece in batch["input_ids"].split(3, 1):
+            output = one(input_ids=piece, past_key_values=cache, use_cache=True)
+            cache = output.past_key_values
+        mean_square(output.logits).backward()
+    assert_same_gradients(model, reference)
+
+
+class Stores(nn.Linear):
+    def forward(self, x):
+        self.penalty, self.row = super().forward(x).square().mean(), self.weight[0]
+        return super().forward(x)
+
+
+def storing_network():
+    reference = nn.Sequential(nn.Linear(4, 4), Stores(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    model = copy.deepcopy(reference)
+    return shard_in_way("fully_shard", model, model, None), reference
+
+
+@on_ranks(2)
+def test_backward_through_what_an_earlier_call_has_stored():
+    (model, reference), x = storing_network(), torch.randn(3, 4)
+    for one in (model, reference):
+        one(x)
+        (one[1].penalty * one(x + 1).sum()).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg"),
+    reason="this torch cannot give an emptied storage a message",
+)
+@on_ranks(2)
+def test_reading_a_weight_that_is_not_gathered_says_so():
+    (model, reference), x = storing_network(), torch.randn(3, 4)
+    model(x)
+    for read in (model[1].penalty.backward, lambda: model[1].row * 2):
+        with pytest.raises(RuntimeError, match="while it is not gathered"):
+            read()
+    for one in (model, reference):
+        one.zero_grad()
+        mean_square(one(x)).backward()
+    assert_same_gradients(model, reference)
