@@ -283,3 +283,27 @@ def test_freezing_converting_and_copying_after_parallelize():
     model.append(nn.Linear(4, 4))
     with pytest.raises(RuntimeError, match="has gained a trainable parameter"):
         sw.forward_backward(model, batch, squared_error)
+
+
+class Forces(nn.Module):
+    """The slope of an energy that it computes."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, input):
+        energy = positions = input.clone().requires_grad_()
+        for layer in self.layers:
+            energy = 3 * layer(energy)
+        return torch.autograd.grad(energy.sum(), positions, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("parallel", ["dp=4", "fsdp=4", "dp=2,tp=2", "fsdp=2,tp=2", "auto"])
+@on_ranks(4)
+def test_a_forward_pass_that_takes_gradients(parallel):
+    in_blocks = nn.Sequential(Forces(mlp()), Forces(mlp()))
+    for reference in (Forces(mlp(), mlp()), in_blocks):
+        model = prepare(reference, parallel)
+        for _ in range(2):
+            check_step(model, reference, regression_batch(rows=7), micro_batch=1)

@@ -50,7 +50,7 @@ def _training_without_trace(model: nn.Module) -> Iterator[None]:
     contents = [copy.copy(container) for container in containers]
     try:
         model.train()
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -180,16 +180,28 @@ def _python_random_states() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state()
 
 
+def _with_least_autograd(run: Callable[[bool], Captured], with_weights: bool) -> Captured:
+    """Only a model that takes gradients itself, as a force field does, is worth their memory."""
+    try:
+        with torch.no_grad():
+            return run(with_weights)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return run(with_weights)
+
+
 def _capture(model: nn.Module, run: Callable[[bool], Captured]) -> Captured:
     try:
-        return run(False)
+        return _with_least_autograd(run, False)
     except (RuntimeError, NotImplementedError) as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
-    return run(True)
+    return _with_least_autograd(run, True)
 
 
 def capture_graph(
