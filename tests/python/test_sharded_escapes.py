@@ -56,7 +56,7 @@ def test_a_write_through_data_is_refused_and_changes_nothing(way):
     mean_square(reference(**batch)).backward()
     for write in WRITES.values():
         model.blocks[1].up.touch = write
-        with pytest.raises(RuntimeError, match="written to its parameter|another (rank|stage)"):
+        with pytest.raises(RuntimeError, match=r"written to its parameter|another (rank|stage)"):
             sw.forward_backward(model, batch, mean_square)
         for read in READS:
             model.blocks[1].up.touch = read
