@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
@@ -17,6 +18,9 @@ WRITES = {
     "to a view": lambda weight: weight.data.view(-1)[:3].zero_(),
     "to a detached alias": lambda weight: weight.detach().data.mul_(2),
     "assigned": lambda weight: setattr(weight, "data", weight.data * 2),
+    "assigned its own memory": lambda weight: setattr(
+        weight, "data", weight.data[:1].expand(weight.shape)
+    ),
 }
 READS = [
     lambda weight: weight.data.abs().max(),
@@ -65,6 +69,21 @@ def test_a_write_through_data_is_refused_and_changes_nothing(way):
             assert_same_gradients(model, reference)
 
 
+@pytest.mark.parametrize("way", ["dp=2", "tp=2", "pp=2"])
+@on_ranks(2)
+def test_without_sharding_a_write_through_data_is_kept(way):
+    for write in WRITES.values():
+        model, reference, batch = touching_network(), touching_network(), {"x": torch.randn(8, 4)}
+        sw.parallelize(model, batch, way)
+        for one in (model, reference):
+            one.blocks[1].up.touch = write
+        for _ in range(2):
+            sw.forward_backward(model, batch, mean_square, micro_batch=8)
+            mean_square(reference(**batch)).backward()
+            assert_same(model.blocks[1].up.weight, reference.blocks[1].up.weight)
+            assert_same_gradients(model, reference)
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
 def test_a_write_through_data_is_kept_while_unsharded(stage):
@@ -76,6 +95,97 @@ def test_a_write_through_data_is_kept_while_unsharded(stage):
         model.reshard()
         assert_same(model.head.weight, reference.head.weight)
         assert_same(model(torch.ones(1, 4)), reference(torch.ones(1, 4)))
+
+
+def exchange_weights(model, x):
+    one, other = model.blocks[0].up.weight, model.blocks[1].up.weight
+    one.data, other.data = other.data, one.data
+
+
+def evaluate_with_other_weights(model, x):
+    kept = [weight.data for weight in model.parameters()]
+    for weight in model.parameters():
+        weight.data = torch.full_like(weight, 0.25)
+    output = model(x).detach()
+    for weight, values in zip(model.parameters(), kept, strict=True):
+        weight.data = values
+    return output
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@on_ranks(2)
+def test_data_that_was_taken_before_an_assignment_keeps_its_values(stage):
+    model, reference, x = sw.fully_shard(Network(), zero_stage=stage), Network(), torch.randn(3, 4)
+    optimizers = {one: torch.optim.SGD(one.parameters(), 0.5) for one in (model, reference)}
+    for change in (exchange_weights, evaluate_with_other_weights):
+        model.unshard()
+        outputs = [change(one, x) for one in (model, reference)]
+        model.reshard()
+        torch.testing.assert_close(*outputs)
+        for _ in range(2):
+            for one, optimizer in optimizers.items():
+                optimizer.zero_grad()
+                mean_square(one(x)).backward()
+                optimizer.step()
+            assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("next_call", ["reshard", "forward", "step"])
+@on_ranks(2)
+def test_a_write_to_an_outdated_copy_does_not_undo_a_step(stage, next_call):
+    model, reference, x = sw.fully_shard(Network(), zero_stage=stage), Network(), torch.randn(4, 4)
+    optimizers = {one: torch.optim.SGD(one.parameters(), 0.5) for one in (model, reference)}
+    model.unshard()
+    for one, optimizer in optimizers.items():
+        mean_square(one(x)).backward()
+        optimizer.step()
+    model.head.weight.data.clamp_(-9, 9)
+    calls = {
+        "reshard": model.reshard,
+        "forward": lambda: model(x),
+        "step": lambda: sw.forward_backward(model, {"x": x}, mean_square),
+    }
+    with pytest.raises(RuntimeError, match="cannot be combined"):
+        calls[next_call]()
+    model.reshard()
+    assert_same(model(x), reference(x))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_ranks_that_write_different_values_end_with_one_model(stage):
+    model, reference, x = sw.fully_shard(Network(), zero_stage=stage), Network(), torch.randn(3, 4)
+    model.unshard()
+    model.head.weight.data.add_(dist.get_rank())
+    model.reshard()
+    reference.head.weight.data = model.head.weight.full_tensor()
+    assert_same(model(x), reference(x))
+
+
+@on_ranks(2)
+def test_a_write_in_bf16_rounds_no_other_element():
+    model = sw.fully_shard(Network(), mp_policy=sw.MixedPrecisionPolicy(torch.bfloat16))
+    reference = Network()
+    model.unshard()
+    for one in (model, reference):
+        one.head.weight.data[0, 0] = 0.5
+    model.reshard()
+    assert torch.equal(model.head.weight.full_tensor(), reference.head.weight)
+
+
+@on_ranks(2)
+def test_a_write_in_the_backward_pass_is_refused_by_the_next_call():
+    model, x = sw.fully_shard(Network()), torch.randn(3, 4)
+
+    def halve_later(module, inputs, _):
+        weight = module.weight
+        inputs[0].register_hook(lambda gradient: (weight.data.mul_(0.5), gradient)[1])
+
+    with model.head.register_forward_hook(halve_later):
+        mean_square(model(x)).backward()
+    with pytest.raises(RuntimeError, match="written to its parameter"):
+        model(x)
 
 
 @on_ranks(2)

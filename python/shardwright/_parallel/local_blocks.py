@@ -14,6 +14,7 @@ from shardwright._nested import tensors_in
 from shardwright._parallel.blocks import find_blocks
 from shardwright._parallel.boundaries import with_tensors_replaced
 from shardwright._parallel.experts import find_experts
+from shardwright._parallel.plain_weights import place_in_memory
 from shardwright._parallel.state import ParallelState, Replicas
 
 
@@ -116,14 +117,14 @@ class _LocalBlock:
                 if (alias := plain[id(parameter)]) is not parameter:
                     alias.__class__ = type(parameter)
                     vars(alias).update(vars(parameter))
-                    swapped.append((own, name, parameter, alias, alias.data_ptr()))
+                    swapped.append((own, name, parameter, alias, place_in_memory(alias)))
                     own[name] = alias
             output = dynamo.compiled(self.__wrapped__, *arguments, **keywords)
         finally:
-            for own, name, parameter, alias, address in swapped:
+            for own, name, parameter, alias, place in swapped:
                 if own.get(name) is alias:
                     own[name] = parameter
-                if alias.data_ptr() != address:
+                if place_in_memory(alias) != place:
                     parameter.data = _C.replicated_alias(alias.detach(), mesh)
         for original, alias in given:
             _C.take_over_writes(original, alias)

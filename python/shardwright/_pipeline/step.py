@@ -163,6 +163,7 @@ def run_step(
             scale = step.estimate / weight if weight else 1.0
             state.reducer.before_last_backward(scale)
             if step.plain:
+                step.plain.pass_assignments_on()
                 step.plain.pass_gradients_on(scale)
             state.reducer.finish_step()
         pipeline.last_program, pipeline.measured = program, pipeline.executor.measured()

@@ -21,7 +21,8 @@ void bar_reading(auto& storage, size_t bytes) {
     storage.release_data_and_set_meta_custom_data_ptr_error_msg_(
         "a sharded weight is read while it is not gathered. Clone a view of it that outlives its "
         "module's call. A backward pass from a tensor that a module has only stored must also "
-        "pass through that module's output, or a later one: return the tensor instead.");
+        "pass through that module's output, or a later one, and the output of the call that "
+        "stored it must be kept: return the tensor instead.");
   }
 }
 

@@ -55,6 +55,9 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   struct PlainMode {
     c10::InferenceMode normal_tensors{false};
     at::NoGradGuard no_grad;
+    c10::impl::ExcludeDispatchKeyGuard no_transforms{
+        c10::DispatchKeySet{c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                            c10::DispatchKey::FuncTorchDynamicLayerBackMode}};
     PurposeScope purpose{{"sharded parameters", {}, 0}};
   };
   using Units = std::set<size_t>;

@@ -15,10 +15,17 @@ void expect_same_kind(bool is_same) {
               "sharding it, or use a MixedPrecisionPolicy");
 }
 
-bool keep_writes(const Site& site) {
-  bool all_fit = true;
-  for (const std::shared_ptr<Unit>& unit : site.units) all_fit = unit->keep_writes() && all_fit;
-  return all_fit;
+Unit::Writes keep_writes(const Site& site) {
+  Unit::Writes worst = Unit::Writes::kKept;
+  for (const std::shared_ptr<Unit>& unit : site.units) worst = std::max(worst, unit->keep_writes());
+  return worst;
+}
+
+void expect_kept(Unit::Writes writes) {
+  expect_same_kind(writes != Unit::Writes::kOfAnotherKind);
+  TORCH_CHECK(writes == Unit::Writes::kKept,
+              "both an unsharded weight and its shard have been changed, the shard perhaps by an "
+              "optimizer's step, and the two cannot be combined. Call reshard() between them");
 }
 
 }  // namespace
@@ -87,7 +94,7 @@ void ShardingEngine::enter(const std::shared_ptr<Site>& site) {
   const PlainMode mode;
   for (const std::shared_ptr<Unit>& unit : site->units) expect_same_kind(unit->is_intact());
   if (calls_.empty()) {
-    for (const std::shared_ptr<Site>& held : held_) expect_same_kind(keep_writes(*held));
+    for (const std::shared_ptr<Site>& held : held_) expect_kept(keep_writes(*held));
     if (torch::autograd::get_current_graph_task_id() == -1) {
       // A backward pass that raised never got to its end.
       if (std::exchange(is_in_backward_, false))
@@ -163,7 +170,7 @@ void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {
   const PlainMode mode;
   std::erase(held_, site);
   if (holds) held_.push_back(site);
-  const bool all_fit = keep_writes(*site);
+  const Unit::Writes writes = keep_writes(*site);
   for (const std::shared_ptr<Unit>& unit : site->units) {
     if (holds) unit->catch_up();
     if (!holds) entries_[index_of_.at(unit.get())].awaits_backward = false;
@@ -171,7 +178,7 @@ void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {
   arrange({});
   if (calls_.empty() && !is_in_backward_ && phase_ == Phase::kOutsideStep)
     meet(Arrival::kAfterForward);
-  expect_same_kind(all_fit);
+  expect_kept(writes);
 }
 
 void ShardingEngine::begin_backward() {

@@ -51,10 +51,11 @@ bool note_task(Pass& pass, int task) {
 
 void LivingPasses::add(const std::shared_ptr<Pass>& pass) {
   const std::scoped_lock lock(mutex_);
-  std::weak_ptr<Pass>& entry = by_start_[{pass->spans[0].thread, pass->spans[0].first_node}];
-  if (entry.lock() == pass) return;
-  entry = pass;
+  by_start_[{pass->spans[0].thread, pass->spans[0].first_node}] = pass;
+  // Not every time, since a program that keeps its losses keeps all its passes.
+  if (by_start_.size() <= 2 * size_after_sweep_) return;
   std::erase_if(by_start_, [](const auto& other) { return other.second.expired(); });
+  size_after_sweep_ = by_start_.size();
 }
 
 std::shared_ptr<Pass> LivingPasses::pass_before(const Node& node) const {

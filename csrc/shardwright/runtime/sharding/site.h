@@ -62,6 +62,7 @@ class LivingPasses : public std::enable_shared_from_this<LivingPasses> {
   std::mutex mutex_;
   // By thread and first node.
   std::map<std::pair<uint64_t, uint64_t>, std::weak_ptr<Pass>> by_start_;
+  size_t size_after_sweep_ = 0;
 };
 
 }  // namespace shardwright

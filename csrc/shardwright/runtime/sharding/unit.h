@@ -54,9 +54,10 @@ class Unit {
   // A gathered leaf that has been written to, if any has. They must be in their modules, and are
   // then gathered anew.
   at::Tensor drop_writes();
-  // Copies what the user has written to the gathered leaves into the shards. False if some of it
-  // has another dtype or shape, and so is dropped.
-  bool keep_writes();
+  // Copies what the user has written to the gathered leaves into the shards. It drops values of
+  // another dtype or shape, and all writes if the shards have changed since they were gathered.
+  enum class Writes : uint8_t { kKept, kOfAnotherKind, kToStaleCopy };
+  Writes keep_writes();
   // Whether the tensor would lose its data when the unit is released.
   bool holds_memory_of(const at::Tensor& tensor) const;
   void add_accumulators_to(std::vector<const torch::autograd::Node*>& nodes) const;
@@ -114,10 +115,12 @@ class Unit {
   void lay_out(const std::vector<Member>& members, const DeviceMesh& mesh,
                const AxisPart& shard_part);
   bool is_intact(const Parameter& parameter) const;
+  static bool has_shard_changed(const Parameter& parameter);
   void adopt(Parameter& parameter);
   void make_gathered_views();
   static bool has_new_writes(Parameter& parameter);
-  at::Tensor take_assigned_data(Parameter& parameter) const;
+  static at::Tensor take_assigned_data(Parameter& parameter);
+  void move_to_new_buffer();
   void watch_leaf(size_t index);
   void receive(size_t index, const at::Tensor& gradient);
   void complete_whole_gradient();

@@ -94,6 +94,11 @@ bool Unit::is_intact() const {
   return std::ranges::all_of(parameters_, [&](const Parameter& one) { return is_intact(one); });
 }
 
+bool Unit::has_shard_changed(const Parameter& parameter) {
+  const DistributedImpl& impl = expect_distributed(parameter.member.shard);
+  return !impl.local().is_same(parameter.own_view) || parameter.stamp != impl.family()->stamp();
+}
+
 // Moves the shard's data into the flat buffer, and makes the shard a view of that.
 void Unit::adopt(Parameter& parameter) {
   const at::Tensor& shard = parameter.member.shard;
@@ -111,6 +116,7 @@ void Unit::adopt(Parameter& parameter) {
   impl.rebind(*distributed_impl(rebound));
   impl.mark_as_flat_shard();
   parameter.own_view = impl.local();
+  parameter.stamp = impl.family()->stamp();
   is_current_ = false;
 }
 
@@ -161,50 +167,6 @@ void Unit::catch_up() {
       parameter.leaf.set_requires_grad(shard.requires_grad());
     if (shard.requires_grad() && !parameter.accumulator) watch_leaf(index);
   }
-}
-
-bool Unit::has_new_writes(Parameter& parameter) {
-  const DistributedImpl* impl = distributed_impl(parameter.gathered_view);
-  const uint64_t writes = parameter.leaf._version() + parameter.data_writes.current_version() +
-                          (impl != nullptr ? impl->family()->stamp() : 0);
-  return std::exchange(parameter.leaf_writes, writes) != writes;
-}
-
-// Undoes `leaf.data = values`, which leads the leaf away from the buffer, and returns the values.
-at::Tensor Unit::take_assigned_data(Parameter& parameter) const {
-  if (holds_memory_of(parameter.leaf)) return {};
-  at::Tensor values = parameter.leaf.variable_data();
-  parameter.leaf.set_data(parameter.gathered_view);
-  // Data of another dtype has cost the leaf its accumulator. `catch_up` hooks the next one.
-  if (values.dtype() != parameter.leaf.dtype()) parameter.accumulator.reset();
-  return values;
-}
-
-at::Tensor Unit::drop_writes() {
-  at::Tensor written;
-  for (Parameter& parameter : parameters_) {
-    const bool is_assigned = take_assigned_data(parameter).defined();
-    if (has_new_writes(parameter) || is_assigned) written = parameter.leaf;
-  }
-  if (written.defined()) is_current_ = false;
-  return written;
-}
-
-bool Unit::keep_writes() {
-  const bool has_memory = !BufferPool::is_hollow(gathered_);
-  bool all_fit = true;
-  for (Parameter& parameter : parameters_) {
-    if (const at::Tensor values = take_assigned_data(parameter); values.defined() && has_memory) {
-      const bool fits =
-          values.dtype() == parameter.leaf.dtype() && values.sizes() == parameter.leaf.sizes();
-      if (fits) parameter.leaf.copy_(values);
-      all_fit = all_fit && fits;
-    }
-    if (!has_new_writes(parameter) || !has_memory) continue;
-    const Range own = parameter.own;
-    shard_.slice(0, own.begin, own.end).copy_(own_piece_of(gathered_).slice(0, own.begin, own.end));
-  }
-  return all_fit;
 }
 
 bool Unit::holds_memory_of(const at::Tensor& tensor) const {
