@@ -20,7 +20,7 @@ class Block(nn.Module):
 
     def forward(self, rows):
         self.saw.add((isinstance(rows, sw.DTensor), isinstance(self.layer.weight, sw.DTensor)))
-        assert isinstance(self.layer.weight, nn.Parameter) or not torch.is_grad_enabled()
+        assert isinstance(self.layer.weight, nn.Parameter)
         return F.dropout(self.layer(rows.relu_() if self.writes else rows), self.dropout), rows
 
 

@@ -9,11 +9,12 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from shardwright import _C
 from shardwright._compile import dynamo
@@ -39,7 +40,8 @@ def _items(container: Any) -> list[Any]:
 
 @contextmanager
 def _training_without_trace(model: nn.Module) -> Iterator[None]:
-    """Training mode, after which even the attributes that a forward pass caches are as before."""
+    """Training mode with gradients, which a model may branch on or take. Afterwards even the
+    attributes that a forward pass caches are as before."""
     containers: list[Any] = [vars(module) for module in model.modules()]
     containers += [
         value
@@ -50,7 +52,7 @@ def _training_without_trace(model: nn.Module) -> Iterator[None]:
     contents = [copy.copy(container) for container in containers]
     try:
         model.train()
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -137,6 +139,8 @@ def _run(
                 else parameter.detach().to("meta").requires_grad_(parameter.requires_grad)
             )
             state[name] = capture.stand_in(_as_type(own, dtype), _C.Role.PARAMETER, with_weights)
+            state[name].__class__ = type(parameter)
+            vars(state[name]).update(vars(parameter))
         for name, buffer in model.named_buffers():
             state[name] = capture.stand_in(
                 buffer if buffer.is_meta else buffer.to(mesh.device), _C.Role.OTHER, True
@@ -180,28 +184,23 @@ def _python_random_states() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state()
 
 
-def _with_least_autograd(run: Callable[[bool], Captured], with_weights: bool) -> Captured:
-    """Only a model that takes gradients itself, as a force field does, is worth their memory."""
-    try:
-        with torch.no_grad():
-            return run(with_weights)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-    with torch.enable_grad():
-        return run(with_weights)
+def _refuse_to_unpack(_: None) -> NoReturn:
+    raise RuntimeError("the activation has not been kept")
 
 
 def _capture(model: nn.Module, run: Callable[[bool], Captured]) -> Captured:
     try:
-        return _with_least_autograd(run, False)
+        return run(False)
     except (RuntimeError, NotImplementedError) as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
-    return _with_least_autograd(run, True)
+    # Real activations are worth their memory only to a model that takes gradients itself.
+    with suppress(RuntimeError), saved_tensors_hooks(lambda _: None, _refuse_to_unpack):
+        return run(True)
+    return run(True)
 
 
 def capture_graph(

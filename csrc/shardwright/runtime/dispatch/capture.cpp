@@ -22,6 +22,7 @@ at::Tensor Capture::stand_in(const at::Tensor& tensor, Role role, bool keep_data
                                : at::empty_like(tensor, tensor.options().device(at::kMeta));
   const c10::Device device = local.is_meta() ? mesh_.device() : local.device();
   at::Tensor result = wrap_replicated(std::move(local), mesh_, device);
+  result.set_requires_grad(tensor.requires_grad());
   Graph::Value& value = graph_.values[value_of(result)];
   value.is_parameter = role == Role::kParameter;
   value.is_batch = role == Role::kBatch;
