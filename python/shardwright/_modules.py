@@ -57,7 +57,8 @@ def parallelize_module(
         applied = copy.copy(style)
         applied.src_data_rank = src_data_rank
         for match in matches:
-            applied._apply(match, mesh)
+            with swappable_parameters(match):
+                applied._apply(match, mesh)
     return module
 
 
@@ -70,10 +71,10 @@ def distribute_module(
 ) -> nn.Module:
     """Calls `partition_fn(name, submodule, mesh)` on each submodule, and replicates the rest."""
     mesh = mesh_or_current(device_mesh)
-    if partition_fn is not None:
-        for name, submodule in module.named_modules():
-            partition_fn(name, submodule, mesh)
     with swappable_parameters(module):
+        if partition_fn is not None:
+            for name, submodule in module.named_modules():
+                partition_fn(name, submodule, mesh)
         for name, parameter in module.named_parameters():
             if not _C.is_distributed(parameter):
                 distribute_parameter(name, parameter, mesh, None, 0)

@@ -6,15 +6,29 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from shardwright import _C
 from shardwright._mesh import DeviceMesh
 from shardwright._tensor import Placements, distribute_tensor
 
 
+def _detach_derived_weights(module: nn.Module) -> None:
+    """These hooks compute them anew for each call."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
+            name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+            setattr(module, name, getattr(module, name).detach())
+
+
 @contextmanager
 def swappable_parameters(model: nn.Module) -> Iterator[None]:
-    """Recurrent layers keep weak references to their weights, which would block the swap."""
+    """Recurrent layers keep weak references to their weights, and normalised or pruned ones keep a
+    graph that leads to them. Either would block the swap."""
+    for module in model.modules():
+        _detach_derived_weights(module)
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for layer in layers:
         layer._flat_weight_refs = []

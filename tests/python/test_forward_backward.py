@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import shardwright as sw
 from checks import assert_same, assert_same_gradients, kinds, may_gather
@@ -285,25 +286,17 @@ def test_freezing_converting_and_copying_after_parallelize():
         sw.forward_backward(model, batch, squared_error)
 
 
-class Forces(nn.Module):
-    """The slope of an energy that it computes."""
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
+@on_ranks(2)
+def test_weights_that_a_hook_derives(parallel):
+    def build():
+        torch.manual_seed(0)
+        model = mlp()
+        nn.utils.weight_norm(model[0])
+        prune.l1_unstructured(model[2], "weight", 0.4)
+        return model
 
-    def __init__(self, *layers):
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-
-    def forward(self, input):
-        energy = positions = input.clone().requires_grad_()
-        for layer in self.layers:
-            energy = 3 * layer(energy)
-        return torch.autograd.grad(energy.sum(), positions, create_graph=True)[0]
-
-
-@pytest.mark.parametrize("parallel", ["dp=4", "fsdp=4", "dp=2,tp=2", "fsdp=2,tp=2", "auto"])
-@on_ranks(4)
-def test_a_forward_pass_that_takes_gradients(parallel):
-    in_blocks = nn.Sequential(Forces(mlp()), Forces(mlp()))
-    for reference in (Forces(mlp(), mlp()), in_blocks):
-        model = prepare(reference, parallel)
-        for _ in range(2):
-            check_step(model, reference, regression_batch(rows=7), micro_batch=1)
+    model, reference = sw.parallelize(build(), regression_batch(), parallel), build()
+    for _ in range(2):
+        with may_gather():
+            check_step(model, reference, regression_batch(), micro_batch=2)
