@@ -89,8 +89,11 @@ def assert_same_gradients(model, reference, tolerance=1e-4):
     for name, parameter in model.named_parameters():
         wanted = expected[name].grad
         assert (parameter.grad is None) == (wanted is None), name
-        if wanted is not None:
-            if isinstance(parameter, sw.DTensor):
-                assert sw.layout_of(parameter.grad) == sw.layout_of(parameter), name
+        if wanted is None:
+            continue
+        if isinstance(parameter, sw.DTensor):
+            assert sw.layout_of(parameter.grad) == sw.layout_of(parameter), name
+        assert parameter.grad.shape == wanted.shape, name
+        if wanted.numel() > 0:
             error = (whole(parameter.grad) - wanted).abs().max()
             assert error <= tolerance * wanted.abs().max(), f"{name} is off by {error}"

@@ -104,6 +104,14 @@ def test_shared_biased_and_uneven_experts(name, parallel, changes, options):
     check_step(model, reference, make_batch(5, 7), micro_batch=2)
 
 
+@pytest.mark.parametrize("zero_stage", [1, 2, 3])
+@on_ranks(4)
+def test_a_rank_without_an_expert_trains_on(zero_stage):
+    changes = {"num_local_experts": 3}
+    model, reference = _pair("mixtral", make_batch(), "fsdp=4,ep=4", changes, zero_stage=zero_stage)
+    train_side_by_side(model, reference, steps=2)
+
+
 @on_ranks(4)
 def test_loads_and_experts_that_get_no_token():
     reference, batch = build("deepseek"), make_batch(3, 6)

@@ -344,3 +344,19 @@ def test_the_controls_of_a_sharded_module():
     assert kept[1] == 4 < gathers
     summed, _ = gradient_and_gathers(lambda model: model[0].set_gradient_divide_factor(1))
     assert summed.equal(2 * usual)
+
+
+@pytest.mark.parametrize("zero_stage", [1, 2, 3])
+@on_ranks(2)
+def test_a_module_whose_weights_have_no_elements(zero_stage):
+    def network():
+        model = Network()
+        # An adapter of rank zero.
+        model.blocks[1].up = nn.Linear(4, 0, bias=False)
+        model.blocks[1].down = nn.Linear(0, 4)
+        return model
+
+    model, reference = network(), network()
+    shard_blocks(model, [model.blocks[1].up, *model.blocks], zero_stage=zero_stage)
+    for _ in range(2):
+        compare_backward(model, reference)

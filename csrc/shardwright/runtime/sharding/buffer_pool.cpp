@@ -89,7 +89,8 @@ bool BufferPool::take_over(const at::Tensor& buffer, const at::Tensor& donor) {
 }
 
 void BufferPool::empty(const at::Tensor& buffer) {
-  if (is_hollow(buffer)) return;
+  // A buffer without elements is never filled, so it must stay readable.
+  if (buffer.numel() == 0 || is_hollow(buffer)) return;
   Spare spare{take_memory(buffer), buffer.nbytes()};
   bar_reading(*buffer.storage().unsafeGetStorageImpl(), spare.bytes);
   if (spare.bytes < kLeastPooledBytes) return;
