@@ -267,7 +267,8 @@ def test_damaged_megatron_files():
         ("a.jsonl", '"a"', "expected an object"),
         ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1: expected messages such as"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
-        ("a.jsonl", gzip.compress(b'{"text": "a"}')[:-5], "cannot read"),
+        # Without the time, which would give the test another name in each worker.
+        ("a.jsonl", gzip.compress(b'{"text": "a"}', mtime=0)[:-5], "cannot read"),
         ("a.jsonl", "\n", "holds no text"),
         ("a.jsonl", '{"prompt": "a", "completion": ""}' + " " * 99, "line 1: a record has more"),
         ("a.jsonl", json_lines([{"messages": CHAT[:2]}]), "nothing to predict"),
