@@ -238,6 +238,23 @@ class Role(Enum):
     BATCH = 1
     OTHER = 2
 
+class Signature:
+    def __init__(
+        self,
+        extents: Sequence[int],
+        splittable_count: int,
+        operands: Sequence[Sequence[Sequence[int]]],
+        results: Sequence[Sequence[Sequence[int]]],
+    ) -> None: ...
+
+def run_foreign_kernel(
+    name: str,
+    signature: Signature,
+    operands: Sequence[torch.Tensor],
+    mesh: Mesh,
+    kernel: Callable[[list[torch.Tensor], list[int]], torch.Tensor],
+) -> torch.Tensor: ...
+
 class Graph:
     def uses_of_parameters(self) -> list[list[int]]: ...
     def needs_dispatch_before(self, node: int) -> bool: ...
@@ -251,6 +268,15 @@ class Capture(_Scope):
     def __init__(self, own_mesh: Mesh) -> None: ...
     def stand_in(self, tensor: torch.Tensor, role: Role, keep_data: bool) -> torch.Tensor: ...
     def value_of(self, tensor: torch.Tensor) -> int: ...
+    def add_kernel(
+        self,
+        name: str,
+        signature: Signature | None,
+        operands: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+        is_causal: bool,
+    ) -> None: ...
+    def sample_dims(self, values: Sequence[int]) -> list[tuple[int, int] | None]: ...
     def node_count(self) -> int: ...
     def graph(self) -> Graph: ...
 
@@ -318,7 +344,8 @@ def unset_tensor(
     layout: ShapedLayout, mesh: Mesh, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor: ...
 def read_own_slices(
-    target: torch.Tensor, pieces: Sequence[tuple[str, int]], dtype: torch.dtype
+    target: torch.Tensor,
+    boxes: Sequence[tuple[str, int, torch.dtype, Sequence[int], Sequence[int], Sequence[int]]],
 ) -> int: ...
 def chunked_cross_entropy(
     hidden: torch.Tensor,

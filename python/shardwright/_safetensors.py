@@ -3,8 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -34,12 +35,25 @@ _LENGTH_BYTES = 8
 _PIECE_BYTES = 1 << 22
 
 
+class TensorSpec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 @dataclass(frozen=True)
 class Stored:
     path: str
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+
+def spec_of(tensor: torch.Tensor | Stored) -> TensorSpec:
+    return TensorSpec(tensor.dtype, tuple(tensor.shape))
 
 
 def read_index(path: str) -> dict[str, Stored]:
@@ -80,12 +94,12 @@ def are_equal(first: Stored, second: Stored) -> bool:
         return all(one.read(count) == other.read(count) for count in counts)
 
 
-def header_for(like: Mapping[str, torch.Tensor]) -> tuple[bytes, list[int]]:
+def header_for(like: Mapping[str, torch.Tensor | TensorSpec]) -> tuple[bytes, list[int]]:
     """And where in the file each tensor then begins."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     bounds = [0]
     for name, tensor in like.items():
-        bounds.append(bounds[-1] + tensor.numel() * tensor.element_size())
+        bounds.append(bounds[-1] + math.prod(tensor.shape) * tensor.dtype.itemsize)
         header[name] = {
             "dtype": DTYPE_NAMES[tensor.dtype],
             "shape": tensor.shape,
@@ -95,13 +109,3 @@ def header_for(like: Mapping[str, torch.Tensor]) -> tuple[bytes, list[int]]:
     text += b" " * (-len(text) % _LENGTH_BYTES)
     start = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return start, [len(start) + begin for begin in bounds[:-1]]
-
-
-def write_one_by_one(
-    path: str | os.PathLike[str], like: Mapping[str, torch.Tensor], values: Iterable[torch.Tensor]
-) -> None:
-    """Takes each value, in the order of `like`, only when it is about to be written."""
-    with open(path, "wb") as file:
-        file.write(header_for(like)[0])
-        for value in values:
-            file.write(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

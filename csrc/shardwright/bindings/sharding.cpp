@@ -90,8 +90,15 @@ void bind_sharding(py::module_& module) {
       .def("abandon_step", &ShardingEngine::abandon_step, Unlocked());
   module.def(
       "read_own_slices",
-      [](const at::Tensor& target, const std::vector<StoredTensor::Piece>& pieces,
-         at::ScalarType type) { return read_own_slices(target, {pieces, type}); },
+      [](const at::Tensor& target,
+         const std::vector<std::tuple<std::string, int64_t, at::ScalarType, Shape, Shape, Shape>>&
+             fields) {
+        std::vector<StoredBox> boxes;
+        boxes.reserve(fields.size());
+        for (const auto& [path, offset, type, start, size, strides] : fields)
+          boxes.push_back({path, offset, type, start, size, strides});
+        return read_own_slices(target, boxes);
+      },
       Unlocked());
   module.def(
       "orthogonalise_each",

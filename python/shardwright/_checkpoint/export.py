@@ -1,86 +1,61 @@
-"""Hugging Face folders, from a model or from a checkpoint, one tensor at a time."""
+"""Hugging Face folders, from a model on many ranks or from a checkpoint."""
 
 import collections
+import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._checkpoint import folders, objects, sources
+from shardwright._checkpoint import conversions, folders, objects, sources
 from shardwright._checkpoint.save import expect_one_folder, wait_for_background_save
-from shardwright._checkpoint.stored_experts import Pieces, as_stored, stored_pieces
+from shardwright._checkpoint.slabs import own_slabs
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
-from shardwright._mesh import DeviceMesh
-from shardwright._safetensors import write_one_by_one
+from shardwright._checkpoint.weight_files import WEIGHTS, WeightFiles
+from shardwright._safetensors import TensorSpec
 
 SHARD_BYTES = 5 * 10**9
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-_INDEX = "model.safetensors.index.json"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+ExportDtype: TypeAlias = torch.dtype | Literal["source"] | None
+_EXPORT_DTYPES = (None, "source", torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def _by_file(
-    like: Mapping[str, torch.Tensor], most_bytes: int, stem: str
-) -> dict[str, dict[str, torch.Tensor]]:
-    groups: list[dict[str, torch.Tensor]] = [{}]
-    size = 0
-    for name, tensor in like.items():
-        size += (own := tensor.numel() * tensor.element_size())
-        if size > most_bytes and groups[-1]:
-            groups, size = [*groups, {}], own
-        groups[-1][name] = tensor
-    if len(groups) == 1:
-        return {f"{stem}.safetensors": groups[0]}
-    return {
-        f"{stem}-{index:05}-of-{len(groups):05}.safetensors": one
-        for index, one in enumerate(groups, 1)
-    }
+def _with_dtypes(
+    tensors: Mapping[str, TensorSpec], dtype: ExportDtype, source: Mapping[str, TensorSpec]
+) -> dict[str, TensorSpec]:
+    """Only floating-point tensors are cast, and only to such a dtype."""
+    result = {}
+    for name, spec in tensors.items():
+        wanted = source.get(name, spec).dtype if isinstance(dtype, str) else dtype or spec.dtype
+        is_cast = spec.dtype.is_floating_point and wanted.is_floating_point
+        result[name] = spec._replace(dtype=wanted) if is_cast else spec
+    return result
 
 
-def _write_folder(
-    folder: Path,
-    weights: Mapping[str, Mapping[str, torch.Tensor]],
-    values: Iterator[torch.Tensor],
-    files: Mapping[str, bytes],
-) -> None:
-    """A model that is there already stays until all of the new one has been written."""
-    staging = folders.make_staging(folder)
-    try:
-        for name, like in weights.items():
-            write_one_by_one(staging / name, like, (next(values) for _ in like))
-        if len(weights) > 1:
-            total = sum(
-                one.numel() * one.element_size()
-                for like in weights.values()
-                for one in like.values()
-            )
-            places = {key: name for name, like in weights.items() for key in like}
-            index = {"metadata": {"total_size": total}, "weight_map": places}
-            files = {**files, _INDEX: json.dumps(index, indent=2).encode()}
-        for name, data in files.items():
-            (staging / name).write_bytes(data)
-        names = [*weights, *files]
-        for name in names:
-            folders.sync(staging / name)
-        if staging.parent != folder:
-            os.rename(staging, folder)
-            return
-        # Without its weights the folder is refused, where a mix of old and new would load.
-        for path in list(folder.iterdir()):
-            if _WEIGHTS.fullmatch(path.name) and "config.json" in files:
-                path.unlink()
-        for name in reversed(names):
-            os.replace(staging / name, folder / name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+def _config_with_dtype(text: bytes, dtype: torch.dtype) -> bytes:
+    """The configs of a model's parts, such as a vision tower, have a dtype of their own."""
+    name = str(dtype).removeprefix("torch.")
+
+    def changed(fields: dict[str, Any]) -> dict[str, Any]:
+        return {**fields, "dtype": name} if "dtype" in fields and "model_type" in fields else fields
+
+    config = {**json.loads(text, object_hook=changed), "dtype": name}
+    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _if_from_transformers(model: nn.Module) -> Any:
+    import transformers
+
+    return model if isinstance(model, transformers.PreTrainedModel) else None
 
 
 def _own_tokenizer(model: Any) -> Any:
@@ -116,64 +91,129 @@ def _adapter_of(
     return weights, {"adapter_config.json": json.dumps(config, indent=2, default=sorted).encode()}
 
 
+class _Export:
+    """One call of save_pretrained. Each step is done by all ranks, which then agree on it."""
+
+    def __init__(
+        self, folder: Path, state: dict[str, torch.Tensor], files: dict[str, bytes]
+    ) -> None:
+        self._folder, self._state, self._files = folder, state, files
+        self._staging: Path | None = None
+
+    def plan(self, model: Any, dtype: ExportDtype, most_bytes: int) -> Any:
+        """`model` is None for an adapter. Returns what the ranks compare."""
+        source = conversions.source_of(model) if model is not None else {}
+        stored = conversions.stored_format(_if_from_transformers(model), self._state, source)
+        tensors = _with_dtypes(stored.tensors, dtype, source)
+        if model is None:
+            self._weights = WeightFiles(tensors, 2**62, "adapter_model")
+        else:
+            self._weights = WeightFiles(tensors, most_bytes, "model")
+        if model is not None and dtype is not None:
+            config = self._files["config.json"]
+            self._files["config.json"] = _config_with_dtype(config, conversions.main_dtype(tensors))
+        self._boxes = stored.boxes
+        self._tensors = {name: self._state[name] for name in stored.boxes}
+        checksums = {}
+        for name, tensor in self._tensors.items():
+            objects.expect_own_memory(tensor, name)
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on meta, and has no values")
+            if not _C.is_distributed(tensor):
+                checksums[name] = _C.checksum_of(tensor.detach())
+        layout = repr((tensors, list(self._tensors), most_bytes))
+        return hashlib.sha256(layout.encode()).hexdigest(), checksums
+
+    def begin(self, plans: list[Any]) -> list[Any]:
+        """The first rank makes the empty files, and tells the others where they are."""
+        digest, checksums = plans[0]
+        for rank, (other, _) in enumerate(plans):
+            if other != digest:
+                raise ValueError(
+                    f"rank {rank} has other tensors, another dtype or another max_shard_bytes "
+                    "than rank 0"
+                )
+        # Where plain tensors differ, as batch norm's statistics may, the first rank's count.
+        of_first_rank = [
+            name
+            for name, checksum in checksums.items()
+            if any(other.get(name) != checksum for _, other in plans)
+        ]
+        self._staging = folders.make_staging(self._folder)
+        self._weights.create(self._staging)
+        mark = self._staging / secrets.token_hex(8)
+        mark.touch()
+        return [(str(mark), of_first_rank)] * len(plans)
+
+    def write(self, team: Team, mark: Path, of_first_rank: list[str]) -> None:
+        slabs = own_slabs(self._tensors, set(of_first_rank), team.rank, team.size)
+        try:
+            if not mark.exists():
+                raise ValueError(
+                    f"{mark.parent} is not the first rank's; all must share the folder"
+                )
+            for name, first_row, rows in slabs:
+                self._weights.write(mark.parent, self._boxes[name], first_row, rows)
+                del rows
+        finally:
+            # The other ranks need this one's shards even if it has failed.
+            collections.deque(slabs, maxlen=0)
+        self._weights.sync()
+
+    def commit(self, mark: Path, tokenizer: Any) -> None:
+        mark.unlink()
+        files = self._files | ({} if tokenizer is None else objects.files_of(tokenizer))
+        self._weights.commit(self._folder, mark.parent, files)
+
+    def clean_up(self) -> None:
+        if self._staging is not None:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+
 def save_pretrained(
     model: nn.Module,
     path: str | os.PathLike[str],
     *,
     tokenizer: Any = None,
     max_shard_bytes: int = SHARD_BYTES,
+    dtype: ExportDtype = None,
 ) -> None:
     """Writes a folder that Hugging Face's from_pretrained loads. Every rank must call it.
 
-    The first rank takes the weights one at a time. The tokenizer defaults to the one that came with
-    the model. Of a peft model, the active adapter is written.
+    The weights get the names and shapes that they were loaded from, and all ranks write them at
+    once. They keep the model's dtypes, unless `dtype` is a floating-point dtype, or "source" for
+    the one that each was stored in. The tokenizer defaults to the one that came with the model. Of
+    a peft model, the active adapter is written.
     """
     wait_for_background_save()
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes is a positive number, not {max_shard_bytes!r}")
+    if dtype not in _EXPORT_DTYPES:
+        raise ValueError(f"dtype is one of {_EXPORT_DTYPES}, not {dtype!r}")
     model = objects.unwrapped(model)
     folder, state = Path(path), objects.state_of_module(model)
     team = Team(f"save {folder}")
     team.agree(lambda: str(folder), expect_one_folder)
     if is_adapted := hasattr(type(model), "active_peft_config"):
         state, files = _adapter_of(model, state)
-    elif not (files := {name: text.encode() for name, text in objects.configs_of(model).items()}):
+    elif not (files := {name: text.encode() for name, text in objects.config_files(model).items()}):
         raise TypeError(
             "save_pretrained takes a Hugging Face model without adapters, or one from "
             f"peft.get_peft_model, not this {type(model).__name__}"
         )
-    # A tied weight is stored once, under its first name.
-    names = {id(tensor): name for name, tensor in reversed(state.items())}
-    like = {name: tensor.detach() for name, tensor in state.items() if names[id(tensor)] == name}
-
-    def on_first_rank(tensor: torch.Tensor) -> torch.Tensor:
-        if not _C.is_distributed(tensor):
-            return tensor
-        device = _C.mesh_of(tensor).device
-        moved = _C.redistribute(
-            tensor.to(device), DeviceMesh(device.type, [0])._handle, [_C.Replicate()]
+    export = _Export(folder, state, files)
+    try:
+        mark, of_first_rank = team.agree(
+            lambda: export.plan(None if is_adapted else model, dtype, max_shard_bytes), export.begin
         )
-        return _C.local_of(moved, False, None)
-
-    def write() -> None:
-        values = map(on_first_rank, like.values())
-        try:
-            if team.rank == 0:
-                own = _own_tokenizer(model) if tokenizer is None else tokenizer
-                shapes, stored = as_stored({} if is_adapted else stored_pieces(model), like, values)
-                weights = _by_file(
-                    shapes,
-                    2**62 if is_adapted else max_shard_bytes,
-                    "adapter_model" if is_adapted else "model",
-                )
-                _write_folder(
-                    folder, weights, stored, files | ({} if own is None else objects.files_of(own))
-                )
-        finally:
-            # The others send their shards even if the first rank has failed.
-            collections.deque(values, maxlen=0)
-
-    team.agree(write)
+        team.agree(lambda: export.write(team, Path(mark), of_first_rank))
+        team.from_first(
+            lambda: export.commit(
+                Path(mark), _own_tokenizer(model) if tokenizer is None else tokenizer
+            )
+        )
+    finally:
+        export.clean_up()
 
 
 def _at(state: Any, path: str) -> Any:
@@ -187,10 +227,11 @@ def export_checkpoint(
     folder: Path,
     key: str,
     complete: Callable[[Mapping[str, torch.Tensor]], dict[str, bytes]],
-    pieces_for: Callable[[bytes], Mapping[str, Pieces]],
+    model_for: Callable[[bytes], Any],
 ) -> int:
     """`key` is the model's place in the state. `complete` is shown the weights' shapes, and gives
-    further files. `pieces_for` is given the config. Returns the number of tensors."""
+    further files. `model_for` builds a config's model without weights, or gives None. Returns the
+    number of tensors."""
     contents = source.contents
     try:
         stored = {
@@ -213,25 +254,31 @@ def export_checkpoint(
         raise ValueError(
             f"{contents.path} has no model under '{key}'; it has {list(contents.state)[:8]}"
         )
-    first_names = {source_name: name for name, source_name in reversed(stored.items())}
-    like = {
-        name: torch.empty(
+    shapes = {
+        own: torch.empty(
             contents.tensors[own].shape, dtype=contents.tensors[own].dtype, device="meta"
         )
-        for name, own in stored.items()
-        if first_names[own] == name
+        for own in stored.values()
     }
-    files |= complete(like)
+    # Tied weights are one object here too.
+    state = {name: shapes[own] for name, own in stored.items()}
+    origin = conversions.source_from_text(files.pop(objects.SOURCE_FILE, b"{}"))
+    files |= complete(state)
     if "config.json" not in files:
         raise ValueError(f"{contents.path} holds no Hugging Face config; give one with --model")
     if odd := [
-        name for name in files if not re.fullmatch(r"\w[\w.-]*", name) or _WEIGHTS.fullmatch(name)
+        name for name in files if not re.fullmatch(r"\w[\w.-]*", name) or WEIGHTS.fullmatch(name)
     ]:
         raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
-    values = (sources.read_whole(source, stored[name]) for name in like)
-    has_experts = any(one.dim() == 3 for one in like.values())
-    shapes, pieces = as_stored(
-        pieces_for(files["config.json"]) if has_experts else {}, like, values
-    )
-    _write_folder(folder, _by_file(shapes, SHARD_BYTES, "model"), pieces, files)
-    return len(shapes)
+    exported = conversions.stored_format(model_for(files["config.json"]), state, origin)
+    weights = WeightFiles(exported.tensors, SHARD_BYTES, "model")
+    staging = folders.make_staging(folder)
+    try:
+        weights.create(staging)
+        for name, boxes in exported.boxes.items():
+            weights.write(staging, boxes, 0, sources.read_whole(source, stored[name]))
+        weights.sync()
+        weights.commit(folder, staging, files)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return len(exported.tensors)

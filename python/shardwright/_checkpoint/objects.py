@@ -9,6 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._checkpoint.conversions import source_of, source_to_text
+from shardwright._job import place_in_job
+
+# Among a model's files in a checkpoint: the names, dtypes and shapes that it was loaded from.
+SOURCE_FILE = "source_tensors.json"
+
 
 def is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
@@ -66,7 +72,7 @@ def parameter_names(
     return [joint.get(one, str(index)) for index, one in enumerate(parameters)]
 
 
-def configs_of(module: Any) -> dict[str, str]:
+def config_files(module: Any) -> dict[str, str]:
     """A Hugging Face model's, by their file names."""
     config: Any = getattr(module, "config", None)
     if not hasattr(config, "to_json_string") or hasattr(module, "peft_config"):
@@ -76,6 +82,15 @@ def configs_of(module: Any) -> dict[str, str]:
     texts = {"config.json": config.to_json_string()}
     if (generation := getattr(module, "generation_config", None)) is not None:
         texts["generation_config.json"] = generation.to_json_string()
+    return texts
+
+
+def configs_of(module: Any) -> dict[str, str]:
+    """The files that a checkpoint keeps of a model, so that it can be exported later."""
+    texts = config_files(module)
+    # With an entry for each expert it is long, so only one rank brings it to the manifest.
+    if texts and source_of(module) and place_in_job()[0] == 0:
+        texts[SOURCE_FILE] = source_to_text(source_of(module))
     return texts
 
 

@@ -11,7 +11,6 @@ import torch
 from shardwright._checkpoint import sources
 from shardwright._checkpoint.export import export_checkpoint
 from shardwright._checkpoint.manifest import Contents
-from shardwright._checkpoint.stored_experts import Pieces
 from shardwright._checkpoint.values import map_references
 from shardwright._cli.errors import RunError, UsageError
 from shardwright._cli.run_folder import checkpoints_in
@@ -54,10 +53,10 @@ def _files_from(name: str | None, weights: Mapping[str, torch.Tensor]) -> dict[s
     return files_for_weights(name, weights)
 
 
-def _pieces_for(config: bytes) -> dict[str, Pieces]:
-    from shardwright._cli.models import pieces_for_config
+def _model_for(config: bytes) -> Any:
+    from shardwright._cli.models import model_for_config
 
-    return pieces_for_config(config)
+    return model_for_config(config)
 
 
 def _open_newest(folders: list[Path], must_be_whole: bool) -> sources.Source:
@@ -79,7 +78,7 @@ def _export(source: sources.Source, options: Namespace) -> None:
         raise UsageError(f"{out} is there already. Choose another --out, or pass --overwrite.")
     try:
         count = export_checkpoint(
-            source, out, options.key, functools.partial(_files_from, options.model), _pieces_for
+            source, out, options.key, functools.partial(_files_from, options.model), _model_for
         )
     except OSError as error:
         raise RunError(f"cannot write {out}: {error}.") from error

@@ -12,20 +12,19 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import hub
 
+from shardwright._checkpoint.conversions import main_dtype, remember_source
 from shardwright._checkpoint.export import TOKENIZER_FILES
 from shardwright._checkpoint.objects import files_of
-from shardwright._checkpoint.stored_experts import Pieces, stored_pieces
+from shardwright._checkpoint.stored_weights import NotSliceableError, weight_files
 from shardwright._cli.errors import UsageError
 from shardwright._parallel.batch import Batch
 from shardwright._plans.plan import Plan
+from shardwright._safetensors import TensorSpec, spec_of
 from shardwright._training.model import parallelize
-from shardwright._training.pretrained import (
-    NotSliceableError,
-    build_without_weights,
-    from_pretrained,
-)
+from shardwright._training.pretrained import build_without_weights, from_pretrained
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -49,7 +48,8 @@ class ModelSource:
         return model_class.from_pretrained(self.weights, config=self.config, dtype=torch.float32)
 
     def load_in_shards(self, example: Batch, parallel: str | Plan, **options: Any) -> Any:
-        """No rank holds the whole model, unless its files need transformers to convert them."""
+        """No rank holds the whole model, unless its files are pickles, or transformers must make up
+        for weights that they lack."""
         model_class = transformers.AutoModelForCausalLM
         if self.weights is None:
             model = build_without_weights(self.config, model_class, torch.float32)
@@ -64,7 +64,24 @@ class ModelSource:
                 **options,
             )
         except NotSliceableError:
-            return parallelize(self.load(), example, parallel, **options)
+            model = self.load()
+            remember_source(model, self._stored_tensors())
+            return parallelize(model, example, parallel, **options)
+
+    def _stored_tensors(self) -> dict[str, TensorSpec]:
+        if self.weights is None:
+            return {}
+        paths = weight_files(self.weights) or weight_files(self.weights, "pytorch_model.bin")
+        return {
+            name: spec_of(tensor)
+            for path in paths
+            for name, tensor in load_state_dict(path, map_location="meta").items()
+        }
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The dtype that most of the weights are stored in, and fp32 for random weights."""
+        return main_dtype(self._stored_tensors())
 
     def takes_positions(self) -> bool:
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
@@ -168,13 +185,13 @@ def find_model(name: str | None) -> ModelSource:
     return ModelSource(config, tokenizer, weights)
 
 
-def pieces_for_config(text: bytes) -> dict[str, Pieces]:
-    """Nothing for a model that transformers does not know, whose names then stay as they are."""
+def model_for_config(text: bytes) -> Any:
+    """It has no weights. None for a model that transformers does not know."""
     try:
         config = transformers.AutoConfig.for_model(**json.loads(text))
-        return stored_pieces(build_without_weights(config, None, torch.float32))
+        return build_without_weights(config, None, torch.float32)
     except (ValueError, TypeError):
-        return {}
+        return None
 
 
 def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
