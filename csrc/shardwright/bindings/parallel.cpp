@@ -1,11 +1,13 @@
 // What `parallelize` and `forward_backward` are made of.
 
+#include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/search/sample_mixing.h"
 #include "shardwright/core/search/token_mixing.h"
 #include "shardwright/runtime/dispatch/capture.h"
+#include "shardwright/runtime/dispatch/foreign_kernel.h"
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/kernels/random.h"
@@ -49,11 +51,29 @@ bool needs_dispatch_before(const Graph& graph, int64_t end) {
          });
 }
 
+void add_kernel(Scope<Capture>& capture, const std::string& name,
+                const std::optional<Signature>& signature, const std::vector<at::Tensor>& operands,
+                const std::vector<at::Tensor>& results, bool is_causal) {
+  Call call = call_on(operands);
+  call.arguments = {{"is_causal", int64_t{is_causal ? 1 : 0}}};
+  capture.get().add({name, std::move(call), signature}, operands, results);
+}
+
+std::vector<std::optional<std::pair<int, int64_t>>> sample_dims(Scope<Capture>& capture,
+                                                                const std::vector<int>& values) {
+  std::vector<std::optional<std::pair<int, int64_t>>> dims;
+  for (const std::optional<SampleDim>& found : find_sample_dims(capture.get().graph(), values))
+    dims.push_back(found ? std::optional(std::pair(found->dim, found->outer)) : std::nullopt);
+  return dims;
+}
+
 void bind_capture(py::module_& module) {
   py::enum_<Capture::Role>(module, "Role")
       .value("PARAMETER", Capture::Role::kParameter)
       .value("BATCH", Capture::Role::kBatch)
       .value("OTHER", Capture::Role::kOther);
+  py::class_<Signature>(module, "Signature").def(py::init(&foreign_signature));
+  module.def("run_foreign_kernel", run_foreign_kernel, Unlocked());
   py::class_<Graph>(module, "Graph")
       .def("find_sample_mixing", find_sample_mixing)
       .def("follow_tokens",
@@ -73,6 +93,8 @@ void bind_capture(py::module_& module) {
                           bool keep_data) { return self.get().stand_in(tensor, role, keep_data); })
       .def("value_of", [](Scope<Capture>& self,
                           const at::Tensor& tensor) { return self.get().known_value_of(tensor); })
+      .def("add_kernel", add_kernel)
+      .def("sample_dims", sample_dims)
       .def("node_count", [](Scope<Capture>& self) { return self.get().graph().nodes.size(); })
       .def("graph", [](Scope<Capture>& self) { return self.get().graph(); });
 }

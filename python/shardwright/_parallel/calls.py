@@ -84,8 +84,11 @@ def tensor_attributes(model: nn.Module) -> dict[tuple[str, str], list[torch.Tens
     }
 
 
-def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
-    """The list fills while the model runs. The caller must restore the modules' attributes."""
+def follow_calls(
+    model: nn.Module, capture: _C.Capture, is_hidden: Callable[[], bool]
+) -> list[Call]:
+    """The list fills while the model runs, except while `is_hidden` says so. The caller must
+    restore the modules' attributes."""
     calls: list[Call] = []
     running = [-1]
     blocks = {id(block) for _, block in find_blocks(model)}
@@ -96,6 +99,8 @@ def follow_calls(model: nn.Module, capture: _C.Capture) -> list[Call]:
 
         @functools.wraps(forward)
         def run(*arguments: Any, **keywords: Any) -> Any:
+            if is_hidden():
+                return forward(*arguments, **keywords)
             first = capture.node_count()
             inputs = inputs_of(arguments, keywords)
             values = {key: capture.value_of(tensor) for key, tensor in inputs.items()}

@@ -7,9 +7,9 @@ import pickle
 import random
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -21,9 +21,11 @@ from shardwright._compile import dynamo
 from shardwright._job import Job, local_device
 from shardwright._nested import tensors_in
 from shardwright._parallel.annotations import Use, recording_uses
+from shardwright._parallel.attention_kernels import localize_attention, recording_attention
 from shardwright._parallel.batch import Batch, count_rows, main_input_of, map_samples, map_tensors
 from shardwright._parallel.calls import Call, follow_calls, stored_buffers, tensor_attributes
 from shardwright._parallel.experts import route_experts
+from shardwright._parallel.kernel_search import FoundKernels, KernelRecorder
 from shardwright._parallel.masks import masks_as_shapes
 from shardwright._tensor import whole
 
@@ -84,6 +86,9 @@ class Captured:
     """Whether running it changes the model's stored buffers, as batch norm does."""
     main_value: int
     """The graph's value for the input that is split, or -1."""
+    kernel_functions: tuple[str, ...]
+    kernel_modules: tuple[str, ...]
+    """What launches the model's own kernels, as in a Plan."""
     example_rows: int = 0
     draws_in_python: bool = False
     """Whether it has used the global generator of `random` or of NumPy."""
@@ -113,12 +118,13 @@ def _as_type(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 
 def _run(
     model: nn.Module,
-    arguments: Batch,
     mesh: _C.Mesh,
     followed: Collection[str],
     dtype: torch.dtype | None,
     long_row: int,
+    arguments: Batch,
     with_weights: bool,
+    kernels: FoundKernels,
 ) -> Captured:
     parameters = dict(model.named_parameters())
     with (
@@ -127,10 +133,14 @@ def _run(
         _C.Capture(mesh) as capture,
         recording_uses(capture, len(parameters)) as uses,
         nullcontext() if with_weights else masks_as_shapes(mesh, long_row),
+        recording_attention(capture, None if with_weights else mesh),
+        ExitStack() as later,
     ):
         route_experts(model)
+        recorder = KernelRecorder(capture, mesh, count_rows(arguments), kernels)
+        later.enter_context(recorder.recording(model))
         ranges = {path: _note_calls(model.get_submodule(path), capture) for path in followed}
-        calls = follow_calls(model, capture)
+        calls = follow_calls(model, capture, lambda: recorder.is_apart)
         state = {}
         for name, parameter in parameters.items():
             own = (
@@ -170,7 +180,16 @@ def _run(
             for name, (one, version) in buffers.items()
         )
         return Captured(
-            capture.graph(), ranges, calls, stored, uses, list(parameters), updates, main_value
+            capture.graph(),
+            ranges,
+            calls,
+            stored,
+            uses,
+            list(parameters),
+            updates,
+            main_value,
+            tuple(sorted(kernels.functions)),
+            tuple(sorted(kernels.modules)),
         )
 
 
@@ -188,19 +207,57 @@ def _refuse_to_unpack(_: None) -> NoReturn:
     raise RuntimeError("the activation has not been kept")
 
 
-def _capture(model: nn.Module, run: Callable[[bool], Captured]) -> Captured:
+# It takes the model's arguments, whether to use the weights' values, and the known kernels.
+_Run: TypeAlias = Callable[[Batch, bool, FoundKernels], Captured]
+
+
+def _capture_with_kernels(
+    run: _Run, arguments: Batch, with_weights: bool, kernels: FoundKernels, device_type: str
+) -> Captured | None:
+    """Runs the model again for as long as each failure shows another kernel of its own.
+
+    Kernels really run, so they get few rows. Many take only half precision, which a step may get
+    from autocast.
+    """
+    arguments = map_samples(arguments, count_rows(arguments), lambda tensor: tensor[:_FEW_ROWS])
+    kernels.blames_values = False
+    for casts in (False, True):
+        count = -1
+        while count < len(kernels) and not kernels.blames_values:
+            count = len(kernels)
+            with (
+                suppress(Exception),
+                kernels.searching(),
+                torch.autocast(device_type, torch.bfloat16) if casts else nullcontext(),
+            ):
+                captured = run(arguments, with_weights, kernels)
+                return captured if kernels else None
+    return None
+
+
+def _capture(model: nn.Module, run: _Run, arguments: Batch, device_type: str) -> Captured:
+    kernels = FoundKernels()
     try:
-        return run(False)
-    except (RuntimeError, NotImplementedError) as error:
+        return run(arguments, False, kernels)
+    except Exception as error:
+        if captured := _capture_with_kernels(run, arguments, False, kernels, device_type):
+            return captured
+        if not isinstance(error, RuntimeError):
+            raise
         if any(parameter.is_meta for parameter in model.parameters()):
             raise RuntimeError(
                 "the model could not be run without its weights. If it branches on values that "
                 f"depend on them, load them before calling parallelize. The cause: {error}"
             ) from error
     # Real activations are worth their memory only to a model that takes gradients itself.
-    with suppress(RuntimeError), saved_tensors_hooks(lambda _: None, _refuse_to_unpack):
-        return run(True)
-    return run(True)
+    with suppress(Exception), saved_tensors_hooks(lambda _: None, _refuse_to_unpack):
+        return run(arguments, True, kernels)
+    try:
+        return run(arguments, True, kernels)
+    except Exception:
+        if captured := _capture_with_kernels(run, arguments, True, kernels, device_type):
+            return captured
+        raise
 
 
 def capture_graph(
@@ -213,6 +270,7 @@ def capture_graph(
 ) -> Captured:
     """`dtype` is the type that the model will compute with, if not its own."""
     mesh = _lone_mesh(local_device(device_type))
+    localize_attention(model)
     arguments = _model_arguments(model, batch)
     if (rows := count_rows(arguments)) == 1:
         # One sample cannot show whether samples affect each other.
@@ -229,10 +287,8 @@ def capture_graph(
                 *[RuntimeError, ValueError, IndexError, AssertionError]
                 * (index + 1 < len(attempts))
             ):
-                captured = _capture(
-                    model,
-                    functools.partial(_run, model, moved, mesh, followed, own_dtype, long_row),
-                )
+                run = functools.partial(_run, model, mesh, followed, own_dtype, long_row)
+                captured = _capture(model, run, moved, device_type)
                 break
         draws = pickle.dumps(_python_random_states()) != pickle.dumps(before)
         return replace(captured, example_rows=rows, draws_in_python=draws)

@@ -50,7 +50,12 @@ class _LocalBlock:
     """Stands in for a block's `forward`. What it returns stays plain."""
 
     def __init__(
-        self, block: nn.Module, replicas: Replicas, needs_dispatch: bool, is_last: bool
+        self,
+        block: nn.Module,
+        replicas: Replicas,
+        needs_dispatch: bool,
+        has_kernels: bool,
+        is_last: bool,
     ) -> None:
         self.__wrapped__ = block.forward
         self._block, self._replicas = block, replicas
@@ -62,7 +67,9 @@ class _LocalBlock:
         self._programs = BlockPrograms()
         self._is_alone = len(replicas.mesh.grid.ranks) == replicas.count
         # Their kernels read tensors' memory, which no trace would show.
-        self._is_traceable = replicas.mesh.context_size == 1 and not find_experts(block)
+        self._is_traceable = not (
+            has_kernels or replicas.mesh.context_size > 1 or find_experts(block)
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_LocalBlock":
         memo[id(self._replicas)], memo[id(self._programs)] = self._replicas, BlockPrograms()
@@ -94,7 +101,9 @@ class _LocalBlock:
             mesh = self._replicas.mesh
             together = mesh.sub_mesh([1]) if step and self._replicas.run_apart else mesh
             return self._programs.run(self._block, self.__wrapped__, arguments, keywords, together)
-        dynamo.warn_of_eager_run("a split block", "it has experts, or attends across ranks")
+        dynamo.warn_of_eager_run(
+            "a split block", "it has experts or kernels of its own, or attends across ranks"
+        )
         return self.__wrapped__(*arguments, **keywords)
 
     def _run_plain(
@@ -152,7 +161,11 @@ def _with_originals(output: Any, given: Sequence[tuple[torch.Tensor, torch.Tenso
 
 
 def localize_blocks(
-    model: nn.Module, replicas: Replicas, needs_dispatch: bool, entered: Collection[str]
+    model: nn.Module,
+    replicas: Replicas,
+    needs_dispatch: bool,
+    has_kernels: bool,
+    entered: Collection[str],
 ) -> None:
     """`entered` names the modules that gather weights, begin stages or are run again. Those must
     find the same parameters in both passes, so a block around one stays as it is."""
@@ -160,4 +173,6 @@ def localize_blocks(
     for path, block in blocks:
         if not any(other.startswith(f"{path}.") for other in entered):
             inner = dynamo.uncompiled(block)
-            inner.forward = _LocalBlock(inner, replicas, needs_dispatch, block is blocks[-1][1])
+            inner.forward = _LocalBlock(
+                inner, replicas, needs_dispatch, has_kernels, block is blocks[-1][1]
+            )

@@ -318,6 +318,8 @@ class Planning:
             operators=tuple(answer.operators()),
             head_ways=best.head_ways,
             experts=stored.experts if stored else self.spreading.experts * (best.degrees["ep"] > 1),
+            kernel_functions=self.captured.kernel_functions,
+            kernel_modules=self.captured.kernel_modules,
         )
 
     def run(self) -> tuple[Planned, _C.Answer]:

@@ -84,6 +84,10 @@ class Plan:
 
     Under cp, `head_ways` ranks deal out the heads, and the rest form a ring. Under ep, the
     parameters in `experts` are also split along their first dimension.
+
+    The model's own kernels run on whole local tensors. `kernel_functions` has the qualified names
+    of the `autograd.Function`s that launch them, and `kernel_modules` the modules that do so
+    without one.
     """
 
     degrees: Mapping[str, int]
@@ -101,6 +105,8 @@ class Plan:
     operators: tuple[str, ...] = field(default=(), compare=False)
     head_ways: int = 1
     experts: tuple[str, ...] = ()
+    kernel_functions: tuple[str, ...] = ()
+    kernel_modules: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
@@ -166,6 +172,10 @@ class Plan:
         used = unusual_order(self.order, degrees)
         counts = sorted({self.shapes[name][0] for name in self.experts})
         kind = "selectively" if self.recomputes_selectively else "in full"
+        kernels = dict.fromkeys(
+            re.sub(r"\.\d+\b", ".*", name)
+            for name in (*self.kernel_functions, *self.kernel_modules)
+        )
         notes = [
             (used, f"Ranks are ordered {', '.join(used)}."),
             (
@@ -182,6 +192,7 @@ class Plan:
                 self.micro_batch,
                 f"Micro-batches have {self.micro_batch} row{'s' * (self.micro_batch != 1)}.",
             ),
+            (kernels, f"The model's own kernels run on whole tensors: {', '.join(kernels)}."),
             (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
             (
                 shard_count(self) > 1 and self.gathered_by,
@@ -264,6 +275,7 @@ def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
             )
     modules = dict(model.named_modules())
     paths = [*plan.gathered_by, *plan.recomputed, *(one.module for one in plan.activations)]
+    paths += plan.kernel_modules
     paths += chain(*plan.stages.modules) if plan.stages else ()
     if unknown := [path for path in paths if path not in modules]:
         raise ValueError(f"the plan is for another model: this one has no module {unknown[0]}")

@@ -73,6 +73,10 @@ def encode_plan(plan: Plan) -> str:
         )
     if plan.experts:
         fields["experts"] = _lines(plan.experts)
+    if plan.kernel_functions:
+        fields["kernel_functions"] = _lines(plan.kernel_functions)
+    if plan.kernel_modules:
+        fields["kernel_modules"] = _lines(plan.kernel_modules)
     if plan.operators:
         fields["operators"] = _lines(plan.operators)
     parameters = {
@@ -154,6 +158,8 @@ def _decode(document: Any) -> Plan:
         _texts(document.get("operators", []), "operators"),
         document.get("head_ways", 1),
         _texts(document.get("experts", []), "experts"),
+        _texts(document.get("kernel_functions", []), "kernel functions"),
+        _texts(document.get("kernel_modules", []), "kernel modules"),
     )
     check_plan(plan)
     return plan

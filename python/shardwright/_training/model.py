@@ -13,16 +13,19 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compile import dynamo
-from shardwright._job import current_job, local_device, place_in_job
+from shardwright._devices import default_device_type, local_device
+from shardwright._job import current_job, place_in_job
 from shardwright._mesh import DeviceMesh, init_device_mesh
 from shardwright._parallel import activations, initialize, placing
 from shardwright._parallel.adapters import refuse_adapters
+from shardwright._parallel.attention_kernels import attention_kernels_of, localize_attention
 from shardwright._parallel.batch import Batch, main_input_of, shared_inputs
 from shardwright._parallel.boundaries import install_boundaries
 from shardwright._parallel.chunked_loss import ChunkedLoss
 from shardwright._parallel.context import attend_in_context
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.experts import route_experts
+from shardwright._parallel.kernels import localize_functions, localize_modules
 from shardwright._parallel.local_blocks import localize_blocks
 from shardwright._parallel.loss import count_loss_repeatedly
 from shardwright._parallel.state import (
@@ -53,7 +56,7 @@ def _device_type_of(model: nn.Module) -> str:
     kinds = {parameter.device.type for parameter in model.parameters()} - {"meta"}
     if len(kinds) > 1:
         raise ValueError(f"the model's parameters are on {sorted(kinds)}; pass device_type=")
-    return kinds.pop() if kinds else "cpu"
+    return next(iter(kinds - {"cpu"}), default_device_type())
 
 
 def _save_plan(plan: Plan, settings: _C.Settings) -> None:
@@ -243,6 +246,9 @@ class _Parallelization:
         dynamo.keep_package_from_tracing()
         if self.is_planned:
             route_experts(model)
+        localize_attention(model)
+        localize_functions(plan.kernel_functions)
+        localize_modules(model, plan.kernel_modules)
         if plan.degrees["cp"] > 1:
             attend_in_context(model)
         if self.chunked_loss:
@@ -253,7 +259,12 @@ class _Parallelization:
                 [path for stage in plan.stages.modules for path in stage] if plan.stages else []
             )
             entered = [*plan.gathered_by, *pieces, *plan.recomputed]
-            localize_blocks(model, replicas, self.planned.blocks_need_dispatch, entered)
+            has_kernels = bool(
+                plan.kernel_functions or plan.kernel_modules or attention_kernels_of(model)
+            )
+            localize_blocks(
+                model, replicas, self.planned.blocks_need_dispatch, has_kernels, entered
+            )
         recomputed = [model.get_submodule(path) for path in plan.recomputed]
         activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
         if self.options.offload_activations:
@@ -319,8 +330,8 @@ def parallelize(
     `parallel` is "auto" for the fastest plan that fits, degrees such as "fsdp=2,tp=2", both as in
     "auto,tp=2", or a Plan. The plan is worked out from one forward pass on `example_batch`, which
     needs no weights, and is made for batches of that size. Every rank takes its shards of rank 0's
-    weights, onto `device_type` (by default, where the model is). A model on meta is initialised in
-    shards.
+    weights, onto `device_type`: by default the accelerator, if there is one. A model on meta is
+    initialised in shards.
 
     The search keeps whatever is given here, and chooses the rest. `cluster` is a preset's name or a
     file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is

@@ -28,7 +28,7 @@ Derivative derivative_of(const Graph::Node& node) {
     add({kStream, kOperands, 3}, {"pow", "erf"});
     add({kProduct, kFactors}, {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"});
     add({kConvolution, kOperands}, {"convolution"});
-    add({kAttention, kAll}, {"scaled_dot_product_attention"});
+    add({kAttention, kAll}, {"scaled_dot_product_attention", "attention_kernel"});
     add({kExperts, kSelectors}, {"experts"});
     add({kLookup, kSelectors}, {"embedding"});
     // It keeps the log-probabilities.

@@ -41,6 +41,15 @@ class BatchTrace {
     return follow(node, signature, choose_strategy({node.call, signature, layouts, mesh_}));
   }
 
+  std::optional<SampleDim> sample_dim(int value) const {
+    const std::vector<DimLayout>& dims = layouts_.at(value)->dims();
+    for (int dim = 0; dim < std::ssize(dims); ++dim) {
+      if (is_split(dims[dim]))
+        return SampleDim{dim, dims[dim][0].is_split() ? 1 : dims[dim][0].extent};
+    }
+    return std::nullopt;
+  }
+
  private:
   // Masks and positions are integers, and models inspect them across the batch to pick a kernel.
   bool is_real(int value) const { return graph_.values[value].type.kind >= NumberKind::kFloating; }
@@ -106,6 +115,19 @@ std::optional<std::string> find_sample_mixing(const Graph& graph) {
     if (trace.mixes(node)) return node.name;
   }
   return std::nullopt;
+}
+
+std::vector<std::optional<SampleDim>> find_sample_dims(const Graph& graph,
+                                                       const std::vector<int>& values) {
+  std::vector<std::optional<SampleDim>> dims(values.size());
+  const auto batch = std::ranges::find_if(graph.values, &Graph::Value::is_batch);
+  if (batch == graph.values.end()) return dims;
+  BatchTrace trace(graph, static_cast<int>(batch->type.shape[0]));
+  for (const Graph::Node& node : graph.nodes) trace.mixes(node);
+  for (size_t index = 0; index < values.size(); ++index) {
+    if (values[index] >= 0) dims[index] = trace.sample_dim(values[index]);
+  }
+  return dims;
 }
 
 }  // namespace shardwright

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "shardwright/core/graph/derivative.h"
 #include "shardwright/core/rules/strategy.h"
 
 namespace shardwright {
 namespace {
 
 bool attends_to_split_tokens(const Graph::Node& node, const Layout& query) {
-  return derivative_of(node).family == Derivative::Family::kAttention && query.dims().size() == 4 &&
+  // Other attention kernels are given whole rows.
+  return node.operator_name() == "scaled_dot_product_attention" && query.dims().size() == 4 &&
          is_split(query.dims()[2]);
 }
 

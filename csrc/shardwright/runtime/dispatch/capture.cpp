@@ -52,8 +52,16 @@ int Capture::known_value_of(const at::Tensor& tensor) const {
 
 void Capture::add(Graph::Node node, const std::vector<at::Tensor>& operands,
                   const at::Tensor& result) {
+  add(std::move(node), operands, std::vector{result});
+}
+
+void Capture::add(Graph::Node node, const std::vector<at::Tensor>& operands,
+                  const std::vector<at::Tensor>& results) {
   for (const at::Tensor& operand : operands) node.operands.push_back(value_of(operand));
-  node.results = {value_of(result)};
+  for (const at::Tensor& result : results) {
+    values_.erase(result.unsafeGetTensorImpl());
+    node.results.push_back(value_of(result));
+  }
   graph_.nodes.push_back(std::move(node));
 }
 

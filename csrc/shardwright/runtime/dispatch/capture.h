@@ -27,6 +27,8 @@ class Capture {
 
   // Adds what has been done as one operator, though PyTorch knows of none.
   void add(Graph::Node node, const std::vector<at::Tensor>& operands, const at::Tensor& result);
+  void add(Graph::Node node, const std::vector<at::Tensor>& operands,
+           const std::vector<at::Tensor>& results);
 
   // The value that a tensor has now, or -1 for a plain one.
   int known_value_of(const at::Tensor& tensor) const;
