@@ -12,8 +12,7 @@ from shardwright._cli.corpus import Corpus
 from shardwright._cli.errors import RunError
 from shardwright._cli.inputs import Inputs
 from shardwright._cli.passes import Passes, rest_of_unversioned_pass
-from shardwright._data.model_needs import has_chunks
-from shardwright._data.probes import Probe
+from shardwright._data.model_needs import packing_facts
 from shardwright._data.roll_call import LoadingError
 from shardwright._job import local_device, place_in_job
 from shardwright._parallel.batch import map_tensors
@@ -59,8 +58,8 @@ class Batches:
         shares_bins = shares_rows
         # A loader that is not given the model cannot test it.
         if self._are_whole and self._takes_positions:
-            probe = Probe(model, local_device(inputs.device_type), {"use_cache": False})
-            self._takes_positions = not has_chunks(model) and probe.counts_positions_from_zero()
+            facts = packing_facts(model, local_device(inputs.device_type))
+            self._takes_positions = facts.allow_packing
             shares_bins &= self._takes_positions
         # Alone on its mesh, each rank packs the whole step.
         alone = sw.DeviceMesh(inputs.device_type, [place_in_job()[0]])

@@ -14,7 +14,7 @@ from shardwright._cli.launch import say
 from shardwright._cli.models import example_for
 from shardwright._cli.packing import count_live_tokens
 from shardwright._cli.parallel_options import given_plan, is_planned_in_buffers, plan_options
-from shardwright._data.probes import Probe
+from shardwright._data.model_needs import packing_facts
 from shardwright._job import local_device
 from shardwright._muon import groups_of
 
@@ -50,11 +50,10 @@ class Trainer:
     def __init__(self, options: Namespace, inputs: Inputs) -> None:
         self.options = options
         self.inputs = inputs
-        self._takes_positions = inputs.source.takes_positions()
         if inputs.source.weights is None:
             say("Starting from random weights.")
         example = example_for(options.global_batch, inputs.seq_len)
-        if self._takes_positions:
+        if inputs.source.takes_positions():
             example["position_ids"] = torch.arange(inputs.seq_len).expand_as(example["input_ids"])
         sw.manual_seed(options.seed)
         try:
@@ -80,14 +79,13 @@ class Trainer:
     def _open_data(self) -> tuple[TrainingBatches, Batches | None]:
         model, options, inputs = self.model, self.options, self.inputs
         if can_move_documents(model):
-            # The test below must see the attention that training uses.
             sw.attend_by_document(model)
         elif inputs.rank_count > 1:
             say("This model has dropout or mixes samples, so its rows are dealt in order.")
-        probe = Probe(model, self.device, {"use_cache": False})
-        if not probe.is_causal():
+        facts = packing_facts(model, self.device)
+        if not facts.is_causal:
             raise UsageError(f"{options.model} is not causal: its tokens see later ones.")
-        shares_rows = self._takes_positions and probe.keeps_samples_apart()
+        shares_rows = facts.keeps_samples_apart
         if not shares_rows:
             say("This model cannot keep packed documents apart, so each row holds one document.")
         say(f"Data: {inputs.corpus.describe()}.")

@@ -1,15 +1,16 @@
 """What a model needs of its batches, if each sample is to give what it gives alone."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwright._data.attention import attend_by_document
-from shardwright._data.probes import Probe
+from shardwright._data.probes import PackingFacts, probe_packing
 from shardwright._data.samples import POSITIONS
+from shardwright._parallel.attention_kernels import localize_attention
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,21 @@ def _hugging_face_model(model: nn.Module) -> Any:
     return next((module for module in modules if hasattr(type(module), "can_generate")), None)
 
 
-def has_chunks(model: Any) -> bool:
+def _has_chunks(model: Any) -> bool:
     """Chunks of attention begin at fixed places in a row, too far apart for a probe to reach."""
     return bool(getattr(model.config.get_text_config(), "attention_chunk_size", None))
+
+
+def _constants_for(module: nn.Module) -> dict[str, Any]:
+    has_cache = _names(module, "use_cache") or _takes_any_keyword(module)
+    return {"use_cache": False} if has_cache else {}
+
+
+def packing_facts(model: nn.Module, device: torch.device) -> PackingFacts:
+    """Returns what a Hugging Face language model, or a wrapper of one, does with packed samples."""
+    known = _hugging_face_model(model)
+    facts = probe_packing(model, known, device, _constants_for(known), _names(known, POSITIONS))
+    return replace(facts, keeps_samples_apart=False) if _has_chunks(known) else facts
 
 
 def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> ModelNeeds:
@@ -51,18 +64,14 @@ def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> 
     if known is not None and (not known.can_generate() or known.config.is_encoder_decoder):
         return ModelNeeds(False, False, predicts_next=False, constants={})
     called = model if known is None else known
-    has_cache = _names(called, "use_cache") or _takes_any_keyword(called)
-    constants = {"use_cache": False} if has_cache else {}
-    takes_positions = _names(called, POSITIONS)
-    if not takes_positions or (known is not None and has_chunks(known)):
+    constants, takes_positions = _constants_for(called), _names(called, POSITIONS)
+    if not takes_positions or (known is not None and _has_chunks(known)):
         return ModelNeeds(False, takes_positions, constants=constants)
     if not may_share:
         # Alone in its bin, a sample has the positions that a Hugging Face model would give it.
         return ModelNeeds(False, known is None, constants=constants)
-    # The probe must see the attention that training uses.
-    joins_rows = attend_by_document(model)
-    if known is not None:
-        probe = Probe(model, device, constants)
-        if not (probe.keeps_samples_apart() and probe.counts_positions_from_zero()):
-            return ModelNeeds(False, False, constants=constants)
-    return ModelNeeds(joins_rows=joins_rows, constants=constants)
+    if known is not None and not packing_facts(model, device).allow_packing:
+        return ModelNeeds(False, False, constants=constants)
+    # Flash attention would otherwise keep samples apart only in a batch of one row.
+    localize_attention(model)
+    return ModelNeeds(joins_rows=attend_by_document(model), constants=constants)
