@@ -139,7 +139,6 @@ def load_counting_bytes(folder, parallel, **options):
         ("qwen3.5-moe-vision", "pp=2,fsdp=2,ep=2"),
     ],
 )
-@pytest.mark.filterwarnings("ignore")
 @on_ranks(4)
 def test_a_folder_is_read_in_slices_and_written_as_it_came(name, parallel, tmp_path):
     source = saved(shrunk(name).bfloat16(), tmp_path / "source")

@@ -125,7 +125,7 @@ class BoxTracer(TorchDispatchMode):
     """Follows meta tensors through operators that only move elements."""
 
     def __init__(self, sources: dict[str, torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         # A tensor is kept with its boxes, so that no other takes its id.
         self._known = {
             id(tensor): (tensor, [whole_box(name, tensor.shape)])
@@ -180,8 +180,9 @@ class BoxTracer(TorchDispatchMode):
                 order[left], order[right] = order[right], order[left]
             return [[box._replace(spans=tuple(box.spans[dim] for dim in order)) for box in boxes]]
         if operator is aten.slice:
-            dim, *bounds = (*rest, *(0, None, None, 1)[len(rest) :])
-            start, _, step = slice(*bounds).indices(first.shape[dim])
+            defaults: tuple[Any, ...] = (0, None, None, 1)
+            dim, start, end, step = rest + defaults[len(rest) :]
+            start, _, step = slice(start, end, step).indices(first.shape[dim])
             return [narrowed(boxes, dim % first.dim(), start, outputs[0].shape[dim], step)]
         if operator in (aten.select, aten.unbind):
             dim = (*rest, 0)[0] % first.dim()
