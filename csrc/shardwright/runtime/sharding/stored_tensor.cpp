@@ -1,6 +1,7 @@
 #include "shardwright/runtime/sharding/stored_tensor.h"
 
 #include <ATen/Functions.h>
+#include <ATen/core/grad_mode.h>
 
 #include <algorithm>
 #include <fstream>
