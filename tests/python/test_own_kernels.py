@@ -1,6 +1,7 @@
 """Models that launch kernels on raw memory, as flash-attn, fla and mamba_ssm do."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -13,7 +14,7 @@ from checks import assert_same, assert_same_gradients, whole
 from kernel_models import ScanModel, Square, launch, launches
 from models import make_batch
 from ranks import on_ranks
-from training import check_step
+from training import check_step, mean_square
 
 
 def rows_scanned():
@@ -168,3 +169,28 @@ def test_a_compiled_model(parallel):
         warnings.simplefilter("ignore")
         model.compile(backend="eager")
         check_step(model, reference, batch)
+
+
+@functools.cache
+def import_late():
+    class Late(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            return launch("negate", lambda x: -x, values)
+
+        @staticmethod
+        def backward(context, gradient):
+            return launch("negate", lambda g: -g, gradient)
+
+    return Late
+
+
+@on_ranks(2)
+def test_a_kernel_that_is_imported_on_first_use():
+    """Only rank 0 has run the model when the plan is applied."""
+    reference, batch = Between(lambda x: import_late().apply(x)), {"x": torch.randn(4, 4)}
+    model = sw.parallelize(copy.deepcopy(reference), batch, "tp=2")
+    assert sw.plan_of(model).kernel_functions == ("import_late.<locals>.Late",)
+    sw.forward_backward(model, batch, mean_square)
+    mean_square(reference(**batch)).backward()
+    assert_same_gradients(model, reference)

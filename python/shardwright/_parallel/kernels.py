@@ -302,7 +302,12 @@ def _localize(kind: type[Function]) -> None:
 @functools.cache
 def _watch_new_functions() -> None:
     """A rank that has not captured the model may import its kernels only when it first runs."""
-    Function.__init_subclass__ = classmethod(_localize)  # type: ignore[method-assign,assignment]
+
+    def localize_new(kind: type[Function], /, **keywords: Any) -> None:
+        super(Function, kind).__init_subclass__(**keywords)
+        _localize(kind)
+
+    Function.__init_subclass__ = classmethod(localize_new)  # type: ignore[method-assign,assignment]
 
 
 def localize_functions(names: Collection[str]) -> None:
