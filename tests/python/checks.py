@@ -1,6 +1,7 @@
 """Comparisons with plain PyTorch in one process."""
 
 import contextlib
+import copy
 import warnings
 
 import torch
@@ -29,7 +30,9 @@ def whole(tensor):
 
 
 def assert_same(actual, expected, **tolerances):
-    torch.testing.assert_close(whole(actual), expected, equal_nan=True, **tolerances)
+    torch.testing.assert_close(
+        whole(actual), expected, equal_nan=True, check_device=False, **tolerances
+    )
 
 
 def kinds(records):
@@ -95,5 +98,32 @@ def assert_same_gradients(model, reference, tolerance=1e-4):
             assert sw.layout_of(parameter.grad) == sw.layout_of(parameter), name
         assert parameter.grad.shape == wanted.shape, name
         if wanted.numel() > 0:
-            error = (whole(parameter.grad) - wanted).abs().max()
+            error = (whole(parameter.grad).to(wanted.device) - wanted).abs().max()
             assert error <= tolerance * wanted.abs().max(), f"{name} is off by {error}"
+
+
+def assert_as_exact_as_plain(model, reference, batch, autocast_on=None):
+    """`model` has the batch's gradients, which are judged against float64.
+
+    How plain PyTorch rounds depends on the processor, so its own error sets the bound. That is the
+    worst over the parameters, each relative to its norm. With `autocast_on`, it runs on that device
+    in bf16.
+    """
+    exact, plain = copy.deepcopy(reference).double(), copy.deepcopy(reference).to(autocast_on)
+    exact(**batch).loss.backward()
+    moved = {
+        name: one.to(autocast_on) if torch.is_tensor(one) else one for name, one in batch.items()
+    }
+    with torch.autocast(autocast_on or "cpu", torch.bfloat16, enabled=autocast_on is not None):
+        loss = plain(**moved).loss
+    loss.backward()
+
+    def worst_error(other):
+        pairs = zip(other.parameters(), exact.parameters(), strict=True)
+        errors = [
+            (whole(ours.grad).cpu() - one.grad).norm() / one.grad.norm() for ours, one in pairs
+        ]
+        return torch.stack(errors).max()
+
+    ours, bound = worst_error(model), 3 * worst_error(plain)
+    assert ours <= bound < (0.3 if autocast_on else 0.01), f"off by {ours}, against {bound}"

@@ -7,7 +7,17 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
-from checks import S0, R, assert_same, assert_same_gradients, kinds, line, may_gather, whole
+from checks import (
+    S0,
+    R,
+    assert_as_exact_as_plain,
+    assert_same,
+    assert_same_gradients,
+    kinds,
+    line,
+    may_gather,
+    whole,
+)
 from models import build, make_batch
 from ranks import on_ranks
 
@@ -71,7 +81,9 @@ def test_real_models(name):
     reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     batch = make_batch(2, 12, style="packed")
     model = sw.parallelize(copy.deepcopy(reference), batch, "tp=2")
-    check_step(model, reference, batch, micro_batch=1)
+    loss = sw.forward_backward(model, batch, micro_batch=1)
+    assert_same(loss, reference(**batch).loss.detach())
+    assert_as_exact_as_plain(model, reference, batch)
     held = sum(parameter.to_local().numel() for parameter in model.parameters())
     assert held < 0.54 * reference.num_parameters()
 
