@@ -11,7 +11,7 @@ from torch import nn
 
 import shardwright as sw
 from checks import assert_same, assert_same_gradients, whole
-from kernel_models import ScanModel, Square, launch, launches
+from kernel_models import ScanModel, Square, launch, launches, memory
 from models import make_batch
 from ranks import on_ranks
 from training import check_step, mean_square
@@ -193,4 +193,38 @@ def test_a_kernel_that_is_imported_on_first_use():
     assert sw.plan_of(model).kernel_functions == ("import_late.<locals>.Late",)
     sw.forward_backward(model, batch, mean_square)
     mean_square(reference(**batch)).backward()
+    assert_same_gradients(model, reference)
+
+
+class FillsArgument(torch.autograd.Function):
+    @staticmethod
+    def forward(context, values, signs):
+        memory(signs)[...] = memory(values) > 0
+        return values.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, None
+
+
+class ReadsFilledArgument(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear = nn.Linear(4, 6)
+
+    def forward(self, x):
+        hidden = self.linear(x)
+        signs = torch.zeros_like(hidden)
+        return FillsArgument.apply(hidden, signs) * signs
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "tp=2"])
+@on_ranks(2)
+def test_a_split_argument_keeps_what_a_kernel_wrote_through_its_address(parallel):
+    rows, reference = torch.randn(6, 4), ReadsFilledArgument()
+    model = sw.parallelize(ReadsFilledArgument(), {"x": rows}, parallel)
+    for one in (model, reference):
+        mean_square(one(rows)).backward()
+    assert reference.linear.weight.grad.any()
     assert_same_gradients(model, reference)

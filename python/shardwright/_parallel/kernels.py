@@ -79,6 +79,15 @@ def _write_back(original: torch.Tensor, local: torch.Tensor) -> None:
         original.detach().copy_(local.detach())
 
 
+def _keep_unmarked_writes(original: torch.Tensor, local: torch.Tensor) -> None:
+    """A kernel may fill an argument through its address, which autograd does not notice."""
+    may_be_filled = not (
+        original.requires_grad or isinstance(original, nn.Parameter) or 0 in original.stride()
+    )
+    if may_be_filled and local is not original:
+        _write_back(original.data, local)
+
+
 def _results_as_shapes(call: KernelCall, mesh: _C.Mesh, context: Any) -> Any:
     """Returns results without data. Only running the kernel tells their shapes."""
     with torch.enable_grad():
@@ -161,6 +170,8 @@ class _LocalModule:
             for original, local, version in zip(call.tensors, operands, versions, strict=True):
                 if local is not original and version_of(local) != version:
                     _write_back(original, local)
+                else:
+                    _keep_unmarked_writes(original, local)
             results = distinct_tensors(output)
             return _replaced(output, results, [_C.replicated_alias(one, mesh) for one in results])
 
@@ -231,6 +242,8 @@ def _local_forward(kind: type[Function], forward: Callable[..., Any]) -> Callabl
                     originals[id(local)] = original
                     if local is not original:
                         _write_back(original, local)
+                else:
+                    _keep_unmarked_writes(original, local)
             results = distinct_tensors(output)
             wrapped = [
                 originals.get(id(one), _C.replicated_alias(one.detach(), mesh)) for one in results
