@@ -8,17 +8,22 @@ import itertools
 import math
 import os
 import sys
+import threading
+import time
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from shardwright import _C
+from shardwright._devices import default_device_type, local_device
 from shardwright._gloo import patient_network_threads
+from shardwright._launcher import is_in_job, launched_number
 from shardwright._rendezvous import attempt_name, keep_to_loopback, start_process_group
 
+_ABORT_SECONDS = 3
+_READING_SECONDS = 2
 _job_numbers = itertools.count()
 
 
@@ -82,7 +87,7 @@ class Job:
         _C.set_checking(_checks_from_environment())
         # Every rank must come to the same figure, which LOCAL_WORLD_SIZE does not promise.
         self.ranks_per_host = ranks_per_host = -(
-            -self.rank_count // int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+            -self.rank_count // launched_number("GROUP_WORLD_SIZE", 1)
         )
         store = _own_store(self._number) if self.rank_count > 1 else None
         self.communicator = _C.Communicator(
@@ -103,6 +108,10 @@ class Job:
                 self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
 
+    def is_on_accelerators(self) -> bool:
+        is_alive = self.world is not None and self.world is dist.group.WORLD
+        return is_alive and default_device_type() != "cpu"
+
     def made_groups(self) -> list[tuple[tuple[int, ...], str]]:
         """The ranks and the backend of each that this rank is in."""
         return [
@@ -119,10 +128,17 @@ class Job:
 
     def _create_group(self, ranks: list[int], on_host: bool, number: int = 0) -> Any:
         # dist.new_group names a group by how many this rank has made before, so ranks that meet
-        # in an operator, having made different groups so far, would never find each other.
+        # in an operator, having made different groups so far, would never find each other. torch
+        # has no public call that takes a name.
         identity = repr((ranks, on_host, number, attempt_name(), self._number))
         name: Any = "shardwright-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
         world = self.world
+        # Without a device, NCCL guesses one from the rank, or connects only when first used.
+        device = (
+            None
+            if on_host or not self.is_on_accelerators()
+            else local_device(default_device_type())
+        )
         # With a bound device, NCCL would split the world's communicator, which needs every rank.
         bound_device, world.bound_device_id = world.bound_device_id, None
         try:
@@ -134,7 +150,7 @@ class Job:
                 distributed_c10d._get_default_store(),
                 name,
                 timeout=_timeout_of(world),
-                device_id=None if on_host else bound_device,
+                device_id=device,
             )
         finally:
             world.bound_device_id = bound_device
@@ -153,10 +169,10 @@ _started_process_group = False
 
 
 def current_job(device_type: str) -> Job:
-    """Joins the job that torchrun describes, unless the program has done so already."""
+    """Joins the job that torchrun or Slurm describes, unless the program has done so already."""
     global _job, _started_process_group
-    if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        start_process_group(local_device(device_type), _timeout_from_environment())
+    if not dist.is_initialized() and is_in_job():
+        start_process_group(device_type, _timeout_from_environment())
         _started_process_group = True
     if _started_process_group and device_type != "cpu" and dist.get_backend() == "gloo":
         raise RuntimeError(
@@ -175,21 +191,32 @@ def place_in_job() -> tuple[int, int]:
     """This rank and the number of ranks, without joining the job."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    return launched_number("RANK", 0), launched_number("WORLD_SIZE", 1)
 
 
-def local_device(device_type: str) -> torch.device:
-    """This rank's device. torchrun's local rank picks one, unless the program has."""
-    if torch.device(device_type).index is not None:
-        raise ValueError(f"a mesh takes a device type such as 'cuda', not '{device_type}'")
-    if device_type == "cpu":
-        return torch.device("cpu")
-    module = torch.get_device_module(device_type)
-    if not module.is_available():
-        raise ValueError(f"this machine has no '{device_type}' device")
-    if "LOCAL_RANK" in os.environ and not module.is_initialized():
-        module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
-    return torch.device(device_type, module.current_device())
+def announce_failure(reason: str) -> None:
+    """Tells the other ranks that this one is ending, so that none waits for it."""
+    if _job is not None:
+        _job.communicator.post_exit(reason[:1000])
+
+
+def _abort_job(job: Job) -> None:
+    """Destroying a group would wait for its collectives, which the other ranks may never join."""
+    world = job.world
+    if job.rank == 0 and not dist.is_torchelastic_launched():
+        # The job's store ends with this process, and the other ranks read the cause from it.
+        time.sleep(_READING_SECONDS)
+
+    def abort() -> None:
+        job.communicator.abort()
+        world.abort()
+
+    aborting = threading.Thread(target=abort, daemon=True)
+    aborting.start()
+    aborting.join(_ABORT_SECONDS)
+    if aborting.is_alive():
+        sys.stdout.flush()
+        os._exit(1)
 
 
 @atexit.register
@@ -197,7 +224,9 @@ def _leave_job() -> None:
     # Backends must stop their threads while the interpreter is still whole.
     if _job is not None:
         if (error := getattr(sys, "last_value", None)) is not None:
-            _job.communicator.post_exit(f"ended with {type(error).__name__}: {error}"[:1000])
+            announce_failure(f"ended with {type(error).__name__}: {error}")
+        if _job.is_on_accelerators() and _job.communicator.has_failed():
+            _abort_job(_job)
         _job.close()
     if _started_process_group and dist.is_initialized():
         dist.destroy_process_group()

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from shardwright import _C
-from shardwright._job import current_job, local_device
+from shardwright._devices import local_device
+from shardwright._job import current_job
 
 _entered: ContextVar[tuple[DeviceMesh, ...]] = ContextVar("shardwright_meshes", default=())
 

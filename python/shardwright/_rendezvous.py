@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 
 from shardwright import _C
+from shardwright._devices import allow_shared_devices, chosen_index, select_device
+from shardwright._launcher import LOOPBACK, store_on_loopback
 
 
 def keep_to_loopback() -> None:
@@ -16,19 +18,40 @@ def keep_to_loopback() -> None:
             os.environ.setdefault(name, "lo")
 
 
-def start_process_group(device: torch.device, timeout: timedelta | None) -> None:
+def _agreed_device(
+    device_type: str, index: int, store: dist.Store, rank_count: int
+) -> torch.device:
+    """A rank on the first device has chosen it only if some other rank has chosen another."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    store.add("devices/chosen", index)
+    if store.add("devices/arrived", 1) == rank_count:
+        store.set("devices/all", "")
+    store.wait(["devices/all"])
+    return select_device(device_type, index if store.add("devices/chosen", 0) else None)
+
+
+def start_process_group(device_type: str, timeout: timedelta | None) -> None:
+    index = chosen_index(device_type)
     keep_to_loopback()
     patience = timeout or dist.default_pg_timeout
+    hosts_store = os.environ["RANK"] == "0" and not dist.is_torchelastic_launched()
+    is_on_loopback = hosts_store and os.environ.get("MASTER_ADDR") == LOOPBACK
+    # It must live until the rendezvous has taken it over.
+    _listener = store_on_loopback(int(os.environ["MASTER_PORT"])) if is_on_loopback else None
     store, rank, size = next(dist.rendezvous("env://", timeout=patience))
     store.set_timeout(patience)
+    store = dist.PrefixStore(_C.agree_on_prefix(store, rank, size, patience), store)
+    device = _agreed_device(device_type, index, store, size)
+    allow_shared_devices(device_type, rank)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        store=dist.PrefixStore(_C.agree_on_prefix(store, rank, size, patience), store),
+        store=store,
         rank=rank,
         world_size=size,
         timeout=timeout,
         # NCCL would otherwise guess it from the rank.
-        device_id=device if device.type == "cuda" else None,
+        device_id=None if device_type == "cpu" else device,
     )
 
 

@@ -261,3 +261,15 @@ def test_embeddings_are_the_main_input_wherever_they_stand():
     model, reference = _pair("llama", batch, "cp=2")
     assert model(**batch).logits.to_local().shape[1] == 8
     check_step(model, reference, batch)
+
+
+@on_ranks(2)
+def test_autocast_keeps_attention_on_the_ring():
+    batch = make_batch(style="packed")
+    model = sw.parallelize(build("llama"), batch, "cp=2", cp_method="ring")
+    runs = []
+    for is_cast in (False, True):
+        with sw.record_collectives() as records, torch.autocast("cpu", enabled=is_cast):
+            model(**batch)
+        runs.append([record.kind for record in records])
+    assert runs[0] == runs[1]

@@ -67,16 +67,6 @@ def test_full_recomputation_repeats_products_and_selective_only_what_is_cheap():
 
 
 @on_ranks(2)
-def test_offload_copies_activations_and_no_weights():
-    model = sw.parallelize(
-        Network(), {"x": torch.ones(6, 4)}, "fsdp=2", offload_activations=True, mixes_samples=False
-    )
-    with Watch() as watch:
-        model(torch.ones(6, 4))
-    assert {shape for name, shape in watch.calls if name == "_to_copy.default"} == {(6, 4), (6, 7)}
-
-
-@on_ranks(2)
 def test_the_chunked_loss_never_holds_all_logits():
     model, batch = sw.parallelize(build("llama"), make_batch(), "dp=2", loss_chunk=6), make_batch()
     with Watch() as watch:

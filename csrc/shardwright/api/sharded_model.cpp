@@ -5,6 +5,7 @@
 #include "shardwright/api/internals.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/sharding/flat.h"
+#include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/sharding/engine.h"
 #include "shardwright/runtime/tensor/convert.h"
 
@@ -102,7 +103,8 @@ struct ShardedModel::Parts {
     std::vector<LayoutRef> layouts;
     layouts.reserve(parameters.size());
     for (const at::Tensor& parameter : parameters) layouts.push_back(layout_on_joint(parameter));
-    if (can_be_cut) layouts = flatten_over(layouts, data.grid().whole_axis(0));
+    if (can_be_cut)
+      layouts = flatten_over(layouts, data.grid().whole_axis(0), flat_alignment_on(data.device()));
     std::vector<Unit::Member> members;
     for (size_t index = 0; index < parameters.size(); ++index) {
       const at::Tensor values = parameters[index].detach();

@@ -54,8 +54,15 @@ void bind_balance(py::module_& module) {
   bind_balancer(module);
   bind_sample_exchange(module);
   py::class_<PackedDocuments>(module, "PackedDocuments")
-      .def(py::init<std::vector<int64_t>, std::vector<std::optional<at::Tensor>>>());
-  module.def("attend_within_documents", attend_within_documents, Unlocked());
+      .def(py::init<Shape, std::vector<std::optional<at::Tensor>>, std::optional<int64_t>,
+                    c10::Device>())
+      .def(
+          "attend",
+          [](const PackedDocuments& self, const at::Tensor& query, const at::Tensor& key,
+             const at::Tensor& value, double dropout, std::optional<double> scale) {
+            return self.attend({query, key, value}, dropout, scale);
+          },
+          Unlocked());
 }
 
 }  // namespace shardwright::bindings

@@ -115,6 +115,8 @@ void bind_job(py::module_& module) {
             self.monitor().post_exit(reason);
           },
           Unlocked())
+      .def("has_failed", [](const Communicator& self) { return self.monitor().has_ended(); })
+      .def("abort", &Communicator::abort, Unlocked())
       .def(
           "join_host_group",
           [](Communicator& self, const std::vector<int>& ranks) { self.group(ranks, true); },

@@ -5,6 +5,8 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/sharding/flat.h"
+#include "shardwright/runtime/comm/buffers.h"
+#include "shardwright/runtime/sharding/activation_offload.h"
 #include "shardwright/runtime/sharding/engine.h"
 #include "shardwright/runtime/sharding/muon.h"
 #include "shardwright/runtime/sharding/stored_tensor.h"
@@ -55,15 +57,24 @@ void bind_units(py::module_& module) {
            })
       .def_readwrite("units", &Site::units)
       .def_readwrite("reshards_after_forward", &Site::reshards_after_forward);
-  module.def("flatten_over", [](const std::vector<LayoutHandle>& handles, int axis, int size) {
-    std::vector<LayoutRef> layouts;
-    layouts.reserve(handles.size());
-    for (const LayoutHandle& handle : handles) layouts.push_back(handle.layout);
-    std::vector<LayoutHandle> flattened;
-    for (const LayoutRef& layout : flatten_over(layouts, block_of(axis, size)))
-      flattened.push_back({layout});
-    return flattened;
-  });
+  const py::class_<ActivationOffload::Saved, std::shared_ptr<ActivationOffload::Saved>> saved(
+      module, "OffloadedTensor");
+  py::class_<ActivationOffload>(module, "ActivationOffload")
+      .def(py::init<>())
+      .def("save", &ActivationOffload::save, Unlocked())
+      .def("load", &ActivationOffload::load, Unlocked())
+      .def("finish_saving", &ActivationOffload::finish_saving, Unlocked());
+  module.def("flatten_over",
+             [](const std::vector<LayoutHandle>& handles, int axis, int size, c10::Device device) {
+               std::vector<LayoutRef> layouts;
+               layouts.reserve(handles.size());
+               for (const LayoutHandle& handle : handles) layouts.push_back(handle.layout);
+               std::vector<LayoutHandle> flattened;
+               for (const LayoutRef& layout :
+                    flatten_over(layouts, block_of(axis, size), flat_alignment_on(device)))
+                 flattened.push_back({layout});
+               return flattened;
+             });
 }
 
 }  // namespace

@@ -23,6 +23,10 @@ inline int64_t element_count(std::span<const int64_t> shape) {
   return count;
 }
 
+inline int64_t round_up(int64_t count, int64_t multiple) {
+  return (count + multiple - 1) / multiple * multiple;
+}
+
 inline Shape contiguous_strides(std::span<const int64_t> shape) {
   Shape strides(shape.size());
   int64_t stride = 1;

@@ -80,8 +80,14 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--dtype",
         choices=["fp32", "bf16"],
-        default="fp32",
-        help="bf16 computes in bf16 and keeps fp32 weights (default: %(default)s)",
+        help="bf16 computes in bf16 and keeps fp32 weights (default: bf16 on an accelerator that "
+        "has it, and otherwise fp32)",
+    )
+    add(
+        "--attn-implementation",
+        metavar="NAME",
+        help="transformers' name for it, such as sdpa, eager or flex_attention (default: sdpa "
+        "where that is exact, and otherwise flex_attention on CUDA, or eager)",
     )
     add(
         "--optimizer",
@@ -172,6 +178,11 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         help="receives metrics.jsonl, plan.json, checkpoints/ and model/",
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
+    train.add_argument(
+        "--export-dtype",
+        choices=["fp32", "bf16", "fp16"],
+        help="of the weights in model/ (default: the one that each was loaded from, or fp32)",
+    )
     train.add_argument(
         "--tensorboard", action="store_true", help="also log the metrics to tensorboard/ in --out"
     )

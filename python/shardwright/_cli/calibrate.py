@@ -14,6 +14,7 @@ import shardwright as sw
 from shardwright import _C
 from shardwright._cli.errors import RunError
 from shardwright._cli.launch import is_first_rank, say
+from shardwright._devices import device_name_and_memory
 from shardwright._job import current_job
 from shardwright._planner.fitting import Figure, fitted
 from shardwright._planner.measuring import Stopwatch, measure_device, measure_network
@@ -149,7 +150,11 @@ def calibrate(
         return others
     plannings = [probe.planning_of(plan, cluster) for probe in probes for plan in probe.plans]
     predict = functools.partial(_predicted, [(one, one.request()) for one in plannings])
-    name = f"{platform.machine()} CPU" if device_type == "cpu" else cluster.name
+    name = (
+        f"{platform.machine()} CPU"
+        if device_type == "cpu"
+        else device_name_and_memory(device_type)[0]
+    )
     cluster = replace(
         fitted(cluster, _DOUBTS, predict, measured), name=name, rank_count=job.rank_count
     )

@@ -1,6 +1,5 @@
 """Everything that can be checked before a rank starts."""
 
-import os
 from argparse import Namespace
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,10 +8,14 @@ import torch
 
 from shardwright._cli.corpus import Corpus
 from shardwright._cli.errors import UsageError
-from shardwright._cli.launch import is_first_rank, is_in_job
+from shardwright._cli.launch import is_first_rank
 from shardwright._cli.models import ModelSource, find_model
 from shardwright._cli.parallel_options import check_parallel
 from shardwright._cli.run_folder import check_folders
+from shardwright._devices import SHARING_VARIABLE, computes_in_bf16, may_share_devices
+from shardwright._launcher import is_in_job, launched_number
+from shardwright._parallel.attention_choice import choose_attention
+from shardwright._slurm import is_one_of_several_tasks
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,12 @@ class Inputs:
 
 
 def _rank_count(options: Namespace) -> int:
-    count = int(os.environ["WORLD_SIZE"]) if is_in_job() else options.nproc or 1
-    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    count = launched_number("WORLD_SIZE", 1) if is_in_job() else options.nproc or 1
+    on_host = launched_number("LOCAL_WORLD_SIZE", count)
     if options.nproc not in (None, count, on_host):
-        raise UsageError(f"--nproc is {options.nproc}, but torchrun has started {on_host} ranks.")
+        raise UsageError(
+            f"--nproc is {options.nproc}, but the launcher has started {on_host} ranks."
+        )
     return count
 
 
@@ -39,11 +44,15 @@ def _device_type(options: Namespace, rank_count: int) -> str:
     chosen: str = options.device or available[-1]
     if chosen not in available:
         raise UsageError(f"this machine has no '{chosen}' device; --device can be {available}.")
-    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_in_job() else rank_count
-    if chosen != "cpu" and on_host > torch.accelerator.device_count():
+    if chosen == "cpu" or may_share_devices():
+        return chosen
+    on_host = launched_number("LOCAL_WORLD_SIZE", 1) if is_in_job() else rank_count
+    count = torch.accelerator.device_count()
+    # Slurm may show each task only its own GPU.
+    if on_host > count and not (count == 1 and is_one_of_several_tasks()):
         raise UsageError(
-            f"{on_host} ranks need as many {chosen} devices, but this machine has "
-            f"{torch.accelerator.device_count()}. Start fewer, or pass --device cpu."
+            f"{on_host} ranks need as many {chosen} devices, but this machine has {count}. Start "
+            f"fewer, pass --device cpu, or let them share with {SHARING_VARIABLE}=1."
         )
     return chosen
 
@@ -65,6 +74,7 @@ def check_ranks(options: Namespace) -> tuple[int, str]:
 
 def check_inputs(options: Namespace) -> Inputs:
     rank_count, device_type = check_ranks(options)
+    options.dtype = options.dtype or ("bf16" if computes_in_bf16(device_type) else "fp32")
     check_parallel(options, rank_count)
     if options.command == "train" and is_first_rank():
         check_folders(options)
@@ -75,6 +85,10 @@ def check_inputs(options: Namespace) -> Inputs:
     if getattr(options, "tensorboard", False) and find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs that package: pip install 'shardwright[train]'")
     source = find_model(options.model)
+    try:
+        choose_attention(source.config, options.attn_implementation, device_type)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
     seq_len = _seq_len(options, source)
     # It is the smaller one, so a mistake in it shows before the long wait for the other.
     eval_corpus = options.eval_data and Corpus(options.eval_data, options, source, seq_len)

@@ -3,21 +3,16 @@
 import logging
 import os
 import signal
-import socket
 import sys
 import uuid
-from typing import Any
 
-_LOOPBACK = "127.0.0.1"
+from shardwright._launcher import LOOPBACK, launched_number, store_on_loopback
+
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
 
 
-def is_in_job() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return launched_number("RANK", 0) == 0
 
 
 def say(text: object) -> None:
@@ -35,21 +30,6 @@ def job_name() -> str:
     """The same after a restart, and another for the next job."""
     name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     return f"started by process {os.getppid()}" if name == "none" else name
-
-
-def _store_on_loopback() -> Any:
-    """torchrun's own would listen on every interface. It takes this one over, given its port."""
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server((_LOOPBACK, 0))
-    return TCPStore(
-        _LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
 
 
 def launch(words: list[str], rank_count: int, restarts: int) -> int:
@@ -71,8 +51,8 @@ def launch(words: list[str], rank_count: int, restarts: int) -> int:
     job = [f"--rdzv-id={uuid.uuid4()}", f"--nproc-per-node={rank_count}"]
     for attempt in range(restarts + 1):
         os.environ[_RESTARTS] = str(attempt)
-        store = _store_on_loopback()
-        place = [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}"]
+        store = store_on_loopback()
+        place = [f"--master-addr={LOOPBACK}", f"--master-port={store.port}"]
         try:
             run.main([*place, *job, "-m", "--", "shardwright", *words])
         except ChildFailedError as error:

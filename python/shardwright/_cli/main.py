@@ -3,14 +3,14 @@
 import contextlib
 import gc
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator
 
 import shardwright
 from shardwright._cli.arguments import parse_arguments
 from shardwright._cli.errors import RunError, StoppedError, UsageError, expect_writable
-from shardwright._cli.launch import is_first_rank, is_in_job, launch
+from shardwright._cli.launch import is_first_rank, launch
+from shardwright._launcher import is_in_job, launched_number
 
 INTERRUPTED = 130
 
@@ -67,8 +67,10 @@ def main() -> int:
         return _run(sys.argv[1:])
     except UsageError as error:
         # An input may be wrong on one host only, so each host says what it found.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if launched_number("LOCAL_RANK", 0) == 0:
             print(f"shardwright: {error}", file=sys.stderr)
+        if is_in_job() and (job := sys.modules.get("shardwright._job")):
+            job.announce_failure(f"ended with: {error}")
         return 2
     except (RunError, StoppedError) as error:
         if is_first_rank():

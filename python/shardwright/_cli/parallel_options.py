@@ -9,7 +9,7 @@ import torch
 import shardwright as sw
 from shardwright import _C
 from shardwright._cli.errors import UsageError
-from shardwright._cli.launch import is_in_job
+from shardwright._launcher import is_in_job
 from shardwright._planner.modes import is_automatic
 from shardwright._plans.clusters import find_cluster
 

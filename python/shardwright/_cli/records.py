@@ -9,8 +9,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import ijson
-
 from shardwright._cli.errors import UsageError
 from shardwright._cli.text_files import lines_of, pieces_of, reading, too_large
 
@@ -48,6 +46,8 @@ def json_lines(path: Path, limit: int) -> Records:
 
 def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
     """The parser's, each with its line. The event "read" counts characters."""
+    import ijson
+
     events = ijson.sendable_list()
     # ijson's readers of whole objects need memory in the square of their nesting.
     parser = ijson.basic_parse_coro(events, multiple_values=True)
@@ -70,6 +70,8 @@ def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
 
 def json_values(path: Path, limit: int) -> Records:
     """Values that follow each other, where an array stands for its entries."""
+    import ijson
+
     record, place = ijson.ObjectBuilder(), ""
     depth = outer_depth = count = size = 0
     for number, event, value in _json_events(path):

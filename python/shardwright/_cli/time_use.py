@@ -42,15 +42,16 @@ def flops_per_token(model: Any, seq_len: int) -> float:
     return float(6 * sum(weights.values()) + 12 * config.num_hidden_layers * width * seq_len)
 
 
+def data_sheet_flops(device: torch.device, in_bf16: bool) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((rates[in_bf16] for part, rates in _PEAKS.items() if part in name), None)
+
+
 def _peak_flops(trainer: Trainer, job: _C.Mesh) -> float:
     """Of one rank. For an unknown device it is the rate of a large product."""
     in_bf16 = trainer.options.dtype == "bf16"
-    if trainer.options.peak_flops:
-        return float(trainer.options.peak_flops)
-    if job.device.type == "cuda":
-        name = torch.cuda.get_device_name(job.device)
-        if rates := next((rates for part, rates in _PEAKS.items() if part in name), None):
-            return rates[in_bf16]
+    if known := trainer.options.peak_flops or data_sheet_flops(job.device, in_bf16):
+        return float(known)
     with torch.random.fork_rng(devices=[]):
         return product_rate(Stopwatch(job), torch.bfloat16 if in_bf16 else torch.float32)
 

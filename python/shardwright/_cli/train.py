@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 import shardwright as sw
@@ -20,6 +21,12 @@ from shardwright._cli.recovery import Recovery, noting_signals
 from shardwright._cli.time_use import TimeUse
 from shardwright._cli.trainer import Trainer
 from shardwright._planner.modes import is_automatic
+
+_EXPORT_DTYPES: dict[str, Any] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 
 
 def _run_step(trainer: Trainer, time_use: TimeUse, step: int) -> dict[str, Any]:
@@ -102,7 +109,10 @@ def train(options: Namespace, inputs: Inputs) -> None:
             recovery.wait()
             recovery.expect_finite_weights(options.steps)
             sw.save_pretrained(
-                trainer.model, options.out / run_folder.MODEL, tokenizer=inputs.source.tokenizer
+                trainer.model,
+                options.out / run_folder.MODEL,
+                tokenizer=inputs.source.tokenizer,
+                dtype=_EXPORT_DTYPES.get(options.export_dtype, "source"),
             )
     except sw.CheckpointError as error:
         raise RunError(f"{error}.") from error

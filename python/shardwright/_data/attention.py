@@ -30,15 +30,19 @@ class _DocumentMask(masks.DeferredMask):
     ) -> torch.Tensor | None:
         if key.shape[2] != query.shape[2] or _has_split_rows(query):
             return None
-        return _C.attend_within_documents(query, key, value, self.documents, dropout, scaling)
+        return self.documents.attend(query, key, value, dropout, scaling)
 
 
 def _find_documents(
-    allows: Callable[..., torch.Tensor], rows: int, length: int, device: torch.device
+    allows: Callable[..., torch.Tensor],
+    rows: int,
+    length: int,
+    window: int | None,
+    device: torch.device,
 ) -> _C.PackedDocuments | None:
     row, head = (
         torch.arange(rows, device=device).view(-1, 1, 1, 1),
-        torch.zeros((), dtype=torch.long),
+        torch.zeros((), dtype=torch.long, device=device),
     )
     token = torch.arange(length, device=device)
 
@@ -49,16 +53,29 @@ def _find_documents(
 
     begins = ~sees(token - 1)
     # Planning runs on distributed stand-ins, and must not see samples being cut up.
-    if _C.is_distributed(begins) or begins.is_meta or not begins.any():
+    if _C.is_distributed(begins) or begins.is_meta:
         return None
+    is_packed = begins.any()
     begins = begins | (token == 0)
     starts = (token * begins).cummax(1).values
     strays = (sees(token + 1) & (token < length - 1)) | (sees(starts - 1) & (starts > 0))
-    if (strays | ~sees(token)).any():
+    is_causal = is_packed & ~(strays | ~sees(token)).any()
+    oldest = starts.maximum(token + 1 - (window or length))
+    slides = (sees(oldest) & ~(sees(oldest - 1) & (oldest > 0))).all()
+    # The host waits for the device once.
+    facts = torch.stack(torch.broadcast_tensors(is_causal, slides, begins, sees(starts)))
+    is_causal, slides, begins, sees_start = facts.flatten(1).cpu()
+    if not is_causal[0]:
         return None
-    bounds = [*begins.flatten().nonzero().flatten().tolist(), rows * length]
+    bounds = [*begins.nonzero().flatten().tolist(), rows * length]
+    spans = list(itertools.pairwise(bounds))
+    lengths = [end - begin for begin, end in spans]
     # A sliding window shows in a last token that does not see the first.
-    is_whole = sees(starts).flatten()[[end - 1 for end in bounds[1:]]].tolist()
+    is_whole = sees_start[[end - 1 for _, end in spans]].tolist()
+    if device.type != "cpu":
+        if all(is_whole) or slides[0]:
+            return _C.PackedDocuments(lengths, [], None if all(is_whole) else window, device)
+        return None
 
     def mask_within(begin: int, end: int) -> torch.Tensor:
         own = token[begin % length :][: end - begin]
@@ -66,11 +83,10 @@ def _find_documents(
             row[begin // length][None], head, own.view(1, 1, -1, 1), own.view(1, 1, 1, -1)
         )
 
-    spans = list(itertools.pairwise(bounds))
-    return _C.PackedDocuments(
-        [end - begin for begin, end in spans],
-        [None if one else mask_within(*span) for span, one in zip(spans, is_whole, strict=True)],
-    )
+    own = [
+        None if whole else mask_within(*span) for span, whole in zip(spans, is_whole, strict=True)
+    ]
+    return _C.PackedDocuments(lengths, own, None, device)
 
 
 def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
@@ -81,7 +97,11 @@ def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
         and not given.get("use_vmap")
     )
     documents = may_be_packed and _find_documents(
-        given["mask_function"], given["batch_size"], given["q_length"], given.get("device", "cpu")
+        given["mask_function"],
+        given["batch_size"],
+        given["q_length"],
+        given.get("local_size"),
+        torch.device(given.get("device", "cpu")),
     )
     return _DocumentMask(documents, lambda: usual(**given)) if documents else usual(**given)
 

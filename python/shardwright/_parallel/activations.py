@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint
 
+from shardwright import _C
 from shardwright._compile import dynamo
 from shardwright._nested import is_cache
 from shardwright._parallel.blocks import find_blocks
@@ -21,6 +22,7 @@ Recompute: TypeAlias = str | Sequence[str] | None
 
 def _costly_operators() -> list[Any]:
     names = ["mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm"]
+    names += ["_flash_attention_forward", "_efficient_attention_forward"]
     names += [
         f"_scaled_dot_product_{kind}"
         for kind in (
@@ -129,25 +131,24 @@ def recompute_in_backward(modules: Sequence[nn.Module], is_selective: bool) -> N
         module.forward = _Recomputed(module, is_selective)
 
 
-def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
+def _stays(tensor: torch.Tensor) -> bool:
     # A weight is on the device anyway, or is gathered again.
-    if isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
-        return tensor, None
+    is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
     # A broadcast tensor would be written out in full.
-    return (
-        (tensor.detach(), None)
-        if 0 in tensor.stride()
-        else (tensor.detach().to("cpu", copy=True, non_blocking=True), tensor.device)
-    )
-
-
-def _to_device(saved: tuple[torch.Tensor, torch.device | None]) -> torch.Tensor:
-    tensor, device = saved
-    return tensor if device is None else tensor.to(device, non_blocking=True)
+    return is_weight or tensor.is_cpu or 0 in tensor.stride() or _C.is_ghost(tensor)
 
 
 def offload_saved_tensors(model: nn.Module) -> None:
-    hooks = torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device)
+    offload = _C.ActivationOffload()
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: tensor.detach() if _stays(tensor) else offload.save(tensor),
+        lambda saved: saved if isinstance(saved, torch.Tensor) else offload.load(saved),
+    )
+
+    def leave(*_: object) -> None:
+        hooks.__exit__()
+        offload.finish_saving()
+
     # First, so that no hook that raises can come between a call's start and this.
     model.register_forward_pre_hook(lambda *_: hooks.__enter__(), prepend=True)
-    model.register_forward_hook(lambda *_: hooks.__exit__(), always_call=True)
+    model.register_forward_hook(leave, always_call=True)

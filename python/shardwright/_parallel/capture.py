@@ -18,7 +18,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwright import _C
 from shardwright._compile import dynamo
-from shardwright._job import Job, local_device
+from shardwright._devices import local_device
+from shardwright._job import Job
 from shardwright._nested import tensors_in
 from shardwright._parallel.annotations import Use, recording_uses
 from shardwright._parallel.attention_kernels import localize_attention, recording_attention

@@ -14,6 +14,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._compile import dynamo
 from shardwright._layout import AxisPart, Layout, to_shaped
+from shardwright._nested import tensors_in
 from shardwright._parallel.batch import map_tensors
 from shardwright._plans.plan import Plan
 from shardwright._sharding.sites import sites_below
@@ -84,10 +85,13 @@ class ParallelState:
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if ParallelState.in_step is not self and self.pipeline is None:
             self.watch(self.watched_in(model))
-        if ParallelState.in_step is not None or self.replicas.compute_plain:
+        if ParallelState.in_step is not None:
             return None
+        if self.replicas.compute_plain:
+            return self.on_own_device(inputs, keywords)
         if self.pipeline is None:
             inputs, keywords = self.whole_arguments(inputs, keywords)
+            inputs, keywords = self.on_own_device(inputs, keywords)
         if self.replicas.mesh.context_size > 1:
             # A loader's batch lies on a mesh of its own.
             keywords = map_tensors(keywords, self._on_own_mesh)
@@ -95,6 +99,17 @@ class ParallelState:
         if self.main_input in keywords:
             return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
         return (*map(self.split, inputs[:1]), *inputs[1:]), keywords
+
+    def on_own_device(
+        self, inputs: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The caller may not know that parallelize has moved the model to an accelerator."""
+        device = self.replicas.mesh.device
+        # One that does know may keep some arguments on the host on purpose.
+        if device.type == "cpu" or not all(one.is_cpu for one in tensors_in((inputs, keywords))):
+            return tuple(inputs), keywords
+        moved = map_tensors({"": tuple(inputs), **keywords}, lambda tensor: tensor.to(device))
+        return moved.pop(""), moved
 
     def _on_own_mesh(self, tensor: torch.Tensor) -> torch.Tensor:
         is_own = _C.is_distributed(tensor) and _C.mesh_of(tensor).same_as(self.replicas.mesh)

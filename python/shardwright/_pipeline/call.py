@@ -94,7 +94,8 @@ def call_pipelined(
         raise RuntimeError("a pipelined model cannot be called inside forward_backward")
     anchor = torch.zeros((), requires_grad=True) if torch.is_grad_enabled() else None
     with torch.inference_mode(False), torch.no_grad():
-        arguments, keywords = state_of(model).whole_arguments(arguments, keywords)
+        state = state_of(model)
+        arguments, keywords = state.on_own_device(*state.whole_arguments(arguments, keywords))
         inputs = map_tensors({"arguments": arguments, "keywords": keywords}, whole)
         call = _Call(model, pipeline, inputs["arguments"], inputs["keywords"])
         buffers = pipeline.parameters.own_buffers()

@@ -120,7 +120,7 @@ def become_rank(model: nn.Module, state: DryState, device: torch.device) -> None
             )
             mesh, shaped = meshes[split.rank_of_stage[stage] if split else 0], layouts[name]
             if can_be_cut(parameter):
-                (shaped,) = _C.flatten_over([shaped], 0, shards)
+                (shaped,) = _C.flatten_over([shaped], 0, shards, mesh.device)
 
             def own_shard(
                 tensor: torch.Tensor, mesh: _C.Mesh = mesh, shaped: _C.ShapedLayout = shaped

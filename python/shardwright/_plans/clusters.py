@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright import _C
-from shardwright._job import local_device
+from shardwright._devices import device_name_and_memory, ranks_per_device
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -261,11 +261,10 @@ def cluster_at_hand(device_type: str, ranks_per_host: int) -> Cluster:
         rates = {name: nearest.device[name] * threads for name in _ESSENTIAL[1:3]}
         nearest = replace(nearest, device={**nearest.device, **rates})
     else:
-        properties = torch.get_device_module(device_type).get_device_properties(
-            local_device(device_type)
-        )
-        name, memory = str(properties.name), float(properties.total_memory)
-        known = next((one for one in ("h200", "h100") if one in name.lower()), "a100-80gb")
-        nearest = replace(preset(known), name=name)
+        name, memory = device_name_and_memory(device_type)
+        known = next((one for one in ("h200", "h100") if one in name.lower()), None)
+        known = known or ("a100-40gb" if memory < 60e9 else "a100-80gb")
+        nearest = replace(preset(known), name=f"{name}, priced as the preset {known}")
+        memory /= ranks_per_device(device_type, ranks_per_host)
     network = (nearest.network[0]._replace(ranks=ranks_per_host), *nearest.network[1:])
     return replace(nearest, device={**nearest.device, "memory_bytes": memory}, network=network)

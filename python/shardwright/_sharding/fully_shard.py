@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._devices import default_device_type
 from shardwright._job import current_job
 from shardwright._mesh import DeviceMesh, init_device_mesh, mesh_or_current
 from shardwright._parameters import swappable_parameters
@@ -99,8 +99,7 @@ def _request(name: str, parameter: nn.Parameter, mesh: _C.Mesh) -> Request:
 
 
 def _default_mesh() -> DeviceMesh:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device_type = "cpu" if accelerator is None else accelerator.type
+    device_type = default_device_type()
     return init_device_mesh(device_type, (current_job(device_type).rank_count,))
 
 

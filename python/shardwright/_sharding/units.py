@@ -135,7 +135,7 @@ def can_be_cut(parameter: torch.Tensor) -> bool:
 def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPolicy) -> None:
     layouts = [request.layout for request in requests]
     if can_be_cut(requests[0].parameter):
-        layouts = _C.flatten_over(layouts, group.data_axes[-1], group.shard_size)
+        layouts = _C.flatten_over(layouts, group.data_axes[-1], group.shard_size, group.mesh.device)
     offloads = isinstance(policy.offload, CPUOffloadPolicy)
     device = torch.device("cpu") if offloads else group.mesh.device
     for request, layout in zip(requests, layouts, strict=True):

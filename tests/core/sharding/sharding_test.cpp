@@ -17,29 +17,34 @@ TEST(Flat, EachRanksPieceIsOneStretchOfTheBuffer) {
       layouts.push_back(Layout::make({{random_split(random, 1 + below(random, 9), {{1, 2, 1}})},
                                       {whole_factor(1 + below(random, 4))}}));
     }
-    const std::vector<LayoutRef> flattened = flatten_over(layouts, shards);
+    const int64_t alignment = trial % 2 == 0 ? 1 : 4;
+    const std::vector<LayoutRef> flattened = flatten_over(layouts, shards, alignment);
     for (int model_rank = 0; model_rank < 2; ++model_rank) {
-      const Shape bounds = piece_bounds(flattened, shards, {0, model_rank});
-      for (int rank = 0; rank < shards.size; ++rank) {
-        int64_t begin = 0;
-        int64_t next = bounds[rank];
-        for (const LayoutRef& layout : flattened) {
-          const Range own = layout->ragged_range({rank, model_rank});
-          ASSERT_TRUE(own.size() == 0 || begin + own.begin == next);
-          next += own.size();
-          begin += element_count(layout->block_shape({rank, model_rank}));
+      const auto [tensors, bounds] = lay_out_flat(flattened, {0, model_rank}, alignment);
+      ASSERT_TRUE(std::ranges::is_sorted(bounds));
+      int64_t end = 0;
+      for (size_t index = 0; index < flattened.size(); ++index) {
+        ASSERT_EQ(tensors[index].begin, round_up(end, alignment));
+        end = tensors[index].end;
+        ASSERT_EQ(tensors[index].size(),
+                  element_count(flattened[index]->block_shape({0, model_rank})));
+        for (int rank = 0; rank < shards.size; ++rank) {
+          const Range own = flattened[index]->ragged_range({rank, model_rank});
+          ASSERT_TRUE(own.size() == 0 || (tensors[index].begin + own.begin >= bounds[rank] &&
+                                          tensors[index].begin + own.end <= bounds[rank + 1]));
         }
-        ASSERT_EQ(next, bounds[rank + 1]);
       }
     }
   }
 }
 
-TEST(Flat, OnlyTheLastPieceIsShort) {
+TEST(Flat, PaddingMakesThePiecesEqual) {
   const AxisPart shards{0, 3, 1};
-  const auto flattened =
-      flatten_over({Layout::replicated(Shape{3, 3}), Layout::replicated(Shape{2})}, shards);
-  EXPECT_EQ(piece_bounds(flattened, shards, {0}), (Shape{0, 4, 8, 11}));
+  const std::vector layouts{Layout::replicated(Shape{3, 3}), Layout::replicated(Shape{2})};
+  EXPECT_EQ(lay_out_flat(flatten_over(layouts, shards), {0}).bounds, (Shape{0, 4, 8, 12}));
+  const FlatBuffer aligned = lay_out_flat(flatten_over(layouts, shards, 8), {0}, 8);
+  EXPECT_EQ(aligned.bounds, (Shape{0, 8, 16, 24}));
+  EXPECT_EQ(aligned.tensors, (std::vector<Range>{{0, 9}, {16, 18}}));
 }
 
 TEST(Flat, JobsAreDealtOutEvenly) {

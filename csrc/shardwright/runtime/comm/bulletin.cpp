@@ -46,6 +46,13 @@ void Bulletin::post(const std::string& status) {
   connection_->store->set(status_key(rank_), status);
 }
 
+void Bulletin::post_exit(const std::string& reason) {
+  post(reason);
+  connection_->store->set("exit", "");
+}
+
+bool Bulletin::has_any_exit() { return connection_->store->check({"exit"}); }
+
 bool Bulletin::claim(const std::string& topic) {
   return connection_->store->add("claim/" + topic, 1) == 1;
 }

@@ -29,6 +29,9 @@ class Bulletin {
 
   // An empty status withdraws the last one.
   void post(const std::string& status);
+  // The same, for a rank that is ending with an error.
+  void post_exit(const std::string& reason);
+  bool has_any_exit();
   // True for the first rank of the job that asks about `topic`.
   bool claim(const std::string& topic);
   // What every rank has posted.

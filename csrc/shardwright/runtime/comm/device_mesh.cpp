@@ -38,6 +38,7 @@ const DeviceMesh& DeviceMesh::get(const std::shared_ptr<Communicator>& communica
   if (std::ranges::max(grid.ranks()) >= communicator->rank_count()) {
     fail("the ", to_string(grid), " does not fit a job of ", communicator->rank_count(), " ranks");
   }
+  if (!device.is_cpu()) communicator->monitor().guard_accelerator();
   std::vector<int> axes(grid.axis_count());
   std::iota(axes.begin(), axes.end(), 0);
   return intern({communicator, std::move(grid), device, nullptr, std::move(axes)});

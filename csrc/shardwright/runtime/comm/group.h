@@ -44,8 +44,10 @@ class Group {
 
   // Sums in place.
   Wait start_sum(const at::Tensor& tensor) const;
-  // Fills a flat buffer in which each member has its own of `pieces`.
-  Wait start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces) const;
+  // Fills a flat buffer in which each member has its own of `pieces`. It starts after the work of
+  // the stream `after`, by default the current one.
+  Wait start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces,
+                    const std::optional<c10::Stream>& after = std::nullopt) const;
   // Leaves the sum of each piece in its member's `total`, which may be that piece of `buffer`.
   // `scratch` has `scratch_for_scatter` elements.
   Wait start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,

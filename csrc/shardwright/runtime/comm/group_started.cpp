@@ -1,6 +1,7 @@
 // Collectives that go on while the caller computes. They work in place.
 
 #include <ATen/Functions.h>
+#include <c10/core/StreamGuard.h>
 
 #include "shardwright/runtime/comm/group.h"
 #include "shardwright/runtime/comm/timing.h"
@@ -45,12 +46,16 @@ Wait Group::start_sum(const at::Tensor& tensor) const {
   });
 }
 
-Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces) const {
+Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces,
+                         const std::optional<c10::Stream>& after) const {
   if (size() == 1 || buffer.numel() == 0) return [] {};
   const Call call = begin("all_gather", buffer, buffer.numel(), buffer.numel());
   const at::Tensor own = piece_of(buffer, pieces[own_index_]);
   if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
-    return keep_going(call, [&] { return Requests{transport_.start_all_gather(buffer, own)}; });
+    return keep_going(call, [&] {
+      const c10::OptionalStreamGuard guard(after);
+      return Requests{transport_.start_all_gather(buffer, own)};
+    });
   }
   std::vector<Message> sent;
   std::vector<Message> received;
@@ -59,8 +64,10 @@ Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pie
     add_message(sent, ranks_[member], own);
     add_message(received, ranks_[member], piece_of(buffer, pieces[member]));
   }
-  return keep_going(
-      call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
+  return keep_going(call, [&] {
+    const c10::OptionalStreamGuard guard(after);
+    return transport_.start_messages(sent, received, call.device, call.tag);
+  });
 }
 
 Group::Rounds Group::begin_rounds(const char* kind, const at::Tensor& whole) const {

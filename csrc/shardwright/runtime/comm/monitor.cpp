@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdlib>
 #include <future>
 #include <iostream>
 #include <list>
@@ -23,6 +24,7 @@ constexpr milliseconds kTick{250};
 constexpr milliseconds kPatience{1000};
 constexpr milliseconds kGrace = kPatience + 2 * kTick;
 constexpr milliseconds kLongWait{120'000};
+constexpr milliseconds kWaitWithoutStore{5000};
 constexpr milliseconds kStoreLimit = 4 * kGrace;
 
 // Gives nothing if the store fails, or does not answer.
@@ -60,8 +62,22 @@ struct Monitor::State {
       waiting.pop_front();
   }
 
+  // Returns the report if the job has failed. It throws if the store is gone.
+  std::optional<std::string> report_waiting(const std::string& status, Clock::duration waited,
+                                            bool warns) {
+    if (status != posted) bulletin->post(posted = status);
+    if (warns && bulletin->claim(status)) {
+      std::cerr << concatenate("shardwright: rank ", rank, " has waited for ",
+                               std::chrono::duration_cast<std::chrono::seconds>(waited).count(),
+                               " seconds, and gives up after ", timeout.count() / 1000, ".",
+                               bulletin->summary(), "\n");
+    }
+    if (!guards_accelerator || status.empty() || !bulletin->has_any_exit()) return std::nullopt;
+    return "another rank has failed. The ranks were here:" + bulletin->summary();
+  }
+
   void patrol() {
-    std::string posted;
+    bool has_store = true;
     std::unique_lock lock(mutex);
     while (!wake.wait_for(lock, kTick, [&] { return has_ended.load(); })) {
       forget_finished();
@@ -73,14 +89,23 @@ struct Monitor::State {
       const bool warns = waited > std::clamp(timeout / 2, kGrace, kLongWait) &&
                          !std::exchange(waiting.front().has_warned, true);
       lock.unlock();
-      if (status != posted) bulletin->post(posted = status);
-      if (warns && bulletin->claim(status)) {
-        std::cerr << concatenate("shardwright: rank ", rank, " has waited for ",
-                                 std::chrono::duration_cast<std::chrono::seconds>(waited).count(),
-                                 " seconds, and gives up after ", timeout.count() / 1000, ".",
-                                 bulletin->summary(), "\n");
+      std::optional<std::string> failure;
+      try {
+        if (has_store) failure = report_waiting(status, waited, warns);
+      } catch (const std::exception&) {
+        has_store = false;
       }
+      if (!has_store && waited > kWaitWithoutStore)
+        failure = concatenate("the rank that held its store is gone, and this one waits ", status);
       lock.lock();
+      // A call that has failed by itself raises its own report.
+      if (failure && guards_accelerator && !has_ended && !is_reporting) {
+        std::cerr << concatenate("shardwright: rank ", rank,
+                                 " ends. The job cannot go on: ", *failure, "\n");
+        // This process may host the store, and the others need a moment to read.
+        std::this_thread::sleep_for(2 * kTick);
+        std::_Exit(1);
+      }
     }
   }
 
@@ -100,6 +125,9 @@ struct Monitor::State {
   std::condition_variable wake;
   std::list<Waiting> waiting;
   std::atomic<bool> has_ended = false;
+  std::atomic<bool> guards_accelerator = false;
+  std::atomic<bool> is_reporting = false;
+  std::string posted;
   std::string ending;
 };
 
@@ -113,7 +141,7 @@ Monitor::Monitor(int rank, std::shared_ptr<Bulletin> bulletin, milliseconds time
     try {
       state->patrol();
     } catch (const std::exception&) {
-      // Without the store there is nobody to tell. A failing call still raises its own error.
+      // The device has failed, which its next use raises.
       return;
     }
   }).detach();
@@ -124,6 +152,10 @@ Monitor::~Monitor() { close(); }
 void Monitor::close() {
   state_->end("this mesh belongs to a process group that has been destroyed; make a new mesh");
 }
+
+bool Monitor::has_ended() const { return state_->has_ended; }
+
+void Monitor::guard_accelerator() const { state_->guards_accelerator = true; }
 
 void Monitor::expect_alive() const {
   if (!state_->has_ended) return;
@@ -141,12 +173,13 @@ void Monitor::watch(const std::string& call, const std::function<void()>& wait,
   try {
     wait();
   } catch (const std::exception& error) {
+    state_->is_reporting = true;
     const std::string headline = concatenate(
         "The job cannot go on: a call failed on rank ", state_->rank, " (", first_line_of(error),
         ").\nEvery rank must make the same calls in the same order. The ranks were here:");
     const auto report = ask_store([bulletin = state_->bulletin, call, headline] {
       TORCH_CHECK(bulletin, "no store");
-      bulletin->post("in " + call);
+      bulletin->post_exit("in " + call);
       return bulletin->agree_on_report(headline, kGrace);
     });
     state_->end(report.value_or(headline + list_by_rank({state_->rank}, {"in " + call}) +
@@ -165,7 +198,7 @@ void Monitor::post_exit(const std::string& reason) const {
   if (!state_->bulletin || state_->has_ended) return;
   state_->end(reason);
   ask_store([bulletin = state_->bulletin, reason] {
-    bulletin->post(reason);
+    bulletin->post_exit(reason);
     return reason;
   });
 }

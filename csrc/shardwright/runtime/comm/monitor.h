@@ -27,6 +27,12 @@ class Monitor {
 
   // Fails if the job has failed, or has been closed.
   void expect_alive() const;
+  bool has_ended() const;
+
+  // An accelerator's backend does not notice that a peer has failed, and a host that waits for its
+  // device cannot be made to raise. From now on such a wait ends the process, with the job's
+  // report.
+  void guard_accelerator() const;
 
   // Tells the ranks that will wait for this one why it is leaving.
   void post_exit(const std::string& reason) const;

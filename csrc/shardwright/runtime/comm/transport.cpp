@@ -53,6 +53,7 @@ struct Transport::Backend {
 
   c10::intrusive_ptr<c10d::ProcessGroup> group;
   c10::intrusive_ptr<SharedMemoryBackend> shared;
+  bool has_met = false;
 };
 
 Transport::Transport(std::vector<int> ranks,
@@ -88,19 +89,32 @@ bool Transport::prefers_messages(c10::Device device) const {
   return group.hasBackends() && group.getBackend(device.type())->getBackendName() == "gloo";
 }
 
+Requests Transport::start_device_messages(const std::vector<Message>& sent,
+                                          const std::vector<Message>& received,
+                                          c10::Device device) const {
+  // NCCL may make a group's communicator in its first call, which must then have every member.
+  if (!std::exchange(backend_->has_met, true))
+    start_sum(at::zeros({1}, at::dtype(at::kFloat).device(device))).wait();
+  std::vector<Errand> errands;
+  for (const auto& [peer, data] : sent) errands.push_back({true, {peer, as_bytes(data)}});
+  for (const auto& [peer, data] : received) errands.push_back({false, {peer, as_bytes(data)}});
+  std::erase_if(errands, [](const Errand& errand) { return errand.message.data.numel() == 0; });
+  if (errands.empty()) return {};
+  // All ranks take their pairs in one order, and the lower rank sends first. That cannot deadlock
+  // even on a backend without batches.
+  std::ranges::stable_sort(errands, {}, [&](const Errand& errand) {
+    const bool is_lower = backend_->group->getRank() < index_of(errand.message.peer);
+    return std::pair(errand.message.peer, errand.sends != is_lower);
+  });
+  return {{[errands, requests = start_errands(errands, true)] {
+    for (const Request& request : requests) request.wait();
+  }}};
+}
+
 Requests Transport::start_messages(const std::vector<Message>& sent,
                                    const std::vector<Message>& received, c10::Device device,
                                    int tag) const {
-  if (!prefers_messages(device)) {
-    // NCCL runs this as one batch of sends and receives, on the group's own communicator.
-    const at::Tensor nothing = at::empty({0}, at::dtype(at::kByte).device(device));
-    std::vector<at::Tensor> inputs(ranks_.size(), nothing);
-    std::vector<at::Tensor> outputs = inputs;
-    for (const Message& message : sent) inputs[index_of(message.peer)] = as_bytes(message.data);
-    for (const Message& message : received)
-      outputs[index_of(message.peer)] = as_bytes(message.data);
-    return {request_of(backend_->group->alltoall(outputs, inputs))};
-  }
+  if (!prefers_messages(device)) return start_device_messages(sent, received, device);
   // Gloo's messages read and write host memory only.
   const auto messenger = backend_->messenger(device.type());
   Requests requests;

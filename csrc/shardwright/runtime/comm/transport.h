@@ -67,8 +67,8 @@ class Transport {
   // disagree on a size, where a message with another tag only stays undelivered.
   bool prefers_messages(c10::Device device) const;
 
-  // Every member must call this, even with nothing to send. A peer appears once at most in each
-  // list.
+  // Every member must call this, but only those with messages communicate. A peer appears once at
+  // most in each list.
   Requests start_messages(const std::vector<Message>& sent, const std::vector<Message>& received,
                           c10::Device device, int tag) const;
   Request start_all_gather(const at::Tensor& stack, const at::Tensor& own) const;
@@ -93,6 +93,8 @@ class Transport {
   struct Backend;
 
   int index_of(int rank) const;
+  Requests start_device_messages(const std::vector<Message>& sent,
+                                 const std::vector<Message>& received, c10::Device device) const;
 
   std::vector<int> ranks_;
   std::unique_ptr<Backend> backend_;

@@ -1,16 +1,13 @@
 #include "shardwright/runtime/context/attention.h"
 
 #include <ATen/Functions.h>
-#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <cmath>
 
-#include "shardwright/core/rules/strategy.h"
-#include "shardwright/core/rules/table.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/context/ring.h"
-#include "shardwright/runtime/dispatch/invocation.h"
+#include "shardwright/runtime/kernels/attention_shards.h"
 #include "shardwright/runtime/tensor/convert.h"
 
 namespace shardwright {
@@ -152,28 +149,7 @@ struct ContextAttention : torch::autograd::Function<ContextAttention> {
   }
 };
 
-LayoutRef with_tokens(const LayoutRef& layout, DimLayout tokens) {
-  std::vector<DimLayout> dims = layout->dims();
-  dims[kTokenDim] = std::move(tokens);
-  return Layout::make(std::move(dims), layout->pending());
-}
-
-// The rule for causal attention says how rows and heads are split.
-Strategy strategy_apart_from_tokens(const std::array<at::Tensor, 3>& operands,
-                                    const DeviceMesh& mesh) {
-  Call call{{{"is_causal", int64_t{1}}, {"enable_gqa", int64_t{1}}}};
-  std::vector<LayoutRef> layouts;
-  for (const at::Tensor& operand : operands) {
-    call.operands.push_back(type_of(operand));
-    layouts.push_back(with_tokens(layout_of(operand), {whole_factor(operand.size(kTokenDim))}));
-  }
-  const Signature signature =
-      required(signature_of(*rule_table().find("scaled_dot_product_attention", ""), call));
-  return choose_strategy(
-      {call, signature, layouts, mesh.grid(), false, mesh.communicator()->network()});
-}
-
-// Each random number belongs to one score, so the scores are made as tensors of their own.
+// Each random number belongs to one score, which the ring's tiles cannot tell their kernels.
 at::Tensor attend_with_dropout(const QueryKeyValue& inputs, const AttentionMask& mask,
                                double dropout, std::optional<double> scale) {
   const DistributedImpl& query = expect_distributed(inputs.query);
@@ -196,7 +172,8 @@ bool is_in_context(const QueryKeyValue& inputs) {
   if (query == nullptr || query->mesh().context().size == 1 || query->is_shape_only()) return false;
   const Parts context = query->mesh().context().parts();
   for (const at::Tensor& operand : {inputs.query, inputs.key, inputs.value}) {
-    if (operand.dim() != 4 || operand.numel() == 0 || operand.dtype() != query->dtype() ||
+    if (operand.dim() != 4 || operand.numel() == 0 ||
+        autocast_type_of(operand) != autocast_type_of(inputs.query) ||
         operand.size(0) != query->size(0))
       return false;
     const LayoutRef layout = layout_of(operand);
@@ -216,30 +193,15 @@ at::Tensor attend_in_context(const QueryKeyValue& inputs, AttentionMask& mask, d
   if (dropout > 0) return attend_with_dropout(inputs, mask, dropout, scale);
   const DeviceMesh& mesh = expect_distributed(inputs.query).mesh();
   const Parts context = mesh.context().parts();
-  std::array operands{inputs.query, inputs.key, inputs.value};
-  const c10::DeviceType device = mesh.device().type();
-  for (at::Tensor& operand : operands) {
-    if (at::autocast::is_autocast_enabled(device) && operand.scalar_type() != at::kDouble)
-      operand = operand.to(at::autocast::get_autocast_dtype(device));
-  }
-  const Strategy strategy = strategy_apart_from_tokens(operands, mesh);
-  const auto tokens_of = [&](const at::Tensor& operand) {
-    return split_further({whole_factor(operand.size(kTokenDim))}, context);
+  const AttentionShards own(autocast_inputs(inputs), mesh, context);
+  const QueryKeyValue& shards = own.local();
+  const LayoutRef& layout = own.result_layout();
+  const auto regrouping_of = [&](const at::Tensor& operand) {
+    return Regrouping(mesh, split_further({whole_factor(operand.size(kTokenDim))}, context)[0],
+                      !mask.hides_nothing());
   };
-  const auto shard_of = [&](size_t index) {
-    const LayoutRef& others = strategy.operands[index];
-    const LayoutRef layout = with_tokens(others, tokens_of(operands[index]));
-    // Ranks that share a KV head each have a share of its gradient.
-    const Parts sharing =
-        required(without(strategy.results[0]->split_parts(), others->split_parts()));
-    return to_local(operands[index], mesh, layout,
-                    layout->with_pending({{ReduceOp::kSum, sharing}}));
-  };
-  const QueryKeyValue shards{shard_of(0), shard_of(1), shard_of(2)};
-
-  const LayoutRef layout = with_tokens(strategy.results[0], tokens_of(operands[0]));
-  const Regrouping queries(mesh, tokens_of(operands[0])[0], !mask.hides_nothing());
-  const Regrouping keys(mesh, tokens_of(operands[1])[0], !mask.hides_nothing());
+  const Regrouping queries = regrouping_of(inputs.query);
+  const Regrouping keys = regrouping_of(inputs.key);
   Shape key_counts;
   for (int place = 0; place < mesh.context().ring_size(); ++place)
     key_counts.push_back(keys.token_count(place));
@@ -248,12 +210,9 @@ at::Tensor attend_in_context(const QueryKeyValue& inputs, AttentionMask& mask, d
                   mask.tiling(layout->dims()[0][0].held_at(mesh.coordinate()),
                               queries.runs()[place], keys.runs(), shards.query.device()),
                   scale.value_or(1 / std::sqrt(static_cast<double>(shards.query.size(3)))));
-  const at::Tensor result =
+  return own.distribute_result(
       ContextAttention::apply(shards.query, shards.key, shards.value,
-                              c10::make_intrusive<Rounds>(shards, mesh, queries, keys, ring));
-  const Shape& shape = layout->shape();
-  return from_local(result, mesh, layout,
-                    Shape{shape[1] * shape[2] * shape[3], shape[3], shape[1] * shape[3], 1});
+                              c10::make_intrusive<Rounds>(shards, mesh, queries, keys, ring)));
 }
 
 }  // namespace shardwright

@@ -10,18 +10,20 @@
 namespace shardwright {
 namespace {
 
-enum class TileKernel : uint8_t { kHostFlash, kCudaFlash, kProducts };
+enum class TileKernel : uint8_t { kHostFlash, kFlash, kEfficient, kProducts };
 
-// `torch.nn.attention.sdpa_kernel` is honoured as far as it allows flash attention or not.
+// `torch.nn.attention.sdpa_kernel` is honoured as far as it rules kernels out.
 TileKernel kernel_for(const QueryKeyValue& inputs, const Tile& tile) {
-  constexpr int64_t kWidestOnCuda = 256;
-  const at::Tensor& query = inputs.query;
-  if (!at::globalContext().userEnabledFlashSDP()) return TileKernel::kProducts;
-  if (query.is_cpu()) return TileKernel::kHostFlash;
-  const int64_t width = std::max(query.size(3), inputs.value.size(3));
-  const bool suits = query.is_cuda() && query.element_size() == 2 && !tile.mask.defined() &&
-                     width % 8 == 0 && width <= kWidestOnCuda;
-  return suits ? TileKernel::kCudaFlash : TileKernel::kProducts;
+  if (inputs.query.is_cpu())
+    return at::globalContext().userEnabledFlashSDP() ? TileKernel::kHostFlash
+                                                     : TileKernel::kProducts;
+  const std::optional<FusedKernel> fused = fused_kernel_for(inputs, tile.mask.defined());
+  if (!fused) return TileKernel::kProducts;
+  return fused == FusedKernel::kFlash ? TileKernel::kFlash : TileKernel::kEfficient;
+}
+
+FusedKernel as_fused(TileKernel kernel) {
+  return kernel == TileKernel::kFlash ? FusedKernel::kFlash : FusedKernel::kEfficient;
 }
 
 at::Tensor tokens_in(const at::Tensor& tensor, Range range) {
@@ -33,12 +35,6 @@ QueryKeyValue within(const QueryKeyValue& all, const Tile& tile) {
           tokens_in(all.value, tile.keys)};
 }
 
-// Flash attention wants keys and values of one width. Zeros change no product.
-at::Tensor widened(const at::Tensor& tensor, int64_t width) {
-  return tensor.size(3) == width ? tensor
-                                 : at::constant_pad_nd(tensor, {0, width - tensor.size(3)});
-}
-
 QueryKeyValue of_one_width(const QueryKeyValue& inputs) {
   const int64_t width = std::max(inputs.query.size(3), inputs.value.size(3));
   return {widened(inputs.query, width), widened(inputs.key, width), widened(inputs.value, width)};
@@ -47,6 +43,10 @@ QueryKeyValue of_one_width(const QueryKeyValue& inputs) {
 std::optional<at::Tensor> as_bias(const Tile& tile, const at::Tensor& query) {
   if (!tile.mask.defined()) return std::nullopt;
   return at::full(tile.mask.sizes(), -INFINITY, query.options()).masked_fill_(tile.mask, 0);
+}
+
+ScoreOptions options_of(const Tile& tile, const at::Tensor& query, double scale) {
+  return {scale, tile.is_causal, as_bias(tile, query).value_or(at::Tensor())};
 }
 
 // The portable kernel holds all of a tile's scores, so it takes large ones in pieces. Those with a
@@ -90,15 +90,13 @@ Attended attended(const QueryKeyValue& inputs, const Tile& tile, double scale, T
         scores.sub_(log_sum.masked_fill(log_sum.isneginf(), 0).unsqueeze(-1)).exp_();
     return {weights.matmul(by_group(inputs.value, inputs)).flatten(1, 2), log_sum.flatten(1, 2)};
   }
-  const auto [query, key, value] = of_one_width(inputs);
   Attended part;
   if (kernel == TileKernel::kHostFlash) {
+    const auto [query, key, value] = of_one_width(inputs);
     std::tie(part.result, part.log_sum) = at::_scaled_dot_product_flash_attention_for_cpu(
         query, key, value, 0, tile.is_causal, as_bias(tile, query), scale);
   } else {
-    const auto results =
-        at::_scaled_dot_product_flash_attention(query, key, value, 0, tile.is_causal, false, scale);
-    part = {std::get<0>(results), std::get<1>(results)};
+    part = fused_partial_attention(as_fused(kernel), inputs, options_of(tile, inputs.query, scale));
   }
   if (tile.mask.defined()) part.log_sum.masked_fill_(~tile.mask.any(3), -INFINITY);
   return {part.result.slice(3, 0, inputs.value.size(3)), part.log_sum};
@@ -123,19 +121,15 @@ QueryKeyValue gradients_of(const QueryKeyValue& inputs, const Tile& tile, double
                            TileKernel kernel) {
   if (kernel == TileKernel::kProducts)
     return gradients_by_products(inputs, tile, scale, total, result_gradient);
+  if (kernel != TileKernel::kHostFlash)
+    return fused_partial_gradients(as_fused(kernel), inputs, options_of(tile, inputs.query, scale),
+                                   total, result_gradient);
   const auto [query, key, value] = of_one_width(inputs);
-  const at::Tensor outer = widened(result_gradient, query.size(3));
-  const at::Tensor result = widened(total.result, query.size(3));
-  // Without dropout, the generator's state is not read.
-  const at::Tensor no_state = at::empty({2}, query.options().dtype(at::kUInt64));
   const auto [of_query, of_key, of_value] =
-      kernel == TileKernel::kHostFlash
-          ? at::_scaled_dot_product_flash_attention_for_cpu_backward(
-                outer, query, key, value, result, total.log_sum, 0, tile.is_causal,
-                as_bias(tile, query), scale)
-          : at::_scaled_dot_product_flash_attention_backward(
-                outer, query, key, value, result, total.log_sum.contiguous(), {}, {}, query.size(2),
-                key.size(2), 0, tile.is_causal, no_state, no_state, scale);
+      at::_scaled_dot_product_flash_attention_for_cpu_backward(
+          widened(result_gradient, query.size(3)), query, key, value,
+          widened(total.result, query.size(3)), total.log_sum, 0, tile.is_causal,
+          as_bias(tile, query), scale);
   return {of_query.slice(3, 0, inputs.query.size(3)), of_key.slice(3, 0, inputs.key.size(3)),
           of_value.slice(3, 0, inputs.value.size(3))};
 }

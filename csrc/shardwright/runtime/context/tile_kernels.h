@@ -1,23 +1,12 @@
 #pragma once
 
 #include "shardwright/runtime/context/mask.h"
+#include "shardwright/runtime/kernels/fused_attention.h"
 
 // Attention of some queries to some of their keys, in a form that can be merged with the rest.
 // Tensors are (rows, heads, tokens, features), where keys and values may have fewer heads.
 
 namespace shardwright {
-
-struct Attended {
-  at::Tensor result;
-  // Of each query's scores, as (rows, heads, tokens). It is minus infinity if the query saw no key.
-  at::Tensor log_sum;
-};
-
-struct QueryKeyValue {
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
-};
 
 // `inputs` hold all of a rank's tokens, and `total` what earlier tiles have given, in full
 // precision.

@@ -118,7 +118,11 @@ void Invocation::pass_locals() {
         operand.local = operand.local.to(at::kMeta);
     }
     for (size_t index = 0; index < info.argument_count; ++index) {
-      if (slot(index).isDevice()) slot(index) = c10::Device(at::kMeta);
+      if (!slot(index).isDevice()) continue;
+      // The result claims the device that it has on the ranks that hold it.
+      const c10::Device asked = std::exchange(slot(index), c10::Device(at::kMeta)).toDevice();
+      if (!asked.is_meta())
+        shape_only_device_ = asked.type() == mesh().device().type() ? mesh().device() : asked;
     }
   }
   pass_as_they_are();

@@ -13,8 +13,8 @@ bool suits_grouped_kernel(const at::Tensor& rows, const at::Tensor& matrices) {
     return tensor.numel() > 0 && tensor.size(-1) * tensor.element_size() % kAlignment == 0 &&
            tensor.storage_offset() * tensor.element_size() % kAlignment == 0;
   };
-  const bool has_type = rows.is_cpu() ? rows.scalar_type() != at::kDouble
-                                      : rows.is_cuda() && rows.scalar_type() == at::kBFloat16;
+  const bool has_type =
+      rows.is_cpu() ? rows.scalar_type() != at::kDouble : rows.scalar_type() == at::kBFloat16;
   return has_type && is_aligned(rows) && is_aligned(matrices);
 }
 

@@ -2,6 +2,8 @@
 
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
 
 #include "shardwright/core/layout/footprint.h"
 
@@ -51,6 +53,35 @@ at::Tensor shifted_right(const at::Tensor& bits, unsigned count) {
       .bitwise_and_(static_cast<int64_t>(~uint64_t{0} >> count));
 }
 
+at::Tensor uniform_of_counters(const at::Tensor& outer, const at::Tensor& inner) {
+  const at::Tensor bits = outer + inner;
+  bits.bitwise_xor_(shifted_right(bits, 30)).mul_(static_cast<int64_t>(kFirstMultiplier));
+  bits.bitwise_xor_(shifted_right(bits, 27)).mul_(static_cast<int64_t>(kSecondMultiplier));
+  bits.bitwise_xor_(shifted_right(bits, 31));
+  return shifted_right(bits, kDroppedBits).to(at::kDouble).add_(0.5).mul_(kUnit);
+}
+
+// The numbers for the counters `outer + inner`, which broadcast. It is an operator so that a device
+// can be given a kernel that takes one pass.
+const auto& uniform_operator() {
+  static const auto handle = [] {
+    auto* const library = new torch::Library(torch::Library::FRAGMENT, "shardwright", std::nullopt,
+                                             __FILE__, __LINE__);
+    library->def("counter_uniform(Tensor outer, Tensor inner) -> Tensor",
+                 torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, uniform_of_counters));
+    return c10::Dispatcher::singleton()
+        .findSchemaOrThrow("shardwright::counter_uniform", "")
+        .typed<decltype(uniform_of_counters)>();
+  }();
+  return handle;
+}
+
+// Counters wrap around, as unsigned integers do.
+at::Tensor counters_on(c10::Device device, uint64_t key, Shape positions) {
+  for (int64_t& position : positions) position = static_cast<int64_t>(key + position * kIncrement);
+  return at::tensor(positions).to(device, at::kLong, /*non_blocking=*/true);
+}
+
 }  // namespace
 
 uint64_t scramble(uint64_t bits) {
@@ -77,21 +108,19 @@ at::Tensor counter_uniform(CounterStream stream, const Layout& layout, const Coo
 
 at::Tensor counter_uniform_portable(CounterStream stream, const Layout& layout,
                                     const Coordinate& coordinate, c10::Device device) {
-  const auto options = at::dtype(at::kLong).device(device);
-  std::vector<at::Tensor> patches{at::empty({0}, options)};
+  std::vector<at::Tensor> patches;
   for (const Footprint::Patch& patch : footprint_of(layout, coordinate).patches) {
-    at::Tensor positions = at::full({}, stream.start, options);
-    for (const Shape& terms : position_terms(layout, patch))
-      positions = positions.unsqueeze(-1) + at::tensor(terms, options);
-    patches.push_back(positions.view(-1));
+    at::Tensor outer = counters_on(device, stream.key, {stream.start});
+    at::Tensor inner = at::zeros_like(outer);
+    for (const Shape& terms : position_terms(layout, patch)) {
+      outer = (outer + inner).unsqueeze(-1);
+      inner = counters_on(device, 0, terms);
+    }
+    patches.push_back(uniform_operator().call(outer, inner).reshape(-1));
   }
-  const at::Tensor bits =
-      (patches.size() == 2 ? patches[1] : at::cat(patches)).view(layout.local_shape(coordinate));
-  bits.mul_(static_cast<int64_t>(kIncrement)).add_(static_cast<int64_t>(stream.key));
-  bits.bitwise_xor_(shifted_right(bits, 30)).mul_(static_cast<int64_t>(kFirstMultiplier));
-  bits.bitwise_xor_(shifted_right(bits, 27)).mul_(static_cast<int64_t>(kSecondMultiplier));
-  bits.bitwise_xor_(shifted_right(bits, 31));
-  return shifted_right(bits, kDroppedBits).to(at::kDouble).add_(0.5).mul_(kUnit);
+  const Shape shape = layout.local_shape(coordinate);
+  if (patches.empty()) return at::empty(shape, at::dtype(at::kDouble).device(device));
+  return (patches.size() == 1 ? patches[0] : at::cat(patches)).view(shape);
 }
 
 }  // namespace shardwright

@@ -19,7 +19,7 @@ uint64_t scramble(uint64_t bits);
 at::Tensor counter_uniform(CounterStream stream, const Layout& layout, const Coordinate& coordinate,
                            c10::Device device);
 
-// The same from ordinary tensor operators, which is how devices other than the CPU get them.
+// The same from tensor operators, which is how devices other than the CPU get them.
 at::Tensor counter_uniform_portable(CounterStream stream, const Layout& layout,
                                     const Coordinate& coordinate, c10::Device device);
 

@@ -41,7 +41,10 @@ at::Tensor log_softmax_kernel(Invocation& call, const Decision& decision);
 
 // Returns false unless the sequence is split over cp, and there is no mask but a causal one.
 bool try_attention_in_context(Invocation& call);
-// Attention as products and a softmax of distributed tensors, so that dropout knows its positions.
-at::Tensor attention_with_dropout(Invocation& call);
+// Attention with dropout: by the device's fused kernel, or as products and a softmax of distributed
+// tensors.
+bool can_fuse_dropout(Invocation& call);
+at::Tensor fused_dropout_kernel(Invocation& call, const Decision& decision);
+at::Tensor unfused_dropout_attention(Invocation& call);
 
 }  // namespace shardwright

@@ -7,8 +7,6 @@
 
 #include <map>
 
-#include "shardwright/runtime/kernels/counter_random.h"
-
 namespace shardwright {
 namespace {
 
@@ -32,8 +30,9 @@ int64_t draw(Invocation& call) {
   return at::empty({}, at::dtype(at::kLong).device(device)).random_(generator).item<int64_t>();
 }
 
-// Where in the endless sequence of a key a tensor of this shape begins.
-CounterStream stream_for(Invocation& call, at::IntArrayRef shape) {
+}  // namespace
+
+CounterStream draw_stream(Invocation& call, at::IntArrayRef shape) {
   const DeviceMesh& mesh = call.mesh();
   const int64_t drawn = draw(call);
   {
@@ -51,16 +50,14 @@ CounterStream stream_for(Invocation& call, at::IntArrayRef shape) {
   return {scramble(agreed.item<int64_t>()), 0};
 }
 
-}  // namespace
-
 at::Tensor uniform_shard(Invocation& call, const Decision& decision) {
   const Layout& layout = *decision.outputs[0].layout;
-  return counter_uniform(stream_for(call, layout.shape()), layout, call.mesh().coordinate(),
+  return counter_uniform(draw_stream(call, layout.shape()), layout, call.mesh().coordinate(),
                          call.operands[0].local.device());
 }
 
 void run_with_agreed_seed(Invocation& call) {
-  const CounterStream stream = stream_for(call, {});
+  const CounterStream stream = draw_stream(call, {});
   if (const auto index = call.index_of("generator")) call.slot(*index) = c10::IValue();
   const c10::Device device = call.operands[0].local.device();
   if (device.is_meta()) {

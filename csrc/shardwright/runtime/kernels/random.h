@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardwright/runtime/dispatch/decision.h"
+#include "shardwright/runtime/kernels/counter_random.h"
 
 // Random numbers are a function of a key and an element's global position, so they do not depend on
 // the layout, and a rank makes only its own. Each operator draws its key from PyTorch's CPU
@@ -10,6 +11,9 @@ namespace shardwright {
 
 // Takes "name.overload".
 LocalKernel find_random_kernel(const std::string& name);
+
+// Draws a new key, and says where in its sequence a tensor of this shape begins.
+CounterStream draw_stream(Invocation& call, at::IntArrayRef shape);
 
 // Doubles in (0, 1) for the first result's shard. Each call draws a new key.
 at::Tensor uniform_shard(Invocation& call, const Decision& decision);

@@ -31,8 +31,9 @@ const std::map<std::string, RegionKernel>& region_kernels() {
 void run_region(Invocation& call) {
   const RegionKernel kernel = region_kernels().at(call.info.name);
   if (kernel == attention_kernel && try_attention_in_context(call)) return;
-  if (kernel == attention_kernel && call.argument("dropout_p").toDouble() > 0) {
-    call.set_results(attention_with_dropout(call));
+  if (kernel == attention_kernel && call.argument("dropout_p").toDouble() > 0 &&
+      !can_fuse_dropout(call)) {
+    call.set_results(unfused_dropout_attention(call));
     return;
   }
   const std::shared_ptr<const Decision> decision = decide(call);

@@ -4,7 +4,17 @@
 
 #include <algorithm>
 
+#include "shardwright/runtime/comm/buffers.h"
+
 namespace shardwright {
+namespace {
+
+// Padding is summed with the rest, so it must hold numbers.
+at::Tensor new_bucket(int64_t count, bool has_padding, const at::TensorOptions& options) {
+  return has_padding ? at::zeros({count}, options) : at::empty({count}, options);
+}
+
+}  // namespace
 
 void ArrivalBuckets::add(size_t parameter, at::Tensor shard, const Parts& parts, int label) {
   auto bucket = std::ranges::find_if(open_, [&](const Bucket& open) {
@@ -21,12 +31,17 @@ void ArrivalBuckets::add(size_t parameter, at::Tensor shard, const Parts& parts,
 
 void ArrivalBuckets::launch(Bucket& bucket) {
   const at::Tensor& first = bucket.shards[0].second;
-  const at::Tensor buffer = at::empty({bucket.bytes / first.element_size()}, first.options());
+  const int64_t alignment = flat_alignment_on(first.device());
+  int64_t count = 0;
+  for (const auto& [parameter, shard] : bucket.shards)
+    count = round_up(count, alignment) + shard.numel();
+  const at::Tensor buffer =
+      new_bucket(count, count * first.element_size() > bucket.bytes, first.options());
   int64_t offset = 0;
   for (const auto& [parameter, shard] : bucket.shards) {
     launched_.emplace_back(
         parameter, buffer.narrow(0, offset, shard.numel()).view(shard.sizes()).copy_(shard));
-    offset += shard.numel();
+    offset = round_up(offset + shard.numel(), alignment);
   }
   waits_.push_back(mesh_.group_along(bucket.parts).start_sum(buffer));
 }
@@ -60,8 +75,10 @@ FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const Parts& parts,
       if (is_new) buckets_.push_back({group, slot.options});
       const size_t index = entry->second;
       Bucket& bucket = buckets_[index];
-      places_[slot.parameter] = {index, bucket.size, slot.shape, false, {}};
-      bucket.size += element_count(slot.shape);
+      const int64_t offset = round_up(bucket.size, flat_alignment_on(slot.options.device()));
+      bucket.has_padding = bucket.has_padding || offset > bucket.size;
+      places_[slot.parameter] = {index, offset, slot.shape, false, {}};
+      bucket.size = offset + element_count(slot.shape);
       ++bucket.place_count;
       const int64_t limit = index == 0 ? std::min(kFirstBucketBytes, bucket_bytes) : bucket_bytes;
       const auto element_size = static_cast<int64_t>(slot.options.dtype().itemsize());
@@ -75,7 +92,7 @@ at::Tensor FixedBuckets::window(const Place& place) {
   // The last step's gradients are views of the buffer. It is reused once they are gone.
   if (bucket.filled_count == 0 &&
       (!bucket.buffer.defined() || bucket.buffer.storage().use_count() > 1)) {
-    bucket.buffer = at::empty({bucket.size}, bucket.options);
+    bucket.buffer = new_bucket(bucket.size, bucket.has_padding, bucket.options);
   }
   return bucket.buffer.as_strided(place.shape, contiguous_strides(place.shape), place.offset);
 }

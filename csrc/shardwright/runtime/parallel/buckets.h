@@ -79,6 +79,7 @@ class FixedBuckets {
     const Group* group = nullptr;
     at::TensorOptions options;
     int64_t size = 0;
+    bool has_padding = false;
     size_t place_count = 0;
     size_t filled_count = 0;
     at::Tensor buffer;

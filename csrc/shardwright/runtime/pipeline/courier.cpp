@@ -1,11 +1,13 @@
 #include "shardwright/runtime/pipeline/courier.h"
 
 #include <ATen/Functions.h>
+#include <c10/core/StreamGuard.h>
 
 #include <cstring>
 
 #include "shardwright/core/schedule/program.h"
 #include "shardwright/runtime/comm/record.h"
+#include "shardwright/runtime/comm/side_stream.h"
 
 namespace shardwright {
 namespace {
@@ -96,60 +98,89 @@ void Courier::send_on_host(const Posting& posting, const PackedParcel& packed) {
     packed.header.copy(static_cast<char*>(rest.data_ptr()), std::string::npos, copied);
     send(HostMessage::kRestOfHeader, rest);
   }
-  if (packed.payload_bytes > posting.capacity)
-    send(HostMessage::kRestOfPayload, packed.payload.slice(0, posting.capacity).cpu());
+  if (uses_capacities() && packed.payload_bytes > posting.capacity)
+    send(HostMessage::kRestOfPayload, packed.payload.slice(0, posting.capacity));
   announce_collective("send", {mesh_.rank(), posting.peer}, packed.payload.numel());
 }
 
-void Courier::post(const std::vector<Posting>& postings) {
+void Courier::start_payloads(const Payloads& payloads) {
   std::vector<Errand> errands;
-  std::vector<const Posting*> owners;
-  for (const Posting& posting : postings) {
-    at::Tensor payload;
-    if (posting.sent) {
-      send_on_host(posting, *posting.sent);
-      payload = posting.sent->payload.narrow(0, 0, posting.capacity);
-    } else {
-      payload = at::empty({posting.capacity}, at::dtype(at::kByte).device(mesh_.device()));
-      const at::Tensor envelope = at::empty({sizeof(Envelope)}, at::kByte);
-      expected_[posting.id] = {
-          posting.peer,
-          posting.description,
-          envelope,
-          payload,
-          {start_on_host(false, posting.peer, tag_of(posting.id, HostMessage::kEnvelope), envelope,
-                         posting.description)}};
-    }
-    if (posting.capacity == 0) continue;
-    errands.push_back({posting.sent.has_value(), {posting.peer, payload}, 0, posting.description});
-    owners.push_back(&posting);
+  std::vector<int> ids;
+  for (const auto& [errand, id] : payloads) {
+    if (errand.message.data.numel() == 0) continue;
+    errands.push_back(errand);
+    ids.push_back(id);
   }
   std::vector<Wait> waits;
   if (transport_ == PipelineTransport::kBatched && !errands.empty()) {
     waits = groups_.at(errands[0].message.peer)->start_errands(errands, true);
   } else {
+    // A batch of one uses the group's own communicator, where NCCL may make another for the pair.
+    const bool as_batch = transport_ == PipelineTransport::kEdges;
     for (const Errand& errand : errands)
-      waits.push_back(groups_.at(errand.message.peer)->start_errands({errand}, false)[0]);
+      waits.push_back(groups_.at(errand.message.peer)->start_errands({errand}, as_batch)[0]);
   }
   for (size_t index = 0; index < waits.size(); ++index) {
-    if (owners[index]->sent) {
+    if (errands[index].sends) {
       payloads_leaving_.push_back(waits[index]);
     } else {
-      expected_[owners[index]->id].waits.push_back(waits[index]);
+      expected_.at(ids[index]).payload_arrival = waits[index];
     }
   }
+}
+
+void Courier::start_unsized_receives(std::optional<int> last) {
+  // One by one, since a later header may come only after the payload before it has left.
+  while (last ? std::ranges::count(unsized_, *last) > 0 : !unsized_.empty()) {
+    const int id = unsized_.front();
+    unsized_.pop_front();
+    Expected& expected = expected_.at(id);
+    expected.header_arrival();
+    // It need not wait for what the device is still computing.
+    const c10::Stream computing = current_stream(mesh_.device());
+    const c10::StreamGuard guard(side_stream(mesh_.device(), SideWork::kReceive));
+    expected.payload = expected.payload.new_empty({envelope_in(expected.envelope).payload_bytes});
+    keep_for_stream(expected.payload, computing);
+    start_payloads({{{false, {expected.peer, expected.payload}, 0, expected.description}, id}});
+  }
+}
+
+void Courier::post(const std::vector<Posting>& postings) {
+  Payloads payloads;
+  for (const Posting& posting : postings) {
+    at::Tensor payload;
+    if (posting.sent) {
+      send_on_host(posting, *posting.sent);
+      start_unsized_receives(std::nullopt);
+      payload = posting.sent->payload;
+      if (uses_capacities()) payload = payload.narrow(0, 0, posting.capacity);
+    } else {
+      payload = at::empty({posting.capacity}, at::dtype(at::kByte).device(mesh_.device()));
+      const at::Tensor envelope = at::empty({sizeof(Envelope)}, at::kByte);
+      expected_[posting.id] = {
+          posting.peer, posting.description, envelope, payload,
+          start_on_host(false, posting.peer, tag_of(posting.id, HostMessage::kEnvelope), envelope,
+                        posting.description)};
+      if (!uses_capacities()) unsized_.push_back(posting.id);
+    }
+    payloads.push_back(
+        {{posting.sent.has_value(), {posting.peer, payload}, 0, posting.description}, posting.id});
+  }
+  start_payloads(payloads);
   for (; payloads_leaving_.size() > kMostPayloadsLeaving; payloads_leaving_.pop_front())
     payloads_leaving_.front()();
 }
 
 Courier::Delivery Courier::take(int id) {
+  start_unsized_receives(id);
   const Expected expected = std::move(expected_.extract(id).mapped());
   const auto receive = [&](HostMessage message, int64_t count) {
     at::Tensor bytes = at::empty({count}, at::kByte);
     start_on_host(false, expected.peer, tag_of(id, message), bytes, expected.description)();
     return bytes;
   };
-  for (const Wait& wait : expected.waits) wait();
+  expected.header_arrival();
+  expected.payload_arrival();
   const Envelope& envelope = envelope_in(expected.envelope);
   std::string header(envelope.header_start.data(),
                      std::min(envelope.header_bytes, std::ssize(envelope.header_start)));
@@ -159,8 +190,7 @@ Courier::Delivery Courier::take(int id) {
   }
   at::Tensor payload = expected.payload;
   if (const int64_t missing = envelope.payload_bytes - payload.numel(); missing > 0)
-    payload =
-        at::cat({payload, receive(HostMessage::kRestOfPayload, missing).to(payload.device())});
+    payload = at::cat({payload, receive(HostMessage::kRestOfPayload, missing)});
   return {unpack_parcel(header, payload, mesh_, mesh_.rank() - expected.peer),
           envelope.payload_bytes};
 }

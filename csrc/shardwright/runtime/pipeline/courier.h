@@ -14,9 +14,10 @@ enum class PipelineTransport : uint8_t {
 
 // Carries parcels between the ranks of one pipeline.
 //
-// A payload's size is fixed before its contents are known, so that its receive can be posted early:
-// both ends give the same *capacity*. Payloads match by order alone. The header, and whatever
-// exceeds the capacity, go over the host.
+// Payloads match by order alone, and headers go over the host. On CPUs a receive is posted before
+// its size is known: both ends give the same *capacity*, and whatever exceeds it follows the
+// header. An accelerator's host runs ahead of its device, so there a receive waits for the header
+// and its size.
 class Courier {
  public:
   struct Posting {
@@ -37,6 +38,8 @@ class Courier {
   Courier(const DeviceMesh& own_mesh, const std::vector<int>& ranks,
           const std::vector<int>& rank_of_stage, PipelineTransport transport);
 
+  bool uses_capacities() const { return mesh_.device().is_cpu(); }
+
   // Starts transfers that stand together in a program, and does not wait for them.
   void post(const std::vector<Posting>& postings);
   Delivery take(int id);
@@ -49,9 +52,16 @@ class Courier {
     std::string description;
     at::Tensor envelope;
     at::Tensor payload;
-    std::vector<Wait> waits;
+    Wait header_arrival;
+    Wait payload_arrival = [] {};
   };
 
+  // A payload, and the transfer that it belongs to.
+  using Payloads = std::vector<std::pair<Errand, int>>;
+
+  void start_payloads(const Payloads& payloads);
+  // Those up to the transfer `last`, or all. Nothing later may start before them.
+  void start_unsized_receives(std::optional<int> last);
   void make_edge_groups(const std::vector<int>& ranks, const std::vector<int>& rank_of_stage);
   void send_on_host(const Posting& posting, const PackedParcel& packed);
   Wait start_on_host(bool sends, int peer, int tag, const at::Tensor& data,
@@ -63,6 +73,7 @@ class Courier {
   // By peer.
   std::map<int, const Group*> groups_;
   std::map<int, Expected> expected_;
+  std::deque<int> unsized_;
   std::deque<Wait> payloads_leaving_;
   std::vector<Wait> headers_leaving_;
 };

@@ -67,6 +67,7 @@ class PipelineExecutor::Run {
 
   // A gradient's size follows from what went forward, so both ends know it exactly.
   int64_t capacity_for(const Action& action) {
+    if (!owner_.courier_.uses_capacities()) return 0;
     return action.work == Work::kForward ? owner_.capacities_[action.stage]
                                          : gradient_bytes_[{action.stage - 1, action.micro_batch}];
   }

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/variable.h>
 
+#include "shardwright/runtime/comm/side_stream.h"
 #include "shardwright/runtime/sharding/buffer_pool.h"
 #include "shardwright/runtime/tensor/impl.h"
 
@@ -127,6 +128,8 @@ class Unit {
   at::Tensor own_piece_of(const at::Tensor& buffer) const;
   at::ScalarType reduced_type() const;
   at::Tensor new_reduced_gradient() const;
+  void start_download(const at::Tensor& total);
+  void finish_download();
 
   UnitOptions options_;
   std::shared_ptr<BufferPool> pool_;
@@ -150,6 +153,9 @@ class Unit {
   at::Tensor scratch_;
   Wait reducing_;
   at::Tensor reduced_;
+  // An offloaded share of `reduced_`, on its way to the host.
+  at::Tensor downloaded_;
+  HostCopy download_;
   Wait summing_;
 };
 

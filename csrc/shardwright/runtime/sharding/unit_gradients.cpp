@@ -106,11 +106,14 @@ void Unit::receive(size_t index, const at::Tensor& gradient) {
 
 void Unit::complete_whole_gradient() {
   pool_->fill(whole_gradient_);
+  // The end of the last gradient that is there. Padding is zeroed too.
+  int64_t end = 0;
   for (Parameter& parameter : parameters_) {
-    if (!std::exchange(parameter.is_in_whole, true))
-      whole_gradient_.slice(0, parameter.whole.begin, parameter.whole.end).zero_();
+    if (!std::exchange(parameter.is_in_whole, true)) continue;
+    if (end < parameter.whole.begin) whole_gradient_.slice(0, end, parameter.whole.begin).zero_();
+    end = parameter.whole.end;
   }
-  whole_gradient_.slice(0, parameters_.back().whole.end).zero_();
+  whole_gradient_.slice(0, end).zero_();
 }
 
 at::ScalarType Unit::reduced_type() const {
@@ -125,6 +128,22 @@ at::Tensor Unit::new_reduced_gradient() const {
                     shard_.options().dtype(reduced_type()).pinned_memory(shard_.is_pinned()));
 }
 
+void Unit::start_download(const at::Tensor& total) {
+  finish_download();
+  // The pool hands the whole gradient's memory on without asking any stream.
+  const at::Tensor staged = total.to(reduced_type(), false, /*copy=*/true);
+  downloaded_ = new_reduced_gradient();
+  download_ = HostCopy(downloaded_, staged);
+  keep_for_stream(staged, side_stream(staged.device(), SideWork::kDownload));
+}
+
+void Unit::finish_download() {
+  if (!downloaded_.defined()) return;
+  download_.wait_on_host();
+  const at::Tensor share = std::exchange(downloaded_, {});
+  reduced_ = reduced_.defined() ? reduced_.add_(share) : share;
+}
+
 void Unit::start_reduce() {
   finish_reduce();
   complete_whole_gradient();
@@ -136,8 +155,10 @@ void Unit::start_reduce() {
   reducing_ = [this, is_direct, total,
                wait = shards_.start_scatter_sum(whole_gradient_, pieces_, scratch_, total)] {
     wait();
-    if (reduced_.defined()) {
-      reduced_.add_(total.to(reduced_.device()));
+    if (options_.offloads && !total.is_cpu()) {
+      start_download(total);
+    } else if (reduced_.defined()) {
+      reduced_.add_(total);
     } else {
       reduced_ = is_direct ? total : new_reduced_gradient().copy_(total);
     }
@@ -156,6 +177,7 @@ void Unit::finish_reduce() {
 
 void Unit::scale_gradients(double factor) {
   finish_reduce();
+  finish_download();
   if (reduced_.defined()) reduced_.mul_(factor);
   if (has_whole_gradient_) whole_gradient_.mul_(factor);
 }
@@ -183,6 +205,7 @@ void Unit::take_gradient_back() {
 
 void Unit::drop_gradients() {
   finish_reduce();
+  finish_download();
   pool_->empty(whole_gradient_);
   has_whole_gradient_ = false;
   reduced_.reset();
@@ -200,6 +223,7 @@ void Unit::write_usage(std::span<uint8_t> flags) const {
 
 void Unit::start_replica_sum() {
   finish_reduce();
+  finish_download();
   if (!reduced_.defined()) reduced_ = new_reduced_gradient().zero_();
   if (replicas_.size() == 1) return;
   const at::Tensor total = reduced_.to(gathered_.device());

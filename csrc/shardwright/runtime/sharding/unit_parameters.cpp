@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 
 #include "shardwright/core/sharding/flat.h"
+#include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/sharding/unit.h"
 #include "shardwright/runtime/sharding/watched_tensor.h"
 #include "shardwright/runtime/tensor/family.h"
@@ -48,34 +49,24 @@ Unit::Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const Axi
 
 void Unit::lay_out(const std::vector<Member>& members, const DeviceMesh& mesh,
                    const AxisPart& shard_part) {
-  const DistributedImpl& first = expect_distributed(members.at(0).shard);
+  const Coordinate& coordinate = expect_distributed(members.at(0).shard).mesh().coordinate();
   std::vector<LayoutRef> layouts;
-  int64_t whole_end = 0;
-  int64_t own_end = 0;
-  for (const Member& member : members) {
-    const LayoutRef& layout = layouts.emplace_back(layout_of(member.shard));
-    const Coordinate& coordinate = first.mesh().coordinate();
-    const Range whole{whole_end, whole_end + element_count(layout->block_shape(coordinate))};
-    const Range own{own_end, own_end + layout->ragged_range(coordinate).size()};
-    parameters_.push_back({member, layout, whole, own});
-    whole_end = whole.end;
-    own_end = own.end;
-  }
-  const AxisPart part = layouts[0]->ragged().value_or(Ragged{}).part;
-  Shape bounds = piece_bounds(layouts, part, first.mesh().coordinate());
-  // Padding the tail makes the pieces equal, which lets a backend use its own collectives.
-  Shape padded;
-  for (int64_t position = 0; position <= part.size; ++position)
-    padded.push_back(position * bounds[1]);
-  const auto is_cut_at = [&](int64_t bound, int64_t even) {
-    return bound == std::min(even, whole_end);
-  };
-  if (padded.back() >= whole_end && std::ranges::equal(bounds, padded, is_cut_at)) bounds = padded;
+  layouts.reserve(members.size());
+  for (const Member& member : members) layouts.push_back(layout_of(member.shard));
+  const FlatBuffer buffer = lay_out_flat(layouts, coordinate, flat_alignment_on(mesh.device()));
   // A mesh may order its ranks in any way, and a group has them ascending.
   const std::vector<int> ranks = mesh.grid().ranks_along({shard_part}, mesh.coordinate());
   for (const int rank : shards_.ranks()) {
     const auto position = std::ranges::find(ranks, rank) - ranks.begin();
-    pieces_.push_back({bounds[position], bounds[position + 1]});
+    pieces_.push_back({buffer.bounds[position], buffer.bounds[position + 1]});
+  }
+  const Range piece = pieces_[shards_.own_index()];
+  for (size_t index = 0; index < members.size(); ++index) {
+    const Range whole = buffer.tensors[index];
+    const Range held = layouts[index]->ragged_range(coordinate);
+    const int64_t begin =
+        std::clamp(whole.begin + held.begin, piece.begin, piece.end) - piece.begin;
+    parameters_.push_back({members[index], layouts[index], whole, {begin, begin + held.size()}});
   }
 }
 
@@ -177,9 +168,17 @@ bool Unit::holds_memory_of(const at::Tensor& tensor) const {
 void Unit::start_gather() {
   finish_gather();
   pool_->fill(gathered_);
-  // It blocks, since the host may write to an offloaded shard as soon as a forward pass returns.
-  if (!shard_.is_alias_of(gathered_)) own_piece_of(gathered_).copy_(shard_);
-  gathering_ = shards_.start_gather(gathered_, pieces_);
+  HostCopy upload;
+  if (options_.offloads) {
+    upload = HostCopy(own_piece_of(gathered_), shard_);
+  } else if (!shard_.is_alias_of(gathered_)) {
+    own_piece_of(gathered_).copy_(shard_);
+  }
+  gathering_ = [upload, wait = shards_.start_gather(gathered_, pieces_, upload.stream())] {
+    // The host may write to an offloaded shard as soon as a forward pass returns.
+    upload.wait_on_host();
+    wait();
+  };
   is_current_ = true;
 }
 

@@ -61,13 +61,16 @@ at::Tensor read_shard(const at::Tensor& tensor, const Move& move, Reduced reduce
   if (impl == nullptr) return move.run(tensor);
   if (Family* family = impl->family_if_any()) family->before_read();
   const PurposeScope purpose({{}, {}, impl->origin()});
-  if (move.reduction_steps() == 0) return move.run(impl->local());
+  const auto run_from = [&](const at::Tensor& local, size_t first) {
+    return move.run(local, first, SIZE_MAX, tensor.is_cpu());
+  };
+  if (move.reduction_steps() == 0) return run_from(impl->local(), 0);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Family& family = *impl->family();
   const at::Tensor known = reduced == Reduced::kRemember
                                ? family.reduce_and_remember(*impl, move)
                                : family.remembered_reduction(impl->local());
-  return known.defined() ? move.run(known, move.reduction_steps()) : move.run(impl->local());
+  return known.defined() ? run_from(known, move.reduction_steps()) : run_from(impl->local(), 0);
 }
 
 at::Tensor read_shard(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,

@@ -27,7 +27,9 @@ class Move {
   size_t reduction_steps() const { return reduction_steps_; }
 
   // Runs the steps [first, last). The result may be a view of `local`, and is not to be written.
-  at::Tensor run(at::Tensor local, size_t first = 0, size_t last = SIZE_MAX) const;
+  // A rank without a shard cannot tell from it whether the others' are offloaded to the host.
+  at::Tensor run(at::Tensor local, size_t first = 0, size_t last = SIZE_MAX,
+                 bool is_on_host = false) const;
 
  private:
   struct Stage {
@@ -42,7 +44,7 @@ class Move {
   };
 
   static Stage prepare(const Step& step, const DeviceMesh& from_mesh, const DeviceMesh& to_mesh);
-  static at::Tensor run_stage(const Stage& stage, at::Tensor local);
+  static at::Tensor run_stage(const Stage& stage, at::Tensor local, bool is_on_host);
 
   LayoutRef from_;
   LayoutRef to_;

@@ -136,15 +136,15 @@ at::Tensor make_share(const Step& step, const RankRoutes& routes, const at::Tens
 
 }  // namespace
 
-at::Tensor Move::run(at::Tensor local, size_t first, size_t last) const {
+at::Tensor Move::run(at::Tensor local, size_t first, size_t last, bool is_on_host) const {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   for (size_t index = first; index < std::min(last, stages_.size()); ++index) {
-    local = run_stage(stages_[index], std::move(local));
+    local = run_stage(stages_[index], std::move(local), is_on_host);
   }
   return local;
 }
 
-at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
+at::Tensor Move::run_stage(const Stage& stage, at::Tensor local, bool is_on_host) {
   const Step& step = stage.step;
   // An all-reduce may be given a flat view of the shard.
   const Shape shape = step.kind == StepKind::kAllReduce ? local.sizes().vec() : stage.local_shape;
@@ -152,7 +152,7 @@ at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
   const bool was_member = stage.from_mesh->is_member();
   const bool is_member = stage.to_mesh->is_member();
   if (!was_member && is_member)
-    local = at::empty({0}, local.options().device(stage.to_mesh->device()));
+    local = at::empty({0}, local.options().device(is_on_host ? at::kCPU : stage.to_mesh->device()));
   if (local.is_meta() || (!was_member && !is_member) || (!is_member && !step.communicates()))
     return shape_only();
 
@@ -170,7 +170,10 @@ at::Tensor Move::run_stage(const Stage& stage, at::Tensor local) {
   if (MoveRecording::is_active()) {
     return MoveRecording::run(
         {step.from.get(), stage.from_mesh, step.to.get(), stage.to_mesh},
-        [stage](const at::Tensor& shard) { return run_stage(stage, shard); }, local, shape);
+        [stage, is_on_host](const at::Tensor& shard) {
+          return run_stage(stage, shard, is_on_host);
+        },
+        local, shape);
   }
   // A rank that was outside the source's mesh has not followed where the tensor came from.
   const PurposeScope purpose(
