@@ -21,6 +21,7 @@ UNITS = [
     "csrc/shardwright/api",
     "tests/core",
     "tests/cpp",
+    "tests/device",
     "examples/cpp",
 ]
 

@@ -44,15 +44,22 @@ def _serve(rank, job, port, connection):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    if job.backend == "nccl":
-        torch.cuda.set_device(rank)
+    device = None
+    if job.backend != "gloo":
+        from shardwright._devices import allow_shared_devices, select_device
+
+        os.environ.update(
+            LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(job.size), NCCL_SOCKET_IFNAME="lo"
+        )
+        device = select_device(torch.accelerator.current_accelerator().type, None)
+        allow_shared_devices(device.type, rank)
     store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=COLLECTIVE_SECONDS))
     # A short time-out must not count the time that the ranks take to start.
     store.set(f"started/{rank}", "")
     store.wait([f"started/{other}" for other in range(job.size)])
     timeout = datetime.timedelta(seconds=job.seconds)
     dist.init_process_group(
-        job.backend, store=store, rank=rank, world_size=job.size, timeout=timeout
+        job.backend, store=store, rank=rank, world_size=job.size, timeout=timeout, device_id=device
     )
     while request := connection.recv():
         module, name, arguments = request
@@ -62,6 +69,9 @@ def _serve(rank, job, port, connection):
                 # An operator that silently falls back to gathering would hide a broken rule.
                 warnings.filterwarnings("error", message="Shardwright has no rule")
                 getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+            if device and job.seconds == COLLECTIVE_SECONDS:
+                # A device reports its errors when the host next waits for it.
+                torch.accelerator.synchronize()
             connection.send(None)
         except BaseException:
             connection.send(traceback.format_exc())
@@ -70,6 +80,8 @@ def _serve(rank, job, port, connection):
 
 def fork_server():
     """Forking from a server that has imported these saves each rank many seconds."""
+    # A server that had initialised CUDA to look for a GPU could not fork ranks that use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["checks", "models", "torch._dynamo", "torch.testing"])
     # The server does not inherit sys.path.
