@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
+CALLERS_PATH := $(PATH)
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
@@ -9,10 +10,11 @@ CPP_FILES := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 TORCHRUN := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(VENV)/bin/torchrun --rdzv-backend=c10d \
 	--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
+GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(PARTS)) $(OPTIONS)
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python lint format bench bench-memory opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory opinfo kills draws clean
 
 setup: .venv/built
 
@@ -37,7 +39,7 @@ cpp: setup
 demo: setup
 	$(VENV)/bin/shardwright train --nproc 2 --parallel tp=2 --device cpu --steps 60 --out build/demo --overwrite
 
-test: lint test-core test-python
+test: lint test-core test-python test-device
 
 build/core/build.ninja: .venv/tools
 	$(VENV)/bin/cmake -S . -B build/core -G Ninja -DSHARDWRIGHT_CPP=OFF -DSHARDWRIGHT_TESTS=ON \
@@ -55,14 +57,33 @@ sanitize: .venv/tools
 	$(UNRANDOMISED) build/sanitize/core_tests --gtest_brief=1
 
 test-python: cpp
-	$(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
-lint: cpp build/core/build.ninja
+build/device/build.ninja: .venv/tools
+	$(VENV)/bin/cmake -S tests/device -B build/device -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python
+
+test-device: setup build/device/build.ninja
+	$(VENV)/bin/cmake --build build/device
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/build/device $(VENV)/bin/pytest -q tests/python/device
+	$(MAKE) gpu-check DEVICE=sim OPTIONS="--tests test_random_numbers"
+
+# On a GPU it uses the Python and the torch at hand, and installs nothing. DEVICE=sim or DEVICE=cpu
+# rehearses it in .venv.
+ifeq ($(filter sim cpu,$(DEVICE)),)
+gpu-check: export PATH := $(CALLERS_PATH)
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(GPU_CHECK_OPTIONS)
+else
+gpu-check: setup
+	$(VENV)/bin/python tools/gpu_check.py --build build/runtime $(GPU_CHECK_OPTIONS)
+endif
+
+lint: cpp build/core/build.ninja build/device/build.ninja
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/python tools/clang_tidy.py build/runtime build/core
+	$(VENV)/bin/python tools/clang_tidy.py build/runtime build/core build/device
 
 format: .venv/tools
 	@$(VENV)/bin/clang-format -i $(CPP_FILES)

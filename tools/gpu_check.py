@@ -1,0 +1,223 @@
+"""Builds Shardwright against the torch at hand, tests it on a GPU, times it, and writes a report.
+
+It needs no network. The report is rewritten after each part, so it survives one that fails.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PARTS = ("build", "tests", "train", "bench")
+_SHOWN_LINES = 30
+_DESCRIBE_GPU = """
+import torch
+gpu = torch.cuda.get_device_properties(0)
+nccl = ".".join(map(str, torch.cuda.nccl.version()))
+print(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}, NCCL {nccl}")
+"""
+
+
+class PartError(Exception):
+    """A command has failed. Its text is the end of the command's output."""
+
+
+@dataclass(frozen=True)
+class Result:
+    part: str
+    has_passed: bool
+    seconds: float
+    text: str
+
+
+def _quoted(output: str) -> str:
+    return "\n".join(["```text", *output.strip().splitlines()[-_SHOWN_LINES:], "```"])
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "missing"
+
+
+class Check:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.device = options, options.device
+        self.folder: Path = options.out.resolve()
+        self.site, self.simulation = self.folder / "site", options.simulation_build.resolve()
+        self.is_small = self.device != "cuda"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        paths = [self.site, *[self.simulation] * (self.device == "sim"), os.getenv("PYTHONPATH")]
+        self.variables = os.environ | {
+            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+            "SHARDWRIGHT_CACHE": str(self.folder / "tokens"),
+        }
+        if self.is_small:
+            self.variables["CUDA_VISIBLE_DEVICES"] = ""
+
+    def run(self, log_name: str, *words: object) -> str:
+        """Returns the command's output, which also goes to a log beside the report."""
+        log = self.folder / f"{log_name}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                list(map(str, words)),
+                cwd=ROOT,
+                env=self.variables,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            try:
+                ending = f"It exited with {process.wait(self.options.limit)}."
+            except subprocess.TimeoutExpired:
+                ending = f"It was stopped after {self.options.limit} seconds."
+            finally:
+                # Its ranks must not keep the GPU from the next part.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        output = log.read_text(errors="replace")
+        if process.wait() != 0:
+            raise PartError(f"{ending} All of its output is in {log.name}.\n\n{_quoted(output)}")
+        return output
+
+    def _compile(self, name: str, source: Path, folder: Path, *settings: str) -> None:
+        generator = ["-G", "Ninja"] if shutil.which("ninja") else []
+        python = f"-DPython_EXECUTABLE={sys.executable}"
+        self.run(name, "cmake", "-S", source, "-B", folder, *generator, python, *settings)
+        self.run(name, "cmake", "--build", folder, "--parallel", len(os.sched_getaffinity(0)))
+
+    def build(self) -> str:
+        objects = self.options.build.resolve() if self.options.build else self.folder / "objects"
+        self._compile("build", ROOT, objects, "-DSHARDWRIGHT_PYTHON=ON", "-DSHARDWRIGHT_CPP=OFF")
+        shutil.rmtree(self.site, ignore_errors=True)
+        shutil.copytree(ROOT / "python" / "shardwright", self.site / "shardwright")
+        self.run("install", "cmake", "--install", objects, "--prefix", self.site)
+        version = re.findall(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)[0]
+        (information := self.site / f"shardwright-{version}.dist-info").mkdir()
+        (information / "METADATA").write_text(f"Name: shardwright\nVersion: {version}\n")
+        if self.device == "sim":
+            self._compile("simulation", ROOT / "tests" / "device", self.simulation)
+        return f"Shardwright {version} is in `{self.site.name}/`, beside this report."
+
+    def tests(self) -> str:
+        # Each worker keeps pools of 1, 2 and 4 ranks.
+        workers = min(len(os.sched_getaffinity(0)) // 4, 4)
+        words = ["-q", "-p", "no:cacheprovider", "--tb=short", "--durations=5"]
+        if workers > 1 and importlib.util.find_spec("xdist"):
+            words += ["--numprocesses", str(workers), "--dist", "worksteal"]
+        if self.options.tests:
+            words += ["-k", self.options.tests]
+        output = self.run("tests", sys.executable, "-m", "pytest", "tests/python/device", *words)
+        return output.strip().splitlines()[-1].strip("= ") + "."
+
+    def train(self) -> str:
+        out = self.folder / "run"
+        words = ["--device", self.device, "--nproc", 2, "--steps", 6, "--seq-len", 64]
+        words += ["--save-every", 3, "--out", out, "--overwrite"]
+        self.run("train", sys.executable, "-m", "shardwright", "train", *words)
+        lines = (out / "metrics.jsonl").read_text().splitlines()
+        losses = [json.loads(line)["loss"] for line in lines]
+        text = f"A small Llama on two ranks had the losses {[round(loss, 3) for loss in losses]}."
+        if not losses[-1] < losses[0]:
+            raise PartError(f"{text} They do not fall.")
+        return text
+
+    def bench(self) -> str:
+        table = self.folder / "bench.md"
+        table.write_text("")
+        words = ["--device", self.device, "--out", table, *["--small"] * self.is_small]
+        try:
+            self.run("bench", sys.executable, "benchmarks/accelerator.py", *words)
+        except PartError as error:
+            raise PartError(f"{table.read_text()}\n{error}") from error
+        return table.read_text().strip()
+
+    def describe_device(self) -> str:
+        if self.is_small:
+            return "the simulated device" if self.device == "sim" else "the CPU"
+        try:
+            return self.run("device", sys.executable, "-c", _DESCRIBE_GPU).splitlines()[-1]
+        except PartError:
+            return "no GPU that torch can use"
+
+    def attempt(self, part: str) -> Result:
+        started = time.monotonic()
+        try:
+            has_passed, text = True, getattr(self, part)()
+        except (PartError, OSError) as error:
+            has_passed, text = False, str(error)
+        return Result(part, has_passed, time.monotonic() - started, text)
+
+
+def report_of(device: str, parts: Sequence[str], results: Sequence[Result]) -> str:
+    packages = ", ".join(f"{name} {_version_of(name)}" for name in ("torch", "transformers"))
+    lines = [
+        "# Shardwright's GPU check",
+        "",
+        f"- Date: {date.today()}",
+        f"- Device: {device}",
+        f"- Host: {len(os.sched_getaffinity(0))} cores, {platform.platform()}",
+        f"- Software: Python {platform.python_version()}, {packages}",
+    ]
+    for result in results:
+        verdict = "passed" if result.has_passed else "FAILED"
+        lines += ["", f"## {result.part}: {verdict} in {result.seconds:.0f} s", "", result.text]
+    for part in parts[len(results) :]:
+        lines += ["", f"## {part}: not run"]
+    return "\n".join(lines) + "\n"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--parts", nargs="+", choices=PARTS, default=PARTS, help="all but build need an earlier one"
+    )
+    add("--device", choices=["cuda", "sim", "cpu"], default="cuda", help="small unless cuda")
+    add("--out", type=Path, default=ROOT / "build" / "gpu-check", help="receives report.md")
+    add("--tests", metavar="PATTERN", help="run only the tests that pytest's -k selects")
+    add("--limit", type=int, default=1200, help="the seconds after which a command is stopped")
+    add("--build", type=Path, help="a CMake build folder to reuse")
+    add("--simulation-build", type=Path, default=ROOT / "build" / "device")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_arguments()
+    check, parts = Check(options), [part for part in PARTS if part in options.parts]
+    device, report = check.describe_device(), check.folder / "report.md"
+    results: list[Result] = []
+    for part in parts:
+        report.write_text(report_of(device, parts, results))
+        print(f"gpu-check: {part}", flush=True)
+        if device.startswith("no GPU") and part != "build":
+            results.append(Result(part, False, 0, "torch finds no GPU. See device.log."))
+        else:
+            results.append(check.attempt(part))
+        if part == "build" and not results[-1].has_passed:
+            break
+    report.write_text(text := report_of(device, parts, results))
+    print(f"\n{text}\nThe report is {report}.")
+    return 0 if all(result.has_passed for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
