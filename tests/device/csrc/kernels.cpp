@@ -47,6 +47,14 @@ struct PlainDispatch {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
 };
 
+// The arguments stay alive meanwhile: older torch drops several `out=` tensors before it returns
+// them.
+Stack results_of(const c10::OperatorHandle& handle, c10::DispatchKey key, const Stack& arguments) {
+  Stack stack = arguments;
+  handle.redispatchBoxed(c10::DispatchKeySet(key), &stack);
+  return stack;
+}
+
 // As on CUDA, the only CPU tensors that may take part are scalars that are read, and indices.
 c10::Device common_device(const c10::FunctionSchema& schema, const Stack& arguments) {
   const std::vector<at::Tensor> all = tensors_in(arguments);
@@ -96,7 +104,7 @@ std::optional<Stack> predict_results(const c10::OperatorHandle& handle, const St
                                             : map_tensors(argument, on_meta));
   }
   try {
-    handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &*stack);
+    stack = results_of(handle, c10::DispatchKey::Meta, *stack);
     if (std::ranges::any_of(*stack, &c10::IValue::isScalar)) stack.reset();
   } catch (const std::exception&) {
     stack.reset();
@@ -208,7 +216,7 @@ Stack run_now(const c10::OperatorHandle& handle, const Stack& arguments, c10::De
   for (size_t index = 0; index < stack.size(); ++index) {
     if (schema.arguments()[index].is_out()) stack[index] = stack[index].toTensor().clone();
   }
-  handle.callBoxed(stack);
+  stack = results_of(handle, c10::DispatchKey::CPU, stack);
   Stack results = make_results(schema, arguments, stack, device);
   const std::vector<at::Tensor> values = tensors_in(stack);
   const std::vector<at::Tensor> targets = tensors_in(results);
@@ -230,7 +238,7 @@ void run_later(const c10::OperatorHandle& handle, const Stack& arguments, const 
   launch.enqueue(
       [handle, targets, stack = host_arguments(schema, arguments, device, launch)]() mutable {
         const std::shared_lock lock(running_kernels());
-        handle.callBoxed(stack);
+        stack = results_of(handle, c10::DispatchKey::CPU, stack);
         for (size_t index = 0; index < targets.size(); ++index) {
           const std::vector<at::Tensor> values = tensors_in(stack[index]);
           const std::vector<at::Tensor> own = tensors_in(targets[index]);
