@@ -62,9 +62,9 @@ def _timeout_of(world: Any) -> timedelta:
     return timeout
 
 
-def _own_store(job_number: int) -> Any:
+def _own_store(world: Any, job_number: int) -> Any:
     """A connection of our own to the job's store, under a prefix that no earlier attempt used."""
-    store: Any = distributed_c10d._get_default_store()
+    store: Any = world.get_group_store()
     with contextlib.suppress(RuntimeError):  # Not every store can be cloned.
         store = store.clone()
     return dist.PrefixStore(f"shardwright/{attempt_name()}/{job_number}", store)
@@ -89,7 +89,7 @@ class Job:
         self.ranks_per_host = ranks_per_host = -(
             -self.rank_count // launched_number("GROUP_WORLD_SIZE", 1)
         )
-        store = _own_store(self._number) if self.rank_count > 1 else None
+        store = _own_store(world, self._number) if self.rank_count > 1 else None
         self.communicator = _C.Communicator(
             self.rank,
             self.rank_count,
@@ -147,7 +147,7 @@ class Job:
                 ranks.index(self.rank),
                 ranks,
                 dist.Backend("gloo") if on_host else dist.get_backend(),
-                distributed_c10d._get_default_store(),
+                world.get_group_store(),
                 name,
                 timeout=_timeout_of(world),
                 device_id=device,
@@ -210,6 +210,7 @@ def _abort_job(job: Job) -> None:
     def abort() -> None:
         job.communicator.abort()
         world.abort()
+        dist.destroy_process_group()
 
     aborting = threading.Thread(target=abort, daemon=True)
     aborting.start()

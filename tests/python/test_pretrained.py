@@ -406,6 +406,5 @@ def test_pickled_weights_keep_their_names_and_dtype(tmp_path):
         path.unlink()
     torch.save(stored, source / "pytorch_model.bin")
     found = find_model(str(source))
-    assert (found.stored_dtype, find_model(None).stored_dtype) == (torch.float16, torch.float32)
     sw.save_pretrained(found.load_in_shards(EXAMPLE, "auto"), tmp_path / "out", dtype="source")
     assert_identical(tensors_in(tmp_path / "out"), stored)

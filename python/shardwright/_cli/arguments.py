@@ -84,12 +84,6 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "has it, and otherwise fp32)",
     )
     add(
-        "--attn-implementation",
-        metavar="NAME",
-        help="transformers' name for it, such as sdpa, eager or flex_attention (default: sdpa "
-        "where that is exact, and otherwise flex_attention on CUDA, or eager)",
-    )
-    add(
         "--optimizer",
         choices=["adamw", "muon"],
         default="adamw",

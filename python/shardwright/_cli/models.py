@@ -15,7 +15,7 @@ import transformers
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import hub
 
-from shardwright._checkpoint.conversions import main_dtype, remember_source
+from shardwright._checkpoint.conversions import remember_source
 from shardwright._checkpoint.export import TOKENIZER_FILES
 from shardwright._checkpoint.objects import files_of
 from shardwright._checkpoint.stored_weights import NotSliceableError, weight_files
@@ -77,11 +77,6 @@ class ModelSource:
             for path in paths
             for name, tensor in load_state_dict(path, map_location="meta").items()
         }
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        """The dtype that most of the weights are stored in, and fp32 for random weights."""
-        return main_dtype(self._stored_tensors())
 
     def takes_positions(self) -> bool:
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]

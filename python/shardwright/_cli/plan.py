@@ -14,6 +14,7 @@ from shardwright import _C
 from shardwright._cli.errors import UsageError, expect_writable
 from shardwright._cli.models import example_for, find_config
 from shardwright._cli.parallel_options import given_plan, plan_options
+from shardwright._parallel.attention_choice import choose_attention
 from shardwright._planner import deciding
 from shardwright._planner.dry_run import DryRun, rehearse
 from shardwright._planner.options import Options
@@ -42,11 +43,11 @@ def _explained(options: Namespace, cluster: Cluster) -> tuple[Explanation, DryRu
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit and options.seq_len > limit:
         print(f"shardwright: note that the model has only {limit} positions.", file=sys.stderr)
+    is_for_gpus = cluster.device["offload_bytes_per_second"] > 0
+    choose_attention(config, options.attn_implementation, "cuda" if is_for_gpus else "cpu")
     model = build_without_weights(config, transformers.AutoModelForCausalLM, torch.float32)
     stored = deciding.stored_plan(model, given_plan(options), settings, cluster.rank_count)
-    options.dtype = options.dtype or (
-        "bf16" if cluster.device["offload_bytes_per_second"] else "fp32"
-    )
+    options.dtype = options.dtype or ("bf16" if is_for_gpus else "fp32")
     own = Options(**plan_options(options, is_planned=True))
     parallel = stored.parallel if stored else options.parallel
     task = Task(

@@ -17,6 +17,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="a Hugging Face causal language model, or a config file to start from random "
         "weights (default: a small Llama)",
     )
+    parser.add_argument(
+        "--attn-implementation",
+        metavar="NAME",
+        help="transformers' name for it, such as sdpa, eager or flex_attention (default: sdpa "
+        "where that is exact, and otherwise flex_attention on CUDA, or eager)",
+    )
 
 
 def add_ranks(parser: argparse.ArgumentParser) -> None:

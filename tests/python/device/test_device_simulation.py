@@ -167,3 +167,28 @@ def test_a_step_waits_for_the_device_no_more_often_than_this(parallel, most_read
         with torch.sim.counting_host_waits() as waits:
             sw.forward_backward(model, batch, micro_batch=2 // (1 + ("dp" in parallel)))
     assert 0 < waits.reads <= most_reads, waits
+
+
+def host_waits_of_a_step(model, length):
+    batch = on_device(make_batch(length=length))
+    with torch.sim.counting_host_waits() as waits:
+        sw.forward_backward(model, batch, micro_batch=1)
+    return waits
+
+
+@on_ranks(2)
+def test_a_payload_that_grows_stays_on_the_device():
+    model = sw.parallelize(build("llama"), make_batch(), "pp=2")
+    _, usual, grown = (host_waits_of_a_step(model, length) for length in (8, 8, 16))
+    assert grown == usual
+
+
+@on_ranks(2)
+def test_offload_makes_no_blocking_copies():
+    def waits_with(**options):
+        model = sw.parallelize(build("llama"), make_batch(), "fsdp=2", **options)
+        waits = [host_waits_of_a_step(model, 8) for _ in range(2)][-1]
+        return waits.reads, waits.uploads
+
+    offloads = {"offload_policy": sw.CPUOffloadPolicy(), "offload_activations": True}
+    assert waits_with(**offloads) == waits_with()

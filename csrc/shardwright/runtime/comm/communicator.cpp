@@ -1,5 +1,6 @@
 #include "shardwright/runtime/comm/communicator.h"
 
+#include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "shardwright/runtime/comm/purpose.h"
@@ -44,7 +45,10 @@ bool Communicator::fails_together(const Group* in_step, const std::string& reaso
 
 void Communicator::abort() {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [ranks, group] : groups_) group->abort();
+  // All at once: aborting one of NCCL's communicators waits for the kernels of the others.
+  std::vector<std::jthread> threads;
+  threads.reserve(groups_.size());
+  for (const auto& entry : groups_) threads.emplace_back([&entry] { entry.second->abort(); });
 }
 
 void Communicator::close() {

@@ -13,8 +13,9 @@ PackedDocuments::PackedDocuments(Shape lengths, std::vector<std::optional<at::Te
     : lengths_(std::move(lengths)), masks_(std::move(masks)) {
   if (device.is_cpu()) return;
   const at::Tensor offsets = at::constant_pad_nd(at::tensor(lengths_), {1, 0}).cumsum(0, at::kInt);
-  bounds_ = {offsets.to(device, at::kInt, /*non_blocking=*/true), std::ranges::max(lengths_),
-             window};
+  // Flash attention takes a longest of 1 for decoding, and then lays its results out otherwise.
+  const int64_t longest = std::max<int64_t>(std::ranges::max(lengths_), 2);
+  bounds_ = {offsets.to(device, at::kInt, /*non_blocking=*/true), longest, window};
 }
 
 at::Tensor PackedDocuments::attend_one_by_one(const QueryKeyValue& row, double dropout,

@@ -16,6 +16,8 @@ namespace {
 
 // Philox gives four numbers at a time, and a call can only start at the first.
 constexpr int64_t kPhiloxNumbers = 4;
+// Older kernels count a call's scores in 32 bits.
+constexpr int64_t kMostScoresInCall = INT32_MAX;
 
 at::Tensor as_additive(const at::Tensor& mask, at::ScalarType type) {
   if (mask.scalar_type() != at::kBool) return mask;
@@ -44,14 +46,17 @@ struct DropoutCalls {
   at::Tensor attend(const QueryKeyValue& inputs, const at::Tensor& bias, int64_t dim,
                     int64_t first) const {
     const auto is_whole = [&](int64_t inner) { return inputs.query.size(inner) == shape[inner]; };
-    const bool is_rest_whole = dim == 2 || (is_whole(2) && (dim == 1 || is_whole(1)));
+    const int64_t stride = element_count(std::span(shape).subspan(dim + 1, 2 - dim));
+    const int64_t most = kMostScoresInCall / (stride * shape[3]);
+    const bool is_rest_whole = dim == 2 || (most > 0 && is_whole(2) && (dim == 1 || is_whole(1)));
+    // A causal mask needs all queries in one call.
+    const int64_t step = dim == 2 && options.is_causal ? shape[2] : is_rest_whole ? most : 1;
     Shape sizes;
     Shape begins;
     for (const Footprint::Run& run : runs[dim]) {
-      for (int64_t index = 0; index < (is_rest_whole ? 1 : run.size); ++index) {
-        sizes.push_back(is_rest_whole ? run.size : 1);
-        begins.push_back(first + (run.begin + index) *
-                                     element_count(std::span(shape).subspan(dim + 1, 2 - dim)));
+      for (int64_t index = 0; index < run.size; index += step) {
+        sizes.push_back(std::min(step, run.size - index));
+        begins.push_back(first + (run.begin + index) * stride);
       }
     }
     // The gradient of a split is one concatenation, where each slice's would be a whole tensor.
