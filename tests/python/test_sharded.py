@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from checks import assert_same, assert_same_gradients, kinds
+from checks import assert_same, assert_same_gradients, kinds, square
 from models import build, make_batch
 from ranks import on_ranks
 from training import Network, mean_square, train_side_by_side
@@ -167,6 +167,30 @@ def test_a_failure_on_one_rank_ends_the_step_on_all(where):
         sw.forward_backward(model, make_batch())
     assert all(one.grad is None for one in model.parameters())
     train_side_by_side(model, reference, steps=1)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@on_ranks(4, breaks_after=60)
+def test_a_failure_on_one_rank_of_a_replica_ends_the_job(by_hand):
+    model, batch = Network(), {"x": torch.ones(4, 4)}
+    if by_hand:
+        mesh = square()
+        styles = {"up": sw.ColwiseParallel(), "down": sw.RowwiseParallel()}
+        for block in model.blocks:
+            sw.fully_shard(sw.parallelize_module(block, mesh["tp"], styles), mesh=mesh["dp"])
+        sw.fully_shard(model, mesh=mesh["dp"])
+    else:
+        sw.parallelize(model, batch, "fsdp=2,tp=2")
+    sw.forward_backward(model, batch, mean_square)
+
+    def fail(*_):
+        raise KeyError("alone")
+
+    if dist.get_rank() == 3:
+        model.blocks[0].up.register_forward_hook(fail)
+    with pytest.raises((KeyError, dist.DistError), match="alone") as caught:
+        sw.forward_backward(model, batch, mean_square)
+    assert "Timed out" not in str(caught.value)
 
 
 @on_ranks(2)

@@ -60,7 +60,7 @@ def _own_rows(replicas: Replicas, batch: Batch) -> Share:
         return whole(tensor)[own.start : own.stop]
 
     share = Share(map_samples(batch, rows, take), own, rows, labels)
-    if replicas.share_experts_with and (replicas.count - 1) * size >= rows:
+    if replicas.share_experts and (replicas.count - 1) * size >= rows:
         share.spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1])
     return share
 
@@ -85,7 +85,7 @@ def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slic
     together = 1 if state.replicas.run_apart else state.replicas.count
     step = size * together if size else share.total_rows
     most_rows = -(-share.total_rows // state.replicas.count)
-    end = most_rows if state.replicas.share_experts_with else len(share.rows)
+    end = most_rows if state.replicas.share_experts else len(share.rows)
     return [slice(start, start + step) for start in range(0, end, step)]
 
 
@@ -109,7 +109,7 @@ def micro_batches_of(
         return arguments
 
     def take(piece: slice) -> MicroBatch:
-        if share.rows[piece] or not state.replicas.share_experts_with:
+        if share.rows[piece] or not state.replicas.share_experts:
             return MicroBatch(arguments_of(piece), share.rows[piece])
         return MicroBatch(arguments_of(slice(0, 1) if share.rows else None), range(1), True)
 

@@ -41,8 +41,10 @@ class Replicas:
     too."""
     have_own_batches: bool = False
     gradient_factor: float = 1
-    share_experts_with: Sequence[int] = ()
-    """If they run apart and yet send each other tokens, the ranks that this one keeps step with."""
+    share_experts: bool = False
+    """Whether they run apart and yet send each other tokens."""
+    in_step_with: Sequence[int] = ()
+    """The ranks that wait for this one within a pass, if it also has others to tell of an error."""
 
     @property
     def count(self) -> int:
@@ -243,6 +245,11 @@ def state_of(model: nn.Module) -> ParallelState:
     data_mesh = sites[0].group.mesh
     meshes = [_C.mesh_of(one) for one in model.parameters() if _C.is_distributed(one)]
     mesh = max([data_mesh, *meshes], key=lambda one: len(one.grid.ranks))
-    return ParallelState(
-        None, Replicas(mesh, data_mesh, run_apart=True, compute_plain=True), sites[0].engine
+    others = [axis for axis in mesh.root_axes if axis not in data_mesh.root_axes]
+    in_step = (
+        mesh.root.sub_mesh(others).grid.ranks
+        if others and mesh.root.same_as(data_mesh.root)
+        else ()
     )
+    replicas = Replicas(mesh, data_mesh, run_apart=True, compute_plain=True, in_step_with=in_step)
+    return ParallelState(None, replicas, sites[0].engine)

@@ -119,7 +119,7 @@ class _Step(Work):
             len(micro.rows),
             self.total_rows,
             self.loss_fn,
-            bool(self.state.replicas.share_experts_with),
+            self.state.replicas.share_experts,
         )
         weight = 0 if micro.is_filler else weight
         # Without live labels the mean is NaN, and counts for nothing.

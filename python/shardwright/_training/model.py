@@ -164,10 +164,7 @@ class _Parallelization:
             one_of_each = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("dp",))
         count = one_of_each.size()
         run_apart = is_own or (count > 1 and self.plan.mixes_samples is None)
-        in_step = _C.ranks_in_step(mesh._handle, degrees, True)
-        shares_experts = run_apart and len(in_step) > context * degrees["tp"]
-        if shares_experts:
-            self.job.communicator.join_host_group(in_step)
+        in_step = _C.ranks_in_step(mesh._handle, degrees, run_apart)
         return Replicas(
             mesh._handle,
             one_of_each._handle,
@@ -175,7 +172,8 @@ class _Parallelization:
             compute_plain=is_own,
             have_own_batches=is_own,
             gradient_factor=count if is_own and not self.settings["gradients_mean"] else 1,
-            share_experts_with=in_step if shares_experts else (),
+            share_experts=run_apart and len(in_step) > context * degrees["tp"],
+            in_step_with=in_step if mesh.size(0) > 1 and len(in_step) > 1 else (),
         )
 
     def _place(self, replicas: Replicas) -> _C.GradientReducer | _C.ShardingEngine:

@@ -45,11 +45,18 @@ class _Step:
         self, model: nn.Module, state: ParallelState, loss_fn: LossFunction | None
     ) -> None:
         self.model, self.state, self.loss_fn = model, state, loss_fn
+        if state.replicas.in_step_with:
+            # After an error, the others would not be there to make it.
+            self._job.join_host_group(state.replicas.in_step_with)
         self.weight = 0.0
         self.weighted_loss = 0.0
         self.estimate = 0.0
         self.has_total = False
         self.losses_add_up = False
+
+    @property
+    def _job(self) -> _C.Communicator:
+        return current_job(self.state.replicas.mesh.device.type).communicator
 
     def run(self, batch: Batch, micro_batch: int | None) -> float:
         self.losses_add_up = is_already_normalized(batch, self.loss_fn)
@@ -65,7 +72,7 @@ class _Step:
                 with micro_batches.restoring_generators(mesh), Randomness(mesh, seed, micro.rows):
                     self._run_one(micro, micro is own[-1], rows)
         except Exception as error:
-            self._release_owners_of_experts(error)
+            self._end_job_if_alone(error)
             if not self.has_total:
                 self._share_totals(failed=True)
             raise
@@ -74,13 +81,17 @@ class _Step:
         self.state.reducer.finish_step()
         return self.weighted_loss / self.weight if self.weight else float("nan")
 
-    def _release_owners_of_experts(self, error: Exception) -> None:
-        """They wait for this replica's tokens, and can only be told by ending the job."""
-        ranks = self.state.replicas.share_experts_with
-        if ranks and not isinstance(error, torch.distributed.DistError):
-            job = current_job(self.state.replicas.mesh.device.type).communicator
-            if not job.end_job_unless_all_fail(ranks, f"{type(error).__name__}: {error}"):
-                raise error
+    def _end_job_if_alone(self, error: Exception) -> None:
+        """Ends the job unless the ranks in step with this one have raised too.
+
+        They are blocked in a collective with it, so replicas could never agree on the failure.
+        """
+        ranks = self.state.replicas.in_step_with
+        is_own = ranks and not isinstance(error, torch.distributed.DistError)
+        if is_own and not self._job.end_job_unless_all_fail(
+            ranks, f"{type(error).__name__}: {error}"
+        ):
+            raise error
 
     def _run_one(self, micro: MicroBatch, is_last: bool, rows: int) -> None:
         self.state.runs_filler = micro.is_filler
@@ -90,7 +101,7 @@ class _Step:
             len(micro.rows),
             rows,
             self.loss_fn,
-            bool(self.state.replicas.share_experts_with),
+            self.state.replicas.share_experts,
         )
         weight = 0 if micro.is_filler else weight
         if len(micro.rows) < rows and loss.requires_grad:

@@ -61,7 +61,7 @@ def outputs_of(tasks, code):
 
 @pytest.mark.parametrize(
     ("parallel", "place"),
-    [("tp=2", "between steps"), ("tp=2", "forward"), ("pp=2,tp=2", "forward")],
+    [("tp=2", "between steps"), ("fsdp=2,tp=2", "forward"), ("pp=2,tp=2", "forward")],
 )
 def test_a_rank_that_raises_ends_the_job(parallel, place, tmp_path):
     script, note = Path(__file__).with_name("failing_rank.py"), tmp_path / "raised"

@@ -37,8 +37,9 @@ void Communicator::set_all_to_all(bool is_allowed) {
 }
 
 bool Communicator::fails_together(const Group* in_step, const std::string& reason) const {
-  constexpr std::chrono::milliseconds kGrace{5000};
-  if (in_step != nullptr && in_step->meets_within(kGrace)) return true;
+  // Ranks that compute on their CPUs can be further apart than hosts that only launch kernels.
+  const std::chrono::seconds grace{monitor_.guards_accelerator() ? 2 : 5};
+  if (in_step != nullptr && in_step->meets_within(grace)) return true;
   monitor_.post_exit(reason);
   return false;
 }

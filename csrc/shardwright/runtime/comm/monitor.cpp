@@ -102,8 +102,8 @@ struct Monitor::State {
       if (failure && guards_accelerator && !has_ended && !is_reporting) {
         std::cerr << concatenate("shardwright: rank ", rank,
                                  " ends. The job cannot go on: ", *failure, "\n");
-        // This process may host the store, and the others need a moment to read.
-        std::this_thread::sleep_for(2 * kTick);
+        // The first rank may host the store, in which the others are still making their reports.
+        if (rank == 0) std::this_thread::sleep_for(kGrace + kTick);
         std::_Exit(1);
       }
     }
@@ -156,6 +156,8 @@ void Monitor::close() {
 bool Monitor::has_ended() const { return state_->has_ended; }
 
 void Monitor::guard_accelerator() const { state_->guards_accelerator = true; }
+
+bool Monitor::guards_accelerator() const { return state_->guards_accelerator; }
 
 void Monitor::expect_alive() const {
   if (!state_->has_ended) return;

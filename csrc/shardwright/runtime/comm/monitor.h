@@ -33,6 +33,7 @@ class Monitor {
   // device cannot be made to raise. From now on such a wait ends the process, with the job's
   // report.
   void guard_accelerator() const;
+  bool guards_accelerator() const;
 
   // Tells the ranks that will wait for this one why it is leaving.
   void post_exit(const std::string& reason) const;
