@@ -86,11 +86,12 @@ class _Step:
 
         They are blocked in a collective with it, so replicas could never agree on the failure.
         """
-        ranks = self.state.replicas.in_step_with
-        is_own = ranks and not isinstance(error, torch.distributed.DistError)
-        if is_own and not self._job.end_job_unless_all_fail(
-            ranks, f"{type(error).__name__}: {error}"
-        ):
+        if not (ranks := self.state.replicas.in_step_with):
+            return
+        if isinstance(error, torch.distributed.DistError):
+            # The failure spreads through this rank's other groups, even if the caller catches it.
+            self._job.abort()
+        elif not self._job.end_job_unless_all_fail(ranks, f"{type(error).__name__}: {error}"):
             raise error
 
     def _run_one(self, micro: MicroBatch, is_last: bool, rows: int) -> None:
