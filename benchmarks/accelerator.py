@@ -198,6 +198,8 @@ def main() -> int:
     lines = [
         f"A Llama of {model.num_parameters() / 1e6:,.1f} million parameters, on {rows} packed rows "
         f"of {length:,} tokens. Each figure is the median of {rounds} turns of {steps} steps.",
+        "All keep fp32 weights under autocast. Shardwright also casts each block's weights to bf16 "
+        "at once, as `train` does.",
         "",
         *table_of(rivals, rows * length, flops, peak),
     ]

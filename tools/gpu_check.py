@@ -15,8 +15,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from datetime import date
 from importlib import metadata
 from pathlib import Path
@@ -24,6 +24,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("build", "tests", "train", "bench")
 _SHOWN_LINES = 30
+_NO_GPU = "no GPU that torch can use"
 _DESCRIBE_GPU = """
 import torch
 gpu = torch.cuda.get_device_properties(0)
@@ -38,7 +39,6 @@ class PartError(Exception):
 
 @dataclass(frozen=True)
 class Result:
-    part: str
     has_passed: bool
     seconds: float
     text: str
@@ -46,6 +46,23 @@ class Result:
 
 def _quoted(output: str) -> str:
     return "\n".join(["```text", *output.strip().splitlines()[-_SHOWN_LINES:], "```"])
+
+
+def _descendants_of(pid: int) -> list[int]:
+    children = []
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, path.read_text().split())
+    return children + [inner for child in children for inner in _descendants_of(child)]
+
+
+def _kill_tree(process: subprocess.Popen[bytes]) -> None:
+    """No rank may keep the GPU from the next part. Each has a process group of its own."""
+    for pid in _descendants_of(process.pid) if process.poll() is None else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _version_of(package: str) -> str:
@@ -72,6 +89,7 @@ class Check:
         }
         if self.is_small:
             self.variables["CUDA_VISIBLE_DEVICES"] = ""
+        self.description = self._describe_device()
 
     def run(self, log_name: str, *words: object) -> str:
         """Returns the command's output, which also goes to a log beside the report."""
@@ -90,9 +108,7 @@ class Check:
             except subprocess.TimeoutExpired:
                 ending = f"It was stopped after {self.options.limit} seconds."
             finally:
-                # Its ranks must not keep the GPU from the next part.
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _kill_tree(process)
         output = log.read_text(errors="replace")
         if process.wait() != 0:
             raise PartError(f"{ending} All of its output is in {log.name}.\n\n{_quoted(output)}")
@@ -101,7 +117,8 @@ class Check:
     def _compile(self, name: str, source: Path, folder: Path, *settings: str) -> None:
         generator = ["-G", "Ninja"] if shutil.which("ninja") else []
         python = f"-DPython_EXECUTABLE={sys.executable}"
-        self.run(name, "cmake", "-S", source, "-B", folder, *generator, python, *settings)
+        if not (folder / "CMakeCache.txt").exists() or folder.is_relative_to(self.folder):
+            self.run(name, "cmake", "-S", source, "-B", folder, *generator, python, *settings)
         self.run(name, "cmake", "--build", folder, "--parallel", len(os.sched_getaffinity(0)))
 
     def build(self) -> str:
@@ -150,24 +167,28 @@ class Check:
             raise PartError(f"{table.read_text()}\n{error}") from error
         return table.read_text().strip()
 
-    def describe_device(self) -> str:
+    def _describe_device(self) -> str:
         if self.is_small:
             return "the simulated device" if self.device == "sim" else "the CPU"
         try:
             return self.run("device", sys.executable, "-c", _DESCRIBE_GPU).splitlines()[-1]
         except PartError:
-            return "no GPU that torch can use"
+            return _NO_GPU
 
     def attempt(self, part: str) -> Result:
         started = time.monotonic()
         try:
+            if part != "build" and not self.site.is_dir():
+                raise PartError("Nothing has been built yet. Run the part 'build' first.")
+            if part != "build" and self.description == _NO_GPU:
+                raise PartError("torch finds no GPU. See device.log.")
             has_passed, text = True, getattr(self, part)()
         except (PartError, OSError) as error:
             has_passed, text = False, str(error)
-        return Result(part, has_passed, time.monotonic() - started, text)
+        return Result(has_passed, time.monotonic() - started, text)
 
 
-def report_of(device: str, parts: Sequence[str], results: Sequence[Result]) -> str:
+def report_of(device: str, results: Mapping[str, Result]) -> str:
     packages = ", ".join(f"{name} {_version_of(name)}" for name in ("torch", "transformers"))
     lines = [
         "# Shardwright's GPU check",
@@ -177,11 +198,12 @@ def report_of(device: str, parts: Sequence[str], results: Sequence[Result]) -> s
         f"- Host: {len(os.sched_getaffinity(0))} cores, {platform.platform()}",
         f"- Software: Python {platform.python_version()}, {packages}",
     ]
-    for result in results:
+    for part in PARTS:
+        if (result := results.get(part)) is None:
+            lines += ["", f"## {part}: not run"]
+            continue
         verdict = "passed" if result.has_passed else "FAILED"
-        lines += ["", f"## {result.part}: {verdict} in {result.seconds:.0f} s", "", result.text]
-    for part in parts[len(results) :]:
-        lines += ["", f"## {part}: not run"]
+        lines += ["", f"## {part}: {verdict} in {result.seconds:.0f} s", "", result.text]
     return "\n".join(lines) + "\n"
 
 
@@ -202,21 +224,27 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_arguments()
+    # A part that is running is then stopped too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     check, parts = Check(options), [part for part in PARTS if part in options.parts]
-    device, report = check.describe_device(), check.folder / "report.md"
-    results: list[Result] = []
+    report, record = check.folder / "report.md", check.folder / f"results-{options.device}.json"
+    # Parts that ran earlier on the same build stay in the report.
+    earlier = json.loads(record.read_text()) if record.exists() and "build" not in parts else {}
+    results = {part: Result(**fields) for part, fields in earlier.items() if part not in parts}
+
+    def write_report() -> None:
+        record.write_text(json.dumps({part: asdict(result) for part, result in results.items()}))
+        report.write_text(report_of(check.description, results))
+
+    write_report()
     for part in parts:
-        report.write_text(report_of(device, parts, results))
         print(f"gpu-check: {part}", flush=True)
-        if device.startswith("no GPU") and part != "build":
-            results.append(Result(part, False, 0, "torch finds no GPU. See device.log."))
-        else:
-            results.append(check.attempt(part))
-        if part == "build" and not results[-1].has_passed:
+        results[part] = check.attempt(part)
+        write_report()
+        if part == "build" and not results[part].has_passed:
             break
-    report.write_text(text := report_of(device, parts, results))
-    print(f"\n{text}\nThe report is {report}.")
-    return 0 if all(result.has_passed for result in results) else 1
+    print(f"\n{report.read_text()}\nThe report is {report}.")
+    return 0 if all(part in results and results[part].has_passed for part in parts) else 1
 
 
 if __name__ == "__main__":

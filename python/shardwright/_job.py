@@ -112,6 +112,10 @@ class Job:
         is_alive = self.world is not None and self.world is dist.group.WORLD
         return is_alive and default_device_type() != "cpu"
 
+    def carries_cpu_tensors(self) -> bool:
+        devices = self.world._device_types
+        return not devices or any(device.type == "cpu" for device in devices)
+
     def made_groups(self) -> list[tuple[tuple[int, ...], str]]:
         """The ranks and the backend of each that this rank is in."""
         return [

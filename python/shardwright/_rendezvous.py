@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shardwright import _C
 from shardwright._devices import allow_shared_devices, chosen_index, select_device
 from shardwright._launcher import LOOPBACK, store_on_loopback
+from shardwright._slurm import is_one_of_several_tasks
 
 
 def keep_to_loopback() -> None:
@@ -35,7 +36,8 @@ def start_process_group(device_type: str, timeout: timedelta | None) -> None:
     index = chosen_index(device_type)
     keep_to_loopback()
     patience = timeout or dist.default_pg_timeout
-    hosts_store = os.environ["RANK"] == "0" and not dist.is_torchelastic_launched()
+    is_slurms = is_one_of_several_tasks() and not dist.is_torchelastic_launched()
+    hosts_store = is_slurms and os.environ["RANK"] == "0"
     is_on_loopback = hosts_store and os.environ.get("MASTER_ADDR") == LOOPBACK
     # It must live until the rendezvous has taken it over.
     _listener = store_on_loopback(int(os.environ["MASTER_PORT"])) if is_on_loopback else None

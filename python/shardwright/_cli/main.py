@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 
@@ -53,6 +54,10 @@ def _run(words: list[str]) -> int:
             return launch(words, rank_count, 0)
         calibrate.calibrate(options, device_type)
         return 0
+    if is_in_job() and "TORCHELASTIC_RUN_ID" not in os.environ:
+        # Nothing ends the others if one rank refuses its inputs, so they must be able to notice.
+        rank_count, device_type = inputs.check_ranks(options)
+        shardwright.init_device_mesh(device_type, (rank_count,))
     checked = inputs.check_inputs(options)
     if not is_in_job() and checked.rank_count > 1:
         restarts = options.max_restarts if getattr(options, "save_every", None) else 0

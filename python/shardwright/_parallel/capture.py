@@ -144,11 +144,8 @@ def _run(
         calls = follow_calls(model, capture, lambda: recorder.is_apart)
         state = {}
         for name, parameter in parameters.items():
-            own = (
-                parameter
-                if with_weights
-                else parameter.detach().to("meta").requires_grad_(parameter.requires_grad)
-            )
+            own = parameter.detach().to(mesh.device if with_weights else "meta")
+            own.requires_grad_(parameter.requires_grad)
             state[name] = capture.stand_in(_as_type(own, dtype), _C.Role.PARAMETER, with_weights)
             state[name].__class__ = type(parameter)
             vars(state[name]).update(vars(parameter))

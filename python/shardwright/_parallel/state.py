@@ -105,10 +105,12 @@ class ParallelState:
     def on_own_device(
         self, inputs: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The caller may not know that parallelize has moved the model to an accelerator."""
+        """The caller may not know that parallelize has moved the model to this rank's device."""
         device = self.replicas.mesh.device
         # One that does know may keep some arguments on the host on purpose.
-        if device.type == "cpu" or not all(one.is_cpu for one in tensors_in((inputs, keywords))):
+        if device.type == "cpu" or any(
+            one.device == device for one in tensors_in((inputs, keywords))
+        ):
             return tuple(inputs), keywords
         moved = map_tensors({"": tuple(inputs), **keywords}, lambda tensor: tensor.to(device))
         return moved.pop(""), moved

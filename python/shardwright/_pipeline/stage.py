@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright import _C
+from shardwright._devices import local_device, select_device
 from shardwright._job import Job, current_job
 from shardwright._mesh import DeviceMesh
 from shardwright._tensor import DTensor, whole
@@ -68,7 +69,12 @@ class PipelineStage:
             )
         self.submod, self.stage_index, self.num_stages = submodule, stage_index, num_stages
         self.device = torch.device(device)
+        has_index = self.device.type != "cpu" and self.device.index is not None
+        if has_index:
+            select_device(self.device.type, self.device.index)
         self._ranks = _ranks_of(group, current_job(self.device.type))
+        if has_index and (own := local_device(self.device.type)) != self.device:
+            raise ValueError(f"the stage is on {self.device}, but this rank works on {own}")
         self._tied = dict(tied or {})
 
     @property

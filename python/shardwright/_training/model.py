@@ -74,6 +74,11 @@ def _task_for(model: nn.Module, parallel: str | Plan, options: Options) -> Task:
         )
     device_type = options.device_type or _device_type_of(model)
     job = current_job(device_type)
+    if device_type == "cpu" and job.rank_count > 1 and not job.carries_cpu_tensors():
+        raise ValueError(
+            "the job was joined for accelerators, and its backend takes no CPU tensors. Call "
+            "init_process_group('cpu:gloo,cuda:nccl') first to use both."
+        )
     rank_count = settings["device_num"] or job.rank_count
     stored = deciding.stored_plan(model, parallel, settings, rank_count)
     cluster = deciding.cluster_for(options, device_type, job.ranks_per_host)

@@ -161,7 +161,12 @@ void enqueue_copy(const at::Tensor& source, const at::Tensor& target, bool reads
 // Only a plain copy of pinned memory can go on while the host does.
 at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
   if (!source.is_cpu() && !target.is_cpu()) {
+    // As on CUDA, a copy between two devices orders their current streams both ways.
+    Stream& source_stream = Stream::current(source.device());
+    Stream& target_stream = Stream::current(target.device());
+    target_stream.wait_for(source_stream.mark());
     enqueue_copy(source, target, true);
+    source_stream.wait_for(target_stream.mark());
     return target;
   }
   const at::Tensor& host = source.is_cpu() ? source : target;

@@ -175,6 +175,8 @@ def _as_kernel(function):
 
 
 def register():
+    from torch._decomp import decomposition_table
+
     global _library
     _library = torch.library.Library("aten", "IMPL")
     for function in (
@@ -186,3 +188,6 @@ def register():
         _grouped_mm,
     ):
         _library.impl(function.__name__, _as_kernel(function), "PrivateUse1")
+    # CUDA keeps its statistics in fp32, which the CPU's kernel refuses beside bf16 weights.
+    backward = torch.ops.aten.native_layer_norm_backward.default
+    _library.impl(backward, decomposition_table[backward], "PrivateUse1")

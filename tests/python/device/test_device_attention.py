@@ -143,6 +143,21 @@ def test_training_with_dropout_is_the_same_under_any_layout(parallel):
     assert_same(actual, expected, rtol=1e-4, atol=1e-6)
 
 
+@on_ranks(2)
+def test_offload_keeps_a_bias_aligned():
+    def gradients(offloads):
+        model, batch = (
+            build("llama", attention_dropout=0.2, num_attention_heads=2),
+            make_batch(style="padded"),
+        )
+        sw.parallelize(model, batch, "tp=2", offload_activations=offloads)
+        sw.manual_seed(1)
+        sw.forward_backward(model, batch)
+        return [whole(parameter.grad).cpu() for parameter in model.parameters()]
+
+    assert_same(gradients(True), gradients(False))
+
+
 @needs_simulation
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="one of its meta kernels cannot be called")
 @on_ranks(2)

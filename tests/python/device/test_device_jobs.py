@@ -75,14 +75,15 @@ def test_a_rank_that_raises_ends_the_job(parallel, place, tmp_path):
 @needs_simulation
 @pytest.mark.parametrize(
     ("choice", "expected"),
-    [("torch.ones(1, device='sim')", [0, 1]), ("torch.sim.set_device(3 - 3 * rank)", [3, 0])],
+    [("pass", [0, 1]), ("torch.sim.set_device(3 - 3 * rank)", [3, 0])],
 )
 def test_a_rank_takes_its_own_device_unless_the_program_chose(choice, expected):
     script = f"""
 import os, torch, shardwright as sw
 rank = int(os.environ["SLURM_PROCID"])
 {choice}
-tensor = sw.distribute_tensor(torch.ones(4), sw.init_device_mesh("sim", (2,)), [sw.Shard(0)])
+ones = torch.ones(4, device="sim")
+tensor = sw.distribute_tensor(ones, sw.init_device_mesh("sim", (2,)), [sw.Shard(0)])
 print(tensor.sum().item(), tensor.device.index)
 """
     with slurm_tasks(2, "-c", script) as tasks:
@@ -105,6 +106,14 @@ def test_train_resumes_on_another_layout_and_follows_the_cpu(here):
         for line in metrics_in(run):
             for name in ("loss", "grad_norm", "tokens"):
                 assert line[name] == pytest.approx(expected[line["step"] - 1][name], rel=1e-4)
+
+
+def test_a_task_that_refuses_its_inputs_ends_the_others(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("")
+    with slurm_tasks(2, "-m", "shardwright", *TRAIN, "--out", tmp_path) as tasks:
+        outputs = [task.communicate(timeout=200)[0] for task in tasks]
+        assert [task.returncode for task in tasks] == [2, 1], outputs
+    assert "--overwrite" in outputs[0]
 
 
 @needs_accelerator

@@ -6,8 +6,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
-from accelerator import DEVICE, Calls, needs_accelerator, on_ranks, rank_count
-from checks import assert_same, assert_same_gradients
+from accelerator import DEVICE, Calls, needs_accelerator, needs_simulation, on_ranks, rank_count
+from checks import assert_as_exact_as_plain, assert_same, assert_same_gradients
 from models import build, make_batch
 from training import Network, check_step, train_side_by_side
 
@@ -69,6 +69,38 @@ def test_a_script_for_cpus_runs_on_the_device(parallel):
     assert output.logits.device.type == DEVICE
     assert_same(output.logits, reference(**batch).logits, rtol=1e-4, atol=1e-5)
     check_step(model, reference, batch)
+
+
+@needs_simulation
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
+@on_ranks(2)
+def test_a_model_that_every_rank_has_put_on_the_first_device(parallel):
+    batch = {name: tensor.to("sim:0") for name, tensor in make_batch().items()}
+    model = sw.parallelize(build("llama").to("sim:0"), batch, parallel)
+    assert model(**batch).logits.device.index == dist.get_rank()
+    check_step(model, build("llama"), make_batch())
+
+
+@on_ranks(2)
+def test_a_model_that_branches_on_its_weights_is_captured_on_the_device():
+    class Branching(Network):
+        def forward(self, x):
+            return super().forward(x if self.head.weight.sum() > 0 else -x)
+
+    rows, reference = torch.randn(6, 4), Branching()
+    model = sw.parallelize(Branching(), {"x": rows}, "tp=2")
+    for one in (model, reference):
+        one(rows).square().mean().backward()
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_weights_that_are_gathered_in_bf16():
+    policy = sw.MixedPrecisionPolicy(torch.bfloat16)
+    model = sw.parallelize(build("gpt2"), make_batch(), "fsdp=2", mp_policy=policy)
+    reference, batch = build("gpt2"), make_batch()
+    sw.forward_backward(model, batch)
+    assert_as_exact_as_plain(model, reference, batch, DEVICE)
 
 
 @needs_accelerator

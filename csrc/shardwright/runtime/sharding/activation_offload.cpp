@@ -20,6 +20,11 @@ ActivationOffload::Saved::Saved(const at::Tensor& tensor)
                 strides = dense_strides_of(tensor)](at::Tensor shard) {
       return wrap(std::move(shard), layout, mesh, device, strides);
     };
+  } else if (!tensor.is_non_overlapping_and_dense()) {
+    // The gaps may be what aligns its rows for a kernel.
+    restore_ = [strides = tensor.strides().vec()](const at::Tensor& dense) {
+      return at::empty_strided(dense.sizes(), strides, dense.options()).copy_(dense);
+    };
   }
   // The original may be overwritten, or its buffer emptied, before the copy has read it.
   on_device_ = local_part_of(tensor).detach().clone();

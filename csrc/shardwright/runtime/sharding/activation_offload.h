@@ -22,7 +22,7 @@ class ActivationOffload {
     friend ActivationOffload;
     void start_return();
 
-    // Gives a shard the layout that it had.
+    // Gives a shard the layout, or a plain tensor the strides, that it had.
     std::function<at::Tensor(at::Tensor)> restore_;
     c10::Device device_;
     at::Tensor on_host_;

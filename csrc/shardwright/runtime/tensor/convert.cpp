@@ -79,8 +79,7 @@ void check_plain(const at::Tensor& tensor, const char* function) {
 }
 
 at::Tensor on_device_of(const DeviceMesh& mesh, const at::Tensor& tensor) {
-  if (tensor.is_meta() || tensor.device().type() == mesh.device().type()) return tensor;
-  return tensor.to(mesh.device());
+  return tensor.is_meta() ? tensor : tensor.to(mesh.device());
 }
 
 at::Tensor shape_only_shard(const Layout& layout, const DeviceMesh& mesh, const at::Tensor& like) {
