@@ -49,7 +49,7 @@ def _quoted(output: str) -> str:
 
 
 def _descendants_of(pid: int) -> list[int]:
-    children = []
+    children: list[int] = []
     for path in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             children += map(int, path.read_text().split())

@@ -298,7 +298,7 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
   if (tensor.sizes() != sizes) tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   grow_storage_of(tensor);
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema demands it.
 }
 
 at::Tensor& set_storage(at::Tensor& tensor, c10::Storage storage, int64_t offset,

@@ -153,7 +153,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
           .set_(own, 0, {static_cast<int64_t>(count)}, {1});
     };
     const c10::DeviceGuard guard(storage.device());
-    const c10::Storage resized(c10::Storage::use_byte_size_t(), bytes, &device_allocator());
+    const c10::Storage resized(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+                               &device_allocator());
     if (const size_t kept = std::min(bytes, storage.nbytes()); kept > 0)
       as_tensor(resized, kept).copy_(as_tensor(storage, kept));
     storage.set_data_ptr_noswap(resized.set_data_ptr({nullptr, storage.device()}));

@@ -96,6 +96,7 @@ Requests Transport::start_device_messages(const std::vector<Message>& sent,
   if (!std::exchange(backend_->has_met, true))
     start_sum(at::zeros({1}, at::dtype(at::kFloat).device(device))).wait();
   std::vector<Errand> errands;
+  errands.reserve(sent.size() + received.size());
   for (const auto& [peer, data] : sent) errands.push_back({true, {peer, as_bytes(data)}});
   for (const auto& [peer, data] : received) errands.push_back({false, {peer, as_bytes(data)}});
   std::erase_if(errands, [](const Errand& errand) { return errand.message.data.numel() == 0; });

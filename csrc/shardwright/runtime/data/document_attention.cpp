@@ -42,10 +42,11 @@ std::optional<at::Tensor> PackedDocuments::attend_at_once(const QueryKeyValue& r
   const QueryKeyValue inputs = autocast_inputs(
       {row.query.transpose(1, 2), row.key.transpose(1, 2), row.value.transpose(1, 2)});
   const std::optional<FusedKernel> kernel = fused_kernel_for(inputs, false);
+  if (!kernel) return std::nullopt;
   const DistributedImpl* impl = nullptr;
   for (const at::Tensor& operand : {inputs.value, inputs.key, inputs.query}) {
     if (distributed_impl(operand) != nullptr) impl = distributed_impl(operand);
-    if (!kernel || (impl != nullptr && impl->is_shape_only())) return std::nullopt;
+    if (impl != nullptr && impl->is_shape_only()) return std::nullopt;
   }
   if (impl == nullptr)
     return fused_document_attention(*kernel, inputs, bounds_, scale).transpose(1, 2);

@@ -8,6 +8,7 @@ namespace shardwright {
 at::Tensor attention_kernel(Invocation& call, const Decision& decision) {
   if (call.argument("dropout_p").toDouble() > 0) return fused_dropout_kernel(call, decision);
   std::vector<at::Tensor> shards;
+  shards.reserve(call.operands.size());
   for (size_t index = 0; index < call.operands.size(); ++index) {
     shards.push_back(call.operands[index].local = local_operand(call, decision, index));
   }

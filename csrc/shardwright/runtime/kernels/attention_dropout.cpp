@@ -112,6 +112,7 @@ at::Tensor fused_dropout_kernel(Invocation& call, const Decision& decision) {
   // Drawing is collective, so a rank without scores does it too.
   const CounterStream numbers = draw_stream(call, shape);
   std::vector<at::Tensor> shards;
+  shards.reserve(call.operands.size());
   for (size_t index = 0; index < call.operands.size(); ++index)
     shards.push_back(local_operand(call, decision, index));
   const Footprint footprint = footprint_of(layout, call.mesh().coordinate());

@@ -214,7 +214,7 @@ QueryKeyValue fused_partial_gradients(FusedKernel kernel, const QueryKeyValue& i
         options.is_causal ? kCausalMaskType : 0, false, options.scale);
   }
   const auto of_shared = [](const at::Tensor& gradient, const at::Tensor& input) {
-    const at::Tensor each = from_kernel(gradient, input);
+    at::Tensor each = from_kernel(gradient, input);
     if (each.size(1) == input.size(1)) return each;
     return each.unflatten(1, {input.size(1), -1}).sum(2, false, at::kFloat);
   };
