@@ -19,8 +19,8 @@ from published_runs import (
     read_runs,
     unfitted_cluster,
 )
-from shardwright._planner.fitting import fitted
-from shardwright._plans.clusters import Cluster
+from shardwright._plan.cluster_fit import fitted
+from shardwright._plan.clusters import Cluster
 
 # By stack, the figures that its runs can tell, and by about what factor the preset's may be off.
 _RATES = {"bf16_flops_per_second": 1.2, "memory_bytes_per_second": 1.5}

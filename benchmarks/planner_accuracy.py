@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from published_runs import NotCoveredError, Prediction, Run, cluster_of, known_fits, read_runs
-from shardwright._plans.forecast import as_table
+from shardwright._plan.forecast import as_table
 
 FIGURES = ("mean_error", "mean_regret", "median_memory_error")
 

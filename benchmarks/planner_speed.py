@@ -14,7 +14,7 @@ from typing import Any
 
 from shardwright._cli.arguments import parse_arguments
 from shardwright._cli.plan import plan
-from shardwright._plans.forecast import as_table, in_bytes
+from shardwright._plan.forecast import as_table, in_bytes
 
 RANK_COUNTS = (8, 72, 1024, 16384)
 

@@ -15,11 +15,11 @@ import torch
 import shardwright as sw
 from published_models import Decoder, Sizes
 from shardwright import _C
-from shardwright._planner.fitting import Figure, scaled
-from shardwright._planner.options import Options
-from shardwright._planner.planning import Planning, Task
-from shardwright._plans.clusters import Cluster, preset
-from shardwright._plans.forecast import Forecast
+from shardwright._plan.cluster_fit import Figure, scaled
+from shardwright._plan.clusters import Cluster, preset
+from shardwright._plan.forecast import Forecast
+from shardwright._plan.options import Options
+from shardwright._plan.planner import Planning, Task
 
 # By stack: the factors that fit_published.py has found, and the groups that it saw.
 FITS = Path(__file__).with_name("published_fits.json")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
-from shardwright import _job
+from shardwright._job import job
 from timing import interleave, say
 
 # The bytes, and the calls in a round.
@@ -17,18 +17,18 @@ SIZES = {"4 B": (4, 50), "64 KiB": (64 << 10, 50), "4 MiB": (4 << 20, 4), "16 Mi
 
 
 @functools.cache
-def _job_on_gloo() -> _job.Job:
-    return _job.Job(dist.group.WORLD, shares_memory=False)
+def _job_on_gloo() -> job.Job:
+    return job.Job(dist.group.WORLD, shares_memory=False)
 
 
 @contextlib.contextmanager
 def on_gloo() -> Iterator[None]:
     """Meshes that are made inside it stay on Gloo, as under SHARDWRIGHT_TRANSPORT=c10d."""
-    usual, _job._job = _job.current_job("cpu"), _job_on_gloo()
+    usual, job._job = job.current_job("cpu"), _job_on_gloo()
     try:
         yield
     finally:
-        _job._job = usual
+        job._job = usual
 
 
 def _our_all_reduce(local: torch.Tensor) -> Callable[[], object]:

@@ -4,7 +4,7 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from shardwright._torch_version import expect_same_torch as _expect_same_torch
+from shardwright._compat.torch_version import expect_same_torch as _expect_same_torch
 
 _expect_same_torch()
 

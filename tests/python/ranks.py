@@ -46,7 +46,7 @@ def _serve(rank, job, port, connection):
     torch.set_num_threads(1)
     device = None
     if job.backend != "gloo":
-        from shardwright._devices import allow_shared_devices, select_device
+        from shardwright._job.devices import allow_shared_devices, select_device
 
         os.environ.update(
             LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(job.size), NCCL_SOCKET_IFNAME="lo"

@@ -16,7 +16,7 @@ import shardwright as sw
 from doc_examples import FILES, GIVEN, write_files
 from ranks import on_ranks
 from shardwright._cli.arguments import parse_arguments
-from shardwright._plans.clusters import find_cluster
+from shardwright._plan.clusters import find_cluster
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

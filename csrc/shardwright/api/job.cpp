@@ -65,7 +65,8 @@ Job::Job(c10::Device device, BackendFactory factory) : device_(device) {
   set_checking(is_second_choice("SHARDWRIGHT_CHECK", "0", "1"));
   const bool is_on_one_host = number_in("LOCAL_WORLD_SIZE", "1", 1) == job.rank_count;
   const StoreRef store = job.rank_count > 1 ? connect_to_store(job) : nullptr;
-  if (store) job.bulletin = std::make_shared<Bulletin>(job.rank, job.rank_count, store->clone());
+  if (store)
+    job.status_board = std::make_shared<StatusBoard>(job.rank, job.rank_count, store->clone());
 
   const auto make_group = [=, factory = std::move(factory)](const std::vector<int>& ranks,
                                                             bool on_host) {

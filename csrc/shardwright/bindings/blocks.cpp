@@ -17,10 +17,11 @@ struct ScatterWish {
                                   ->with_pending({{ReduceOp::kSum, target.layout->split_parts()}});
     const MoveRef move = Move::between(pending, *mesh, target.layout, *mesh);
     const py::gil_scoped_release unlocked;
-    if (auto pieces = RowPieces::of(*move, *mesh, element_size)) outflow.emplace(move, *pieces);
+    if (auto pieces = RowPieces::of(*move, *mesh, element_size))
+      pending_reduce_scatter.emplace(move, *pieces);
   }
 
-  std::optional<Outflow> outflow;
+  std::optional<PendingReduceScatter> pending_reduce_scatter;
 };
 
 }  // namespace

@@ -20,9 +20,10 @@ std::shared_ptr<Communicator> make_communicator(
     int rank, int rank_count, int ranks_per_host, std::chrono::milliseconds timeout,
     const std::optional<c10::intrusive_ptr<c10d::Store>>& store, bool shares_memory,
     Communicator::GroupFactory factory) {
-  const auto bulletin = store ? std::make_shared<Bulletin>(rank, rank_count, *store) : nullptr;
+  const auto status_board =
+      store ? std::make_shared<StatusBoard>(rank, rank_count, *store) : nullptr;
   return std::make_shared<Communicator>(
-      Communicator::Job{rank, rank_count, network_of_hosts(ranks_per_host), timeout, bulletin,
+      Communicator::Job{rank, rank_count, network_of_hosts(ranks_per_host), timeout, status_board,
                         shares_memory},
       std::move(factory));
 }
@@ -131,13 +132,13 @@ void bind_job(py::module_& module) {
           Unlocked())
       .def("set_concurrency",
            [](Communicator& self, const std::string& mode) {
-             self.gate().set_concurrency(mode == "no_group_parallel" ? Concurrency::kOneGroup
-                                         : mode == "same_server_group_parallel"
-                                             ? Concurrency::kWithinHost
-                                             : Concurrency::kAllGroups);
+             self.limiter().set_concurrency(mode == "no_group_parallel" ? Concurrency::kOneGroup
+                                            : mode == "same_server_group_parallel"
+                                                ? Concurrency::kWithinHost
+                                                : Concurrency::kAllGroups);
            })
       .def("set_all_to_all", &Communicator::set_all_to_all)
-      .def("most_groups_in_flight", [](Communicator& self) { return self.gate().take_peak(); })
+      .def("most_groups_in_flight", [](Communicator& self) { return self.limiter().take_peak(); })
       .def("close", &Communicator::close);
   module.def(
       "agree_on_prefix",

@@ -13,11 +13,11 @@ namespace {
 // A schedule, checked, with one rank's program.
 struct RankProgram {
   Schedule schedule;
-  Program program;
+  Instructions program;
 };
 
 RankProgram make_rank_program(const Schedule& schedule, const StageCosts& costs, int rank) {
-  return {schedule, make_programs(schedule, costs).at(rank)};
+  return {schedule, order_transfers(schedule, costs).at(rank)};
 }
 
 template <typename Result, typename... Arguments>
@@ -32,11 +32,11 @@ Result call_method(const py::object& work, const char* name, Arguments&&... argu
 std::vector<double> run_step(PipelineExecutor& executor, const RankProgram& own,
                              const py::object& work,
                              std::optional<std::vector<int>> lockstep_ranks) {
-  const auto forward = [&](const Action& action, Parcel input) {
+  const auto forward = [&](const Action& action, StageMessage input) {
     const py::gil_scoped_acquire lock;
     auto [tensors, note] = call_method<std::pair<std::vector<at::Tensor>, std::string>>(
         work, "forward", Action(action), std::move(input.tensors), py::bytes(input.note));
-    return Parcel{.tensors = std::move(tensors), .note = std::move(note)};
+    return StageMessage{.tensors = std::move(tensors), .note = std::move(note)};
   };
   const PipelineExecutor::Step step{
       forward, [&](Action action) { call_method<void>(work, "begin", action); },
@@ -52,8 +52,8 @@ std::vector<double> run_step(PipelineExecutor& executor, const RankProgram& own,
 }
 
 // It has a shape and a type, and stands for a tensor of another stage.
-at::Tensor make_ghost(const DeviceMesh& mesh, const Shape& shape, const Shape& strides,
-                      at::ScalarType type) {
+at::Tensor make_shape_only(const DeviceMesh& mesh, const Shape& shape, const Shape& strides,
+                           at::ScalarType type) {
   return wrap_replicated(at::empty_strided(shape, strides, at::dtype(type).device(at::kMeta)), mesh,
                          mesh.device());
 }
@@ -80,8 +80,8 @@ void bind_pipeline(py::module_& module) {
       .def("run", run_step)
       .def("measured", &PipelineExecutor::measured);
   module.def("check_pipeline_ranks", check_pipeline_ranks);
-  module.def("make_ghost", make_ghost);
-  module.def("is_ghost", [](const at::Tensor& tensor) {
+  module.def("make_shape_only", make_shape_only);
+  module.def("is_shape_only", [](const at::Tensor& tensor) {
     const DistributedImpl* impl = distributed_impl(tensor);
     return impl != nullptr && impl->is_shape_only();
   });

@@ -2,8 +2,8 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/schedule/patterns.h"
-#include "shardwright/core/schedule/program.h"
 #include "shardwright/core/schedule/search.h"
+#include "shardwright/core/step/transfers.h"
 
 namespace shardwright::bindings {
 namespace {
@@ -39,7 +39,7 @@ void bind_schedules(py::module_& module) {
   py::class_<Schedule>(module, "Schedule")
       .def(py::init([](const std::vector<std::string>& rows) {
         Schedule schedule = parse_schedule(rows);
-        make_programs(schedule, StageCosts(schedule.stage_count()));
+        order_transfers(schedule, StageCosts(schedule.stage_count()));
         return schedule;
       }))
       .def_static("named", named_schedule)

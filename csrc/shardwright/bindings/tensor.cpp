@@ -10,7 +10,7 @@
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/kernels/counter_random.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
-#include "shardwright/runtime/tensor/agreement.h"
+#include "shardwright/runtime/tensor/consistency.h"
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/geometry.h"
 #include "shardwright/runtime/tensor/move.h"
@@ -123,11 +123,11 @@ at::Tensor shown(const at::Tensor& tensor, const at::Tensor& local) {
 
 at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& gradient_request) {
   const DistributedImpl& impl = expect_distributed(tensor);
-  if (const DeviceMesh* audience = impl.mesh().audience(); whole && audience != nullptr) {
+  if (const DeviceMesh* observers = impl.mesh().observers(); whole && observers != nullptr) {
     const py::gil_scoped_release unlocked;
     const PurposeScope purpose({"full_tensor"});
     const LayoutRef replicated = Layout::replicated(tensor.sizes());
-    return to_local(redistribute(tensor, *audience, replicated), *audience, replicated);
+    return to_local(redistribute(tensor, *observers, replicated), *observers, replicated);
   }
   const LayoutRef gradient_layout =
       gradient_request.is_none() ? nullptr : resolve(gradient_request, impl.mesh(), tensor.sizes());

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright._checkpoint.boxes import Box, BoxTracer, whole_box
-from shardwright._safetensors import DTYPE_NAMES, DTYPES, TensorSpec, spec_of
+from shardwright._checkpoint.safetensors import DTYPE_NAMES, DTYPES, TensorSpec, spec_of
 
 _SOURCE_ATTRIBUTE = "_shardwright_source_tensors"
 

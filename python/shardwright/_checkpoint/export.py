@@ -16,12 +16,12 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._checkpoint import conversions, folders, objects, sources
+from shardwright._checkpoint.safetensors import TensorSpec
 from shardwright._checkpoint.save import expect_one_folder, wait_for_background_save
 from shardwright._checkpoint.slabs import own_slabs
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
 from shardwright._checkpoint.weight_files import WEIGHTS, WeightFiles
-from shardwright._safetensors import TensorSpec
 
 SHARD_BYTES = 5 * 10**9
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")

@@ -13,9 +13,9 @@ from torch import nn
 from shardwright import _C
 from shardwright._checkpoint import objects
 from shardwright._checkpoint.manifest import Piece, parse_tensor, shape_of
+from shardwright._checkpoint.safetensors import DTYPE_NAMES, DTYPES
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import encode, merge
-from shardwright._safetensors import DTYPE_NAMES, DTYPES
 
 # Replicas share out a large tensor in pieces of this size, which also bounds the copies of a save.
 PIECE_BYTES = 32 << 20

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwright._checkpoint.conversions import source_of, source_to_text
-from shardwright._job import place_in_job
+from shardwright._job.job import place_in_job
 
 # Among a model's files in a checkpoint: the names, dtypes and shapes that it was loaded from.
 SOURCE_FILE = "source_tensors.json"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from shardwright import _C
-from shardwright._layout import Factor, Layout, to_shaped
+from shardwright._tensor.layout import Factor, Layout, to_shaped
 
 # A smaller tensor goes to one rank.
 SLAB_BYTES = 32 << 20

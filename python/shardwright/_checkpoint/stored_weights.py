@@ -13,8 +13,8 @@ from torch import nn
 from shardwright import _C
 from shardwright._checkpoint.boxes import Box, whole_box
 from shardwright._checkpoint.conversions import Conversion, find_conversions, remember_source
-from shardwright._parallel.initialize import initialize
-from shardwright._safetensors import are_equal, read_index, spec_of
+from shardwright._checkpoint.safetensors import are_equal, read_index, spec_of
+from shardwright._model.initialize import initialize
 
 _WEIGHTS = "model.safetensors"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwright import _C
-from shardwright._job import current_job
+from shardwright._job.job import current_job
 
 
 class CheckpointError(RuntimeError):

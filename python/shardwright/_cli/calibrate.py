@@ -12,17 +12,17 @@ import transformers
 
 import shardwright as sw
 from shardwright import _C
+from shardwright._checkpoint.pretrained import build_without_weights
 from shardwright._cli.errors import RunError
 from shardwright._cli.launch import is_first_rank, say
-from shardwright._devices import device_name_and_memory
-from shardwright._job import current_job
-from shardwright._planner.fitting import Figure, fitted
-from shardwright._planner.measuring import Stopwatch, measure_device, measure_network
-from shardwright._planner.options import Options
-from shardwright._planner.planning import Planning, Task
-from shardwright._plans.clusters import Cluster, cluster_at_hand
-from shardwright._plans.forecast import Forecast, as_table, in_seconds
-from shardwright._training.pretrained import build_without_weights
+from shardwright._job.devices import device_name_and_memory
+from shardwright._job.job import current_job
+from shardwright._plan.cluster_fit import Figure, fitted
+from shardwright._plan.clusters import Cluster, cluster_at_hand
+from shardwright._plan.forecast import Forecast, as_table, in_seconds
+from shardwright._plan.machine_rates import Stopwatch, measure_device, measure_network
+from shardwright._plan.options import Options
+from shardwright._plan.planner import Planning, Task
 
 # Heads of 64 features, tokens in a row, and blocks: from steps that are all overhead, for the step
 # or for the operators, to ones that have none.

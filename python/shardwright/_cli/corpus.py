@@ -22,7 +22,7 @@ from shardwright._cli.models import ModelSource
 from shardwright._cli.text_files import reading
 from shardwright._cli.token_cache import cached, default_cache
 from shardwright._cli.tokens import NOT_LEARNED, tokenise
-from shardwright._parallel.loss import IGNORED_LABEL
+from shardwright._step.loss import IGNORED_LABEL
 
 _TOKEN = np.dtype("<u4")
 # `labels` counts the tokens that are predicted. Starts count tokens in their file.

@@ -6,7 +6,7 @@ import signal
 import sys
 import uuid
 
-from shardwright._launcher import LOOPBACK, launched_number, store_on_loopback
+from shardwright._job.launcher import LOOPBACK, launched_number, store_on_loopback
 
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
 

@@ -11,7 +11,7 @@ import shardwright
 from shardwright._cli.arguments import parse_arguments
 from shardwright._cli.errors import RunError, StoppedError, UsageError, expect_writable
 from shardwright._cli.launch import is_first_rank, launch
-from shardwright._launcher import is_in_job, launched_number
+from shardwright._job.launcher import is_in_job, launched_number
 
 INTERRUPTED = 130
 
@@ -74,7 +74,7 @@ def main() -> int:
         # An input may be wrong on one host only, so each host says what it found.
         if launched_number("LOCAL_RANK", 0) == 0:
             print(f"shardwright: {error}", file=sys.stderr)
-        if is_in_job() and (job := sys.modules.get("shardwright._job")):
+        if is_in_job() and (job := sys.modules.get("shardwright._job.job")):
             job.announce_failure(f"ended with: {error}")
         return 2
     except (RunError, StoppedError) as error:

@@ -18,13 +18,13 @@ from transformers.utils import hub
 from shardwright._checkpoint.conversions import remember_source
 from shardwright._checkpoint.export import TOKENIZER_FILES
 from shardwright._checkpoint.objects import files_of
+from shardwright._checkpoint.pretrained import build_without_weights, from_pretrained
+from shardwright._checkpoint.safetensors import TensorSpec, spec_of
 from shardwright._checkpoint.stored_weights import NotSliceableError, weight_files
 from shardwright._cli.errors import UsageError
-from shardwright._parallel.batch import Batch
-from shardwright._plans.plan import Plan
-from shardwright._safetensors import TensorSpec, spec_of
-from shardwright._training.model import parallelize
-from shardwright._training.pretrained import build_without_weights, from_pretrained
+from shardwright._model.batch import Batch
+from shardwright._parallel.parallelize import parallelize
+from shardwright._plan.plan import Plan
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -2,7 +2,7 @@
 
 import torch
 
-from shardwright._parallel.loss import IGNORED_LABEL
+from shardwright._step.loss import IGNORED_LABEL
 
 
 def count_live_tokens(batch: dict[str, torch.Tensor]) -> int:

@@ -9,9 +9,9 @@ import torch
 import shardwright as sw
 from shardwright import _C
 from shardwright._cli.errors import UsageError
-from shardwright._launcher import is_in_job
-from shardwright._planner.modes import is_automatic
-from shardwright._plans.clusters import find_cluster
+from shardwright._job.launcher import is_in_job
+from shardwright._plan.clusters import find_cluster
+from shardwright._plan.modes import is_automatic
 
 
 def given_plan(options: Namespace) -> str | sw.Plan:

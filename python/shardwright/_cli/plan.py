@@ -11,17 +11,17 @@ import torch
 import transformers
 
 from shardwright import _C
+from shardwright._checkpoint.pretrained import build_without_weights
 from shardwright._cli.errors import UsageError, expect_writable
 from shardwright._cli.models import example_for, find_config
 from shardwright._cli.parallel_options import given_plan, plan_options
-from shardwright._parallel.attention_choice import choose_attention
-from shardwright._planner import deciding
-from shardwright._planner.dry_run import DryRun, rehearse
-from shardwright._planner.options import Options
-from shardwright._planner.planning import Planning, Task
-from shardwright._plans.clusters import Cluster, find_cluster
-from shardwright._plans.forecast import Explanation, Forecast
-from shardwright._training.pretrained import build_without_weights
+from shardwright._hf.attention_choice import choose_attention
+from shardwright._plan import decision
+from shardwright._plan.clusters import Cluster, find_cluster
+from shardwright._plan.dry_run import DryRun, rehearse
+from shardwright._plan.forecast import Explanation, Forecast
+from shardwright._plan.options import Options
+from shardwright._plan.planner import Planning, Task
 
 
 def _cluster(options: Namespace) -> Cluster:
@@ -46,14 +46,14 @@ def _explained(options: Namespace, cluster: Cluster) -> tuple[Explanation, DryRu
     is_for_gpus = cluster.device["offload_bytes_per_second"] > 0
     choose_attention(config, options.attn_implementation, "cuda" if is_for_gpus else "cpu")
     model = build_without_weights(config, transformers.AutoModelForCausalLM, torch.float32)
-    stored = deciding.stored_plan(model, given_plan(options), settings, cluster.rank_count)
+    stored = decision.stored_plan(model, given_plan(options), settings, cluster.rank_count)
     options.dtype = options.dtype or ("bf16" if is_for_gpus else "fp32")
     own = Options(**plan_options(options, is_planned=True))
     parallel = stored.parallel if stored else options.parallel
     task = Task(
         parallel, stored, own, settings, cluster, cluster.rank_count, "cpu", options.global_batch
     )
-    task = replace(deciding.checked_task(model, task)[0], always_searches=True)
+    task = replace(decision.checked_task(model, task)[0], always_searches=True)
     planned, answer = Planning(model, example_for(2, options.seq_len), task).run()
     assert planned.explanation is not None
     return planned.explanation, None if options.rank is None else rehearse(

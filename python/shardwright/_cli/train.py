@@ -20,7 +20,7 @@ from shardwright._cli.parallel_options import given_plan
 from shardwright._cli.recovery import Recovery, noting_signals
 from shardwright._cli.time_use import TimeUse
 from shardwright._cli.trainer import Trainer
-from shardwright._planner.modes import is_automatic
+from shardwright._plan.modes import is_automatic
 
 _EXPORT_DTYPES: dict[str, Any] = {
     "fp32": torch.float32,

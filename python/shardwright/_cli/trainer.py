@@ -15,8 +15,8 @@ from shardwright._cli.models import example_for
 from shardwright._cli.packing import count_live_tokens
 from shardwright._cli.parallel_options import given_plan, is_planned_in_buffers, plan_options
 from shardwright._data.model_needs import packing_facts
-from shardwright._devices import local_device
-from shardwright._muon import groups_of
+from shardwright._job.devices import local_device
+from shardwright._train.muon import groups_of
 
 FINAL_LR_FRACTION = 0.1
 

@@ -9,9 +9,9 @@ from shardwright import _C
 from shardwright._data.locality import Places
 from shardwright._data.packing import Packed
 from shardwright._data.samples import POSITIONS
-from shardwright._layout import Factor, Layout
-from shardwright._parallel.loss import IGNORED_LABEL
-from shardwright._tensor import DTensor
+from shardwright._step.loss import IGNORED_LABEL
+from shardwright._tensor.layout import Factor, Layout
+from shardwright._tensor.tensor import DTensor
 
 _PADDING = {"labels": IGNORED_LABEL, "shift_labels": IGNORED_LABEL}
 

@@ -19,10 +19,10 @@ from shardwright._data.dealing import Dealer
 from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
 from shardwright._data.model_needs import needs_of
 from shardwright._data.packing import pack
-from shardwright._data.roll_call import Note, Prepared, call_roll, prepare
 from shardwright._data.samples import IDS, SAMPLES
-from shardwright._mesh import DeviceMesh
+from shardwright._data.step_agreement import Note, Prepared, call_roll, prepare
 from shardwright._parallel.bins import Bins
+from shardwright._tensor.mesh import DeviceMesh
 
 STATE_VERSION = 1
 _UNLIMITED = 2**62

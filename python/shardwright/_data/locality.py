@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright import _C
-from shardwright._job import current_job, place_in_job
-from shardwright._mesh import DeviceMesh, axis_index, init_device_mesh, mesh_or_current
+from shardwright._job.job import current_job, place_in_job
+from shardwright._parallel.fsdp.sites import sites_below
 from shardwright._parallel.state import find_state, state_of
-from shardwright._sharding.sites import sites_below
+from shardwright._tensor.mesh import DeviceMesh, axis_index, init_device_mesh, mesh_or_current
 
 _DATA_AXES = ("dp", "fsdp", "dp_replicate", "dp_shard")
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._data.attention import attend_by_document
-from shardwright._data.probes import PackingFacts, probe_packing
 from shardwright._data.samples import POSITIONS
-from shardwright._parallel.attention_kernels import localize_attention
+from shardwright._hf.attention_kernels import localize_attention
+from shardwright._hf.document_attention import attend_by_document
+from shardwright._hf.packing_probes import PackingFacts, probe_packing
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils import checkpoint
 
 from shardwright import _C
-from shardwright._compile import dynamo
-from shardwright._nested import is_cache
-from shardwright._parallel.blocks import find_blocks
+from shardwright._compat import dynamo
+from shardwright._model.blocks import find_blocks
 from shardwright._parallel.state import ParallelState
-from shardwright._plans.plan import Plan
+from shardwright._plan.plan import Plan
+from shardwright._tensor.nested import is_cache
 
 Recompute: TypeAlias = str | Sequence[str] | None
 
@@ -135,7 +135,7 @@ def _stays(tensor: torch.Tensor) -> bool:
     # A weight is on the device anyway, or is gathered again.
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
     # A broadcast tensor would be written out in full.
-    return is_weight or tensor.is_cpu or 0 in tensor.stride() or _C.is_ghost(tensor)
+    return is_weight or tensor.is_cpu or 0 in tensor.stride() or _C.is_shape_only(tensor)
 
 
 def offload_saved_tensors(model: nn.Module) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from shardwright import _C
-from shardwright._mesh import init_device_mesh
-from shardwright._parallel.batch import Batch, count_rows, map_tensors
+from shardwright._model.batch import Batch, count_rows, map_tensors
 from shardwright._parallel.bins import Bins
+from shardwright._tensor.mesh import init_device_mesh
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compile import dynamo
-from shardwright._compile.blocks import BlockPrograms, Slots, has_users_hooks
-from shardwright._nested import tensors_in
-from shardwright._parallel.blocks import find_blocks
-from shardwright._parallel.boundaries import with_tensors_replaced
-from shardwright._parallel.experts import find_experts
+from shardwright._compat import dynamo
+from shardwright._hf.experts import find_experts
+from shardwright._model.blocks import find_blocks
+from shardwright._model.boundaries import with_tensors_replaced
+from shardwright._parallel.compile.blocks import BlockPrograms, Slots, has_users_hooks
 from shardwright._parallel.plain_weights import place_in_memory
 from shardwright._parallel.state import ParallelState, Replicas
+from shardwright._tensor.nested import tensors_in
 
 
 def _collect(tensors: list[torch.Tensor], values: tuple[Any, ...]) -> None:

@@ -12,18 +12,18 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compile import dynamo
-from shardwright._layout import AxisPart, Layout, to_shaped
-from shardwright._nested import tensors_in
-from shardwright._parallel.batch import map_tensors
-from shardwright._plans.plan import Plan
-from shardwright._sharding.sites import sites_below
-from shardwright._tensor import whole
+from shardwright._compat import dynamo
+from shardwright._model.batch import map_tensors
+from shardwright._parallel.fsdp.sites import sites_below
+from shardwright._plan.plan import Plan
+from shardwright._tensor.layout import AxisPart, Layout, to_shaped
+from shardwright._tensor.nested import tensors_in
+from shardwright._tensor.tensor import whole
 
 if TYPE_CHECKING:
     from shardwright._parallel.dataset import DatasetStrategy
-    from shardwright._pipeline.pipeline import Pipeline
-    from shardwright._plans.forecast import Explanation
+    from shardwright._parallel.pipeline.pipeline import Pipeline
+    from shardwright._plan.forecast import Explanation
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/schedule/patterns.h"
-#include "shardwright/core/schedule/program.h"
 #include "shardwright/core/schedule/search.h"
+#include "shardwright/core/step/transfers.h"
 
 namespace shardwright {
 namespace {
@@ -35,8 +35,8 @@ TEST(Schedules, AllFinishUpTo32StagesAnd128MicroBatches) {
                                         1 + static_cast<int>(random() % 128), 128}) {
           SCOPED_TRACE(concatenate(name, ": ", ranks, " ranks, ", stages, " stages, ", count));
           const Schedule schedule = named_schedule(name, ranks, stages, count);
-          EXPECT_NO_THROW(make_programs(schedule, random_costs(random, stages)));
-          EXPECT_NO_THROW(make_programs(without_backward(schedule), StageCosts(stages)));
+          EXPECT_NO_THROW(order_transfers(schedule, random_costs(random, stages)));
+          EXPECT_NO_THROW(order_transfers(without_backward(schedule), StageCosts(stages)));
         }
       }
     }
@@ -82,7 +82,7 @@ TEST(Checker, RefusesWhatCannotFinish) {
     EXPECT_THROW(
         {
           const Schedule schedule = parse_schedule(rows);
-          make_programs(schedule, StageCosts(schedule.stage_count()));
+          order_transfers(schedule, StageCosts(schedule.stage_count()));
         },
         Error)
         << rows[0];
@@ -92,7 +92,7 @@ TEST(Checker, RefusesWhatCannotFinish) {
 // Right if sends were buffered, as they are on Gloo but not on NCCL.
 TEST(Checker, RefusesTwoRanksThatBothSendFirst) {
   const Schedule schedule = named_schedule("1f1b", 2, 2, 2);
-  std::vector<Program> programs(2);
+  std::vector<Instructions> programs(2);
   for (int rank = 0; rank < 2; ++rank) {
     for (const Action& action : schedule.actions[rank]) {
       if (const auto source = schedule.source_of(action))
@@ -103,7 +103,7 @@ TEST(Checker, RefusesTwoRanksThatBothSendFirst) {
         programs[rank].push_back({Instruction::Kind::kSend, action, *target});
     }
   }
-  EXPECT_THROW(check_programs(schedule, programs), Error);
+  EXPECT_THROW(check_transfers(schedule, programs), Error);
 }
 
 TEST(ScheduleSearch, KeepsItsLimitAndIsNoWorseThanTheNamedOnes) {
@@ -116,7 +116,7 @@ TEST(ScheduleSearch, KeepsItsLimitAndIsNoWorseThanTheNamedOnes) {
     for (const double limit : {1.0, 1.0 * ranks, 2.0 * ranks}) {
       const Schedule found =
           search_schedule(costs, count, std::vector(ranks, limit), Goal::kMakespan);
-      make_programs(found, costs);
+      order_transfers(found, costs);
       const Timeline timeline = simulate(found, costs);
       EXPECT_LE(peak_of(timeline), limit + 1e-9);
       EXPECT_TRUE(limit < ranks || timeline.makespan() <= named.makespan() + 1e-9) << trial;

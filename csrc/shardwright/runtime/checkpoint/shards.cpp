@@ -4,8 +4,8 @@
 #include <ATen/core/grad_mode.h>
 
 #include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
-#include "shardwright/runtime/tensor/family.h"
 #include "shardwright/runtime/tensor/packing.h"
 
 namespace shardwright {

@@ -14,7 +14,7 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
     return *known->second;
   // The factory waits for other ranks, and may need Python's interpreter lock.
   lock.unlock();
-  const Group::Surroundings surroundings{rank_, network_, monitor_, gate_};
+  const Group::Surroundings surroundings{rank_, network_, monitor_, limiter_};
   std::unique_ptr<Group> made;
   if (ranks.size() == 1) {
     made = std::make_unique<Group>(ranks, c10::intrusive_ptr<c10d::ProcessGroup>(), surroundings);

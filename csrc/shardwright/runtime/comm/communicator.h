@@ -23,7 +23,7 @@ class Communicator {
     // That of the process groups.
     std::chrono::milliseconds timeout{};
     // Null in a process that runs alone.
-    std::shared_ptr<Bulletin> bulletin;
+    std::shared_ptr<StatusBoard> status_board;
     // Whether ranks on one host may talk through shared memory in place of Gloo.
     bool shares_memory = true;
   };
@@ -34,7 +34,7 @@ class Communicator {
         network_(job.network),
         neighbourliness_{job.rank / job.network.levels[0].rank_count, job.shares_memory,
                          job.timeout},
-        monitor_(job.rank, job.bulletin, job.timeout),
+        monitor_(job.rank, job.status_board, job.timeout),
         factory_(std::move(factory)) {}
 
   int rank() const { return rank_; }
@@ -46,7 +46,7 @@ class Communicator {
   static uint64_t planning_epoch() { return epoch().load(std::memory_order_relaxed); }
   const Monitor& monitor() const { return monitor_; }
 
-  Gate& gate() { return gate_; }
+  ConcurrencyLimiter& limiter() { return limiter_; }
 
   // A host group carries tensors in host memory, whatever the job's backend is. It has connections
   // of its own, so that small messages do not queue behind large ones.
@@ -70,7 +70,7 @@ class Communicator {
   Network network_;
   Neighbourliness neighbourliness_;
   Monitor monitor_;
-  Gate gate_;
+  ConcurrencyLimiter limiter_;
   GroupFactory factory_;
   std::mutex mutex_;
   std::map<std::pair<std::vector<int>, bool>, std::unique_ptr<Group>> groups_;

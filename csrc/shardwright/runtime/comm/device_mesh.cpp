@@ -25,7 +25,7 @@ const DeviceMesh& DeviceMesh::intern(DeviceMesh mesh) {
   for (const DeviceMesh& known : *meshes) {
     if (known.communicator_ == mesh.communicator_ && known.root_ == mesh.root_ &&
         known.root_axes_ == mesh.root_axes_ && known.grid_ == mesh.grid_ &&
-        known.device_ == mesh.device_ && known.audience_ == mesh.audience_ &&
+        known.device_ == mesh.device_ && known.observers_ == mesh.observers_ &&
         known.context_ == mesh.context_) {
       return known;
     }
@@ -46,7 +46,7 @@ const DeviceMesh& DeviceMesh::get(const std::shared_ptr<Communicator>& communica
 
 const DeviceMesh& DeviceMesh::as_stage_of(const DeviceMesh& job) const {
   DeviceMesh stage(communicator_, grid_, device_, root_, root_axes_);
-  stage.audience_ = &job;
+  stage.observers_ = &job;
   stage.context_ = context_;
   return intern(std::move(stage));
 }
@@ -57,7 +57,7 @@ const DeviceMesh& DeviceMesh::with_context(const ContextSplit& context) const {
     fail("cp=", context.size, " with ", context.head_ways, " ways of heads does not fit the ",
          to_string(grid_));
   DeviceMesh split(communicator_, grid_, device_, root_, root_axes_);
-  split.audience_ = audience_;
+  split.observers_ = observers_;
   split.context_ = context;
   return intern(std::move(split));
 }

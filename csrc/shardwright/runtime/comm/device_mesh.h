@@ -38,11 +38,11 @@ class DeviceMesh {
   const std::vector<int>& root_axes() const { return root_axes_; }
 
   // The same ranks as one stage of a pipeline on `job`, all of whose ranks run one program between
-  // steps. They are its *audience*: they too get its whole values, and its data from their first
+  // steps. They are its *observers*: they too get its whole values, and its data from their first
   // rank.
   const DeviceMesh& as_stage_of(const DeviceMesh& job) const;
   // Null for any other mesh, and while the stage runs apart from the others.
-  const DeviceMesh* audience() const { return runs_apart_ ? nullptr : audience_; }
+  const DeviceMesh* observers() const { return runs_apart_ ? nullptr : observers_; }
   void set_runs_apart(bool runs_apart) const { runs_apart_ = runs_apart; }
 
   // The same ranks, of which neighbours on the first axis share each sequence. It is part of the
@@ -68,7 +68,7 @@ class DeviceMesh {
   Coordinate coordinate_;
   const DeviceMesh* root_;
   std::vector<int> root_axes_;
-  const DeviceMesh* audience_ = nullptr;
+  const DeviceMesh* observers_ = nullptr;
   ContextSplit context_;
   mutable bool runs_apart_ = false;
   mutable Parts independent_parts_;

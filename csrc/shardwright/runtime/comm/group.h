@@ -4,7 +4,7 @@
 
 #include "shardwright/core/cost/network.h"
 #include "shardwright/core/layout/layout.h"
-#include "shardwright/runtime/comm/gate.h"
+#include "shardwright/runtime/comm/concurrency_limiter.h"
 #include "shardwright/runtime/comm/monitor.h"
 #include "shardwright/runtime/comm/transport.h"
 
@@ -28,7 +28,7 @@ class Group {
     int own_rank = 0;
     const Network& network;
     const Monitor& monitor;
-    Gate& gate;
+    ConcurrencyLimiter& limiter;
   };
 
   // `ranks` ascend, and hold the own rank.
@@ -88,9 +88,10 @@ class Group {
   void expect_same(uint64_t hash, const std::string& text, const char* complaint,
                    c10::Device device) const;
 
-  // Starts sends and receives, all on one device, and gives a wait for each. The gate does not hold
-  // them back, and they are not recorded.
-  std::vector<Wait> start_errands(const std::vector<Errand>& errands, bool as_batch) const;
+  // Starts sends and receives, all on one device, and gives a wait for each. The limiter does not
+  // hold them back, and they are not recorded.
+  std::vector<Wait> start_transfers(const std::vector<PointToPoint>& transfers,
+                                    bool as_batch) const;
   // For a host group, and safe beside its other calls on another thread. The first member gets all
   // members' letters, and then gives each its own.
   std::vector<std::string> collect_letters(const std::string& letter, const std::string& use) const;
@@ -129,7 +130,7 @@ class Group {
   std::string name_;
   Transport transport_;
   const Monitor& monitor_;
-  Gate& gate_;
+  ConcurrencyLimiter& limiter_;
   bool is_within_host_;
   mutable std::atomic<uint64_t> call_count_ = 0;
 };

@@ -42,7 +42,7 @@ Group::Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup
       name_("ranks " + describe_ranks(ranks_)),
       transport_(ranks_, process_group),
       monitor_(surroundings.monitor),
-      gate_(surroundings.gate),
+      limiter_(surroundings.limiter),
       is_within_host_(surroundings.network.share_host(ranks_.front(), ranks_.back())) {}
 
 bool Group::prefers_messages(c10::Device device) const {
@@ -53,7 +53,7 @@ bool Group::prefers_messages(c10::Device device) const {
 Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count,
                          int64_t largest) const {
   monitor_.expect_alive();
-  gate_.admit(this, is_within_host_);
+  limiter_.admit(this, is_within_host_);
   announce_collective(kind, ranks_, largest * like.element_size());
   const Purpose& purpose = current_purpose();
   std::string text(purpose.step.empty() ? kind : purpose.step);

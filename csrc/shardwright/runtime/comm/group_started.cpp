@@ -28,12 +28,12 @@ Wait Group::keep_going(Call call, const std::function<Requests()>& start, Wait a
   const WaitLedger::Entry entry;
   // Even starting fails if a peer has died.
   monitor_.watch(call.text, [&] { requests = start(); });
-  return gate_.note_started(this, is_within_host_,
-                            [this, call = std::move(call), requests = std::move(requests),
-                             afterwards = std::move(afterwards)] {
-                              complete(call, [&] { return requests; });
-                              if (afterwards) afterwards();
-                            });
+  return limiter_.note_started(this, is_within_host_,
+                               [this, call = std::move(call), requests = std::move(requests),
+                                afterwards = std::move(afterwards)] {
+                                 complete(call, [&] { return requests; });
+                                 if (afterwards) afterwards();
+                               });
 }
 
 Wait Group::start_sum(const at::Tensor& tensor) const {

@@ -65,15 +65,15 @@ struct Monitor::State {
   // Returns the report if the job has failed. It throws if the store is gone.
   std::optional<std::string> report_waiting(const std::string& status, Clock::duration waited,
                                             bool warns) {
-    if (status != posted) bulletin->post(posted = status);
-    if (warns && bulletin->claim(status)) {
+    if (status != posted) status_board->post(posted = status);
+    if (warns && status_board->claim(status)) {
       std::cerr << concatenate("shardwright: rank ", rank, " has waited for ",
                                std::chrono::duration_cast<std::chrono::seconds>(waited).count(),
                                " seconds, and gives up after ", timeout.count() / 1000, ".",
-                               bulletin->summary(), "\n");
+                               status_board->summary(), "\n");
     }
-    if (!guards_accelerator || status.empty() || !bulletin->has_any_exit()) return std::nullopt;
-    return "another rank has failed. The ranks were here:" + bulletin->summary();
+    if (!guards_accelerator || status.empty() || !status_board->has_any_exit()) return std::nullopt;
+    return "another rank has failed. The ranks were here:" + status_board->summary();
   }
 
   void patrol() {
@@ -118,7 +118,7 @@ struct Monitor::State {
   }
 
   int rank = 0;
-  std::shared_ptr<Bulletin> bulletin;
+  std::shared_ptr<StatusBoard> status_board;
   milliseconds timeout{};
 
   std::mutex mutex;
@@ -131,12 +131,12 @@ struct Monitor::State {
   std::string ending;
 };
 
-Monitor::Monitor(int rank, std::shared_ptr<Bulletin> bulletin, milliseconds timeout)
+Monitor::Monitor(int rank, std::shared_ptr<StatusBoard> status_board, milliseconds timeout)
     : state_(std::make_shared<State>()) {
   state_->rank = rank;
-  state_->bulletin = std::move(bulletin);
+  state_->status_board = std::move(status_board);
   state_->timeout = timeout;
-  if (!state_->bulletin) return;
+  if (!state_->status_board) return;
   std::thread([state = state_] {
     try {
       state->patrol();
@@ -179,10 +179,10 @@ void Monitor::watch(const std::string& call, const std::function<void()>& wait,
     const std::string headline = concatenate(
         "The job cannot go on: a call failed on rank ", state_->rank, " (", first_line_of(error),
         ").\nEvery rank must make the same calls in the same order. The ranks were here:");
-    const auto report = ask_store([bulletin = state_->bulletin, call, headline] {
-      TORCH_CHECK(bulletin, "no store");
-      bulletin->post_exit("in " + call);
-      return bulletin->agree_on_report(headline, kGrace);
+    const auto report = ask_store([status_board = state_->status_board, call, headline] {
+      TORCH_CHECK(status_board, "no store");
+      status_board->post_exit("in " + call);
+      return status_board->agree_on_report(headline, kGrace);
     });
     state_->end(report.value_or(headline + list_by_rank({state_->rank}, {"in " + call}) +
                                 "\n  the others: unknown, because the job's store is gone too"));
@@ -197,10 +197,10 @@ void Monitor::watch(const std::string& call, const std::function<void()>& wait,
 }
 
 void Monitor::post_exit(const std::string& reason) const {
-  if (!state_->bulletin || state_->has_ended) return;
+  if (!state_->status_board || state_->has_ended) return;
   state_->end(reason);
-  ask_store([bulletin = state_->bulletin, reason] {
-    bulletin->post_exit(reason);
+  ask_store([status_board = state_->status_board, reason] {
+    status_board->post_exit(reason);
     return reason;
   });
 }

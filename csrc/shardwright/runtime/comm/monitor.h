@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "shardwright/runtime/comm/bulletin.h"
+#include "shardwright/runtime/comm/status_board.h"
 
 namespace shardwright {
 
@@ -14,8 +14,8 @@ namespace shardwright {
 // only once it has been waiting for a while.
 class Monitor {
  public:
-  // `bulletin` is null in a process that runs alone. `timeout` is that of the process groups.
-  Monitor(int rank, std::shared_ptr<Bulletin> bulletin, std::chrono::milliseconds timeout);
+  // `status board` is null in a process that runs alone. `timeout` is that of the process groups.
+  Monitor(int rank, std::shared_ptr<StatusBoard> status_board, std::chrono::milliseconds timeout);
   ~Monitor();
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;

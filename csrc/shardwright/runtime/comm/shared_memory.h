@@ -18,7 +18,7 @@ class SharedMemoryBackend : public c10d::Backend {
   // memory, or if no two share a host. `ranks` are the job's, by member.
   static c10::intrusive_ptr<SharedMemoryBackend> join(const c10::intrusive_ptr<c10d::Backend>& gloo,
                                                       const std::vector<int>& ranks,
-                                                      const Neighbourliness& wishes);
+                                                      const Neighbourliness& requests);
 
   // `hosts` has the members of each host. `endpoint` is null for a member that is alone on its own.
   SharedMemoryBackend(c10::intrusive_ptr<c10d::Backend> gloo, std::vector<std::vector<int>> hosts,

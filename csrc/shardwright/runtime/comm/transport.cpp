@@ -95,19 +95,20 @@ Requests Transport::start_device_messages(const std::vector<Message>& sent,
   // NCCL may make a group's communicator in its first call, which must then have every member.
   if (!std::exchange(backend_->has_met, true))
     start_sum(at::zeros({1}, at::dtype(at::kFloat).device(device))).wait();
-  std::vector<Errand> errands;
-  errands.reserve(sent.size() + received.size());
-  for (const auto& [peer, data] : sent) errands.push_back({true, {peer, as_bytes(data)}});
-  for (const auto& [peer, data] : received) errands.push_back({false, {peer, as_bytes(data)}});
-  std::erase_if(errands, [](const Errand& errand) { return errand.message.data.numel() == 0; });
-  if (errands.empty()) return {};
+  std::vector<PointToPoint> transfers;
+  transfers.reserve(sent.size() + received.size());
+  for (const auto& [peer, data] : sent) transfers.push_back({true, {peer, as_bytes(data)}});
+  for (const auto& [peer, data] : received) transfers.push_back({false, {peer, as_bytes(data)}});
+  std::erase_if(transfers,
+                [](const PointToPoint& transfer) { return transfer.message.data.numel() == 0; });
+  if (transfers.empty()) return {};
   // All ranks take their pairs in one order, and the lower rank sends first. That cannot deadlock
   // even on a backend without batches.
-  std::ranges::stable_sort(errands, {}, [&](const Errand& errand) {
-    const bool is_lower = backend_->group->getRank() < index_of(errand.message.peer);
-    return std::pair(errand.message.peer, errand.sends != is_lower);
+  std::ranges::stable_sort(transfers, {}, [&](const PointToPoint& transfer) {
+    const bool is_lower = backend_->group->getRank() < index_of(transfer.message.peer);
+    return std::pair(transfer.message.peer, transfer.sends != is_lower);
   });
-  return {{[errands, requests = start_errands(errands, true)] {
+  return {{[transfers, requests = start_transfers(transfers, true)] {
     for (const Request& request : requests) request.wait();
   }}};
 }
@@ -136,22 +137,23 @@ Requests Transport::start_messages(const std::vector<Message>& sent,
   return requests;
 }
 
-Requests Transport::start_errands(const std::vector<Errand>& errands, bool as_batch) const {
-  const c10::Device device = errands.at(0).message.data.device();
+Requests Transport::start_transfers(const std::vector<PointToPoint>& transfers,
+                                    bool as_batch) const {
+  const c10::Device device = transfers.at(0).message.data.device();
   Requests requests;
   // Gloo has no batches, and needs none: its calls never block each other.
   if (prefers_messages(device)) {
-    for (const Errand& errand : errands) {
-      const std::vector one{errand.message};
-      requests.push_back(errand.sends ? start_messages(one, {}, device, errand.tag)[0]
-                                      : start_messages({}, one, device, errand.tag)[0]);
+    for (const PointToPoint& transfer : transfers) {
+      const std::vector one{transfer.message};
+      requests.push_back(transfer.sends ? start_messages(one, {}, device, transfer.tag)[0]
+                                        : start_messages({}, one, device, transfer.tag)[0]);
     }
     return requests;
   }
   c10d::ProcessGroup& group = *backend_->group;
   as_batch = as_batch && group.getBackend(device.type())->supportsCoalescing();
   if (as_batch) group.startCoalescing(device.type());
-  for (const auto& [sends, message, tag, text] : errands) {
+  for (const auto& [sends, message, tag, text] : transfers) {
     std::vector buffer{message.data};
     const int peer = index_of(message.peer);
     requests.push_back(request_of(

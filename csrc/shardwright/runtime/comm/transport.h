@@ -21,7 +21,7 @@ struct Message {
 };
 
 // One send or receive, in which only this rank and its peer take part.
-struct Errand {
+struct PointToPoint {
   bool sends = false;
   Message message;
   // NCCL ignores it, and matches by order.
@@ -80,7 +80,7 @@ class Transport {
   Request start_broadcast(const at::Tensor& tensor) const;
 
   // A request for each.
-  Requests start_errands(const std::vector<Errand>& errands, bool as_batch) const;
+  Requests start_transfers(const std::vector<PointToPoint>& transfers, bool as_batch) const;
 
   // On Gloo: whether all other members call this in time. If not, the group is broken.
   bool meets_within(int own_rank, std::chrono::milliseconds limit) const;

@@ -31,8 +31,8 @@ SampleExchange::SampleExchange(std::shared_ptr<Communicator> job, const std::vec
                                const ProcessGroup& control, const ProcessGroup& payload,
                                c10::Device device)
     : job_(std::move(job)),
-      control_(ranks, control, {job_->rank(), job_->network(), job_->monitor(), gate_}),
-      payload_(ranks, payload, {job_->rank(), job_->network(), job_->monitor(), gate_}),
+      control_(ranks, control, {job_->rank(), job_->network(), job_->monitor(), limiter_}),
+      payload_(ranks, payload, {job_->rank(), job_->network(), job_->monitor(), limiter_}),
       device_(device) {}
 
 std::vector<std::string> SampleExchange::gather(const std::string& note) const {

@@ -29,7 +29,7 @@ class SampleExchange {
  private:
   std::shared_ptr<Communicator> job_;
   // The job's gate would make this thread wait for a step's collectives.
-  Gate gate_;
+  ConcurrencyLimiter limiter_;
   Group control_;
   Group payload_;
   c10::Device device_;

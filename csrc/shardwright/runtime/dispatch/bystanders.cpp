@@ -7,14 +7,14 @@
 
 namespace shardwright {
 
-bool run_for_audience(Invocation& call) {
-  const DeviceMesh* audience = call.mesh().audience();
-  if (audience == nullptr || call.info.writes || !call.needs_data()) return false;
+bool run_for_observers(Invocation& call) {
+  const DeviceMesh* observers = call.mesh().observers();
+  if (observers == nullptr || call.info.writes || !call.needs_data()) return false;
   for (Operand& operand : call.operands) {
     operand.local =
         operand.impl == nullptr
             ? operand.tensor
-            : redistribute(operand.tensor, *audience, Layout::replicated(operand.tensor.sizes()));
+            : redistribute(operand.tensor, *observers, Layout::replicated(operand.tensor.sizes()));
   }
   call.pass_as_they_are();
   call.call_operator();

@@ -9,7 +9,7 @@
 #include "shardwright/runtime/dispatch/overlapped_products.h"
 #include "shardwright/runtime/dispatch/results.h"
 #include "shardwright/runtime/dispatch/shards.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
 
 namespace shardwright {
@@ -36,16 +36,16 @@ bool adopt_if_resized(const Invocation& call, const Operand& operand) {
   return true;
 }
 
-void wrap_whole_results(Invocation& call, const std::shared_ptr<Family>* viewed) {
+void wrap_whole_results(Invocation& call, const std::shared_ptr<AliasGroup>* viewed) {
   call.wrap_results([&](at::Tensor local, size_t /*position*/) {
     const c10::Device device = call.device_of(local);
     return wrap_whole(std::move(local), call.mesh(), device, {call.operands[0].impl, viewed});
   });
 }
 
-const std::shared_ptr<Family>* viewed_family(const Invocation& call) {
+const std::shared_ptr<AliasGroup>* viewed_alias_group(const Invocation& call) {
   const DistributedImpl* base = call.operands[0].impl;
-  return call.info.kind == Kind::kView && base != nullptr ? &base->family() : nullptr;
+  return call.info.kind == Kind::kView && base != nullptr ? &base->alias_group() : nullptr;
 }
 
 void run_replicated(Invocation& call) {
@@ -54,7 +54,7 @@ void run_replicated(Invocation& call) {
   if (call.info.has_out_argument) unshare_out_arguments(call);
   call.pass_locals();
   call.call_operator();
-  wrap_whole_results(call, viewed_family(call));
+  wrap_whole_results(call, viewed_alias_group(call));
   if (!call.info.writes) return;
   for (const Operand& operand : call.operands) {
     if (operand.is_written) adopt_if_resized(call, operand);
@@ -101,13 +101,13 @@ void move_operands(Invocation& call, const Decision& decision) {
 // as_strided may reach any part of the storage, but only this tensor's part has been gathered.
 void check_reach(const Invocation& call) {
   const DistributedImpl& base = *call.operands[0].impl;
-  TORCH_CHECK(call.info.name != "aten::as_strided" || base.family()->is_covered_by(base),
+  TORCH_CHECK(call.info.name != "aten::as_strided" || base.alias_group()->is_covered_by(base),
               "as_strided of a partial view of a distributed tensor is not supported; take it of "
               "the base, or of a clone");
 }
 
 void wrap_results_by_rule(Invocation& call, const Decision& decision,
-                          const std::shared_ptr<Family>* viewed) {
+                          const std::shared_ptr<AliasGroup>* viewed) {
   call.wrap_results([&](at::Tensor local, size_t position) {
     const c10::Device device = call.device_of(local);
     return wrap_by_rule(std::move(local), call.info, decision, position, call.mesh(), device,
@@ -136,13 +136,13 @@ void run_by_decision(Invocation& call) {
   if (call.info.has_out_argument) unshare_out_arguments(call);
   move_operands(call, *decision);
 
-  const std::shared_ptr<Family>* viewed = viewed_family(call);
-  std::shared_ptr<Family> cut;
+  const std::shared_ptr<AliasGroup>* viewed = viewed_alias_group(call);
+  std::shared_ptr<AliasGroup> cut;
   if (const Decision::Input& input = decision->inputs[0]; viewed != nullptr && input.move) {
     check_reach(call);
     const Operand& base = call.operands[0];
-    cut = std::make_shared<Family>(
-        Family::Cut{base.impl->local(), *viewed, base.local, input.move, input.move_back});
+    cut = std::make_shared<AliasGroup>(
+        AliasGroup::Cut{base.impl->local(), *viewed, base.local, input.move, input.move_back});
     viewed = &cut;
   }
 
@@ -173,7 +173,7 @@ void run(Invocation& call) {
     run_on_one_mesh(call);
     return;
   }
-  if (call.info.reads_data && run_for_audience(call)) return;
+  if (call.info.reads_data && run_for_observers(call)) return;
   if (!call.mesh().is_member() && skip_write(call)) return;
   if (call.info.kind == Kind::kInPlaceView) {
     run_in_place_view(call);

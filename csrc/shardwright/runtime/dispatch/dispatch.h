@@ -23,7 +23,7 @@ bool run_on_each(Invocation& call);
 void run_on_one_mesh(Invocation& call);
 
 // Runs `item` and the like on a stage's tensors for every rank. Returns false for any other call.
-bool run_for_audience(Invocation& call);
+bool run_for_observers(Invocation& call);
 
 // For replicated operands without data. Returns false unless it is a pointwise call on one shape.
 bool run_pointwise_on_shapes(Invocation& call);

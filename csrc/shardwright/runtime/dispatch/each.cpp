@@ -4,7 +4,7 @@
 #include <ATen/Functions.h>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
 
 namespace shardwright {
@@ -91,8 +91,8 @@ void run_norms_one_by_one(Invocation& call) {
 bool needs_one_by_one(const Invocation& call) {
   return std::ranges::any_of(call.operands, [&](const Operand& operand) {
     if (operand.impl == nullptr) return false;
-    const Family* family = operand.impl->family_if_any();
-    const bool is_copied = (family != nullptr && family->is_cut()) ||
+    const AliasGroup* alias_group = operand.impl->alias_group_if_any();
+    const bool is_copied = (alias_group != nullptr && alias_group->is_cut()) ||
                            (operand.layout && !operand.layout->pending().empty());
     return (operand.is_written && is_copied) ||
            (operand.impl->is_shape_only() && operand.impl->mesh().is_member());

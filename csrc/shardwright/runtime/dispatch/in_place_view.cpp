@@ -1,7 +1,7 @@
 #include <ATen/Functions.h>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 
 namespace shardwright {
 namespace {
@@ -15,7 +15,7 @@ at::Tensor changed_replica(Invocation& call) {
   call.call_operator();
   at::Tensor result = wrap_replicated(target.local, call.mesh(), target.tensor.device());
   const DistributedImpl& owner = target.local.is_alias_of(source.local()) ? source : *target.impl;
-  distributed_impl(result)->become_view_of(*target.impl, owner.family(), 0);
+  distributed_impl(result)->become_view_of(*target.impl, owner.alias_group(), 0);
   return result;
 }
 

@@ -1,6 +1,6 @@
 #include "shardwright/runtime/dispatch/invocation.h"
 
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 
 namespace shardwright {
@@ -62,11 +62,12 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
                         (info.is_product && argument == (info.argument_count > 2 ? 1 : 0));
   operand.local = can_wait ? impl.local_so_far() : impl.local();
   operand.layout = impl.layout_if_any();
-  if (Family* family = impl.family_if_any()) {
-    family->before_read();
+  if (AliasGroup* alias_group = impl.alias_group_if_any()) {
+    alias_group->before_read();
     if (operand.layout && !operand.layout->pending().empty() && !operand.is_written &&
         info.kind == OperatorInfo::Kind::kGeneral) {
-      if (at::Tensor reduced = family->remembered_reduction(operand.local); reduced.defined()) {
+      if (at::Tensor reduced = alias_group->remembered_reduction(operand.local);
+          reduced.defined()) {
         operand.local = std::move(reduced);
         operand.layout = operand.layout->is_split() ? operand.layout->with_pending({}) : nullptr;
       }
@@ -77,7 +78,7 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
 
 bool Invocation::is_arriving() const {
   return std::ranges::any_of(operands, [](const Operand& operand) {
-    return operand.impl != nullptr && operand.impl->inflow() != nullptr;
+    return operand.impl != nullptr && operand.impl->pending_gather() != nullptr;
   });
 }
 
@@ -98,7 +99,7 @@ void Invocation::expect_one_mesh() const {
   TORCH_CHECK(other_mesh_ == nullptr, info.name, " got tensors on the ", to_string(mesh_->grid()),
               " and on the ", to_string(other_mesh_->grid()),
               "; redistribute one to the other's mesh, or take its full_tensor()",
-              mesh_->audience() != nullptr ? ". Each stage of a pipeline has its own mesh." : "");
+              mesh_->observers() != nullptr ? ". Each stage of a pipeline has its own mesh." : "");
 }
 
 std::optional<size_t> Invocation::index_of(std::string_view argument) const {
@@ -150,18 +151,18 @@ void Invocation::note_writes() const {
   std::vector<std::pair<const DistributedImpl*, at::Tensor>> cut_views;
   for (const Operand& operand : operands) {
     if (!operand.is_written || operand.impl == nullptr) continue;
-    Family* family = operand.impl->family_if_any();
-    if (family == nullptr) continue;
-    if (family->is_cut()) {
+    AliasGroup* alias_group = operand.impl->alias_group_if_any();
+    if (alias_group == nullptr) continue;
+    if (alias_group->is_cut()) {
       cut_views.emplace_back(operand.impl, operand.impl->local().clone());
     } else {
-      family->after_write();
+      alias_group->after_write();
     }
   }
   for (const auto& [view, written] : cut_views) {
-    view->family()->before_read();
+    view->alias_group()->before_read();
     view->local().copy_(written);
-    view->family()->after_write();
+    view->alias_group()->after_write();
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/runtime/comm/purpose.h"
-#include "shardwright/runtime/tensor/agreement.h"
+#include "shardwright/runtime/tensor/consistency.h"
 
 namespace shardwright {
 namespace {

@@ -20,7 +20,7 @@ const DeviceMesh& mesh_of_all(const Invocation& call) {
     if (!can_follow(operand)) return operand.impl->mesh();
     // A sub-mesh is another one on each rank, and its root the same.
     const DeviceMesh& root = operand.impl->mesh().root();
-    if (root.audience() != nullptr) return *root.audience();
+    if (root.observers() != nullptr) return *root.observers();
     const std::vector<int>& own = root.grid().ranks();
     ranks.insert(own.begin(), own.end());
   }

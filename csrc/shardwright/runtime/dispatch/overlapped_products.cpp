@@ -18,46 +18,51 @@ void multiply_rows(at::Tensor result, const at::Tensor& left, const at::Tensor& 
 }
 
 // Whether it is the whole that is arriving, with all but its last dimension as the rows.
-bool is_matrix_of(const at::Tensor& matrix, const Inflow& inflow) {
-  const at::Tensor& whole = inflow.whole();
+bool is_matrix_of(const at::Tensor& matrix, const PendingGather& pending_gather) {
+  const at::Tensor& whole = pending_gather.whole();
   return matrix.is_contiguous() && matrix.storage_offset() == 0 &&
          matrix.numel() == whole.numel() && matrix.size(1) == whole.size(-1) &&
          matrix.dtype() == whole.dtype();
 }
 
-at::Tensor multiply_arriving(Inflow& inflow, const at::Tensor& left, const at::Tensor& right) {
+at::Tensor multiply_arriving(PendingGather& pending_gather, const at::Tensor& left,
+                             const at::Tensor& right) {
   at::Tensor result = at::empty({left.size(0), right.size(1)}, left.options());
-  inflow.consume([&](int64_t member, const at::Tensor& rows) {
-    multiply_rows(inflow.pieces().rows_of(result, right.size(1), member), rows, right);
+  pending_gather.consume([&](int64_t member, const at::Tensor& rows) {
+    multiply_rows(pending_gather.pieces().rows_of(result, right.size(1), member), rows, right);
   });
   return result;
 }
 
 // A weight's gradient: the rows that arrive are those that the product sums over.
-at::Tensor multiply_transposed(Inflow& inflow, const at::Tensor& left, const at::Tensor& right) {
+at::Tensor multiply_transposed(PendingGather& pending_gather, const at::Tensor& left,
+                               const at::Tensor& right) {
   const at::ScalarType type = left.scalar_type();
   const at::Tensor total = at::zeros({left.size(0), right.size(1)},
                                      left.options().dtype(at::promote_types(type, at::kFloat)));
-  inflow.consume([&](int64_t member, const at::Tensor& rows) {
+  pending_gather.consume([&](int64_t member, const at::Tensor& rows) {
     const at::Tensor first = rows.flatten(0, 1).t();
-    const at::Tensor second = inflow.pieces().rows_of(right, right.size(1), member).flatten(0, 1);
+    const at::Tensor second =
+        pending_gather.pieces().rows_of(right, right.size(1), member).flatten(0, 1);
     total.scalar_type() == type ? total.addmm_(first, second) : total.add_(first.mm(second));
   });
   return total.to(type);
 }
 
-at::Tensor multiply_leaving(Outflow& outflow, const at::Tensor& left, const at::Tensor& right) {
+at::Tensor multiply_leaving(PendingReduceScatter& pending_reduce_scatter, const at::Tensor& left,
+                            const at::Tensor& right) {
   at::Tensor result = at::empty({left.size(0), right.size(1)}, left.options());
   const at::Tensor dense = left.contiguous();
-  outflow.produce(result, [&](int64_t member, const at::Tensor& rows) {
-    multiply_rows(rows, outflow.pieces().rows_of(dense, left.size(1), member), right);
+  pending_reduce_scatter.produce(result, [&](int64_t member, const at::Tensor& rows) {
+    multiply_rows(rows, pending_reduce_scatter.pieces().rows_of(dense, left.size(1), member),
+                  right);
   });
   return result;
 }
 
 // Only global facts may decide, because all ranks must start the same rounds.
-bool is_wished(const Outflow& outflow, const Layout& product) {
-  const Layout& expected = *outflow.move().from();
+bool is_wished(const PendingReduceScatter& pending_reduce_scatter, const Layout& product) {
+  const Layout& expected = *pending_reduce_scatter.move().from();
   return !product.is_split() && product.pending() == expected.pending() &&
          product.shape().back() == expected.shape().back() &&
          element_count(product.shape()) == element_count(expected.shape());
@@ -74,27 +79,30 @@ at::Tensor overlapped_product(Invocation& call, const Decision& decision) {
     return {};
   }
   const Layout& layout = *decision.outputs[0].layout;
-  Inflow* const inflow = left.impl->inflow();
-  if (inflow == nullptr) {
-    Outflow* const outflow = Outflow::open();
-    const bool leaves = outflow != nullptr && !has_bias && is_wished(*outflow, layout);
-    return leaves ? multiply_leaving(*outflow, left.local, right.local) : at::Tensor();
+  PendingGather* const pending_gather = left.impl->pending_gather();
+  if (pending_gather == nullptr) {
+    PendingReduceScatter* const pending_reduce_scatter = PendingReduceScatter::open();
+    const bool leaves = pending_reduce_scatter != nullptr && !has_bias &&
+                        is_wished(*pending_reduce_scatter, layout);
+    return leaves ? multiply_leaving(*pending_reduce_scatter, left.local, right.local)
+                  : at::Tensor();
   }
-  if (!has_bias && is_matrix_of(left.local.t(), *inflow) && right.local.is_contiguous())
-    return multiply_transposed(*inflow, left.local, right.local);
-  if (!is_matrix_of(left.local, *inflow)) return {};
-  if (!has_bias) return multiply_arriving(*inflow, left.local, right.local);
+  if (!has_bias && is_matrix_of(left.local.t(), *pending_gather) && right.local.is_contiguous())
+    return multiply_transposed(*pending_gather, left.local, right.local);
+  if (!is_matrix_of(left.local, *pending_gather)) return {};
+  if (!has_bias) return multiply_arriving(*pending_gather, left.local, right.local);
   const at::Tensor& bias = call.operands[0].local;
   const bool is_usual = layout.pending().empty() && bias.dtype() == left.local.dtype() &&
                         call.argument("alpha").toScalar().equal(1) &&
                         call.argument("beta").toScalar().equal(1);
-  return is_usual ? multiply_arriving(*inflow, left.local, right.local).add_(bias) : at::Tensor();
+  return is_usual ? multiply_arriving(*pending_gather, left.local, right.local).add_(bias)
+                  : at::Tensor();
 }
 
 }  // namespace
 
 bool run_overlapped(Invocation& call, const Decision& decision) {
-  if (call.is_arriving() || Outflow::open() != nullptr) {
+  if (call.is_arriving() || PendingReduceScatter::open() != nullptr) {
     if (at::Tensor result = overlapped_product(call, decision); result.defined()) {
       call.set_results(std::move(result));
       return true;

@@ -6,10 +6,10 @@
 
 namespace shardwright {
 
-// What a result is a view of. Without a family it is none.
+// What a result is a view of. Without an alias group it is none.
 struct Viewed {
   const DistributedImpl* base = nullptr;
-  const std::shared_ptr<Family>* family = nullptr;
+  const std::shared_ptr<AliasGroup>* alias_group = nullptr;
 };
 
 // With whole operands, a result is whole too and has just the geometry of its shard.

@@ -26,7 +26,7 @@
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/dispatch/results.h"
 #include "shardwright/runtime/dispatch/view_replay.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 #include "shardwright/runtime/tensor/overlap.h"
 
@@ -44,10 +44,10 @@ struct Survey {
     const DistributedImpl* impl = distributed_impl(tensor);
     if (impl == nullptr) return;
     if (first == nullptr) first = impl;
-    const Family* family = impl->family_if_any();
-    is_simple = is_simple && &impl->mesh() == &first->mesh() && impl->inflow() == nullptr &&
+    const AliasGroup* alias_group = impl->alias_group_if_any();
+    is_simple = is_simple && &impl->mesh() == &first->mesh() && impl->pending_gather() == nullptr &&
                 !impl->local().is_meta() && !impl->is_flat_shard() &&
-                (family == nullptr || !family->is_cut());
+                (alias_group == nullptr || !alias_group->is_cut());
     const Layout* layout = impl->layout_if_any().get();
     if (layout == nullptr) return;
     is_replicated = false;
@@ -114,7 +114,7 @@ struct Unboxed<Operator, at::Tensor(Arguments...)> {
   static at::Tensor run_if_simple(const std::remove_cvref_t<Arguments>&... arguments) {
     const OperatorInfo& info = info_of(handle());
     if (Capture::current() != nullptr || is_checking() ||
-        (info.is_product && Outflow::open() != nullptr)) {
+        (info.is_product && PendingReduceScatter::open() != nullptr)) {
       return {};
     }
     Survey survey;
@@ -135,7 +135,7 @@ struct Unboxed<Operator, at::Tensor(Arguments...)> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     at::Tensor local = Operator::call(local_argument(arguments, decision.get())...);
     const c10::Device device = local.device();
-    const Viewed viewed{survey.first, is_view ? &survey.first->family() : nullptr};
+    const Viewed viewed{survey.first, is_view ? &survey.first->alias_group() : nullptr};
     return decision ? wrap_by_rule(std::move(local), info, *decision, 0, mesh, device, viewed)
                     : wrap_whole(std::move(local), mesh, device, viewed);
   }

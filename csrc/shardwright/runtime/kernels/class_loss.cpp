@@ -7,7 +7,7 @@
 #include "shardwright/runtime/kernels/kernels.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/kernels/split_softmax.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 
 namespace shardwright {
 namespace {

@@ -142,7 +142,7 @@ bool softmax_gradient(Invocation& call) {
 bool put_into_fresh_zeros(Invocation& call) {
   const Operand& target = call.operands[0];
   if (!call.argument("unsafe").toBool() || target.impl == nullptr || target.layout ||
-      target.impl->family_if_any() != nullptr)
+      target.impl->alias_group_if_any() != nullptr)
     return false;
   const at::Tensor result =
       at::index_put(target.tensor, call.argument("indices").toOptionalTensorList(),

@@ -5,8 +5,8 @@
 
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/kernels/kernels.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
-#include "shardwright/runtime/tensor/family.h"
 
 namespace shardwright {
 namespace {

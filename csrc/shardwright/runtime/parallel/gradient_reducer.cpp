@@ -7,8 +7,8 @@
 
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/parallel/accumulation.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
-#include "shardwright/runtime/tensor/family.h"
 
 namespace shardwright {
 namespace {
@@ -54,7 +54,7 @@ struct AfterAccumulation final : torch::autograd::FunctionPostHook {
 at::Tensor shard_of(const at::Tensor& tensor) {
   const DistributedImpl* impl = distributed_impl(tensor);
   if (impl == nullptr) return tensor;
-  if (Family* family = impl->family_if_any()) family->before_read();
+  if (AliasGroup* alias_group = impl->alias_group_if_any()) alias_group->before_read();
   return impl->local();
 }
 

@@ -36,20 +36,20 @@ class PipelineExecutor::Run {
         lockstep_(step.lockstep_ranks ? &communicator_.group(*step.lockstep_ranks, true)
                                       : nullptr) {}
 
-  std::vector<double> follow(const Program& program) {
+  std::vector<double> follow(const Instructions& program) {
     owner_.measured_.clear();
-    std::vector<Courier::Posting> postings;
+    std::vector<StageTransport::Posting> postings;
     for (const Instruction& instruction : program) {
       if (instruction.kind != Instruction::Kind::kCompute) {
         postings.push_back(posting_for(instruction));
         continue;
       }
-      owner_.courier_.post(std::exchange(postings, {}));
+      owner_.transport_.post(std::exchange(postings, {}));
       compute(instruction.action);
     }
-    owner_.courier_.post(postings);
+    owner_.transport_.post(postings);
     const WaitLedger::Entry idle(&WaitLedger::Seconds::bubbles);
-    owner_.courier_.finish();
+    owner_.transport_.finish();
     owner_.capacities_ = largest_payloads_;
     return agree();
   }
@@ -67,40 +67,40 @@ class PipelineExecutor::Run {
 
   // A gradient's size follows from what went forward, so both ends know it exactly.
   int64_t capacity_for(const Action& action) {
-    if (!owner_.courier_.uses_capacities()) return 0;
+    if (!owner_.transport_.uses_capacities()) return 0;
     return action.work == Work::kForward ? owner_.capacities_[action.stage]
                                          : gradient_bytes_[{action.stage - 1, action.micro_batch}];
   }
 
-  Courier::Posting posting_for(const Instruction& instruction) {
+  StageTransport::Posting posting_for(const Instruction& instruction) {
     const Action& action = instruction.action;
     const int peer = owner_.setup_.ranks[instruction.peer];
     const bool sends = instruction.kind == Instruction::Kind::kSend;
-    Courier::Posting posting{peer, id_of(action), capacity_for(action),
-                             concatenate("the pipeline's transfer of ", to_string(action),
-                                         sends ? " to rank " : " from rank ", peer)};
+    StageTransport::Posting posting{peer, id_of(action), capacity_for(action),
+                                    concatenate("the pipeline's transfer of ", to_string(action),
+                                                sends ? " to rank " : " from rank ", peer)};
     if (sends) posting.sent = std::move(packed_.extract(posting.id).mapped());
     return posting;
   }
 
-  void note_payload(const Action& action, const Parcel& parcel, int64_t bytes) {
+  void note_payload(const Action& action, const StageMessage& message, int64_t bytes) {
     if (action.work != Work::kForward) return;
     largest_payloads_[action.stage] = std::max(largest_payloads_[action.stage], bytes);
-    gradient_bytes_[key_of(action)] = gradient_bytes_of(parcel);
+    gradient_bytes_[key_of(action)] = gradient_bytes_of(message);
   }
 
-  Parcel take_input(const Action& action) {
+  StageMessage take_input(const Action& action) {
     const std::optional<int> stage = schedule_.source_of(action);
     if (!stage) return {};
     const Action source{*stage, action.work, action.micro_batch};
     if (auto kept = handed_over_.extract(id_of(source))) return std::move(kept.mapped());
     const WaitLedger::Entry idle(&WaitLedger::Seconds::bubbles);
-    Courier::Delivery delivery = owner_.courier_.take(id_of(source));
-    note_payload(source, delivery.parcel, delivery.payload_bytes);
-    return std::move(delivery.parcel);
+    StageTransport::Delivery delivery = owner_.transport_.take(id_of(source));
+    note_payload(source, delivery.message, delivery.payload_bytes);
+    return std::move(delivery.message);
   }
 
-  void pass_on(const Action& action, Parcel result) {
+  void pass_on(const Action& action, StageMessage result) {
     const std::optional<int> stage = schedule_.target_of(action);
     if (!stage) return;
     if (schedule_.rank_of_stage[*stage] == schedule_.rank_of_stage[action.stage]) {
@@ -110,16 +110,16 @@ class PipelineExecutor::Run {
       return;
     }
     const PurposeScope purpose({"a tensor that leaves its stage"});
-    PackedParcel packed =
-        pack_parcel(result, owner_.setup_.own_mesh->device(), capacity_for(action));
+    PackedStageMessage packed =
+        pack_stage_message(result, owner_.setup_.own_mesh->device(), capacity_for(action));
     note_payload(action, result, packed.payload_bytes);
     packed_[id_of(action)] = std::move(packed);
   }
 
-  Parcel run_forward(const Action& action, Parcel input) {
+  StageMessage run_forward(const Action& action, StageMessage input) {
     StageGraph& graph = graphs_[key_of(action)];
     graph.enter(input);
-    Parcel output = step_.forward(action, std::move(input));
+    StageMessage output = step_.forward(action, std::move(input));
     graph.leave(output);
     if (schedule_.target_of(action)) return output;
     for (const at::Tensor& loss : output.tensors)
@@ -127,7 +127,7 @@ class PipelineExecutor::Run {
     return {};
   }
 
-  Parcel run_action(const Action& action, Parcel input) {
+  StageMessage run_action(const Action& action, StageMessage input) {
     if (action.work == Work::kForward) return run_forward(action, std::move(input));
     StageGraph& graph = graphs_.at(key_of(action));
     if (action.work == Work::kWeightGradient) {
@@ -140,7 +140,7 @@ class PipelineExecutor::Run {
   }
 
   void compute(const Action& action) {
-    Parcel input = take_input(action);
+    StageMessage input = take_input(action);
     has_stopped_ = has_stopped_ || input.has_failed;
     const ProfileRange range("pipeline", to_string(action));
     const double start = seconds();
@@ -203,8 +203,8 @@ class PipelineExecutor::Run {
   std::map<Key, int64_t> gradient_bytes_;
   std::map<int, std::vector<at::Tensor>> loss_gradients_;
   // Results, by their action: for another rank, and for another stage of this one.
-  std::map<int, PackedParcel> packed_;
-  std::map<int, Parcel> handed_over_;
+  std::map<int, PackedStageMessage> packed_;
+  std::map<int, StageMessage> handed_over_;
 
   bool has_stopped_ = false;
   bool has_agreed_ = false;
@@ -214,11 +214,11 @@ class PipelineExecutor::Run {
 
 PipelineExecutor::PipelineExecutor(Setup setup)
     : setup_(checked_setup(std::move(setup))),
-      courier_(*setup_.own_mesh, setup_.ranks, setup_.rank_of_stage, setup_.transport),
+      transport_(*setup_.own_mesh, setup_.ranks, setup_.rank_of_stage, setup_.transport),
       finishing_group_(setup_.own_mesh->communicator()->group(setup_.finishing_ranks, true)),
       capacities_(setup_.rank_of_stage.size()) {}
 
-std::vector<double> PipelineExecutor::run(const Schedule& schedule, const Program& program,
+std::vector<double> PipelineExecutor::run(const Schedule& schedule, const Instructions& program,
                                           const Step& step) {
   if (schedule.rank_of_stage != setup_.rank_of_stage)
     fail("the schedule has the stages on other ranks than this pipeline");

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "shardwright/core/schedule/program.h"
-#include "shardwright/runtime/pipeline/courier.h"
+#include "shardwright/core/step/transfers.h"
 #include "shardwright/runtime/pipeline/stage_graph.h"
+#include "shardwright/runtime/pipeline/stage_transport.h"
 
 namespace shardwright {
 
@@ -25,7 +25,7 @@ class PipelineExecutor {
 
   struct Step {
     // The last stage returns the losses, as they count in the step, and their gradients are ones.
-    std::function<Parcel(const Action&, Parcel)> forward;
+    std::function<StageMessage(const Action&, StageMessage)> forward;
     // Around every action, also one that is skipped after a failure.
     std::function<void(const Action&)> begin;
     std::function<void(const Action&)> end;
@@ -38,8 +38,8 @@ class PipelineExecutor {
 
   explicit PipelineExecutor(Setup setup);
 
-  // Returns the summed totals. Every rank passes its own of the same `make_programs`.
-  std::vector<double> run(const Schedule& schedule, const Program& program, const Step& step);
+  // Returns the summed totals. Every rank passes its own of the same `order_transfers`.
+  std::vector<double> run(const Schedule& schedule, const Instructions& program, const Step& step);
 
   // This rank's actions in the last step, in seconds from its start.
   const std::vector<TimedAction>& measured() const { return measured_; }
@@ -48,7 +48,7 @@ class PipelineExecutor {
   class Run;
 
   Setup setup_;
-  Courier courier_;
+  StageTransport transport_;
   const Group& finishing_group_;
   // By stage, its largest payload in the last step, which is the capacity in the next.
   std::vector<int64_t> capacities_;

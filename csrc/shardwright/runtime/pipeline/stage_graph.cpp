@@ -137,7 +137,7 @@ struct StageGraph::Products {
   std::mutex mutex;
 };
 
-void StageGraph::enter(Parcel& inputs) {
+void StageGraph::enter(StageMessage& inputs) {
   for (size_t index = 0; index < inputs.tensors.size(); ++index) {
     const auto& place = input_gradients_.emplace_back(std::make_shared<at::Tensor>());
     if (inputs.wants_gradient[index])
@@ -145,7 +145,7 @@ void StageGraph::enter(Parcel& inputs) {
   }
 }
 
-void StageGraph::leave(Parcel& outputs) {
+void StageGraph::leave(StageMessage& outputs) {
   outputs.wants_gradient.clear();
   for (const at::Tensor& tensor : outputs.tensors) {
     const bool wants = at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
@@ -200,7 +200,8 @@ void StageGraph::split_products(const edge_list& roots, bool defers_weights) {
   }
 }
 
-Parcel StageGraph::run_backward(const std::vector<at::Tensor>& gradients, bool defers_weights) {
+StageMessage StageGraph::run_backward(const std::vector<at::Tensor>& gradients,
+                                      bool defers_weights) {
   edge_list roots;
   variable_list root_gradients;
   for (size_t index = 0; index < gradients.size(); ++index) {
@@ -211,7 +212,7 @@ Parcel StageGraph::run_backward(const std::vector<at::Tensor>& gradients, bool d
   outputs_.clear();
   split_products(roots, defers_weights);
   run_engine(roots, root_gradients);
-  Parcel result{.wants_gradient = std::vector<bool>(input_gradients_.size())};
+  StageMessage result{.wants_gradient = std::vector<bool>(input_gradients_.size())};
   for (const auto& gradient : std::exchange(input_gradients_, {}))
     result.tensors.push_back(std::exchange(*gradient, {}));
   return result;

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include "shardwright/runtime/pipeline/parcel.h"
+#include "shardwright/runtime/pipeline/stage_message.h"
 
 namespace shardwright {
 
@@ -12,13 +12,13 @@ class StageGraph {
  public:
   // Makes the tensors that want a gradient part of the graph. They are no leaves, so the stage may
   // write them in place.
-  void enter(Parcel& inputs);
-  // Sets the parcel's `wants_gradient`. The tensors themselves need not be kept.
-  void leave(Parcel& outputs);
+  void enter(StageMessage& inputs);
+  // Sets the message's `wants_gradient`. The tensors themselves need not be kept.
+  void leave(StageMessage& outputs);
 
   // Takes a gradient, or an undefined tensor, for each output, and gives one for each input. With
   // `defers_weights`, the products that only give a weight its gradient are left for later.
-  Parcel run_backward(const std::vector<at::Tensor>& gradients, bool defers_weights);
+  StageMessage run_backward(const std::vector<at::Tensor>& gradients, bool defers_weights);
   void run_weight_gradients();
 
  private:

@@ -74,9 +74,9 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   void release_besides(const Units& kept);
   void swap_for(const Units& in_use);
   void finish_reductions();
-  Wishes negotiate(Wishes wishes);
+  GatherRequests negotiate(GatherRequests requests);
   // Serves the others until all have arrived somewhere.
-  Wishes serve(Arrival arrival);
+  GatherRequests serve(Arrival arrival);
   void meet(Arrival arrival);
   [[noreturn]] void fail_to_reconcile(Arrival arrival, const Group& group);
 

@@ -2,7 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "shardwright/runtime/comm/bulletin.h"
+#include "shardwright/runtime/comm/status_board.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/sharding/engine.h"
 
@@ -53,20 +53,21 @@ void ShardingEngine::finish_reductions() {
   }
 }
 
-Wishes ShardingEngine::negotiate(Wishes wishes) {
-  wishes.join_with(shard_control_);
+GatherRequests ShardingEngine::negotiate(GatherRequests requests) {
+  requests.join_with(shard_control_);
   const auto unit_at = [&](size_t index) {
     std::shared_ptr<Unit> unit = entries_[index].unit.lock();
     TORCH_CHECK(unit, "another rank runs a sharded module that this rank has deleted");
     return unit;
   };
   // What a rank is waiting for goes out before what it only fetches ahead.
-  for (const Wishes::Kind kind : {Wishes::kGatherNow, Wishes::kGatherAhead, Wishes::kReduce}) {
+  for (const GatherRequests::Kind kind :
+       {GatherRequests::kGatherNow, GatherRequests::kGatherAhead, GatherRequests::kReduce}) {
     for (size_t index = 0; index < entries_.size(); ++index) {
-      if (!wishes.has(index, kind) ||
-          (kind == Wishes::kGatherAhead && wishes.has(index, Wishes::kGatherNow)))
+      if (!requests.has(index, kind) ||
+          (kind == GatherRequests::kGatherAhead && requests.has(index, GatherRequests::kGatherNow)))
         continue;
-      if (kind == Wishes::kReduce) {
+      if (kind == GatherRequests::kReduce) {
         unit_at(index)->start_reduce();
         reducing_.insert(index);
         with_gradient_.erase(index);
@@ -76,7 +77,7 @@ Wishes ShardingEngine::negotiate(Wishes wishes) {
       }
     }
   }
-  return wishes;
+  return requests;
 }
 
 void ShardingEngine::arrange(const Units& ahead) {
@@ -85,7 +86,7 @@ void ShardingEngine::arrange(const Units& ahead) {
   wanted.insert(ahead.begin(), ahead.end());
   fetched_ahead_ = ahead;
   release_besides(wanted);
-  Wishes wishes(entries_.size(), Arrival::kWorking);
+  GatherRequests requests(entries_.size(), Arrival::kWorking);
   for (const size_t index : wanted) {
     Unit& unit = *entries_[index].unit.lock();
     gathered_.insert(index);
@@ -94,29 +95,30 @@ void ShardingEngine::arrange(const Units& ahead) {
       unit.start_gather();
       continue;
     }
-    wishes.add(index, in_use.contains(index) ? Wishes::kGatherNow : Wishes::kGatherAhead);
+    requests.add(
+        index, in_use.contains(index) ? GatherRequests::kGatherNow : GatherRequests::kGatherAhead);
   }
   bool reduces = false;
   for (const size_t index : with_gradient_) {
     const std::shared_ptr<Unit> unit = entries_[index].unit.lock();
     if (!unit || !unit->is_shared() || !unit->has_whole_gradient() || !may_reduce(*unit)) continue;
     if (in_use.contains(index) && backward_span_ != nullptr) continue;
-    wishes.add(index, Wishes::kReduce);
+    requests.add(index, GatherRequests::kReduce);
     reduces = true;
   }
   // The last reduction has had a whole site's time, and its buffers serve the next.
   if (reduces) finish_reductions();
   // Even with no wish: what a rank lacks depends on its past, and ranks that make the same calls
   // must make the same rounds, or they would miss each other in the model's own collectives.
-  negotiate(std::move(wishes));
+  negotiate(std::move(requests));
   for (const size_t index : in_use) entries_[index].unit.lock()->finish_gather();
   swap_for(in_use);
 }
 
-Wishes ShardingEngine::serve(Arrival arrival) {
+GatherRequests ShardingEngine::serve(Arrival arrival) {
   const Units own = gathered_;
   while (true) {
-    Wishes joined = negotiate({entries_.size(), arrival});
+    GatherRequests joined = negotiate({entries_.size(), arrival});
     if (!joined.includes(Arrival::kWorking)) return joined;
     release_besides(own);
     finish_reductions();
@@ -148,7 +150,7 @@ void ShardingEngine::conclude(Arrival arrival) {
   }
   // What is still held back must not leave during the next forward pass.
   with_gradient_.clear();
-  const Wishes joined = serve(arrival);
+  const GatherRequests joined = serve(arrival);
   if (joined.includes(Arrival::kAfterForward) || joined.includes(Arrival::kBeforeLastBackward)) {
     fail_to_reconcile(arrival, shard_control_);
   }

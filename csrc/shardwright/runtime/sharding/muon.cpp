@@ -6,8 +6,8 @@
 
 #include "shardwright/core/sharding/flat.h"
 #include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
-#include "shardwright/runtime/tensor/family.h"
 
 namespace shardwright {
 namespace {

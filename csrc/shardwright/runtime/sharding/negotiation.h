@@ -16,13 +16,13 @@ enum class Arrival : uint8_t {
 };
 
 // What ranks ask of their group, by unit. Replicas may take different paths through a model, so
-// before any gather or reduction they join their wishes, and all carry out the same ones in the
+// before any gather or reduction they join their requests, and all carry out the same ones in the
 // same order. That costs one round of a few bytes on the host.
-class Wishes {
+class GatherRequests {
  public:
   enum Kind : uint8_t { kGatherNow = 1, kGatherAhead = 2, kReduce = 4 };
 
-  Wishes(size_t unit_count, Arrival arrival) : bits_(unit_count + 1) {
+  GatherRequests(size_t unit_count, Arrival arrival) : bits_(unit_count + 1) {
     bits_[0] = static_cast<uint8_t>(arrival);
   }
 

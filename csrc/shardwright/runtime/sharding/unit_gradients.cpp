@@ -10,7 +10,7 @@
 #include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/sharding/unit.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 
 namespace shardwright {
 namespace {

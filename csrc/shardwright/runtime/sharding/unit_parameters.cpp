@@ -6,7 +6,7 @@
 #include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/sharding/unit.h"
 #include "shardwright/runtime/sharding/watched_tensor.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 
 namespace shardwright {
 
@@ -87,7 +87,8 @@ bool Unit::is_intact() const {
 
 bool Unit::has_shard_changed(const Parameter& parameter) {
   const DistributedImpl& impl = expect_distributed(parameter.member.shard);
-  return !impl.local().is_same(parameter.own_view) || parameter.stamp != impl.family()->stamp();
+  return !impl.local().is_same(parameter.own_view) ||
+         parameter.stamp != impl.alias_group()->stamp();
 }
 
 // Moves the shard's data into the flat buffer, and makes the shard a view of that.
@@ -107,7 +108,7 @@ void Unit::adopt(Parameter& parameter) {
   impl.rebind(*distributed_impl(rebound));
   impl.mark_as_flat_shard();
   parameter.own_view = impl.local();
-  parameter.stamp = impl.family()->stamp();
+  parameter.stamp = impl.alias_group()->stamp();
   is_current_ = false;
 }
 
@@ -152,7 +153,7 @@ void Unit::catch_up() {
     // Other models share the engine, so only running this one is an error.
     if (!is_intact(parameter)) continue;
     if (!impl.local().is_same(parameter.own_view)) adopt(parameter);
-    if (std::exchange(parameter.stamp, impl.family()->stamp()) != impl.family()->stamp())
+    if (std::exchange(parameter.stamp, impl.alias_group()->stamp()) != impl.alias_group()->stamp())
       is_current_ = false;
     if (parameter.leaf.requires_grad() != shard.requires_grad())
       parameter.leaf.set_requires_grad(shard.requires_grad());

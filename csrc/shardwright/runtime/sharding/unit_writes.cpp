@@ -3,7 +3,7 @@
 #include <ATen/Functions.h>
 
 #include "shardwright/runtime/sharding/unit.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 
 namespace shardwright {
 namespace {
@@ -25,7 +25,7 @@ void copy_changes(const at::Tensor& shard, const at::Tensor& gathered) {
 bool Unit::has_new_writes(Parameter& parameter) {
   const DistributedImpl* impl = distributed_impl(parameter.gathered_view);
   const uint64_t writes = parameter.leaf._version() + parameter.data_writes.current_version() +
-                          (impl != nullptr ? impl->family()->stamp() : 0);
+                          (impl != nullptr ? impl->alias_group()->stamp() : 0);
   return std::exchange(parameter.leaf_writes, writes) != writes;
 }
 

@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 
 namespace shardwright {
@@ -24,10 +24,10 @@ at::Tensor sharing_writes(const at::Tensor& memory, const c10::TensorImpl& count
 }
 
 bool is_whole_here(const DistributedImpl& impl, const DeviceMesh& mesh) {
-  const Family* family = impl.family_if_any();
+  const AliasGroup* alias_group = impl.alias_group_if_any();
   return &impl.mesh() == &mesh && !impl.layout_if_any() && !impl.is_shape_only() &&
          !impl.is_flat_shard() && impl.version_counter().enabled() &&
-         !impl.local().is_inference() && (family == nullptr || !family->is_cut());
+         !impl.local().is_inference() && (alias_group == nullptr || !alias_group->is_cut());
 }
 
 }  // namespace

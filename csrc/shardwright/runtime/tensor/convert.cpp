@@ -6,7 +6,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/runtime/comm/purpose.h"
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
 #include "shardwright/runtime/tensor/gradient_hooks.h"
 #include "shardwright/runtime/tensor/overlap.h"
@@ -105,14 +105,15 @@ at::Tensor move_beside_product(const DistributedImpl& source, const LayoutRef& l
   const auto element_size = static_cast<int64_t>(source.itemsize());
   if (source.numel() * element_size < RowPieces::least_bytes || source.local().is_meta()) return {};
   const MoveRef move = Move::between(source.distribution(), mesh, layout, mesh);
-  if (const at::Tensor shard = Outflow::take(*move, source.local()); shard.defined())
+  if (const at::Tensor shard = PendingReduceScatter::take(*move, source.local()); shard.defined())
     return wrap(shard, layout, mesh, source.device());
   std::optional<RowPieces> pieces = RowPieces::of(*move, mesh, element_size);
   if (!pieces || !layout->is_replicated()) return {};
-  source.family()->before_read();
-  const auto inflow = std::make_shared<Inflow>(std::move(*pieces), source.local(), layout->shape());
-  at::Tensor result = wrap_replicated(inflow->whole(), mesh, source.device());
-  distributed_impl(result)->set_inflow(inflow);
+  source.alias_group()->before_read();
+  const auto pending_gather =
+      std::make_shared<PendingGather>(std::move(*pieces), source.local(), layout->shape());
+  at::Tensor result = wrap_replicated(pending_gather->whole(), mesh, source.device());
+  distributed_impl(result)->set_pending_gather(pending_gather);
   return result;
 }
 
@@ -129,7 +130,7 @@ LayoutRef held_by_one(const Shape& shape, const DeviceMesh& mesh, int index) {
 at::Tensor distribute(const at::Tensor& tensor, const DeviceMesh& mesh, const LayoutRef& layout,
                       std::optional<int> source_index) {
   check_plain(tensor, "distribute_tensor");
-  const DeviceMesh& source = mesh.audience() != nullptr ? *mesh.audience() : mesh;
+  const DeviceMesh& source = mesh.observers() != nullptr ? *mesh.observers() : mesh;
   if (source_index && (*source_index < 0 || *source_index >= source.grid().size())) {
     fail("src_data_rank is ", *source_index, ", but the mesh has ", source.grid().size(), " ranks");
   }
@@ -247,8 +248,8 @@ at::Tensor to_local(const at::Tensor& tensor, const DeviceMesh& mesh, const Layo
         if (!stays) return copy_shard(input, mesh, layout);
         if (impl == nullptr)
           return detached_alias(input, input.unsafeGetTensorImpl()->version_counter());
-        impl->family()->before_read();
-        return detached_alias(impl->local(), impl->family()->version());
+        impl->alias_group()->before_read();
+        return detached_alias(impl->local(), impl->alias_group()->version());
       },
       [layout, gradient_layout, &mesh,
        strides = dense_strides_of(tensor)](const at::Tensor& gradient) {

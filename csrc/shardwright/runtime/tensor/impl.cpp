@@ -1,6 +1,6 @@
 #include "shardwright/runtime/tensor/impl.h"
 
-#include "shardwright/runtime/tensor/family.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
 #include "shardwright/runtime/tensor/overlap.h"
 
@@ -36,30 +36,30 @@ void DistributedImpl::mirror_lazy_signs() {
   key_set_ = (key_set_ - kSigns) | (local_.key_set() & kSigns);
 }
 
-void DistributedImpl::await_inflow() const { inflow_->complete(); }
+void DistributedImpl::await_pending_gather() const { pending_gather_->complete(); }
 
-Inflow* DistributedImpl::unfinished_inflow() const {
-  return inflow_->is_complete() ? nullptr : inflow_.get();
+PendingGather* DistributedImpl::unfinished_pending_gather() const {
+  return pending_gather_->is_complete() ? nullptr : pending_gather_.get();
 }
 
-const std::shared_ptr<Family>& DistributedImpl::family() const {
-  if (!family_) {
+const std::shared_ptr<AliasGroup>& DistributedImpl::alias_group() const {
+  if (!alias_group_) {
     const int64_t bytes = numel() * static_cast<int64_t>(itemsize());
-    family_ =
-        std::make_shared<Family>(version_counter(), is_non_overlapping_and_dense() ? bytes : -1);
+    alias_group_ = std::make_shared<AliasGroup>(version_counter(),
+                                                is_non_overlapping_and_dense() ? bytes : -1);
   }
-  return family_;
+  return alias_group_;
 }
 
-void DistributedImpl::become_view_of(const DistributedImpl& base, std::shared_ptr<Family> family,
-                                     int64_t offset) {
+void DistributedImpl::become_view_of(const DistributedImpl& base,
+                                     std::shared_ptr<AliasGroup> alias_group, int64_t offset) {
   // A view is an inference tensor exactly if its base is, whichever mode it is made in.
   key_set_ = base.key_set_;
   mirror_lazy_signs();
   version_counter_ =
       base.version_counter_.enabled() ? c10::VariableVersion(0) : base.version_counter_;
-  family_ = std::move(family);
-  inflow_ = base.inflow_;
+  alias_group_ = std::move(alias_group);
+  pending_gather_ = base.pending_gather_;
   is_flat_shard_ = base.is_flat_shard_;
   storage_offset_ += offset;
 }
@@ -67,7 +67,7 @@ void DistributedImpl::become_view_of(const DistributedImpl& base, std::shared_pt
 void DistributedImpl::rebind(const DistributedImpl& other) {
   copy_generic_tensor_metadata(&other, this);
   set_storage_access_should_throw();
-  family_ = other.family();
+  alias_group_ = other.alias_group();
   local_ = other.local();
   layout_ = other.layout_;
   mesh_ = other.mesh_;
@@ -79,8 +79,8 @@ c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
     const c10::VariableVersion& version, bool allow_metadata_change) const {
   auto copy = c10::make_intrusive<DistributedImpl>(local_, layout_, *mesh_, device(), *this);
   copy_tensor_metadata(this, copy.get(), version, allow_metadata_change);
-  copy->family_ = family();
-  copy->inflow_ = inflow_;
+  copy->alias_group_ = alias_group();
+  copy->pending_gather_ = pending_gather_;
   copy->origin_ = origin_;
   copy->is_flat_shard_ = is_flat_shard_;
   return copy;
@@ -99,8 +99,8 @@ void DistributedImpl::shallow_copy_from(const c10::intrusive_ptr<c10::TensorImpl
 void DistributedImpl::release_resources() {
   TensorImpl::release_resources();
   local_.reset();
-  family_.reset();
-  inflow_.reset();
+  alias_group_.reset();
+  pending_gather_.reset();
 }
 
 const char* DistributedImpl::tensorimpl_type_name() const {

@@ -11,8 +11,8 @@ namespace shardwright {
 constexpr c10::DispatchKey kDistributedKey = c10::DispatchKey::PrivateUse3;
 constexpr c10::DispatchKey kDistributedAutogradKey = c10::DispatchKey::AutogradPrivateUse3;
 
-class Family;
-class Inflow;
+class AliasGroup;
+class PendingGather;
 
 // A tensor whose elements lie on the ranks of a mesh. To PyTorch it has the global shape, the real
 // device and dtype, and no storage.
@@ -23,14 +23,19 @@ class DistributedImpl final : public c10::TensorImpl {
                   const c10::TensorImpl& geometry);
 
   const at::Tensor& local() const {
-    if (inflow_) [[unlikely]]
-      await_inflow();
+    if (pending_gather_) [[unlikely]]
+      await_pending_gather();
     return local_;
   }
-  // It does not wait for rows that are still being gathered. `inflow` is null once none are.
+  // It does not wait for rows that are still being gathered. `pending gather` is null once none
+  // are.
   const at::Tensor& local_so_far() const { return local_; }
-  Inflow* inflow() const { return inflow_ ? unfinished_inflow() : nullptr; }
-  void set_inflow(std::shared_ptr<Inflow> inflow) { inflow_ = std::move(inflow); }
+  PendingGather* pending_gather() const {
+    return pending_gather_ ? unfinished_pending_gather() : nullptr;
+  }
+  void set_pending_gather(std::shared_ptr<PendingGather> pending_gather) {
+    pending_gather_ = std::move(pending_gather);
+  }
   const DeviceMesh& mesh() const { return *mesh_; }
 
   // Null for a replicated tensor, whose operators then need neither a layout nor a decision.
@@ -41,9 +46,10 @@ class DistributedImpl final : public c10::TensorImpl {
   bool is_shape_only() const { return local_.is_meta() && !is_meta(); }
 
   // What this tensor shares with its views. Made when it is first needed.
-  const std::shared_ptr<Family>& family() const;
-  Family* family_if_any() const { return family_.get(); }
-  void become_view_of(const DistributedImpl& base, std::shared_ptr<Family> family, int64_t offset);
+  const std::shared_ptr<AliasGroup>& alias_group() const;
+  AliasGroup* alias_group_if_any() const { return alias_group_.get(); }
+  void become_view_of(const DistributedImpl& base, std::shared_ptr<AliasGroup> alias_group,
+                      int64_t offset);
 
   // Takes over another tensor's data and shape, as `x.t_()` and `x.data = y` do.
   void rebind(const DistributedImpl& other);
@@ -75,14 +81,14 @@ class DistributedImpl final : public c10::TensorImpl {
  private:
   // A conjugated or negated view says so, as its shard does, so that PyTorch resolves it in time.
   void mirror_lazy_signs();
-  void await_inflow() const;
-  Inflow* unfinished_inflow() const;
+  void await_pending_gather() const;
+  PendingGather* unfinished_pending_gather() const;
 
   at::Tensor local_;
   LayoutRef layout_;
   const DeviceMesh* mesh_;
-  mutable std::shared_ptr<Family> family_;
-  std::shared_ptr<Inflow> inflow_;
+  mutable std::shared_ptr<AliasGroup> alias_group_;
+  std::shared_ptr<PendingGather> pending_gather_;
   uint64_t origin_ = 0;
   bool gradient_is_deferred_ = false;
   bool is_flat_shard_ = false;

@@ -9,7 +9,7 @@
 namespace shardwright {
 namespace {
 
-thread_local Outflow* innermost_outflow = nullptr;
+thread_local PendingReduceScatter* innermost_pending_reduce_scatter = nullptr;
 
 // The transfers hold the memory. A failure has ended the job, and the next call says so.
 void wait_quietly(const std::vector<Wait>& waits) noexcept {
@@ -66,7 +66,7 @@ at::Tensor RowPieces::rows_of(const at::Tensor& matrix, int64_t columns, int64_t
       .slice(1, runs[member].begin * inner, runs[member].end * inner);
 }
 
-Inflow::Inflow(RowPieces pieces, const at::Tensor& shard, const Shape& shape)
+PendingGather::PendingGather(RowPieces pieces, const at::Tensor& shard, const Shape& shape)
     : pieces_(std::move(pieces)) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   whole_ = at::empty(shape, shard.options());
@@ -85,9 +85,9 @@ Inflow::Inflow(RowPieces pieces, const at::Tensor& shard, const Shape& shape)
   }
 }
 
-Inflow::~Inflow() { wait_quietly(waits_); }
+PendingGather::~PendingGather() { wait_quietly(waits_); }
 
-void Inflow::consume(const std::function<void(int64_t, const at::Tensor&)>& use) {
+void PendingGather::consume(const std::function<void(int64_t, const at::Tensor&)>& use) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   for (int64_t round = 0; round < std::ssize(parts_); ++round) {
     waits_[round]();
@@ -101,27 +101,27 @@ void Inflow::consume(const std::function<void(int64_t, const at::Tensor&)>& use)
   whole_.reset();
 }
 
-void Inflow::complete() {
+void PendingGather::complete() {
   if (!is_complete_) consume([](int64_t /*member*/, const at::Tensor& /*rows*/) {});
 }
 
-Outflow::Outflow(MoveRef move, RowPieces pieces)
+PendingReduceScatter::PendingReduceScatter(MoveRef move, RowPieces pieces)
     : move_(std::move(move)),
       pieces_(std::move(pieces)),
-      outer_(std::exchange(innermost_outflow, this)) {}
+      outer_(std::exchange(innermost_pending_reduce_scatter, this)) {}
 
-Outflow::~Outflow() {
-  innermost_outflow = outer_;
+PendingReduceScatter::~PendingReduceScatter() {
+  innermost_pending_reduce_scatter = outer_;
   wait_quietly(waits_);
 }
 
-Outflow* Outflow::open() {
-  Outflow* const own = innermost_outflow;
+PendingReduceScatter* PendingReduceScatter::open() {
+  PendingReduceScatter* const own = innermost_pending_reduce_scatter;
   return own != nullptr && !own->product_.defined() ? own : nullptr;
 }
 
-void Outflow::produce(const at::Tensor& product,
-                      const std::function<void(int64_t, const at::Tensor&)>& fill) {
+void PendingReduceScatter::produce(const at::Tensor& product,
+                                   const std::function<void(int64_t, const at::Tensor&)>& fill) {
   const Group& group = *pieces_.group;
   product_ = product;
   const at::Tensor own = pieces_.rows_of(product, product.size(-1), group.own_index());
@@ -139,8 +139,8 @@ void Outflow::produce(const at::Tensor& product,
   terms_[group.own_index()].copy_(own);
 }
 
-at::Tensor Outflow::take(const Move& move, const at::Tensor& shard) {
-  Outflow* const own = innermost_outflow;
+at::Tensor PendingReduceScatter::take(const Move& move, const at::Tensor& shard) {
+  PendingReduceScatter* const own = innermost_pending_reduce_scatter;
   if (own == nullptr || !own->terms_.defined() || move.from() != own->move_->from() ||
       move.to() != own->move_->to() || !shard.is_alias_of(own->product_) ||
       !shard.is_contiguous()) {

@@ -31,12 +31,12 @@ struct RowPieces {
 };
 
 // A whole tensor whose rows are still arriving.
-class Inflow {
+class PendingGather {
  public:
-  Inflow(RowPieces pieces, const at::Tensor& shard, const Shape& shape);
-  ~Inflow();
-  Inflow(const Inflow&) = delete;
-  Inflow& operator=(const Inflow&) = delete;
+  PendingGather(RowPieces pieces, const at::Tensor& shard, const Shape& shape);
+  ~PendingGather();
+  PendingGather(const PendingGather&) = delete;
+  PendingGather& operator=(const PendingGather&) = delete;
 
   const RowPieces& pieces() const { return pieces_; }
   const at::Tensor& whole() const { return whole_; }
@@ -55,17 +55,17 @@ class Inflow {
   std::atomic<bool> is_complete_ = false;
 };
 
-// While it lives, it wishes the next product of this thread to be reduce-scattered as it is made.
-class Outflow {
+// While it lives, it requests the next product of this thread to be reduce-scattered as it is made.
+class PendingReduceScatter {
  public:
   // `move` is from the layout that the product is expected to have.
-  Outflow(MoveRef move, RowPieces pieces);
-  ~Outflow();
-  Outflow(const Outflow&) = delete;
-  Outflow& operator=(const Outflow&) = delete;
+  PendingReduceScatter(MoveRef move, RowPieces pieces);
+  ~PendingReduceScatter();
+  PendingReduceScatter(const PendingReduceScatter&) = delete;
+  PendingReduceScatter& operator=(const PendingReduceScatter&) = delete;
 
   // The one that no product has served yet, if any.
-  static Outflow* open();
+  static PendingReduceScatter* open();
   // This rank's shard under `move`, if that has been sent for just this pending shard.
   static at::Tensor take(const Move& move, const at::Tensor& shard);
 
@@ -78,7 +78,7 @@ class Outflow {
  private:
   MoveRef move_;
   RowPieces pieces_;
-  Outflow* outer_;
+  PendingReduceScatter* outer_;
   at::Tensor product_;
   // By member, its term of this rank's rows.
   at::Tensor terms_;

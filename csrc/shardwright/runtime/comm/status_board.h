@@ -1,0 +1,51 @@
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace c10d {
+class Store;
+}
+
+namespace shardwright {
+
+// "rank 0: ...", "ranks [1, 2]: ...", a line for each different text.
+std::string list_by_rank(const std::vector<int>& ranks, const std::vector<std::string>& texts);
+
+// Where ranks say what they are stuck in. It lives in the job's store, which still answers when a
+// process group no longer does. Any method may throw or block if the store's host is gone.
+class StatusBoard {
+ public:
+  // Nothing else may use `store`: a connection that waits for a key holds up all its other
+  // requests.
+  StatusBoard(int rank, int rank_count, const c10::intrusive_ptr<c10d::Store>& store);
+  ~StatusBoard();
+  StatusBoard(const StatusBoard&) = delete;
+  StatusBoard& operator=(const StatusBoard&) = delete;
+
+  // An empty status withdraws the last one.
+  void post(const std::string& status);
+  // The same, for a rank that is ending with an error.
+  void post_exit(const std::string& reason);
+  bool has_any_exit();
+  // True for the first rank of the job that asks about `topic`.
+  bool claim(const std::string& topic);
+  // What every rank has posted.
+  std::string summary();
+
+  // The job's one account of its failure, which the first rank to ask writes after `grace`.
+  std::string agree_on_report(const std::string& headline, std::chrono::milliseconds grace);
+
+ private:
+  struct Connection;
+
+  int rank_;
+  int rank_count_;
+  std::unique_ptr<Connection> connection_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,39 @@
+"""Refusing new parameters in a model that has been parallelized."""
+
+import functools
+import weakref
+
+import torch
+from torch import nn
+
+from shardwright._compat.dynamo import trace_when_called
+
+trace_when_called(__file__)
+
+_parallelized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _refuse_replacement(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    # Slicing a list of modules comes here too, in any model's forward pass.
+    if torch.compiler.is_compiling():
+        return
+    if parent not in _parallelized or module is None or name not in parent._modules:
+        return
+    known = set(map(id, parent.parameters()))
+    if any(one.requires_grad and id(one) not in known for one in module.parameters()):
+        raise RuntimeError(
+            f"'{name}' cannot be replaced by a module with new parameters, because its model is "
+            "parallelized. Add adapters and heads before parallelize, or in from_pretrained's "
+            "`prepare`."
+        )
+
+
+@functools.cache
+def _watch_replacements() -> None:
+    nn.modules.module.register_module_module_registration_hook(_refuse_replacement)
+
+
+def refuse_adapters(model: nn.Module) -> None:
+    """Adapter libraries bypass the model's hooks, so nothing later would notice their weights."""
+    _watch_replacements()
+    _parallelized.update(model.modules())

@@ -1,0 +1,111 @@
+"""Hugging Face's layers of experts, run as one operator that can be split."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._parallel.state import ParallelState, find_state
+from shardwright._tensor.tensor import whole
+
+
+def _weight_names(module: Any) -> list[str]:
+    matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return matrices + [f"{name}_bias" for name in matrices if module.has_bias]
+
+
+def _is_layer_of_experts(module: Any) -> bool:
+    """One of transformers' `use_experts_implementation`, with nothing but its two products."""
+    flags = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+    return (
+        all(isinstance(vars(module).get(flag), bool) for flag in flags)
+        and not any(
+            vars(module).get(flag) for flag in ("has_post_expert_norm", "_is_expert_parallel")
+        )
+        and set(dict(module.named_parameters())) == set(_weight_names(module))
+        and next(module.buffers(), None) is None
+    )
+
+
+def find_experts(model: nn.Module) -> dict[str, Any]:
+    return {path: one for path, one in model.named_modules() if _is_layer_of_experts(one)}
+
+
+def whole_layers_among(model: nn.Module, names: Collection[str]) -> tuple[str, ...]:
+    """The parameters of those layers of experts that have all of theirs among the names."""
+    name_of = {id(parameter): name for name, parameter in model.named_parameters()}
+    layers = [
+        [name_of[id(one)] for one in own.parameters()] for own in find_experts(model).values()
+    ]
+    return tuple(dict.fromkeys(name for own in layers if set(own) <= set(names) for name in own))
+
+
+def _gate_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    gate: Callable[..., torch.Tensor] = module._apply_gate if module.has_gate else module.act_fn
+    return gate
+
+
+def _features_of(module: Any) -> tuple[int, int]:
+    """The blocks and the run of the experts' rule. The gate is the model's own code, so it is
+    tried on a part of the features before any are split."""
+    blocks, run = (1, 1) if not module.has_gate else (2, 1) if module.is_concatenated else (1, 2)
+    count = module.down_proj.shape[1 if module.is_transposed else 2]
+    values = torch.arange(blocks * count * run, device="cpu").sin().view(1, blocks, count, run)
+    try:
+        part = _gate_of(module)(values[:, :, count // 2 :].flatten(1).clone())
+        expected = _gate_of(module)(values.flatten(1))[:, count // 2 :]
+        if part.shape == expected.shape and torch.allclose(part, expected, 1e-2, 1e-3):
+            return blocks, run
+    except (RuntimeError, ValueError, IndexError):
+        pass
+    return blocks * run, 0
+
+
+class _Routed:
+    """Stands in for the layer's `forward`."""
+
+    def __init__(self, module: Any, path: str) -> None:
+        self.__wrapped__ = module.forward
+        self._module, self._path, self._features = module, path, _features_of(module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        module = self._module
+        if keywords:
+            arguments = inspect.signature(self.__wrapped__).bind(*arguments, **keywords).args
+        operands = [*arguments[:3], *(getattr(module, name) for name in _weight_names(module))]
+        result, load = _C.run_experts(
+            self._path, module.is_transposed, self._features, _gate_of(module), operands
+        )
+        state, is_recomputed = ParallelState.in_step, torch._C._current_graph_task_id() != -1
+        if state is not None and not state.runs_filler and not is_recomputed:
+            state.loads[module] = state.loads.get(module, 0) + load
+        return result
+
+
+def route_experts(model: nn.Module) -> None:
+    for path, module in find_experts(model).items():
+        module.forward = _Routed(module, path)
+
+
+def expert_loads(model: nn.Module) -> dict[str, torch.Tensor]:
+    """By layer, how many tokens chose each expert in the last forward_backward, on all ranks.
+
+    Every rank must call it. A model without experts gives an empty dict.
+    """
+    state, layers = find_state(model), find_experts(model)
+    if state is None or state.replicas.compute_plain:
+        raise ValueError("experts are counted only in a model that parallelize has planned")
+    if not layers:
+        return {}
+    counts = [len(module.down_proj) for module in layers.values()]
+    own = [
+        torch.zeros(count, dtype=torch.long, device="cpu") + state.loads.get(module, 0)
+        for module, count in zip(layers.values(), counts, strict=True)
+    ]
+    mesh = state.job_mesh
+    pending = [_C.Partial()] * len(mesh.grid.shape)
+    total = whole(_C.from_local(torch.cat(own).to(mesh.device), mesh, pending, None, False, ()))
+    return dict(zip(layers, total.cpu().split(counts), strict=True))

@@ -1,0 +1,186 @@
+"""Hugging Face's attention masks, without building them whole."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from shardwright import _C
+from shardwright._compat.dynamo import trace_when_called
+
+trace_when_called(__file__)
+
+# It is given the function that "sdpa" would use, and that function's arguments.
+MaskMaker: TypeAlias = Callable[..., Any]
+
+
+class DeferredMask:
+    """A model that computes with its mask, and does not just pass it on, gets the dense one."""
+
+    def __init__(self, dense: Callable[[], torch.Tensor]) -> None:
+        self.dense = functools.cache(dense)
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        dropout: float,
+        scaling: float | None,
+    ) -> torch.Tensor | None:
+        """Attention as (rows, tokens, heads, features), or None if that takes the dense mask."""
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.dense(), name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.dense()[index]
+
+    def __invert__(self) -> torch.Tensor:
+        return ~self.dense()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        arguments, keywords = tree_map_only(
+            DeferredMask, lambda one: one.dense(), (arguments, keywords)
+        )
+        return function(*arguments, **(keywords or {}))
+
+
+def hugging_face_models_in(model: nn.Module) -> list[Any]:
+    # Without transformers there can be no such model.
+    kind = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+class _MaskChoice:
+    """A model's forward pre-hook, which has its masks made in another way while it runs.
+
+    The attention keeps its name, because models' own code branches on "sdpa".
+    """
+
+    running: ClassVar[dict[int, MaskMaker]] = {}
+
+    def __init__(self, make_mask: MaskMaker) -> None:
+        self.make_mask = make_mask
+
+    def __call__(self, model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+        self.running[id(model)] = self.make_mask
+        # A model that is handed a finished mask knows that only by its type.
+        if isinstance(mask := keywords.get("attention_mask"), DeferredMask):
+            return arguments, keywords | {"attention_mask": mask.dense()}
+        return None
+
+    def leave(self, model: nn.Module, *_: object) -> None:
+        self.running.pop(id(model), None)
+
+
+def _make_mask(usual: Callable[..., Any], /, *arguments: Any, **given: Any) -> Any:
+    if arguments or not _MaskChoice.running or torch.compiler.is_compiling():
+        return usual(*arguments, **given)
+    return [*_MaskChoice.running.values()][-1](usual, **given)
+
+
+def _attend(
+    usual: Callable[..., Any],
+    /,
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *further: Any,
+    **others: Any,
+) -> Any:
+    if isinstance(attention_mask, DeferredMask):
+        is_usual = not further and all(
+            others.get(name) is None for name in ("position_bias", "softcap")
+        )
+        result = attention_mask.attend(query, key, value, dropout, scaling) if is_usual else None
+        if result is not None:
+            return result, None
+        attention_mask = attention_mask.dense()
+    return usual(module, query, key, value, attention_mask, dropout, scaling, *further, **others)
+
+
+@functools.cache
+def _wrap_sdpa() -> None:
+    """It changes nothing for other models."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for interface, own in ((AttentionInterface, _attend), (AttentionMaskInterface, _make_mask)):
+        interface.register("sdpa", functools.partial(own, interface()["sdpa"]))
+
+
+def _choice_of(model: nn.Module) -> _MaskChoice | None:
+    hooks = model._forward_pre_hooks.values()
+    return next((hook for hook in hooks if isinstance(hook, _MaskChoice)), None)
+
+
+def defers_masks(owner: Any) -> bool:
+    uses_sdpa = owner.config.get_text_config()._attn_implementation == "sdpa"
+    return uses_sdpa and _choice_of(owner) is not None
+
+
+def defer_masks(model: nn.Module, make_mask: MaskMaker, overrides: bool) -> None:
+    """For the Hugging Face models in it whose attention goes through the library's interface."""
+    for owner in hugging_face_models_in(model):
+        if choice := _choice_of(owner):
+            choice.make_mask = make_mask if overrides else choice.make_mask
+        elif owner.config._attn_implementation == "sdpa" and owner._can_set_attn_implementation():
+            _wrap_sdpa()
+            choice = _MaskChoice(make_mask)
+            owner.register_forward_pre_hook(choice, with_kwargs=True)
+            owner.register_forward_hook(choice.leave, always_call=True)
+
+
+def is_square(given: dict[str, Any]) -> bool:
+    """Whether a mask function is asked about all keys for all queries, with none in a cache."""
+    length = given.get("q_length")
+    has_offset = any(given.get(name) for name in ("q_offset", "kv_offset"))
+    return length is not None and length == given.get("kv_length") and not has_offset
+
+
+def may_be_left_out(given: dict[str, Any]) -> bool:
+    """Whether attention needs no more than to know if it is causal."""
+    padding, window = given.get("attention_mask"), given.get("local_size")
+    return bool(
+        (given.get("allow_is_causal_skip", True) or given.get("allow_is_bidirectional_skip"))
+        and (window is None or given["kv_length"] < window)
+        and (padding is None or (padding.shape[-1] >= given["kv_length"] and padding.all()))
+    )
+
+
+@contextmanager
+def masks_as_shapes(mesh: _C.Mesh, least_length: int) -> Iterator[None]:
+    """For a capture: the masks of rows that are at least so long get no data."""
+    if "transformers.masking_utils" not in sys.modules:
+        yield
+        return
+    from transformers import AttentionMaskInterface
+
+    def make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
+        if not is_square(given) or given["q_length"] < least_length or may_be_left_out(given):
+            return usual(**given)
+        length = given["q_length"]
+        like = torch.empty(given["batch_size"], 1, length, length, device="meta")
+        return _C.make_shape_only(mesh, like.shape, like.stride(), torch.bool)
+
+    before = AttentionMaskInterface()["sdpa"]
+    AttentionMaskInterface.register("sdpa", functools.partial(make_mask, before))
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register("sdpa", before)

@@ -1,0 +1,156 @@
+"""What a Hugging Face language model does with packed samples, decided with no tolerance.
+
+A token depends on another if the autograd graph carries a gradient from its logits to the other's
+embedding. Where a mask or the graph's shape rules that out, the gradient is exactly zero, however
+the model rounds and whichever experts it picks. The graph is that of a plain copy of the model, so
+the answers depend neither on the layout, nor on the weights, nor on their type.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright._compat.dynamo import without_compiling
+from shardwright._data.samples import IDS, POSITIONS
+from shardwright._model.plain_copy import plain_copy
+
+# A row is two samples of this length. Its ids leave out the usual special tokens.
+_LENGTH = 4
+_FIRST_ID = 3
+
+
+@dataclass(frozen=True)
+class PackingFacts:
+    """Each is False unless it has been shown."""
+
+    is_causal: bool
+    counts_positions_from_zero: bool
+    keeps_samples_apart: bool
+    """Whether, in a row whose positions restart, a sample does not see those before it."""
+
+    @property
+    def allow_packing(self) -> bool:
+        return self.is_causal and self.counts_positions_from_zero and self.keeps_samples_apart
+
+
+class _Probe:
+    def __init__(
+        self,
+        model: nn.Module,
+        embedding: nn.Module,
+        device: torch.device,
+        constants: Mapping[str, Any],
+    ) -> None:
+        self._model, self._embedding, self._constants = model, embedding, constants
+        self.places = torch.arange(2 * _LENGTH, device=device)
+
+    def _logits(self, ids: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+        batch = {IDS: ids[None]} | ({} if positions is None else {POSITIONS: positions[None]})
+        logits: torch.Tensor = self._model(**batch, **self._constants).logits
+        return logits[0]
+
+    def _tokens_seen(self, positions: torch.Tensor | None, readers: slice) -> list[bool]:
+        """Returns for each token whether the logits of `readers` depend on its embedding."""
+        shifts = torch.zeros(len(self.places), device=self.places.device, requires_grad=True)
+
+        def shift(_: nn.Module, arguments: Any, embedded: torch.Tensor) -> torch.Tensor:
+            # It goes by the ids, because a model may transpose them first.
+            own = shifts[(arguments[0] - _FIRST_ID).clamp(0, len(shifts) - 1)]
+            return embedded + (own[..., None] * _pattern(embedded.shape[-1:], own)).to(embedded)
+
+        with self._embedding.register_forward_hook(shift), torch.enable_grad():
+            logits = self._logits(self.places + _FIRST_ID, positions)[readers]
+            if not logits.requires_grad:
+                return [False] * len(shifts)
+            (gradient,) = torch.autograd.grad(logits, shifts, _pattern(logits.shape, logits))
+        # NaN is not zero either.
+        return (gradient != 0).tolist()
+
+    def is_causal(self) -> bool:
+        seen = self._tokens_seen(None, slice(_LENGTH - 1))
+        return all(seen[: _LENGTH - 1]) and not any(seen[_LENGTH - 1 :])
+
+    def counts_positions_from_zero(self) -> bool:
+        """The same operators then run on the same values, and give the same bits."""
+        ids = self.places + _FIRST_ID
+        return torch.equal(self._logits(ids, self.places), self._logits(ids, None))
+
+    def _passes_ids_on(self, positions: torch.Tensor) -> bool:
+        """Returns whether the first sample's ids reach the second past the embedding, as n-grams
+        do. No gradient shows that. The embedding's input stays, so that experts round alike."""
+        ids = self.places + _FIRST_ID
+        others = ids + len(ids) * (self.places < _LENGTH)
+
+        def restore(_: nn.Module, arguments: Any) -> Any:
+            given = arguments[0]
+            return given.where(given < len(ids) + _FIRST_ID, given - len(ids)), *arguments[1:]
+
+        with self._embedding.register_forward_pre_hook(restore):
+            first, second = (self._logits(one, positions)[_LENGTH:] for one in (ids, others))
+        return not torch.equal(first, second)
+
+    def keeps_samples_apart(self) -> bool:
+        positions = self.places % _LENGTH
+        seen = self._tokens_seen(positions, slice(_LENGTH, None))
+        return (
+            all(seen[_LENGTH:]) and not any(seen[:_LENGTH]) and not self._passes_ids_on(positions)
+        )
+
+
+def _pattern(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
+    """Returns values without a symmetry, such as a constant's, that a norm would cancel."""
+    values = torch.randn(shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    return values.to(like.device, like.dtype)
+
+
+def _probe(
+    model: nn.Module,
+    owner: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    constants: Mapping[str, Any],
+    takes_positions: bool,
+) -> PackingFacts:
+    # A model may draw numbers even in evaluation, and training must not notice.
+    with (
+        without_compiling(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        own, own_owner = plain_copy(model, owner, device, dtype)
+        probe = _Probe(own, own_owner.get_input_embeddings(), device, constants)
+        return PackingFacts(
+            probe.is_causal(),
+            takes_positions and probe.counts_positions_from_zero(),
+            takes_positions and probe.keeps_samples_apart(),
+        )
+
+
+_known: weakref.WeakKeyDictionary[nn.Module, dict[Any, PackingFacts]] = weakref.WeakKeyDictionary()
+
+
+def probe_packing(
+    model: nn.Module,
+    owner: Any,
+    device: torch.device,
+    constants: Mapping[str, Any],
+    takes_positions: bool,
+) -> PackingFacts:
+    """Returns the facts about a model that is, or wraps, the language model `owner`.
+
+    They are worked out once, with no communication. `constants` are further arguments of each call.
+    """
+    known = _known.setdefault(model, {})
+    key = owner.config._attn_implementation
+    if key not in known:
+        try:
+            known[key] = _probe(model, owner, device, torch.float32, constants, takes_positions)
+        except (RuntimeError, ValueError, TypeError, AssertionError):
+            # Many kernels take only half precision.
+            known[key] = _probe(model, owner, device, torch.bfloat16, constants, takes_positions)
+    return known[key]

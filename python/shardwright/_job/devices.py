@@ -1,0 +1,81 @@
+"""Which device a rank computes on."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from shardwright._job.launcher import launched_number
+
+# NCCL's own switch for several ranks on one GPU.
+SHARING_VARIABLE = "NCCL_MULTI_RANK_GPU_ENABLE"
+
+
+def default_device_type() -> str:
+    """The accelerator, unless there is none, or the program has joined a job for CPUs alone."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    is_for_cpus = dist.is_initialized() and dist.get_backend() in ("gloo", "cpu:gloo", "mpi")
+    return "cpu" if accelerator is None or is_for_cpus else accelerator.type
+
+
+def chosen_index(device_type: str) -> int:
+    """The current device's. It is 0 both if the program chose that, and if it chose none."""
+    if torch.device(device_type).index is not None:
+        raise ValueError(f"a mesh takes a device type such as 'cuda', not '{device_type}'")
+    if device_type == "cpu":
+        return 0
+    module = torch.get_device_module(device_type)
+    if not module.is_available():
+        raise ValueError(f"this machine has no '{device_type}' device")
+    # Asking would create a context on the first GPU, in every rank.
+    return int(module.current_device()) if module.is_initialized() else 0
+
+
+def select_device(device_type: str, index: int | None) -> torch.device:
+    """Makes a device the current one, by default the local rank's."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    module = torch.get_device_module(device_type)
+    if index is None:
+        index = launched_number("LOCAL_RANK", 0) % module.device_count()
+    module.set_device(index)
+    return torch.device(device_type, index)
+
+
+def local_device(device_type: str) -> torch.device:
+    """This rank's device: the one that the program chose, the job's, or the local rank's."""
+    index: int | None = chosen_index(device_type) or None
+    bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+    if index is None and bound is not None and bound.type == device_type:
+        index = bound.index
+    return select_device(device_type, index)
+
+
+def device_name_and_memory(device_type: str) -> tuple[str, float]:
+    module = torch.get_device_module(device_type)
+    properties = module.get_device_properties(local_device(device_type))
+    return str(properties.name), float(properties.total_memory)
+
+
+def may_share_devices() -> bool:
+    return os.environ.get(SHARING_VARIABLE) == "1"
+
+
+def ranks_per_device(device_type: str, ranks_per_host: int) -> int:
+    if device_type == "cpu" or not may_share_devices():
+        return 1
+    return -(-ranks_per_host // int(torch.get_device_module(device_type).device_count()))
+
+
+def allow_shared_devices(device_type: str, rank: int) -> None:
+    """NCCL before the switch refuses two ranks on a GPU, unless it takes them for two hosts."""
+    if ranks_per_device(device_type, launched_number("LOCAL_WORLD_SIZE", 1)) > 1:
+        os.environ["NCCL_HOSTID"] = f"shardwright-rank-{rank}"
+
+
+def computes_in_bf16(device_type: str) -> bool:
+    """Whether the device has bf16 arithmetic of its own."""
+    if device_type != "cuda":
+        return device_type != "cpu"
+    index = launched_number("LOCAL_RANK", 0) % torch.cuda.device_count()
+    return torch.cuda.get_device_capability(index)[0] >= 8

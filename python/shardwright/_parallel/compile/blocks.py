@@ -1,0 +1,182 @@
+"""The programs of a block whose tensors are split, one for each kind of call."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from shardwright import _C
+from shardwright._compat import dynamo
+from shardwright._parallel.compile.program import Program, is_constant, trace
+from shardwright._tensor.nested import is_cache
+
+# Each a module's own dict of parameters or of buffers, and a name in it.
+Slots: TypeAlias = Sequence[tuple[dict[str, Any], str]]
+
+# As many as torch.compile itself makes of a function.
+_MOST_PROGRAMS = 8
+
+
+def has_users_hooks(modules: Sequence[nn.Module]) -> bool:
+    """They go on seeing distributed tensors."""
+    for one in modules:
+        if one._backward_hooks or one._backward_pre_hooks:
+            return True
+        if one._forward_hooks or one._forward_pre_hooks:
+            hooks = (*one._forward_hooks.values(), *one._forward_pre_hooks.values())
+            if any(
+                not getattr(hook, "__module__", "").startswith("shardwright.") for hook in hooks
+            ):
+                return True
+    return False
+
+
+def _describe(value: Any) -> Any:
+    """In facts that all ranks share, since they must trace at the same time."""
+    if not isinstance(value, torch.Tensor):
+        return type(value), value
+    layout = _C.layout_of(value).to_tuple() if _C.is_distributed(value) else None
+    return value.shape, value.stride(), value.dtype, value.requires_grad, repr(layout)
+
+
+# What nn.Module keeps in a module's attributes.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_modules"}
+
+
+def _attributes_of(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    configs = {id(own): own for one in modules if (own := vars(one).get("config")) is not None}
+    return [getattr(holder, "__dict__", {}) for holder in (*modules, *configs.values())]
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
+def _frozen(value: Any, depth: int = 3) -> Any:
+    """Something hashable that changes when the value does, as far as that can be seen."""
+    if isinstance(value, dict) and depth:
+        return tuple(
+            (key, _frozen(one, depth - 1)) for key, one in value.items() if key not in _BOOKKEEPING
+        )
+    if isinstance(value, list | tuple | set) and depth:
+        return tuple(_frozen(one, depth - 1) for one in value)
+    is_compared = is_constant(value) or (callable(value) and isinstance(value, Hashable))
+    return value if is_compared else _Same(value)
+
+
+@contextmanager
+def _undoing_changes(attributes: Sequence[dict[str, Any]]) -> Iterator[None]:
+    inner = [one for own in attributes for one in own.values() if isinstance(one, dict | list)]
+    contents = [(one, copy.copy(one)) for one in (*attributes, *inner)]
+    try:
+        yield
+    finally:
+        for container, content in contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+
+
+def _hindrance(modules: Sequence[nn.Module], leaves: Sequence[Any]) -> str | None:
+    for leaf in leaves:
+        if not isinstance(leaf, torch.Tensor) and not is_constant(leaf):
+            return f"it is given a {type(leaf).__name__}" + "; pass use_cache=False" * is_cache(
+                leaf
+            )
+    if has_users_hooks(modules[1:]):
+        return "one of its modules has a hook"
+    if vars(modules[0]).get("gradient_checkpointing") is True and modules[0].training:
+        return "it checkpoints itself; use parallelize's recompute"
+    if _C.is_checking() or torch.is_inference_mode_enabled():
+        return "SHARDWRIGHT_CHECK or inference_mode is on"
+    return None
+
+
+class _Call:
+    """One call of a block, as a function of its arguments' tensors, parameters and buffers."""
+
+    def __init__(self, block: nn.Module, arguments: Any, keywords: Any) -> None:
+        self.modules = list(block.modules())
+        self.leaves, self._outline = tree_flatten((arguments, keywords))
+        self._slots: list[tuple[dict[str, Any], str]] = [
+            (own, name)
+            for module in self.modules
+            for own in (module._parameters, module._buffers)
+            for name in own
+            if own[name] is not None
+        ]
+        self._given = [at for at, one in enumerate(self.leaves) if isinstance(one, torch.Tensor)]
+        self._state = [own[name] for own, name in self._slots]
+        self.tensors = [self.leaves[at] for at in self._given] + self._state
+
+    def _settings(self) -> Any:
+        """What the modules' code may branch on."""
+        return tuple(map(_frozen, _attributes_of(self.modules)))
+
+    def key(self) -> Any:
+        device = self.tensors[0].device.type
+        casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        described = tuple(map(_describe, [*self.leaves, *self._state]))
+        return torch.is_grad_enabled(), casts, self._outline, described, self._settings()
+
+    def traced(self, forward: Callable[..., Any]) -> Program | str:
+        settings = self._settings()
+
+        # The stand-ins stay until the end, since the backward pass may run a part again.
+        def call_on(stand_ins: Sequence[torch.Tensor]) -> Any:
+            for (own, name), value in zip(self._slots, stand_ins[len(self._given) :], strict=True):
+                own[name] = value
+            changes = dict(zip(self._given, stand_ins, strict=False))
+            leaves = [changes.get(at, one) for at, one in enumerate(self.leaves)]
+            arguments, keywords = tree_unflatten(leaves, self._outline)
+            return forward(*arguments, **keywords)
+
+        # What a checkpoint or an offload saves must not depend on whether this call traces.
+        unseen = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda one: one)
+        with unseen, _undoing_changes(_attributes_of(self.modules)):
+            program = trace(call_on, self.tensors)
+            return program if self._settings() == settings else "it stores values in attributes"
+
+
+class BlockPrograms:
+    def __init__(self) -> None:
+        self._programs: dict[Any, Program | str] = {}
+
+    def _program_for(
+        self, call: _Call, forward: Callable[..., Any], in_step: _C.Mesh
+    ) -> Program | str:
+        key = in_step, call.key()
+        if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
+            program = call.traced(forward)
+            (has_failed,) = in_step.unite([isinstance(program, str)], "the programs of a block")
+            is_void = has_failed and isinstance(program, Program)
+            self._programs[key] = "another rank cannot trace it" if is_void else program
+        return self._programs.get(key, f"it has had over {_MOST_PROGRAMS} kinds of calls")
+
+    def run(
+        self,
+        block: nn.Module,
+        forward: Callable[..., Any],
+        arguments: Any,
+        keywords: Any,
+        in_step: _C.Mesh,
+    ) -> Any:
+        """`in_step` has the ranks that make this call together."""
+        call = _Call(block, arguments, keywords)
+        program = _hindrance(call.modules, call.leaves) or self._program_for(call, forward, in_step)
+        if isinstance(program, Program):
+            return program(call.tensors)
+        dynamo.warn_of_eager_run("a split block", program)
+        return forward(*arguments, **keywords)

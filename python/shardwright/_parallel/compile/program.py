@@ -1,0 +1,188 @@
+"""A function of distributed tensors as a rank's own program on plain ones, to be compiled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from shardwright import _C
+from shardwright._compat import dynamo
+from shardwright._parallel.compile.tracer import Pass, Tracer, ValueWatch
+from shardwright._tensor.random import generators_of
+
+# None for a plain tensor.
+_Place = tuple[_C.Mesh, _C.ShapedLayout, torch.Size] | None
+
+
+def _place_of(tensor: torch.Tensor) -> _Place:
+    return (
+        (_C.mesh_of(tensor), _C.layout_of(tensor), tensor.shape)
+        if _C.is_distributed(tensor)
+        else None
+    )
+
+
+def _shard_of(tensor: torch.Tensor) -> torch.Tensor:
+    return _C.local_of(tensor, False, None) if _C.is_distributed(tensor) else tensor
+
+
+def _placed(shard: torch.Tensor, place: _Place) -> torch.Tensor:
+    if place is None:
+        return shard
+    return _C.from_local(shard, *place, True, ())
+
+
+@dataclass(frozen=True)
+class Program:
+    run: Callable[..., Sequence[torch.Tensor]]
+    # For each input, the strides that it was traced with, and whether it must begin its storage.
+    geometries: Sequence[tuple[tuple[int, ...], bool]]
+    outline: TreeSpec
+    # The result's leaves, with None for each tensor, and those tensors' positions and places.
+    leaves: Sequence[Any]
+    places: dict[int, _Place]
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        leaves = list(self.leaves)
+        inputs = [
+            one
+            if one.stride() == strides and not (is_addressed and one.storage_offset())
+            else one.clone()
+            for one, (strides, is_addressed) in zip(
+                map(_shard_of, tensors), self.geometries, strict=True
+            )
+        ]
+        # The casts are part of the program.
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            shards = dynamo.compiled(self.run, *inputs)
+        for (position, place), shard in zip(self.places.items(), shards, strict=True):
+            leaves[position] = _placed(shard, place)
+        return tree_unflatten(leaves, self.outline)
+
+
+# Blocks that do the same share one, which is then compiled once.
+_runners: dict[object, Callable[..., Sequence[torch.Tensor]]] = {}
+
+# The compiler skips the files of this package, so what it is to trace must not come from one.
+_RUNNER = """
+class Block(torch.autograd.Function):
+    @staticmethod
+    def forward(context, *inputs):
+        results = forward(None, *inputs)
+        context.save_for_backward(*results[len(has_gradient):])
+        constants = [one for one, has in zip(results, has_gradient) if not has]
+        context.mark_non_differentiable(*constants)
+        return results[:len(has_gradient)]
+
+    @staticmethod
+    def backward(context, *gradients):
+        given = [one.contiguous() for one, has in zip(gradients, has_gradient) if has]
+        return backward(None, *given, *context.saved_tensors)
+
+def run(*inputs):
+    return Block.apply(*inputs) if backward else forward(None, *inputs)
+"""
+
+
+def _runner_for(
+    forward: Pass, backward: Pass | None, has_gradient: tuple[bool, ...]
+) -> Callable[..., Sequence[torch.Tensor]]:
+    modules = [own and fx.GraphModule(nn.Module(), own.graph) for own in (forward, backward)]
+    key = (*(own and own.code for own in modules), has_gradient)
+    if key not in _runners:
+        first, second = (own and type(own).forward for own in modules)
+        names = {"torch": torch, "forward": first, "backward": second, "has_gradient": has_gradient}
+        exec(compile(_RUNNER, "<a rank's program>", "exec"), names)
+        _runners[key] = names["run"]  # type: ignore[assignment]
+    return _runners[key]
+
+
+def _end(tracer: Tracer, own: Pass, results: Sequence[fx.Node | None]) -> None:
+    if not own.needs_last_step(results):
+        tracer.give_up("it sends data that this rank does not use")
+    own.graph.output(tuple(results))
+
+
+def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
+    """Its backward pass would start another, which `autograd.grad` forbids."""
+    waiting, seen = [one.grad_fn for one in results], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in seen)
+
+
+def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    """By their bases, since the shard of a view may be a gathered copy."""
+    return len({id(one if one._base is None else one._base) for one in tensors}) < len(tensors)
+
+
+def trace(
+    function: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[torch.Tensor]
+) -> Program | str:
+    """Runs both passes once, on copies. Returns the program, or why there can be none."""
+    shards = [
+        _shard_of(one.detach())
+        .clone()
+        .requires_grad_(one.requires_grad and torch.is_grad_enabled())
+        for one in tensors
+    ]
+    tracer = Tracer(shards)
+    states = {one: one.get_state() for one in generators_of(shards[0].device)}
+    backward = None
+    with _C.MoveRecording() as recording:
+        with tracer, ValueWatch(tracer):
+            inputs = list(map(_placed, shards, map(_place_of, tensors)))
+            leaves, outline = tree_flatten(function(inputs))
+            found = {at: one for at, one in enumerate(leaves) if isinstance(one, torch.Tensor)}
+            results = list(map(_shard_of, found.values()))
+        result_nodes = list(map(tracer.node_of, results))
+        differentiable = [one for one in results if one.requires_grad]
+        if _has_reentrant_checkpoint(differentiable):
+            tracer.give_up("it holds a reentrant checkpoint")
+        elif differentiable:
+            given = [one.new_zeros(one.shape) for one in differentiable]
+            backward = tracer.begin_backward(given)
+            wanted = [one for one in shards if one.requires_grad]
+            with tracer, torch.autocast(shards[0].device.type, enabled=False):
+                gradients = iter(
+                    torch.autograd.grad(differentiable, wanted, given, allow_unused=True)
+                )
+            by_input = [next(gradients) if one.requires_grad else None for one in shards]
+            _end(
+                tracer, backward, [None if one is None else tracer.node_of(one) for one in by_input]
+            )
+        _end(tracer, tracer.forward, result_nodes + tracer.saved)
+        has_missed_calls = recording.has_missed_calls()
+    others = [None if at in found else one for at, one in enumerate(leaves)]
+    problems = [
+        (
+            any(not one.get_state().equal(state) for one, state in states.items()),
+            "it draws random numbers",
+        ),
+        (has_missed_calls, "it has an operator that talks to other ranks by itself"),
+        (any(one._version for one in shards), "it writes to its inputs or buffers"),
+        (any(one.numel() == 0 for one in shards), "a rank holds nothing of one of its tensors"),
+        (not all(map(is_constant, others)), "it returns objects other than tensors"),
+        (_share_memory([*found.values(), *inputs]), "its results share memory with other tensors"),
+        (tracer.problem is not None, tracer.problem),
+    ]
+    for generator, state in states.items():
+        generator.set_state(state)
+    if problem := next((text for holds, text in problems if holds), None):
+        return problem
+    run = _runner_for(tracer.forward, backward, tuple(one.requires_grad for one in results))
+    geometries = [
+        (one.stride(), one.untyped_storage().data_ptr() in tracer.addressed) for one in shards
+    ]
+    return Program(
+        run, geometries, outline, others, {at: _place_of(one) for at, one in found.items()}
+    )
+
+
+def is_constant(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str | torch.dtype | torch.device)

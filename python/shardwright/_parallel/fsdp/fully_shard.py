@@ -1,0 +1,179 @@
+"""fully_shard, with the arguments of PyTorch's."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from shardwright import _C
+from shardwright._job.devices import default_device_type
+from shardwright._job.job import current_job
+from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
+from shardwright._parallel.fsdp.units import (
+    Group,
+    Request,
+    Unit,
+    engine_for,
+    make_units,
+    register_slots,
+)
+from shardwright._plan.policies import MixedPrecisionPolicy, OffloadPolicy, ShardingPolicy
+from shardwright._tensor.mesh import DeviceMesh, init_device_mesh, mesh_or_current
+from shardwright._tensor.parameters import swappable_parameters
+
+Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
+
+
+class _Gathered:
+    def wait(self) -> None:
+        """The parameters are there already."""
+
+
+class _Controls:
+    """The methods that PyTorch's FSDPModule adds to a module."""
+
+    def __init__(self, site: Site, below: list[Site]) -> None:
+        self._site, self._below = site, below
+        self._is_unsharded = False
+
+    def _sites(self, recurse: bool) -> list[Site]:
+        return self._below if recurse else [self._site]
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        """While it is False, whole gradients add up on each rank, and `.grad` does not change."""
+        for site in self._sites(recurse):
+            for unit in site.units:
+                unit.handle.synchronises = requires_gradient_sync
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        for site in self._sites(recurse):
+            site.handle.reshards_after_forward = reshard_after_forward
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """What the ranks' summed gradients are divided by, for this module's own parameters."""
+        if not factor > 0:
+            raise ValueError(f"gradients cannot be divided by {factor}")
+        for unit in self._site.units:
+            unit.handle.divisor = factor
+
+    def unshard(self, async_op: bool = False) -> _Gathered | None:
+        """Puts this module's own gathered parameters into it, until `reshard`. All ranks call
+        it."""
+        self._site.engine.hold(self._site.handle, True)
+        self._is_unsharded = True
+        return _Gathered() if async_op else None
+
+    def reshard(self) -> None:
+        self._is_unsharded = False
+        self._site.engine.hold(self._site.handle, False)
+
+    def _before_state_dict(self, *_: object) -> None:
+        """It must get the shards, because gathered parameters lose their memory."""
+        if self._is_unsharded:
+            self.reshard()
+
+
+def _own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
+    """Those that no sharded module below this one gathers."""
+    yield from module.named_parameters(prefix, recurse=False)
+    for name, child in module.named_children():
+        if site_of(child) is None:
+            yield from _own_parameters(child, f"{prefix}.{name}" if prefix else name)
+
+
+def _request(name: str, parameter: nn.Parameter, mesh: _C.Mesh) -> Request:
+    if not _C.is_distributed(parameter) or Unit.owning(parameter):
+        return Request(name, parameter, mesh, _C.ShapedLayout.replicated(parameter.shape))
+    own, layout = _C.mesh_of(parameter), _C.layout_of(parameter)
+    if own.root is not mesh.root or set(own.root_axes) & set(mesh.root_axes):
+        raise ValueError(
+            f"{name} is on {DeviceMesh._of(own)}, and cannot also be sharded over "
+            f"{DeviceMesh._of(mesh)}. "
+            'Take both from one mesh, as mesh["tp"] and mesh["dp"].'
+        )
+    first = len(mesh.root_axes)
+    joint = mesh.root.sub_mesh([*mesh.root_axes, *own.root_axes])
+    return Request(
+        name,
+        parameter,
+        joint,
+        layout.on_axes(range(first, first + len(own.root_axes))),
+        own,
+        layout,
+    )
+
+
+def _default_mesh() -> DeviceMesh:
+    device_type = default_device_type()
+    return init_device_mesh(device_type, (current_job(device_type).rank_count,))
+
+
+def _check_modules(modules: Sequence[nn.Module]) -> None:
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"fully_shard takes a module or a list of them, not a {type(module).__name__}"
+            )
+        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+            raise ValueError(
+                f"a {type(module).__name__} is never called, so shard the modules in it, or one "
+                "around it"
+            )
+        if site_of(module) is not None:
+            raise ValueError(f"this {type(module).__name__} is already sharded")
+
+
+def fully_shard(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
+    mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008  # it is frozen
+    offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
+    ignored_params: Collection[nn.Parameter] | None = None,
+    dp_mesh_dims: None = None,
+    zero_stage: int = 3,
+) -> Modules:
+    """Shards a module's parameters, in place. Apply it to each block, and then to the whole model.
+
+    Each rank then runs its own batch on plain tensors, and gradients are averaged. A mesh of two
+    axes replicates over the first and shards over the second. Values are those of the mesh's first
+    rank. Parameters always lie in one flat buffer, so `shard_placement_fn` changes nothing, and an
+    int for `reshard_after_forward` means True.
+    """
+    modules = [module] if isinstance(module, nn.Module) else list(module)
+    _check_modules(modules)
+    mesh = _default_mesh() if mesh is None else mesh_or_current(mesh)
+    if mesh.ndim > 2 or dp_mesh_dims is not None:
+        raise ValueError(
+            "fully_shard takes no dp_mesh_dims, and a mesh of one or two data axes alone, such as "
+            f"mesh['dp']; got {mesh}"
+        )
+    mesh._expect_member()
+    policy = ShardingPolicy(mp_policy, offload_policy, zero_stage, divisor=mesh.size())
+    group = Group(mesh._handle, mesh.shape[-1], tuple(range(mesh.ndim)))
+    engine = engine_for(group)
+    ignored = set(map(id, ignored_params or ()))
+    named = {
+        id(parameter): (name, parameter)
+        for one in modules
+        for name, parameter in _own_parameters(one)
+    }
+    requests = [_request(*pair, mesh._handle) for key, pair in named.items() if key not in ignored]
+    with swappable_parameters(nn.ModuleList(modules)):
+        units = make_units(engine, group, requests, policy)
+    for one in modules:
+        register_slots(one)
+        for buffer in one.buffers():
+            if not buffer.is_meta and not _C.is_distributed(buffer):
+                buffer.data = buffer.to(mesh._handle.device)
+        reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
+        controls = _Controls(Site(one, engine, group, units, mp_policy, reshards), sites_below(one))
+        one.register_state_dict_pre_hook(controls._before_state_dict)
+        for name in vars(_Controls):
+            if not name.startswith("_"):
+                setattr(one, name, getattr(controls, name))
+    return module

@@ -1,0 +1,372 @@
+"""parallelize: plan a model, split its parameters and wire up the reduction of its gradients."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._compat import dynamo
+from shardwright._hf.adapters import refuse_adapters
+from shardwright._hf.attention_kernels import attention_kernels_of, localize_attention
+from shardwright._hf.chunked_loss import ChunkedLoss
+from shardwright._hf.context_attention import attend_in_context
+from shardwright._hf.experts import route_experts
+from shardwright._job.devices import default_device_type, local_device
+from shardwright._job.job import current_job, place_in_job
+from shardwright._model import initialize
+from shardwright._model.batch import Batch, main_input_of, shared_inputs
+from shardwright._model.boundaries import install_boundaries
+from shardwright._model.kernels import localize_functions, localize_modules
+from shardwright._parallel import activations, placement
+from shardwright._parallel.dataset import dataset_strategy_of
+from shardwright._parallel.fsdp.units import Group
+from shardwright._parallel.local_blocks import localize_blocks
+from shardwright._parallel.pipeline.pipeline import Pipeline, stage_meshes
+from shardwright._parallel.state import (
+    ParallelState,
+    Replicas,
+    find_state,
+    is_left_out,
+    make_reducer,
+)
+from shardwright._plan import decision, dry_run, modes
+from shardwright._plan.groups_file import save_groups
+from shardwright._plan.options import Options
+from shardwright._plan.plan import Plan, ranks_of, shard_count
+from shardwright._plan.planner import Planning, Task
+from shardwright._plan.policies import MixedPrecisionPolicy, OffloadPolicy
+from shardwright._plan.schedules import PipelineSchedule, transport_named
+from shardwright._step.call import call_pipelined
+from shardwright._step.loss import count_loss_repeatedly
+from shardwright._tensor.mesh import DeviceMesh, init_device_mesh
+from shardwright._tensor.parameters import swappable_parameters
+
+Model = TypeVar("Model", bound=nn.Module)
+# Gives values to the named parameters and buffers, which were on meta.
+Fill = Callable[[nn.Module, Collection[str]], None]
+
+
+def _device_type_of(model: nn.Module) -> str:
+    kinds = {parameter.device.type for parameter in model.parameters()} - {"meta"}
+    if len(kinds) > 1:
+        raise ValueError(f"the model's parameters are on {sorted(kinds)}; pass device_type=")
+    return next(iter(kinds - {"cpu"}), default_device_type())
+
+
+def _save_plan(plan: Plan, settings: _C.Settings) -> None:
+    if path := settings["strategy_ckpt_save_file"]:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        plan.save(path)
+
+
+def _task_for(model: nn.Module, parallel: str | Plan, options: Options) -> Task:
+    settings = _C.Settings()
+    modes.check_settings_apply(settings)
+    if settings["parallel_mode"] != "hybrid_parallel" and any(map(is_left_out, model.parameters())):
+        raise ValueError(
+            "a parameter is marked layerwise_parallel, which needs parallel_mode 'hybrid_parallel'"
+        )
+    device_type = options.device_type or _device_type_of(model)
+    job = current_job(device_type)
+    if device_type == "cpu" and job.rank_count > 1 and not job.carries_cpu_tensors():
+        raise ValueError(
+            "the job was joined for accelerators, and its backend takes no CPU tensors. Call "
+            "init_process_group('cpu:gloo,cuda:nccl') first to use both."
+        )
+    rank_count = settings["device_num"] or job.rank_count
+    stored = decision.stored_plan(model, parallel, settings, rank_count)
+    cluster = decision.cluster_for(options, device_type, job.ranks_per_host)
+    return Task(
+        stored.parallel if stored else str(parallel),
+        stored,
+        options,
+        settings,
+        cluster,
+        rank_count,
+        device_type,
+    )
+
+
+def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
+    settings, task = task.settings, decision.checked_task(model, task)[0]
+    if dataset := dataset_strategy_of(settings, batch, task.device_type, task.rank_count):
+        batch, rows = dataset.stand_in_for(batch)
+        task = replace(task, rows=rows)
+    planned, answer = Planning(model, batch, task).run()
+    assert planned.explanation is not None
+    rehearsed = dry_run.rehearse(planned.explanation, answer, settings["global_rank"] or 0)
+    dry_run.become_rank(model, dry_run.DryState(planned, rehearsed), local_device(task.device_type))
+    _save_plan(planned.plan, settings)
+    if path := settings["group_ckpt_save_file"]:
+        save_groups(path, planned.plan, [(one.ranks, "planned") for one in rehearsed.collectives])
+
+
+class _Parallelization:
+    """One call of parallelize. Whatever can be refused is, before the model changes."""
+
+    def __init__(self, model: nn.Module, batch: Batch, task: Task) -> None:
+        self.model, self.batch, self.options = model, batch, task.options
+        self.settings, self.mode = task.settings, task.settings["parallel_mode"]
+        options, settings, device_type = task.options, task.settings, task.device_type
+        self.parameters = {
+            name: one for name, one in model.named_parameters() if not is_left_out(one)
+        }
+        self.main_input = main_input_of(model, batch)
+        self.job = job = current_job(device_type)
+        self.is_planned = self.mode in modes.PLANNED_MODES
+        self.chunked_loss = (
+            None if options.loss_chunk is None else ChunkedLoss(model, options.loss_chunk)
+        )
+        transport = transport_named(options.transport or "edges")
+        self.dataset = (
+            dataset_strategy_of(settings, batch, device_type, job.rank_count)
+            if self.is_planned
+            else None
+        )
+
+        is_alone = self.mode == "stand_alone"
+        everyone = (
+            DeviceMesh(device_type, [job.rank])
+            if is_alone
+            else init_device_mesh(device_type, (job.rank_count,))
+        )
+        example = self.dataset.whole_batch(batch) if self.dataset else batch
+        self.planned = decision.decide(model, example, task, everyone._handle)
+        self.plan = plan = self.planned.plan
+        self.is_sharded = plan.degrees["fsdp"] > 1 or options.is_always_sharded
+        self.pipeline: Pipeline | None = None
+        if self.planned.split:
+            meshes = stage_meshes(device_type, plan)
+            self.mesh = DeviceMesh._of(next(mesh for mesh in meshes if mesh.is_member))
+            self.pipeline = Pipeline(model, plan, self.planned.split, meshes, transport, batch)
+        else:
+            ranks = torch.tensor([[job.rank]], device="cpu") if is_alone else ranks_of(plan)[0]
+            self.mesh = DeviceMesh._of(placement.mesh_for(plan, device_type, ranks))
+        self.policy = options.sharding_policy(settings, plan.zero_stage, self.mesh.size())
+        if self.mode in modes.OWN_BATCH_MODES and not settings["parameter_broadcast"]:
+            placement.expect_equal_replicas(self.parameters, self.mesh)
+        self.everyone = everyone._handle
+        if settings["strategy_ckpt_save_file"] or settings["group_ckpt_save_file"]:
+            decision.from_first(self.everyone, self._begin_files)
+
+    def _begin_files(self) -> None:
+        _save_plan(self.plan, self.settings)
+        if path := self.settings["group_ckpt_save_file"]:
+            save_groups(path, self.plan, [])
+
+    def _replicas(self) -> Replicas:
+        is_own = not self.is_planned
+        mesh, degrees = self.mesh, dict(self.plan.degrees)
+        one_of_each, context = mesh["dp"], degrees["cp"]
+        if context > 1:
+            ranks = one_of_each.mesh[mesh.get_local_rank(0) % context :: context]
+            one_of_each = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("dp",))
+        count = one_of_each.size()
+        run_apart = is_own or (count > 1 and self.plan.mixes_samples is None)
+        in_step = _C.ranks_in_step(mesh._handle, degrees, run_apart)
+        return Replicas(
+            mesh._handle,
+            one_of_each._handle,
+            run_apart,
+            compute_plain=is_own,
+            have_own_batches=is_own,
+            gradient_factor=count if is_own and not self.settings["gradients_mean"] else 1,
+            share_experts=run_apart and len(in_step) > context * degrees["tp"],
+            in_step_with=in_step if mesh.size(0) > 1 and len(in_step) > 1 else (),
+        )
+
+    def _place(self, replicas: Replicas) -> _C.GradientReducer | _C.ShardingEngine:
+        model, mesh = self.model, self.mesh._handle
+        if self.pipeline and self.is_sharded:
+            return self.pipeline.shard(model, self.policy, self.settings["grad_accumulation_step"])
+        if self.pipeline:
+            self.pipeline.parameters.distribute()
+            return make_reducer(replicas, self.settings)
+        if replicas.compute_plain:
+            plain = {
+                name: one
+                for name, one in model.named_parameters()
+                if not self.is_sharded or is_left_out(one)
+            }
+            placement.keep_parameters_plain(plain, mesh)
+        if self.is_sharded:
+            group = Group(
+                mesh, shard_count(self.plan), (0,), self.settings["grad_accumulation_step"]
+            )
+            return placement.shard_parameters(
+                model, self.plan, group, self.policy, replicas.compute_plain
+            )
+        if not replicas.compute_plain:
+            placement.split_parameters(model, self.plan, mesh)
+        return make_reducer(replicas, self.settings)
+
+    def apply(self, fill: Fill) -> None:
+        model, settings, pipeline = self.model, self.settings, self.pipeline
+        mesh = pipeline.job if pipeline else self.mesh._handle
+        replicas = self._replicas()
+        unset = initialize.names_on_meta(model)
+        self.job.communicator.set_concurrency(settings["communi_parallel_mode"])
+        self.job.communicator.set_all_to_all(settings["enable_alltoall"])
+        with swappable_parameters(model):
+            reducer = self._place(replicas)
+        if unset:
+            initialize.allocate_buffers(model, mesh.device)
+            fill(model, unset)
+        broadcasts = not replicas.compute_plain or settings["parameter_broadcast"]
+        for buffer in model.buffers():
+            buffer.data = mesh.broadcast(buffer.detach()) if broadcasts else buffer.to(mesh.device)
+        for name, parameter in self.parameters.items():
+            if not _C.is_distributed(parameter) and (broadcasts or name in unset):
+                parameter.data = mesh.broadcast(parameter.detach())
+
+        state = ParallelState(
+            self.plan,
+            replicas,
+            reducer,
+            settings,
+            self.main_input,
+            frozenset(shared_inputs(self.batch)),
+            pipeline,
+            self.planned.explanation,
+            self.dataset,
+        )
+        if pipeline is None:
+            state.watch(list(model.parameters()))
+        model.register_forward_pre_hook(state, with_kwargs=True)
+        self._wrap_modules(replicas)
+        self._save_groups()
+
+    def _wrap_modules(self, replicas: Replicas) -> None:
+        """From the innermost wrapper to the outermost."""
+        model, plan, pipeline = self.model, self.plan, self.pipeline
+        refuse_adapters(model)
+        dynamo.keep_package_from_tracing()
+        if self.is_planned:
+            route_experts(model)
+        localize_attention(model)
+        localize_functions(plan.kernel_functions)
+        localize_modules(model, plan.kernel_modules)
+        if plan.degrees["cp"] > 1:
+            attend_in_context(model)
+        if self.chunked_loss:
+            self.chunked_loss.install(model)
+        install_boundaries(model, plan.activations, self.mesh._handle)
+        if self.is_planned:
+            pieces = (
+                [path for stage in plan.stages.modules for path in stage] if plan.stages else []
+            )
+            entered = [*plan.gathered_by, *pieces, *plan.recomputed]
+            has_kernels = bool(
+                plan.kernel_functions or plan.kernel_modules or attention_kernels_of(model)
+            )
+            localize_blocks(
+                model, replicas, self.planned.blocks_need_dispatch, has_kernels, entered
+            )
+        recomputed = [model.get_submodule(path) for path in plan.recomputed]
+        activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
+        if self.options.offload_activations:
+            activations.offload_saved_tensors(model)
+        if not self.settings["loss_repeated_mean"] and plan.degrees["tp"] > 1:
+            count_loss_repeatedly(model, plan.degrees["tp"])
+        if pipeline:
+            pipeline.install_gates(model)
+            model._call_impl = functools.partial(call_pipelined, model, pipeline)  # type: ignore[method-assign]
+
+    def _save_groups(self) -> None:
+        job = self.job
+        if path := self.settings["group_ckpt_save_file"]:
+            everyone, own = list(range(job.rank_count)), json.dumps(job.made_groups())
+            notes = _C.gather_notes(job.communicator, everyone, own, "group_ckpt_save_file")
+            groups = [group for note in notes for group in json.loads(note)]
+            decision.from_first(self.everyone, lambda: save_groups(path, self.plan, groups))
+
+
+def parallelize_and_fill(
+    model: nn.Module,
+    example_batch: Batch,
+    parallel: str | Plan,
+    options: Options,
+    fill: Fill,
+    is_example_guessed: bool = False,
+) -> None:
+    if not isinstance(parallel, str | Plan):
+        raise TypeError(f"parallel is a string such as 'dp=2,tp=2', or a Plan, not {parallel!r}")
+    if find_state(model) or any(map(_C.is_distributed, model.parameters())):
+        raise ValueError("this model is already distributed")
+    task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
+    if task.rank_count > place_in_job()[1]:
+        _dry_run(model, example_batch, task)
+    else:
+        _Parallelization(model, example_batch, task).apply(fill)
+
+
+def parallelize(
+    model: Model,
+    example_batch: Batch,
+    parallel: str | Plan = "auto",
+    *,
+    device_type: str | None = None,
+    mixes_samples: bool | None = None,
+    zero_stage: int | None = None,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    recompute: activations.Recompute = None,
+    offload_activations: bool = False,
+    loss_chunk: int | None = None,
+    schedule: str | PipelineSchedule | None = None,
+    cuts: Sequence[str] | None = None,
+    micro_batch: int | None = None,
+    memory_limit: float | None = None,
+    transport: str | None = None,
+    sequence_parallel: bool | None = None,
+    cluster: str | os.PathLike[str] | None = None,
+    cp_method: str | None = None,
+) -> Model:
+    """Splits a model over the job's ranks, in place, and returns it.
+
+    `parallel` is "auto" for the fastest plan that fits, degrees such as "fsdp=2,tp=2", both as in
+    "auto,tp=2", or a Plan. The plan is worked out from one forward pass on `example_batch`, which
+    needs no weights, and is made for batches of that size. Every rank takes its shards of rank 0's
+    weights, onto `device_type`: by default the accelerator, if there is one. A model on meta is
+    initialised in shards.
+
+    The search keeps whatever is given here, and chooses the rest. `cluster` is a preset's name or a
+    file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is
+    the device's memory. `micro_batch` is the number of rows that a replica runs at a time.
+
+    `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
+    says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
+    parameters too. `recompute` is "none", "full", "selective" or a list of module names.
+    `loss_chunk` is the most tokens whose logits a language model holds at once. `cp_method` is
+    "ulysses", "ring" or "hybrid"; by default the fastest.
+
+    The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
+    begins each stage but the first. `transport` is "edges", "batched" or "plain".
+    """
+    options = Options(
+        device_type,
+        mixes_samples,
+        zero_stage,
+        mp_policy,
+        offload_policy,
+        recompute,
+        offload_activations,
+        loss_chunk,
+        schedule,
+        cuts,
+        micro_batch,
+        memory_limit,
+        transport,
+        sequence_parallel,
+        cluster,
+        cp_method,
+    )
+    parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)
+    return model

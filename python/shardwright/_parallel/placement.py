@@ -1,0 +1,69 @@
+"""Putting a model's parameters where its plan says."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._model.initialize import unset_like
+from shardwright._parallel.fsdp.sites import Site
+from shardwright._parallel.fsdp.units import Group, Request, engine_for, make_units, register_slots
+from shardwright._plan.plan import AXES, Plan, layouts_on
+from shardwright._plan.policies import ShardingPolicy
+from shardwright._tensor.mesh import DeviceMesh
+from shardwright._tensor.parameters import place_tensor, replace_parameter
+
+
+def mesh_for(plan: Plan, device_type: str, ranks: torch.Tensor) -> _C.Mesh:
+    mesh = DeviceMesh(device_type, ranks, mesh_dim_names=AXES)._handle
+    return mesh.with_context(plan.degrees["cp"], plan.head_ways)
+
+
+def split_parameters(model: nn.Module, plan: Plan, mesh: _C.Mesh) -> None:
+    for name, layout in layouts_on(plan, mesh.grid).items():
+        replace_parameter(
+            name,
+            model.get_parameter(name),
+            functools.partial(place_tensor, mesh, layout, mesh.device),
+        )
+
+
+def keep_parameters_plain(parameters: Mapping[str, nn.Parameter], mesh: _C.Mesh) -> None:
+    for name, parameter in parameters.items():
+        if parameter.is_meta:
+            replace_parameter(name, parameter, lambda tensor: unset_like(tensor, mesh.device))
+        else:
+            parameter.data = parameter.data.to(mesh.device)
+
+
+def shard_parameters(
+    model: nn.Module, plan: Plan, group: Group, policy: ShardingPolicy, computes_plain: bool
+) -> _C.ShardingEngine:
+    engine, mesh = engine_for(group), group.mesh
+    layouts = layouts_on(plan, mesh.grid)
+    parameters = dict(model.named_parameters())
+    compute_mesh = None if computes_plain else mesh
+    for path, names in plan.gathered_by.items():
+        requests = [
+            Request(name, parameters[name], mesh, layouts[name], compute_mesh, layouts[name])
+            for name in names
+        ]
+        units = make_units(engine, group, requests, policy)
+        Site(model.get_submodule(path), engine, group, units, policy.precision, None)
+    register_slots(model)
+    return engine
+
+
+def expect_equal_replicas(parameters: Mapping[str, nn.Parameter], mesh: DeviceMesh) -> None:
+    names = [name for name, parameter in parameters.items() if not parameter.is_meta]
+    own = torch.tensor([_C.fingerprint(parameters[name]) >> 1 for name in names], dtype=torch.long)
+    by_rank = mesh._handle.all_gather(own).cpu()
+    if len(differing := (by_rank != by_rank[0]).t().nonzero()):
+        index, rank = differing[0].tolist()
+        raise ValueError(
+            f"{names[index]} starts with other values on rank {rank} than on rank 0. Seed the "
+            "ranks alike, "
+            "or set parameter_broadcast=True."
+        )

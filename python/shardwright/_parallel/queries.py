@@ -1,0 +1,40 @@
+"""What can be asked of a parallelized model."""
+
+from torch import nn
+
+from shardwright._parallel.state import find_state
+from shardwright._plan.dry_run import DryRun, find_dry_state
+from shardwright._plan.forecast import Explanation
+from shardwright._plan.plan import Plan
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """The plan that a parallelized model runs under."""
+    if dry := find_dry_state(model):
+        return dry.planned.plan
+    state = find_state(model)
+    if state is None or state.plan is None:
+        raise ValueError("this model has not been through shardwright.parallelize")
+    return state.plan
+
+
+def explain(model: nn.Module) -> Explanation:
+    """What the planner expects of a parallelized model's plan, and why other plans lost."""
+    plan_of(model)
+    dry, state = find_dry_state(model), find_state(model)
+    explanation = dry.planned.explanation if dry else state.explanation if state else None
+    if explanation is None:
+        raise ValueError(
+            "nothing was priced for this model: its plan was given, or its parallel_mode has none"
+        )
+    return explanation
+
+
+def dry_run_of(model: nn.Module) -> DryRun:
+    """The memory and the collectives of the rank that `global_rank` and `device_num` named."""
+    if (dry := find_dry_state(model)) is None:
+        raise ValueError(
+            "this is no dry run. Set device_num and global_rank before parallelize, in a process "
+            "that runs alone."
+        )
+    return dry.dry_run

@@ -1,0 +1,194 @@
+"""How all ranks come to have the same plan: rank 0 makes it, and tells the others."""
+
+import os
+import pickle
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._hf.experts import whole_layers_among
+from shardwright._job.record import agreement
+from shardwright._model.batch import Batch, map_tensors
+from shardwright._model.blocks import find_sites
+from shardwright._model.capture import capture_graph
+from shardwright._parallel import activations
+from shardwright._parallel.state import is_left_out
+from shardwright._plan import modes
+from shardwright._plan.clusters import Cluster, cluster_at_hand, find_cluster
+from shardwright._plan.options import Options
+from shardwright._plan.pins import Annotated
+from shardwright._plan.plan import Plan, check_plan, check_plan_fits
+from shardwright._plan.planner import Planned, Planning, Task
+from shardwright._tensor.layout import Layout
+from shardwright._tensor.tensor import whole
+
+Result = TypeVar("Result")
+
+
+def cluster_for(options: Options, device_type: str, ranks_per_host: int) -> Cluster:
+    spec = options.cluster or os.environ.get("SHARDWRIGHT_CLUSTER")
+    return find_cluster(spec) if spec else cluster_at_hand(device_type, ranks_per_host)
+
+
+def stored_plan(
+    model: nn.Module, parallel: str | Plan, settings: _C.Settings, rank_count: int
+) -> Plan | None:
+    """The plan that was given or is to be loaded, if any, with the annotations laid over it."""
+    given = parallel if isinstance(parallel, Plan) else None
+    if path := settings["strategy_ckpt_load_file"]:
+        given = Plan.load(path)
+        if parallel not in ("auto", given.parallel, given):
+            raise ValueError(
+                f"parallel conflicts with strategy_ckpt_load_file, whose plan is {given.parallel}"
+            )
+    if given is None:
+        return None
+    check_plan_fits(given, model, rank_count)
+    if odd := set(given.experts) - set(whole_layers_among(model, given.experts)):
+        raise ValueError(f"the plan deals out {min(odd)}, which is not all of a layer of experts")
+    given = Annotated(model).laid_over(given)
+    check_plan(given)
+    return given
+
+
+def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
+    shapes = [
+        (name, tuple(one.shape)) for name, one in model.named_parameters() if not is_left_out(one)
+    ]
+    text = repr((shapes, task.stored.to_json() if task.stored else task.parallel.replace(" ", "")))
+    digests = job.all_gather(torch.tensor(zlib.crc32(text.encode()))).tolist()
+    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise ValueError(
+            f"ranks {others} arrived at another plan than rank 0. Give every rank the same "
+            "model and the same `parallel`."
+        )
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return copy
+
+
+def from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
+    """If it raises, all ranks do."""
+    if len(job.grid.ranks) == 1:
+        return work()
+    outcome: Any = None
+    if job.rank == 0:
+        try:
+            outcome = work()
+        except Exception as error:
+            outcome = error
+    own = bytearray(pickle.dumps(_portable(outcome) if isinstance(outcome, Exception) else outcome))
+    with agreement():
+        size = int(job.broadcast(torch.tensor(len(own))))
+    data = (
+        torch.frombuffer(own, dtype=torch.uint8)
+        if job.rank == 0
+        else torch.empty(size, dtype=torch.uint8)
+    )
+    with agreement():
+        data = job.broadcast(data).cpu()
+    outcome = outcome if job.rank == 0 else pickle.loads(data.numpy().tobytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    result: Result = outcome
+    return result
+
+
+def _without_capture(model: nn.Module, task: Task, degrees: modes.Degrees) -> Plan:
+    """For a stored plan, and for the modes in which the model may hold collectives."""
+    options = task.options
+    shapes = {
+        name: tuple(one.shape) for name, one in model.named_parameters() if not is_left_out(one)
+    }
+    plan = task.stored or Plan(
+        degrees, shapes, {name: Layout(*[None] * len(shape)) for name, shape in shapes.items()}
+    )
+    recomputed, is_selective = activations.asked_to_recompute(model, options.recompute, task.stored)
+    plan = replace(
+        plan,
+        degrees=degrees,
+        zero_stage=options.zero_stage or plan.zero_stage,
+        micro_batch=options.micro_batch or plan.micro_batch,
+        recomputed=tuple(recomputed),
+        recomputes_selectively=is_selective,
+    )
+    if options.mixes_samples is not None:
+        plan = replace(plan, mixes_samples="the model" if options.mixes_samples else None)
+    if (degrees["fsdp"] > 1 or options.is_always_sharded) and not plan.gathered_by:
+        sites = {
+            path: [name for name in names if name in shapes]
+            for path, names in find_sites(model).items()
+        }
+        plan = replace(plan, gathered_by=sites)
+    return plan
+
+
+def checked_task(model: nn.Module, task: Task) -> tuple[Task, modes.Degrees]:
+    """Refuses what can be without running the model. Also returns the first degrees that suit."""
+    options, stored, mode = task.options, task.stored, task.settings["parallel_mode"]
+    options.sharding_policy(task.settings)
+    degrees = modes.degrees_for(task.parallel, task.settings, task.rank_count, options, model)[0]
+    for name in ("memory_limit", "cluster") if mode not in modes.PLANNED_MODES else ():
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name} has no effect in parallel_mode '{mode}', which plans nothing")
+    if mode not in modes.PLANNED_MODES and Annotated(model):
+        raise ValueError(
+            f"sw.shard has no effect in parallel_mode '{mode}'; "
+            f"it applies in {list(modes.PLANNED_MODES)}"
+        )
+    for name in ("cuts", "sequence_parallel", "cp_method") if stored else ():
+        if getattr(options, name) is not None and (name != "cuts" or (stored and stored.stages)):
+            raise ValueError(f"{name} cannot be given with a plan, which has its own")
+    if options.sequence_parallel and (
+        mode == "semi_auto_parallel" or task.settings["sharding_propagation"]
+    ):
+        raise ValueError("sequence_parallel has no effect where annotations alone decide")
+    return replace(task, stored=stored and replace(stored, degrees=degrees)), degrees
+
+
+def fitting(planned: Planned) -> Planned:
+    if planned.explanation and not planned.explanation.fits:
+        advice = planned.explanation._advice
+        raise ValueError(advice[0].lower() + advice[1:])
+    return planned
+
+
+def _blocks_need_dispatch(model: nn.Module, example: Batch, task: Task) -> bool:
+    """A stored plan works even for a model that cannot be captured."""
+    try:
+        return capture_graph(model, example, task.device_type, ()).blocks_need_dispatch()
+    except Exception:
+        return True
+
+
+def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
+    task, degrees = checked_task(model, task)
+    _expect_same_request(model, task, job)
+    # Even a stored plan does not say which tensors cross its cuts.
+    needs_graph = (
+        not task.stored
+        or bool(Annotated(model).edges)
+        or degrees["pp"] > 1
+        or task.options.memory_limit is not None
+    )
+    is_planned = task.settings["parallel_mode"] in modes.PLANNED_MODES
+    if not is_planned or (not needs_graph and degrees["tp"] * degrees["cp"] > 1):
+        return Planned(_without_capture(model, task, degrees))
+    example = map_tensors(batch, whole)
+    if needs_graph:
+        return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
+    plan = _without_capture(model, task, degrees)
+    return Planned(
+        plan,
+        blocks_need_dispatch=from_first(job, lambda: _blocks_need_dispatch(model, example, task)),
+    )

@@ -1,0 +1,87 @@
+"""The keyword arguments of parallelize."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardwright import _C
+from shardwright._parallel.activations import Recompute
+from shardwright._plan.policies import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    ShardingPolicy,
+)
+from shardwright._plan.schedules import PipelineSchedule
+
+PIPELINE_OPTIONS = ("schedule", "cuts", "transport")
+CP_METHODS = ("ulysses", "ring", "hybrid")
+
+
+@dataclass(frozen=True)
+class Options:
+    device_type: str | None = None
+    mixes_samples: bool | None = None
+    zero_stage: int | None = None
+    mp_policy: MixedPrecisionPolicy | None = None
+    offload_policy: OffloadPolicy | None = None
+    recompute: Recompute = None
+    offload_activations: bool = False
+    loss_chunk: int | None = None
+    schedule: str | PipelineSchedule | None = None
+    cuts: Sequence[str] | None = None
+    micro_batch: int | None = None
+    memory_limit: float | None = None
+    transport: str | None = None
+    sequence_parallel: bool | None = None
+    cluster: str | os.PathLike[str] | None = None
+    cp_method: str | None = None
+
+    def __post_init__(self) -> None:
+        cuts, limit, size, schedule = self.cuts, self.memory_limit, self.micro_batch, self.schedule
+        if cuts is not None and (
+            not isinstance(cuts, list | tuple) or not all(isinstance(one, str) for one in cuts)
+        ):
+            raise TypeError(f"cuts is a list of module names, not {cuts!r}")
+        if limit is not None and (
+            isinstance(limit, bool) or not (isinstance(limit, int | float) and limit > 0)
+        ):
+            raise ValueError(f"memory_limit is a positive number of bytes, not {limit!r}")
+        if size is not None and (type(size) is not int or not 1 <= size < 2**62):
+            raise ValueError(f"micro_batch is a positive number of samples, not {size!r}")
+        if self.loss_chunk is not None and (
+            type(self.loss_chunk) is not int or self.loss_chunk < 1
+        ):
+            raise ValueError(f"loss_chunk is a positive number of tokens, not {self.loss_chunk!r}")
+        if not isinstance(self.sequence_parallel, bool | None):
+            raise TypeError(
+                f"sequence_parallel is True, False or None, not {self.sequence_parallel!r}"
+            )
+        if self.cp_method is not None and self.cp_method not in CP_METHODS:
+            raise ValueError(f"cp_method is one of {list(CP_METHODS)}, not {self.cp_method!r}")
+        names = ["auto", "search", *_C.schedule_names()]
+        if isinstance(schedule, PipelineSchedule):
+            if schedule._handle.without_backward().rows() == schedule.rows:
+                raise ValueError("the schedule has no backward passes")
+        elif schedule is not None and schedule not in names:
+            raise ValueError(f"schedule is one of {names}, or a PipelineSchedule, not {schedule!r}")
+
+    @property
+    def is_always_sharded(self) -> bool:
+        """Whether parameters go through flat buffers even without an fsdp degree."""
+        return bool(self.mp_policy or self.offload_policy)
+
+    @property
+    def offloads_parameters(self) -> bool:
+        return isinstance(self.offload_policy, CPUOffloadPolicy)
+
+    def sharding_policy(
+        self, settings: _C.Settings, zero_stage: int = 3, rank_count: int = 1
+    ) -> ShardingPolicy:
+        return ShardingPolicy(
+            self.mp_policy or MixedPrecisionPolicy(),
+            self.offload_policy or OffloadPolicy(),
+            zero_stage if self.zero_stage is None else self.zero_stage,
+            settings["gradient_fp32_sync"],
+            rank_count if settings["gradients_mean"] else 1,
+        )

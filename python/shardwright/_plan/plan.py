@@ -1,0 +1,326 @@
+"""What parallelize decided, as a value that can be read, stored and used again."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._plan.schedules import PipelineSchedule
+from shardwright._tensor.layout import AxisPart, Layout, to_shaped
+
+DEGREES = ("pp", "dp", "fsdp", "cp", "tp", "ep")
+# What can be laid over the ranks in any order. cp lies within fsdp, and ep has no ranks of its own.
+ORDER = ("pp", "dp", "fsdp", "tp")
+# The first axis counts through dp, fsdp and cp, so those that shard one copy are neighbours on it.
+AXES = ("dp", "tp")
+
+
+def tp_grid(tp: int) -> _C.Grid:
+    """The ranks of one replica."""
+    return _C.Grid([1, tp], range(tp), AXES)
+
+
+def describe_context(cp: int, head_ways: int) -> str:
+    if head_ways in (1, cp):
+        return "ring" if head_ways == 1 else "Ulysses"
+    return f"Ulysses {head_ways} x ring {cp // head_ways}"
+
+
+def unusual_order(order: Sequence[str], degrees: Mapping[str, int]) -> list[str]:
+    """The degrees above 1, outermost first, unless they lie as usual."""
+    names = [one for name in order for one in (("fsdp", "cp") if name == "fsdp" else (name,))]
+    used = [name for name in names if degrees[name] > 1]
+    return [] if used == sorted(used, key=DEGREES.index) else used
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A pipeline: the modules of each stage, in the order in which they run."""
+
+    schedule: str | PipelineSchedule
+    modules: tuple[tuple[str, ...], ...]
+
+    def describe(self, recomputed: Sequence[str]) -> list[str]:
+        name = self.schedule if isinstance(self.schedule, str) else "given"
+        lines = [f"{len(self.modules)} stages, on the {name} schedule:"]
+        for stage, paths in enumerate(self.modules):
+            count = len(set(paths) & set(recomputed))
+            span = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
+            lines.append(f"  stage {stage}: {span}" + (f"; {count} recomputed" if count else ""))
+        return lines if len(lines) <= 17 else [*lines[:5], "  ...", *lines[-4:]]
+
+
+class Boundary(NamedTuple):
+    """A tensor among a module's arguments or results, and the layout that it is moved into."""
+
+    module: str
+    is_output: bool
+    position: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The degrees of parallelism, and each parameter's shape and layout.
+
+    `mixes_samples` names the operator through which samples affect each other, if there is one. The
+    batch then stays one distributed tensor, instead of each replica running its own part.
+
+    `layouts` are those that modules compute with. Under fsdp, `gathered_by` lists for each module
+    the parameters that it gathers. Those that a module is the first to list share its flat buffers.
+
+    `order` lays the degrees over the ranks, outermost first. `activations` are moved at the edges
+    of modules. `operators` tells people what follows from those and from `layouts`.
+
+    Under cp, `head_ways` ranks deal out the heads, and the rest form a ring. Under ep, the
+    parameters in `experts` are also split along their first dimension.
+
+    The model's own kernels run on whole local tensors. `kernel_functions` has the qualified names
+    of the `autograd.Function`s that launch them, and `kernel_modules` the modules that do so
+    without one.
+    """
+
+    degrees: Mapping[str, int]
+    shapes: Mapping[str, tuple[int, ...]]
+    layouts: Mapping[str, Layout]
+    mixes_samples: str | None = None
+    zero_stage: int = 3
+    gathered_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    stages: Stages | None = None
+    order: tuple[str, ...] = ORDER
+    micro_batch: int | None = None
+    recomputed: tuple[str, ...] = ()
+    recomputes_selectively: bool = False
+    activations: tuple[Boundary, ...] = ()
+    operators: tuple[str, ...] = field(default=(), compare=False)
+    head_ways: int = 1
+    experts: tuple[str, ...] = ()
+    kernel_functions: tuple[str, ...] = ()
+    kernel_modules: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
+
+    @property
+    def parallel(self) -> str:
+        """The degrees in the form that `parallelize` takes, such as "dp=2,tp=2"."""
+        return _C.describe_degrees(dict(self.degrees))
+
+    @property
+    def rank_count(self) -> int:
+        return math.prod(self.degrees.values()) // self.degrees["ep"]
+
+    def to_json(self) -> str:
+        from shardwright._plan.plan_file import encode_plan
+
+        return encode_plan(self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Plan:
+        from shardwright._plan.plan_file import decode_plan
+
+        return decode_plan(text)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        try:
+            return Plan.from_json(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is {error}") from error
+
+    def __str__(self) -> str:
+        total = sum(map(math.prod, self.shapes.values()))
+        degrees, shards = self.degrees, shard_count(self) if self.gathered_by else 1
+        count = self.rank_count // degrees["pp"]
+        grid = _C.Grid([count // degrees["tp"], degrees["tp"]], range(count), AXES)
+        ways = shards if self.zero_stage == 3 else 1
+        kept = sum(
+            layout.largest_local_count
+            / ways
+            * math.gcd(ways, degrees["ep"] if name in self.experts else 1)
+            for name, layout in layouts_on(self, grid).items()
+        )
+        lines = [
+            f"Plan {self.parallel}: a rank holds {'about' if shards > 1 else 'at most'} "
+            f"{math.ceil(kept):,} of {total:,} parameters."
+        ]
+        if self.stages:
+            lines = [
+                f"Plan {self.parallel} for {total:,} parameters.",
+                *self.stages.describe(self.recomputed),
+            ]
+        lines += self._notes()
+        rows = layout_rows(self) if self.degrees["tp"] > 1 else []
+        width = max((len(name) for name, _ in rows), default=0)
+        return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])
+
+    def _notes(self) -> list[str]:
+        degrees, units = self.degrees, sum(map(bool, self.gathered_by.values()))
+        used = unusual_order(self.order, degrees)
+        counts = sorted({self.shapes[name][0] for name in self.experts})
+        kind = "selectively" if self.recomputes_selectively else "in full"
+        kernels = dict.fromkeys(
+            re.sub(r"\.\d+\b", ".*", name)
+            for name in (*self.kernel_functions, *self.kernel_modules)
+        )
+        notes = [
+            (used, f"Ranks are ordered {', '.join(used)}."),
+            (
+                degrees["cp"] > 1,
+                f"Each row's tokens are split over {degrees['cp']} ranks, which attend by "
+                f"{describe_context(degrees['cp'], self.head_ways)}.",
+            ),
+            (
+                counts,
+                f"Each layer's {' or '.join(map(str, counts))} experts are dealt out over "
+                f"{degrees['ep']} ranks.",
+            ),
+            (
+                self.micro_batch,
+                f"Micro-batches have {self.micro_batch} row{'s' * (self.micro_batch != 1)}.",
+            ),
+            (kernels, f"The model's own kernels run on whole tensors: {', '.join(kernels)}."),
+            (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
+            (
+                shard_count(self) > 1 and self.gathered_by,
+                f"ZeRO stage {self.zero_stage}; {units} modules gather their parameters.",
+            ),
+            (
+                self.mixes_samples and degrees["dp"] * degrees["fsdp"] > 1,
+                f"Replicas run as one program: {self.mixes_samples} may mix samples.",
+            ),
+        ]
+        if self.mixes_samples and (self.stages or self.micro_batch):
+            notes.append(
+                (True, f"Results depend on the micro-batch: {self.mixes_samples} may mix samples.")
+            )
+        return [text for applies, text in notes if applies]
+
+
+def layout_rows(plan: Plan) -> list[tuple[str, str]]:
+    """Each parameter and moved activation with its layout. Repeated blocks are shown once."""
+    grid = tp_grid(plan.degrees["tp"])
+    entries = [
+        (name, to_shaped(plan.layouts[name], grid, shape).describe(grid))
+        for name, shape in plan.shapes.items()
+    ]
+    entries += [
+        (
+            f"{one.module}.<{'result' if one.is_output else 'argument'} {one.position}>",
+            repr(one.layout),
+        )
+        for one in plan.activations
+    ]
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, layout in entries:
+        names.setdefault((re.sub(r"\.\d+\.", ".*.", name), layout), []).append(name)
+    return [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
+
+
+def shard_count(plan: Plan) -> int:
+    """If parameters are sharded, the ranks of cp take part."""
+    return plan.degrees["fsdp"] * plan.degrees["cp"]
+
+
+def ranks_of(plan: Plan) -> torch.Tensor:
+    """By place in the pipeline, and then as its mesh has them."""
+    sizes = {**plan.degrees, "fsdp": shard_count(plan)}
+    ranks = torch.arange(plan.rank_count, device="cpu").view([sizes[name] for name in plan.order])
+    return ranks.permute([plan.order.index(name) for name in ORDER]).reshape(
+        sizes["pp"], -1, sizes["tp"]
+    )
+
+
+def ranks_by_degree(plan: Plan) -> dict[str, torch.Tensor]:
+    """For each degree but ep, all ranks, with those that differ only in it as a row."""
+    names = DEGREES[:-1]
+    grid = ranks_of(plan).reshape([plan.degrees[name] for name in names])
+    return {
+        name: grid.movedim(axis, -1).reshape(-1, plan.degrees[name])
+        for axis, name in enumerate(names)
+    }
+
+
+def layouts_on(plan: Plan, grid: _C.Grid) -> dict[str, _C.ShapedLayout]:
+    layouts = {name: to_shaped(plan.layouts[name], grid, one) for name, one in plan.shapes.items()}
+    degrees = dict(plan.degrees)
+    return layouts | {name: _C.deal_out_experts(layouts[name], degrees) for name in plan.experts}
+
+
+def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
+    if plan.rank_count != rank_count:
+        raise ValueError(
+            f"the plan {plan.parallel} needs {plan.rank_count} ranks; the job has {rank_count}"
+        )
+    check_plan(plan)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    for name in [*shapes, *plan.shapes]:
+        if shapes.get(name) != plan.shapes.get(name):
+            raise ValueError(
+                f"the plan is for another model: {name} is {plan.shapes.get(name, 'absent')} in "
+                f"the plan and {shapes.get(name, 'absent')} in the model"
+            )
+    modules = dict(model.named_modules())
+    paths = [*plan.gathered_by, *plan.recomputed, *(one.module for one in plan.activations)]
+    paths += plan.kernel_modules
+    paths += chain(*plan.stages.modules) if plan.stages else ()
+    if unknown := [path for path in paths if path not in modules]:
+        raise ValueError(f"the plan is for another model: this one has no module {unknown[0]}")
+
+
+def _is_over_tp_alone(layout: Layout) -> bool:
+    axes = [axis for factors in layout.dims for factor in factors for axis in factor.axes]
+    names = {axis.axis if isinstance(axis, AxisPart) else axis for axis in axes}
+    return not layout.pending and not layout.ragged and names <= {"tp", 1, -1}
+
+
+def _check_spreading(plan: Plan) -> None:
+    degrees, ways = plan.degrees, plan.head_ways
+    if type(ways) is not int or ways < 1 or degrees["cp"] % ways:
+        raise ValueError(f"head_ways must divide cp={degrees['cp']}, but is {ways!r}")
+    if degrees["dp"] * shard_count(plan) % degrees["ep"]:
+        raise ValueError(f"ep must divide the product of dp, fsdp and cp in {plan.parallel}")
+    if (degrees["ep"] > 1) != bool(plan.experts):
+        raise ValueError("an ep degree and a list of experts go together")
+    for name in plan.experts:
+        if not plan.shapes.get(name) or any(one.axes for one in plan.layouts[name].dims[0]):
+            raise ValueError(f"ep needs {name} to be a parameter whose first dimension is whole")
+
+
+def check_plan(plan: Plan) -> None:
+    listed = {name for names in plan.gathered_by.values() for name in names}
+    if plan.gathered_by and (odd := listed ^ set(plan.shapes)):
+        raise ValueError(f"gathered_by and the parameters disagree on {min(odd)}")
+    if plan.zero_stage not in (1, 2, 3):
+        raise ValueError(f"zero_stage is 1, 2 or 3, not {plan.zero_stage!r}")
+    if plan.stages and (plan.degrees["pp"] == 1 or not all(plan.stages.modules)):
+        raise ValueError("stages need a pp degree, and at least one module each")
+    if sorted(plan.order) != sorted(ORDER):
+        raise ValueError(f"order must name each of {ORDER} once, but is {plan.order}")
+    _check_spreading(plan)
+    if plan.micro_batch is not None and (
+        type(plan.micro_batch) is not int or not 1 <= plan.micro_batch < 2**62
+    ):
+        raise ValueError(f"micro_batch is a positive number of samples, not {plan.micro_batch!r}")
+    grid = tp_grid(plan.degrees["tp"])
+    for name, shape in plan.shapes.items():
+        to_shaped(plan.layouts[name], grid, shape)
+    for name, layout in [
+        *plan.layouts.items(),
+        *((one.module, one.layout) for one in plan.activations),
+    ]:
+        if not _is_over_tp_alone(layout):
+            raise ValueError(f"{name} may only be split over tp, but is {layout}")

@@ -1,0 +1,367 @@
+"""Asking the core's planner, and turning its answer into a Plan. Nothing here communicates."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._model.batch import Batch
+from shardwright._model.blocks import find_sites, with_stray_uses
+from shardwright._model.capture import LONG_ROW, capture_graph
+from shardwright._parallel import activations
+from shardwright._plan import modes
+from shardwright._plan.clusters import MOST_RANKS, Cluster
+from shardwright._plan.context_and_experts import Spreading
+from shardwright._plan.forecast import Explanation, Forecast, in_bytes
+from shardwright._plan.modes import Degrees
+from shardwright._plan.options import Options
+from shardwright._plan.pins import Annotated, pins_for
+from shardwright._plan.plan import Boundary, Plan, Stages, tp_grid
+from shardwright._plan.schedules import PipelineSchedule
+from shardwright._plan.stages import Split, describe_split, is_within
+from shardwright._tensor.layout import from_shaped
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that is given, but for the model and its example."""
+
+    parallel: str
+    stored: Plan | None
+    options: Options
+    settings: _C.Settings
+    cluster: Cluster
+    rank_count: int
+    device_type: str
+    # If the example stands for a batch of another size, that size.
+    rows: int | None = None
+    # The example then only shows the model's inputs, and says nothing about later batches.
+    is_example_guessed: bool = False
+    # Otherwise degrees that are all given mean the usual plan, with nothing searched.
+    always_searches: bool = False
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    explanation: Explanation | None = None
+    split: Split | None = None
+    blocks_need_dispatch: bool = True
+
+
+class Planning:
+    def __init__(self, model: nn.Module, batch: Batch, task: Task) -> None:
+        self.model, self.task, self.options = model, task, task.options
+        stored, options, settings = task.stored, task.options, task.settings
+        precision = options.mp_policy
+        self.captured = capture_graph(
+            model,
+            batch,
+            task.device_type,
+            find_sites(model),
+            precision.param_dtype if precision else None,
+            2 if modes.names(task.parallel, "cp") else LONG_ROW,
+        )
+        self._started = time.perf_counter()
+        self.spreading = Spreading(model, self.captured)
+        self.annotated = Annotated(model, self.captured.uses)
+        self.annotated.check_shapes(self.captured)
+        self.mixing = stored.mixes_samples if stored else self.captured.graph.find_sample_mixing()
+        if options.mixes_samples is not None:
+            self.mixing = "the model" if options.mixes_samples else None
+        # Its results then depend on how often it runs, and on what, so the search must not choose.
+        self.needs_one_pass = bool(self.mixing) or self.captured.updates_buffers
+        self.is_semi_automatic = settings["parallel_mode"] == "semi_auto_parallel"
+        if settings["sharding_propagation"] and not self.annotated and not stored:
+            raise ValueError(
+                "sharding_propagation needs at least one sw.shard annotation to spread"
+            )
+        self.searches = task.always_searches or (
+            not stored
+            and (
+                modes.is_automatic(task.parallel)
+                or options.memory_limit is not None
+                or bool(self.annotated)
+                or settings.is_set("auto_parallel_search_mode")
+            )
+        )
+        self._models: dict[tuple[int, ...], _C.PlannedModel] = {}
+
+    def _open_degrees(self) -> tuple[int, int]:
+        if not self.searches:
+            return 1, 1
+        return self.spreading.most_cp, self.spreading.most_ep
+
+    def candidates(self, parallel: str, rank_count: int) -> list[Degrees]:
+        task = self.task
+        if task.stored and parallel == task.parallel:
+            return [task.stored.degrees]
+        found = modes.degrees_for(
+            parallel, task.settings, rank_count, self.options, self.model, *self._open_degrees()
+        )
+        self.spreading.expect_usable(found)
+        # Stages run micro-batches, and give a call no graph and no cache.
+        if self.needs_one_pass or task.is_example_guessed:
+            found = [one for one in found if one["pp"] == 1] or found
+        return self.annotated.allowed(found, self.is_semi_automatic)
+
+    def _model_for(self, candidates: Sequence[Degrees]) -> _C.PlannedModel:
+        stored, annotated = self.task.stored, self.annotated
+        widths = tuple(sorted({one["tp"] for one in candidates})) if stored or annotated else ()
+        if widths not in self._models:
+            pins = {
+                tp: pins_for(self.captured, tp, stored.layouts, stored.activations)
+                if stored
+                else pins_for(self.captured, tp, annotated.layouts(tp), annotated.boundaries(tp))
+                for tp in widths
+            }
+            calls = [call.to_handle() for call in self.captured.calls]
+            software = self.task.cluster.to_handle().software
+            self._models[widths] = _C.PlannedModel(self.captured.graph, calls, pins, software)
+        return self._models[widths]
+
+    def _splitter(self) -> _C.Splitter:
+        settings = self.task.settings
+        if self.task.stored or self.is_semi_automatic:
+            return _C.Splitter.annotations
+        if settings["sharding_propagation"]:
+            return _C.Splitter.propagation
+        return _C.Splitter.__members__[
+            settings["auto_parallel_search_mode"] if self.searches else "megatron"
+        ]
+
+    def _schedule(self) -> str | PipelineSchedule:
+        stages = self.task.stored and self.task.stored.stages
+        return self.options.schedule or (stages.schedule if stages else "auto")
+
+    def _add_pipeline(self, request: _C.JobRequest) -> None:
+        schedule, cuts = self._schedule(), self.options.cuts
+        stages = self.task.stored and self.task.stored.stages
+        if isinstance(schedule, PipelineSchedule):
+            request.own_schedule = schedule._handle
+        elif schedule == "auto":
+            names = [name for name in _C.schedule_names() if name != "gpipe"]
+            request.schedules = names if self.searches else names[:2]
+        else:
+            request.schedules = ["zb-h1" if schedule == "search" else schedule]
+        request.takes_usual_stage_count = not self.searches
+        if stages:
+            cuts = [own[0] for own in stages.modules[1:]]
+            request.pieces = {path for own in stages.modules for path in own}
+        request.cuts = None if cuts is None else list(cuts)
+
+    def _add_recomputation(self, request: _C.JobRequest) -> None:
+        options, stored = self.options, self.task.stored
+        asked, is_selective = activations.asked_to_recompute(self.model, options.recompute, stored)
+        request.recomputed = set(asked)
+        request.is_selective = is_selective if asked else None
+        request.may_recompute = (
+            options.recompute != "none"
+            and not self.captured.updates_buffers
+            and (not stored or options.memory_limit is not None)
+        )
+
+    def _add_precision(self, request: _C.JobRequest) -> None:
+        options = self.options
+        parameter = next(self.model.parameters(), torch.empty(0))
+        policy = options.sharding_policy(self.task.settings)
+        request.is_always_sharded = options.is_always_sharded
+        request.stored_size = parameter.dtype.itemsize if policy.precision.param_dtype else 0
+        request.summed_size = policy.reduce_dtype(
+            policy.precision.param_dtype or parameter.dtype
+        ).itemsize
+        request.offloads_parameters = options.offloads_parameters
+        request.offloads_activations = options.offload_activations
+        request.loss_chunk = options.loss_chunk or 0
+
+    def request(self) -> _C.JobRequest:
+        """All of it but the degrees."""
+        task, options, stored = self.task, self.options, self.task.stored
+        request = _C.JobRequest()
+        request.cluster = task.cluster.to_handle(task.settings["enable_alltoall"])
+        request.row_count = task.rows or self.captured.example_rows
+        request.memory_limit = options.memory_limit or (
+            task.cluster.device["memory_bytes"] if self.searches else math.inf
+        )
+        request.splitter = self._splitter()
+        request.sequence_parallel = options.sequence_parallel
+        request.context_method = options.cp_method or ""
+        request.head_ways = stored.head_ways if stored else 0
+        request.is_context_open = not (options.cp_method or modes.names(task.parallel, "cp"))
+        is_open = self.searches and not stored
+        request.zero_stage = options.zero_stage or (
+            stored.zero_stage if stored else 0 if is_open else 3
+        )
+        request.micro_batch = options.micro_batch or (stored and stored.micro_batch) or 0
+        request.takes_usual_micro_batch = not is_open or self.needs_one_pass
+        if not is_open:
+            request.set_order(stored.order if stored else Plan.order)
+        self._add_pipeline(request)
+        self._add_recomputation(request)
+        self._add_precision(request)
+        return request
+
+    def search(self, request: _C.JobRequest, candidates: Sequence[Degrees]) -> _C.Answer:
+        request.set_degrees(list(map(dict, candidates)))
+        return self._model_for(candidates).search(request)
+
+    def _what_would_fit(self, request: _C.JobRequest, leanest: Forecast) -> str:
+        """The same job with nothing fixed, and then on ever more ranks."""
+        count, freed = self.task.rank_count, _C.JobRequest(request)
+        freed.zero_stage = freed.micro_batch = 0
+        freed.context_method, freed.is_context_open = "", True
+        freed.may_recompute = not self.captured.updates_buffers
+        freed.takes_usual_micro_batch = self.needs_one_pass
+        freed.cuts, freed.pieces, freed.own_schedule, freed.schedules = None, set(), None, ["1f1b"]
+        least = leanest.peak_bytes
+        while count <= MOST_RANKS and not self.task.stored:
+            try:
+                allowed = [
+                    one
+                    for one in _C.degrees_matching("auto", count, *self._open_degrees())
+                    if one["pp"] == 1 or not self.needs_one_pass
+                ]
+                degrees = self.annotated.allowed(allowed, False)
+                found = Forecast(**self.search(freed, degrees).summaries()[0])
+            except ValueError:
+                break
+            if found.excess_bytes == 0:
+                where = (
+                    "with nothing fixed" if count == self.task.rank_count else f"on {count:,} ranks"
+                )
+                return (
+                    f"It fits {where}, as {found.parallel} in micro-batches of {found.micro_batch}."
+                )
+            if count > self.task.rank_count and found.peak_bytes > 0.95 * least:
+                break
+            least, count = min(least, found.peak_bytes), 2 * count
+        reserved = self.task.cluster.software["reserved_bytes"]
+        if reserved >= request.memory_limit:
+            return f"The process alone takes {in_bytes(reserved)}."
+        precision = "" if self.options.mp_policy else "bf16, "
+        return f"More ranks would not do; try {precision}loss_chunk, offload or shorter samples."
+
+    def _advice(self, request: _C.JobRequest, best: Forecast) -> str:
+        if best.excess_bytes == 0:
+            return ""
+        return (
+            f"Nothing fits in {in_bytes(request.memory_limit)}: even under {best.parallel}, "
+            f"a rank needs about "
+            f"{math.ceil(best.peak_bytes)} bytes ({in_bytes(best.peak_bytes)}), "
+            f"{in_bytes(best.excess_bytes)} too many. "
+            f"{self._what_would_fit(request, best)}"
+        )
+
+    def _micro_batch(self, best: Forecast) -> int | None:
+        """Unless it matters, later batches of other sizes are cut as suits them."""
+        given = self.options.micro_batch or (self.task.stored and self.task.stored.micro_batch)
+        if given or not self.searches or self.task.stored or self.needs_one_pass:
+            return given or None
+        matters = best.micro_batch_count > 1 or self.options.memory_limit is not None
+        return (
+            best.micro_batch
+            if matters and not isinstance(self._schedule(), PipelineSchedule)
+            else None
+        )
+
+    def _plan_from(
+        self, answer: _C.Answer, best: Forecast, stages: Sequence[_C.ModelStage], asked: set[str]
+    ) -> Plan:
+        grid, calls, names = (
+            tp_grid(best.degrees["tp"]),
+            self.captured.calls,
+            self.captured.parameter_names,
+        )
+        found = [
+            Boundary(calls[one.call].path, one.is_output, one.index, from_shaped(one.layout, grid))
+            for one in answer.constraints()
+            if one.call >= 0
+        ]
+        stored = self.task.stored
+        # The user's own suit any shape, and include plain tensors.
+        own = stored.activations if stored else self.annotated.boundaries(best.degrees["tp"])
+        boundaries = {one[:3]: one for one in (*found, *own)}
+        pieces = [path for stage in stages for path in stage.pieces] if len(stages) > 1 else []
+        # A module that is cut is recomputed piece by piece.
+        recomputed = {
+            path for path in asked if not any(piece.startswith(f"{path}.") for piece in pieces)
+        }
+        recomputed |= {piece for piece in pieces if is_within(piece, asked - recomputed)}
+        recomputed |= {path for stage in stages for path in stage.recomputed}
+        schedule = self._schedule()
+        return Plan(
+            best.degrees,
+            {name: tuple(one.shape) for name, one in self.model.named_parameters()},
+            stored.layouts
+            if stored
+            else {
+                name: from_shaped(one, grid)
+                for name, one in zip(names, answer.layouts(), strict=True)
+            },
+            self.mixing,
+            best.zero_stage,
+            stages=Stages(
+                best.schedule if schedule == "auto" else schedule,
+                tuple(tuple(dict.fromkeys(stage.pieces)) for stage in stages),
+            )
+            if pieces
+            else None,
+            order=tuple(best.order),
+            micro_batch=self._micro_batch(best),
+            recomputed=tuple(path for path, _ in self.model.named_modules() if path in recomputed),
+            recomputes_selectively=best.is_selective and bool(recomputed),
+            activations=tuple(boundaries.values()) if best.degrees["tp"] > 1 else (),
+            operators=tuple(answer.operators()),
+            head_ways=best.head_ways,
+            experts=stored.experts if stored else self.spreading.experts * (best.degrees["ep"] > 1),
+            kernel_functions=self.captured.kernel_functions,
+            kernel_modules=self.captured.kernel_modules,
+        )
+
+    def run(self) -> tuple[Planned, _C.Answer]:
+        task, captured, request = self.task, self.captured, self.request()
+        answer = self.search(request, self.candidates(task.parallel, task.rank_count))
+        forecasts = [Forecast(**summary) for summary in answer.summaries()]
+        best, stages, split = forecasts[0], answer.stages(), None
+        plan = self._plan_from(answer, best, stages, request.recomputed)
+        if (
+            task.stored
+            and task.stored.stages
+            and plan.stages
+            and plan.stages.modules != task.stored.stages.modules
+        ):
+            raise ValueError(
+                "the plan is for another model: this one calls its modules in another order"
+            )
+        is_sharded = best.degrees["fsdp"] > 1 or self.options.is_always_sharded
+        if plan.stages:
+            limit = self.options.memory_limit or math.inf
+            split, sites = describe_split(
+                self.model, plan, captured, stages, best, is_sharded, limit
+            )
+        elif task.stored and task.stored.gathered_by:
+            sites = {path: list(names) for path, names in task.stored.gathered_by.items()}
+        else:
+            uses = dict(
+                zip(captured.parameter_names, captured.graph.uses_of_parameters(), strict=True)
+            )
+            sites = (
+                with_stray_uses(find_sites(self.model), captured.ranges, uses) if is_sharded else {}
+            )
+        plan = replace(plan, gathered_by=sites) if is_sharded else replace(plan, zero_stage=3)
+        seconds = time.perf_counter() - self._started
+        explanation = Explanation(
+            plan,
+            forecasts,
+            task.cluster,
+            request.row_count,
+            request.memory_limit,
+            answer.candidate_count,
+            self._advice(request, best),
+            seconds,
+        )
+        return Planned(plan, explanation, split, captured.blocks_need_dispatch()), answer

@@ -1,0 +1,135 @@
+"""What the stages of a captured model need to run."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardwright import _C
+from shardwright._model.blocks import with_stray_uses
+from shardwright._model.calls import Call
+from shardwright._model.capture import Captured
+from shardwright._parallel.pipeline.stage_skip import Port
+from shardwright._plan.forecast import Forecast
+from shardwright._plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Split:
+    """What the stages of a plan need to run, by stage."""
+
+    rank_of_stage: list[int]
+    # The last stage has none.
+    ports: list[frozenset[Port]]
+    parameters: list[set[str]]
+    stage_costs: Sequence[tuple[float, ...]]
+    # What the memory limit leaves for activations.
+    activation_limits: list[float]
+    # The parameters that a step may compute with as plain tensors.
+    plain: set[str]
+    # The loss must be distributed, to tell what it divides by. So the last piece's parameters stay
+    # distributed, unless it is this simple head, whose result is wrapped.
+    wrapped_head: str | None
+    # By piece, the modules' attributes that it stores tensors in.
+    stored: dict[str, list[tuple[str, str]]]
+    draws_in_python: bool
+
+    @property
+    def costs(self) -> list[_C.StageCost]:
+        return [_C.StageCost(*cost) for cost in self.stage_costs]
+
+
+def is_within(path: str, modules: Collection[str]) -> bool:
+    return any(path == outer or path.startswith(f"{outer}.") for outer in modules)
+
+
+def _ports_by_stage(
+    stages: Sequence[_C.ModelStage], pieces: Sequence[Call]
+) -> list[frozenset[Port]]:
+    counts: Counter[str] = Counter()
+    places = []
+    for call in pieces:
+        places.append((call.path, counts[call.path]))
+        counts[call.path] += 1
+
+    def name_of(port: _C.Port) -> Port:
+        key = port.index if port.is_output else list(pieces[port.piece].inputs)[port.index]
+        return (*places[port.piece], key)
+
+    # The graph does not follow plain tensors, so any may be needed.
+    plain = {
+        (*place, index)
+        for place, call in zip(places, pieces, strict=True)
+        for index, value in enumerate(call.outputs)
+        if value < 0
+    }
+    return [frozenset([*map(name_of, stage.sent), *plain]) for stage in stages[:-1]]
+
+
+def _sites(model: nn.Module, graph: _C.Graph, pieces: Sequence[Call]) -> dict[str, list[str]]:
+    """By piece, its parameters. The rest, and those that are also read elsewhere, are under ""."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    sites: dict[str, list[str]] = {}
+    ranges: dict[str, list[range]] = {}
+    for call in pieces:
+        sites[call.path] = [names[id(one)] for one in model.get_submodule(call.path).parameters()]
+        ranges.setdefault(call.path, []).append(call.nodes)
+    held = {name for own in sites.values() for name in own}
+    # The glue fetches a piece's arguments before the piece gathers anything.
+    passed = {value for call in pieces for value in call.inputs.values()}
+    sites[""] = [
+        name for value, name in enumerate(names.values()) if name not in held or value in passed
+    ]
+    uses = dict(zip(names.values(), graph.uses_of_parameters(), strict=True))
+    return with_stray_uses(sites, ranges, uses)
+
+
+def _parameters_by_stage(
+    names: Sequence[str], stages: Sequence[_C.ModelStage], sites: Mapping[str, list[str]]
+) -> list[set[str]]:
+    used = [
+        {names[value] for value in stage.parameters_read}.union(
+            *(sites[path] for path in stage.pieces)
+        )
+        for stage in stages
+    ]
+    # What the example batch does not use is most likely a further head.
+    used[-1] |= set(names).difference(*used)
+    return used
+
+
+def describe_split(
+    model: nn.Module,
+    plan: Plan,
+    captured: Captured,
+    stages: Sequence[_C.ModelStage],
+    forecast: Forecast,
+    is_sharded: bool,
+    memory_limit: float,
+) -> tuple[Split, dict[str, list[str]]]:
+    """Also returns the parameters that each piece gathers, if they are sharded."""
+    degrees, paths = plan.degrees, {path for stage in stages for path in stage.pieces}
+    calls = [call.to_handle() for call in captured.calls]
+    pieces = [captured.calls[index] for index in _C.calls_of_pieces(calls, paths)]
+    sites = _sites(model, captured.graph, pieces)
+    is_whole = (
+        not is_sharded
+        and degrees["tp"] * degrees["cp"] * degrees["ep"] == 1
+        and (degrees["dp"] == 1 or not plan.mixes_samples)
+    )
+    runs_plain = is_whole and not captured.graph.needs_dispatch_before(pieces[-1].nodes.start)
+    last = pieces[-1].path
+    has_head = type(model.get_submodule(last)) is nn.Linear
+    split = Split(
+        list(forecast.rank_of_stage),
+        _ports_by_stage(stages, pieces),
+        _parameters_by_stage(list(plan.shapes), stages, sites),
+        forecast.stage_costs,
+        [memory_limit - stage.fixed_bytes for stage in stages],
+        set(plan.shapes).difference(() if has_head else sites[last]) if runs_plain else set(),
+        last if has_head and runs_plain else None,
+        {path: [key for key in captured.stored if is_within(key[0], [path])] for path in paths},
+        captured.draws_in_python,
+    )
+    return split, sites

@@ -1,0 +1,280 @@
+"""Running stages that the user has cut, with the classes of torch.distributed.pipelining."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch.utils._pytree import tree_map
+
+from shardwright import _C
+from shardwright._job.job import current_job
+from shardwright._parallel.pipeline.stage import PipelineStage, Ties
+from shardwright._plan.schedules import PipelineSchedule, transport_named
+from shardwright._step.loss import IGNORED_LABEL
+from shardwright._tensor.mesh import DeviceMesh
+from shardwright._tensor.nested import from_outline, outline_of, tensors_in
+
+
+def _dims_of(value: Any, spec: Any) -> Any:
+    """For each leaf, the dimension that counts samples, or None."""
+    if spec is not None:
+        return tree_map(lambda leaf: getattr(leaf, "split_dim", None), spec)
+    return tree_map(
+        lambda leaf: 0 if isinstance(leaf, torch.Tensor) and leaf.dim() else None, value
+    )
+
+
+def _chunks(value: Any, spec: Any, count: int) -> list[Any]:
+    def chunk(index: int) -> Any:
+        def take(leaf: Any, dim: int | None) -> Any:
+            if dim is None:
+                return leaf
+            if leaf.size(dim) < count:
+                raise ValueError(f"{leaf.size(dim)} rows do not make {count} micro-batches")
+            return leaf.tensor_split(count, dim)[index]
+
+        return tree_map(take, value, _dims_of(value, spec))
+
+    return [chunk(index) for index in range(count)]
+
+
+def _merged(outputs: Sequence[Any], spec: Any) -> Any:
+    def merge(dim: int | None, *leaves: Any) -> Any:
+        return leaves[0] if dim is None else torch.cat(leaves, dim)
+
+    return tree_map(
+        lambda first, dim, *rest: merge(dim, first, *rest),
+        outputs[0],
+        _dims_of(outputs[0], spec),
+        *outputs[1:],
+    )
+
+
+def _weight_of(target: Any) -> float:
+    """What a mean over this target divides by, up to a factor that all micro-batches share."""
+    first = next(tensors_in(target), None)
+    if first is None:
+        return 1
+    return float((first != IGNORED_LABEL).sum()) if first.dtype == torch.long else first.numel()
+
+
+@dataclass
+class _Work:
+    """What the executor calls."""
+
+    stages: Mapping[int, PipelineStage]
+    arguments: Sequence[Any]
+    keywords: Sequence[Any]
+    loss_of: Callable[[Any, int], torch.Tensor] | None
+    shares: Sequence[float]
+    keeps_outputs: bool
+    outputs: dict[int, Any] = field(default_factory=dict)
+    losses: dict[int, torch.Tensor] = field(default_factory=dict)
+    # Bad arguments that only some ranks can see must stop the others too.
+    error: Exception | None = None
+
+    def begin(self, action: _C.Action) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def end(self, action: _C.Action) -> None:
+        pass
+
+    def totals(self) -> list[float]:
+        return []
+
+    def forward(
+        self, action: _C.Action, tensors: list[torch.Tensor], note: bytes
+    ) -> tuple[list[torch.Tensor], bytes]:
+        stage, index = self.stages[action.stage], action.micro_batch
+        inputs = (
+            self.arguments[index] if stage.is_first else from_outline(note, tensors.__getitem__)
+        )
+        output = stage.submod(*inputs, **self.keywords[index])
+        if not stage.is_last:
+            sent: list[torch.Tensor] = []
+
+            def describe(tensor: torch.Tensor) -> int:
+                sent.append(tensor)
+                return len(sent) - 1
+
+            return sent, outline_of(
+                output if isinstance(output, tuple | list) else (output,), describe
+            )
+        if self.keeps_outputs:
+            self.outputs[index] = tree_map(
+                lambda one: one.detach() if torch.is_tensor(one) else one, output
+            )
+        if self.loss_of is None:
+            return [], b""
+        loss = self.loss_of(output, index)
+        self.losses[index] = loss.detach()
+        return [loss * self.shares[index]], b""
+
+
+class ScheduleCustom:
+    """Runs this rank's stages by any PipelineSchedule. All ranks of the pipeline construct it.
+
+    With `scale_grads`, `loss_fn(output, target)` must be a mean, and micro-batches are weighted by
+    their targets: integer ones by how many are not -100, and others by their size. `transport` is
+    "plain", "batched" or "edges"; the last needs every rank of the job to construct a schedule.
+    """
+
+    def __init__(
+        self,
+        stages: PipelineStage | Sequence[PipelineStage],
+        schedule: PipelineSchedule,
+        loss_fn: Callable[..., torch.Tensor] | None = None,
+        args_chunk_spec: Any = None,
+        kwargs_chunk_spec: Any = None,
+        output_merge_spec: Any = None,
+        scale_grads: bool = True,
+        *,
+        transport: str = "batched",
+    ) -> None:
+        listed = _listed(stages)
+        first, handle = listed[0], schedule._handle
+        job, ranks = current_job(first.device.type), first._ranks
+        if job.rank not in ranks:
+            raise ValueError(f"rank {job.rank} is not in its own pipeline {ranks}")
+        if (len(ranks), first.num_stages) != (len(schedule.rows), len(handle.rank_of_stage)):
+            raise ValueError(
+                f"the schedule has {len(handle.rank_of_stage)} stages on {len(schedule.rows)} "
+                f"ranks, but the pipeline {first.num_stages} on {len(ranks)}"
+            )
+        place = ranks.index(job.rank)
+        wanted = [stage for stage, own in enumerate(handle.rank_of_stage) if own == place]
+        if (given := sorted(stage.stage_index for stage in listed)) != wanted:
+            raise ValueError(f"the schedule has stages {wanted} on rank {job.rank}, not {given}")
+        self._stages = {stage.stage_index: stage for stage in listed}
+        self._count, self._loss_fn, self._scales = handle.micro_batch_count, loss_fn, scale_grads
+        self._specs = args_chunk_spec, kwargs_chunk_spec, output_merge_spec
+        costs = [_C.StageCost(1, 1, 1, 0, 1, 1)] * first.num_stages
+        self._training = _C.RankProgram(handle, costs, place)
+        self._evaluation = _C.RankProgram(handle.without_backward(), costs, place)
+        own_mesh = DeviceMesh(first.device.type, [job.rank])._handle
+        self._executor = _C.PipelineExecutor(
+            own_mesh, ranks, handle.rank_of_stage, transport_named(transport), ranks
+        )
+        # Beside other pipelines, a stage may be in collectives that we know nothing of.
+        self._lockstep = [job.rank] if len(ranks) == job.rank_count else None
+        self._ties = Ties(listed)
+        # Only the last stage needs the loss, so only its rank may have been given one.
+        has_loss = loss_fn is not None and any(stage.is_last for stage in listed)
+        self._trains = DeviceMesh(first.device.type, ranks)._handle.unite([has_loss], "training")[0]
+
+    def step(self, *arguments: Any, **keywords: Any) -> Any:
+        """Adds the batch's gradients to `.grad`, and returns its output on the last stage's rank.
+
+        The first stage's rank passes the inputs, and the last one's `target` and, for a list of the
+        micro-batches' losses, `losses`. `return_outputs=False` keeps no outputs, and `loss_kwargs`
+        go to `loss_fn`. Other keywords go to every stage of the rank.
+        """
+        if not self._trains or not torch.is_grad_enabled():
+            return self.eval(*arguments, **keywords)
+        self._ties.begin_step()
+        has_succeeded = False
+        try:
+            output = self._run(self._training, *arguments, **keywords)
+            has_succeeded = True
+        finally:
+            self._ties.end_step(has_succeeded)
+        return output
+
+    @torch.no_grad()
+    def eval(self, *arguments: Any, **keywords: Any) -> Any:
+        """As `step`, with forward passes only."""
+        return self._run(self._evaluation, *arguments, **keywords)
+
+    def _run(
+        self,
+        program: _C.RankProgram,
+        /,
+        *arguments: Any,
+        target: Any = None,
+        losses: list[torch.Tensor] | None = None,
+        return_outputs: bool = True,
+        loss_kwargs: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> Any:
+        work = _Work(self._stages, [], [], None, [], return_outputs)
+        try:
+            work.arguments = _chunks(arguments, self._specs[0] if arguments else None, self._count)
+            work.keywords = _chunks(keywords, self._specs[1] if keywords else None, self._count)
+            targets = _chunks(target, None, self._count)
+            weights = [_weight_of(one) for one in targets]
+            work.shares = [one / (sum(weights) or 1) if self._scales else 1 for one in weights]
+            if (loss_fn := self._loss_fn) and (target is not None or program is self._training):
+                work.loss_of = lambda output, index: loss_fn(
+                    output, targets[index], **loss_kwargs or {}
+                )
+        except (ValueError, TypeError, IndexError) as error:
+            work.error = error
+        self._executor.run(program, work, self._lockstep)
+        if losses is not None and work.losses:
+            losses[:] = [loss for _, loss in sorted(work.losses.items())]
+        outputs = [work.outputs[index] for index in sorted(work.outputs)]
+        return _merged(outputs, self._specs[2]) if outputs else None
+
+
+def _listed(stages: PipelineStage | Sequence[PipelineStage]) -> list[PipelineStage]:
+    listed = list(stages) if isinstance(stages, Sequence) else [stages]
+    if not listed or not all(isinstance(stage, PipelineStage) for stage in listed):
+        raise TypeError(f"expected one or more of Shardwright's PipelineStage, not {stages!r}")
+    return listed
+
+
+class _Named(ScheduleCustom):
+    _name: ClassVar[str]
+
+    def __init__(
+        self,
+        stages: PipelineStage | Sequence[PipelineStage],
+        n_microbatches: int,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        first = _listed(stages)[0]
+        schedule = PipelineSchedule.named(
+            self._name, len(first._ranks), n_microbatches, first.num_stages
+        )
+        super().__init__(stages, schedule, *arguments, **keywords)
+
+
+class _OneStage(_Named):
+    def __init__(
+        self, stage: PipelineStage, n_microbatches: int, *arguments: Any, **keywords: Any
+    ) -> None:
+        """The other arguments are ScheduleCustom's, from `loss_fn` on."""
+        super().__init__(stage, n_microbatches, *arguments, **keywords)
+
+
+class ScheduleGPipe(_OneStage):
+    """All forward passes, and then all backward passes."""
+
+    _name = "gpipe"
+
+
+class Schedule1F1B(_OneStage):
+    """Forward and backward passes take turns, which bounds the activations."""
+
+    _name = "1f1b"
+
+
+class ScheduleInterleaved1F1B(_Named):
+    """Rank r of p has the stages r, r + p and so on."""
+
+    _name = "interleaved"
+
+
+class ScheduleInterleavedZeroBubble(_Named):
+    """The same stages, with weight gradients put off to fill the bubbles."""
+
+    _name = "interleaved-zb"
+
+
+class ScheduleZBVZeroBubble(_Named):
+    """Rank r of p has the stages r and 2p - 1 - r."""
+
+    _name = "zb-v"

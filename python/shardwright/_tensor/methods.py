@@ -1,0 +1,88 @@
+"""Python sees a distributed tensor as a torch.Tensor, so its own methods go on that class.
+
+Plain tensors see exactly what they saw before, `hasattr` included.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwright import _C
+from shardwright._tensor.tensor import DTensor, layout_of, whole
+
+_ADDED = {
+    name: vars(DTensor)[name]
+    for name in ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
+}
+
+
+def _missing_attribute(tensor: torch.Tensor, name: str) -> Any:
+    # As attributes of the class, these would make `hasattr` true for any tensor in torch.compile.
+    if name in _ADDED and _C.is_distributed(tensor):
+        return _ADDED[name].__get__(tensor)
+    return object.__getattribute__(tensor, name)
+
+
+class _WhenDistributed:
+    """Replaces one of torch.Tensor's methods for distributed tensors only."""
+
+    def __init__(self, name: str, distributed: Any) -> None:
+        self._distributed = distributed
+        self._plain: Any = inspect.getattr_static(torch.Tensor, name)
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        method = self._distributed if _C.is_distributed(instance) else self._plain
+        return method.__get__(instance, owner)
+
+
+def _describe(tensor: torch.Tensor, **options: object) -> str:
+    # Only the shard is shown, so that one rank can print without the others.
+    text = (
+        f"DTensor(local_tensor={_C.local_of(tensor.detach(), False, None)!r}, "
+        f"shape={tuple(tensor.shape)}, layout={layout_of(tensor)}, "
+        f"device_mesh={tensor.device_mesh}"  # type: ignore[attr-defined]
+    )
+    if tensor.grad_fn is not None:
+        return f"{text}, grad_fn=<{type(tensor.grad_fn).__name__}>)"
+    return f"{text}, requires_grad=True)" if tensor.requires_grad else f"{text})"
+
+
+def _deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+    if not tensor.is_leaf:
+        raise RuntimeError("only tensors that are graph leaves support deepcopy")
+    result = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    result.grad = copy.deepcopy(tensor.grad, memo)
+    result.__dict__.update(copy.deepcopy(tensor.__dict__, memo))
+    return result
+
+
+def _reduce(tensor: torch.Tensor, protocol: int) -> Any:
+    return whole(tensor.detach()).requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
+
+
+def _on_whole_value(name: str) -> Callable[..., Any]:
+    return lambda tensor, *arguments, **keywords: getattr(whole(tensor), name)(
+        *arguments, **keywords
+    )
+
+
+def _on_plain_tensor_of_same_type(name: str) -> Callable[..., Any]:
+    return lambda tensor, *arguments, **keywords: getattr(
+        torch.empty(0, dtype=tensor.dtype, device=tensor.device), name
+    )(*arguments, **keywords)
+
+
+def install_tensor_methods() -> None:
+    methods: dict[str, Any] = {
+        "__repr__": _describe,
+        "__deepcopy__": _deepcopy,
+        "__reduce_ex__": _reduce,
+        **{name: _on_whole_value(name) for name in ("tolist", "numpy")},
+        **{name: _on_plain_tensor_of_same_type(name) for name in ("new", "new_tensor")},
+    }
+    for name, method in methods.items():
+        setattr(torch.Tensor, name, _WhenDistributed(name, method))
+    torch.Tensor.__getattr__ = _missing_attribute  # type: ignore[attr-defined]

@@ -1,0 +1,215 @@
+"""PyTorch's tensor-parallel styles. Outputs stay distributed unless `use_local_output` is set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from shardwright import _C
+from shardwright._C import Placement, Replicate, Shard
+from shardwright._tensor.mesh import DeviceMesh
+from shardwright._tensor.overlap import scatter_while_multiplying
+from shardwright._tensor.parameters import distribute_parameter
+from shardwright._tensor.tensor import DTensor
+
+_OneOrMore: TypeAlias = Placement | Sequence[Placement | None] | None
+
+
+class ParallelStyle(ABC):
+    """How parallelize_module splits one module."""
+
+    src_data_rank: int | None = 0
+
+    @abstractmethod
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module: ...
+
+    def _distribute(
+        self, module: nn.Module, mesh: DeviceMesh, placements: Mapping[str, Placement]
+    ) -> None:
+        for name, parameter in module.named_parameters():
+            placement = placements.get(name, Replicate())
+            distribute_parameter(name, parameter, mesh, [placement], self.src_data_rank)
+
+
+def _convert(
+    value: Any,
+    mesh: DeviceMesh,
+    given: Placement | None,
+    desired: Placement | None,
+    to_local: bool = False,
+) -> Any:
+    """`given` says how to read a plain tensor. A distributed one knows its own layout."""
+    if given is None:
+        return value
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"a layout was given for a {type(value).__name__}, which is not a tensor")
+    if not _C.is_distributed(value):
+        value = DTensor.from_local(value, mesh, [given])
+    if desired is not None:
+        value = _C.redistribute(value, mesh._handle, [desired], is_beside_product=True)
+    return _C.local_of(value, False, None) if to_local else value
+
+
+def _convert_first_input(
+    module: nn.Module, mesh: DeviceMesh, given: Placement, desired: Placement
+) -> None:
+    module.register_forward_pre_hook(
+        lambda _, inputs: inputs and (_convert(inputs[0], mesh, given, desired), *inputs[1:])
+    )
+
+
+def _convert_output(module: nn.Module, mesh: DeviceMesh, desired: Placement, local: bool) -> None:
+    module.register_forward_hook(
+        lambda _, inputs, output: _convert(output, mesh, Replicate(), desired, local)
+    )
+
+
+def _is_linear(style: ParallelStyle, module: nn.Module) -> bool:
+    if not isinstance(module, nn.Linear | nn.Embedding):
+        raise NotImplementedError(
+            f"{type(style).__name__} splits nn.Linear and nn.Embedding, not "
+            f"{type(module).__name__}. shardwright.parallelize splits any model."
+        )
+    return isinstance(module, nn.Linear)
+
+
+class ColwiseParallel(ParallelStyle):
+    """Splits an nn.Linear or nn.Embedding by its output features."""
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = False,
+    ) -> None:
+        self._input_layout = input_layouts or Replicate()
+        self._output_layout = output_layouts or Shard(-1)
+        self.use_local_output = use_local_output
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        weight = Shard(0) if _is_linear(self, module) else Shard(1)
+        self._distribute(module, device_mesh, {"weight": weight, "bias": Shard(0)})
+        _convert_first_input(module, device_mesh, self._input_layout, Replicate())
+        _convert_output(module, device_mesh, self._output_layout, self.use_local_output)
+        return module
+
+
+class RowwiseParallel(ParallelStyle):
+    """Splits an nn.Linear by its input features, or an nn.Embedding by its rows."""
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = False,
+    ) -> None:
+        self._input_layout = input_layouts
+        self._output_layout = output_layouts or Replicate()
+        self.use_local_output = use_local_output
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        is_linear = _is_linear(self, module)
+        self._distribute(module, device_mesh, {"weight": Shard(1) if is_linear else Shard(0)})
+        desired = Shard(-1) if is_linear else Replicate()
+        _convert_first_input(module, device_mesh, self._input_layout or desired, desired)
+        _convert_output(module, device_mesh, self._output_layout, self.use_local_output)
+        if isinstance(module, nn.Linear) and isinstance(self._output_layout, Shard):
+            scatter_while_multiplying(module, device_mesh._handle, self._output_layout)
+        return module
+
+
+class SequenceParallel(ParallelStyle):
+    """Runs a norm or dropout with replicated parameters on input that is split by sequence."""
+
+    def __init__(self, *, sequence_dim: int = 1, use_local_output: bool = False) -> None:
+        self._split = Shard(sequence_dim)
+        self.use_local_output = use_local_output
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self._distribute(module, device_mesh, {})
+        _convert_first_input(module, device_mesh, self._split, self._split)
+        if self.use_local_output:
+            _convert_output(module, device_mesh, self._split, True)
+        return module
+
+
+def _paired(given: _OneOrMore, desired: _OneOrMore) -> list[tuple[Any, Any]]:
+    def listed(layouts: _OneOrMore) -> Sequence[Placement | None]:
+        return [layouts] if isinstance(layouts, Placement) else layouts or []
+
+    if len(listed(given)) != len(listed(desired)):
+        raise ValueError(f"the layouts {given} and the desired layouts {desired} differ in number")
+    return list(zip(listed(given), listed(desired), strict=True))
+
+
+def _convert_each(
+    values: Sequence[Any], mesh: DeviceMesh, pairs: list[tuple[Any, Any]], to_local: bool
+) -> tuple[Any, ...]:
+    if len(values) != len(pairs):
+        raise ValueError(f"{len(pairs)} layouts were given for {len(values)} values")
+    return tuple(
+        _convert(value, mesh, *pair, to_local) for value, pair in zip(values, pairs, strict=True)
+    )
+
+
+class PrepareModuleInput(ParallelStyle):
+    """Brings a module's inputs into the desired layouts. A layout of None leaves an input alone."""
+
+    def __init__(
+        self,
+        *,
+        input_layouts: _OneOrMore = None,
+        desired_input_layouts: _OneOrMore = None,
+        input_kwarg_layouts: Mapping[str, Placement] | None = None,
+        desired_input_kwarg_layouts: Mapping[str, Placement] | None = None,
+        use_local_output: bool = False,
+    ) -> None:
+        self._positional = _paired(input_layouts, desired_input_layouts)
+        self._given = input_kwarg_layouts or {}
+        self._desired = desired_input_kwarg_layouts or {}
+        self.use_local_output = use_local_output
+        if self._given.keys() != self._desired.keys():
+            raise ValueError("the given and the desired keyword layouts must have the same names")
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        local = self.use_local_output
+
+        def prepare(_: nn.Module, inputs: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+            if self._positional:
+                inputs = _convert_each(inputs, device_mesh, self._positional, local)
+            return inputs, {
+                name: _convert(
+                    value, device_mesh, self._given.get(name), self._desired.get(name), local
+                )
+                for name, value in keywords.items()
+            }
+
+        module.register_forward_pre_hook(prepare, with_kwargs=True)
+        return module
+
+
+class PrepareModuleOutput(ParallelStyle):
+    """Brings a module's outputs into the desired layouts. A layout of None leaves one alone."""
+
+    def __init__(
+        self,
+        *,
+        output_layouts: _OneOrMore,
+        desired_output_layouts: _OneOrMore,
+        use_local_output: bool = False,
+    ) -> None:
+        self._pairs = _paired(output_layouts, desired_output_layouts)
+        self.use_local_output = use_local_output
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        def prepare(_: nn.Module, inputs: Any, output: Any) -> Any:
+            outputs = output if isinstance(output, tuple) else (output,)
+            converted = _convert_each(outputs, device_mesh, self._pairs, self.use_local_output)
+            return converted if isinstance(output, tuple) else converted[0]
+
+        module.register_forward_hook(prepare)
+        return module

@@ -1,0 +1,151 @@
+"""Making distributed tensors, and moving them between layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from shardwright import _C
+from shardwright._tensor.layout import Layout, from_shaped, to_shaped
+from shardwright._tensor.mesh import DeviceMesh, mesh_or_current
+
+Placements: TypeAlias = Layout | Sequence[_C.Placement]
+
+
+def _request(
+    placements: Placements | None, mesh: _C.Mesh, shape: Sequence[int]
+) -> _C.ShapedLayout | Sequence[_C.Placement]:
+    if isinstance(placements, Layout):
+        return to_shaped(placements, mesh.grid, shape)
+    return [_C.Replicate()] * len(mesh.grid.shape) if placements is None else placements
+
+
+def _local_of(tensor: torch.Tensor, whole: bool, gradient: Placements | None) -> torch.Tensor:
+    if gradient is None:
+        return _C.local_of(tensor, whole, None)
+    return _C.local_of(tensor, whole, _request(gradient, _C.mesh_of(tensor), tensor.shape))
+
+
+class _DTensorType(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return _C.is_distributed(instance)
+
+
+class DTensor(metaclass=_DTensorType):
+    """What a distributed tensor adds to a tensor.
+
+    Its type is torch.Tensor or nn.Parameter, and `isinstance(x, DTensor)` recognises it.
+    """
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        raise TypeError("make a distributed tensor with distribute_tensor or DTensor.from_local")
+
+    @staticmethod
+    def from_local(
+        local_tensor: torch.Tensor,
+        device_mesh: DeviceMesh | None = None,
+        placements: Placements | None = None,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+    ) -> torch.Tensor:
+        """Joins each rank's shard into one tensor, differentiably.
+
+        Without `shape`, ranks ask each other for their extents, which may be uneven. `run_check`
+        makes replicas take the first one's data. `stride` is accepted and not needed.
+        """
+        mesh = mesh_or_current(device_mesh)._handle
+        if shape is None and isinstance(placements, Layout):
+            raise ValueError("from_local needs shape= to go with a Layout")
+        request = _request(placements, mesh, shape or ())
+        result = _C.from_local(local_tensor, mesh, request, shape, run_check, ())
+        if run_check and mesh.is_member:
+            _copy_first_replica(result)
+        return result
+
+    def to_local(self: Any, *, grad_placements: Placements | None = None) -> torch.Tensor:
+        """This rank's shard, sharing memory with the tensor."""
+        return _local_of(self, False, grad_placements)
+
+    def full_tensor(self: Any, *, grad_placements: Placements | None = None) -> torch.Tensor:
+        """The whole value as a plain tensor. Every rank of the mesh must call this."""
+        return _local_of(self, True, grad_placements)
+
+    def redistribute(
+        self: Any,
+        device_mesh: DeviceMesh | None = None,
+        placements: Placements | None = None,
+        *,
+        async_op: bool = False,
+    ) -> torch.Tensor:
+        """The same value in another layout, or on another mesh. `async_op` changes nothing."""
+        if placements is None:
+            raise ValueError("redistribute needs placements or a Layout")
+        mesh = _C.mesh_of(self) if device_mesh is None else mesh_or_current(device_mesh)._handle
+        if isinstance(placements, Layout):
+            return _C.redistribute(self, mesh, to_shaped(placements, mesh.grid, self.shape))
+        return _C.redistribute(self, mesh, placements)
+
+    @property
+    def placements(self: Any) -> tuple[_C.Placement, ...]:
+        return _C.placements_of(self)
+
+    @property
+    def device_mesh(self: Any) -> DeviceMesh:
+        return DeviceMesh._of(_C.mesh_of(self))
+
+
+def _copy_first_replica(tensor: torch.Tensor) -> None:
+    mesh = _C.mesh_of(tensor)
+    dims, pending, ragged = _C.layout_of(tensor).to_tuple()
+    used = [part for factors in dims for _, parts, _ in factors for part in parts]
+    used += [part for _, parts in pending for part in parts] + ([ragged[0]] if ragged else [])
+    axes = sorted(set(range(len(mesh.grid.shape))) - {axis for axis, _, _ in used})
+    if axes:
+        local = _C.local_of(tensor.detach(), False, None).data
+        local.copy_(mesh.sub_mesh(axes).broadcast(local))
+
+
+def distribute_tensor(
+    tensor: torch.Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Placements | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> torch.Tensor:
+    """Splits a whole tensor over a mesh, as a new leaf.
+
+    The data is that of the mesh's rank at index `src_data_rank`. With None, each rank slices its
+    own tensor and nothing is sent.
+    """
+    mesh = mesh_or_current(device_mesh)._handle
+    request = _request(placements, mesh, tensor.shape)
+    if _C.is_distributed(tensor):
+        return _C.redistribute(tensor.detach(), mesh, request).requires_grad_(tensor.requires_grad)
+    return _C.distribute(tensor, mesh, request, src_data_rank)
+
+
+def describe_redistribution(
+    tensor: torch.Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Placements | None = None,
+) -> str:
+    """The steps that `tensor.redistribute` takes with these arguments, a line each. Nothing
+    moves."""
+    if placements is None:
+        raise ValueError("describe_redistribution needs placements or a Layout")
+    mesh = _C.mesh_of(tensor) if device_mesh is None else mesh_or_current(device_mesh)._handle
+    return _C.describe_redistribution(tensor, mesh, _request(placements, mesh, tensor.shape))
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    """A distributed tensor's layout, including those that placements cannot express."""
+    return from_shaped(_C.layout_of(tensor), _C.mesh_of(tensor).grid)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """The value of a tensor that may or may not be distributed."""
+    return _C.local_of(tensor, True, None) if _C.is_distributed(tensor) else tensor

@@ -1,0 +1,235 @@
+"""torch.compile on a parallelized model: its blocks compile, or run eagerly with one warning."""
+
+import contextlib
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+import shardwright as sw
+from checks import S0, assert_same, assert_same_gradients, counting, line
+from models import build, make_batch
+from ranks import on_ranks
+from shardwright._compat import dynamo
+from training import check_step
+
+
+class Counting:
+    """A backend that counts the products that compiled code runs, in both passes."""
+
+    def __init__(self):
+        self.graphs = self.products = 0
+        self.backend = aot_autograd(fw_compiler=self._compile)
+
+    def _compile(self, graph, _):
+        self.graphs += 1
+        products = sum(node.target is torch.ops.aten.mm.default for node in graph.graph.nodes)
+
+        def run(inputs):
+            self.products += products
+            return graph(*inputs)
+
+        run._boxed_call = True
+        return run
+
+
+@contextlib.contextmanager
+def eager_warnings():
+    torch.compiler.reset()
+    dynamo._warned.clear()
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(one.message) for one in caught if one.category is UserWarning]
+
+
+def compile_blocks(model, backend):
+    for block in model.model.layers:
+        block.compile(backend=backend)
+
+
+def uncached(rows=4, length=10, seed=0):
+    return make_batch(rows, length, seed) | {"use_cache": False}
+
+
+def rank_count(parallel, **_):
+    return 2 ** len(parallel.split(","))
+
+
+# Seven in a block's forward pass, and twice as many in its backward pass.
+PRODUCTS_OF_A_BLOCK = 21
+
+
+@pytest.mark.parametrize(
+    ("parallel", "options"),
+    [
+        ("dp=2", {}),
+        ("fsdp=2", {}),
+        ("fsdp=2", {"recompute": "full"}),
+        ("pp=2", {"schedule": "zb-h1"}),
+        ("pp=2,fsdp=2", {}),
+        ("tp=2", {}),
+        ("tp=2", {"sequence_parallel": True, "recompute": "full"}),
+        ("fsdp=2,tp=2", {}),
+        ("pp=2,tp=2", {}),
+    ],
+)
+@on_ranks(rank_count)
+def test_blocks_compile(parallel, options):
+    reference, counter = build("llama", num_hidden_layers=4), Counting()
+    with eager_warnings() as texts:
+        model = sw.parallelize(copy.deepcopy(reference), uncached(), parallel, **options)
+        compile_blocks(model, counter.backend)
+        check_step(model, reference, uncached())
+        graphs, counter.products = counter.graphs, 0
+        check_step(model, reference, uncached(seed=1))
+    assert not texts, texts
+    assert counter.graphs == graphs <= 4
+    assert counter.products >= PRODUCTS_OF_A_BLOCK * (1 if "pp" in parallel else 4)
+
+
+@pytest.mark.parametrize("parallel", ["fsdp=2", "tp=2"])
+@pytest.mark.parametrize("way", ["before", "wrapped blocks", "whole model"])
+@on_ranks(2)
+def test_any_way_of_asking(way, parallel):
+    reference, counter = build("llama"), Counting()
+    inner = model = copy.deepcopy(reference)
+    with eager_warnings() as texts:
+        if way == "before":
+            compile_blocks(model, counter.backend)
+        sw.parallelize(model, uncached(), parallel)
+        blocks = list(model.model.layers)
+        if way == "wrapped blocks":
+            for index, block in enumerate(blocks):
+                model.model.layers[index] = torch.compile(block, backend=counter.backend)
+        if way == "whole model":
+            model = torch.compile(model, backend=counter.backend)
+        sw.forward_backward(model, uncached())
+    for index, block in enumerate(blocks):
+        inner.model.layers[index] = block
+    reference(**uncached()).loss.backward()
+    assert_same_gradients(inner, reference)
+    assert counter.products == 2 * PRODUCTS_OF_A_BLOCK
+    assert len(texts) == (way == "whole model")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-9-heads", "phi3"])
+@on_ranks(2)
+def test_a_ranks_program_outside_a_step_and_at_new_lengths(name):
+    reference, counter = build(name), Counting()
+    with eager_warnings() as texts:
+        model = sw.parallelize(copy.deepcopy(reference), uncached(), "tp=2")
+        for block in model.transformer.h if name == "gpt2" else model.model.layers:
+            block.compile(backend=counter.backend)
+        for batch in (uncached(), make_batch(3, 7, style="padded") | {"use_cache": False}):
+            for own in (model, reference):
+                own(**batch).loss.backward()
+            assert_same_gradients(model, reference)
+        with torch.no_grad():
+            assert_same(model(**batch).logits, reference(**batch).logits)
+    assert not texts, texts
+    # The first block is given a pending sum, and so has programs of its own.
+    assert counter.graphs == 2 * 5
+
+
+@pytest.mark.parametrize(
+    ("parallel", "name", "changes", "extra", "reason"),
+    [
+        ("tp=2", "llama", {}, {"use_cache": True}, "it is given a DynamicCache"),
+        ("cp=2", "llama", {}, {}, "attends across ranks"),
+        ("dp=2,ep=2", "mixtral", {}, {}, "it has experts"),
+        ("tp=2", "llama", {"attention_dropout": 0.5}, {}, "it draws random numbers"),
+    ],
+)
+@on_ranks(2)
+def test_what_cannot_compile_runs_eagerly(parallel, name, changes, extra, reason):
+    batch = uncached() | extra
+    model, eager = (sw.parallelize(build(name, **changes), batch, parallel) for _ in range(2))
+    with eager_warnings() as texts:
+        compile_blocks(model, "eager")
+        for own in (model, eager) * 2:
+            torch.manual_seed(0)
+            sw.forward_backward(own, batch)
+    (text,) = texts
+    assert reason in text
+    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad.full_tensor())
+
+
+@on_ranks(2)
+def test_a_function_of_distributed_tensors_runs_eagerly():
+    tensor = sw.distribute_tensor(counting(4, 2), line(), [S0]).requires_grad_()
+    with eager_warnings() as texts:
+        function = torch.compile(lambda rows: (rows.sin() @ rows.t()).sum(), backend="eager")
+        for _ in range(2):
+            function(tensor).backward()
+    plain = counting(4, 2).requires_grad_()
+    (2 * (plain.sin() @ plain.t()).sum()).backward()
+    assert_same(tensor.grad, plain.grad)
+    assert len(texts) == 1
+
+
+@on_ranks(2)
+def test_fully_shard():
+    reference, counter = build("llama"), Counting()
+    model = copy.deepcopy(reference)
+    with eager_warnings() as texts:
+        compile_blocks(model, counter.backend)
+        for module in (*model.model.layers, model):
+            sw.fully_shard(module)
+        check_step(model, reference, uncached())
+    assert not texts, texts
+    assert counter.products == 2 * PRODUCTS_OF_A_BLOCK
+
+
+@on_ranks(2)
+def test_our_hooks_break_no_graph_of_another_model():
+    sw.attend_by_document(sw.parallelize(build("llama"), uncached(), "dp=2"))
+    reference = build("llama")
+    with eager_warnings() as texts:
+        other = torch.compile(copy.deepcopy(reference), backend="eager", fullgraph=True)
+        assert_same(other(**uncached()).logits, reference(**uncached()).logits)
+    assert not texts, texts
+
+
+@pytest.mark.parametrize("way", ["blocks", "whole model"])
+@pytest.mark.parametrize("parallel", ["dp=2", "tp=2"])
+@on_ranks(2)
+def test_compiled_blocks_attend_by_document(parallel, way):
+    batch = uncached(length=64) | {"position_ids": torch.arange(64).remainder(24).expand(4, -1)}
+    reference, counter = build("llama"), Counting()
+    model = copy.deepcopy(reference)
+    with eager_warnings() as texts:
+        assert sw.attend_by_document(model)
+        sw.parallelize(model, batch, parallel)
+        if way == "blocks":
+            compile_blocks(model, counter.backend)
+        else:
+            model.compile(backend=counter.backend)
+        check_step(model, reference, batch)
+    is_split = parallel == "tp=2"
+    assert len(texts) == is_split + (way == "whole model")
+    assert counter.products == (0 if is_split else 2 * PRODUCTS_OF_A_BLOCK)
+
+
+@on_ranks(2)
+def test_a_ranks_program_follows_its_modules_settings():
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    reference = peft.inject_adapter_in_model(config, build("llama", num_hidden_layers=1))
+    changes = [
+        lambda mlp: None,
+        lambda mlp: mlp.up_proj.set_scale("default", 0.1),
+        lambda mlp: setattr(mlp, "act_fn", torch.nn.Tanh()),
+    ]
+    with eager_warnings() as texts:
+        model = sw.parallelize(copy.deepcopy(reference), uncached(), "tp=2")
+        compile_blocks(model, "eager")
+        for change in changes:
+            for own in (model, reference):
+                change(own.model.layers[0].mlp)
+            check_step(model, reference, uncached())
+    assert not texts, texts
