@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwright._compat.operators import TorchDispatchMode
 
 aten = torch.ops.aten
 # They keep the elements in their order, so the result's shape says all.

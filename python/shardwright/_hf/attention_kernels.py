@@ -15,10 +15,11 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright import _C
+from shardwright._compat.autograd import version_of
 from shardwright._compat.dynamo import trace_when_called
 from shardwright._hf import block_masks
 from shardwright._hf.masks import hugging_face_models_in
-from shardwright._model.kernels import mesh_among, version_of
+from shardwright._model.kernels import mesh_among
 from shardwright._model.signatures import Term, signature_of
 
 trace_when_called(__file__)

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
 from shardwright._compat.dynamo import trace_when_called
+from shardwright._compat.pytree import tree_map_only
 
 trace_when_called(__file__)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+
+from shardwright._compat.pytree import tree_leaves, tree_map
 
 Batch: TypeAlias = Mapping[str, Any]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._compat.pytree import tree_map_only
 from shardwright._plan.plan import Boundary
 from shardwright._tensor.layout import Layout, to_shaped
 from shardwright._tensor.nested import tensors_in

@@ -16,6 +16,7 @@ from torch import nn
 from torch.autograd import Function
 
 from shardwright import _C
+from shardwright._compat.autograd import version_of
 from shardwright._compat.dynamo import trace_when_called
 from shardwright._model import kernel_trials
 from shardwright._model.boundaries import with_tensors_replaced
@@ -65,10 +66,6 @@ def _whole_local(tensor: torch.Tensor) -> torch.Tensor:
     if not _C.lies_as(tensor, replicated):
         tensor = _C.redistribute(tensor, mesh, replicated)
     return _C.local_of(tensor, False, None)
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _write_back(original: torch.Tensor, local: torch.Tensor) -> None:

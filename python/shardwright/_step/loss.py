@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
+from shardwright._compat.pytree import tree_map_only
 from shardwright._model.batch import Batch
 from shardwright._tensor.nested import tensors_in
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_map
 
 from shardwright import _C
+from shardwright._compat.pytree import tree_map
 from shardwright._job.job import current_job
 from shardwright._parallel.pipeline.stage import PipelineStage, Ties
 from shardwright._plan.schedules import PipelineSchedule, transport_named

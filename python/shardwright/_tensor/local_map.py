@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils import _pytree as pytree
 
 from shardwright import _C
+from shardwright._compat import pytree
 from shardwright._tensor.layout import Layout, to_shaped
 from shardwright._tensor.mesh import DeviceMesh, mesh_or_current
 from shardwright._tensor.tensor import Placements, layout_of

@@ -11,6 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from shardwright import _C
+from shardwright._compat.autograd import keeping_gradient_hooks, make_leaf
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.tensor import Placements, distribute_tensor
 
@@ -77,21 +78,15 @@ def replace_parameter(
     name: str, parameter: nn.Parameter, convert: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
     """Ties, and optimizers that were built earlier, keep working because the object stays."""
-    replacement = torch.Tensor._make_subclass(
-        type(parameter), convert(parameter.detach()), parameter.requires_grad
-    )
+    replacement = make_leaf(type(parameter), convert(parameter.detach()), parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)
     if parameter.grad is not None:
         replacement.grad = convert(parameter.grad.detach())
-    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     try:
-        torch.utils.swap_tensors(parameter, replacement)
+        with keeping_gradient_hooks(parameter):
+            torch.utils.swap_tensors(parameter, replacement)
     except RuntimeError as error:
         raise RuntimeError(
             f"cannot distribute the parameter {name} while something else refers to it. Delete "
             "views of it, weak references, and outputs of earlier forward passes first."
         ) from error
-    if hooks[0]:
-        parameter._backward_hooks = hooks[0]
-    if hooks[1]:
-        parameter._post_accumulate_grad_hooks = hooks[1]

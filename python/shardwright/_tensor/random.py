@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from shardwright._compat.operators import jit_cuda_kernel
 from shardwright._tensor.mesh import DeviceMesh
 
 
@@ -39,7 +40,7 @@ template <typename T> T counter_uniform(T outer, T inner) {
 
 @functools.cache
 def _cuda_uniform() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    return torch.cuda.jiterator._create_jit_fn(_CUDA_UNIFORM)
+    return jit_cuda_kernel(_CUDA_UNIFORM)
 
 
 _kernels = torch.library.Library("shardwright", "IMPL")

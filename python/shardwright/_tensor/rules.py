@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from shardwright import _C
+from shardwright._compat.operators import OpOverload, OpOverloadPacket, overload_of
 
 
 def _name_of(operator: Any) -> str:
     if isinstance(operator, torch.library.CustomOpDef):
-        operator = operator._opoverload
-    if isinstance(operator, torch._ops.OpOverloadPacket):
+        operator = overload_of(operator)
+    if isinstance(operator, OpOverloadPacket):
         if len(overloads := operator.overloads()) != 1:
             raise ValueError(f"{operator} has several overloads; name one of {overloads}")
         operator = getattr(operator, overloads[0])
-    if isinstance(operator, torch._ops.OpOverload):
+    if isinstance(operator, OpOverload):
         return str(operator.name())
     if not isinstance(operator, str):
         raise TypeError(

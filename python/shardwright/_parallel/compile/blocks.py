@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.pytree import tree_flatten, tree_unflatten
 from shardwright._parallel.compile.program import Program, is_constant, trace
 from shardwright._tensor.nested import is_cache
 

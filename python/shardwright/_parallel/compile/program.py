@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.pytree import TreeSpec, tree_flatten, tree_unflatten
 from shardwright._parallel.compile.tracer import Pass, Tracer, ValueWatch
 from shardwright._tensor.random import generators_of
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwright import _C
+from shardwright._compat.operators import TorchDispatchMode
+from shardwright._compat.pytree import tree_leaves, tree_map_only
 
 _DISTRIBUTED = torch._C.DispatchKey.PrivateUse3
 _DEPENDS_ON_VALUES = "it reads a tensor's values in Python"

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.pytree import tree_map_only
 from shardwright._parallel.fsdp.units import Group, Unit
 from shardwright._plan.policies import MixedPrecisionPolicy
 from shardwright._tensor.nested import tensors_in

@@ -1,0 +1,41 @@
+"""What autograd knows about tensors and passes, which is private in torch 2.11 to 2.16."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns how often the tensor has been written to. Inference tensors do not count that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_in_backward_pass() -> bool:
+    """Returns whether autograd's engine has called this code, as it does to recompute."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_function_forward() -> bool:
+    """Returns whether the `forward` of an `autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def make_leaf(kind: type[AnyTensor], data: torch.Tensor, requires_grad: bool) -> AnyTensor:
+    """Returns a leaf of this class that shares the memory of `data`, without calling `__new__`."""
+    leaf: AnyTensor = torch.Tensor._make_subclass(kind, data, requires_grad)
+    return leaf
+
+
+@contextmanager
+def keeping_gradient_hooks(tensor: torch.Tensor) -> Iterator[None]:
+    """Gives the tensor its hooks back afterwards, because `swap_tensors` takes them away."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    yield
+    if before:
+        tensor._backward_hooks = before
+    if after:
+        tensor._post_accumulate_grad_hooks = after
