@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import shardwright as sw
-from shardwright._cli.time_use import data_sheet_flops, flops_per_token
+from shardwright._train.time_use import data_sheet_flops, flops_per_token
 
 # Llama 3.2 1B's shape.
 LARGE: dict[str, Any] = {

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from live_bytes import peak_of_second_step
-from shardwright._cli.calibrate import calibrate
+from shardwright._train.calibration import calibrate
 from steps import SIZES, Step, model_and_batch, with_optimizer
 from timing import interleave, say
 

@@ -29,6 +29,9 @@ _DECODER = {
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 _GPT2 = {**_TOKENS, **_NO_DROPOUT, "n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 32}
 _ODD = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}
+# Sizes that any kind of config takes.
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "pad_token_id": 0}
+SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 2}
 
 CONFIGS = {
     "gpt2": (GPT2Config, _GPT2),

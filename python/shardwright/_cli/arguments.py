@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardwright._cli.data_arguments import add_data_arguments, add_evaluation_arguments
-from shardwright._cli.errors import UsageError
 from shardwright._cli.numbers import at_least
 from shardwright._cli.option_files import words_from_file
 from shardwright._cli.planner_arguments import (
@@ -16,6 +15,7 @@ from shardwright._cli.planner_arguments import (
     add_plan_arguments,
     add_ranks,
 )
+from shardwright._job.errors import UsageError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -12,8 +12,8 @@ from shardwright._checkpoint import sources
 from shardwright._checkpoint.export import export_checkpoint
 from shardwright._checkpoint.manifest import Contents
 from shardwright._checkpoint.values import map_references
-from shardwright._cli.errors import RunError, UsageError
-from shardwright._cli.run_folder import checkpoints_in
+from shardwright._job.errors import RunError, UsageError
+from shardwright._train.run_folder import checkpoints_in
 
 
 def _size(count: float) -> str:
@@ -48,13 +48,13 @@ def _files_from(name: str | None, weights: Mapping[str, torch.Tensor]) -> dict[s
         raise UsageError("this model has adapters; load it in Python, and call save_pretrained.")
     if name is None:
         return {}
-    from shardwright._cli.models import files_for_weights
+    from shardwright._train.model_source import files_for_weights
 
     return files_for_weights(name, weights)
 
 
 def _model_for(config: bytes) -> Any:
-    from shardwright._cli.models import model_for_config
+    from shardwright._train.model_source import model_for_config
 
     return model_for_config(config)
 

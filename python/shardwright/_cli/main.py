@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import shardwright
 from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.errors import RunError, StoppedError, UsageError, expect_writable
-from shardwright._cli.launch import is_first_rank, launch
+from shardwright._job.errors import RunError, StoppedError, UsageError, expect_writable
 from shardwright._job.launcher import is_in_job, launched_number
+from shardwright._job.local_ranks import is_first_rank, launch
 
 INTERRUPTED = 130
 
@@ -41,7 +41,11 @@ def _run(words: list[str]) -> int:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
     with _importing():
-        from shardwright._cli import calibrate, inputs, plan, train, verify
+        from shardwright._cli import plan
+        from shardwright._train import calibration as calibrate
+        from shardwright._train import inputs
+        from shardwright._train import training_loop as train
+        from shardwright._train import verification as verify
 
     if options.command == "plan":
         plan.plan(options)

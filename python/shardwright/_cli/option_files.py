@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shardwright._cli.errors import UsageError
+from shardwright._job.errors import UsageError
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -12,16 +12,16 @@ import transformers
 
 from shardwright import _C
 from shardwright._checkpoint.pretrained import build_without_weights
-from shardwright._cli.errors import UsageError, expect_writable
-from shardwright._cli.models import example_for, find_config
-from shardwright._cli.parallel_options import given_plan, plan_options
 from shardwright._hf.attention_choice import choose_attention
+from shardwright._job.errors import UsageError, expect_writable
 from shardwright._plan import decision
 from shardwright._plan.clusters import Cluster, find_cluster
 from shardwright._plan.dry_run import DryRun, rehearse
 from shardwright._plan.forecast import Explanation, Forecast
 from shardwright._plan.options import Options
 from shardwright._plan.planner import Planning, Task
+from shardwright._train.model_source import example_for, find_config
+from shardwright._train.parallel_options import given_plan, plan_options
 
 
 def _cluster(options: Namespace) -> Cluster:

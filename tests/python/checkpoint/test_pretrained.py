@@ -19,7 +19,7 @@ from models import build, make_batch
 from ranks import on_ranks
 from shardwright._checkpoint import slabs, weight_files
 from shardwright._checkpoint.boxes import BoxTracer
-from shardwright._cli.models import example_for, find_model
+from shardwright._train.model_source import example_for, find_model
 
 TEXT = {
     "vocab_size": 260,

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Con
 import shardwright as sw
 from commands import LOOPBACK_TORCHRUN, launch, metrics_in, without_times
 from models import build
-from shardwright._cli import main, trainer
+from shardwright._cli import main
+from shardwright._train import trainer
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "cpu"]

@@ -18,7 +18,7 @@ from transformers import (
 
 import shardwright as sw
 from checks import assert_same, assert_same_gradients, square
-from models import VOCABULARY, build, make_batch
+from models import SMALL, VOCABULARY, build, make_batch
 from ranks import on_ranks
 from shardwright._data.balance import cost_from
 from training import settings
@@ -174,8 +174,6 @@ def test_attention_by_document_changes_no_result(name, attention, changes, appli
     assert "by_document" not in model.config.to_json_string()
 
 
-SMALL = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "pad_token_id": 0}
-SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 2}
 CHUNKED = {"attention_chunk_size": 6, "head_dim": 8, "num_key_value_heads": 2, "moe_layers": []}
 
 

@@ -1,22 +1,19 @@
 """The files that `train` reads, from their bytes to samples."""
 
-import csv
 import gzip
-import io
 import json
 import struct
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 
-from shardwright._cli import corpus as corpora
+from data_files import json_lines, megatron, parquet, table, write
 from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.errors import UsageError
-from shardwright._cli.models import find_model
-from shardwright._cli.passes import Passes
+from shardwright._data import corpus as corpora
+from shardwright._data.passes import Passes
+from shardwright._job.errors import UsageError
+from shardwright._train.model_source import find_model
 
 TEXTS = ['caf\u00e9\u2028one, "two"; three\nfour', "five\tsix"]
 END = "<|end|>"
@@ -44,43 +41,6 @@ def decoded(corpus, field="input_ids"):
     return [
         tokenizer.decode(corpus[at][field][corpus[at][field] >= 0]) for at in range(len(corpus))
     ]
-
-
-def write(name, content):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def json_lines(records):
-    return "".join(json.dumps(record) + "\n\n" for record in records)
-
-
-def table(records, separator=","):
-    rows = csv.DictWriter(
-        text := io.StringIO(), records[0], delimiter=separator, lineterminator="\n"
-    )
-    rows.writeheader()
-    rows.writerows(records)
-    return text.getvalue() + "\n"
-
-
-def parquet(records):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := io.BytesIO())
-    return file.getvalue()
-
-
-def megatron(name, documents, dtype="<u2", code=8):
-    """Each document is a list of sequences."""
-    sequences = [np.array(one, dtype) for document in documents for one in document]
-    write(f"{name}.bin", b"".join(one.tobytes() for one in sequences))
-    tables = [
-        np.array(list(map(len, sequences)), "<i4"),
-        np.cumsum([0] + [one.nbytes for one in sequences[:-1]], dtype="<i8"),
-        np.cumsum([0, *map(len, documents)], dtype="<i8"),
-    ]
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(documents) + 1)
-    write(f"{name}.idx", header + b"".join(one.tobytes() for one in tables))
 
 
 WRITERS = {

@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from test_forward_backward import check_step, mlp, prepare, regression_batch
 from torch import nn
 
 import shardwright as sw
 from checks import may_gather
 from ranks import on_ranks
+from regression import check_step, mlp, prepare, regression_batch
 
 
 class Forces(nn.Module):

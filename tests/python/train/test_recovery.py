@@ -20,7 +20,7 @@ from commands import launch, metrics_in
 from models import build, make_batch
 from ranks import on_ranks
 from shardwright._checkpoint.listing import expect_equal_replicas
-from shardwright._cli import trainer
+from shardwright._train import trainer
 
 RUN = [
     "train",

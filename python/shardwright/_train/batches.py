@@ -8,16 +8,16 @@ import numpy as np
 from torch import nn
 
 import shardwright as sw
-from shardwright._cli.corpus import Corpus
-from shardwright._cli.errors import RunError
-from shardwright._cli.inputs import Inputs
-from shardwright._cli.passes import Passes, rest_of_unversioned_pass
+from shardwright._data.corpus import Corpus
 from shardwright._data.model_needs import packing_facts
+from shardwright._data.passes import Passes, rest_of_unversioned_pass
 from shardwright._data.step_agreement import LoadingError
 from shardwright._job.devices import local_device
+from shardwright._job.errors import RunError
 from shardwright._job.job import place_in_job
 from shardwright._model.batch import map_tensors
 from shardwright._tensor.tensor import whole
+from shardwright._train.inputs import Inputs
 
 # Positions without a version are the first.
 STATE_VERSION = 2

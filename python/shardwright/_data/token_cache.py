@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from shardwright._cli.errors import UsageError
+from shardwright._job.errors import UsageError
 
 # Part of every entry's name, so versions can share a cache. Raise it when tokens or files change.
 VERSION = 2

@@ -10,17 +10,17 @@ from tqdm import tqdm
 
 import shardwright as sw
 from shardwright import _C
-from shardwright._cli import run_folder
-from shardwright._cli.errors import RunError, StoppedError
-from shardwright._cli.inputs import Inputs
-from shardwright._cli.launch import is_first_rank, say
-from shardwright._cli.metrics import metrics_writer
-from shardwright._cli.packing import count_live_tokens
-from shardwright._cli.parallel_options import given_plan
-from shardwright._cli.recovery import Recovery, noting_signals
-from shardwright._cli.time_use import TimeUse
-from shardwright._cli.trainer import Trainer
+from shardwright._job.errors import RunError, StoppedError
+from shardwright._job.local_ranks import is_first_rank, say
 from shardwright._plan.modes import is_automatic
+from shardwright._train import run_folder
+from shardwright._train.inputs import Inputs
+from shardwright._train.metrics import metrics_writer
+from shardwright._train.packing import count_live_tokens
+from shardwright._train.parallel_options import given_plan
+from shardwright._train.recovery import Recovery, noting_signals
+from shardwright._train.time_use import TimeUse
+from shardwright._train.trainer import Trainer
 
 _EXPORT_DTYPES: dict[str, Any] = {
     "fp32": torch.float32,

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 import shardwright as sw
-from shardwright._cli.batches import Batches, TrainingBatches, can_move_documents
-from shardwright._cli.errors import RunError, UsageError
-from shardwright._cli.inputs import Inputs
-from shardwright._cli.launch import say
-from shardwright._cli.models import example_for
-from shardwright._cli.packing import count_live_tokens
-from shardwright._cli.parallel_options import given_plan, is_planned_in_buffers, plan_options
 from shardwright._data.model_needs import packing_facts
 from shardwright._job.devices import local_device
+from shardwright._job.errors import RunError, UsageError
+from shardwright._job.local_ranks import say
+from shardwright._train.batches import Batches, TrainingBatches, can_move_documents
+from shardwright._train.inputs import Inputs
+from shardwright._train.model_source import example_for
 from shardwright._train.muon import groups_of
+from shardwright._train.packing import count_live_tokens
+from shardwright._train.parallel_options import given_plan, is_planned_in_buffers, plan_options
 
 FINAL_LR_FRACTION = 0.1
 

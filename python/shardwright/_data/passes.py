@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from shardwright import _C
-from shardwright._cli.corpus import Corpus
-from shardwright._cli.data_files import kind_of
-from shardwright._cli.documents import help_topics
-from shardwright._cli.text_files import pieces_of
+from shardwright._data.corpus import Corpus
+from shardwright._data.readers.data_files import kind_of
+from shardwright._data.readers.documents import help_topics
+from shardwright._data.readers.text_files import pieces_of
 
 _ENDLESS = 2**62
 

@@ -14,14 +14,13 @@ import numpy as np
 from tqdm import tqdm
 
 from shardwright._checkpoint.objects import files_of
-from shardwright._cli.data_files import find_files, is_megatron
-from shardwright._cli.documents import Document, Fields, documents_in, help_topics
-from shardwright._cli.errors import UsageError
-from shardwright._cli.megatron import MegatronIndex
-from shardwright._cli.models import ModelSource
-from shardwright._cli.text_files import reading
-from shardwright._cli.token_cache import cached, default_cache
-from shardwright._cli.tokens import NOT_LEARNED, tokenise
+from shardwright._data.readers.data_files import find_files, is_megatron
+from shardwright._data.readers.documents import Document, Fields, documents_in, help_topics
+from shardwright._data.readers.megatron import MegatronIndex
+from shardwright._data.readers.text_files import reading
+from shardwright._data.token_cache import cached, default_cache
+from shardwright._data.tokens import NOT_LEARNED, tokenise
+from shardwright._job.errors import UsageError
 from shardwright._step.loss import IGNORED_LABEL
 
 _TOKEN = np.dtype("<u4")
@@ -63,7 +62,7 @@ class Corpus:
     """A dataset of the documents, split or cut to `seq_len`. Making one fills the cache."""
 
     def __init__(
-        self, given: Sequence[Path] | None, options: Namespace, source: ModelSource, seq_len: int
+        self, given: Sequence[Path] | None, options: Namespace, source: Any, seq_len: int
     ) -> None:
         self._given, self._seq_len, self._policy = given or [], seq_len, options.long_documents
         self._fields = Fields(options.text_field, options.prompt_field, options.completion_field)

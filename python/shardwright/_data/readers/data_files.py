@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardwright._cli.errors import UsageError
-from shardwright._cli.text_files import pieces_of, reading
+from shardwright._data.readers.text_files import pieces_of, reading
+from shardwright._job.errors import UsageError
 
 _KINDS = {
     ".txt": "text",

@@ -7,8 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from shardwright._checkpoint import folders, manifest, pytorch_format
-from shardwright._cli.errors import UsageError
-from shardwright._cli.launch import is_restart, job_name
+from shardwright._job.errors import UsageError
+from shardwright._job.local_ranks import is_restart, job_name
 
 METRICS, PLAN, CHECKPOINTS, MODEL = OUTPUTS = "metrics.jsonl", "plan.json", "checkpoints", "model"
 TENSORBOARD = "tensorboard"

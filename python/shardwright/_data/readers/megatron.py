@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwright._cli.errors import UsageError
-from shardwright._cli.text_files import reading
+from shardwright._data.readers.text_files import reading
+from shardwright._job.errors import UsageError
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"

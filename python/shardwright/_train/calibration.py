@@ -13,10 +13,10 @@ import transformers
 import shardwright as sw
 from shardwright import _C
 from shardwright._checkpoint.pretrained import build_without_weights
-from shardwright._cli.errors import RunError
-from shardwright._cli.launch import is_first_rank, say
 from shardwright._job.devices import device_name_and_memory
+from shardwright._job.errors import RunError
 from shardwright._job.job import current_job
+from shardwright._job.local_ranks import is_first_rank, say
 from shardwright._plan.cluster_fit import Figure, fitted
 from shardwright._plan.clusters import Cluster, cluster_at_hand
 from shardwright._plan.forecast import Forecast, as_table, in_seconds

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_balanced_training import SMALL
-from test_data import megatron
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
 from commands import launch, metrics_in
-from models import build
-from shardwright._cli import corpus, trainer
+from data_files import megatron
+from models import SMALL, build
+from shardwright._data import corpus
+from shardwright._train import trainer
 
 RUN = ["train", "--model", "start", "--device", "cpu", "--lr", "1e-3"]
 

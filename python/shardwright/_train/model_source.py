@@ -21,7 +21,7 @@ from shardwright._checkpoint.objects import files_of
 from shardwright._checkpoint.pretrained import build_without_weights, from_pretrained
 from shardwright._checkpoint.safetensors import TensorSpec, spec_of
 from shardwright._checkpoint.stored_weights import NotSliceableError, weight_files
-from shardwright._cli.errors import UsageError
+from shardwright._job.errors import UsageError
 from shardwright._model.batch import Batch
 from shardwright._parallel.parallelize import parallelize
 from shardwright._plan.plan import Plan

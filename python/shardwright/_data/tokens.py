@@ -9,8 +9,8 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright._cli.documents import REPLYING_ROLE, Document
-from shardwright._cli.errors import UsageError
+from shardwright._data.readers.documents import REPLYING_ROLE, Document
+from shardwright._job.errors import UsageError
 
 # Set in a token that is read but not predicted, as a prompt's are.
 NOT_LEARNED = 1 << 31

@@ -13,11 +13,11 @@ import torch
 import shardwright as sw
 from shardwright._checkpoint.listing import expect_equal_replicas
 from shardwright._checkpoint.team import Team
-from shardwright._cli import run_folder
-from shardwright._cli.errors import RunError, UsageError
-from shardwright._cli.launch import say
-from shardwright._cli.trainer import Trainer
+from shardwright._job.errors import RunError, UsageError
+from shardwright._job.local_ranks import say
 from shardwright._parallel.state import state_of
+from shardwright._train import run_folder
+from shardwright._train.trainer import Trainer
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 

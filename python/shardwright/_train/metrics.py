@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from shardwright._cli import run_folder
-from shardwright._cli.launch import is_first_rank
+from shardwright._job.local_ranks import is_first_rank
+from shardwright._train import run_folder
 
 Record = dict[str, Any]
 

@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from shardwright._cli.errors import UsageError
-from shardwright._cli.text_files import lines_of, pieces_of, reading, too_large
+from shardwright._data.readers.text_files import lines_of, pieces_of, reading, too_large
+from shardwright._job.errors import UsageError
 
 Records: TypeAlias = Iterator[tuple[str, Any]]
 # Of some fields' names, those that hold the document. It fails, for that place, if there are none.

@@ -8,7 +8,7 @@ import torch
 
 import shardwright as sw
 from shardwright import _C
-from shardwright._cli.errors import UsageError
+from shardwright._job.errors import UsageError
 from shardwright._job.launcher import is_in_job
 from shardwright._plan.clusters import find_cluster
 from shardwright._plan.modes import is_automatic

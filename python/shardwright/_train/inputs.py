@@ -6,16 +6,16 @@ from importlib.util import find_spec
 
 import torch
 
-from shardwright._cli.corpus import Corpus
-from shardwright._cli.errors import UsageError
-from shardwright._cli.launch import is_first_rank
-from shardwright._cli.models import ModelSource, find_model
-from shardwright._cli.parallel_options import check_parallel
-from shardwright._cli.run_folder import check_folders
+from shardwright._data.corpus import Corpus
 from shardwright._hf.attention_choice import choose_attention
 from shardwright._job.devices import SHARING_VARIABLE, computes_in_bf16, may_share_devices
+from shardwright._job.errors import UsageError
 from shardwright._job.launcher import is_in_job, launched_number
+from shardwright._job.local_ranks import is_first_rank
 from shardwright._job.slurm import is_one_of_several_tasks
+from shardwright._train.model_source import ModelSource, find_model
+from shardwright._train.parallel_options import check_parallel
+from shardwright._train.run_folder import check_folders
 
 
 @dataclass(frozen=True)

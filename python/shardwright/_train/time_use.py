@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._cli.trainer import Trainer
 from shardwright._hf.experts import find_experts
 from shardwright._parallel.state import state_of
 from shardwright._plan.machine_rates import Stopwatch, product_rate
+from shardwright._train.trainer import Trainer
 
 PARTS = ("compute", "communication", "bubbles", "data")
 # By a part of the name, the dense rates of NVIDIA's data sheets in fp32 and in bf16.

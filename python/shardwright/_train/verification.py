@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 import shardwright as sw
-from shardwright._cli.errors import RunError
-from shardwright._cli.inputs import Inputs
-from shardwright._cli.launch import is_first_rank, say
-from shardwright._cli.trainer import Trainer
+from shardwright._job.errors import RunError
+from shardwright._job.local_ranks import is_first_rank, say
 from shardwright._model.batch import map_tensors
 from shardwright._parallel.state import state_of
 from shardwright._tensor.tensor import whole
+from shardwright._train.inputs import Inputs
+from shardwright._train.trainer import Trainer
 
 DEFAULT_TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardwright._cli.errors import UsageError
+from shardwright._job.errors import UsageError
 
 # What a decoder makes of bytes that are not text.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright._cli import records
-from shardwright._cli.data_files import kind_of
-from shardwright._cli.errors import UsageError
-from shardwright._cli.text_files import pieces_of, too_large
+from shardwright._data.readers import records
+from shardwright._data.readers.data_files import kind_of
+from shardwright._data.readers.text_files import pieces_of, too_large
+from shardwright._job.errors import UsageError
 
 # A text file is tokenised in parts of about this many characters.
 _PART = 1 << 16
