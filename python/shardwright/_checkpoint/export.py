@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import json
 import os
 import re
 import secrets
@@ -15,16 +14,16 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._checkpoint import conversions, folders, objects, sources
-from shardwright._checkpoint.safetensors import TensorSpec
+from shardwright._checkpoint import folders, objects, sources
 from shardwright._checkpoint.save import expect_one_folder, wait_for_background_save
 from shardwright._checkpoint.slabs import own_slabs
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
 from shardwright._checkpoint.weight_files import WEIGHTS, WeightFiles
+from shardwright._hf import conversions, model_files
+from shardwright._hf.safetensors import TensorSpec
 
 SHARD_BYTES = 5 * 10**9
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 ExportDtype: TypeAlias = torch.dtype | Literal["source"] | None
 _EXPORT_DTYPES = (None, "source", torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -41,56 +40,6 @@ def _with_dtypes(
     return result
 
 
-def _config_with_dtype(text: bytes, dtype: torch.dtype) -> bytes:
-    """The configs of a model's parts, such as a vision tower, have a dtype of their own."""
-    name = str(dtype).removeprefix("torch.")
-
-    def changed(fields: dict[str, Any]) -> dict[str, Any]:
-        return {**fields, "dtype": name} if "dtype" in fields and "model_type" in fields else fields
-
-    config = {**json.loads(text, object_hook=changed), "dtype": name}
-    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
-
-
-def _if_from_transformers(model: nn.Module) -> Any:
-    import transformers
-
-    return model if isinstance(model, transformers.PreTrainedModel) else None
-
-
-def _own_tokenizer(model: Any) -> Any:
-    """That of the folder or Hub name that the model came from, if it is on this machine."""
-    import transformers
-    from transformers.utils import hub
-
-    name = model.config.name_or_path
-    try:
-        if any(
-            hub.cached_file(
-                name, file, local_files_only=True, _raise_exceptions_for_missing_entries=False
-            )
-            for file in TOKENIZER_FILES
-            if name
-        ):
-            return transformers.AutoTokenizer.from_pretrained(
-                name, local_files_only=True, trust_remote_code=False
-            )
-    except (OSError, ValueError):
-        pass
-    return None
-
-
-def _adapter_of(
-    model: Any, state: dict[str, torch.Tensor]
-) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:
-    import peft
-
-    name = model.active_adapter
-    config = {**model.peft_config[name].to_dict(), "inference_mode": True}
-    weights = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers="auto")
-    return weights, {"adapter_config.json": json.dumps(config, indent=2, default=sorted).encode()}
-
-
 class _Export:
     """One call of save_pretrained. Each step is done by all ranks, which then agree on it."""
 
@@ -103,7 +52,9 @@ class _Export:
     def plan(self, model: Any, dtype: ExportDtype, most_bytes: int) -> Any:
         """`model` is None for an adapter. Returns what the ranks compare."""
         source = conversions.source_of(model) if model is not None else {}
-        stored = conversions.stored_format(_if_from_transformers(model), self._state, source)
+        stored = conversions.stored_format(
+            model_files.if_from_transformers(model), self._state, source
+        )
         tensors = _with_dtypes(stored.tensors, dtype, source)
         if model is None:
             self._weights = WeightFiles(tensors, 2**62, "adapter_model")
@@ -111,7 +62,9 @@ class _Export:
             self._weights = WeightFiles(tensors, most_bytes, "model")
         if model is not None and dtype is not None:
             config = self._files["config.json"]
-            self._files["config.json"] = _config_with_dtype(config, conversions.main_dtype(tensors))
+            self._files["config.json"] = model_files.config_with_dtype(
+                config, conversions.main_dtype(tensors)
+            )
         self._boxes = stored.boxes
         self._tensors = {name: self._state[name] for name in stored.boxes}
         checksums = {}
@@ -162,7 +115,7 @@ class _Export:
 
     def commit(self, mark: Path, tokenizer: Any) -> None:
         mark.unlink()
-        files = self._files | ({} if tokenizer is None else objects.files_of(tokenizer))
+        files = self._files | ({} if tokenizer is None else model_files.tokenizer_files(tokenizer))
         self._weights.commit(self._folder, mark.parent, files)
 
     def clean_up(self) -> None:
@@ -195,8 +148,10 @@ def save_pretrained(
     team = Team(f"save {folder}")
     team.agree(lambda: str(folder), expect_one_folder)
     if is_adapted := hasattr(type(model), "active_peft_config"):
-        state, files = _adapter_of(model, state)
-    elif not (files := {name: text.encode() for name, text in objects.config_files(model).items()}):
+        state, files = model_files.adapter_of(model, state)
+    elif not (
+        files := {name: text.encode() for name, text in model_files.config_files(model).items()}
+    ):
         raise TypeError(
             "save_pretrained takes a Hugging Face model without adapters, or one from "
             f"peft.get_peft_model, not this {type(model).__name__}"
@@ -209,7 +164,7 @@ def save_pretrained(
         team.agree(lambda: export.write(team, Path(mark), of_first_rank))
         team.from_first(
             lambda: export.commit(
-                Path(mark), _own_tokenizer(model) if tokenizer is None else tokenizer
+                Path(mark), model_files.own_tokenizer(model) if tokenizer is None else tokenizer
             )
         )
     finally:

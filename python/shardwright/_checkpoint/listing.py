@@ -13,9 +13,10 @@ from torch import nn
 from shardwright import _C
 from shardwright._checkpoint import objects
 from shardwright._checkpoint.manifest import Piece, parse_tensor, shape_of
-from shardwright._checkpoint.safetensors import DTYPE_NAMES, DTYPES
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import encode, merge
+from shardwright._hf.model_files import is_tokenizer, tokenizer_files
+from shardwright._hf.safetensors import DTYPE_NAMES, DTYPES
 
 # Replicas share out a large tensor in pieces of this size, which also bounds the copies of a save.
 PIECE_BYTES = 32 << 20
@@ -76,9 +77,9 @@ class Listing:
         if isinstance(value, torch.optim.Optimizer):
             self._about[path] = {"kind": "optimizer", "class": type(value).__name__}
             return self.encode(self._by_name(value), path)
-        if objects.is_tokenizer(value):
+        if is_tokenizer(value):
             self._about[path] = {"kind": "tokenizer"}
-            files = objects.files_of(value).items()
+            files = tokenizer_files(value).items()
             return self.encode(
                 {
                     name: torch.from_numpy(np.frombuffer(data, np.uint8).copy())

@@ -16,6 +16,7 @@ from shardwright._checkpoint.objects import join
 from shardwright._checkpoint.save import wait_for_background_save
 from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference, Unreadable
+from shardwright._hf.model_files import is_tokenizer
 
 State = TypeVar("State", bound=MutableMapping[str, Any])
 
@@ -120,7 +121,7 @@ class _Matching:
                     value.values() if isinstance(value, Mapping) else value,
                 )
             )
-        is_known = isinstance(value, torch.Tensor | torch.Generator) or objects.is_tokenizer(value)
+        is_known = isinstance(value, torch.Tensor | torch.Generator) or is_tokenizer(value)
         return is_known or objects.is_stateful(value)
 
     def match(self, value: Any, stored: Any, path: str) -> None:
@@ -158,7 +159,7 @@ class _Matching:
         self, container: Any, items: Mapping[Any, Any], stored: Mapping[Any, Any], path: str
     ) -> None:
         for key, item in items.items():
-            if objects.is_tokenizer(item) or not self._has(stored, key, path):
+            if is_tokenizer(item) or not self._has(stored, key, path):
                 continue
             if self._is_loaded_in_place(item):
                 self.match(item, stored[key], join(path, key))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from shardwright import _C
-from shardwright._checkpoint.safetensors import DTYPES
 from shardwright._checkpoint.values import Reference, decode, map_references
+from shardwright._hf.safetensors import DTYPES
 
 NAME = "manifest.json"
 FORMAT = "shardwright-checkpoint"

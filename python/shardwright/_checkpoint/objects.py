@@ -1,15 +1,13 @@
 """What the objects in a state are, and what their parameters are called."""
 
-import copy
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardwright._checkpoint.conversions import source_of, source_to_text
+from shardwright._hf.conversions import source_of, source_to_text
+from shardwright._hf.model_files import config_files
 from shardwright._job.job import place_in_job
 
 # Among a model's files in a checkpoint: the names, dtypes and shapes that it was loaded from.
@@ -18,10 +16,6 @@ SOURCE_FILE = "source_tensors.json"
 
 def is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def is_tokenizer(value: Any) -> bool:
-    return hasattr(value, "save_pretrained") and hasattr(value, "get_vocab")
 
 
 def join(path: str, key: object) -> str:
@@ -72,19 +66,6 @@ def parameter_names(
     return [joint.get(one, str(index)) for index, one in enumerate(parameters)]
 
 
-def config_files(module: Any) -> dict[str, str]:
-    """A Hugging Face model's, by their file names."""
-    config: Any = getattr(module, "config", None)
-    if not hasattr(config, "to_json_string") or hasattr(module, "peft_config"):
-        return {}
-    config = copy.deepcopy(config)
-    config.update({"architectures": [type(module).__name__], "dtype": module.dtype})
-    texts = {"config.json": config.to_json_string()}
-    if (generation := getattr(module, "generation_config", None)) is not None:
-        texts["generation_config.json"] = generation.to_json_string()
-    return texts
-
-
 def configs_of(module: Any) -> dict[str, str]:
     """The files that a checkpoint keeps of a model, so that it can be exported later."""
     texts = config_files(module)
@@ -92,16 +73,6 @@ def configs_of(module: Any) -> dict[str, str]:
     if texts and source_of(module) and place_in_job()[0] == 0:
         texts[SOURCE_FILE] = source_to_text(source_of(module))
     return texts
-
-
-def files_of(tokenizer: Any) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return {
-            path.name: path.read_bytes()
-            for path in sorted(Path(folder).iterdir())
-            if path.is_file()
-        }
 
 
 def generators() -> dict[str, torch.Generator]:

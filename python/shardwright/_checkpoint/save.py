@@ -14,8 +14,8 @@ import torch
 from shardwright import _C
 from shardwright._checkpoint import folders, manifest, objects
 from shardwright._checkpoint.listing import Division, Listing, divide
-from shardwright._checkpoint.safetensors import header_for
 from shardwright._checkpoint.team import CheckpointError, Team
+from shardwright._hf.safetensors import header_for
 
 # Its thread is joined before the interpreter ends.
 _background = futures.ThreadPoolExecutor(1, "shardwright-save")

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from shardwright._checkpoint import folders
-from shardwright._checkpoint.boxes import Box, narrowed
-from shardwright._checkpoint.safetensors import Stored, TensorSpec, header_for
+from shardwright._hf.boxes import Box, narrowed
+from shardwright._hf.safetensors import Stored, TensorSpec, header_for
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _INDEX = "model.safetensors.index.json"

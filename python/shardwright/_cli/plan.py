@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from shardwright import _C
-from shardwright._checkpoint.pretrained import build_without_weights
 from shardwright._hf.attention_choice import choose_attention
+from shardwright._hf.empty_model import build_without_weights
 from shardwright._job.errors import UsageError, expect_writable
 from shardwright._plan import decision
 from shardwright._plan.clusters import Cluster, find_cluster

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from shardwright._checkpoint.objects import files_of
 from shardwright._data.readers.data_files import find_files, is_megatron
 from shardwright._data.readers.documents import Document, Fields, documents_in, help_topics
 from shardwright._data.readers.megatron import MegatronIndex
 from shardwright._data.readers.text_files import reading
 from shardwright._data.token_cache import cached, default_cache
 from shardwright._data.tokens import NOT_LEARNED, tokenise
+from shardwright._hf.model_files import tokenizer_files
 from shardwright._job.errors import UsageError
 from shardwright._step.loss import IGNORED_LABEL
 
@@ -79,7 +79,9 @@ class Corpus:
                 raise UsageError(problem)
         cache = options.data_cache or default_cache()
 
-        tokenizer = {name: zlib.crc32(one) for name, one in files_of(source.tokenizer).items()}
+        tokenizer = {
+            name: zlib.crc32(one) for name, one in tokenizer_files(source.tokenizer).items()
+        }
         texts = (
             list(map(_identity_of, self.text_files)) if given else list(map(repr, help_topics()))
         )

@@ -12,7 +12,7 @@ import transformers
 
 import shardwright as sw
 from shardwright import _C
-from shardwright._checkpoint.pretrained import build_without_weights
+from shardwright._hf.empty_model import build_without_weights
 from shardwright._job.devices import device_name_and_memory
 from shardwright._job.errors import RunError
 from shardwright._job.job import current_job

@@ -15,12 +15,12 @@ import transformers
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import hub
 
-from shardwright._checkpoint.conversions import remember_source
-from shardwright._checkpoint.export import TOKENIZER_FILES
-from shardwright._checkpoint.objects import files_of
-from shardwright._checkpoint.pretrained import build_without_weights, from_pretrained
-from shardwright._checkpoint.safetensors import TensorSpec, spec_of
-from shardwright._checkpoint.stored_weights import NotSliceableError, weight_files
+from shardwright._checkpoint.pretrained import from_pretrained
+from shardwright._hf.conversions import remember_source
+from shardwright._hf.empty_model import build_without_weights
+from shardwright._hf.model_files import TOKENIZER_FILES, tokenizer_files
+from shardwright._hf.safetensors import TensorSpec, spec_of
+from shardwright._hf.stored_weights import NotSliceableError, weight_files
 from shardwright._job.errors import UsageError
 from shardwright._model.batch import Batch
 from shardwright._parallel.parallelize import parallelize
@@ -200,5 +200,5 @@ def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[st
     files = {"config.json": config.to_json_string().encode()}
     place = str(Path(name).parent) if os.path.isfile(name) else name
     return files | (
-        files_of(find_model(name).tokenizer) if _has_any(place, TOKENIZER_FILES) else {}
+        tokenizer_files(find_model(name).tokenizer) if _has_any(place, TOKENIZER_FILES) else {}
     )

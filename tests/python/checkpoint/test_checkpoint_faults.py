@@ -19,7 +19,7 @@ from checks import S0, assert_same, counting, line
 from fuzzing import flip, mutated
 from ranks import on_ranks
 from shardwright._checkpoint import manifest
-from shardwright._checkpoint.safetensors import read_index
+from shardwright._hf.safetensors import read_index
 from training import Network
 
 

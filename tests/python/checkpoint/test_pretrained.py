@@ -18,7 +18,7 @@ from checks import assert_same
 from models import build, make_batch
 from ranks import on_ranks
 from shardwright._checkpoint import slabs, weight_files
-from shardwright._checkpoint.boxes import BoxTracer
+from shardwright._hf.boxes import BoxTracer
 from shardwright._train.model_source import example_for, find_model
 
 TEXT = {

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._checkpoint.boxes import Box, whole_box
-from shardwright._checkpoint.conversions import Conversion, find_conversions, remember_source
-from shardwright._checkpoint.safetensors import are_equal, read_index, spec_of
+from shardwright._hf.boxes import Box, whole_box
+from shardwright._hf.conversions import Conversion, find_conversions, remember_source
+from shardwright._hf.safetensors import are_equal, read_index, spec_of
 from shardwright._model.initialize import initialize
 
 _WEIGHTS = "model.safetensors"
@@ -24,7 +24,7 @@ class NotSliceableError(ValueError):
 
 
 def weight_files(source: str, stem: str = _WEIGHTS) -> list[str]:
-    """The path of the file `stem` in a folder or on the Hub, or those that its index lists."""
+    """Finds the file `stem` in a folder or on the Hub, or the files that its index lists."""
     from transformers.utils.hub import cached_file
 
     find = functools.partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
@@ -52,10 +52,10 @@ class _Match(NamedTuple):
 
 
 class StoredWeights:
-    """Whatever does not fit is refused here, before the model is split or any weight is read."""
+    """Matches stored tensors with a model, and refuses a misfit before any weight is read."""
 
     def __init__(self, model: Any, source: str) -> None:
-        """It also notes in the model which stored tensors it takes, for its export."""
+        """Also notes in the model which stored tensors it takes, for its export."""
         if not (paths := weight_files(source)):
             raise NotSliceableError(
                 f"{source} has no {_WEIGHTS}. Load it with transformers, and call parallelize."
@@ -79,7 +79,7 @@ class StoredWeights:
         remember_source(model, {name: specs[name] for used in conversions for name in used.sources})
 
     def _add(self, match: _Match, shape: tuple[int, ...]) -> None:
-        """A tied weight may be stored under any of its names, or under several."""
+        """Records a match. A tied weight may be stored under any of its names, or several."""
         if shape != match.tensor.shape:
             raise NotSliceableError(
                 f"{match.name} has the shape {shape} in {self._source}, but "
@@ -96,7 +96,7 @@ class StoredWeights:
             )
 
     def _expect_all(self, model: Any) -> None:
-        """A model may name parameters that are never stored, such as a table of sines."""
+        """Raises if a parameter is missing, unless the model says that it is never stored."""
         optional = model._keys_to_ignore_on_load_missing or ()
         missing = [
             name
@@ -132,7 +132,7 @@ class StoredWeights:
         _C.fill_from_region(target, region, value.to(target.dtype))
 
     def reader_for(self, model: nn.Module) -> Callable[[nn.Module, Collection[str]], None]:
-        """The function that fills the model once it is split. `model` may wrap the matched one."""
+        """Returns the function that fills `model`, which may wrap the matched one, once split."""
         # Splitting keeps the names, but may replace a buffer.
         state = model.state_dict(keep_vars=True)
         names = {id(tensor): name for name, tensor in reversed(state.items())}

@@ -65,7 +65,7 @@ def whole_box(source: str, shape: Sequence[int]) -> Box:
 
 
 def narrowed(boxes: Sequence[Box], dim: int, start: int, size: int, step: int = 1) -> list[Box]:
-    """The boxes of a slice that takes `size` indices of `dim`."""
+    """Returns the boxes of a slice that takes `size` indices of `dim`."""
     result = []
     for box in boxes:
         span = box.spans[dim]
@@ -134,7 +134,7 @@ class BoxTracer(TorchDispatchMode):
         }
 
     def boxes_of(self, tensor: torch.Tensor) -> list[Box] | None:
-        """None if its values were computed."""
+        """Returns where the tensor's elements come from, or None if they were computed."""
         return self._known[id(tensor)][1] if id(tensor) in self._known else None
 
     def __torch_dispatch__(
@@ -166,7 +166,7 @@ class BoxTracer(TorchDispatchMode):
     def _follow(
         self, operator: Any, outputs: list[torch.Tensor], first: Any, *rest: Any
     ) -> list[list[Box]] | None:
-        """The boxes of each output. PyTorch leaves out trailing arguments that are defaults."""
+        """Returns each output's boxes. PyTorch leaves out trailing arguments that are defaults."""
         if operator in (aten.cat, aten.stack):
             joined = self._joined(first, (*rest, 0)[0] % outputs[0].dim(), operator is aten.stack)
             return None if joined is None else [joined]

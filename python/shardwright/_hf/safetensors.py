@@ -32,7 +32,7 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH_BYTES = 8
-_PIECE_BYTES = 1 << 22
+_COMPARED_BYTES = 1 << 22
 
 
 class TensorSpec(NamedTuple):
@@ -57,7 +57,7 @@ def spec_of(tensor: torch.Tensor | Stored) -> TensorSpec:
 
 
 def read_index(path: str) -> dict[str, Stored]:
-    """Where each tensor lies in the file."""
+    """Reads where each tensor lies in the file."""
     size = os.path.getsize(path)
     try:
         with open(path, "rb") as file:
@@ -87,11 +87,11 @@ def are_equal(first: Stored, second: Stored) -> bool:
     if first == second or (first.dtype, first.shape) != (second.dtype, second.shape):
         return first == second
     size = math.prod(first.shape) * first.dtype.itemsize
-    with open(first.path, "rb") as one, open(second.path, "rb") as other:
-        one.seek(first.offset)
-        other.seek(second.offset)
-        counts = (min(_PIECE_BYTES, size - start) for start in range(0, size, _PIECE_BYTES))
-        return all(one.read(count) == other.read(count) for count in counts)
+    with open(first.path, "rb") as first_file, open(second.path, "rb") as second_file:
+        first_file.seek(first.offset)
+        second_file.seek(second.offset)
+        counts = (min(_COMPARED_BYTES, size - start) for start in range(0, size, _COMPARED_BYTES))
+        return all(first_file.read(count) == second_file.read(count) for count in counts)
 
 
 def header_for(like: Mapping[str, torch.Tensor | TensorSpec]) -> tuple[bytes, list[int]]:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwright._checkpoint.boxes import Box, BoxTracer, whole_box
-from shardwright._checkpoint.safetensors import DTYPE_NAMES, DTYPES, TensorSpec, spec_of
+from shardwright._hf.boxes import Box, BoxTracer, whole_box
+from shardwright._hf.safetensors import DTYPE_NAMES, DTYPES, TensorSpec, spec_of
 
 _SOURCE_ATTRIBUTE = "_shardwright_source_tensors"
 
@@ -54,7 +54,7 @@ class Conversion:
         }
 
     def trace(self, stored: Mapping[str, TensorSpec]) -> dict[str, Converted]:
-        """What it makes, by name in the model. No data is read."""
+        """Returns the tensors that it makes, by name in the model, without reading any data."""
         if self.converter is None:
             name, shape = self.sources[0], stored[self.sources[0]].shape
             return {self.target: Converted(shape, [whole_box(name, shape)])}
@@ -132,7 +132,7 @@ def source_from_text(text: bytes) -> dict[str, TensorSpec]:
 
 
 def main_dtype(tensors: Mapping[str, TensorSpec]) -> torch.dtype:
-    """The floating-point dtype that most elements have, and fp32 if there is none."""
+    """Returns the floating-point dtype that most elements have, and fp32 if there is none."""
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for dtype, shape in tensors.values():
         if dtype.is_floating_point:
@@ -167,7 +167,7 @@ def _as_transformers_saves(model: Any, state: Mapping[str, torch.Tensor]) -> dic
 def _invertible(
     model: Any, state: Mapping[str, torch.Tensor], stored: Mapping[str, TensorSpec]
 ) -> Iterator[tuple[list[str], dict[str, list[Box]]]]:
-    """The groups of stored tensors that only rearrange some of `state`, and the boxes of those."""
+    """Yields each group of stored tensors that only rearranges some of `state`, with its boxes."""
     for conversion in find_conversions(model, state, stored):
         try:
             results = conversion.trace(stored)
@@ -191,13 +191,13 @@ def _invertible(
 def stored_format(
     model: Any, state: Mapping[str, torch.Tensor], source: Mapping[str, TensorSpec]
 ) -> StoredFormat:
-    """How to store `state`: as in `source`, and what that lacks as transformers would save it, or
-    else as it is in memory. `model` is None if transformers' mapping does not apply."""
+    """Decides how to store `state`: as in `source`, what that lacks as transformers would save it,
+    and the rest as it is in memory. `model` is None if transformers' mapping does not apply."""
     result = StoredFormat()
     followers = getattr(model, "all_tied_weights_keys", None) or {}
 
     def unplaced() -> dict[str, torch.Tensor]:
-        """A tied weight is among them once, under the name that the others are tied to."""
+        """Returns the tensors without boxes so far. A tied weight comes under its main name."""
         names = {id(state[name]): name for name in result.boxes}
         for name in sorted(state, key=followers.__contains__):
             names.setdefault(id(state[name]), name)

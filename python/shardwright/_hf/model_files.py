@@ -1,0 +1,90 @@
+"""The files of a Hugging Face folder besides its weights: configs, tokenizers and adapters."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def config_files(module: Any) -> dict[str, str]:
+    """Returns a Hugging Face model's configs by file name, and nothing for any other module."""
+    config: Any = getattr(module, "config", None)
+    if not hasattr(config, "to_json_string") or hasattr(module, "peft_config"):
+        return {}
+    config = copy.deepcopy(config)
+    config.update({"architectures": [type(module).__name__], "dtype": module.dtype})
+    texts = {"config.json": config.to_json_string()}
+    if (generation := getattr(module, "generation_config", None)) is not None:
+        texts["generation_config.json"] = generation.to_json_string()
+    return texts
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {
+            path.name: path.read_bytes()
+            for path in sorted(Path(folder).iterdir())
+            if path.is_file()
+        }
+
+
+def is_tokenizer(value: Any) -> bool:
+    return hasattr(value, "save_pretrained") and hasattr(value, "get_vocab")
+
+
+def config_with_dtype(text: bytes, dtype: torch.dtype) -> bytes:
+    """Sets the dtype in a config, and in those of the model's parts, such as a vision tower."""
+    name = str(dtype).removeprefix("torch.")
+
+    def changed(fields: dict[str, Any]) -> dict[str, Any]:
+        return {**fields, "dtype": name} if "dtype" in fields and "model_type" in fields else fields
+
+    config = {**json.loads(text, object_hook=changed), "dtype": name}
+    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+
+
+def if_from_transformers(model: nn.Module) -> Any:
+    import transformers
+
+    return model if isinstance(model, transformers.PreTrainedModel) else None
+
+
+def own_tokenizer(model: Any) -> Any:
+    """Loads the tokenizer that came with the model, if it is on this machine."""
+    import transformers
+    from transformers.utils import hub
+
+    name = model.config.name_or_path
+    try:
+        if any(
+            hub.cached_file(
+                name, file, local_files_only=True, _raise_exceptions_for_missing_entries=False
+            )
+            for file in TOKENIZER_FILES
+            if name
+        ):
+            return transformers.AutoTokenizer.from_pretrained(
+                name, local_files_only=True, trust_remote_code=False
+            )
+    except (OSError, ValueError):
+        pass
+    return None
+
+
+def adapter_of(
+    model: Any, state: dict[str, torch.Tensor]
+) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:
+    """Returns the weights and the files of a peft model's active adapter."""
+    import peft
+
+    name = model.active_adapter
+    config = {**model.peft_config[name].to_dict(), "inference_mode": True}
+    weights = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers="auto")
+    return weights, {"adapter_config.json": json.dumps(config, indent=2, default=sorted).encode()}
