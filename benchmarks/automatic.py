@@ -1,7 +1,6 @@
 """The automatic plan beside each plain one, and its predictions beside measurements."""
 
 import tempfile
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +83,10 @@ def automatic_plans() -> dict[str, float]:
         paths = [f"{folder}/cluster.toml"]
         dist.broadcast_object_list(paths)
         steps = [_step(size, name, {}) for size in SIZES for name in names]
-        times = iter(calibrate(Namespace(out=Path(paths[0]), rounds=12), "cpu", steps))
+        cluster, _, seconds = calibrate("cpu", 12, say, steps)
+        if cluster is not None:
+            Path(paths[0]).write_text(cluster.to_toml(), encoding="utf-8")
+        times = iter(seconds)
         del steps
         dist.barrier()
         ratios = {}

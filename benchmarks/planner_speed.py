@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.plan import plan
+from shardwright._cli.plan import run_plan_command
 from shardwright._plan.forecast import as_table, in_bytes
 
 RANK_COUNTS = (8, 72, 1024, 16384)
@@ -25,7 +25,7 @@ def planned(path: Path, rank_count: int) -> Any:
     sizes = ["--seq-len", str(length), "--global-batch", str(min(4 * rank_count, 2048))]
     words = ["plan", "--model", str(path), "--cluster", f"h100:{rank_count}", *sizes, "--json"]
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        plan(parse_arguments(words))
+        run_plan_command(parse_arguments(words))
     return json.loads(output.getvalue())
 
 

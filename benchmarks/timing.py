@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 
-def say(text: str) -> None:
+def say(text: object) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
 

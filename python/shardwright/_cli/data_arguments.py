@@ -51,7 +51,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         default="global",
         help="balance documents over all replicas, or only within each host (default: %(default)s)",
     )
-    parser.set_defaults(eval_data=None, eval_every=None)
+    parser.set_defaults(eval_data=None)
 
 
 def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,23 +2,18 @@
 
 import argparse
 import difflib
-import sys
 from pathlib import Path
 from typing import Any
 
+from shardwright._compat.toml import read_toml
 from shardwright._job.errors import UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 VERSION = 1
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _from_yaml(data: bytes) -> list[tuple[str, Any]]:
-    """Scalars stay text, since YAML would read 010 as 8, and 1e-3 as no number."""
+    """Parses a mapping and keeps its scalars as text, since YAML reads 010 as 8."""
     import yaml
 
     def value_of(node: Any) -> Any:
@@ -37,7 +32,7 @@ def _from_yaml(data: bytes) -> list[tuple[str, Any]]:
 
 def _entries_in(path: Path) -> list[tuple[str, Any]]:
     if path.suffix.lower() == ".toml":
-        return list(tomllib.loads(path.read_text("utf-8-sig")).items())
+        return list(read_toml(path).items())
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise ValueError("its name must end in .toml, .yaml or .yml")
     return _from_yaml(path.read_bytes())
@@ -47,13 +42,17 @@ def _words_for(action: argparse.Action, flag: str, value: Any) -> list[str]:
     if action.nargs == 0:
         if (is_on := _TRUTHS.get(str(value).lower())) is None:
             raise ValueError(f"{flag[2:]} is true or false, not {value!r}")
-        return [flag] if is_on else [one for one in action.option_strings if one != flag]
+        return (
+            [flag]
+            if is_on
+            else [negation for negation in action.option_strings if negation != flag]
+        )
     takes_several = action.nargs in ("+", "*")
     values = value if takes_several and isinstance(value, list) else [value]
-    if any(isinstance(one, list | dict | bool | None) for one in values):
+    if any(isinstance(item, list | dict | bool | None) for item in values):
         raise ValueError(f"{flag[2:]} takes {'a list or ' * takes_several}one number or text")
     texts = [
-        str(Path(one).expanduser()) if str(one).startswith("~/") else str(one) for one in values
+        str(Path(item).expanduser()) if str(item).startswith("~/") else str(item) for item in values
     ]
     for text in texts:
         try:
@@ -86,7 +85,7 @@ def _words_of(path: Path, parser: argparse.ArgumentParser, given: set[str]) -> l
         elif flag not in actions:
             near = difflib.get_close_matches(flag, actions, 1)
             raise ValueError(
-                f"there is no option {key}" + "".join(f"; try {one[2:]}" for one in near)
+                f"there is no option {key}" + "".join(f"; try {name[2:]}" for name in near)
             )
         elif value is not None and given.isdisjoint(actions[flag].option_strings):
             words += _words_for(actions[flag], flag, value)
@@ -94,7 +93,7 @@ def _words_of(path: Path, parser: argparse.ArgumentParser, given: set[str]) -> l
 
 
 def words_from_file(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
-    """It leaves out the options that `words` have."""
+    """Returns the words for the file that --config names, less the options that `words` have."""
     finder = type(parser)(prog=parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
     if (path := finder.parse_known_args(words)[0].config) is None:

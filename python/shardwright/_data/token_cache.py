@@ -27,7 +27,7 @@ def _sizes_in(folder: Path) -> dict[str, int]:
 
 
 def _facts_in(folder: Path) -> dict[str, Any] | None:
-    """None unless the entry is whole."""
+    """Returns the facts stored with an entry, or None unless the entry is whole."""
     try:
         about = json.loads((folder / _ABOUT).read_text())
         is_whole = about["version"] == VERSION and about["files"] == _sizes_in(folder)
@@ -57,7 +57,7 @@ def _make(folder: Path, make: Callable[[Path], dict[str, Any]]) -> dict[str, Any
 def cached(
     cache: Path, kind: str, inputs: Any, make: Callable[[Path], dict[str, Any]]
 ) -> tuple[Path, dict[str, Any]]:
-    """The folder for these inputs, and the facts that `make` returned when it filled it."""
+    """Returns the folder for these inputs, and the facts that `make` gave when it filled it."""
     digest = hashlib.sha256(json.dumps([VERSION, inputs]).encode()).hexdigest()[:32]
     folder = cache / f"{kind}-{digest}"
     if facts := _facts_in(folder):

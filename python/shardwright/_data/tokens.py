@@ -18,8 +18,8 @@ NOT_LEARNED = 1 << 31
 _CHARACTERS_AT_ONCE = 1 << 17
 _LONGEST_PART = 1 << 15
 _PLAIN_CHAT = (
-    "{% for one in messages %}{{ one.role }}:\n{{ one.content }}"
-    "{{ eos_token if one.role == 'assistant' and eos_token else '' }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' and eos_token else '' }}\n{% endfor %}"
     "{{ 'assistant:\n' if add_generation_prompt else '' }}"
 )
 
@@ -35,7 +35,7 @@ class _Text:
 
 
 def _render_chat(tokenizer: Any, document: Document) -> _Text:
-    """A reply runs from the end of the template's prompt for it to the token that closes it."""
+    """Renders a chat, and marks each reply from the end of its prompt to its closing token."""
     messages = list(document.messages)
 
     def render(count: int, prompts: bool = False) -> str:
@@ -62,14 +62,14 @@ def _render_chat(tokenizer: Any, document: Document) -> _Text:
                 raise ValueError(f"it changes message {index + 1}, which then cannot be found")
             end = begin + len(content)
             rest = text[end:].lstrip()
-            marks = [one for one in tokenizer.added_tokens_encoder if rest.startswith(one)]
+            marks = [token for token in tokenizer.added_tokens_encoder if rest.startswith(token)]
             end = len(text) - len(rest) + max(map(len, marks)) if marks else end
         replies.append((begin, end))
     return _Text(document, text, not tokenizer.chat_template, replies[1:])
 
 
 def _in_parts(documents: Iterable[Document]) -> Iterator[Document]:
-    """A long plain text is cut before a space, where tokens hardly ever run on."""
+    """Cuts long plain texts before a space, where tokens hardly ever run on."""
     for document in documents:
         text, begin = document.text, 0
         while len(text) - begin > _LONGEST_PART and not document.prompt:
@@ -113,7 +113,7 @@ def _encode(tokenizer: Any, texts: list[_Text]) -> list[NDArray[np.uint32]]:
     results = {}
     for is_start in {text.is_start for text in texts}:
         places = [place for place, text in enumerate(texts) if text.is_start == is_start]
-        marked = next((texts[one] for one in places if texts[one].learned is not None), None)
+        marked = next((texts[place] for place in places if texts[place].learned is not None), None)
         if marked and not getattr(tokenizer, "is_fast", False):
             raise UsageError(
                 f"{marked.document.place}: this tokenizer cannot tell where a reply begins. Use "
@@ -135,7 +135,7 @@ def _encode(tokenizer: Any, texts: list[_Text]) -> list[NDArray[np.uint32]]:
 def tokenise(
     tokenizer: Any, documents: Iterable[Document]
 ) -> Iterator[tuple[NDArray[np.uint32], bool]]:
-    """The tokens of each, and whether the document ends with them."""
+    """Yields arrays of tokens, each with whether its document ends there."""
     texts: list[_Text] = []
     size, is_start = 0, True
 

@@ -1,3 +1,5 @@
+"""The errors that end a command with one message, and an exit code of their own."""
+
 import os
 from pathlib import Path
 

@@ -20,6 +20,10 @@ def launched_number(name: str, default: int) -> int:
     return int(os.environ.get(name, default))
 
 
+def is_first_rank() -> bool:
+    return launched_number("RANK", 0) == 0
+
+
 def store_on_loopback(port: int = 0) -> Any:
     """torch's own would listen on every interface. It takes this one over, given its port."""
     from torch.distributed import TCPStore

@@ -3,21 +3,12 @@
 import logging
 import os
 import signal
-import sys
 import uuid
+from collections.abc import Callable
 
-from shardwright._job.launcher import LOOPBACK, launched_number, store_on_loopback
+from shardwright._job.launcher import LOOPBACK, store_on_loopback
 
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
-
-
-def is_first_rank() -> bool:
-    return launched_number("RANK", 0) == 0
-
-
-def say(text: object) -> None:
-    if is_first_rank():
-        print(text, flush=True)
 
 
 def is_restart() -> bool:
@@ -27,13 +18,13 @@ def is_restart() -> bool:
 
 
 def job_name() -> str:
-    """The same after a restart, and another for the next job."""
+    """Returns a name that stays the same after a restart, and differs for the next job."""
     name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     return f"started by process {os.getppid()}" if name == "none" else name
 
 
-def launch(words: list[str], rank_count: int, restarts: int) -> int:
-    """Runs this same command on each rank, and returns its exit code.
+def launch(words: list[str], rank_count: int, restarts: int, warn: Callable[[str], None]) -> int:
+    """Runs `shardwright` with these words on each rank, and returns its exit code.
 
     It starts again only if a rank was killed, because an error would just come back.
     """
@@ -66,7 +57,7 @@ def launch(words: list[str], rank_count: int, restarts: int) -> int:
                 error.failures[killed[0]].signal_name(),
                 "; starting again" * (attempt < restarts),
             )
-            print(f"shardwright: rank {killed[0]} was ended by {name}{again}", file=sys.stderr)
+            warn(f"rank {killed[0]} was ended by {name}{again}")
         except SignalException as error:
             return 128 + int(error.sigval)
         else:

@@ -6,8 +6,6 @@ import difflib
 import json
 import math
 import os
-import re
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright import _C
+from shardwright._compat.toml import read_toml
 from shardwright._job.devices import device_name_and_memory, ranks_per_device
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 VERSION = 1
 MOST_RANKS = 2**20
@@ -210,9 +204,7 @@ def _decode(document: dict[str, Any], fallback_name: str) -> Cluster:
 
 def _load(path: Path) -> Cluster:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return _decode(tomllib.loads(re.sub("\r\n?", "\n", text)), path.name)
+        return _decode(read_toml(path), path.name)
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot read the cluster file {path}: {reason}") from error

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from shardwright._plan.plan import AXES, DEGREES, ORDER, Boundary, Plan, Stages, check_plan
+from shardwright._plan.plan import AXES, DEGREES, Boundary, Plan, Stages, check_plan
 from shardwright._plan.schedules import PipelineSchedule
 from shardwright._tensor.layout import Axis, AxisPart, Factor, Layout
 
@@ -13,9 +13,10 @@ VERSION = 3
 
 
 def _lines(entries: Iterable[Any], depth: int = 1) -> str:
-    """One line for each entry keeps the file readable, and its diffs short."""
+    """Writes a list with a line for each entry, which keeps the file's diffs short."""
     indent = "  " * depth
-    return "[\n" + ",\n".join(f"{indent}  {json.dumps(one)}" for one in entries) + f"\n{indent}]"
+    lines = ",\n".join(f"{indent}  {json.dumps(entry)}" for entry in entries)
+    return f"[\n{lines}\n{indent}]"
 
 
 def _object(fields: dict[str, str], depth: int) -> str:
@@ -98,7 +99,7 @@ def _decode_layout(dims: Any) -> Layout:
 
 
 def _texts(value: Any, what: str) -> tuple[str, ...]:
-    if type(value) is not list or not all(type(one) is str for one in value):
+    if type(value) is not list or not all(type(name) is str for name in value):
         raise ValueError(f"its {what} are not lists of names")
     return tuple(value)
 
@@ -120,22 +121,14 @@ def _decode_stages(fields: Any) -> Stages:
     )
 
 
-def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
-    """In version 1, only a pipeline had a micro-batch and recomputed modules."""
-    pipeline = document.get("pipeline")
-    moved = {key: pipeline[key] for key in ("micro_batch", "recomputed")} if pipeline else {}
-    return {**document, "order": list(ORDER), "micro_batch": None, **moved}
-
-
 def _decode(document: Any) -> Plan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
-    if document["version"] not in (1, 2, VERSION):
+    if document["version"] != VERSION:
         raise ValueError(
-            f"it has format version {document['version']!r}, "
-            f"and this Shardwright reads up to {VERSION}"
+            f"it has format version {document['version']!r}, and this Shardwright reads only "
+            f"{VERSION}. Make the plan again"
         )
-    document = _upgraded(document) if document["version"] == 1 else document
     degrees = {name: document["degrees"].get(name, 1) for name in DEGREES}
     if not all(type(degree) is int and 1 <= degree <= 2**20 for degree in degrees.values()):
         raise ValueError(f"its degrees {degrees} are not rank counts")

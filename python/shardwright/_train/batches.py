@@ -1,26 +1,30 @@
 """The batches that train and verify run, and their position."""
 
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
+import torch
 from torch import nn
 
 import shardwright as sw
 from shardwright._data.corpus import Corpus
 from shardwright._data.model_needs import packing_facts
-from shardwright._data.passes import Passes, rest_of_unversioned_pass
+from shardwright._data.passes import Passes
 from shardwright._data.step_agreement import LoadingError
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError
 from shardwright._job.job import place_in_job
 from shardwright._model.batch import map_tensors
+from shardwright._step.loss import IGNORED_LABEL
 from shardwright._tensor.tensor import whole
 from shardwright._train.inputs import Inputs
+from shardwright._train.options import TrainerOptions
 
-# Positions without a version are the first.
 STATE_VERSION = 2
+
+
+def count_live_tokens(batch: dict[str, torch.Tensor]) -> int:
+    return int((batch["labels"] != IGNORED_LABEL).sum())
 
 
 def _draws_random_numbers(model: nn.Module) -> bool:
@@ -43,13 +47,13 @@ def can_move_documents(model: nn.Module) -> bool:
 
 
 class Batches:
-    """A step takes documents in order, until the next would not fit in its rows' tokens."""
+    """Makes steps of documents in order, each until the next would not fit in its rows' tokens."""
 
     def __init__(
         self,
         dataset: Corpus | Passes,
         model: nn.Module,
-        options: Namespace,
+        options: TrainerOptions,
         inputs: Inputs,
         shares_rows: bool,
     ) -> None:
@@ -87,14 +91,13 @@ class Batches:
 
 
 class TrainingBatches(Batches):
+    """Repeats the corpus without end, and keeps a position that checkpoints store."""
+
     def __init__(
-        self, model: nn.Module, options: Namespace, inputs: Inputs, shares_rows: bool
+        self, model: nn.Module, options: TrainerOptions, inputs: Inputs, shares_rows: bool
     ) -> None:
-        self._passes = Passes(inputs.corpus, options.seed)
-        super().__init__(self._passes, model, options, inputs, shares_rows)
+        super().__init__(Passes(inputs.corpus, options.seed), model, options, inputs, shares_rows)
         self._source = f"{inputs.corpus.fingerprint}:{options.seed}"
-        self._start = self.loader.state_dict()
-        self._unversioned: Mapping[str, Any] | None = None
         self.has_other_source = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,22 +105,21 @@ class TrainingBatches(Batches):
             "version": STATE_VERSION,
             "source": self._source,
             "loader": self.loader.state_dict(),
-            "unversioned": self._unversioned,
+            # Other releases that read this version expect the key.
+            "unversioned": None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A position in other documents, or in another order of them, means nothing here."""
-        if "version" not in state:
-            state = {**self.state_dict(), "loader": self._start, "unversioned": dict(state)}
-        if state["version"] != STATE_VERSION:
+        """Goes on from a position, unless it is one in other documents or in another order."""
+        # Such a position counts from one that has no version.
+        version = None if state.get("unversioned") else state.get("version")
+        if version != STATE_VERSION:
+            found = "no version" if version is None else f"version {version}"
             raise ValueError(
-                f"its position in the data has version {state['version']}, and this Shardwright "
-                f"reads up to {STATE_VERSION}"
+                f"its position in the data has {found}, and this Shardwright reads only version "
+                f"{STATE_VERSION}. To train on from its weights, pass what `shardwright checkpoint "
+                "export` writes as --model"
             )
-        passes, opening = self._passes, np.zeros(0, np.int64)
-        if state["unversioned"] is not None:
-            opening = rest_of_unversioned_pass(passes.corpus, passes.seed, state["unversioned"])
-        self.has_other_source = state["source"] != self._source or opening is None
+        self.has_other_source = state["source"] != self._source
         if not self.has_other_source:
             self.loader.load_state_dict(state["loader"])
-            passes.opening, self._unversioned = opening, state["unversioned"]

@@ -1,28 +1,27 @@
-"""shardwright calibrate: the machine's rates, and then real steps for the software's share."""
+"""Measuring this machine for the planner: its rates, then real steps for the software's share."""
 
 import functools
 import platform
-from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 import shardwright as sw
 from shardwright import _C
+from shardwright._hf.causal_lm import llama_config, silence_transformers
 from shardwright._hf.empty_model import build_without_weights
 from shardwright._job.devices import device_name_and_memory
-from shardwright._job.errors import RunError
 from shardwright._job.job import current_job
-from shardwright._job.local_ranks import is_first_rank, say
+from shardwright._job.launcher import is_first_rank
 from shardwright._plan.cluster_fit import Figure, fitted
 from shardwright._plan.clusters import Cluster, cluster_at_hand
-from shardwright._plan.forecast import Forecast, as_table, in_seconds
+from shardwright._plan.forecast import Forecast
 from shardwright._plan.machine_rates import Stopwatch, measure_device, measure_network
 from shardwright._plan.options import Options
 from shardwright._plan.planner import Planning, Task
+from shardwright._train.options import Notify
 
 # Heads of 64 features, tokens in a row, and blocks: from steps that are all overhead, for the step
 # or for the operators, to ones that have none.
@@ -31,7 +30,7 @@ _SIZES = {
     "accelerator": ((2, 64, 2), (4, 128, 10), (4, 4096, 3), (16, 1024, 4), (32, 2048, 4)),
 }
 # By about what factor each figure may be off before the steps are measured.
-_DOUBTS: dict[Figure, float] = {
+_UNCERTAINTIES: dict[Figure, float] = {
     "fp32_flops_per_second": 1.15,
     "bf16_flops_per_second": 1.15,
     "product_bytes_per_second": 2,
@@ -50,13 +49,27 @@ _DOUBTS: dict[Figure, float] = {
 }
 
 
+class ProbeTiming(NamedTuple):
+    probe: str
+    parallel: str
+    measured_seconds: float
+    predicted_seconds: float
+
+
+class Calibration(NamedTuple):
+    cluster: Cluster | None
+    """Only the first rank fits one."""
+    timings: list[ProbeTiming]
+    seconds_beside: list[float]
+
+
 def _layouts(rank_count: int) -> list[str]:
     if rank_count == 1:
         return ["dp=1"]
     layouts = [f"dp={rank_count}", f"fsdp={rank_count}"]
-    # The smallest probe has too few modules for a longer pipeline.
-    for few in (one for one in (2, 3) if rank_count % one == 0 and len(layouts) == 2):
-        layouts += [f"{key}={few},dp={rank_count // few}" for key in ("tp", "pp")]
+    # The smallest probe has too degree modules for a longer pipeline.
+    for degree in (size for size in (2, 3) if rank_count % size == 0 and len(layouts) == 2):
+        layouts += [f"{key}={degree},dp={rank_count // degree}" for key in ("tp", "pp")]
     return layouts
 
 
@@ -74,7 +87,7 @@ class _Probe:
             "num_hidden_layers": blocks,
             "vocab_size": 1000 * heads,
         }
-        self._config = transformers.LlamaConfig(**settings)
+        self._config = llama_config(**settings)
         ids = torch.randint(
             settings["vocab_size"], (rank_count, length), generator=torch.Generator().manual_seed(0)
         )
@@ -131,42 +144,41 @@ def _predicted(plannings: list[tuple[Planning, _C.JobRequest]], cluster: Cluster
 
 
 def calibrate(
-    options: Namespace, device_type: str, beside: Sequence[Callable[[], object]] = ()
-) -> list[float]:
-    """Returns the seconds of the works `beside`, which take turns with its own and fit nothing."""
-    transformers.logging.set_verbosity_error()
+    device_type: str, rounds: int, notify: Notify, beside: Sequence[Callable[[], object]] = ()
+) -> Calibration:
+    """Times small models under each kind of parallelism, and fits a cluster's figures to that.
+
+    The functions `beside` are timed in turns with those steps, and are left out of the fit.
+    """
+    silence_transformers()
     job = current_job(device_type)
     watch = Stopwatch(sw.init_device_mesh(device_type, (job.rank_count,))._handle)
     cluster = cluster_at_hand(device_type, job.ranks_per_host)
-    say("Measuring arithmetic, memory and the network.")
+    notify("Measuring arithmetic, memory and the network.")
     cluster = measure_network(watch, job, measure_device(watch, cluster))
     sizes = _SIZES.get(device_type, _SIZES["accelerator"])
     probes = [_Probe(size, job.rank_count, device_type) for size in sizes]
-    steps = [probe.step_under(one) for probe in probes for one in _layouts(job.rank_count)]
-    say(f"Measuring {len(steps)} kinds of step.")
-    times = watch.seconds_of([*steps, *beside], options.rounds, 0.15)
+    steps = [probe.step_under(layout) for probe in probes for layout in _layouts(job.rank_count)]
+    notify(f"Measuring {len(steps)} kinds of step.")
+    times = watch.seconds_of([*steps, *beside], rounds, 0.15)
     measured, others = times[: len(steps)], times[len(steps) :]
     if not is_first_rank():
-        return others
+        return Calibration(None, [], others)
     plannings = [probe.planning_of(plan, cluster) for probe in probes for plan in probe.plans]
-    predict = functools.partial(_predicted, [(one, one.request()) for one in plannings])
+    predict = functools.partial(
+        _predicted, [(planning, planning.request()) for planning in plannings]
+    )
     name = (
         f"{platform.machine()} CPU"
         if device_type == "cpu"
         else device_name_and_memory(device_type)[0]
     )
     cluster = replace(
-        fitted(cluster, _DOUBTS, predict, measured), name=name, rank_count=job.rank_count
+        fitted(cluster, _UNCERTAINTIES, predict, measured), name=name, rank_count=job.rank_count
     )
-    try:
-        options.out.write_text(cluster.to_toml(), encoding="utf-8")
-    except OSError as error:
-        raise RunError(f"cannot write {options.out}: {error.strerror}.") from error
     labels = [(probe.name, plan.parallel) for probe in probes for plan in probe.plans]
-    rows = [
-        [*label, in_seconds(real), in_seconds(own)]
-        for label, real, own in zip(labels, measured, predict(cluster), strict=True)
+    timings = [
+        ProbeTiming(*label, real, predicted)
+        for label, real, predicted in zip(labels, measured, predict(cluster), strict=True)
     ]
-    say("\n".join(as_table([["Probe", "Plan", "Measured", "Predicted"], *rows], right=(2, 3))))
-    say(f"Wrote {options.out}. Pass it as --cluster, or set SHARDWRIGHT_CLUSTER to it.")
-    return others
+    return Calibration(cluster, timings, others)

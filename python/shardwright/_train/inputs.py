@@ -1,19 +1,21 @@
 """Everything that can be checked before a rank starts."""
 
-from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
-from shardwright._data.corpus import Corpus
+from shardwright._data.corpus import Corpus, TokenProgress
 from shardwright._hf.attention_choice import choose_attention
+from shardwright._hf.causal_lm import position_limit
 from shardwright._job.devices import SHARING_VARIABLE, computes_in_bf16, may_share_devices
 from shardwright._job.errors import UsageError
-from shardwright._job.launcher import is_in_job, launched_number
-from shardwright._job.local_ranks import is_first_rank
+from shardwright._job.launcher import is_first_rank, is_in_job, launched_number
 from shardwright._job.slurm import is_one_of_several_tasks
 from shardwright._train.model_source import ModelSource, find_model
+from shardwright._train.options import Precision, RunOptions, TrainerOptions
 from shardwright._train.parallel_options import check_parallel
 from shardwright._train.run_folder import check_folders
 
@@ -22,26 +24,25 @@ from shardwright._train.run_folder import check_folders
 class Inputs:
     rank_count: int
     device_type: str
+    dtype: Precision
     source: ModelSource
     seq_len: int
     corpus: Corpus
     eval_corpus: Corpus | None
 
 
-def _rank_count(options: Namespace) -> int:
-    count = launched_number("WORLD_SIZE", 1) if is_in_job() else options.nproc or 1
+def _rank_count(nproc: int | None) -> int:
+    count = launched_number("WORLD_SIZE", 1) if is_in_job() else nproc or 1
     on_host = launched_number("LOCAL_WORLD_SIZE", count)
-    if options.nproc not in (None, count, on_host):
-        raise UsageError(
-            f"--nproc is {options.nproc}, but the launcher has started {on_host} ranks."
-        )
+    if nproc not in (None, count, on_host):
+        raise UsageError(f"--nproc is {nproc}, but the launcher has started {on_host} ranks.")
     return count
 
 
-def _device_type(options: Namespace, rank_count: int) -> str:
+def _device_type(device: str | None, rank_count: int) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     available = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
-    chosen: str = options.device or available[-1]
+    chosen = device or available[-1]
     if chosen not in available:
         raise UsageError(f"this machine has no '{chosen}' device; --device can be {available}.")
     if chosen == "cpu" or may_share_devices():
@@ -57,40 +58,54 @@ def _device_type(options: Namespace, rank_count: int) -> str:
     return chosen
 
 
-def _seq_len(options: Namespace, source: ModelSource) -> int:
-    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+def _seq_len(options: TrainerOptions, source: ModelSource) -> int:
+    limit = position_limit(source.config)
     if options.seq_len is None:
-        return int(min(options.default_seq_len, limit or options.default_seq_len))
+        return min(options.default_seq_len, limit or options.default_seq_len)
     if limit and options.seq_len > limit:
         raise UsageError(f"--seq-len is {options.seq_len}, but the model has {limit} positions.")
-    return int(options.seq_len)
+    return options.seq_len
 
 
-def check_ranks(options: Namespace) -> tuple[int, str]:
-    """How many there are, and the type of their devices."""
-    rank_count = _rank_count(options)
-    return rank_count, _device_type(options, rank_count)
+def check_ranks(nproc: int | None, device: str | None) -> tuple[int, str]:
+    """Returns the number of ranks and the type of their devices, if this machine has them."""
+    rank_count = _rank_count(nproc)
+    return rank_count, _device_type(device, rank_count)
 
 
-def check_inputs(options: Namespace) -> Inputs:
-    rank_count, device_type = check_ranks(options)
-    options.dtype = options.dtype or ("bf16" if computes_in_bf16(device_type) else "fp32")
-    check_parallel(options, rank_count)
-    if options.command == "train" and is_first_rank():
-        check_folders(options)
-    if options.text_field and (options.prompt_field or options.completion_field):
-        raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
-    if options.eval_every and not options.eval_data:
+def _check_run(run: RunOptions, options: TrainerOptions) -> None:
+    if is_first_rank():
+        check_folders(run, options.steps)
+    if run.eval_every and not options.eval_data:
         raise UsageError("--eval-every needs --eval-data.")
-    if getattr(options, "tensorboard", False) and find_spec("tensorboard") is None:
+    if run.tensorboard and find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs that package: pip install 'shardwright[train]'")
+
+
+def check_inputs(
+    options: TrainerOptions, run: RunOptions | None, progress: TokenProgress
+) -> Inputs:
+    """Finds the model and tokenises the data. A UsageError names whatever is wrong."""
+    rank_count, device_type = check_ranks(options.nproc, options.device)
+    dtype = options.dtype or ("bf16" if computes_in_bf16(device_type) else "fp32")
+    check_parallel(options.plan, rank_count, is_in_job() or options.nproc is not None)
+    if run is not None:
+        _check_run(run, options)
+    fields = options.corpus.fields
+    if fields.text and (fields.prompt or fields.completion):
+        raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
     source = find_model(options.model)
     try:
         choose_attention(source.config, options.attn_implementation, device_type)
     except ValueError as error:
         raise UsageError(str(error)) from error
     seq_len = _seq_len(options, source)
+    vocabulary_size = source.config.get_text_config().vocab_size
+
+    def corpus_of(paths: Sequence[Path] | None) -> Corpus:
+        return Corpus(paths, options.corpus, source.tokenizer, vocabulary_size, seq_len, progress)
+
     # It is the smaller one, so a mistake in it shows before the long wait for the other.
-    eval_corpus = options.eval_data and Corpus(options.eval_data, options, source, seq_len)
-    corpus = Corpus(options.data, options, source, seq_len)
-    return Inputs(rank_count, device_type, source, seq_len, corpus, eval_corpus)
+    eval_corpus = corpus_of(options.eval_data) if options.eval_data else None
+    corpus = corpus_of(options.data)
+    return Inputs(rank_count, device_type, dtype, source, seq_len, corpus, eval_corpus)

@@ -1,13 +1,13 @@
 """Where each step's record goes, on the first rank."""
 
 import json
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from shardwright._job.local_ranks import is_first_rank
+from shardwright._job.launcher import is_first_rank
 from shardwright._train import run_folder
+from shardwright._train.options import RunOptions
 
 Record = dict[str, Any]
 
@@ -19,16 +19,16 @@ def _log(writer: Any, record: Record) -> None:
 
 
 @contextmanager
-def metrics_writer(options: Namespace) -> Iterator[Callable[[Record], None]]:
-    """TensorBoard's files are made anew from metrics.jsonl, so that a resumed run has each step
-    once."""
+def metrics_writer(options: RunOptions) -> Iterator[Callable[[Record], None]]:
+    """Yields a function that stores a step's record. TensorBoard's files are made anew from
+    metrics.jsonl, so that a resumed run has each step once."""
     path, folder = options.out / run_folder.METRICS, options.out / run_folder.TENSORBOARD
     writer = None
 
     def write(record: Record) -> None:
         if is_first_rank():
             with path.open("a") as file:
-                print(json.dumps(record), file=file)
+                file.write(json.dumps(record) + "\n")
         if writer is not None:
             _log(writer, record)
 

@@ -19,15 +19,15 @@ _ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
 }
 
 
-def groups_of(model: nn.Module) -> list[dict[str, Any]]:
-    """Embeddings and the head are tables more than maps, and do better under AdamW."""
+def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Separates the embeddings and the head from the rest, because they do better under AdamW."""
     tables: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     tables += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
     in_tables = {id(parameter) for table in tables for parameter in table.parameters()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return [
         {
-            "params": [one for one in trained if (id(one) not in in_tables) == uses_muon],
+            "params": [weight for weight in trained if (id(weight) not in in_tables) == uses_muon],
             "use_muon": uses_muon,
         }
         for uses_muon in (True, False)
@@ -79,7 +79,9 @@ class Muon(torch.optim.Optimizer):
             "adamw_eps": adamw_eps,
             "use_muon": True,
         }
-        super().__init__(groups_of(params) if isinstance(params, nn.Module) else params, defaults)
+        super().__init__(
+            parameter_groups(params) if isinstance(params, nn.Module) else params, defaults
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds one group for each algorithm, so that a scheduler scales both learning rates."""
@@ -95,7 +97,7 @@ class Muon(torch.optim.Optimizer):
         for uses_muon in (True, False):
             group = {
                 **param_group,
-                "params": [one for one in entries if takes_muon(one) == uses_muon],
+                "params": [entry for entry in entries if takes_muon(entry) == uses_muon],
                 "use_muon": uses_muon,
             }
             if not uses_muon and self.defaults["adamw_lr"] is not None:
@@ -144,13 +146,13 @@ class Muon(torch.optim.Optimizer):
 
     def _step_adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         averages, squares, steps = (
-            [self._state(one, name) for one in parameters]
+            [self._state(parameter, name) for parameter in parameters]
             for name in ("exp_avg", "exp_avg_sq", "step")
         )
         first, second = group["adamw_betas"]
         adamw(
             parameters,
-            [one.grad for one in parameters],
+            [parameter.grad for parameter in parameters],
             averages,
             squares,
             [],

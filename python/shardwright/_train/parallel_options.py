@@ -1,7 +1,6 @@
-"""From the command line to the arguments of parallelize."""
+"""Checking a command's options for the plan, and turning them into parallelize's arguments."""
 
 import os
-from argparse import Namespace
 from typing import Any
 
 import torch
@@ -9,13 +8,13 @@ import torch
 import shardwright as sw
 from shardwright import _C
 from shardwright._job.errors import UsageError
-from shardwright._job.launcher import is_in_job
 from shardwright._plan.clusters import find_cluster
 from shardwright._plan.modes import is_automatic
+from shardwright._train.options import ParallelOptions
 
 
-def given_plan(options: Namespace) -> str | sw.Plan:
-    """--parallel has degrees, or names a plan's file."""
+def given_plan(options: ParallelOptions) -> str | sw.Plan:
+    """Returns the degrees in --parallel, or the plan in the file that it names."""
     if not options.parallel.lower().endswith(".json") and not os.path.isfile(options.parallel):
         return str(options.parallel)
     try:
@@ -26,7 +25,7 @@ def given_plan(options: Namespace) -> str | sw.Plan:
         raise UsageError(f"{error}.") from error
 
 
-def _allowed_degrees(options: Namespace, count: int) -> list[dict[str, int]]:
+def _allowed_degrees(options: ParallelOptions, count: int, hint: str = "") -> list[dict[str, int]]:
     parallel = given_plan(options)
     try:
         return _C.degrees_matching(
@@ -35,20 +34,20 @@ def _allowed_degrees(options: Namespace, count: int) -> list[dict[str, int]]:
             count if options.cp_method else 1,
         )
     except ValueError as error:
-        hint = "" if is_in_job() or options.nproc else " --nproc sets the number of ranks."
         raise UsageError(f"{error}{hint}") from error
 
 
-def check_parallel(options: Namespace, count: int) -> None:
-    allowed = _allowed_degrees(options, count)
-    if options.zero_stage and all(one["fsdp"] == 1 < one["dp"] for one in allowed):
+def check_parallel(options: ParallelOptions, count: int, is_count_given: bool) -> None:
+    hint = "" if is_count_given else " --nproc sets the number of ranks."
+    allowed = _allowed_degrees(options, count, hint)
+    if options.zero_stage and all(degrees["fsdp"] == 1 < degrees["dp"] for degrees in allowed):
         raise UsageError(f"--zero-stage needs an fsdp degree, such as --parallel fsdp={count}.")
     for flag, value, key in (
         ("--schedule", options.schedule, "pp"),
         ("--sequence-parallel", options.sequence_parallel, "tp"),
         ("--cp-method", options.cp_method, "cp"),
     ):
-        if value and all(one[key] == 1 for one in allowed):
+        if value and all(degrees[key] == 1 for degrees in allowed):
             raise UsageError(
                 f"{flag} needs a {key} degree, such as --parallel {key}={max(count, 2)}."
             )
@@ -59,9 +58,9 @@ def check_parallel(options: Namespace, count: int) -> None:
         raise UsageError(f"{error}.") from error
 
 
-def is_planned_in_buffers(options: Namespace, rank_count: int) -> bool:
-    """Whether bf16 comes from gathering weights in it, which the planner can price and which halves
-    the traffic. Otherwise autocast does as well."""
+def gathers_in_compute_dtype(options: ParallelOptions, rank_count: int) -> bool:
+    """Says whether bf16 should come from gathering weights in it, which the planner can price and
+    which halves the traffic. Otherwise autocast does as well."""
     parallel = given_plan(options)
     if isinstance(parallel, sw.Plan):
         return bool(parallel.gathered_by)
@@ -69,11 +68,10 @@ def is_planned_in_buffers(options: Namespace, rank_count: int) -> bool:
     return is_searched or _allowed_degrees(options, rank_count)[0]["fsdp"] > 1
 
 
-def plan_options(options: Namespace, is_planned: bool) -> dict[str, Any]:
-    in_bf16 = is_planned and options.dtype == "bf16"
+def parallelize_arguments(options: ParallelOptions, gathers_in_bf16: bool) -> dict[str, Any]:
     return {
         "zero_stage": options.zero_stage,
-        "mp_policy": sw.MixedPrecisionPolicy(torch.bfloat16) if in_bf16 else None,
+        "mp_policy": sw.MixedPrecisionPolicy(torch.bfloat16) if gathers_in_bf16 else None,
         "offload_policy": sw.CPUOffloadPolicy() if "parameters" in options.offload else None,
         "offload_activations": "activations" in options.offload,
         "recompute": options.recompute,

@@ -14,9 +14,9 @@ import shardwright as sw
 from shardwright._checkpoint.listing import expect_equal_replicas
 from shardwright._checkpoint.team import Team
 from shardwright._job.errors import RunError, UsageError
-from shardwright._job.local_ranks import say
 from shardwright._parallel.state import state_of
 from shardwright._train import run_folder
+from shardwright._train.options import RunOptions
 from shardwright._train.trainer import Trainer
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
@@ -24,7 +24,7 @@ _STOPS = (signal.SIGTERM, signal.SIGINT)
 
 @contextmanager
 def noting_signals() -> Iterator[set[int]]:
-    """Yields those that have come. A second Ctrl-C does not wait."""
+    """Defers SIGTERM and SIGINT, and yields the set of those received. A second Ctrl-C raises."""
     received: set[int] = set()
 
     def note(number: int, frame: object) -> None:
@@ -41,8 +41,8 @@ def noting_signals() -> Iterator[set[int]]:
 
 
 class Recovery:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._options = trainer, trainer.options
+    def __init__(self, trainer: Trainer, options: RunOptions) -> None:
+        self._trainer, self._options, self._steps = trainer, options, trainer.options.steps
         self._saving: Future[None] | None = None
         self.saved_step = 0
 
@@ -67,15 +67,17 @@ class Recovery:
             except sw.CheckpointError as error:
                 problems.append(error)
                 continue
-            if self.saved_step > self._options.steps:
+            if self.saved_step > self._steps:
                 raise UsageError(
-                    f"{path} is at step {self.saved_step}, beyond --steps {self._options.steps}."
+                    f"{path} is at step {self.saved_step}, beyond --steps {self._steps}."
                 )
             for problem in problems:
-                say(f"Skipping a checkpoint: {problem}")
-            say(f"Going on from {path}.")
+                self._trainer.notify(f"Skipping a checkpoint: {problem}")
+            self._trainer.notify(f"Going on from {path}.")
             if self._trainer.data.has_other_source:
-                say("The samples or the seed are not the checkpoint's, so the data begins anew.")
+                self._trainer.notify(
+                    "The samples or the seed are not the checkpoint's, so the data begins anew."
+                )
             return Path(path)
         if problems:
             raise UsageError(f"{problems[0]}.")
@@ -103,13 +105,13 @@ class Recovery:
 
     def after_step(self, step: int) -> None:
         options = self._options
-        if options.save_every and (step % options.save_every == 0 or step == options.steps):
+        if options.save_every and (step % options.save_every == 0 or step == self._steps):
             self.save(step)
         elif options.check_every and step % options.check_every == 0:
             expect_equal_replicas(self._state(step))
 
     def agreed_signal(self, received: set[int]) -> int | None:
-        """One rank's signal stops all, after the same step."""
+        """Returns a signal that any rank has received, so that all stop after the same step."""
         mesh = state_of(self._trainer.model).job_mesh
         flags = mesh.unite([number in received for number in _STOPS], "going on")
         return next((number for number, flag in zip(_STOPS, flags, strict=True) if flag), None)

@@ -3,12 +3,12 @@
 import json
 import math
 import os
-from argparse import Namespace
 from pathlib import Path
 
 from shardwright._checkpoint import folders, manifest, pytorch_format
 from shardwright._job.errors import UsageError
 from shardwright._job.local_ranks import is_restart, job_name
+from shardwright._train.options import RunOptions
 
 METRICS, PLAN, CHECKPOINTS, MODEL = OUTPUTS = "metrics.jsonl", "plan.json", "checkpoints", "model"
 TENSORBOARD = "tensorboard"
@@ -18,7 +18,7 @@ _OWNER = ".job"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The folder itself if it is one, and otherwise those of its run, the newest first."""
+    """Lists a run's checkpoints, the newest first. A checkpoint gives only itself."""
     if any((folder / name).exists() for name in (manifest.NAME, pytorch_format.NAME)):
         return [folder]
     series = folders.numbered(folder / CHECKPOINTS, STEP) or folders.numbered(folder, STEP)
@@ -29,7 +29,7 @@ def restarts_here(out: Path) -> bool:
     return is_restart() and (out / _OWNER).is_file() and (out / _OWNER).read_text() == job_name()
 
 
-def starting_points(options: Namespace) -> list[Path]:
+def starting_points(options: RunOptions) -> list[Path]:
     given = [] if options.resume is None else checkpoints_in(options.resume)
     return [*checkpoints_in(options.out), *given] if restarts_here(options.out) else given
 
@@ -38,12 +38,12 @@ def _is_in(checkpoint: Path, out: Path) -> bool:
     return checkpoint.resolve().parent == (out / CHECKPOINTS).resolve()
 
 
-def _goes_on_in_out(options: Namespace) -> bool:
-    """Whether it loses nothing but the steps since the newest checkpoint."""
+def _goes_on_in_out(options: RunOptions, steps: int) -> bool:
+    """Says whether resuming in --out loses only the steps since its newest checkpoint."""
     if options.resume is None:
         return False
     if (options.out / MODEL).exists() and any(
-        options.steps < step < math.inf for step in map(_step_of, _metrics_in(options.out))
+        steps < step < math.inf for step in map(_step_of, _metrics_in(options.out))
     ):
         return False
     if not (own := checkpoints_in(options.out)):
@@ -53,14 +53,15 @@ def _goes_on_in_out(options: Namespace) -> bool:
     return [path.resolve() for path in checkpoints_in(options.resume)[:1]] == [own[0].resolve()]
 
 
-def check_folders(options: Namespace) -> None:
+def check_folders(options: RunOptions, steps: int) -> None:
+    """Refuses a run of `steps` that cannot write, cannot resume, or would replace another."""
     out, resume = options.out, options.resume
     existing = next(path for path in [out, *out.absolute().parents] if os.path.lexists(path))
     if not existing.is_dir():
         raise UsageError(f"cannot write to {out}: {existing} is not a folder.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"cannot write to {out}: no permission for {existing}.")
-    if restarts_here(out) or _goes_on_in_out(options):
+    if restarts_here(out) or _goes_on_in_out(options, steps):
         return
     if resume is not None and not checkpoints_in(resume):
         problem = (
@@ -88,7 +89,7 @@ def _metrics_in(out: Path) -> list[str]:
     return path.read_text(errors="replace").splitlines(True) if path.exists() else []
 
 
-def begin_run(options: Namespace, start: Path | None, step: int) -> None:
+def begin_run(options: RunOptions, start: Path | None, step: int) -> None:
     """Clears away what does not lead up to `step`, which `start` holds."""
     out, metrics = options.out, options.out / METRICS
     out.mkdir(parents=True, exist_ok=True)

@@ -47,28 +47,28 @@ def data_sheet_flops(device: torch.device, in_bf16: bool) -> float | None:
     return next((rates[in_bf16] for part, rates in _PEAKS.items() if part in name), None)
 
 
-def _peak_flops(trainer: Trainer, job: _C.Mesh) -> float:
-    """Of one rank. For an unknown device it is the rate of a large product."""
-    in_bf16 = trainer.options.dtype == "bf16"
-    if known := trainer.options.peak_flops or data_sheet_flops(job.device, in_bf16):
-        return float(known)
+def _peak_flops(job: _C.Mesh, in_bf16: bool) -> float:
+    """Returns one rank's peak rate. For an unknown device it measures a large product."""
+    if known := data_sheet_flops(job.device, in_bf16):
+        return known
     with torch.random.fork_rng(devices=[]):
         return product_rate(Stopwatch(job), torch.bfloat16 if in_bf16 else torch.float32)
 
 
 class TimeUse:
-    """Every rank must make it, and make the same calls."""
+    """Splits each step's time into parts. Every rank must make one, and make the same calls."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, peak_flops: float | None) -> None:
         self._job = state_of(trainer.model).job_mesh
         self._flops_per_token = flops_per_token(trainer.model, trainer.inputs.seq_len)
-        self._peak = _peak_flops(trainer, self._job) * len(self._job.grid.ranks)
+        peak_flops = peak_flops or _peak_flops(self._job, trainer.inputs.dtype == "bf16")
+        self._peak = peak_flops * len(self._job.grid.ranks)
         self._totals: dict[str, float] = defaultdict(float)
 
     def record(
         self, started: float, data: float, ledger: _C.WaitLedger, tokens: int
     ) -> dict[str, float]:
-        """For a step that ends now. Its parts are the ranks' means, and add up to `seconds`."""
+        """Returns the times of a step that ends now: the ranks' means, which sum to `seconds`."""
         waits, seconds = ledger.seconds(), time.perf_counter() - started
         shares = torch.tensor([*waits, data], dtype=torch.float64) / seconds
         others = (self._job.all_gather(shares).mean(0) * seconds).tolist()

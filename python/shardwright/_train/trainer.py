@@ -1,7 +1,6 @@
 """One rank's part in a training run, shared by train and verify."""
 
 import math
-from argparse import Namespace
 from typing import Any
 
 import torch
@@ -10,33 +9,41 @@ import shardwright as sw
 from shardwright._data.model_needs import packing_facts
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError, UsageError
-from shardwright._job.local_ranks import say
-from shardwright._train.batches import Batches, TrainingBatches, can_move_documents
+from shardwright._train.batches import (
+    Batches,
+    TrainingBatches,
+    can_move_documents,
+    count_live_tokens,
+)
 from shardwright._train.inputs import Inputs
 from shardwright._train.model_source import example_for
-from shardwright._train.muon import groups_of
-from shardwright._train.packing import count_live_tokens
-from shardwright._train.parallel_options import given_plan, is_planned_in_buffers, plan_options
+from shardwright._train.muon import parameter_groups
+from shardwright._train.options import Notify, TrainerOptions
+from shardwright._train.parallel_options import (
+    gathers_in_compute_dtype,
+    given_plan,
+    parallelize_arguments,
+)
 
 FINAL_LR_FRACTION = 0.1
 
 
 def lr_fraction(step: int, steps: int, warmup: int) -> float:
-    """Linear warm-up, then cosine decay to a tenth. `step` counts from 0."""
+    """Warms up linearly, and then decays along a cosine to a tenth. `step` counts from 0."""
     if step < warmup:
         return (step + 1) / warmup
     progress = (step - warmup) / max(steps - warmup - 1, 1)
     return FINAL_LR_FRACTION + (1 - FINAL_LR_FRACTION) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _optimizer_for(model: Any, options: Namespace, lr: float) -> torch.optim.Optimizer:
+def _optimizer_for(model: Any, options: TrainerOptions, lr: float) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
         {
             **group,
-            "params": [one for one in group["params"] if (one.dim() >= 2) == decays],
+            "params": [weight for weight in group["params"] if (weight.dim() >= 2) == decays],
             "weight_decay": options.weight_decay if decays else 0,
         }
-        for group in groups_of(model)
+        for group in parameter_groups(model)
         for decays in (True, False)
     ]
     groups = [group for group in groups if group["params"]]
@@ -47,21 +54,23 @@ def _optimizer_for(model: Any, options: Namespace, lr: float) -> torch.optim.Opt
 
 
 class Trainer:
-    def __init__(self, options: Namespace, inputs: Inputs) -> None:
+    def __init__(self, options: TrainerOptions, inputs: Inputs, notify: Notify) -> None:
         self.options = options
         self.inputs = inputs
+        self.notify = notify
         if inputs.source.weights is None:
-            say("Starting from random weights.")
+            self.notify("Starting from random weights.")
         example = example_for(options.global_batch, inputs.seq_len)
         if inputs.source.takes_positions():
             example["position_ids"] = torch.arange(inputs.seq_len).expand_as(example["input_ids"])
         sw.manual_seed(options.seed)
+        gathers = gathers_in_compute_dtype(options.plan, inputs.rank_count)
         try:
             self.model = inputs.source.load_in_shards(
                 example,
-                given_plan(options),
+                given_plan(options.plan),
                 device_type=inputs.device_type,
-                **plan_options(options, is_planned_in_buffers(options, inputs.rank_count)),
+                **parallelize_arguments(options.plan, gathers and inputs.dtype == "bf16"),
             )
         except torch.distributed.DistError:
             raise
@@ -81,17 +90,19 @@ class Trainer:
         if can_move_documents(model):
             sw.attend_by_document(model)
         elif inputs.rank_count > 1:
-            say("This model has dropout or mixes samples, so its rows are dealt in order.")
+            self.notify("This model has dropout or mixes samples, so its rows are dealt in order.")
         facts = packing_facts(model, self.device)
         if not facts.is_causal:
             raise UsageError(f"{options.model} is not causal: its tokens see later ones.")
         shares_rows = facts.keeps_samples_apart
         if not shares_rows:
-            say("This model cannot keep packed documents apart, so each row holds one document.")
-        say(f"Data: {inputs.corpus.describe()}.")
+            self.notify(
+                "This model cannot keep packed documents apart, so each row holds one document."
+            )
+        self.notify(f"Data: {inputs.corpus.describe()}.")
         evaluation = None
         if inputs.eval_corpus is not None:
-            say(f"Evaluation: {inputs.eval_corpus.describe()}.")
+            self.notify(f"Evaluation: {inputs.eval_corpus.describe()}.")
             evaluation = Batches(inputs.eval_corpus, model, options, inputs, shares_rows)
         return TrainingBatches(model, options, inputs, shares_rows), evaluation
 
@@ -99,13 +110,13 @@ class Trainer:
         return next(iter(self.data))
 
     def learning_rate(self, step: int) -> float:
-        """`step` counts from 1. Nothing else matters, so there is no schedule to store."""
+        """Computes the rate from the step alone, counted from 1, so no schedule is stored."""
         options = self.options
         warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
         return self._peak_lr * lr_fraction(step - 1, options.steps, warmup)
 
     def precision(self) -> torch.autocast:
-        enabled = self.options.dtype == "bf16"
+        enabled = self.inputs.dtype == "bf16"
         return torch.autocast(self.inputs.device_type, torch.bfloat16, enabled=enabled)
 
     def compute_gradients(self, batch: dict[str, Any]) -> float:
@@ -113,7 +124,7 @@ class Trainer:
         return self._loss_on(batch)
 
     def evaluate(self) -> float:
-        """The mean loss of all live tokens. Training goes on as if this had not run."""
+        """Returns the mean loss of all live tokens. Training goes on as if this had not run."""
         total, tokens = 0.0, 0
         self.model.eval()
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -127,7 +138,9 @@ class Trainer:
         try:
             with self.precision():
                 return float(
-                    sw.forward_backward(self.model, batch, micro_batch=self.options.micro_batch)
+                    sw.forward_backward(
+                        self.model, batch, micro_batch=self.options.plan.micro_batch
+                    )
                 )
         except (ValueError, RuntimeError) as error:
             # Only running the model shows whether its loss can be chunked.
@@ -136,7 +149,7 @@ class Trainer:
             raise UsageError(f"--loss-chunk does not suit {self.options.model}: {error}") from error
 
     def update(self, step: int, loss: float) -> float:
-        """Returns the gradients' norm before clipping."""
+        """Clips the gradients and steps the optimizer. Returns the norm before clipping."""
         limit = self.options.max_grad_norm or math.inf
         norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit))
         if not (math.isfinite(loss) and math.isfinite(norm)):

@@ -1,7 +1,6 @@
-"""shardwright verify: the same steps in one plain process and in parallel."""
+"""Running the same steps in one plain process and in parallel, and comparing their gradients."""
 
 import copy
-from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,11 +9,12 @@ import torch
 
 import shardwright as sw
 from shardwright._job.errors import RunError
-from shardwright._job.local_ranks import is_first_rank, say
+from shardwright._job.launcher import is_first_rank
 from shardwright._model.batch import map_tensors
 from shardwright._parallel.state import state_of
 from shardwright._tensor.tensor import whole
 from shardwright._train.inputs import Inputs
+from shardwright._train.options import Notify, TrainerOptions
 from shardwright._train.trainer import Trainer
 
 DEFAULT_TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
@@ -32,7 +32,7 @@ class Difference(NamedTuple):
 def compare_gradients(
     expected: Mapping[str, torch.Tensor | None], actual: Mapping[str, torch.Tensor | None]
 ) -> list[Difference]:
-    """For each parameter, the largest difference over the expected gradient's largest value."""
+    """Returns each gradient's largest difference, as a fraction of its largest expected value."""
     largest = {
         name: float(value.abs().max()) for name, value in expected.items() if value is not None
     }
@@ -49,7 +49,7 @@ def compare_gradients(
 
 
 def _gathered(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
-    """Whole values on the first rank, and nothing on the others."""
+    """Gathers whole tensors, and keeps them only on the first rank."""
     gathered = {}
     for name, tensor in tensors.items():
         value = None if tensor is None else whole(tensor.detach())
@@ -58,13 +58,15 @@ def _gathered(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Ten
     return gathered
 
 
-def _judge(
-    trainer: Trainer, reference: Any, batch: dict[str, Any], loss: float, gradients: Any
+def _compare_step(
+    trainer: Trainer,
+    reference: Any,
+    batch: dict[str, Any],
+    loss: float,
+    gradients: Any,
+    tolerance: float,
 ) -> tuple[bool, str]:
-    options = trainer.options
-    tolerance = (
-        DEFAULT_TOLERANCES[options.dtype] if options.tolerance is None else options.tolerance
-    )
+    """Runs the batch on the plain model. Returns whether the results agree, and a sentence."""
     reference.zero_grad()
     with trainer.precision():
         expected = reference(**map_tensors(batch, lambda tensor: tensor.to(reference.device))).loss
@@ -85,10 +87,14 @@ def _judge(
     return True, f"{losses}; largest gradient difference {worst.fraction:.1e} ({worst.name})"
 
 
-def verify(options: Namespace, inputs: Inputs) -> None:
+def verify(
+    options: TrainerOptions, inputs: Inputs, tolerance: float | None, notify: Notify
+) -> None:
+    """Raises a RunError at the first step whose loss or gradients differ beyond `tolerance`."""
+    tolerance = DEFAULT_TOLERANCES[inputs.dtype] if tolerance is None else tolerance
     # The trainer changes how its model attends, which a shared config would pass on.
     plain = replace(inputs.source, config=copy.deepcopy(inputs.source.config))
-    trainer = Trainer(options, inputs)
+    trainer = Trainer(options, inputs, notify)
     # Our random numbers are not PyTorch's, so dropout is off.
     model = trainer.model.eval()
     reference: Any = plain.load().to(trainer.device).eval() if is_first_rank() else None
@@ -105,12 +111,12 @@ def verify(options: Namespace, inputs: Inputs) -> None:
             # Stored weights are read by both, which checks the loading too.
             if step > 1 or inputs.source.weights is None:
                 reference.load_state_dict(weights, strict=False)
-            agrees, verdict = _judge(trainer, reference, batch, loss, gradients)
+            agrees, verdict = _compare_step(trainer, reference, batch, loss, gradients, tolerance)
         if not state_of(model).job_mesh.broadcast(torch.tensor(agrees)):
             raise RunError(f"step {step}: {verdict}")
-        say(f"step {step}: {verdict}")
+        notify(f"step {step}: {verdict}")
         trainer.update(step, loss)
-    say(
+    notify(
         f"{sw.plan_of(model).parallel} matches one process "
         f"in the loss and all {len(parameters)} gradients."
     )

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Con
 import shardwright as sw
 from commands import LOOPBACK_TORCHRUN, launch, metrics_in, without_times
 from models import build
-from shardwright._cli import main
+from shardwright._cli import train
 from shardwright._train import trainer
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -141,7 +141,7 @@ def test_wrong_input_gets_one_message_before_any_rank_starts(
     Path("earlier").mkdir()
     Path("earlier/metrics.jsonl").write_text("kept")
     T5Config().to_json_file("t5.json")
-    monkeypatch.setattr(main, "launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr(train, "launch", lambda *_: pytest.fail("ranks were started"))
     assert here("train", "--nproc", 2, "--device", "cpu", "--out", "run", *words.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -18,14 +18,15 @@ WORDS = "--steps 10 --lr 1e-3 --data a.txt b.txt --no-sequence-parallel --overwr
 FILES = {
     "run.toml": 'version = 1\nsteps = 10\nlr = 1e-3\ndata = ["a.txt", "b.txt"]\n'
     'sequence-parallel = false\noverwrite = true\ntensorboard = false\nout = "run"\n',
-    "run.YML": "\ufeffsteps: 010\r\nlr: 1e-3\r\ndata:\r\n  - a.txt\r\n  - b.txt\r\n"
+    "run.YML": "steps: 010\r\nlr: 1e-3\r\ndata:\r\n  - a.txt\r\n  - b.txt\r\n"
     "sequence_parallel: no\r\noverwrite: True\r\nmodel:\r\nout: run  # here\r\n",
 }
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_gives_what_the_words_give_and_the_words_win(here, name):
-    Path(name).write_text(FILES[name], "utf-8", newline="")
+def test_a_file_gives_what_the_words_give_and_the_words_win(here, name, encoding):
+    Path(name).write_text(FILES[name], encoding, newline="")
     expected = vars(parse_arguments(["train", *WORDS.split()])) | {"config": Path(name)}
     assert vars(parse_arguments(["train", "--config", name])) == expected
     words = ["train", "--steps=3", f"--config={name}", "--data", "c.txt", "--sequence-parallel"]

@@ -10,6 +10,7 @@ import pytest
 
 from data_files import json_lines, megatron, parquet, table, write
 from shardwright._cli.arguments import parse_arguments
+from shardwright._cli.typed_options import corpus_options
 from shardwright._data import corpus as corpora
 from shardwright._data.passes import Passes
 from shardwright._job.errors import UsageError
@@ -33,7 +34,10 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 def open_corpus(*words, seq_len=200, source=None):
     options = parse_arguments(["verify", "--data-cache", ".cache", "--data", *map(str, words)])
-    return corpora.Corpus(options.data, options, source or find_model(None), seq_len)
+    source = source or find_model(None)
+    return corpora.Corpus(
+        options.data, corpus_options(options), source.tokenizer, source.config.vocab_size, seq_len
+    )
 
 
 def decoded(corpus, field="input_ids"):
@@ -68,6 +72,9 @@ def test_files_as_people_save_them(name):
         write(f"wide/{name}", text.encode("utf-16")),
         write(f"little/{name}", text.encode("utf-16-le")),
         write(f"big/{name}", text.encode("utf-16-be")),
+        write(f"wider/{name}", text.encode("utf-32")),
+        write(f"marked-big/{name}", f"\ufeff{text}".encode("utf-16-be")),
+        write(f"wide/{name}.gz", gzip.compress(text.encode("utf-16"))),
         write(f"{name}.gz", gzip.compress(text.encode())),
     ]
     assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * len(files)
@@ -227,6 +234,10 @@ def test_damaged_megatron_files():
         ("a.jsonl", '"a"', "expected an object"),
         ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1: expected messages such as"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
+        ("a.txt", "\u4e00\u4e8c\n".encode("utf-16-le"), "line 1: .* without a byte order mark"),
+        ("a.txt", "\u4e2d\u6587\n".encode("utf-16-be"), "line 1: this is not UTF-8"),
+        ("a.txt", b"a\0bcdef\n", "line 1: this has a NUL"),
+        ("a.txt", "some text".encode("utf-16")[:-1], "line 1: this is not UTF-8"),
         # Without the time, which would give the test another name in each worker.
         ("a.jsonl", gzip.compress(b'{"text": "a"}', mtime=0)[:-5], "cannot read"),
         ("a.jsonl", "\n", "holds no text"),

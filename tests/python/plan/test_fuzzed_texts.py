@@ -9,14 +9,15 @@ from fuzzing import mutated
 
 PLAN = {
     "format": "shardwright-plan",
-    "version": 1,
+    "version": 3,
     "degrees": {"pp": 2, "dp": 1, "fsdp": 2, "tp": 2},
     "zero_stage": 3,
     "mixes_samples": None,
+    "order": ["pp", "dp", "fsdp", "tp"],
+    "micro_batch": 2,
+    "recomputed": ["a"],
     "pipeline": {
         "schedule": ["0F0 0B0", "1F0 1B0"],
-        "micro_batch": 2,
-        "recomputed": ["a"],
         "stages": [["a"], ["b"]],
     },
     "gathered_by": [["a", ["a.weight"]], ["", []]],

@@ -2,12 +2,13 @@ import pytest
 
 import shardwright as sw
 
-# Plans that users have stored must stay readable, so this text never changes.
-VERSION_1 = """{
+FACTORS = """{
   "format": "shardwright-plan",
-  "version": 1,
+  "version": 3,
   "parallel": "tp=4",
   "degrees": {"dp": 1, "tp": 4},
+  "order": ["pp", "dp", "fsdp", "tp"],
+  "micro_batch": null,
   "mixes_samples": null,
   "parameters": {
     "qkv": {"shape": [8, 24], "layout": [[{}], [{"extent": 3}, {"extent": 8, "axes": ["tp"]}]]},
@@ -18,29 +19,9 @@ VERSION_1 = """{
 """
 
 
-PIPELINE_1 = """{
+PIPELINE = """{
   "format": "shardwright-plan",
-  "version": 1,
-  "parallel": "pp=2",
-  "degrees": {"pp": 2, "dp": 1, "tp": 1},
-  "mixes_samples": null,
-  "pipeline": {
-    "schedule": "zb-h1",
-    "micro_batch": 2,
-    "recomputed": ["first"],
-    "stages": [
-      ["first"],
-      ["second"]
-    ]
-  },
-  "parameters": {
-    "first.weight": {"shape": [4], "layout": [[{}]]}
-  }
-}
-"""
-VERSION_2 = """{
-  "format": "shardwright-plan",
-  "version": 2,
+  "version": 3,
   "parallel": "pp=2,fsdp=2,tp=2",
   "degrees": {"pp": 2, "dp": 1, "fsdp": 2, "tp": 2},
   "order": ["dp", "fsdp", "pp", "tp"],
@@ -73,7 +54,7 @@ VERSION_2 = """{
   }
 }
 """
-VERSION_3 = """{
+CONTEXT_AND_EXPERTS = """{
   "format": "shardwright-plan",
   "version": 3,
   "parallel": "dp=3,cp=4,ep=6",
@@ -92,9 +73,9 @@ VERSION_3 = """{
 """
 
 
-def test_version_3():
-    plan = sw.Plan.from_json(VERSION_3)
-    assert (plan.to_json(), plan.rank_count) == (VERSION_3, 12)
+def test_a_plan_with_cp_and_ep():
+    plan = sw.Plan.from_json(CONTEXT_AND_EXPERTS)
+    assert (plan.to_json(), plan.rank_count) == (CONTEXT_AND_EXPERTS, 12)
     assert "at most 20 of 80 parameters" in str(plan)
     assert "Ulysses 2 x ring 2" in str(plan)
 
@@ -109,21 +90,16 @@ def test_version_3():
         ("[[{}], [{}]]", '[[{"axes": ["tp"]}], [{}]]', "first dimension is whole"),
     ],
 )
-def test_damaged_plans_of_version_3_are_refused(old, new, message):
+def test_damaged_plans_with_cp_and_ep_are_refused(old, new, message):
     with pytest.raises(ValueError, match=message):
-        sw.Plan.from_json(VERSION_3.replace(old, new))
+        sw.Plan.from_json(CONTEXT_AND_EXPERTS.replace(old, new))
 
 
-def test_a_pipeline_of_version_1():
-    plan = sw.Plan.from_json(PIPELINE_1)
-    assert (plan.micro_batch, plan.recomputed) == (2, ("first",))
-    assert not plan.recomputes_selectively
-    assert (plan.stages.schedule, plan.stages.modules) == ("zb-h1", (("first",), ("second",)))
-
-
-def test_version_2():
-    plan = sw.Plan.from_json(VERSION_2)
-    assert plan.to_json() == VERSION_2.replace('"version": 2', '"version": 3')
+def test_a_plan_with_a_pipeline():
+    plan = sw.Plan.from_json(PIPELINE)
+    assert plan.to_json() == PIPELINE
+    assert (plan.micro_batch, plan.recomputed) == (3, ("first",))
+    assert (plan.stages.schedule, plan.stages.modules) == ("1f1b", (("first",), ("second",)))
     assert plan.activations[0] == ("first", True, 0, sw.Layout(None, "tp"))
     assert "Ranks are ordered fsdp, pp, tp." in str(plan)
 
@@ -138,13 +114,14 @@ def test_version_2():
         ('[[{}], [{"axes": ["tp"]}]]', '[[{"axes": ["dp"]}], [{}]]', "only be split over tp"),
     ],
 )
-def test_damaged_plans_of_version_2_are_refused(old, new, message):
+def test_damaged_plans_with_a_pipeline_are_refused(old, new, message):
     with pytest.raises(ValueError, match=message):
-        sw.Plan.from_json(VERSION_2.replace(old, new))
+        sw.Plan.from_json(PIPELINE.replace(old, new))
 
 
-def test_version_1(tmp_path):
-    (tmp_path / "plan.json").write_text(VERSION_1, encoding="utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_with_factors(tmp_path, encoding):
+    (tmp_path / "plan.json").write_text(FACTORS, encoding=encoding)
     plan = sw.Plan.load(tmp_path / "plan.json")
     assert plan.layouts == {
         "qkv": sw.Layout(None, (sw.Factor(3), sw.Factor(8, "tp"))),
@@ -159,7 +136,9 @@ def test_version_1(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "format version 4"),
+        ('"version": 3', '"version": 4', "format version 4"),
+        ('"version": 3', '"version": 2', "format version 2, and this Shardwright reads only 3"),
+        ('"version": 3', '"version": 1', "format version 1, and this Shardwright reads only 3"),
         ("shardwright-plan", "other", "does not say"),
         ('"tp": 4', '"tp": -4', "not rank counts"),
         ('"degrees"', '"sizes"', "lacks 'degrees'"),
@@ -170,4 +149,4 @@ def test_version_1(tmp_path):
 )
 def test_damaged_plans_are_refused(old, new, message):
     with pytest.raises(ValueError, match=message):
-        sw.Plan.from_json(VERSION_1.replace(old, new))
+        sw.Plan.from_json(FACTORS.replace(old, new))

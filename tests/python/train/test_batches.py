@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-import shardwright as sw
 from commands import launch, metrics_in
 from data_files import megatron
 from models import SMALL, build
@@ -84,26 +83,31 @@ def test_evaluating_leaves_dropout_as_it_was(here):
     assert [one["loss"] for one in metrics_in("a")] == [one["loss"] for one in metrics_in("b")]
 
 
-def test_a_position_without_a_version_goes_on_in_its_order(train, monkeypatch, capsys):
-    write_texts("a.jsonl", ["aaa", "bbbbbbbbbbbb", "cc", "dddd", "eeeee"])
+@pytest.mark.parametrize(
+    ("position", "found"),
+    [
+        ({"source": "5:a5a42058", "document": 7, "token": 9}, "no version"),
+        ({"version": 2, "unversioned": {"document": 7, "token": 9}}, "no version"),
+        ({"version": 1}, "version 1"),
+    ],
+)
+def test_a_position_of_another_version_is_refused(train, monkeypatch, capsys, position, found):
+    write_texts("a.jsonl", drawn_texts(5, 0))
     words = ["--data", "a.jsonl", "--seq-len", 8, "--global-batch", 1]
-    # As it was written nine tokens into the b's, with the e's and the a's left of the pass.
-    position = {"source": "5:a5a42058", "document": 7, "token": 9}
     with monkeypatch.context() as patch:
         patch.setattr(trainer.TrainingBatches, "state_dict", lambda _: position)
         assert train(*words, "--steps", 1, "--save-every", 1, "--out", "old") == 0
-    assert sw.load({"data": None}, "old/checkpoints/step-1")["data"] == position
+    assert train(*words, "--steps", 2, "--resume", "old", "--out", "new") == 2
+    assert f"has {found}, and this Shardwright reads only version 2" in capsys.readouterr().err
 
-    words += ["--steps", 7]
-    assert train(*words, "--resume", "old", "--save-every", 1, "--out", "a") == 0
-    tokens = [line["tokens"] for line in metrics_in("a")]
-    assert tokens[:2] == [4, 5]
-    assert train(*words, "--resume", "a/checkpoints/step-2", "--out", "b") == 0
-    assert [line["tokens"] for line in metrics_in("b")] == tokens[1:]
-    assert "begins anew" not in capsys.readouterr().out
-    for resumed in ("old", "a/checkpoints/step-2"):
-        assert train(*words, "--resume", resumed, "--seed", 1, "--out", "c", "--overwrite") == 0
-        assert "begins anew" in capsys.readouterr().out
+
+def test_the_data_begins_anew_under_another_seed(train, capsys):
+    write_texts("a.jsonl", drawn_texts(5, 0))
+    words = ["--data", "a.jsonl", "--seq-len", 8, "--global-batch", 1]
+    assert train(*words, "--steps", 1, "--save-every", 1, "--out", "old") == 0
+    for seed in (0, 1):
+        assert train(*words, "--steps", 2, "--resume", "old", "--seed", seed, "--out", seed) == 0
+        assert ("begins anew" in capsys.readouterr().out) == bool(seed)
 
 
 def test_a_token_that_the_model_lacks_stops_the_run(train, capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""Which files the command line means, and what kind each is."""
+"""Finding the data files that names, folders and patterns stand for, and the kind of each."""
 
 import glob
 import json
@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardwright._data.readers.text_files import pieces_of, reading
+from shardwright._data.readers.text_files import chunks_of, reading
 from shardwright._job.errors import UsageError
 
 _KINDS = {
@@ -21,7 +21,7 @@ _KINDS = {
     ".pq": "parquet",
     ".idx": "megatron",
 }
-_UNREAD_PACKINGS = (".zst", ".zstd", ".xz", ".bz2", ".lz4", ".br")
+_UNREAD_COMPRESSIONS = (".zst", ".zstd", ".xz", ".bz2", ".lz4", ".br")
 
 
 def _suffix_of(path: Path) -> str:
@@ -48,10 +48,10 @@ def _files_in(folder: Path) -> list[Path]:
             found += [Path(parent, name) for name in names if not name.startswith(".")]
     # Training on the rest of the folder would lose their records without a word.
     for path in sorted(set(found)):
-        is_packed = (
-            path.suffix.lower() in _UNREAD_PACKINGS and _suffix_of(Path(path.stem)) in _KINDS
+        is_compressed = (
+            path.suffix.lower() in _UNREAD_COMPRESSIONS and _suffix_of(Path(path.stem)) in _KINDS
         )
-        if is_packed and not path.with_suffix("").exists():
+        if is_compressed and not path.with_suffix("").exists():
             raise UsageError(f"cannot read {path}: only gzip is unpacked. Unpack it first.")
     if not (known := sorted(path for path in found if _suffix_of(path) in _KINDS)):
         raise UsageError(f"the folder {folder} has no file that ends in {', '.join(_KINDS)}.")
@@ -75,7 +75,7 @@ def _files_for(given: Path) -> list[Path]:
 
 
 def _distinct_files_for(given: Path) -> list[Path]:
-    """A folder or a pattern may reach one file by several ways."""
+    """Lists each file once, though a folder or a pattern may reach it by several links."""
     files: dict[str, Path] = {}
     with reading(given):
         # Unlike Path's method, this leaves a name that only looks like a user's home.
@@ -85,9 +85,9 @@ def _distinct_files_for(given: Path) -> list[Path]:
 
 
 def find_files(given: Sequence[Path]) -> list[Path]:
-    """Megatron's pairs appear once, as their .idx."""
+    """Expands folders and patterns. Each of Megatron's pairs appears once, as its .idx."""
     files: list[Path] = []
-    for file in (file for one in given for file in _distinct_files_for(one)):
+    for file in (file for name in given for file in _distinct_files_for(name)):
         with reading(file):
             file.stat()
         if not file.is_file():
@@ -102,12 +102,12 @@ def find_files(given: Sequence[Path]) -> list[Path]:
 
 
 def kind_of(path: Path, limit: int) -> str:
-    """By its ending, except that JSON is also known by its first line."""
+    """Returns a file's format by its ending, except that JSON is also known by its first line."""
     kind = _KINDS.get(_suffix_of(path), "text")
     if kind not in ("text", "json", "json lines"):
         return kind
     # A line of the limit's length is enough to tell, and a longer one is refused later.
-    first = next((line.strip() for _, line in pieces_of(path, limit) if line.strip()), "")
+    first = next((line.strip() for _, line in chunks_of(path, limit) if line.strip()), "")
     if kind != "text" and first.startswith("["):
         return "json"
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardwright._data.readers import records
 from shardwright._data.readers.data_files import kind_of
-from shardwright._data.readers.text_files import pieces_of, too_large
+from shardwright._data.readers.text_files import chunks_of, too_large
 from shardwright._job.errors import UsageError
 
 # A text file is tokenised in parts of about this many characters.
@@ -28,15 +28,19 @@ class Document:
     """It comes before the text, and is not learned."""
     messages: Sequence[Mapping[str, Any]] = ()
     prompt_messages: int = 0
-    """No reply among so many of the first messages is learned."""
+    """How many of the first messages are a prompt, whose replies are not learned."""
     goes_on: bool = False
-    """Whether the next one is more of the same document."""
+    """Whether the next Document continues this one."""
 
     def size(self) -> int:
-        return len(self.text) + len(self.prompt) + sum(len(one["content"]) for one in self.messages)
+        return (
+            len(self.text)
+            + len(self.prompt)
+            + sum(len(message["content"]) for message in self.messages)
+        )
 
 
-def _plain(name: object) -> str:
+def _normalised(name: object) -> str:
     return str(name).strip().casefold()
 
 
@@ -55,25 +59,27 @@ class Fields:
         return [["text"], [_MESSAGES], pair]
 
     def candidates(self, place: str, names: Sequence[str]) -> list[str]:
-        """The columns that any row of a table may keep its document in."""
+        """Returns the columns that any row of a table may keep its document in."""
         self.choose(place, names)
-        wanted = {_plain(name) for option in self._options() for name in option}
-        return [name for name in names if _plain(name) in wanted]
+        wanted = {_normalised(name) for option in self._options() for name in option}
+        return [name for name in names if _normalised(name) in wanted]
 
     def choose(self, place: str, names: Sequence[str]) -> list[str]:
-        """One name for a text or a chat, or two for a prompt and its completion."""
+        """Returns one name for a text or a chat, or two for a prompt and its completion."""
         options = self._options()
         missing = options[0]
         for option in options:
             found = [
                 [name for name in names if name == wanted]
-                or [name for name in names if _plain(name) == _plain(wanted)]
+                or [name for name in names if _normalised(name) == _normalised(wanted)]
                 for wanted in option
             ]
-            if twins := next((one for one in found if len(one) > 1), None):
-                raise UsageError(f"{place}: the fields {twins} cannot be told apart. Rename one.")
+            if clashing := next((matches for matches in found if len(matches) > 1), None):
+                raise UsageError(
+                    f"{place}: the fields {clashing} cannot be told apart. Rename one."
+                )
             if all(found):
-                return [one[0] for one in found]
+                return [matches[0] for matches in found]
             if any(found):
                 missing = [option[found.index([])]]
         raise UsageError(
@@ -94,22 +100,22 @@ def _as_text(place: str, name: str, value: Any) -> str:
 def _as_message(place: str, given: Any) -> dict[str, Any]:
     fields = given.items() if isinstance(given, dict) else ()
     # Parquet gives every message the fields that any has.
-    message = {_plain(name): value for name, value in fields if value is not None}
+    message = {_normalised(name): value for name, value in fields if value is not None}
     if "role" not in message or not ("content" in message or "tool_calls" in message):
         raise UsageError(
             f'{place}: expected messages such as {{"role": "user", "content": "..."}}.'
         )
     content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(one, dict) for one in content):
-        content = "".join(_as_text(place, "text", one.get("text")) for one in content)
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "".join(_as_text(place, "text", part.get("text")) for part in content)
     return message | {
-        "role": _plain(message["role"]),
+        "role": _normalised(message["role"]),
         "content": _as_text(place, "content", content),
     }
 
 
 def _fields_in_use(place: str, record: dict[str, Any], fields: Fields) -> list[str]:
-    """A table of several kinds of record gives each the others' fields, empty or as null."""
+    """Chooses among the fields that are filled, since a table gives each row all its columns."""
     absent: Sequence[object]
     for absent in ((None, "", []), (None,)):
         with contextlib.suppress(UsageError):
@@ -118,11 +124,14 @@ def _fields_in_use(place: str, record: dict[str, Any], fields: Fields) -> list[s
 
 
 def _decoded_if_chat(value: Any) -> Any:
-    """A table's cell holds messages as JSON."""
+    """Parses a string that holds messages as JSON, as a table's cell must."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
             listed = json.loads(value)
-            if any(isinstance(one, dict) and "role" in map(_plain, one) for one in listed):
+            if any(
+                isinstance(message, dict) and "role" in map(_normalised, message)
+                for message in listed
+            ):
                 return listed
     return value
 
@@ -133,52 +142,56 @@ def _document_of(place: str, record: Any, fields: Fields) -> Document:
             f'{place}: expected an object such as {{"{fields.text or "text"}": "..."}}.'
         )
     *prompt, name = _fields_in_use(place, record, fields)
-    value = record[name] if _plain(name) == "text" else _decoded_if_chat(record[name])
+    value = record[name] if _normalised(name) == "text" else _decoded_if_chat(record[name])
     asked = _decoded_if_chat(record[prompt[0]]) if prompt else None
     if isinstance(asked, list) and isinstance(value, list):
-        messages = [_as_message(place, one) for one in asked + value]
+        messages = [_as_message(place, message) for message in asked + value]
         return Document(place, messages=messages, prompt_messages=len(asked))
     if prompt:
         before = _as_text(place, prompt[0], record[prompt[0]])
         return Document(place, _as_text(place, name, record[name]), before)
-    if isinstance(value, list) or _plain(name) == _MESSAGES:
+    if isinstance(value, list) or _normalised(name) == _MESSAGES:
         listed = value if isinstance(value, list) else [value]
-        return Document(place, messages=[_as_message(place, one) for one in listed])
+        return Document(place, messages=[_as_message(place, message) for message in listed])
     return Document(place, _as_text(place, name, value))
 
 
 def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
-    """A JSON file of one object may keep its records under some key, as in {"data": [...]}."""
+    """Yields the records, also if the file's only object wraps them, as {"data": [...]} does."""
     first = list(itertools.islice(found, 2))
     for place, record in itertools.chain(first, found):
         values = record.values() if isinstance(record, dict) and len(first) == 1 else ()
-        lists = [one for one in values if isinstance(one, list) and one and type(one[0]) is dict]
+        lists = [
+            value
+            for value in values
+            if isinstance(value, list) and value and type(value[0]) is dict
+        ]
         try:
             if len(lists) == 1:
                 fields.choose(place, list(record))
         except UsageError:
-            yield from ((f"{place}, entry {at}", one) for at, one in enumerate(lists[0], 1))
+            yield from ((f"{place}, entry {at}", entry) for at, entry in enumerate(lists[0], 1))
         else:
             yield place, record
 
 
 def _parts_of_text(path: Path) -> Iterator[Document]:
-    """Blank lines before and after the text are left out."""
+    """Yields a text file in parts, without the blank lines before and after the text."""
     part: list[str] = []
     size = 0
-    for _, piece in pieces_of(path, _PART):
-        if size >= _PART and piece.strip():
+    for _, chunk in chunks_of(path, _PART):
+        if size >= _PART and chunk.strip():
             yield Document(str(path), "".join(part), goes_on=True)
             part, size = [], 0
-        if part or piece.strip():
-            part.append(piece)
-            size += len(piece)
+        if part or chunk.strip():
+            part.append(chunk)
+            size += len(chunk)
     if part:
         yield Document(str(path), "".join(part).rstrip())
 
 
 def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
-    """A text file is one document. `limit` is the most characters that a record may have."""
+    """Yields a file's documents, and refuses a record of more than `limit` characters."""
     kind = kind_of(path, limit)
     if kind == "text":
         yield from _parts_of_text(path)

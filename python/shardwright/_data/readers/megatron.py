@@ -41,7 +41,7 @@ class MegatronIndex:
             return np.fromfile(self.path, dtype, end - begin, offset=offset).astype(np.int64)
 
     def documents(self) -> Iterator[tuple[Any, Any]]:
-        """Some at a time: where each starts in the .bin, and its length, both in tokens."""
+        """Yields the documents' starts in the .bin and their lengths, in tokens and in batches."""
         count, size = self._sequences, self.dtype.itemsize
         for first in range(0, self._bounds - 1, _DOCUMENTS_AT_ONCE):
             last = min(first + _DOCUMENTS_AT_ONCE + 1, self._bounds)

@@ -9,14 +9,14 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from shardwright._data.readers.text_files import lines_of, pieces_of, reading, too_large
+from shardwright._data.readers.text_files import chunks_of, lines_of, reading, too_large
 from shardwright._job.errors import UsageError
 
 Records: TypeAlias = Iterator[tuple[str, Any]]
-# Of some fields' names, those that hold the document. It fails, for that place, if there are none.
+# Picks the field names that hold the document, or raises an error that names the place.
 Choose: TypeAlias = Callable[[str, Sequence[str]], list[str]]
 
-_JSON_PIECE = 1 << 16
+_JSON_CHUNK = 1 << 16
 _DEEPEST_JSON = 200
 _SEPARATORS = ",;\t|"
 # No text has it, so a table of one column keeps its commas.
@@ -45,7 +45,7 @@ def json_lines(path: Path, limit: int) -> Records:
 
 
 def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
-    """The parser's, each with its line. The event "read" counts characters."""
+    """Yields the parser's events, each with its line. The added event "read" counts characters."""
     import ijson
 
     events = ijson.sendable_list()
@@ -53,9 +53,9 @@ def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     number = 0
     try:
-        for number, piece in pieces_of(path, _JSON_PIECE):
-            yield number, "read", len(piece)
-            parser.send(piece.encode())
+        for number, chunk in chunks_of(path, _JSON_CHUNK):
+            yield number, "read", len(chunk)
+            parser.send(chunk.encode())
             yield from ((number, event, value) for event, value in events)
             events.clear()
         parser.close()
@@ -69,7 +69,7 @@ def _json_events(path: Path) -> Iterator[tuple[int, str, Any]]:
 
 
 def json_values(path: Path, limit: int) -> Records:
-    """Values that follow each other, where an array stands for its entries."""
+    """Yields the file's top-level values, where an array stands for its entries."""
     import ijson
 
     record, place = ijson.ObjectBuilder(), ""
@@ -77,7 +77,7 @@ def json_values(path: Path, limit: int) -> Records:
     for number, event, value in _json_events(path):
         is_inside = depth > outer_depth
         if event == "read":
-            # It is only a guard on memory, so it may lag by a piece.
+            # It is only a guard on memory, so it may lag by a chunk.
             if size > limit:
                 raise too_large(place if is_inside else f"{path}, line {number}", limit)
             size += value
@@ -98,16 +98,16 @@ def json_values(path: Path, limit: int) -> Records:
 
 
 def _has_cells(line: str) -> bool:
-    """Excel's "sep=;" has none. The header shows the separator anyway."""
+    """Rules out blank lines and Excel's "sep=;", since the header shows the separator anyway."""
     return bool(line.strip()) and not line.startswith("sep=")
 
 
 def _find_header(path: Path, limit: int, choose: Choose) -> tuple[int, str, list[str]]:
-    """Its line's number, the separator and the names. Spreadsheets may put a title above it."""
+    """Returns the header's line number, separator and names. A title may stand above it."""
     problem, widest = None, 0
     lines = (entry for entry in lines_of(path, limit) if _has_cells(entry[1]))
     for number, line in itertools.islice(lines, _LINES_ABOVE_HEADER):
-        splits = [(one, next(csv.reader([line], delimiter=one))) for one in _SEPARATORS]
+        splits = [(mark, next(csv.reader([line], delimiter=mark))) for mark in _SEPARATORS]
         splits.sort(key=lambda split: -len(split[1]))
         for separator, names in splits:
             # Below a line of as many fields, it is a row that happens to hold a field's name.
@@ -144,7 +144,7 @@ def table_rows(path: Path, limit: int, choose: Choose) -> Records:
             place = f"{path}, line {start}"
             start, unfinished = header_line + rows.line_num + 1, 0
             # Files that were joined end to end repeat their header.
-            if not "".join(row).strip() or [one.lstrip("\ufeff") for one in row] == names:
+            if not "".join(row).strip() or [cell.lstrip("\ufeff") for cell in row] == names:
                 continue
             if any(names[len(row) :]) or "".join(row[len(names) :]).strip():
                 raise UsageError(
@@ -162,11 +162,11 @@ def parquet_rows(path: Path, choose: Choose) -> Records:
     import pyarrow
     import pyarrow.parquet
 
-    number, is_packed = 0, path.suffix.lower() == ".gz"
+    number, is_compressed = 0, path.suffix.lower() == ".gz"
     try:
-        with reading(path), gzip.open(path) if is_packed else path.open("rb") as raw:
+        with reading(path), gzip.open(path) if is_compressed else path.open("rb") as raw:
             # Its index is at the end, so a file inside gzip has to be unpacked whole.
-            source = pyarrow.BufferReader(raw.read()) if is_packed else raw
+            source = pyarrow.BufferReader(raw.read()) if is_compressed else raw
             file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             columns = choose(str(path), file.schema_arrow.names)
             for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):

@@ -1,0 +1,55 @@
+"""shardwright train and shardwright verify"""
+
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+import shardwright as sw
+from shardwright._cli.printing import say, warn
+from shardwright._cli.typed_options import run_options, trainer_options
+from shardwright._job.launcher import is_first_rank, is_in_job
+from shardwright._job.local_ranks import launch
+from shardwright._train.inputs import check_inputs, check_ranks
+from shardwright._train.metrics import Record
+from shardwright._train.training_loop import train
+from shardwright._train.verification import verify
+
+
+@contextmanager
+def _token_bar() -> Iterator[Callable[[int], object]]:
+    with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, disable=None, delay=2) as bar:
+        yield bar.update
+
+
+@contextmanager
+def _step_bar(done: int, total: int) -> Iterator[Callable[[Record], None]]:
+    def show(record: Record) -> None:
+        if "eval_loss" in record and is_first_rank():
+            bar.write(f"step {record['step']}: evaluation loss {record['eval_loss']:.4f}")
+        speed = record["tokens"] / record["seconds"]
+        bar.set_postfix_str(f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s", False)
+        bar.update()
+
+    with tqdm(initial=done, total=total, unit="step", disable=not is_first_rank()) as bar:
+        yield show
+
+
+def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
+    options = trainer_options(arguments)
+    run = run_options(arguments) if arguments.command == "train" else None
+    if is_in_job() and "TORCHELASTIC_RUN_ID" not in os.environ:
+        # Nothing ends the others if one rank refuses its inputs, so they must be able to notice.
+        rank_count, device_type = check_ranks(options.nproc, options.device)
+        sw.init_device_mesh(device_type, (rank_count,))
+    inputs = check_inputs(options, run, _token_bar)
+    if not is_in_job() and inputs.rank_count > 1:
+        restarts = arguments.max_restarts if run and run.save_every else 0
+        return launch(words, inputs.rank_count, restarts, warn)
+    if run is None:
+        verify(options, inputs, arguments.tolerance, say)
+    else:
+        train(options, run, inputs, say, _step_bar)
+    return 0

@@ -1,0 +1,37 @@
+"""Turning parsed arguments into the options that the trainer and the readers take."""
+
+import dataclasses
+from argparse import Namespace
+from typing import Any, TypeVar
+
+from shardwright._data.corpus import CorpusOptions
+from shardwright._data.readers.documents import Fields
+from shardwright._train.offline_planning import JobDescription
+from shardwright._train.options import ParallelOptions, RunOptions, TrainerOptions
+
+Options = TypeVar("Options")
+
+
+def _filled(kind: type[Options], arguments: Namespace, **given: Any) -> Options:
+    """Makes a dataclass whose other fields come from the arguments of the same names."""
+    values = vars(arguments) | given
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: values[field.name] for field in fields})
+
+
+def corpus_options(arguments: Namespace) -> CorpusOptions:
+    fields = Fields(arguments.text_field, arguments.prompt_field, arguments.completion_field)
+    return _filled(CorpusOptions, arguments, fields=fields)
+
+
+def trainer_options(arguments: Namespace) -> TrainerOptions:
+    plan = _filled(ParallelOptions, arguments)
+    return _filled(TrainerOptions, arguments, corpus=corpus_options(arguments), plan=plan)
+
+
+def run_options(arguments: Namespace) -> RunOptions:
+    return _filled(RunOptions, arguments)
+
+
+def job_description(arguments: Namespace) -> JobDescription:
+    return _filled(JobDescription, arguments, plan=_filled(ParallelOptions, arguments))

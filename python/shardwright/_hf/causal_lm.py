@@ -1,0 +1,127 @@
+"""Finding and reading the configs, tokenizers and weights of causal language models.
+
+Only the commands import this module, because the library must work without transformers.
+"""
+
+import contextlib
+import inspect
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import hub
+
+from shardwright._job.errors import UsageError
+
+MODEL_CLASS: Any = transformers.AutoModelForCausalLM
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SMALL_LLAMA = {
+    "vocab_size": 257,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+}
+
+
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def byte_tokenizer(vocabulary_size: int) -> Any:
+    """Makes a tokenizer with a token for each byte, and an end token if there is room."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(byte_level.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    special = {"eos_token": "<|end|>"} if vocabulary_size > len(vocabulary) else {}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def llama_config(**settings: Any) -> Any:
+    return transformers.LlamaConfig(**settings)
+
+
+def _first_line(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join(lines[: 2 if lines[0].endswith(":") else 1])
+
+
+def read_config(name: str) -> Any:
+    if not os.path.exists(name) and (name.endswith(".json") or name.startswith((".", "/", "~"))):
+        raise UsageError(f"cannot find the model {name}: there is no such file or folder.")
+    if os.path.isdir(name) and not Path(name, "config.json").is_file():
+        raise UsageError(f"the folder {name} is not a model: it has no config.json.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        if os.path.exists(name):
+            raise UsageError(f"cannot read the model {name}: {_first_line(error)}") from error
+        raise UsageError(
+            f"cannot find the model {name}: it is no file or folder, and the Hugging Face Hub "
+            f"did not give it ({_first_line(error)})"
+        ) from error
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{name} is a '{config.model_type}' model, not a causal language model.")
+    return config
+
+
+def has_any_file(place: str, files: tuple[str, ...]) -> bool:
+    for file in files:
+        with contextlib.suppress(OSError):
+            if hub.cached_file(place, file):
+                return True
+    return False
+
+
+def find_config(name: str | None) -> Any:
+    """Reads the config of a Hub name, a folder or a file. None gives a small Llama's."""
+    silence_transformers()
+    return llama_config(**_SMALL_LLAMA) if name is None else read_config(name)
+
+
+def config_from_json(text: bytes) -> Any:
+    return transformers.AutoConfig.for_model(**json.loads(text))
+
+
+def position_limit(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def takes_positions(config: Any) -> bool:
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return "position_ids" in inspect.signature(model_class.forward).parameters
+
+
+def read_tokenizer(place: str, model_name: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"cannot read {model_name}'s tokenizer: {_first_line(error)}") from error
+
+
+def load_whole(config: Any, weights: str | None) -> Any:
+    """Builds the plain model in fp32, with random weights unless `weights` says where some are."""
+    if weights is None:
+        return MODEL_CLASS.from_config(config, dtype=torch.float32)
+    return MODEL_CLASS.from_pretrained(weights, config=config, dtype=torch.float32)
+
+
+def meta_tensors_in(path: str) -> dict[str, torch.Tensor]:
+    """Reads the names, shapes and dtypes in a file of weights, which may be a pickle."""
+    return load_state_dict(path, map_location="meta")

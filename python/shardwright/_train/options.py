@@ -1,0 +1,73 @@
+"""What the trainer can be asked for. Each field has the name and the meaning of a flag."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from shardwright._data.corpus import CorpusOptions
+
+# Receives what the user should be told, on every rank.
+Notify: TypeAlias = Callable[[object], None]
+Precision: TypeAlias = Literal["fp32", "bf16"]
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    """What decides the plan. The planner searches over what is None."""
+
+    parallel: str
+    cluster: str | None
+    micro_batch: int | None
+    zero_stage: int | None
+    recompute: str | None
+    schedule: str | None
+    sequence_parallel: bool | None
+    cp_method: str | None
+    memory_limit: float | None
+    """In GiB."""
+    offload: Sequence[str]
+    loss_chunk: int | None
+
+
+@dataclass(frozen=True)
+class TrainerOptions:
+    """What decides the steps, which train and verify share."""
+
+    model: str | None
+    attn_implementation: str | None
+    data: Sequence[Path] | None
+    eval_data: Sequence[Path] | None
+    corpus: CorpusOptions
+    locality: Literal["global", "host"]
+    nproc: int | None
+    device: str | None
+    plan: ParallelOptions
+    steps: int
+    seq_len: int | None
+    default_seq_len: int
+    """It applies without `seq_len`, unless the model has fewer positions."""
+    global_batch: int
+    optimizer: Literal["adamw", "muon"]
+    lr: float | None
+    warmup_steps: int | None
+    weight_decay: float
+    max_grad_norm: float
+    seed: int
+    dtype: Precision | None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What a training run measures and writes, and where it goes on from."""
+
+    out: Path
+    overwrite: bool
+    resume: Path | None
+    save_every: int | None
+    keep: int | None
+    check_every: int | None
+    eval_every: int | None
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None
+    tensorboard: bool
+    peak_flops: float | None
