@@ -20,7 +20,9 @@ import torch
 import transformers
 
 import shardwright as sw
-from shardwright._train.time_use import data_sheet_flops, flops_per_token
+from shardwright._hf.capture import capture
+from shardwright._model.initialize import parameters_on_meta
+from shardwright._train.time_use import data_sheet_flops
 
 # Llama 3.2 1B's shape.
 LARGE: dict[str, Any] = {
@@ -192,9 +194,12 @@ def main() -> int:
                 rival.has_failed = True
             gc.collect()
 
-    with torch.device("meta"):
+    with parameters_on_meta():
         model = transformers.LlamaForCausalLM(new_config())
-    flops, peak = flops_per_token(model, length), data_sheet_flops(torch.device(device), True)
+    example = {"input_ids": torch.zeros(2, length, dtype=torch.long), "use_cache": False}
+    counted = capture(model, example, "cpu").info.flops
+    assert counted is not None
+    flops, peak = counted.in_row_of(length), data_sheet_flops(torch.device(device), True)
     lines = [
         f"A Llama of {model.num_parameters() / 1e6:,.1f} million parameters, on {rows} packed rows "
         f"of {length:,} tokens. Each figure is the median of {rounds} turns of {steps} steps.",

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
+#include "shardwright/core/estimate/operator_work.h"
 #include "shardwright/core/search/sample_mixing.h"
 #include "shardwright/core/search/token_mixing.h"
 #include "shardwright/runtime/dispatch/capture.h"
@@ -43,6 +44,15 @@ std::vector<std::vector<size_t>> uses_of_parameters(const Graph& graph) {
   return uses;
 }
 
+template <bool Graph::Node::* kMark>
+std::vector<size_t> nodes_marked(const Graph& graph) {
+  std::vector<size_t> marked;
+  for (size_t node = 0; node < graph.nodes.size(); ++node) {
+    if (graph.nodes[node].*kMark) marked.push_back(node);
+  }
+  return marked;
+}
+
 // Random numbers must not depend on the layout, and a loss must tell what it divides by.
 bool needs_dispatch_before(const Graph& graph, int64_t end) {
   return std::ranges::any_of(graph.nodes, &Graph::Node::is_random) ||
@@ -74,7 +84,18 @@ void bind_capture(py::module_& module) {
       .value("OTHER", Capture::Role::kOther);
   py::class_<Signature>(module, "Signature").def(py::init(&foreign_signature));
   module.def("run_foreign_kernel", run_foreign_kernel, Unlocked());
+  py::class_<Graph::Node>(module, "Node")
+      .def_readonly("operands", &Graph::Node::operands)
+      .def_readonly("results", &Graph::Node::results);
   py::class_<Graph>(module, "Graph")
+      .def_readonly("nodes", &Graph::nodes)
+      .def("random_nodes", nodes_marked<&Graph::Node::is_random>)
+      .def("nodes_that_read_data", nodes_marked<&Graph::Node::needs_data>)
+      .def("row_flops",
+           [](const Graph& graph, const ModuleCalls& calls) {
+             const RowFlops flops = count_row_flops(find_usage(graph, calls, false));
+             return std::pair(flops.with_weights, flops.between_activations);
+           })
       .def("find_sample_mixing", find_sample_mixing)
       .def("follow_tokens",
            [](const Graph& graph, int input) {
@@ -89,8 +110,10 @@ void bind_capture(py::module_& module) {
            [](const Graph& graph, size_t value) { return graph.values.at(value).type.shape; });
   bind_scope<Capture>(module, "Capture")
       .def(py::init<const DeviceMesh&>())
-      .def("stand_in", [](Scope<Capture>& self, const at::Tensor& tensor, Capture::Role role,
-                          bool keep_data) { return self.get().stand_in(tensor, role, keep_data); })
+      .def("tracing_tensor",
+           [](Scope<Capture>& self, const at::Tensor& tensor, Capture::Role role, bool keep_data) {
+             return self.get().stand_in(tensor, role, keep_data);
+           })
       .def("value_of", [](Scope<Capture>& self,
                           const at::Tensor& tensor) { return self.get().known_value_of(tensor); })
       .def("add_kernel", add_kernel)

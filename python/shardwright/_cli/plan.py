@@ -9,7 +9,8 @@ from shardwright._cli.printing import warn
 from shardwright._cli.typed_options import job_description
 from shardwright._job.errors import expect_writable
 from shardwright._plan.dry_run import DryRun
-from shardwright._plan.forecast import Explanation, Forecast
+from shardwright._plan.explanation import Explanation
+from shardwright._plan.forecast import Forecast
 from shardwright._train.offline_planning import plan_job
 
 

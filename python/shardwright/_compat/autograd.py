@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+from torch.utils import checkpoint
 
 AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
 
@@ -22,6 +23,16 @@ def is_in_backward_pass() -> bool:
 def is_in_function_forward() -> bool:
     """Returns whether the `forward` of an `autograd.Function` is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_in_checkpoint() -> bool:
+    """Returns whether the backward pass will run the calling code again.
+
+    Reentrant checkpointing runs it in a Function, and the other kind under its own hooks.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    has_hooks = hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__name__
+    return has_hooks or is_in_function_forward()
 
 
 def make_leaf(kind: type[AnyTensor], data: torch.Tensor, requires_grad: bool) -> AnyTensor:

@@ -9,7 +9,7 @@ from shardwright import _C
 from shardwright._data.locality import Places
 from shardwright._data.packing import Packed
 from shardwright._data.samples import POSITIONS
-from shardwright._step.loss import IGNORED_LABEL
+from shardwright._model.batch import IGNORED_LABEL
 from shardwright._tensor.layout import Factor, Layout
 from shardwright._tensor.tensor import DTensor
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardwright import _C
+from shardwright._parallel.state import find_state
 
 
 def _as_list(values: Any) -> list[Any]:
@@ -87,8 +88,12 @@ def _cost_of_config(config: Any) -> Cost:
 
 
 def cost_from(given: Any, model: Any) -> Cost:
-    """Where neither says anything, a sample costs its length."""
+    """Returns the cost that is given, or else the model's. Without either it is the length."""
     if given is None:
+        state = None if model is None else find_state(model)
+        if (flops := state and state.info and state.info.flops) and flops.with_weights:
+            # Causal attention skips half of the keys.
+            return Cost(1.0, flops.for_each_key / 2 / flops.with_weights)
         try:
             return _cost_of_config(getattr(model, "config", None))
         except ValueError:

@@ -21,7 +21,7 @@ from shardwright._data.token_cache import cached, default_cache
 from shardwright._data.tokens import NOT_LEARNED, tokenise
 from shardwright._hf.model_files import tokenizer_files
 from shardwright._job.errors import UsageError
-from shardwright._step.loss import IGNORED_LABEL
+from shardwright._model.batch import IGNORED_LABEL
 
 # It is entered if files have to be tokenised, and gives a function to call with each token count.
 TokenProgress: TypeAlias = Callable[[], AbstractContextManager[Callable[[int], object]]]

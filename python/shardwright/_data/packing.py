@@ -9,7 +9,7 @@ import torch
 from shardwright import _C
 from shardwright._data.model_needs import ModelNeeds
 from shardwright._data.samples import IDS, MASK, POSITIONS, SAMPLES, Sample, is_by_token, sizes_of
-from shardwright._step.loss import IGNORED_LABEL
+from shardwright._model.batch import IGNORED_LABEL
 
 
 @dataclass

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardwright._compat.dynamo import trace_when_called
+from shardwright._compat.modules import has_child
 
 trace_when_called(__file__)
 
@@ -17,10 +18,10 @@ def _refuse_replacement(parent: nn.Module, name: str, module: nn.Module | None) 
     # Slicing a list of modules comes here too, in any model's forward pass.
     if torch.compiler.is_compiling():
         return
-    if parent not in _parallelized or module is None or name not in parent._modules:
+    if parent not in _parallelized or module is None or not has_child(parent, name):
         return
     known = set(map(id, parent.parameters()))
-    if any(one.requires_grad and id(one) not in known for one in module.parameters()):
+    if any(weight.requires_grad and id(weight) not in known for weight in module.parameters()):
         raise RuntimeError(
             f"'{name}' cannot be replaced by a module with new parameters, because its model is "
             "parallelized. Add adapters and heads before parallelize, or in from_pretrained's "
@@ -34,6 +35,9 @@ def _watch_replacements() -> None:
 
 
 def refuse_adapters(model: nn.Module) -> None:
-    """Adapter libraries bypass the model's hooks, so nothing later would notice their weights."""
+    """Makes it an error to replace one of the model's modules by one with new parameters.
+
+    Adapter libraries bypass the model's hooks, so nothing later would notice their weights.
+    """
     _watch_replacements()
     _parallelized.update(model.modules())

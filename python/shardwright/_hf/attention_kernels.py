@@ -5,9 +5,7 @@ These are `flex_attention`, the flash kernels, and whatever else is registered w
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +16,9 @@ from shardwright import _C
 from shardwright._compat.autograd import version_of
 from shardwright._compat.dynamo import trace_when_called
 from shardwright._hf import block_masks
-from shardwright._hf.masks import hugging_face_models_in
+from shardwright._hf.interface import hugging_face_models_in
 from shardwright._model.kernels import mesh_among
+from shardwright._model.recording import current_recording
 from shardwright._model.signatures import Term, signature_of
 
 trace_when_called(__file__)
@@ -28,13 +27,11 @@ trace_when_called(__file__)
 _NODE_NAME = "shardwright::attention_kernel"
 # The positions of the arguments after the module.
 _QUERY, _KEY, _VALUE, _MASK, _DROPOUT = range(5)
-_capture: ContextVar[_C.Capture | None] = ContextVar("shardwright_attention", default=None)
-_shapes_only: ContextVar[_C.Mesh | None] = ContextVar("shardwright_block_masks", default=None)
 _restarting: Any = WeakIdKeyDictionary()
 
 
 def _has_restarts(positions: torch.Tensor) -> bool:
-    """Waits for the device in the first layer only."""
+    """Returns whether positions restart within a row. Only the first layer waits for that."""
     if _restarting.get(positions, (None,))[0] != (version := version_of(positions)):
         _restarting[positions] = version, bool((positions.diff() != 1).any())
     return bool(_restarting[positions][1])
@@ -60,9 +57,13 @@ def _flash_attention(
     positions = positions.expand(len(query), -1)
     results = [
         usual(module, *row[:3], None, *further, **others | {"position_ids": row[3]})[0]
-        for row in zip(*(one.split(1) for one in (query, key, value, positions)), strict=True)
+        for row in zip(*(tensor.split(1) for tensor in (query, key, value, positions)), strict=True)
     ]
     return torch.cat(results), None
+
+
+def _has_dropout(values: Mapping[Any, Any]) -> bool:
+    return bool(values.get("dropout", values.get(_DROPOUT)))
 
 
 def _signature(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, Any]) -> _C.Signature:
@@ -71,17 +72,15 @@ def _signature(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, Any]) -
     splittable = {"rows": rows, "key heads": key_heads, "group": heads // key_heads}
     known = (_QUERY, _KEY, _VALUE, _MASK, "s_aux", "position_bias")
     has_unknown_weights = any(
-        name not in known and one.dim() > (0 if one.is_floating_point() else 2)
-        for name, one in tensors.items()
+        name not in known and tensor.dim() > (0 if tensor.is_floating_point() else 2)
+        for name, tensor in tensors.items()
     )
     mask = values[_MASK]
     has_other_mask = not (
         mask is None or torch.is_tensor(mask) or block_masks.is_for_all_heads(mask)
     )
     # A kernel's dropout goes by an element's place in the tensors that it is given.
-    is_whole = (
-        has_unknown_weights or has_other_mask or bool(values.get("dropout", values.get(_DROPOUT)))
-    )
+    is_whole = has_unknown_weights or has_other_mask or _has_dropout(values)
     # These lengths count through all rows.
     keeps_rows = is_whole or "cu_seq_lens_q" in tensors or tensors[_KEY].shape[0] != rows
     row_dim: list[str | int] = [rows if keeps_rows else "rows"]
@@ -108,7 +107,7 @@ def _attend_on_shards(
     usual: Callable[..., Any], module: nn.Module, values: Mapping[Any, Any], mesh: _C.Mesh
 ) -> torch.Tensor:
     query = values[_QUERY]
-    tensors = {name: one for name, one in values.items() if isinstance(one, torch.Tensor)}
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
         # A loader's batch lies on a mesh of its own.
         if _C.is_distributed(tensor) and not _C.mesh_of(tensor).same_as(mesh):
@@ -125,7 +124,7 @@ def _attend_on_shards(
         local = {**values, **dict(zip(tensors, shards, strict=True))}
         rows = local.pop("row numbers")[:, 0]
         if len(rows) < len(query):
-            local = {name: block_masks.for_rows(one, rows) for name, one in local.items()}
+            local = {name: block_masks.for_rows(value, rows) for name, value in local.items()}
         arguments = [local.pop(name) for name in values if isinstance(name, int)]
         result: torch.Tensor = usual(module, *arguments, **local)[0]
         return result
@@ -136,14 +135,15 @@ def _attend_on_shards(
         result = _C.make_shape_only(mesh, like.shape, like.stride(), query.dtype)
     else:
         result = _C.run_foreign_kernel(_NODE_NAME, signature, operands, mesh, attend)
-    if capture := _capture.get():
+    if recording := current_recording():
+        recording.draws_random_numbers |= _has_dropout(values)
         is_causal = bool(values.get("is_causal", getattr(module, "is_causal", False)))
-        capture.add_kernel(_NODE_NAME, signature, operands, [result], is_causal)
+        recording.capture.add_kernel(_NODE_NAME, signature, operands, [result], is_causal)
     return result
 
 
 class _LocalAttention:
-    """Stands in for an implementation in `AttentionInterface`."""
+    """Wraps an implementation in `AttentionInterface`, and gives it this rank's shards."""
 
     def __init__(self, usual: Callable[..., Any]) -> None:
         self._usual = usual
@@ -191,19 +191,8 @@ def localize_attention(model: nn.Module) -> None:
 def _make_block_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
     if torch.compiler.is_compiling():
         return usual(**given)
-    if (mesh := _shapes_only.get()) is None:
+    if (recording := current_recording()) is None or recording.has_weights:
         return usual(**block_masks.with_plain_tensors(given))
     # Making a real one would start the compiler.
     like = torch.empty(given["batch_size"], 1, 1, 1, device="meta")
-    return _C.make_shape_only(mesh, like.shape, like.stride(), torch.bool)
-
-
-@contextmanager
-def recording_attention(capture: _C.Capture, shapes_only: _C.Mesh | None) -> Iterator[None]:
-    """Adds calls to the capture. Given a mesh, block masks are made on it, without data."""
-    tokens = _capture.set(capture), _shapes_only.set(shapes_only)
-    try:
-        yield
-    finally:
-        _capture.reset(tokens[0])
-        _shapes_only.reset(tokens[1])
+    return _C.make_shape_only(recording.mesh, like.shape, like.stride(), torch.bool)

@@ -53,7 +53,7 @@ def for_rows(mask: Any, rows: torch.Tensor) -> Any:
     if not _is_block_mask(mask):
         return mask
     tables = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    own = [one if one is None or len(one) == 1 else one[rows] for one in tables]
+    own = [table if table is None or len(table) == 1 else table[rows] for table in tables]
     allows = mask.mask_mod
     return mask.from_kv_blocks(
         *own,

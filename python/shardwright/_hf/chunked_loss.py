@@ -7,7 +7,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardwright import _C
-from shardwright._step.loss import IGNORED_LABEL
+from shardwright._hf.interface import hugging_face_models_in
+from shardwright._model.batch import IGNORED_LABEL
+
+
+class UnchunkableLossError(ValueError):
+    """Running the model has shown that its loss is not the usual one of its head's logits."""
+
+
+def _has_causal_loss(owner: Any) -> bool:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return owner.loss_function is ForCausalLMLoss
 
 
 def _last_position(hidden: torch.Tensor) -> torch.Tensor:
@@ -26,14 +37,9 @@ class ChunkedLoss:
 
     def __init__(self, model: nn.Module, chunk: int) -> None:
         # An adapter library wraps the model that has the head.
-        owners: list[Any] = [
-            module for module in model.modules() if hasattr(type(module), "loss_function")
-        ]
+        owners = hugging_face_models_in(model)
         head = owners[0].get_output_embeddings() if owners else None
-        if (
-            type(head) is not nn.Linear
-            or getattr(owners[0].loss_function, "__name__", "") != "ForCausalLMLoss"
-        ):
+        if type(head) is not nn.Linear or not _has_causal_loss(owners[0]):
             raise ValueError(
                 "loss_chunk needs a Hugging Face causal language model whose head is an nn.Linear"
             )
@@ -54,7 +60,7 @@ class ChunkedLoss:
     def _end(self, model: nn.Module, arguments: Any, output: Any) -> None:
         unused, self._keywords, self._result = self._result, {}, None
         if unused is not None and output is not None:
-            raise ValueError(
+            raise UnchunkableLossError(
                 "this model computes its loss in a way of its own, so loss_chunk cannot be used"
             )
 
@@ -88,7 +94,7 @@ class ChunkedLoss:
         if logits is not own_logits and not torch.equal(
             logits.nan_to_num(), own_logits.nan_to_num().to(logits.dtype)
         ):
-            raise ValueError(
+            raise UnchunkableLossError(
                 "this model changes its logits after its head, so loss_chunk cannot be used"
             )
         return loss

@@ -18,7 +18,7 @@ def _weight_names(module: Any) -> list[str]:
 
 
 def _is_layer_of_experts(module: Any) -> bool:
-    """One of transformers' `use_experts_implementation`, with nothing but its two products."""
+    """Returns whether it follows `use_experts_implementation`, with only its two products."""
     flags = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
     return (
         all(isinstance(vars(module).get(flag), bool) for flag in flags)
@@ -31,16 +31,19 @@ def _is_layer_of_experts(module: Any) -> bool:
 
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
-    return {path: one for path, one in model.named_modules() if _is_layer_of_experts(one)}
+    return {path: module for path, module in model.named_modules() if _is_layer_of_experts(module)}
 
 
 def whole_layers_among(model: nn.Module, names: Collection[str]) -> tuple[str, ...]:
-    """The parameters of those layers of experts that have all of theirs among the names."""
+    """Returns the parameters of the layers of experts that have all of theirs among the names."""
     name_of = {id(parameter): name for name, parameter in model.named_parameters()}
     layers = [
-        [name_of[id(one)] for one in own.parameters()] for own in find_experts(model).values()
+        [name_of[id(weight)] for weight in layer.parameters()]
+        for layer in find_experts(model).values()
     ]
-    return tuple(dict.fromkeys(name for own in layers if set(own) <= set(names) for name in own))
+    return tuple(
+        dict.fromkeys(name for layer in layers if set(layer) <= set(names) for name in layer)
+    )
 
 
 def _gate_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -49,8 +52,10 @@ def _gate_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def _features_of(module: Any) -> tuple[int, int]:
-    """The blocks and the run of the experts' rule. The gate is the model's own code, so it is
-    tried on a part of the features before any are split."""
+    """Returns how the gate's features are laid out: the blocks and the run of the experts' rule.
+
+    The gate is the model's own code, so it is tried on a part of the features before any are split.
+    """
     blocks, run = (1, 1) if not module.has_gate else (2, 1) if module.is_concatenated else (1, 2)
     count = module.down_proj.shape[1 if module.is_transposed else 2]
     values = torch.arange(blocks * count * run, device="cpu").sin().view(1, blocks, count, run)

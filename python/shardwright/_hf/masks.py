@@ -11,7 +11,9 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat.dynamo import trace_when_called
+from shardwright._compat.modules import forward_pre_hooks
 from shardwright._compat.pytree import tree_map_only
+from shardwright._hf.interface import hugging_face_models_in
 
 trace_when_called(__file__)
 
@@ -20,7 +22,7 @@ MaskMaker: TypeAlias = Callable[..., Any]
 
 
 class DeferredMask:
-    """A model that computes with its mask, and does not just pass it on, gets the dense one."""
+    """A mask that is built whole only if the model computes with it, instead of passing it on."""
 
     def __init__(self, dense: Callable[[], torch.Tensor]) -> None:
         self.dense = functools.cache(dense)
@@ -33,7 +35,7 @@ class DeferredMask:
         dropout: float,
         scaling: float | None,
     ) -> torch.Tensor | None:
-        """Attention as (rows, tokens, heads, features), or None if that takes the dense mask."""
+        """Returns attention as (rows, tokens, heads, features), or None if it needs `dense`."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -52,15 +54,9 @@ class DeferredMask:
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         arguments, keywords = tree_map_only(
-            DeferredMask, lambda one: one.dense(), (arguments, keywords)
+            DeferredMask, lambda mask: mask.dense(), (arguments, keywords)
         )
         return function(*arguments, **(keywords or {}))
-
-
-def hugging_face_models_in(model: nn.Module) -> list[Any]:
-    # Without transformers there can be no such model.
-    kind = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
-    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 class _MaskChoice:
@@ -117,7 +113,7 @@ def _attend(
 
 @functools.cache
 def _wrap_sdpa() -> None:
-    """It changes nothing for other models."""
+    """Lets "sdpa" make and take deferred masks. It changes nothing for other models."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     for interface, own in ((AttentionInterface, _attend), (AttentionMaskInterface, _make_mask)):
@@ -125,7 +121,7 @@ def _wrap_sdpa() -> None:
 
 
 def _choice_of(model: nn.Module) -> _MaskChoice | None:
-    hooks = model._forward_pre_hooks.values()
+    hooks = forward_pre_hooks(model)
     return next((hook for hook in hooks if isinstance(hook, _MaskChoice)), None)
 
 
@@ -135,7 +131,7 @@ def defers_masks(owner: Any) -> bool:
 
 
 def defer_masks(model: nn.Module, make_mask: MaskMaker, overrides: bool) -> None:
-    """For the Hugging Face models in it whose attention goes through the library's interface."""
+    """Has `make_mask` make the masks of the Hugging Face models in it that use "sdpa"."""
     for owner in hugging_face_models_in(model):
         if choice := _choice_of(owner):
             choice.make_mask = make_mask if overrides else choice.make_mask
@@ -147,14 +143,14 @@ def defer_masks(model: nn.Module, make_mask: MaskMaker, overrides: bool) -> None
 
 
 def is_square(given: dict[str, Any]) -> bool:
-    """Whether a mask function is asked about all keys for all queries, with none in a cache."""
+    """Returns whether a mask is asked for all keys and all queries, with none in a cache."""
     length = given.get("q_length")
     has_offset = any(given.get(name) for name in ("q_offset", "kv_offset"))
     return length is not None and length == given.get("kv_length") and not has_offset
 
 
 def may_be_left_out(given: dict[str, Any]) -> bool:
-    """Whether attention needs no more than to know if it is causal."""
+    """Returns whether attention needs no mask, but only to know if it is causal."""
     padding, window = given.get("attention_mask"), given.get("local_size")
     return bool(
         (given.get("allow_is_causal_skip", True) or given.get("allow_is_bidirectional_skip"))
@@ -165,7 +161,7 @@ def may_be_left_out(given: dict[str, Any]) -> bool:
 
 @contextmanager
 def masks_as_shapes(mesh: _C.Mesh, least_length: int) -> Iterator[None]:
-    """For a capture: the masks of rows that are at least so long get no data."""
+    """Makes the masks of rows of at least this length shape-only tensors, for a capture."""
     if "transformers.masking_utils" not in sys.modules:
         yield
         return

@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._model.boundaries import constrained, with_tensors_replaced
-from shardwright._plan.plan import AXES
+from shardwright._model.boundaries import AXES, constrained, with_tensors_replaced
 from shardwright._tensor.layout import AxisPart, Factor, Layout
 from shardwright._tensor.nested import tensors_in
 
@@ -91,11 +90,11 @@ def _all_checked(strategies: Any) -> Strategies:
         return ()
     if not isinstance(strategies, tuple | list):
         raise TypeError(f"expected a tuple with a strategy for each tensor, not {strategies!r}")
-    return tuple(None if one is None else _checked(one, False) for one in strategies)
+    return tuple(None if entry is None else _checked(entry, False) for entry in strategies)
 
 
 def parts_asked(strategy: Strategy, is_parameter: bool) -> tuple[int, int | None]:
-    """How many replicas it names, and how many parts of tp; None for tp of any size."""
+    """Returns how many replicas it names, and how many parts of tp, or None for any number."""
     if isinstance(strategy, Layout):
         return 1, None if any("tp" in names for names in _axis_names(strategy)) else 1
     counts = [entry or 1 for entry in strategy]
@@ -103,7 +102,7 @@ def parts_asked(strategy: Strategy, is_parameter: bool) -> tuple[int, int | None
 
 
 def layout_over_tp(strategy: Strategy, tp: int, is_parameter: bool) -> Layout:
-    """The replicas' split of the samples is the plan's business, and left out."""
+    """Returns the strategy's layout within one replica. The plan itself splits the samples."""
     if isinstance(strategy, Layout):
 
         def without_replicas(factor: Factor) -> Factor:
@@ -156,7 +155,9 @@ def _annotated(function: Callable[..., Any], inputs: Strategies, outputs: Strate
         end = capture.node_count()
         for pairs, nodes in ((taken, (first, end)), (given, (end, None))):
             uses.extend(
-                Use(name, value, one, value < count, *nodes) for value, one in pairs if value >= 0
+                Use(name, value, strategy, value < count, *nodes)
+                for value, strategy in pairs
+                if value >= 0
             )
         return output
 
@@ -177,9 +178,11 @@ def _annotated(function: Callable[..., Any], inputs: Strategies, outputs: Strate
         if (recording := _recording.get()) is not None:
             return record(arguments, keywords, *recording)
         meshes = (
-            _C.mesh_of(one) for one in tensors_in((arguments, keywords)) if _C.is_distributed(one)
+            _C.mesh_of(tensor)
+            for tensor in tensors_in((arguments, keywords))
+            if _C.is_distributed(tensor)
         )
-        mesh = next((one for one in meshes if tuple(one.grid.names) == AXES), None)
+        mesh = next((mesh for mesh in meshes if tuple(mesh.grid.names) == AXES), None)
         if mesh is None:
             return function(*arguments, **keywords)
         arguments, keywords = moved((arguments, keywords), inputs, mesh)
@@ -221,8 +224,8 @@ def shard(
                 f"parameter_plan names '{min(unknown)}', but there are {list(named)[:8]}"
             )
         plan = {
-            name: _for_parameter(name, named[name], one)
-            for name, one in (parameter_plan or {}).items()
+            name: _for_parameter(name, named[name], strategy)
+            for name, strategy in (parameter_plan or {}).items()
         }
         vars(target)[_MARK] = ModuleAnnotation(inputs, outputs, plan)
         return target
@@ -261,5 +264,7 @@ def annotated_parameters(model: nn.Module) -> dict[str, Strategy]:
         for name, strategy in annotation.parameters.items()
     }
     return found | {
-        name: vars(one)[_MARK] for name, one in model.named_parameters() if _MARK in vars(one)
+        name: vars(parameter)[_MARK]
+        for name, parameter in model.named_parameters()
+        if _MARK in vars(parameter)
     }

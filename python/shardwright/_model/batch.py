@@ -1,6 +1,6 @@
 """A batch is a dict of a model's keyword arguments. Its tensors' first dimension counts samples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -8,6 +8,10 @@ import torch
 from shardwright._compat.pytree import tree_leaves, tree_map
 
 Batch: TypeAlias = Mapping[str, Any]
+# The label of a token that counts in no loss.
+IGNORED_LABEL = -100
+# By the convention of `transformers`, these only describe the main input.
+_SIDE_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
 
 
 def _has_rows(value: Any) -> bool:
@@ -28,19 +32,32 @@ def count_rows(batch: Batch) -> int:
     return next((size for size in sizes if size != 1), 1)
 
 
-def main_input_of(model: torch.nn.Module, batch: Batch) -> str | None:
-    """The argument that is split. The others are sliced to fit what it leads to."""
+def per_sample_inputs(batch: Batch) -> list[str]:
+    """Returns the arguments that are tensors with a row for each sample."""
     rows = count_rows(batch)
-    others = sorted(batch, key=lambda name: name.endswith(("mask", "position_ids", "type_ids")))
-    for name in [getattr(model, "main_input_name", ""), "inputs_embeds", *others]:
-        value = batch.get(name)
-        if name != "labels" and isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
-            return name
-    return None
+    return [name for name, value in batch.items() if _has_rows(value) and len(value) == rows]
+
+
+def choose_main_input(
+    model: torch.nn.Module, batch: Batch, find_embedded: Callable[[], Collection[str]] = tuple
+) -> str | None:
+    """Returns the argument to split: the one that the model declares, as Hugging Face's do, or
+    else the first that it embeds, or else the largest.
+
+    `find_embedded` returns the inputs that a capture has seen meet a weight on their own.
+    """
+    names = [name for name in per_sample_inputs(batch) if name != "labels"]
+    for declared in (getattr(model, "main_input_name", None), "inputs_embeds"):
+        if declared in names:
+            return declared
+    names = [name for name in names if name not in _SIDE_INPUTS] or names
+    embedded = find_embedded() if len(names) > 1 else names
+    largest = max(names, key=lambda name: batch[name].numel(), default=None)
+    return next((name for name in names if name in embedded), largest)
 
 
 def shared_inputs(batch: Batch) -> set[str]:
-    """The arguments that this batch shows to have no row for each sample, such as a mask."""
+    """Returns the arguments that this batch shows to have no row for each sample."""
     rows = count_rows(batch)
     return {
         name for name, value in batch.items() if _has_rows(value) and len(value) not in (1, rows)

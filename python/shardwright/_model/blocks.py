@@ -18,7 +18,7 @@ def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def find_blocks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The repeated layers: the members of the outermost lists of modules."""
+    """Yields the repeated layers, which are the members of the outermost lists of modules."""
     for name, child in _children(module, path):
         if _is_stack(module) and not isinstance(child, _CONTAINERS):
             yield name, child
@@ -27,8 +27,10 @@ def find_blocks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mod
 
 
 def find_sites(model: nn.Module) -> dict[str, list[str]]:
-    """By module, the parameters that it gathers: each block, and each largest module without
-    one."""
+    """Returns the names of the parameters that each module gathers under fsdp.
+
+    The modules are the blocks, and the largest modules that hold no block.
+    """
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     blocks = {id(block) for _, block in find_blocks(model)}
     sites: dict[str, list[str]] = {}

@@ -4,17 +4,29 @@ import copy
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._compat.pytree import tree_map_only
-from shardwright._plan.plan import Boundary
 from shardwright._tensor.layout import Layout, to_shaped
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.overlap import scattering
+
+# The axes of a plan's mesh. The first counts through dp, fsdp and cp, so the ranks that shard one
+# copy are neighbours on it.
+AXES = ("dp", "tp")
+
+
+class Boundary(NamedTuple):
+    """A tensor among a module's arguments or results, and the layout that it is moved into."""
+
+    module: str
+    is_output: bool
+    position: int
+    layout: Layout
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,7 +38,7 @@ def _shaped(layout: Layout, mesh: _C.Mesh, shape: torch.Size) -> _C.ShapedLayout
 
 
 def constrained(tensor: torch.Tensor, layout: Layout, mesh: _C.Mesh) -> torch.Tensor:
-    """A layout changes no value, so one that was made for another shape is left out."""
+    """Moves the tensor into the layout. One made for another shape is skipped, which is safe."""
     shaped = _shaped(layout, mesh, tensor.shape)
     return (
         tensor if shaped is None or _C.is_shape_only(tensor) else _C.constrain(tensor, mesh, shaped)
@@ -34,7 +46,7 @@ def constrained(tensor: torch.Tensor, layout: Layout, mesh: _C.Mesh) -> torch.Te
 
 
 def with_tensors_replaced(values: Any, changes: Mapping[int, torch.Tensor]) -> Any:
-    """`changes` goes by the tensors' ids."""
+    """Returns nested values in which each tensor whose id is in `changes` is replaced."""
     if isinstance(values, torch.Tensor):
         return changes.get(id(values), values)
     if all(key == id(tensor) for key, tensor in changes.items()):
@@ -42,38 +54,38 @@ def with_tensors_replaced(values: Any, changes: Mapping[int, torch.Tensor]) -> A
     return tree_map_only(torch.Tensor, lambda tensor: changes.get(id(tensor), tensor), values)
 
 
-class _Bounded:
-    """Stands in for a module's `forward`."""
+class _BoundedForward:
+    """Wraps a module's `forward`, and moves its arguments and results into their layouts."""
 
     def __init__(self, module: nn.Module, boundaries: Sequence[Boundary], mesh: _C.Mesh) -> None:
         self.__wrapped__, self._mesh = module.forward, mesh
-        self._inputs = [one for one in boundaries if not one.is_output]
-        self._outputs = [one for one in boundaries if one.is_output]
+        self._inputs = [boundary for boundary in boundaries if not boundary.is_output]
+        self._outputs = [boundary for boundary in boundaries if boundary.is_output]
         self._columns = module.out_features if isinstance(module, nn.Linear) else None
 
     def _moved(self, values: Any, boundaries: Sequence[Boundary]) -> Any:
         tensors = list(tensors_in(values))
         changes = {
-            id(tensors[one.position]): constrained(tensors[one.position], one.layout, self._mesh)
-            for one in boundaries
-            if one.position < len(tensors)
+            id(tensors[position]): constrained(tensors[position], layout, self._mesh)
+            for _, _, position, layout in boundaries
+            if position < len(tensors)
         }
         return with_tensors_replaced(values, changes)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self._inputs:
             arguments, keywords = self._moved((arguments, keywords), self._inputs)
-        wish: Any = nullcontext()
+        overlap: Any = nullcontext()
         if self._columns and self._outputs and arguments:
             target = functools.partial(_shaped, self._outputs[0].layout, self._mesh)
-            wish = scattering(arguments[0], self._columns, self._mesh, target)
-        with wish:
+            overlap = scattering(arguments[0], self._columns, self._mesh, target)
+        with overlap:
             return self._moved(self.__wrapped__(*arguments, **keywords), self._outputs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Bounded":
-        twin = memo[id(self)] = copy.copy(self)
-        twin.__wrapped__ = copy.deepcopy(self.__wrapped__, memo)
-        return twin
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_BoundedForward":
+        copied = memo[id(self)] = copy.copy(self)
+        copied.__wrapped__ = copy.deepcopy(self.__wrapped__, memo)
+        return copied
 
 
 def install_boundaries(model: nn.Module, boundaries: Sequence[Boundary], mesh: _C.Mesh) -> None:
@@ -82,4 +94,4 @@ def install_boundaries(model: nn.Module, boundaries: Sequence[Boundary], mesh: _
         by_module.setdefault(boundary.module, []).append(boundary)
     for path, own in by_module.items():
         module = model.get_submodule(path)
-        module.forward = _Bounded(module, own, mesh)
+        module.forward = _BoundedForward(module, own, mesh)

@@ -1,16 +1,16 @@
 """Which module called which during a capture, and with what values."""
 
 import functools
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.utils import checkpoint
 
 from shardwright import _C
+from shardwright._compat.autograd import is_in_checkpoint
+from shardwright._compat.modules import TENSOR_TABLES, stored_buffers
 from shardwright._model.blocks import find_blocks
 from shardwright._tensor.nested import tensors_in
 
@@ -27,13 +27,13 @@ def inputs_of(
         if isinstance(value, torch.Tensor):
             inputs[name, 0] = value
         elif value is not None:
-            inputs.update({(name, index): one for index, one in enumerate(tensors_in(value))})
+            inputs.update({(name, index): tensor for index, tensor in enumerate(tensors_in(value))})
     return inputs
 
 
 @dataclass
 class Call:
-    """Its values and nodes are those of the graph."""
+    """One call of a module. Its values and nodes are indices into the graph."""
 
     path: str
     parent: int
@@ -57,38 +57,20 @@ class Call:
         )
 
 
-def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
-    return [
-        buffer
-        for inner in module.modules()
-        for name, buffer in inner.named_buffers(recurse=False)
-        if name not in inner._non_persistent_buffers_set
-    ]
-
-
-def _is_checkpointed(module: nn.Module) -> bool:
-    # Hugging Face's layers checkpoint only while gradients are on.
-    if getattr(module, "gradient_checkpointing", False) is True:
-        return True
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_globals is vars(checkpoint) for frame in frames)
-
-
 def tensor_attributes(model: nn.Module) -> dict[tuple[str, str], list[torch.Tensor]]:
-    """By module and name, those that hold tensors other than parameters and buffers."""
+    """Returns the tensors in plain attributes, by the module's path and the attribute's name."""
     return {
         (path, name): tensors
         for path, module in model.named_modules()
         for name, value in vars(module).items()
-        if name not in ("_parameters", "_buffers") and (tensors := list(tensors_in(value)))
+        if name not in TENSOR_TABLES and (tensors := list(tensors_in(value)))
     }
 
 
 def follow_calls(
     model: nn.Module, capture: _C.Capture, is_hidden: Callable[[], bool]
 ) -> list[Call]:
-    """The list fills while the model runs, except while `is_hidden` says so. The caller must
-    restore the modules' attributes."""
+    """Returns a list that fills while an `isolated` model runs, except while `is_hidden()`."""
     calls: list[Call] = []
     running = [-1]
     blocks = {id(block) for _, block in find_blocks(model)}
@@ -111,9 +93,9 @@ def follow_calls(
                 values,
                 has_state,
                 is_block,
-                _is_checkpointed(module),
+                is_in_checkpoint(),
             )
-            running.append(len(calls))
+            running.append(index := len(calls))
             calls.append(call)
             try:
                 output = forward(*arguments, **keywords)
@@ -121,6 +103,10 @@ def follow_calls(
                 running.pop()
                 call.nodes = range(first, capture.node_count())
             call.outputs = [capture.value_of(tensor) for tensor in tensors_in(output)]
+            # Hugging Face's layers begin their checkpoint within `forward`.
+            inner = [other for other in calls[index + 1 :] if other.parent == index]
+            if is_block and inner and all(other.is_checkpointed for other in inner):
+                call.is_checkpointed = True
             return output
 
         return run

@@ -9,12 +9,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from shardwright._compat.autograd import version_of
+from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._tensor.tensor import whole
 
 
 class _LargeOnMeta(TorchFunctionMode):
-    """A module makes a tensor before it says that it is a parameter, and a layer's experts may be
-    more than a host can even promise. No buffer is that large."""
+    """Makes very large tensors on meta, before a module has said that they are parameters.
+
+    A layer's experts may be more than a host can even promise. No buffer is that large.
+    """
 
     _LARGE = 1 << 28
 
@@ -45,10 +49,6 @@ def parameters_on_meta() -> Iterator[None]:
         yield
 
 
-def _own_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
-    return chain(module.parameters(recurse=False), module.buffers(recurse=False))
-
-
 def names_on_meta(model: nn.Module) -> set[str]:
     return {
         name
@@ -58,40 +58,36 @@ def names_on_meta(model: nn.Module) -> set[str]:
 
 
 def unset_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """NaN stands for "no value yet", so that a tensor which nothing initialises is noticed."""
+    """Returns a tensor of NaN, or of zeros, so that it shows if nothing initialises it."""
     return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
 
 
 def allocate_buffers(model: nn.Module, device: torch.device) -> None:
-    made: dict[torch.Tensor, torch.Tensor] = {}
-    for module in model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if buffer.is_meta:
-                module._buffers[name] = made.setdefault(buffer, unset_like(buffer, device))
+    """Replaces the buffers that are on meta by ones that are still to be initialised."""
+    made = {id(buffer): unset_like(buffer, device) for buffer in model.buffers() if buffer.is_meta}
+    ParameterSlots(modules_in(model), with_buffers=True).substitute(made)
 
 
 def _initialize(module: nn.Module, unset: Collection[int]) -> None:
-    def lacks_values(modules: Collection[nn.Module]) -> bool:
-        return any(id(tensor) in unset for one in modules for tensor in _own_tensors(one))
+    def lacks_values(outer: nn.Module) -> bool:
+        return any(id(tensor) in unset for tensor in chain(outer.parameters(), outer.buffers()))
 
     if hasattr(type(module), "initialize_weights"):
         # Hugging Face skips what it believes it has initialised, which on meta it has not.
         for inner in module.modules():
-            inner._is_hf_initialized = not lacks_values(list(inner.modules()))  # type: ignore[assignment]
-            for tensor in _own_tensors(inner):
-                tensor._is_hf_initialized = id(tensor) not in unset  # type: ignore[attr-defined]
+            inner._is_hf_initialized = not lacks_values(inner)  # type: ignore[assignment]
+        for tensor in chain(module.parameters(), module.buffers()):
+            tensor._is_hf_initialized = id(tensor) not in unset  # type: ignore[attr-defined]
         module.initialize_weights()  # type: ignore[operator]
         return
     for child in module.children():
         _initialize(child, unset)
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if reset is not None and lacks_values(list(module.modules())):
-        given = [
-            one for inner in module.modules() for one in _own_tensors(inner) if id(one) not in unset
-        ]
-        values = [one.clone() for one in given]
+    if reset is not None and lacks_values(module):
+        tensors = chain(module.parameters(), module.buffers())
+        given = [(tensor, tensor.clone()) for tensor in tensors if id(tensor) not in unset]
         reset()
-        for tensor, value in zip(given, values, strict=True):
+        for tensor, value in given:
             tensor.copy_(value)
 
 
@@ -104,7 +100,7 @@ def initialize(model: nn.Module, names: Collection[str]) -> None:
         return {name: tensor for name, tensor in named if name in names}
 
     before = find()
-    versions = {name: tensor._version for name, tensor in before.items()}
+    versions = {name: version_of(tensor) for name, tensor in before.items()}
     _initialize(model, set(map(id, before.values())))
     tensors = find()
 
@@ -112,7 +108,9 @@ def initialize(model: nn.Module, names: Collection[str]) -> None:
         if tensor.is_floating_point():
             return tensor.isnan().any()
         # Zero may be the value that it was given, so the write itself must have been seen.
-        return ~tensor.any().bool() & (tensor is before[name] and tensor._version == versions[name])
+        return ~tensor.any().bool() & (
+            tensor is before[name] and version_of(tensor) == versions[name]
+        )
 
     lacks_value = whole(torch.stack([is_unset(*entry) for entry in tensors.items()])).tolist()
     if missed := [name for name, lacks in zip(tensors, lacks_value, strict=True) if lacks]:

@@ -16,11 +16,11 @@ from torch.autograd import Function
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardwright import _C
-from shardwright._hf.attention_kernels import recording_attention
 from shardwright._model import kernels
 from shardwright._model.blocks import find_blocks
 from shardwright._model.kernel_trials import RowDim, RowTrial, sample_operands
 from shardwright._model.kernels import KernelCall
+from shardwright._model.recording import record
 from shardwright._tensor.nested import is_cache, tensors_in
 
 
@@ -47,7 +47,7 @@ class FoundKernels:
 
 
 class KernelRecorder:
-    """Serves one run of the model in a capture."""
+    """Records each call of a kernel as one node, during one run of the model."""
 
     def __init__(self, capture: _C.Capture, mesh: _C.Mesh, rows: int, found: FoundKernels) -> None:
         self._capture, self._mesh, self._rows, self._found = capture, mesh, rows, found
@@ -61,11 +61,7 @@ class KernelRecorder:
         before = self.is_apart, self._may_search
         self.is_apart, self._may_search = True, may_search
         try:
-            with (
-                kernels.recording_kernels(None),
-                _C.Capture(self._mesh) as unused,
-                recording_attention(unused, None),
-            ):
+            with kernels.recording_kernels(None), record(self._mesh, has_weights=True):
                 yield
         finally:
             self.is_apart, self._may_search = before
@@ -97,7 +93,10 @@ class KernelRecorder:
         # With values a module may get further, and reach a kernel that is smaller than itself.
         with self._apart(call.function_name is None), torch.no_grad(), suppress(Exception):
             call.run(
-                [_C.replicated_alias(one, self._mesh) for one in sample_operands(call.tensors)]
+                [
+                    _C.replicated_alias(operand, self._mesh)
+                    for operand in sample_operands(call.tensors)
+                ]
             )
             return True
         return False
@@ -124,8 +123,11 @@ class KernelRecorder:
                 if self._may_search and not self._has_explained_failure:
                     # A cache would keep what each trial puts in it.
                     call = describe(
-                        tuple(None if is_cache(one) else one for one in arguments),
-                        {name: None if is_cache(one) else one for name, one in keywords.items()},
+                        tuple(None if is_cache(value) else value for value in arguments),
+                        {
+                            name: None if is_cache(value) else value
+                            for name, value in keywords.items()
+                        },
                     )
                     if self._works_distributed(call):
                         self._has_explained_failure = self._found.blames_values = True
@@ -147,8 +149,7 @@ class KernelRecorder:
 
     @contextmanager
     def recording(self, model: nn.Module) -> Iterator[None]:
-        """Runs the known kernels locally, and may look for more. The caller must restore the
-        modules' attributes."""
+        """Runs the known kernels of an `isolated` model locally, and may look for more."""
         found = self._found
         kernels.localize_functions(found.functions)
         kernels.localize_modules(model, found.modules)

@@ -90,7 +90,7 @@ class RowTrial:
         return mask.view(-1, *[1] * (tensor.dim() - place.dim - 1))
 
     def _operands(self, bounds: tuple[float, float], kept: int | None) -> list[torch.Tensor]:
-        """With `kept`, all other rows get new and larger values, which a maximum would show."""
+        """Makes up operands. All rows but `kept` get larger values, which a maximum would show."""
         operands = sample_operands(self._tensors, bounds)
         for index, (operand, place) in enumerate(zip(operands, self._places, strict=True)):
             if place and operand.is_floating_point():
@@ -143,7 +143,9 @@ class RowTrial:
         for base, *variants in zip(*runs, strict=True):
             if any(variant.shape != base.shape for variant in variants):
                 return None
-            changes = dict(zip((0, self._rows - 1), (one != base for one in variants), strict=True))
+            changes = dict(
+                zip((0, self._rows - 1), (variant != base for variant in variants), strict=True)
+            )
             fitting = (
                 place
                 for place in self._candidates(base)
@@ -158,7 +160,7 @@ class RowTrial:
         return None if self._passes_gradients_across(bounds, places, self._rows // 2) else places
 
     def signature(self) -> _C.Signature | None:
-        """Returns one in which only rows may be split, or None if the kernel may mix them."""
+        """Returns a signature that splits only rows, or None if the kernel may mix them."""
         for bounds in _RANGES:
             with torch.no_grad():
                 runs = [

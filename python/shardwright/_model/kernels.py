@@ -20,6 +20,7 @@ from shardwright._compat.autograd import version_of
 from shardwright._compat.dynamo import trace_when_called
 from shardwright._model import kernel_trials
 from shardwright._model.boundaries import with_tensors_replaced
+from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._tensor.nested import tensors_in
 
 trace_when_called(__file__)
@@ -50,7 +51,7 @@ def distinct_tensors(values: Any) -> list[torch.Tensor]:
 
 def mesh_among(tensors: Sequence[torch.Tensor]) -> _C.Mesh | None:
     """Returns the mesh of the first distributed tensor, or None if all are plain."""
-    return next((_C.mesh_of(one) for one in tensors if _C.is_distributed(one)), None)
+    return next((_C.mesh_of(tensor) for tensor in tensors if _C.is_distributed(tensor)), None)
 
 
 def _replaced(values: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:
@@ -77,7 +78,7 @@ def _write_back(original: torch.Tensor, local: torch.Tensor) -> None:
 
 
 def _keep_unmarked_writes(original: torch.Tensor, local: torch.Tensor) -> None:
-    """A kernel may fill an argument through its address, which autograd does not notice."""
+    """Writes back an argument that a kernel may have filled through its address, unnoticed."""
     may_be_filled = not (
         original.requires_grad or isinstance(original, nn.Parameter) or 0 in original.stride()
     )
@@ -100,18 +101,20 @@ def _results_as_shapes(call: KernelCall, mesh: _C.Mesh, context: Any) -> Any:
         if version_of(operand) != version:
             torch.autograd.graph.increment_version(tensor)
     results, originals = distinct_tensors(output), dict(zip(operands, call.tensors, strict=True))
-    ghosts = [
-        originals[one]
-        if one in originals
-        else _C.make_shape_only(mesh, one.shape, one.stride(), one.dtype)
-        for one in results
+    shapes = [
+        originals[result]
+        if result in originals
+        else _C.make_shape_only(mesh, result.shape, result.stride(), result.dtype)
+        for result in results
     ]
     if context is not None:
-        pairs = list(zip(results, ghosts, strict=True))
+        pairs = list(zip(results, shapes, strict=True))
         # Autograd returns an operand itself only if it is dirty, and otherwise a view.
-        context.mark_dirty(*(ghost for one, ghost in pairs if one in originals))
-        context.mark_non_differentiable(*(ghost for one, ghost in pairs if not one.requires_grad))
-    return _replaced(output, results, ghosts)
+        context.mark_dirty(*(shape for result, shape in pairs if result in originals))
+        context.mark_non_differentiable(
+            *(shape for result, shape in pairs if not result.requires_grad)
+        )
+    return _replaced(output, results, shapes)
 
 
 def _run_locally(call: KernelCall, mesh: _C.Mesh, run: Callable[[], Any], context: Any) -> Any:
@@ -126,29 +129,20 @@ def module_call(
     module: nn.Module, forward: Callable[..., Any], arguments: Any, keywords: Any
 ) -> KernelCall:
     """Describes a call of `forward`, whose operands include the module's weights and buffers."""
-    tables: list[dict[str, Any]] = [
-        table for inner in module.modules() for table in (inner._buffers, inner._parameters)
-    ]
-    slots = [(table, name, one) for table in tables for name, one in table.items()]
-    tensors = distinct_tensors((arguments, keywords, [slot[2] for slot in slots]))
+    slots = ParameterSlots(modules_in(module), with_buffers=True)
+    tensors = distinct_tensors((arguments, keywords, slots.tensors()))
 
     def run(others: Sequence[torch.Tensor]) -> Any:
         changes = dict(zip(map(id, tensors), others, strict=True))
         own_arguments, own_keywords = with_tensors_replaced((arguments, keywords), changes)
-        for table, name, tensor in slots:
-            table[name] = changes.get(id(tensor))
-        try:
+        with slots.substituted(changes):
             return forward(*own_arguments, **own_keywords)
-        finally:
-            for table, name, tensor in slots:
-                if table[name] is changes.get(id(tensor)):
-                    table[name] = tensor
 
     return KernelCall(type(module).__name__, tensors, run)
 
 
 class _LocalModule:
-    """Stands in for the `forward` of a module that launches a kernel."""
+    """Wraps the `forward` of a module that launches a kernel, and gives it local tensors."""
 
     def __init__(self, module: nn.Module) -> None:
         self.__wrapped__, self._module = module.forward, module
@@ -170,7 +164,9 @@ class _LocalModule:
                 else:
                     _keep_unmarked_writes(original, local)
             results = distinct_tensors(output)
-            return _replaced(output, results, [_C.replicated_alias(one, mesh) for one in results])
+            return _replaced(
+                output, results, [_C.replicated_alias(result, mesh) for result in results]
+            )
 
         return _run_locally(call, mesh, run, None)
 
@@ -199,15 +195,15 @@ def function_call(kind: type[Function], arguments: Sequence[Any], keywords: Any)
 def _leaves_for(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Returns whole local tensors that say, as the originals do, whether they need a gradient."""
     return [
-        _whole_local(one).detach().requires_grad_(one.requires_grad)
-        if _C.is_distributed(one)
-        else one
-        for one in tensors
+        _whole_local(tensor).detach().requires_grad_(tensor.requires_grad)
+        if _C.is_distributed(tensor)
+        else tensor
+        for tensor in tensors
     ]
 
 
 def _move_marks(context: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
-    """Autograd knows the results of `mark_dirty` and `mark_non_differentiable` by identity."""
+    """Moves `mark_dirty` and `mark_non_differentiable`, which go by identity, to new tensors."""
     for name in ("dirty_tensors", "non_differentiable"):
         if marked := getattr(context, name):
             setattr(context, name, _replaced(marked, old, new))
@@ -243,7 +239,8 @@ def _local_forward(kind: type[Function], forward: Callable[..., Any]) -> Callabl
                     _keep_unmarked_writes(original, local)
             results = distinct_tensors(output)
             wrapped = [
-                originals.get(id(one), _C.replicated_alias(one.detach(), mesh)) for one in results
+                originals.get(id(result), _C.replicated_alias(result.detach(), mesh))
+                for result in results
             ]
             if context is not None:
                 _move_marks(context, results, wrapped)
@@ -281,7 +278,7 @@ def _local_backward(name: str, backward: Callable[..., Any]) -> Callable[..., An
         operands = list(map(_whole_local, tensors))
         output = backward(context, *_replaced(gradients, tensors, operands))
         results = distinct_tensors(output)
-        return _replaced(output, results, [_C.replicated_alias(one, mesh) for one in results])
+        return _replaced(output, results, [_C.replicated_alias(result, mesh) for result in results])
 
     return local_backward
 
@@ -311,7 +308,7 @@ def _localize(kind: type[Function]) -> None:
 
 @functools.cache
 def _watch_new_functions() -> None:
-    """A rank that has not captured the model may import its kernels only when it first runs."""
+    """Localizes Functions that are defined later, as on a rank that has not run the model yet."""
 
     def localize_new(kind: type[Function], /, **keywords: Any) -> None:
         super(Function, kind).__init_subclass__(**keywords)

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from shardwright import _C
 
-# For each dimension its factors, major first: the name of one that may be split, or the extent of
-# one that must be whole. A dimension that is broadcast has none.
+# For each dimension its factors, major first: the name of a factor that may be split, or the extent
+# of one that must be whole. A dimension that is broadcast has none.
 Term: TypeAlias = Sequence[Sequence[str | int]]
 
 

@@ -21,9 +21,10 @@ from shardwright._hf.experts import route_experts
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.job import current_job, place_in_job
 from shardwright._model import initialize
-from shardwright._model.batch import Batch, main_input_of, shared_inputs
+from shardwright._model.batch import Batch, count_rows
 from shardwright._model.boundaries import install_boundaries
 from shardwright._model.kernels import localize_functions, localize_modules
+from shardwright._model.parameters import is_left_out
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.fsdp.units import Group
@@ -33,7 +34,6 @@ from shardwright._parallel.state import (
     ParallelState,
     Replicas,
     find_state,
-    is_left_out,
     make_reducer,
 )
 from shardwright._plan import decision, dry_run, modes
@@ -42,6 +42,7 @@ from shardwright._plan.options import Options
 from shardwright._plan.plan import Plan, ranks_of, shard_count
 from shardwright._plan.planner import Planning, Task
 from shardwright._plan.policies import MixedPrecisionPolicy, OffloadPolicy
+from shardwright._plan.recomputation import Recompute
 from shardwright._plan.schedules import PipelineSchedule, transport_named
 from shardwright._step.call import call_pipelined
 from shardwright._step.loss import count_loss_repeatedly
@@ -112,13 +113,12 @@ class _Parallelization:
     """One call of parallelize. Whatever can be refused is, before the model changes."""
 
     def __init__(self, model: nn.Module, batch: Batch, task: Task) -> None:
-        self.model, self.batch, self.options = model, batch, task.options
+        self.model, self.options = model, task.options
         self.settings, self.mode = task.settings, task.settings["parallel_mode"]
         options, settings, device_type = task.options, task.settings, task.device_type
         self.parameters = {
             name: one for name, one in model.named_parameters() if not is_left_out(one)
         }
-        self.main_input = main_input_of(model, batch)
         self.job = job = current_job(device_type)
         self.is_planned = self.mode in modes.PLANNED_MODES
         self.chunked_loss = (
@@ -231,11 +231,12 @@ class _Parallelization:
             replicas,
             reducer,
             settings,
-            self.main_input,
-            frozenset(shared_inputs(self.batch)),
+            self.planned.info.main_input,
+            self.planned.info.shared_inputs,
             pipeline,
             self.planned.explanation,
             self.dataset,
+            self.planned.info,
         )
         if pipeline is None:
             state.watch(list(model.parameters()))
@@ -267,7 +268,7 @@ class _Parallelization:
                 plan.kernel_functions or plan.kernel_modules or attention_kernels_of(model)
             )
             localize_blocks(
-                model, replicas, self.planned.blocks_need_dispatch, has_kernels, entered
+                model, replicas, self.planned.info.blocks_need_dispatch, has_kernels, entered
             )
         recomputed = [model.get_submodule(path) for path in plan.recomputed]
         activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
@@ -300,6 +301,7 @@ def parallelize_and_fill(
         raise TypeError(f"parallel is a string such as 'dp=2,tp=2', or a Plan, not {parallel!r}")
     if find_state(model) or any(map(_C.is_distributed, model.parameters())):
         raise ValueError("this model is already distributed")
+    count_rows(example_batch)  # Every rank refuses what is no batch, not only the one that plans.
     task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
     if task.rank_count > place_in_job()[1]:
         _dry_run(model, example_batch, task)
@@ -317,7 +319,7 @@ def parallelize(
     zero_stage: int | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
-    recompute: activations.Recompute = None,
+    recompute: Recompute = None,
     offload_activations: bool = False,
     loss_chunk: int | None = None,
     schedule: str | PipelineSchedule | None = None,

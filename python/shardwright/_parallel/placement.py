@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._model.boundaries import AXES
 from shardwright._model.initialize import unset_like
 from shardwright._parallel.fsdp.sites import Site
 from shardwright._parallel.fsdp.units import Group, Request, engine_for, make_units, register_slots
-from shardwright._plan.plan import AXES, Plan, layouts_on
+from shardwright._plan.plan import Plan, layouts_on
 from shardwright._plan.policies import ShardingPolicy
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.parameters import place_tensor, replace_parameter

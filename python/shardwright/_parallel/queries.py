@@ -4,7 +4,7 @@ from torch import nn
 
 from shardwright._parallel.state import find_state
 from shardwright._plan.dry_run import DryRun, find_dry_state
-from shardwright._plan.forecast import Explanation
+from shardwright._plan.explanation import Explanation
 from shardwright._plan.plan import Plan
 
 

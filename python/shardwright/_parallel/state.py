@@ -14,6 +14,8 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._model.batch import map_tensors
+from shardwright._model.info import ModelInfo
+from shardwright._model.parameters import is_left_out
 from shardwright._parallel.fsdp.sites import sites_below
 from shardwright._plan.plan import Plan
 from shardwright._tensor.layout import AxisPart, Layout, to_shaped
@@ -23,7 +25,7 @@ from shardwright._tensor.tensor import whole
 if TYPE_CHECKING:
     from shardwright._parallel.dataset import DatasetStrategy
     from shardwright._parallel.pipeline.pipeline import Pipeline
-    from shardwright._plan.forecast import Explanation
+    from shardwright._plan.explanation import Explanation
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class ParallelState:
     pipeline: Pipeline | None = None
     explanation: Explanation | None = None
     dataset: DatasetStrategy | None = None
+    info: ModelInfo | None = None
     # By layer, the tokens that this rank has sent to each expert in the last step.
     loads: dict[nn.Module, Any] = field(default_factory=dict)
     runs_filler: bool = False
@@ -217,11 +220,6 @@ class ParallelState:
 
 def make_reducer(replicas: Replicas, settings: _C.Settings) -> _C.GradientReducer:
     return _C.GradientReducer(replicas.mesh, settings, replicas.compute_plain)
-
-
-def is_left_out(parameter: torch.Tensor) -> bool:
-    """MindSpore's mark for a parameter that each rank of a hybrid_parallel job has its own of."""
-    return vars(parameter).get("layerwise_parallel", False) is True
 
 
 def find_state(model: nn.Module) -> ParallelState | None:

@@ -15,15 +15,16 @@ from shardwright._hf.experts import whole_layers_among
 from shardwright._job.record import agreement
 from shardwright._model.batch import Batch, map_tensors
 from shardwright._model.blocks import find_sites
-from shardwright._model.capture import capture_graph
-from shardwright._parallel import activations
-from shardwright._parallel.state import is_left_out
+from shardwright._model.info import ModelInfo, info_without_capture
+from shardwright._model.parameters import is_left_out
 from shardwright._plan import modes
 from shardwright._plan.clusters import Cluster, cluster_at_hand, find_cluster
 from shardwright._plan.options import Options
 from shardwright._plan.pins import Annotated
-from shardwright._plan.plan import Plan, check_plan, check_plan_fits
-from shardwright._plan.planner import Planned, Planning, Task
+from shardwright._plan.plan import Plan, check_plan_fits
+from shardwright._plan.plan_fields import check_plan
+from shardwright._plan.planner import Planned, Planning, Task, capture_for
+from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._tensor.layout import Layout
 from shardwright._tensor.tensor import whole
 
@@ -38,7 +39,7 @@ def cluster_for(options: Options, device_type: str, ranks_per_host: int) -> Clus
 def stored_plan(
     model: nn.Module, parallel: str | Plan, settings: _C.Settings, rank_count: int
 ) -> Plan | None:
-    """The plan that was given or is to be loaded, if any, with the annotations laid over it."""
+    """Returns the plan that was given or is to be loaded, with the annotations laid over it."""
     given = parallel if isinstance(parallel, Plan) else None
     if path := settings["strategy_ckpt_load_file"]:
         given = Plan.load(path)
@@ -58,7 +59,9 @@ def stored_plan(
 
 def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
     shapes = [
-        (name, tuple(one.shape)) for name, one in model.named_parameters() if not is_left_out(one)
+        (name, tuple(parameter.shape))
+        for name, parameter in model.named_parameters()
+        if not is_left_out(parameter)
     ]
     text = repr((shapes, task.stored.to_json() if task.stored else task.parallel.replace(" ", "")))
     digests = job.all_gather(torch.tensor(zlib.crc32(text.encode()))).tolist()
@@ -104,16 +107,18 @@ def from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
     return result
 
 
-def _without_capture(model: nn.Module, task: Task, degrees: modes.Degrees) -> Plan:
-    """For a stored plan, and for the modes in which the model may hold collectives."""
+def _without_search(model: nn.Module, task: Task, degrees: modes.Degrees) -> Plan:
+    """Returns the stored plan with the options applied, or else one that splits nothing."""
     options = task.options
     shapes = {
-        name: tuple(one.shape) for name, one in model.named_parameters() if not is_left_out(one)
+        name: tuple(parameter.shape)
+        for name, parameter in model.named_parameters()
+        if not is_left_out(parameter)
     }
     plan = task.stored or Plan(
         degrees, shapes, {name: Layout(*[None] * len(shape)) for name, shape in shapes.items()}
     )
-    recomputed, is_selective = activations.asked_to_recompute(model, options.recompute, task.stored)
+    recomputed, is_selective = asked_to_recompute(model, options.recompute, task.stored)
     plan = replace(
         plan,
         degrees=degrees,
@@ -134,7 +139,7 @@ def _without_capture(model: nn.Module, task: Task, degrees: modes.Degrees) -> Pl
 
 
 def checked_task(model: nn.Module, task: Task) -> tuple[Task, modes.Degrees]:
-    """Refuses what can be without running the model. Also returns the first degrees that suit."""
+    """Returns the task and the first degrees that suit it, or refuses it before the model runs."""
     options, stored, mode = task.options, task.stored, task.settings["parallel_mode"]
     options.sharding_policy(task.settings)
     degrees = modes.degrees_for(task.parallel, task.settings, task.rank_count, options, model)[0]
@@ -163,12 +168,12 @@ def fitting(planned: Planned) -> Planned:
     return planned
 
 
-def _blocks_need_dispatch(model: nn.Module, example: Batch, task: Task) -> bool:
-    """A stored plan works even for a model that cannot be captured."""
+def _info_for_stored_plan(model: nn.Module, example: Batch, task: Task) -> ModelInfo:
+    """Captures the model if it can, because a stored plan works even for one that cannot be."""
     try:
-        return capture_graph(model, example, task.device_type, ()).blocks_need_dispatch()
+        return capture_for(model, example, task).info
     except Exception:
-        return True
+        return info_without_capture(model, example)
 
 
 def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
@@ -181,14 +186,11 @@ def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
         or degrees["pp"] > 1
         or task.options.memory_limit is not None
     )
-    is_planned = task.settings["parallel_mode"] in modes.PLANNED_MODES
-    if not is_planned or (not needs_graph and degrees["tp"] * degrees["cp"] > 1):
-        return Planned(_without_capture(model, task, degrees))
+    if task.settings["parallel_mode"] not in modes.PLANNED_MODES:
+        # The model may hold collectives, so one rank cannot run it alone.
+        return Planned(_without_search(model, task, degrees), info_without_capture(model, batch))
     example = map_tensors(batch, whole)
     if needs_graph:
         return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
-    plan = _without_capture(model, task, degrees)
-    return Planned(
-        plan,
-        blocks_need_dispatch=from_first(job, lambda: _blocks_need_dispatch(model, example, task)),
-    )
+    plan = _without_search(model, task, degrees)
+    return Planned(plan, from_first(job, lambda: _info_for_stored_plan(model, example, task)))

@@ -12,9 +12,11 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._job.record import Collective, note_collective
-from shardwright._parallel.fsdp.units import can_be_cut
-from shardwright._plan.forecast import Explanation, as_table, in_bytes
-from shardwright._plan.plan import AXES, layouts_on, ranks_of, shard_count
+from shardwright._model.boundaries import AXES
+from shardwright._model.parameters import can_be_cut
+from shardwright._plan.explanation import Explanation
+from shardwright._plan.forecast import as_table, in_bytes
+from shardwright._plan.plan import layouts_on, ranks_of, shard_count
 from shardwright._plan.planner import Planned
 from shardwright._tensor.parameters import replace_parameter, swappable_parameters
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._job.job import place_in_job
-from shardwright._parallel.state import is_left_out
+from shardwright._model.parameters import is_left_out
 from shardwright._plan.options import PIPELINE_OPTIONS, Options
 from shardwright._plan.schedules import PipelineSchedule
 
@@ -49,7 +49,7 @@ Degrees = Mapping[str, int]
 
 
 def check_settings_apply(settings: _C.Settings) -> None:
-    """A setting that would be ignored is an error."""
+    """Raises if a setting has been given that the parallel mode would ignore."""
     mode, changed = settings["parallel_mode"], settings.changed()
     rank, rank_count = place_in_job()
     as_it_is = {
@@ -182,7 +182,7 @@ def _matching(
         }.items()
         if not is_open and not names(text, key)
     ]
-    return [one for one in found if all(one[key] == 1 for key in closed)] or found[:1]
+    return [degrees for degrees in found if all(degrees[key] == 1 for key in closed)] or found[:1]
 
 
 def degrees_for(
@@ -194,14 +194,16 @@ def degrees_for(
     most_cp: int = 1,
     most_ep: int = 1,
 ) -> list[Degrees]:
-    """All under which every setting and option has its effect. If there are none, it says why.
+    """Returns all degrees under which every setting and option has its effect, or raises.
 
-    The last two are how far "auto" may go with those degrees.
+    `most_cp` and `most_ep` say how far "auto" may go with those degrees.
     """
     is_searched = settings["parallel_mode"] == "auto_parallel"
     most = {"cp": rank_count if options.cp_method else most_cp if is_searched else 1, "ep": most_ep}
     trained = [
-        one.nbytes for one in model.parameters() if one.requires_grad and not is_left_out(one)
+        parameter.nbytes
+        for parameter in model.parameters()
+        if parameter.requires_grad and not is_left_out(parameter)
     ]
     allowed, errors = [], []
     for found in _matching(parallel, settings, rank_count, most):
@@ -218,7 +220,7 @@ def degrees_for(
         raise errors[0]
     sharding = ("enable_parallel_optimizer", "optimizer_weight_shard_aggregated_save")
     if options.zero_stage is not None or any(settings[name] for name in sharding):
-        return [one for one in allowed if one["fsdp"] > 1] or allowed
+        return [degrees for degrees in allowed if degrees["fsdp"] > 1] or allowed
     return allowed
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwright import _C
-from shardwright._parallel.activations import Recompute
 from shardwright._plan.policies import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
     OffloadPolicy,
     ShardingPolicy,
 )
+from shardwright._plan.recomputation import Recompute
 from shardwright._plan.schedules import PipelineSchedule
 
 PIPELINE_OPTIONS = ("schedule", "cuts", "transport")
@@ -40,7 +40,7 @@ class Options:
     def __post_init__(self) -> None:
         cuts, limit, size, schedule = self.cuts, self.memory_limit, self.micro_batch, self.schedule
         if cuts is not None and (
-            not isinstance(cuts, list | tuple) or not all(isinstance(one, str) for one in cuts)
+            not isinstance(cuts, list | tuple) or not all(isinstance(cut, str) for cut in cuts)
         ):
             raise TypeError(f"cuts is a list of module names, not {cuts!r}")
         if limit is not None and (

@@ -9,14 +9,16 @@ from torch import nn
 from shardwright import _C
 from shardwright._model import annotations
 from shardwright._model.annotations import Strategy, Use, layout_over_tp
-from shardwright._model.capture import Captured
+from shardwright._model.boundaries import Boundary
+from shardwright._model.info import CapturedModel
 from shardwright._plan.modes import Degrees
-from shardwright._plan.plan import Boundary, Plan, tp_grid
+from shardwright._plan.plan import Plan
+from shardwright._plan.plan_fields import tp_grid
 from shardwright._tensor.layout import Layout, to_shaped
 
 
 class Annotated:
-    """All of a model's annotations."""
+    """Collects the strategies that sw.shard has put on a model."""
 
     def __init__(self, model: nn.Module, uses: Sequence[Use] = ()) -> None:
         self.parameters = annotations.annotated_parameters(model)
@@ -49,17 +51,19 @@ class Annotated:
         return None
 
     def allowed(self, candidates: Sequence[Degrees], takes_least: bool) -> list[Degrees]:
-        """With `takes_least`, tp is no larger than numbers of parts demand."""
-        fitting = [one for one in candidates if self.conflict_with(one) is None]
+        """Returns the candidates that fit the annotations; with `takes_least`, of the least tp."""
+        fitting = [degrees for degrees in candidates if self.conflict_with(degrees) is None]
         if not fitting:
-            raise ValueError(self.conflict_with(max(candidates, key=lambda one: one["tp"])))
-        if any(annotations.parts_asked(*one[1:])[1] is None for one in self._all):
-            return [one for one in fitting if one["tp"] > 1] or fitting
-        least = min(one["tp"] for one in fitting) if takes_least else math.inf
-        return [one for one in fitting if one["tp"] <= least]
+            raise ValueError(self.conflict_with(max(candidates, key=lambda degrees: degrees["tp"])))
+        if any(annotations.parts_asked(*entry[1:])[1] is None for entry in self._all):
+            return [degrees for degrees in fitting if degrees["tp"] > 1] or fitting
+        least = min(degrees["tp"] for degrees in fitting) if takes_least else math.inf
+        return [degrees for degrees in fitting if degrees["tp"] <= least]
 
     def layouts(self, tp: int) -> dict[str, Layout]:
-        return {name: layout_over_tp(one, tp, True) for name, one in self.parameters.items()}
+        return {
+            name: layout_over_tp(strategy, tp, True) for name, strategy in self.parameters.items()
+        }
 
     def boundaries(self, tp: int) -> list[Boundary]:
         return [Boundary(*edge[:3], layout_over_tp(edge[3], tp, False)) for edge in self.edges]
@@ -68,17 +72,19 @@ class Annotated:
         if conflict := self.conflict_with(plan.degrees):
             raise ValueError(conflict)
         tp = plan.degrees["tp"]
-        boundaries = {one[:3]: one for one in (*plan.activations, *self.boundaries(tp))}
+        boundaries = {
+            boundary[:3]: boundary for boundary in (*plan.activations, *self.boundaries(tp))
+        }
         return replace(
             plan,
             layouts={**plan.layouts, **self.layouts(tp)},
             activations=tuple(boundaries.values()),
         )
 
-    def check_shapes(self, captured: Captured) -> None:
+    def check_shapes(self, captured: CapturedModel) -> None:
         for path, is_output, index, strategy in self.edges:
             name = f"{'result' if is_output else 'argument'} {index} of {path or 'the model'}"
-            for call in (one for one in captured.calls if one.path == path):
+            for call in (call for call in captured.calls if call.path == path):
                 values = call.outputs if is_output else list(call.inputs.values())
                 if index >= len(values):
                     raise ValueError(
@@ -94,7 +100,7 @@ class Annotated:
 
 
 def pins_for(
-    captured: Captured, tp: int, layouts: Mapping[str, Layout], boundaries: Sequence[Boundary]
+    captured: CapturedModel, tp: int, layouts: Mapping[str, Layout], boundaries: Sequence[Boundary]
 ) -> _C.Annotations:
     graph, grid = captured.graph, tp_grid(tp)
     end = graph.node_count()

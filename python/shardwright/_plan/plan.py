@@ -6,28 +6,25 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._plan.schedules import PipelineSchedule
-from shardwright._tensor.layout import AxisPart, Layout, to_shaped
-
-DEGREES = ("pp", "dp", "fsdp", "cp", "tp", "ep")
-# What can be laid over the ranks in any order. cp lies within fsdp, and ep has no ranks of its own.
-ORDER = ("pp", "dp", "fsdp", "tp")
-# The first axis counts through dp, fsdp and cp, so those that shard one copy are neighbours on it.
-AXES = ("dp", "tp")
-
-
-def tp_grid(tp: int) -> _C.Grid:
-    """The ranks of one replica."""
-    return _C.Grid([1, tp], range(tp), AXES)
+from shardwright._model.boundaries import AXES
+from shardwright._plan.plan_fields import (
+    DEGREES,
+    ORDER,
+    PlanFields,
+    check_plan,
+    shard_count,
+    tp_grid,
+)
+from shardwright._plan.plan_file import decode_plan, encode_plan
+from shardwright._tensor.layout import to_shaped
 
 
 def describe_context(cp: int, head_ways: int) -> str:
@@ -37,40 +34,14 @@ def describe_context(cp: int, head_ways: int) -> str:
 
 
 def unusual_order(order: Sequence[str], degrees: Mapping[str, int]) -> list[str]:
-    """The degrees above 1, outermost first, unless they lie as usual."""
-    names = [one for name in order for one in (("fsdp", "cp") if name == "fsdp" else (name,))]
+    """Returns the degrees above 1, outermost first, or nothing if they lie as usual."""
+    names = [degree for name in order for degree in (("fsdp", "cp") if name == "fsdp" else (name,))]
     used = [name for name in names if degrees[name] > 1]
     return [] if used == sorted(used, key=DEGREES.index) else used
 
 
 @dataclass(frozen=True)
-class Stages:
-    """A pipeline: the modules of each stage, in the order in which they run."""
-
-    schedule: str | PipelineSchedule
-    modules: tuple[tuple[str, ...], ...]
-
-    def describe(self, recomputed: Sequence[str]) -> list[str]:
-        name = self.schedule if isinstance(self.schedule, str) else "given"
-        lines = [f"{len(self.modules)} stages, on the {name} schedule:"]
-        for stage, paths in enumerate(self.modules):
-            count = len(set(paths) & set(recomputed))
-            span = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
-            lines.append(f"  stage {stage}: {span}" + (f"; {count} recomputed" if count else ""))
-        return lines if len(lines) <= 17 else [*lines[:5], "  ...", *lines[-4:]]
-
-
-class Boundary(NamedTuple):
-    """A tensor among a module's arguments or results, and the layout that it is moved into."""
-
-    module: str
-    is_output: bool
-    position: int
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class Plan:
+class Plan(PlanFields):
     """The degrees of parallelism, and each parameter's shape and layout.
 
     `mixes_samples` names the operator through which samples affect each other, if there is one. The
@@ -90,46 +61,12 @@ class Plan:
     without one.
     """
 
-    degrees: Mapping[str, int]
-    shapes: Mapping[str, tuple[int, ...]]
-    layouts: Mapping[str, Layout]
-    mixes_samples: str | None = None
-    zero_stage: int = 3
-    gathered_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    stages: Stages | None = None
-    order: tuple[str, ...] = ORDER
-    micro_batch: int | None = None
-    recomputed: tuple[str, ...] = ()
-    recomputes_selectively: bool = False
-    activations: tuple[Boundary, ...] = ()
-    operators: tuple[str, ...] = field(default=(), compare=False)
-    head_ways: int = 1
-    experts: tuple[str, ...] = ()
-    kernel_functions: tuple[str, ...] = ()
-    kernel_modules: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
-
-    @property
-    def parallel(self) -> str:
-        """The degrees in the form that `parallelize` takes, such as "dp=2,tp=2"."""
-        return _C.describe_degrees(dict(self.degrees))
-
-    @property
-    def rank_count(self) -> int:
-        return math.prod(self.degrees.values()) // self.degrees["ep"]
-
     def to_json(self) -> str:
-        from shardwright._plan.plan_file import encode_plan
-
         return encode_plan(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
-        from shardwright._plan.plan_file import decode_plan
-
-        return decode_plan(text)
+        return Plan(**vars(decode_plan(text)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.to_json(), encoding="utf-8")
@@ -211,18 +148,15 @@ class Plan:
 
 
 def layout_rows(plan: Plan) -> list[tuple[str, str]]:
-    """Each parameter and moved activation with its layout. Repeated blocks are shown once."""
+    """Returns each parameter and moved activation with its layout, and repeated blocks once."""
     grid = tp_grid(plan.degrees["tp"])
     entries = [
         (name, to_shaped(plan.layouts[name], grid, shape).describe(grid))
         for name, shape in plan.shapes.items()
     ]
     entries += [
-        (
-            f"{one.module}.<{'result' if one.is_output else 'argument'} {one.position}>",
-            repr(one.layout),
-        )
-        for one in plan.activations
+        (f"{path}.<{'result' if is_output else 'argument'} {position}>", repr(layout))
+        for path, is_output, position, layout in plan.activations
     ]
     names: dict[tuple[str, str], list[str]] = {}
     for name, layout in entries:
@@ -230,13 +164,8 @@ def layout_rows(plan: Plan) -> list[tuple[str, str]]:
     return [(found[0] if len(found) == 1 else key[0], key[1]) for key, found in names.items()]
 
 
-def shard_count(plan: Plan) -> int:
-    """If parameters are sharded, the ranks of cp take part."""
-    return plan.degrees["fsdp"] * plan.degrees["cp"]
-
-
 def ranks_of(plan: Plan) -> torch.Tensor:
-    """By place in the pipeline, and then as its mesh has them."""
+    """Returns the job's ranks, indexed by place in the pipeline, by replica and by place on tp."""
     sizes = {**plan.degrees, "fsdp": shard_count(plan)}
     ranks = torch.arange(plan.rank_count, device="cpu").view([sizes[name] for name in plan.order])
     return ranks.permute([plan.order.index(name) for name in ORDER]).reshape(
@@ -245,7 +174,7 @@ def ranks_of(plan: Plan) -> torch.Tensor:
 
 
 def ranks_by_degree(plan: Plan) -> dict[str, torch.Tensor]:
-    """For each degree but ep, all ranks, with those that differ only in it as a row."""
+    """Returns for each degree but ep a table of all ranks, whose rows are its groups."""
     names = DEGREES[:-1]
     grid = ranks_of(plan).reshape([plan.degrees[name] for name in names])
     return {
@@ -255,7 +184,9 @@ def ranks_by_degree(plan: Plan) -> dict[str, torch.Tensor]:
 
 
 def layouts_on(plan: Plan, grid: _C.Grid) -> dict[str, _C.ShapedLayout]:
-    layouts = {name: to_shaped(plan.layouts[name], grid, one) for name, one in plan.shapes.items()}
+    layouts = {
+        name: to_shaped(plan.layouts[name], grid, shape) for name, shape in plan.shapes.items()
+    }
     degrees = dict(plan.degrees)
     return layouts | {name: _C.deal_out_experts(layouts[name], degrees) for name in plan.experts}
 
@@ -274,53 +205,12 @@ def check_plan_fits(plan: Plan, model: nn.Module, rank_count: int) -> None:
                 f"the plan and {shapes.get(name, 'absent')} in the model"
             )
     modules = dict(model.named_modules())
-    paths = [*plan.gathered_by, *plan.recomputed, *(one.module for one in plan.activations)]
+    paths = [
+        *plan.gathered_by,
+        *plan.recomputed,
+        *(boundary.module for boundary in plan.activations),
+    ]
     paths += plan.kernel_modules
     paths += chain(*plan.stages.modules) if plan.stages else ()
     if unknown := [path for path in paths if path not in modules]:
         raise ValueError(f"the plan is for another model: this one has no module {unknown[0]}")
-
-
-def _is_over_tp_alone(layout: Layout) -> bool:
-    axes = [axis for factors in layout.dims for factor in factors for axis in factor.axes]
-    names = {axis.axis if isinstance(axis, AxisPart) else axis for axis in axes}
-    return not layout.pending and not layout.ragged and names <= {"tp", 1, -1}
-
-
-def _check_spreading(plan: Plan) -> None:
-    degrees, ways = plan.degrees, plan.head_ways
-    if type(ways) is not int or ways < 1 or degrees["cp"] % ways:
-        raise ValueError(f"head_ways must divide cp={degrees['cp']}, but is {ways!r}")
-    if degrees["dp"] * shard_count(plan) % degrees["ep"]:
-        raise ValueError(f"ep must divide the product of dp, fsdp and cp in {plan.parallel}")
-    if (degrees["ep"] > 1) != bool(plan.experts):
-        raise ValueError("an ep degree and a list of experts go together")
-    for name in plan.experts:
-        if not plan.shapes.get(name) or any(one.axes for one in plan.layouts[name].dims[0]):
-            raise ValueError(f"ep needs {name} to be a parameter whose first dimension is whole")
-
-
-def check_plan(plan: Plan) -> None:
-    listed = {name for names in plan.gathered_by.values() for name in names}
-    if plan.gathered_by and (odd := listed ^ set(plan.shapes)):
-        raise ValueError(f"gathered_by and the parameters disagree on {min(odd)}")
-    if plan.zero_stage not in (1, 2, 3):
-        raise ValueError(f"zero_stage is 1, 2 or 3, not {plan.zero_stage!r}")
-    if plan.stages and (plan.degrees["pp"] == 1 or not all(plan.stages.modules)):
-        raise ValueError("stages need a pp degree, and at least one module each")
-    if sorted(plan.order) != sorted(ORDER):
-        raise ValueError(f"order must name each of {ORDER} once, but is {plan.order}")
-    _check_spreading(plan)
-    if plan.micro_batch is not None and (
-        type(plan.micro_batch) is not int or not 1 <= plan.micro_batch < 2**62
-    ):
-        raise ValueError(f"micro_batch is a positive number of samples, not {plan.micro_batch!r}")
-    grid = tp_grid(plan.degrees["tp"])
-    for name, shape in plan.shapes.items():
-        to_shaped(plan.layouts[name], grid, shape)
-    for name, layout in [
-        *plan.layouts.items(),
-        *((one.module, one.layout) for one in plan.activations),
-    ]:
-        if not _is_over_tp_alone(layout):
-            raise ValueError(f"{name} may only be split over tp, but is {layout}")

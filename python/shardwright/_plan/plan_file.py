@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from shardwright._plan.plan import AXES, DEGREES, Boundary, Plan, Stages, check_plan
+from shardwright._model.boundaries import AXES, Boundary
+from shardwright._plan.plan_fields import DEGREES, PlanFields, Stages, check_plan
 from shardwright._plan.schedules import PipelineSchedule
 from shardwright._tensor.layout import Axis, AxisPart, Factor, Layout
 
@@ -37,7 +38,7 @@ def _encode_layout(layout: Layout) -> list[list[dict[str, Any]]]:
     return [[encode(factor) for factor in factors] for factors in layout.dims]
 
 
-def encode_plan(plan: Plan) -> str:
+def encode_plan(plan: PlanFields) -> str:
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -121,7 +122,7 @@ def _decode_stages(fields: Any) -> Stages:
     )
 
 
-def _decode(document: Any) -> Plan:
+def _decode(document: Any) -> PlanFields:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
     if document["version"] != VERSION:
@@ -135,7 +136,7 @@ def _decode(document: Any) -> Plan:
     if (mode := document.get("recompute", "full")) not in ("full", "selective"):
         raise ValueError(f"its recompute is {mode!r}, not 'full' or 'selective'")
     parameters = document["parameters"]
-    plan = Plan(
+    plan = PlanFields(
         degrees,
         {name: tuple(entry["shape"]) for name, entry in parameters.items()},
         {name: _decode_layout(entry["layout"]) for name, entry in parameters.items()},
@@ -158,7 +159,7 @@ def _decode(document: Any) -> Plan:
     return plan
 
 
-def decode_plan(text: str | bytes) -> Plan:
+def decode_plan(text: str | bytes) -> PlanFields:
     try:
         return _decode(json.loads(text))
     except KeyError as error:

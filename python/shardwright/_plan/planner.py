@@ -9,18 +9,22 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._hf.capture import capture
 from shardwright._model.batch import Batch
 from shardwright._model.blocks import find_sites, with_stray_uses
-from shardwright._model.capture import LONG_ROW, capture_graph
-from shardwright._parallel import activations
+from shardwright._model.boundaries import Boundary
+from shardwright._model.info import CapturedModel, ModelInfo
 from shardwright._plan import modes
 from shardwright._plan.clusters import MOST_RANKS, Cluster
-from shardwright._plan.context_and_experts import Spreading
-from shardwright._plan.forecast import Explanation, Forecast, in_bytes
+from shardwright._plan.context_and_experts import ContextAndExperts
+from shardwright._plan.explanation import Explanation
+from shardwright._plan.forecast import Forecast, in_bytes
 from shardwright._plan.modes import Degrees
 from shardwright._plan.options import Options
 from shardwright._plan.pins import Annotated, pins_for
-from shardwright._plan.plan import Boundary, Plan, Stages, tp_grid
+from shardwright._plan.plan import Plan
+from shardwright._plan.plan_fields import Stages, tp_grid
+from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._plan.schedules import PipelineSchedule
 from shardwright._plan.stages import Split, describe_split, is_within
 from shardwright._tensor.layout import from_shaped
@@ -28,7 +32,7 @@ from shardwright._tensor.layout import from_shaped
 
 @dataclass(frozen=True)
 class Task:
-    """All that is given, but for the model and its example."""
+    """Everything that the planner is given, but for the model and its example."""
 
     parallel: str
     stored: Plan | None
@@ -47,34 +51,38 @@ class Task:
 
 @dataclass(frozen=True)
 class Planned:
+    """What rank 0 has decided and learned, which it tells every rank."""
+
     plan: Plan
+    info: ModelInfo
     explanation: Explanation | None = None
     split: Split | None = None
-    blocks_need_dispatch: bool = True
+
+
+def capture_for(model: nn.Module, example: Batch, task: Task) -> CapturedModel:
+    """Captures the model as the task will have it compute."""
+    precision = task.options.mp_policy
+    dtype = precision.param_dtype if precision else None
+    return capture(model, example, task.device_type, dtype, modes.names(task.parallel, "cp"))
 
 
 class Planning:
+    """Captures a model once, and then answers any number of searches for it."""
+
     def __init__(self, model: nn.Module, batch: Batch, task: Task) -> None:
         self.model, self.task, self.options = model, task, task.options
         stored, options, settings = task.stored, task.options, task.settings
-        precision = options.mp_policy
-        self.captured = capture_graph(
-            model,
-            batch,
-            task.device_type,
-            find_sites(model),
-            precision.param_dtype if precision else None,
-            2 if modes.names(task.parallel, "cp") else LONG_ROW,
-        )
+        self.captured = capture_for(model, batch, task)
+        self.info = self.captured.info
         self._started = time.perf_counter()
-        self.spreading = Spreading(model, self.captured)
+        self.extra_degrees = ContextAndExperts(model, self.captured)
         self.annotated = Annotated(model, self.captured.uses)
         self.annotated.check_shapes(self.captured)
-        self.mixing = stored.mixes_samples if stored else self.captured.graph.find_sample_mixing()
+        self.mixing = stored.mixes_samples if stored else self.info.mixes_samples
         if options.mixes_samples is not None:
             self.mixing = "the model" if options.mixes_samples else None
         # Its results then depend on how often it runs, and on what, so the search must not choose.
-        self.needs_one_pass = bool(self.mixing) or self.captured.updates_buffers
+        self.needs_one_pass = bool(self.mixing) or self.info.updates_buffers
         self.is_semi_automatic = settings["parallel_mode"] == "semi_auto_parallel"
         if settings["sharding_propagation"] and not self.annotated and not stored:
             raise ValueError(
@@ -94,7 +102,7 @@ class Planning:
     def _open_degrees(self) -> tuple[int, int]:
         if not self.searches:
             return 1, 1
-        return self.spreading.most_cp, self.spreading.most_ep
+        return self.extra_degrees.most_cp, self.extra_degrees.most_ep
 
     def candidates(self, parallel: str, rank_count: int) -> list[Degrees]:
         task = self.task
@@ -103,15 +111,17 @@ class Planning:
         found = modes.degrees_for(
             parallel, task.settings, rank_count, self.options, self.model, *self._open_degrees()
         )
-        self.spreading.expect_usable(found)
+        self.extra_degrees.expect_usable(found)
         # Stages run micro-batches, and give a call no graph and no cache.
         if self.needs_one_pass or task.is_example_guessed:
-            found = [one for one in found if one["pp"] == 1] or found
+            found = [degrees for degrees in found if degrees["pp"] == 1] or found
         return self.annotated.allowed(found, self.is_semi_automatic)
 
     def _model_for(self, candidates: Sequence[Degrees]) -> _C.PlannedModel:
         stored, annotated = self.task.stored, self.annotated
-        widths = tuple(sorted({one["tp"] for one in candidates})) if stored or annotated else ()
+        widths = (
+            tuple(sorted({degrees["tp"] for degrees in candidates})) if stored or annotated else ()
+        )
         if widths not in self._models:
             pins = {
                 tp: pins_for(self.captured, tp, stored.layouts, stored.activations)
@@ -156,12 +166,12 @@ class Planning:
 
     def _add_recomputation(self, request: _C.JobRequest) -> None:
         options, stored = self.options, self.task.stored
-        asked, is_selective = activations.asked_to_recompute(self.model, options.recompute, stored)
+        asked, is_selective = asked_to_recompute(self.model, options.recompute, stored)
         request.recomputed = set(asked)
         request.is_selective = is_selective if asked else None
         request.may_recompute = (
             options.recompute != "none"
-            and not self.captured.updates_buffers
+            and not self.info.updates_buffers
             and (not stored or options.memory_limit is not None)
         )
 
@@ -179,7 +189,7 @@ class Planning:
         request.loss_chunk = options.loss_chunk or 0
 
     def request(self) -> _C.JobRequest:
-        """All of it but the degrees."""
+        """Returns the request for the core's search, still without its degrees."""
         task, options, stored = self.task, self.options, self.task.stored
         request = _C.JobRequest()
         request.cluster = task.cluster.to_handle(task.settings["enable_alltoall"])
@@ -210,20 +220,20 @@ class Planning:
         return self._model_for(candidates).search(request)
 
     def _what_would_fit(self, request: _C.JobRequest, leanest: Forecast) -> str:
-        """The same job with nothing fixed, and then on ever more ranks."""
+        """Returns advice from searching the job with nothing fixed, and on ever more ranks."""
         count, freed = self.task.rank_count, _C.JobRequest(request)
         freed.zero_stage = freed.micro_batch = 0
         freed.context_method, freed.is_context_open = "", True
-        freed.may_recompute = not self.captured.updates_buffers
+        freed.may_recompute = not self.info.updates_buffers
         freed.takes_usual_micro_batch = self.needs_one_pass
         freed.cuts, freed.pieces, freed.own_schedule, freed.schedules = None, set(), None, ["1f1b"]
         least = leanest.peak_bytes
         while count <= MOST_RANKS and not self.task.stored:
             try:
                 allowed = [
-                    one
-                    for one in _C.degrees_matching("auto", count, *self._open_degrees())
-                    if one["pp"] == 1 or not self.needs_one_pass
+                    degrees
+                    for degrees in _C.degrees_matching("auto", count, *self._open_degrees())
+                    if degrees["pp"] == 1 or not self.needs_one_pass
                 ]
                 degrees = self.annotated.allowed(allowed, False)
                 found = Forecast(**self.search(freed, degrees).summaries()[0])
@@ -257,7 +267,7 @@ class Planning:
         )
 
     def _micro_batch(self, best: Forecast) -> int | None:
-        """Unless it matters, later batches of other sizes are cut as suits them."""
+        """Returns the size to fix in the plan, or None if each batch may be cut as suits it."""
         given = self.options.micro_batch or (self.task.stored and self.task.stored.micro_batch)
         if given or not self.searches or self.task.stored or self.needs_one_pass:
             return given or None
@@ -277,30 +287,36 @@ class Planning:
             self.captured.parameter_names,
         )
         found = [
-            Boundary(calls[one.call].path, one.is_output, one.index, from_shaped(one.layout, grid))
-            for one in answer.constraints()
-            if one.call >= 0
+            Boundary(
+                calls[edge.call].path, edge.is_output, edge.index, from_shaped(edge.layout, grid)
+            )
+            for edge in answer.constraints()
+            if edge.call >= 0
         ]
         stored = self.task.stored
         # The user's own suit any shape, and include plain tensors.
         own = stored.activations if stored else self.annotated.boundaries(best.degrees["tp"])
-        boundaries = {one[:3]: one for one in (*found, *own)}
-        pieces = [path for stage in stages for path in stage.pieces] if len(stages) > 1 else []
-        # A module that is cut is recomputed piece by piece.
+        boundaries = {boundary[:3]: boundary for boundary in (*found, *own)}
+        stage_modules = (
+            [path for stage in stages for path in stage.pieces] if len(stages) > 1 else []
+        )
+        # A module that is cut is recomputed one stage module at a time.
         recomputed = {
-            path for path in asked if not any(piece.startswith(f"{path}.") for piece in pieces)
+            path
+            for path in asked
+            if not any(inner.startswith(f"{path}.") for inner in stage_modules)
         }
-        recomputed |= {piece for piece in pieces if is_within(piece, asked - recomputed)}
+        recomputed |= {path for path in stage_modules if is_within(path, asked - recomputed)}
         recomputed |= {path for stage in stages for path in stage.recomputed}
         schedule = self._schedule()
         return Plan(
             best.degrees,
-            {name: tuple(one.shape) for name, one in self.model.named_parameters()},
+            {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()},
             stored.layouts
             if stored
             else {
-                name: from_shaped(one, grid)
-                for name, one in zip(names, answer.layouts(), strict=True)
+                name: from_shaped(layout, grid)
+                for name, layout in zip(names, answer.layouts(), strict=True)
             },
             self.mixing,
             best.zero_stage,
@@ -308,7 +324,7 @@ class Planning:
                 best.schedule if schedule == "auto" else schedule,
                 tuple(tuple(dict.fromkeys(stage.pieces)) for stage in stages),
             )
-            if pieces
+            if stage_modules
             else None,
             order=tuple(best.order),
             micro_batch=self._micro_batch(best),
@@ -317,9 +333,11 @@ class Planning:
             activations=tuple(boundaries.values()) if best.degrees["tp"] > 1 else (),
             operators=tuple(answer.operators()),
             head_ways=best.head_ways,
-            experts=stored.experts if stored else self.spreading.experts * (best.degrees["ep"] > 1),
-            kernel_functions=self.captured.kernel_functions,
-            kernel_modules=self.captured.kernel_modules,
+            experts=stored.experts
+            if stored
+            else self.extra_degrees.experts * (best.degrees["ep"] > 1),
+            kernel_functions=self.info.kernel_functions,
+            kernel_modules=self.info.kernel_modules,
         )
 
     def run(self) -> tuple[Planned, _C.Answer]:
@@ -364,4 +382,4 @@ class Planning:
             self._advice(request, best),
             seconds,
         )
-        return Planned(plan, explanation, split, captured.blocks_need_dispatch()), answer
+        return Planned(plan, self.info, explanation, split), answer

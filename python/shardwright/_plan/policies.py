@@ -48,9 +48,9 @@ class ShardingPolicy:
     offload: OffloadPolicy
     zero_stage: int = 3
     sums_in_fp32: bool = False
-    """Unless `precision` names a `reduce_dtype`."""
+    """Whether gradients are summed in fp32, unless `precision` names a `reduce_dtype`."""
     divisor: float = 1
-    """Of the ranks' summed gradients, after a plain backward()."""
+    """What the ranks' summed gradients are divided by after a plain backward()."""
 
     def __post_init__(self) -> None:
         for name, kind in [("precision", MixedPrecisionPolicy), ("offload", OffloadPolicy)]:

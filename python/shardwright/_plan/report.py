@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from shardwright._plan.forecast import TIME_NAMES, Forecast, in_bytes, in_seconds
 from shardwright._plan.plan import (
@@ -16,9 +15,6 @@ from shardwright._plan.plan import (
     unusual_order,
 )
 from shardwright._plan.schedules import PipelineSchedule, StageCost
-
-if TYPE_CHECKING:
-    from shardwright._plan.forecast import Explanation
 
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#bab0ac", "#76b7b2", "#edc948")
 _STYLE = """
@@ -84,7 +80,9 @@ def _mesh(plan: Plan, ranks_per_host: int) -> str:
     degrees, ranks = plan.degrees, ranks_of(plan)
     groups = {name: rows[0].tolist() for name, rows in ranks_by_degree(plan).items()}
     rows: list[list[object]] = [["Axis", "Ranks", "Rank 0 talks to", "Over"]]
-    for name in unusual_order(plan.order, degrees) or [one for one in groups if degrees[one] > 1]:
+    for name in unusual_order(plan.order, degrees) or [
+        axis for axis in groups if degrees[axis] > 1
+    ]:
         along = groups[name]
         peers = ", ".join(
             map(str, along[1:] if len(along) <= 6 else [*along[1:4], "...", along[-1]])
@@ -157,9 +155,19 @@ def _layouts(plan: Plan) -> str:
     )
 
 
-def report_of(explanation: Explanation, title: str) -> str:
-    plan, best, shown = explanation._plan, explanation._forecasts[0], explanation._shown()
-    limit = explanation._memory_limit
+def report_page(
+    plan: Plan,
+    shown: Sequence[Forecast],
+    *,
+    title: str,
+    summary: str,
+    table: Sequence[Sequence[str]],
+    advice: str,
+    memory_limit: float,
+    ranks_per_host: int,
+) -> str:
+    """Returns the page. `shown` has the plan's own forecast first, and then the runners-up."""
+    best, limit, fits = shown[0], memory_limit, shown[0].excess_bytes == 0
     figures = {
         "Step": in_seconds(best.step_seconds),
         "Peak memory": in_bytes(best.peak_bytes),
@@ -167,21 +175,21 @@ def report_of(explanation: Explanation, title: str) -> str:
         **({"Details": best.details} if best.details else {}),
     }
     times = [
-        (f"{one.parallel} {one.details}", one.mean_seconds)
-        for one in shown
-        if one.step_seconds < 3 * best.step_seconds
+        (f"{forecast.parallel} {forecast.details}", forecast.mean_seconds)
+        for forecast in shown
+        if forecast.step_seconds < 3 * best.step_seconds
     ]
     memory = [
         (f"pipeline rank {place}" if plan.stages else "each rank", own)
         for place, own in enumerate(best.memory)
     ]
-    is_limited = limit < float("inf") and explanation.fits
+    is_limited = limit < float("inf") and fits
     sections = {
-        "Runners-up": _table(explanation._table(), "plans"),
+        "Runners-up": _table(table, "plans"),
         "Time in a step": _bars(times, max(sum(parts.values()) for _, parts in times), True),
         "Memory at the peak": _bars(memory, limit if is_limited else best.peak_bytes, False)
         + f"<p>A full bar is the limit of {in_bytes(limit if is_limited else 0)}.</p>" * is_limited,
-        "Mesh": _mesh(plan, explanation._cluster.network[0].ranks),
+        "Mesh": _mesh(plan, ranks_per_host),
         "Pipeline": _pipeline(plan, best),
         "Layouts": _layouts(plan),
     }
@@ -194,8 +202,8 @@ def report_of(explanation: Explanation, title: str) -> str:
             "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
             f"<title>{heading}</title><style>{_STYLE}</style></head><body>",
             f"<h1>{heading}</h1>",
-            f"<p>{escape(explanation._heading())} All figures are predictions.</p>",
-            f'<p class="warning">{escape(explanation._advice)}</p>' * (not explanation.fits),
+            f"<p>{escape(summary)} All figures are predictions.</p>",
+            f'<p class="warning">{escape(advice)}</p>' * (not fits),
             '<div class="figures">',
             *(f"<div>{name}<b>{escape(text)}</b></div>" for name, text in figures.items()),
             "</div>",

@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch import nn
 
 from shardwright import _C
 from shardwright._model.blocks import with_stray_uses
-from shardwright._model.calls import Call
-from shardwright._model.capture import Captured
-from shardwright._parallel.pipeline.stage_skip import Port
+from shardwright._model.calls import Call, InputKey
+from shardwright._model.info import CapturedModel
 from shardwright._plan.forecast import Forecast
 from shardwright._plan.plan import Plan
+
+# A tensor that may cross a cut: a stage module's path, which of its calls, and an argument's key,
+# a result's position or a stored tensor's name.
+Port: TypeAlias = tuple[str, int, InputKey | int | str]
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,10 @@ class Split:
     activation_limits: list[float]
     # The parameters that a step may compute with as plain tensors.
     plain: set[str]
-    # The loss must be distributed, to tell what it divides by. So the last piece's parameters stay
+    # The loss must be distributed, to tell what it divides by. So the last module's parameters stay
     # distributed, unless it is this simple head, whose result is wrapped.
     wrapped_head: str | None
-    # By piece, the modules' attributes that it stores tensors in.
+    # By stage module, the modules' attributes that it stores tensors in.
     stored: dict[str, list[tuple[str, str]]]
     draws_in_python: bool
 
@@ -45,39 +49,41 @@ def is_within(path: str, modules: Collection[str]) -> bool:
 
 
 def _ports_by_stage(
-    stages: Sequence[_C.ModelStage], pieces: Sequence[Call]
+    stages: Sequence[_C.ModelStage], module_calls: Sequence[Call]
 ) -> list[frozenset[Port]]:
     counts: Counter[str] = Counter()
     places = []
-    for call in pieces:
+    for call in module_calls:
         places.append((call.path, counts[call.path]))
         counts[call.path] += 1
 
     def name_of(port: _C.Port) -> Port:
-        key = port.index if port.is_output else list(pieces[port.piece].inputs)[port.index]
+        key = port.index if port.is_output else list(module_calls[port.piece].inputs)[port.index]
         return (*places[port.piece], key)
 
     # The graph does not follow plain tensors, so any may be needed.
     plain = {
         (*place, index)
-        for place, call in zip(places, pieces, strict=True)
+        for place, call in zip(places, module_calls, strict=True)
         for index, value in enumerate(call.outputs)
         if value < 0
     }
     return [frozenset([*map(name_of, stage.sent), *plain]) for stage in stages[:-1]]
 
 
-def _sites(model: nn.Module, graph: _C.Graph, pieces: Sequence[Call]) -> dict[str, list[str]]:
-    """By piece, its parameters. The rest, and those that are also read elsewhere, are under ""."""
+def _sites(model: nn.Module, graph: _C.Graph, module_calls: Sequence[Call]) -> dict[str, list[str]]:
+    """Returns each stage module's parameters. Those that are read elsewhere are under ""."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     sites: dict[str, list[str]] = {}
     ranges: dict[str, list[range]] = {}
-    for call in pieces:
-        sites[call.path] = [names[id(one)] for one in model.get_submodule(call.path).parameters()]
+    for call in module_calls:
+        sites[call.path] = [
+            names[id(parameter)] for parameter in model.get_submodule(call.path).parameters()
+        ]
         ranges.setdefault(call.path, []).append(call.nodes)
     held = {name for own in sites.values() for name in own}
-    # The glue fetches a piece's arguments before the piece gathers anything.
-    passed = {value for call in pieces for value in call.inputs.values()}
+    # A stage module's arguments are fetched before it gathers anything.
+    passed = {value for call in module_calls for value in call.inputs.values()}
     sites[""] = [
         name for value, name in enumerate(names.values()) if name not in held or value in passed
     ]
@@ -102,34 +108,34 @@ def _parameters_by_stage(
 def describe_split(
     model: nn.Module,
     plan: Plan,
-    captured: Captured,
+    captured: CapturedModel,
     stages: Sequence[_C.ModelStage],
     forecast: Forecast,
     is_sharded: bool,
     memory_limit: float,
 ) -> tuple[Split, dict[str, list[str]]]:
-    """Also returns the parameters that each piece gathers, if they are sharded."""
+    """Returns what the stages need, and the parameters that each stage module would gather."""
     degrees, paths = plan.degrees, {path for stage in stages for path in stage.pieces}
     calls = [call.to_handle() for call in captured.calls]
-    pieces = [captured.calls[index] for index in _C.calls_of_pieces(calls, paths)]
-    sites = _sites(model, captured.graph, pieces)
+    module_calls = [captured.calls[index] for index in _C.calls_of_pieces(calls, paths)]
+    sites = _sites(model, captured.graph, module_calls)
     is_whole = (
         not is_sharded
         and degrees["tp"] * degrees["cp"] * degrees["ep"] == 1
         and (degrees["dp"] == 1 or not plan.mixes_samples)
     )
-    runs_plain = is_whole and not captured.graph.needs_dispatch_before(pieces[-1].nodes.start)
-    last = pieces[-1].path
+    runs_plain = is_whole and not captured.graph.needs_dispatch_before(module_calls[-1].nodes.start)
+    last = module_calls[-1].path
     has_head = type(model.get_submodule(last)) is nn.Linear
     split = Split(
         list(forecast.rank_of_stage),
-        _ports_by_stage(stages, pieces),
+        _ports_by_stage(stages, module_calls),
         _parameters_by_stage(list(plan.shapes), stages, sites),
         forecast.stage_costs,
         [memory_limit - stage.fixed_bytes for stage in stages],
         set(plan.shapes).difference(() if has_head else sites[last]) if runs_plain else set(),
         last if has_head and runs_plain else None,
         {path: [key for key in captured.stored if is_within(key[0], [path])] for path in paths},
-        captured.draws_in_python,
+        captured.info.draws_in_python,
     )
     return split, sites

@@ -9,12 +9,10 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat.pytree import tree_map_only
-from shardwright._model.batch import Batch
+from shardwright._model.batch import IGNORED_LABEL, Batch
 from shardwright._tensor.nested import tensors_in
 
 LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor | tuple[torch.Tensor, Any]]
-
-IGNORED_LABEL = -100
 
 
 def is_already_normalized(batch: Batch, loss_fn: LossFunction | None) -> bool:

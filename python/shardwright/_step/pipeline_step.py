@@ -7,18 +7,13 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._model.batch import Batch, map_tensors
+from shardwright._model.batch import IGNORED_LABEL, Batch, map_tensors
 from shardwright._parallel.pipeline.pipeline import Pipeline
 from shardwright._parallel.state import ParallelState, find_state
 from shardwright._plan.schedules import PipelineSchedule
 from shardwright._plan.timeline import Timeline
 from shardwright._step import micro_batches
-from shardwright._step.loss import (
-    IGNORED_LABEL,
-    LossFunction,
-    is_already_normalized,
-    weighted_loss,
-)
+from shardwright._step.loss import LossFunction, is_already_normalized, weighted_loss
 from shardwright._step.micro_batches import MicroBatch, Share
 from shardwright._step.work import Parcel, Work
 from shardwright._tensor.tensor import whole

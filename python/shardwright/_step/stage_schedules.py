@@ -9,9 +9,9 @@ import torch
 from shardwright import _C
 from shardwright._compat.pytree import tree_map
 from shardwright._job.job import current_job
+from shardwright._model.batch import IGNORED_LABEL
 from shardwright._parallel.pipeline.stage import PipelineStage, Ties
 from shardwright._plan.schedules import PipelineSchedule, transport_named
-from shardwright._step.loss import IGNORED_LABEL
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.nested import from_outline, outline_of, tensors_in
 

@@ -8,14 +8,14 @@ from torch import nn
 
 import shardwright as sw
 from shardwright._data.corpus import Corpus
-from shardwright._data.model_needs import packing_facts
 from shardwright._data.passes import Passes
 from shardwright._data.step_agreement import LoadingError
+from shardwright._hf.packing_facts import packing_facts
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError
 from shardwright._job.job import place_in_job
-from shardwright._model.batch import map_tensors
-from shardwright._step.loss import IGNORED_LABEL
+from shardwright._model.batch import IGNORED_LABEL, map_tensors
+from shardwright._parallel.state import state_of
 from shardwright._tensor.tensor import whole
 from shardwright._train.inputs import Inputs
 from shardwright._train.options import TrainerOptions
@@ -27,23 +27,14 @@ def count_live_tokens(batch: dict[str, torch.Tensor]) -> int:
     return int((batch["labels"] != IGNORED_LABEL).sum())
 
 
-def _draws_random_numbers(model: nn.Module) -> bool:
-    def is_rate(module: nn.Module, name: str) -> bool:
-        return (
-            "drop" in name or "jitter" in name or (name == "p" and isinstance(module, nn.Dropout))
-        )
-
-    return any(
-        isinstance(value, float) and value > 0 and is_rate(module, name)
-        for module in model.modules()
-        for name, value in vars(module).items()
-    )
-
-
 def can_move_documents(model: nn.Module) -> bool:
-    """Dropout goes by a token's place in the batch, and a model that mixes samples by its
-    neighbours. Theirs must be the same on any layout."""
-    return sw.plan_of(model).mixes_samples is None and not _draws_random_numbers(model)
+    """Returns whether a document's result is the same in any row of the batch.
+
+    Dropout goes by a token's place in the batch, and a model that mixes samples by its neighbours.
+    """
+    info = state_of(model).info
+    is_random = info is None or info.draws_random_numbers
+    return sw.plan_of(model).mixes_samples is None and not is_random
 
 
 class Batches:

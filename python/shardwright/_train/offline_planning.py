@@ -13,7 +13,7 @@ from shardwright._job.errors import UsageError
 from shardwright._plan import decision
 from shardwright._plan.clusters import Cluster, find_cluster
 from shardwright._plan.dry_run import DryRun, rehearse
-from shardwright._plan.forecast import Explanation
+from shardwright._plan.explanation import Explanation
 from shardwright._plan.options import Options
 from shardwright._plan.planner import Planning, Task
 from shardwright._train.model_source import example_for

@@ -2,13 +2,10 @@
 
 import time
 from collections import defaultdict
-from typing import Any
 
 import torch
-from torch import nn
 
 from shardwright import _C
-from shardwright._hf.experts import find_experts
 from shardwright._parallel.state import state_of
 from shardwright._plan.machine_rates import Stopwatch, product_rate
 from shardwright._train.trainer import Trainer
@@ -22,24 +19,6 @@ _PEAKS = {
     "H100": (67e12, 989e12),
     "H200": (67e12, 989e12),
 }
-
-
-def flops_per_token(model: Any, seq_len: int) -> float:
-    """PaLM's count: six for each weight that a token meets in a product, and attention over whole
-    rows. Recomputation does not count."""
-    config = model.config.get_text_config()
-    weights = {id(one): float(one.numel()) for one in model.parameters() if one.dim() > 1}
-    for module in model.modules():
-        if isinstance(module, nn.Embedding):
-            weights[id(module.weight)] = 0
-    if (head := model.get_output_embeddings()) is not None:
-        weights[id(head.weight)] = head.weight.numel()
-    for layer in find_experts(model).values():
-        share = getattr(config, "num_experts_per_tok", 1) / len(layer.down_proj)
-        weights |= {id(one): share * one.numel() for one in layer.parameters()}
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-    return float(6 * sum(weights.values()) + 12 * config.num_hidden_layers * width * seq_len)
 
 
 def data_sheet_flops(device: torch.device, in_bf16: bool) -> float | None:
@@ -59,8 +38,9 @@ class TimeUse:
     """Splits each step's time into parts. Every rank must make one, and make the same calls."""
 
     def __init__(self, trainer: Trainer, peak_flops: float | None) -> None:
-        self._job = state_of(trainer.model).job_mesh
-        self._flops_per_token = flops_per_token(trainer.model, trainer.inputs.seq_len)
+        state = state_of(trainer.model)
+        self._job, flops = state.job_mesh, state.info and state.info.flops
+        self._flops_per_token = flops.in_row_of(trainer.inputs.seq_len) if flops else 0
         peak_flops = peak_flops or _peak_flops(self._job, trainer.inputs.dtype == "bf16")
         self._peak = peak_flops * len(self._job.grid.ranks)
         self._totals: dict[str, float] = defaultdict(float)

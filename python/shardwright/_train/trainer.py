@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 import shardwright as sw
-from shardwright._data.model_needs import packing_facts
+from shardwright._hf.chunked_loss import UnchunkableLossError
+from shardwright._hf.packing_facts import packing_facts
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError, UsageError
 from shardwright._train.batches import (
@@ -142,10 +143,7 @@ class Trainer:
                         self.model, batch, micro_batch=self.options.plan.micro_batch
                     )
                 )
-        except (ValueError, RuntimeError) as error:
-            # Only running the model shows whether its loss can be chunked.
-            if "loss_chunk cannot be used" not in str(error):
-                raise
+        except UnchunkableLossError as error:
             raise UsageError(f"--loss-chunk does not suit {self.options.model}: {error}") from error
 
     def update(self, step: int, loss: float) -> float:

@@ -12,7 +12,7 @@ from checks import assert_same, assert_same_gradients
 from kernel_models import with_eager_attention
 from models import VOCABULARY, make_batch
 from ranks import on_ranks
-from shardwright._data.model_needs import packing_facts
+from shardwright._hf.packing_facts import packing_facts
 from shardwright._model.initialize import parameters_on_meta
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

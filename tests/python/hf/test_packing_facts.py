@@ -11,8 +11,7 @@ import shardwright as sw
 from kernel_models import use_attention
 from models import VOCABULARY, build, make_batch
 from ranks import on_ranks
-from shardwright._data.model_needs import packing_facts
-from shardwright._hf.packing_probes import PackingFacts
+from shardwright._hf.packing_facts import PackingFacts, packing_facts
 
 CPU = torch.device("cpu")
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}

@@ -214,4 +214,35 @@ std::vector<Kernel> kernels_of(const Shards& shards, int node,
   return OperatorWork(shards, node, operands, results).list();
 }
 
+RowFlops count_row_flops(const Usage& usage) {
+  using enum Derivative::Family;
+  const auto whole = [&](const std::vector<int>& values) {
+    std::vector<LayoutRef> layouts;
+    layouts.reserve(values.size());
+    for (const int value : values)
+      layouts.push_back(value < 0 ? nullptr
+                                  : Layout::replicated(usage.graph.values[value].type.shape));
+    return layouts;
+  };
+  const Shards shards(usage);
+  RowFlops flops;
+  for (int index = 0; index < std::ssize(usage.nodes); ++index) {
+    const Graph::Node& node = usage.graph.nodes[index];
+    const Derivative::Family family = usage.nodes[index].derivative.family;
+    if (family == kView || family == kStream) continue;
+    const bool has_weight =
+        family != kAttention && std::ranges::any_of(node.operands, [&](int value) {
+          return usage.values[value].is_weight;
+        });
+    double& total = has_weight ? flops.with_weights : flops.between_activations;
+    for (const Kernel& kernel :
+         kernels_of(shards, index, whole(node.operands), whole(node.results))) {
+      // One of the five products of attention's backward pass repeats the scores.
+      const bool repeats = kernel.kind == Kernel::Kind::kAttention && kernel.pass != Work::kForward;
+      total += kernel.flops.per_row * (repeats ? 0.8 : 1);
+    }
+  }
+  return flops;
+}
+
 }  // namespace shardwright

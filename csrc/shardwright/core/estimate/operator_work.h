@@ -37,4 +37,12 @@ std::vector<Kernel> kernels_of(const Shards& shards, int node,
                                const std::vector<LayoutRef>& operands,
                                const std::vector<LayoutRef>& results);
 
+// The operations of the products that one row takes in both passes. Attention counts whole rows,
+// and nothing counts twice for being recomputed.
+struct RowFlops {
+  double with_weights = 0;
+  double between_activations = 0;
+};
+RowFlops count_row_flops(const Usage& usage);
+
 }  // namespace shardwright

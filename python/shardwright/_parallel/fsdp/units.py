@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._model.parameters import can_be_cut
 from shardwright._plan.policies import CPUOffloadPolicy, ShardingPolicy
 from shardwright._tensor.parameters import place_tensor, replace_parameter
 
@@ -126,10 +127,6 @@ class Unit:
     def add_slot(self, module: nn.Module, name: str, shard: nn.Parameter) -> None:
         if not any(known is module._parameters and key == name for known, key, _, _ in self._slots):
             self._slots.append((module._parameters, name, shard, self._leaves[id(shard)]))
-
-
-def can_be_cut(parameter: torch.Tensor) -> bool:
-    return parameter.dim() > 0 and parameter.numel() > 0
 
 
 def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPolicy) -> None:

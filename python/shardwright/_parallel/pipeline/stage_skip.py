@@ -21,11 +21,10 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._model.calls import InputKey, inputs_of
+from shardwright._plan.stages import Port
 from shardwright._step.micro_batches import Randomness
 from shardwright._tensor.nested import from_outline, outline_of, tensors_in
 
-# A piece, which of its calls, and an argument's key, a result's position or a stored tensor's name.
-Port: TypeAlias = tuple[str, int, InputKey | int | str]
 # A piece's result, or the description of the one tensor that it is.
 _Outline: TypeAlias = bytes | tuple[Any, ...]
 _Inputs: TypeAlias = Mapping[InputKey, torch.Tensor]

@@ -2,10 +2,12 @@
 
 A token depends on another if the autograd graph carries a gradient from its logits to the other's
 embedding. Where a mask or the graph's shape rules that out, the gradient is exactly zero, however
-the model rounds and whichever experts it picks. The graph is that of a plain copy of the model, so
-the answers depend neither on the layout, nor on the weights, nor on their type.
+the model rounds and whichever experts it picks. The model runs without its parallelism and on made-
+up weights, so the answers depend neither on the layout, nor on the weights, nor on their type.
 """
 
+import copy
+import functools
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +16,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._compat.dynamo import without_compiling
-from shardwright._data.samples import IDS, POSITIONS
-from shardwright._model.plain_copy import plain_copy
+from shardwright._hf.interface import (
+    attends_in_chunks,
+    cache_arguments,
+    hugging_face_model_behind,
+    takes_positions,
+)
+from shardwright._model.isolation import isolated, remove_parallelism
+from shardwright._model.made_up_weights import make_up_weights
 
 # A row is two samples of this length. Its ids leave out the usual special tokens.
 _LENGTH = 4
@@ -25,7 +32,7 @@ _FIRST_ID = 3
 
 @dataclass(frozen=True)
 class PackingFacts:
-    """Each is False unless it has been shown."""
+    """What a model does with packed samples. Each fact is False unless it has been shown."""
 
     is_causal: bool
     counts_positions_from_zero: bool
@@ -49,7 +56,9 @@ class _Probe:
         self.places = torch.arange(2 * _LENGTH, device=device)
 
     def _logits(self, ids: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
-        batch = {IDS: ids[None]} | ({} if positions is None else {POSITIONS: positions[None]})
+        batch = {"input_ids": ids[None]}
+        if positions is not None:
+            batch["position_ids"] = positions[None]
         logits: torch.Tensor = self._model(**batch, **self._constants).logits
         return logits[0]
 
@@ -75,7 +84,7 @@ class _Probe:
         return all(seen[: _LENGTH - 1]) and not any(seen[_LENGTH - 1 :])
 
     def counts_positions_from_zero(self) -> bool:
-        """The same operators then run on the same values, and give the same bits."""
+        """Returns whether it does, in which case giving it those positions changes no bit."""
         ids = self.places + _FIRST_ID
         return torch.equal(self._logits(ids, self.places), self._logits(ids, None))
 
@@ -90,7 +99,7 @@ class _Probe:
             return given.where(given < len(ids) + _FIRST_ID, given - len(ids)), *arguments[1:]
 
         with self._embedding.register_forward_pre_hook(restore):
-            first, second = (self._logits(one, positions)[_LENGTH:] for one in (ids, others))
+            first, second = (self._logits(row, positions)[_LENGTH:] for row in (ids, others))
         return not torch.equal(first, second)
 
     def keeps_samples_apart(self) -> bool:
@@ -107,50 +116,61 @@ def _pattern(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
     return values.to(like.device, like.dtype)
 
 
-def _probe(
-    model: nn.Module,
-    owner: Any,
-    device: torch.device,
-    dtype: torch.dtype,
-    constants: Mapping[str, Any],
-    takes_positions: bool,
-) -> PackingFacts:
-    # A model may draw numbers even in evaluation, and training must not notice.
-    with (
-        without_compiling(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[]),
-    ):
-        own, own_owner = plain_copy(model, owner, device, dtype)
-        probe = _Probe(own, own_owner.get_input_embeddings(), device, constants)
+def _repeat_features(count: int, hidden: torch.Tensor) -> torch.Tensor:
+    return hidden[..., torch.arange(count, device=hidden.device) % hidden.shape[-1]]
+
+
+def _use_eager_implementations(model: nn.Module) -> None:
+    """Gives an `isolated` model the kernels that need no compiler and repeat their rounding."""
+    from transformers import PreTrainedConfig
+
+    copies: dict[int, Any] = {}
+    for attributes in map(vars, model.modules()):
+        for name, value in attributes.items():
+            if isinstance(value, PreTrainedConfig):
+                config = attributes[name] = copy.deepcopy(value, copies)
+                # Both are given the same mask function.
+                if config._attn_implementation == "flex_attention":
+                    config._attn_implementation = "eager"
+                config._experts_implementation = "eager"
+
+
+def _probe(model: nn.Module, owner: Any, device: torch.device, dtype: torch.dtype) -> PackingFacts:
+    with isolated(model, device), torch.inference_mode(False), torch.no_grad():
+        remove_parallelism(model)
+        _use_eager_implementations(model)
+        head = owner.get_output_embeddings()
+        head = head if type(head) is nn.Linear else None
+        make_up_weights(model, head, device, dtype)
+        if head is not None:
+            # Its matrix is often the largest, and it treats each token on its own.
+            head.forward = functools.partial(_repeat_features, head.out_features)
+        for module in model.modules():
+            module.training = False
+        probe = _Probe(model, owner.get_input_embeddings(), device, cache_arguments(owner))
+        has_positions = takes_positions(owner)
         return PackingFacts(
             probe.is_causal(),
-            takes_positions and probe.counts_positions_from_zero(),
-            takes_positions and probe.keeps_samples_apart(),
+            has_positions and probe.counts_positions_from_zero(),
+            has_positions and not attends_in_chunks(owner) and probe.keeps_samples_apart(),
         )
 
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[Any, PackingFacts]] = weakref.WeakKeyDictionary()
 
 
-def probe_packing(
-    model: nn.Module,
-    owner: Any,
-    device: torch.device,
-    constants: Mapping[str, Any],
-    takes_positions: bool,
-) -> PackingFacts:
-    """Returns the facts about a model that is, or wraps, the language model `owner`.
+def packing_facts(model: nn.Module, device: torch.device) -> PackingFacts:
+    """Returns what a Hugging Face language model, or a wrapper of one, does with packed samples.
 
-    They are worked out once, with no communication. `constants` are further arguments of each call.
+    Masks depend on values, so a graph cannot show this, and few programs need it. It is therefore
+    worked out on first use, once, and with no communication.
     """
-    known = _known.setdefault(model, {})
+    owner, known = hugging_face_model_behind(model), _known.setdefault(model, {})
     key = owner.config._attn_implementation
     if key not in known:
         try:
-            known[key] = _probe(model, owner, device, torch.float32, constants, takes_positions)
+            known[key] = _probe(model, owner, device, torch.float32)
         except (RuntimeError, ValueError, TypeError, AssertionError):
             # Many kernels take only half precision.
-            known[key] = _probe(model, owner, device, torch.bfloat16, constants, takes_positions)
+            known[key] = _probe(model, owner, device, torch.bfloat16)
     return known[key]

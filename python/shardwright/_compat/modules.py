@@ -1,0 +1,38 @@
+"""The tables inside an `nn.Module`, which are private in torch 2.11 to 2.16."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+# The entries of `vars(module)` that hold its parameters and buffers.
+TENSOR_TABLES = ("_parameters", "_buffers")
+
+
+def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
+    """Returns the buffers that go into the module's `state_dict`."""
+    return [
+        buffer
+        for inner in module.modules()
+        for name, buffer in inner.named_buffers(recurse=False)
+        if name not in inner._non_persistent_buffers_set
+    ]
+
+
+def has_child(module: nn.Module, name: str) -> bool:
+    return name in module._modules
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
+    return module._forward_pre_hooks.values()
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Returns the module's own dicts of hooks, for both passes."""
+    return [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    ]

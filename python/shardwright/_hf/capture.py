@@ -1,0 +1,66 @@
+"""Capturing a model that may hold Hugging Face's attention, masks and layers of experts."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+
+import torch
+from torch import nn
+
+from shardwright._hf.attention_kernels import localize_attention
+from shardwright._hf.experts import route_experts
+from shardwright._hf.masks import masks_as_shapes
+from shardwright._model.batch import Batch
+from shardwright._model.capture import capture_model
+from shardwright._model.info import CapturedModel
+from shardwright._model.recording import Recording
+
+# From this length on, a mask is too large to be built for a capture.
+_LONG_ROW = 2048
+
+
+@contextmanager
+def _ignoring_reads_of_masks(model: nn.Module, recording: Recording) -> Iterator[None]:
+    """Marks the host reads of `create_causal_mask` and its siblings as harmless.
+
+    They only look for padding and documents. Models import them by name, so they are wrapped in
+    each file that defines one of the model's classes.
+    """
+    library = sys.modules.get("transformers.masking_utils")
+    makers = {
+        function
+        for name, function in (vars(library) if library else {}).items()
+        if name.startswith("create_") and isinstance(function, FunctionType)
+    }
+    classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    files = {library, *(sys.modules.get(kind.__module__) for kind in classes)} if makers else set()
+    with ExitStack() as undoing:
+        for file in filter(None, files):
+            for name, value in list(vars(file).items()):
+                if isinstance(value, FunctionType) and value in makers:
+                    undoing.callback(setattr, file, name, value)
+                    setattr(file, name, recording.ignoring_host_reads()(value))
+        yield
+
+
+def capture(
+    model: nn.Module,
+    example: Batch,
+    device_type: str,
+    dtype: torch.dtype | None = None,
+    splits_tokens: bool = False,
+) -> CapturedModel:
+    """Captures any model. With `splits_tokens` no mask is built whole, as none is under cp."""
+
+    @contextmanager
+    def adapted(model: nn.Module, recording: Recording) -> Iterator[None]:
+        with _ignoring_reads_of_masks(model, recording), ExitStack() as stack:
+            if not recording.has_weights:
+                least_length = 2 if splits_tokens else _LONG_ROW
+                stack.enter_context(masks_as_shapes(recording.mesh, least_length))
+            route_experts(model)
+            yield
+
+    localize_attention(model)
+    return capture_model(model, example, device_type, adapted, dtype)

@@ -1,0 +1,41 @@
+"""What a Hugging Face model declares about itself, through its class, signature and config."""
+
+import inspect
+import sys
+from typing import Any
+
+from torch import nn
+
+
+def hugging_face_models_in(model: nn.Module) -> list[Any]:
+    # Without transformers there can be no such model.
+    kind = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _takes_any_keyword(module: nn.Module) -> bool:
+    return inspect.getfullargspec(inspect.unwrap(module.forward)).varkw is not None
+
+
+def hugging_face_model_behind(model: nn.Module) -> Any:
+    """Returns the Hugging Face model that gets this model's arguments, or None.
+
+    An adapter library's wrapper passes any keyword on, so the model inside it counts.
+    """
+    first = next(iter(hugging_face_models_in(model)), None)
+    return first if first is model or _takes_any_keyword(model) else None
+
+
+def takes_positions(module: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(module.forward).parameters
+
+
+def cache_arguments(module: nn.Module) -> dict[str, Any]:
+    """Returns the arguments that turn its cache off. With one, it ignores restarts in positions."""
+    has_cache = "use_cache" in inspect.signature(module.forward).parameters
+    return {"use_cache": False} if has_cache or _takes_any_keyword(module) else {}
+
+
+def attends_in_chunks(model: Any) -> bool:
+    """Returns whether attention restarts at fixed places in a row, which no short probe reaches."""
+    return bool(getattr(model.config.get_text_config(), "attention_chunk_size", None))

@@ -1,0 +1,94 @@
+"""What one capture has shown about a model."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from shardwright import _C
+from shardwright._model import batch as batches
+from shardwright._model.annotations import Use
+from shardwright._model.blocks import find_blocks
+from shardwright._model.calls import Call
+from shardwright._model.parameters import find_ties
+
+
+class TokenFlops(NamedTuple):
+    """The operations of the products that one token takes in both passes, without recomputation.
+
+    Tokens are the second dimension of the main input. The model's own kernels are not counted.
+    """
+
+    with_weights: float
+    for_each_key: float
+    """Those of attention, for each token of the row, whatever the mask hides."""
+
+    def in_row_of(self, length: int) -> float:
+        return self.with_weights + self.for_each_key * length
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The facts about a model and its own loss, in training mode. Every rank has the same.
+
+    The defaults are the safe assumptions about a model that could not be captured.
+    """
+
+    blocks: tuple[str, ...]
+    """The paths of the repeated layers."""
+    ties: tuple[tuple[str, ...], ...]
+    """All the names of each parameter that has several."""
+    per_sample_inputs: frozenset[str]
+    """The example's tensors that have a row for each sample."""
+    shared_inputs: frozenset[str]
+    """Those that never have, such as a square mask. One of a single row is in neither set."""
+    main_input: str | None
+    """The input that is split. Operators slice the others to fit what it leads to."""
+    mixes_samples: str | None = None
+    """The first operator through which samples affect each other. A Plan may override it."""
+    draws_random_numbers: bool = True
+    """Whether it draws any, in an operator, in a kernel or in Python."""
+    draws_in_python: bool = True
+    """Whether it uses the global generator of `random` or of NumPy."""
+    updates_buffers: bool = True
+    """Whether running it changes its stored buffers, as batch norm does."""
+    path_depends_on_data: bool = True
+    """Whether another batch may call other modules, or the same in another order. It may if the
+    model reads tensors on the host other than to build Hugging Face's masks, needs its weights'
+    values, or draws from Python's, NumPy's or a plain tensor's generator."""
+    blocks_need_dispatch: bool = True
+    """Whether blocks must compute on distributed tensors even where nothing is split."""
+    flops: TokenFlops | None = None
+    kernel_functions: tuple[str, ...] = ()
+    kernel_modules: tuple[str, ...] = ()
+    """What launches the model's own kernels, as in a Plan."""
+
+
+def info_without_capture(model: nn.Module, example: batches.Batch) -> ModelInfo:
+    """Returns what the model's structure and the example's shapes show."""
+    return ModelInfo(
+        tuple(path for path, _ in find_blocks(model)),
+        find_ties(model),
+        frozenset(batches.per_sample_inputs(example)),
+        frozenset(batches.shared_inputs(example)),
+        batches.choose_main_input(model, example),
+    )
+
+
+@dataclass(frozen=True)
+class CapturedModel:
+    """The facts, with the graph that the planner needs. It stays on the rank that captured."""
+
+    info: ModelInfo
+    graph: _C.Graph
+    """It numbers parameters in the order of `parameter_names`."""
+    parameter_names: list[str]
+    calls: list[Call]
+    ranges: dict[str, list[range]]
+    """For each module that may gather parameters, the nodes of its calls, with its hooks."""
+    stored: list[tuple[str, str]]
+    """The modules' attributes that the model has put tensors in."""
+    uses: list[Use]
+    main_value: int
+    """The graph's value for the main input, or -1."""
+    example_rows: int

@@ -1,0 +1,89 @@
+"""Running a model to learn about it, in such a way that training does not notice."""
+
+import copy
+import functools
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from shardwright._compat import dynamo
+from shardwright._compat.modules import hook_tables
+from shardwright._model.slots import modules_in
+from shardwright._tensor.random import generators_of
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))
+
+
+@contextmanager
+def _restoring_attributes(model: nn.Module) -> Iterator[None]:
+    containers: list[Any] = [vars(module) for module in modules_in(model)]
+    containers += [
+        value
+        for attributes in containers
+        for value in attributes.values()
+        if isinstance(value, dict | list | set)
+    ]
+    contents = [copy.copy(container) for container in containers]
+    try:
+        yield
+    finally:
+        for container, content in zip(containers, contents, strict=True):
+            if _identities(container) != _identities(content):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(content)
+
+
+@contextmanager
+def _restoring_generators(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in generators_of(device)]
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@contextmanager
+def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Lets the caller change the model and run it eagerly, and undoes all of that afterwards.
+
+    The modules get back their mode, hooks, parameters and attributes, even those that a forward
+    pass caches. The random generators get back their states. Only writes into tensors remain.
+    """
+    with (
+        dynamo.without_compiling(),
+        _restoring_attributes(model),
+        _restoring_generators(device),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _is_ours(function: Any) -> bool:
+    function = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "shardwright"
+
+
+def remove_parallelism(model: nn.Module) -> None:
+    """Takes Shardwright's wrappers and hooks off an `isolated` model, so one rank can run it."""
+    for module in modules_in(model):
+        for name, value in list(vars(module).items()):
+            while _is_ours(value) and hasattr(value, "__wrapped__"):
+                value = vars(module)[name] = value.__wrapped__
+            if _is_ours(value):
+                del vars(module)[name]
+        for hooks in hook_tables(module):
+            for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
+                del hooks[key]

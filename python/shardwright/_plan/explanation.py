@@ -1,0 +1,116 @@
+"""Why a model has its plan, as text and as a page."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwright._plan.clusters import Cluster
+from shardwright._plan.forecast import TIME_NAMES, Forecast, as_table, counted, in_bytes, in_seconds
+from shardwright._plan.plan import Plan
+from shardwright._plan.report import report_page
+
+_SHOWN = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Why a model has its plan. Print it for a table of the best plans."""
+
+    _plan: Plan
+    _forecasts: Sequence[Forecast]
+    _cluster: Cluster
+    _rows: int
+    _memory_limit: float
+    _candidate_count: int
+    _advice: str
+    search_seconds: float
+
+    @property
+    def step_seconds(self) -> float:
+        """Predicted for a batch like the example, with AdamW's update."""
+        return self._forecasts[0].step_seconds
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """Predicted for the rank that needs the most."""
+        return round(self._forecasts[0].peak_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self._forecasts[0].excess_bytes == 0
+
+    def save_report(self, path: str | os.PathLike[str], title: str = "The model") -> None:
+        """Writes one HTML page that needs nothing else."""
+        page = report_page(
+            self._plan,
+            self._shown(),
+            title=title,
+            summary=self._heading(),
+            table=self._table(),
+            advice=self._advice,
+            memory_limit=self._memory_limit,
+            ranks_per_host=self._cluster.network[0].ranks,
+        )
+        Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+    def _shown(self) -> list[Forecast]:
+        """Returns the best of each pp, tp, cp and ep, a few more like the winner, and those with
+        one degree alone, which users would try first."""
+        shown: list[Forecast] = []
+        counts: Counter[tuple[int, ...]] = Counter()
+        for forecast in self._forecasts:
+            counts[shape := tuple(forecast.degrees[key] for key in ("pp", "tp", "cp", "ep"))] += 1
+            is_wanted = len(shown) < _SHOWN and counts[shape] <= (
+                3 if shape == next(iter(counts)) else 1
+            )
+            is_plain = sum(degree > 1 for degree in forecast.degrees.values()) == 1
+            if is_wanted or (
+                is_plain and all(forecast.degrees != other.degrees for other in shown)
+            ):
+                shown.append(forecast)
+        return shown
+
+    def _table(self) -> list[list[str]]:
+        rows = [["Plan", "Micro-batches", "Step", "Memory", "Details", "Why it loses"]]
+        for forecast in self._shown():
+            batches = f"{forecast.micro_batch_count} of {forecast.micro_batch}"
+            cells = [
+                forecast.parallel,
+                batches,
+                in_seconds(forecast.step_seconds),
+                in_bytes(forecast.peak_bytes),
+                forecast.details,
+            ]
+            rows.append([*cells, forecast.why_it_loses(self._forecasts[0])])
+        return rows
+
+    def _heading(self) -> str:
+        ranks, limit = counted(self._plan.rank_count, "rank"), self._memory_limit
+        memory = f", with {in_bytes(limit)} each" if limit < float("inf") else ""
+        return (
+            f"{counted(self._rows, 'row')} a step on {ranks} ({self._cluster.name}){memory}. "
+            f"Compared {counted(self._candidate_count, 'plan')} in "
+            f"{in_seconds(self.search_seconds)}."
+        )
+
+    def __str__(self) -> str:
+        best = self._forecasts[0]
+        time = ", ".join(
+            f"{TIME_NAMES[name]} {share / best.step_seconds:.0%}"
+            for name, share in best.mean_seconds.items()
+            if share >= 0.005 * best.step_seconds
+        )
+        memory = ", ".join(
+            f"{name} {in_bytes(size)}" for name, size in best.peak_memory.items() if size >= 1
+        )
+        lines = [self._heading(), "", *as_table(self._table(), right=(1, 2, 3)), ""]
+        lines += [f"Time of {best.parallel}: {time}.", f"Memory of its fullest rank: {memory}."]
+        if (replicas := best.degrees["dp"] * best.degrees["fsdp"]) > self._rows:
+            lines.append(
+                f"Only {self._rows:,} of its {replicas:,} replicas get a row; use fewer ranks."
+            )
+        return "\n".join(lines + [self._advice] * bool(self._advice))
+
+    __repr__ = __str__
