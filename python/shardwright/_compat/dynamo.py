@@ -1,7 +1,7 @@
 """Living beside torch.compile, which cannot trace a distributed tensor or this package.
 
 It runs our frames as they are, and compiles those that they call. So it is enough to give a
-block's own code plain tensors.
+block's own code plain tensors. The hooks that this takes are private in torch 2.11 to 2.16.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 
 def is_asked_for() -> bool:
-    """Within an `untraced` function, whether the user has asked for it to be compiled."""
+    """Returns whether the user has asked for the running `untraced` function to be compiled."""
     return _waiting_compiler.get() is not None
 
 
@@ -61,7 +61,7 @@ def compiled(function: Callable[..., Result], /, *arguments: Any, **keywords: An
 
 
 def as_asked_now(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For a function that the backward pass calls again, and that must do the same there."""
+    """Wraps a function so that it is compiled as now when the backward pass calls it again."""
     compiler = _waiting_compiler.get()
 
     def run(*arguments: Any, **keywords: Any) -> Result:
@@ -75,13 +75,18 @@ def as_asked_now(function: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module that was given to torch.compile, or this one."""
+    """Returns the module that was given to torch.compile, or else this one."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
 
 
+def undo_compile(module: nn.Module) -> None:
+    """Undoes `module.compile()`, whose result holds on to the way the module was called then."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
 def without_compiling() -> Any:
-    """A context in which even compiled functions run eagerly."""
+    """Returns a context in which even compiled functions run eagerly."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
@@ -93,7 +98,7 @@ def warn_of_eager_run(what: str, why: str) -> None:
 
 
 def trace_when_called(file: str) -> None:
-    """For a file with hooks that every model passes through, whose graph they must not break."""
+    """Lets the compiler trace a file whose hooks every model calls, so that no graph breaks."""
     _traced_files.add(file)
 
 
@@ -111,12 +116,12 @@ def keep_package_from_tracing() -> None:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """The compiler would repeat our warning for each tensor, in words of its own."""
+    """Drops the records in which the compiler repeats our warning for each tensor."""
     return "meta converter nyi" not in str(record.msg)
 
 
 def keep_tensors_from_tracing() -> None:
-    """A tensor that has no fake twin breaks the graph, where reading its storage would fail."""
+    """Makes a distributed tensor break the graph, since reading its storage would fail."""
     convert = MetaConverter.__call__
 
     @functools.wraps(convert)

@@ -14,14 +14,14 @@ from shardwright._hf.masks import masks_as_shapes
 from shardwright._model.batch import Batch
 from shardwright._model.capture import capture_model
 from shardwright._model.info import CapturedModel
-from shardwright._model.recording import Recording
+from shardwright._model.recording import Recording, ignoring_host_reads
 
 # From this length on, a mask is too large to be built for a capture.
 _LONG_ROW = 2048
 
 
 @contextmanager
-def _ignoring_reads_of_masks(model: nn.Module, recording: Recording) -> Iterator[None]:
+def _ignoring_reads_of_masks(model: nn.Module) -> Iterator[None]:
     """Marks the host reads of `create_causal_mask` and its siblings as harmless.
 
     They only look for padding and documents. Models import them by name, so they are wrapped in
@@ -40,7 +40,7 @@ def _ignoring_reads_of_masks(model: nn.Module, recording: Recording) -> Iterator
             for name, value in list(vars(file).items()):
                 if isinstance(value, FunctionType) and value in makers:
                     undoing.callback(setattr, file, name, value)
-                    setattr(file, name, recording.ignoring_host_reads()(value))
+                    setattr(file, name, ignoring_host_reads()(value))
         yield
 
 
@@ -55,7 +55,7 @@ def capture(
 
     @contextmanager
     def adapted(model: nn.Module, recording: Recording) -> Iterator[None]:
-        with _ignoring_reads_of_masks(model, recording), ExitStack() as stack:
+        with _ignoring_reads_of_masks(model), ExitStack() as stack:
             if not recording.has_weights:
                 least_length = 2 if splits_tokens else _LONG_ROW
                 stack.enter_context(masks_as_shapes(recording.mesh, least_length))

@@ -144,7 +144,7 @@ def _probe(model: nn.Module, owner: Any, device: torch.device, dtype: torch.dtyp
         make_up_weights(model, head, device, dtype)
         if head is not None:
             # Its matrix is often the largest, and it treats each token on its own.
-            head.forward = functools.partial(_repeat_features, head.out_features)
+            vars(head)["forward"] = functools.partial(_repeat_features, head.out_features)
         for module in model.modules():
             module.training = False
         probe = _Probe(model, owner.get_input_embeddings(), device, cache_arguments(owner))

@@ -67,7 +67,8 @@ def _inputs_that_meet_weights(
 ) -> set[str]:
     """Returns the inputs that meet a weight before any other input, as ids do and masks do not."""
     sources = {value: frozenset([name]) for name, value in inputs.items()}
-    weights, found = set(range(parameter_count)), set()
+    weights = set(range(parameter_count))
+    found: set[str] = set()
     for node in graph.nodes:
         names = frozenset().union(*(sources.get(value, ()) for value in node.operands))
         sources.update(dict.fromkeys(node.results, names))

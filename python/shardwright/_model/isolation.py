@@ -79,6 +79,7 @@ def _is_ours(function: Any) -> bool:
 def remove_parallelism(model: nn.Module) -> None:
     """Takes Shardwright's wrappers and hooks off an `isolated` model, so one rank can run it."""
     for module in modules_in(model):
+        dynamo.undo_compile(module)
         for name, value in list(vars(module).items()):
             while _is_ours(value) and hasattr(value, "__wrapped__"):
                 value = vars(module)[name] = value.__wrapped__

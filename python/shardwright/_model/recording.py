@@ -37,16 +37,6 @@ class Recording:
     _reads_on_host: bool = False
     _harmless_nodes: list[range] = field(default_factory=list)
 
-    @contextmanager
-    def ignoring_host_reads(self) -> Iterator[None]:
-        """Marks code whose reads choose among kernels, but never among the model's modules."""
-        before, first_node = self._reads_on_host, self.capture.node_count()
-        try:
-            yield
-        finally:
-            self._reads_on_host = before
-            self._harmless_nodes.append(range(first_node, self.capture.node_count()))
-
     def reads_on_host(self, graph: _C.Graph) -> bool:
         """Returns whether the model has read a tensor's values.
 
@@ -87,6 +77,20 @@ def record(mesh: _C.Mesh, has_weights: bool) -> Iterator[Recording]:
             yield recording
         finally:
             _current.reset(token)
+
+
+@contextmanager
+def ignoring_host_reads() -> Iterator[None]:
+    """Marks code whose reads choose among kernels, but never among the model's modules."""
+    if (recording := _current.get()) is None:
+        yield
+        return
+    before, first_node = recording._reads_on_host, recording.capture.node_count()
+    try:
+        yield
+    finally:
+        recording._reads_on_host = before
+        recording._harmless_nodes.append(range(first_node, recording.capture.node_count()))
 
 
 def _python_states() -> bytes:

@@ -37,8 +37,11 @@ def fitted(
     noise: float = 0.03,
     rounds: int = 12,
 ) -> Cluster:
-    """`doubts` says by about what factor each figure may be off, and `noise` by what share each
-    measurement may be. It takes Gauss-Newton steps on the logarithms."""
+    """Fits the cluster's figures to measurements, by Gauss-Newton steps on their logarithms.
+
+    `doubts` says by about what factor each figure may be off, and `noise` by what share each
+    measurement may be.
+    """
     pulls = np.diag([noise / np.log(doubt) for doubt in doubts.values()])
 
     def cluster_at(point: np.ndarray) -> Cluster:

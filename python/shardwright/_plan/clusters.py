@@ -217,7 +217,7 @@ def preset(name: Any) -> Cluster:
 
 
 def find_cluster(spec: str | os.PathLike[str]) -> Cluster:
-    """A preset or a file, either of which may be followed by a colon and a number of ranks."""
+    """Reads a preset or a file. Either may be followed by a colon and a number of ranks."""
     text = os.fspath(spec)
     name, colon, count = text.rpartition(":")
     if not colon or os.path.exists(text):
@@ -236,7 +236,7 @@ def find_cluster(spec: str | os.PathLike[str]) -> Cluster:
 
 
 def host_memory_bytes() -> float:
-    """A container's limit, if that is less than the host has."""
+    """Returns the host's memory, or a container's limit if that is less."""
     total = float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         text = Path(name).read_text().strip() if os.access(name, os.R_OK) else ""
@@ -245,7 +245,7 @@ def host_memory_bytes() -> float:
 
 
 def cluster_at_hand(device_type: str, ranks_per_host: int) -> Cluster:
-    """The nearest preset, with this machine's memory."""
+    """Returns the nearest preset, with this machine's memory."""
     if device_type == "cpu":
         # Python, libraries and freed memory that the allocator keeps take the rest.
         nearest, memory = preset("cpu"), 0.8 * host_memory_bytes() / ranks_per_host
@@ -254,7 +254,7 @@ def cluster_at_hand(device_type: str, ranks_per_host: int) -> Cluster:
         nearest = replace(nearest, device={**nearest.device, **rates})
     else:
         name, memory = device_name_and_memory(device_type)
-        known = next((one for one in ("h200", "h100") if one in name.lower()), None)
+        known = next((preset for preset in ("h200", "h100") if preset in name.lower()), None)
         known = known or ("a100-40gb" if memory < 60e9 else "a100-80gb")
         nearest = replace(preset(known), name=f"{name}, priced as the preset {known}")
         memory /= ranks_per_device(device_type, ranks_per_host)

@@ -11,8 +11,10 @@ VERSION = 1
 
 
 def save_groups(path: str, plan: Plan, groups: Iterable[tuple[Sequence[int], str]]) -> None:
-    """Each group is its ranks and its backend. It is named by the degrees along which its ranks
-    differ, and by its first rank."""
+    """Writes the groups, each of which is given as its ranks and its backend.
+
+    A group is named by the degrees along which its ranks differ, and by its first rank.
+    """
     # Where each rank stands on each degree.
     places = {
         name: (rows.flatten().argsort() % rows.shape[1]).tolist()

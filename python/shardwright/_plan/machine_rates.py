@@ -34,7 +34,7 @@ class Stopwatch:
     def seconds_of(
         self, works: Sequence[Callable[[], Any]], rounds: int = 5, least_seconds: float = 0.02
     ) -> list[float]:
-        """The works take turns, so that a busy moment falls on all alike. Ranks get the same."""
+        """Times the works in turns, so that a busy moment hits all alike. All ranks agree."""
         for work in works:
             self._once(work, 1)
         repeats = [max(1, min(int(least_seconds / self._once(work, 1)), 1000)) for work in works]
@@ -48,7 +48,7 @@ class Stopwatch:
 
 
 def product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
-    """The factors grow while the product is quick, because some CPUs emulate bf16."""
+    """Returns a large product's rate. It starts small, because some CPUs emulate bf16."""
     for side in (256, 512, 1024, 2048, 4096, 8192):
         factor = torch.randn(side, side, dtype=dtype, device=watch.device)
         [seconds] = watch.seconds_of([lambda factor=factor: factor @ factor], rounds=3)
@@ -93,14 +93,16 @@ def _measure_level(watch: Stopwatch, job: Job, ranks: list[int], level: Level) -
         torch.zeros(size, device=watch.device)
         for size in (1024, 2**22 if watch.device.type == "cpu" else 2**26)
     ]
-    short, long = watch.seconds_of([functools.partial(group.sum_in_place, one) for one in tensors])
+    short, long = watch.seconds_of(
+        [functools.partial(group.sum_in_place, tensor) for tensor in tensors]
+    )
     # A rank sends all but its own share twice, and latency grows like the depth of a tree.
     sent = 2 * (count - 1) / count * tensors[1].nbytes
     return Level(level.ranks, short / (count - 1).bit_length(), sent / max(long - short, long / 2))
 
 
 def measure_network(watch: Stopwatch, job: Job, cluster: Cluster) -> Cluster:
-    """A level that the job does not have keeps the figures that it was given."""
+    """Measures the links. A level that the job lacks keeps the figures that it was given."""
     within, between, size = *cluster.network, job.ranks_per_host
     if job.rank_count % size == 0 and size > 1:
         first = job.rank - job.rank % size

@@ -57,7 +57,7 @@ class PipelineSchedule:
     def named(
         name: str, ranks: int, micro_batches: int, stages: int | None = None
     ) -> PipelineSchedule:
-        """One of "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb" and "zb-v"."""
+        """Makes "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb" or "zb-v"."""
         stages = ranks * _C.usual_stages_per_rank(name) if stages is None else stages
         return PipelineSchedule._of(_C.Schedule.named(name, ranks, stages, micro_batches))
 
@@ -69,7 +69,7 @@ class PipelineSchedule:
         *,
         steps_overlap: bool = False,
     ) -> PipelineSchedule:
-        """The fastest that is found, with a stage on each rank and no more activations on any.
+        """Searches for the fastest with a stage on each rank and no more activations on any.
 
         With `steps_overlap` it shortens `longest_span` instead of `makespan`.
         """
@@ -84,7 +84,7 @@ class PipelineSchedule:
         return self._handle.rows()
 
     def simulate(self, costs: StageCost | Sequence[StageCost] = _UNIT_COST) -> Timeline:
-        """`costs` has an entry for each stage, or is one for all."""
+        """Simulates a step. `costs` has an entry for each stage, or is one for all."""
         return Timeline(self._handle.simulate(_handles(costs, len(self._handle.rank_of_stage))))
 
     def __eq__(self, other: object) -> bool:

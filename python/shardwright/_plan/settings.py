@@ -1,5 +1,4 @@
-"""The auto-parallel settings, under MindSpore's names. `parallelize` reads them when it is
-called."""
+"""The auto-parallel settings, under MindSpore's names. Each `parallelize` reads them."""
 
 from typing import Any
 
@@ -13,7 +12,7 @@ def set_auto_parallel_context(**settings: Any) -> None:
 
 
 def get_auto_parallel_context(name: str) -> Any:
-    """A setting's value, or None if it is not set and has no default."""
+    """Returns a setting's value, or None if it is not set and has no default."""
     value = _C.Settings()[name]
     if value is None and name in ("device_num", "global_rank"):
         rank, rank_count = place_in_job()
@@ -22,7 +21,7 @@ def get_auto_parallel_context(name: str) -> Any:
 
 
 def is_auto_parallel_context_set(name: str) -> bool:
-    """Whether the program has given this setting a value."""
+    """Returns whether the program has given this setting a value."""
     return _C.Settings().is_set(name)
 
 

@@ -140,3 +140,23 @@ def test_any_layout_gives_the_same_without_communication(parallel, options):
         assert torch.equal(state, torch.get_rng_state())
         assert all(one.grad is None for one in model.parameters())
         assert all(one.training for one in model.modules())
+
+
+@on_ranks(2)
+def test_a_compiled_pipeline_is_probed_alone_and_keeps_its_wrappers():
+    def attributes_of(model):
+        return [
+            (name, id(value)) for module in model.modules() for name, value in vars(module).items()
+        ]
+
+    for in_place in (True, False):
+        model = sw.parallelize(build("llama"), make_batch(), "pp=2")
+        if in_place:
+            model.compile(backend="eager")
+        else:
+            model = torch.compile(model, backend="eager")
+        before = attributes_of(model), list(map(id, model.parameters()))
+        with sw.record_collectives() as records:
+            assert packing_facts(model, CPU).allow_packing
+        assert not records
+        assert (attributes_of(model), list(map(id, model.parameters()))) == before
