@@ -71,7 +71,7 @@ Job::Job(c10::Device device, BackendFactory factory) : device_(device) {
   const auto make_group = [=, factory = std::move(factory)](const std::vector<int>& ranks,
                                                             bool on_host) {
     const StoreRef own = c10::make_intrusive<c10d::PrefixStore>(
-        concatenate(bracketed(ranks), on_host ? " on host" : ""), store);
+        concatenate(hash_bytes(0, bracketed(ranks)), on_host ? " on host" : ""), store);
     const int rank = static_cast<int>(std::ranges::find(ranks, job.rank) - ranks.begin());
     const int size = static_cast<int>(ranks.size());
     using Kind = c10d::ProcessGroup::BackendType;

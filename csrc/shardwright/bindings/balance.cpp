@@ -32,18 +32,9 @@ void bind_balancer(py::module_& module) {
 
 void bind_sample_exchange(py::module_& module) {
   module.def("encoded_size", encoded_size);
-  module.def(
-      "gather_notes",
-      [](Communicator& job, const std::vector<int>& ranks, const std::string& note,
-         const std::string& use) {
-        return gather_notes(job.group(ranks, true), note, use.c_str());
-      },
-      Unlocked());
-  using ProcessGroup = SampleExchange::ProcessGroup;
   py::class_<SampleExchange>(module, "SampleExchange")
-      .def(py::init<std::shared_ptr<Communicator>, const std::vector<int>&, const ProcessGroup&,
-                    const ProcessGroup&, c10::Device>())
-      .def("gather", &SampleExchange::gather, Unlocked())
+      .def(py::init<std::shared_ptr<Communicator>, const std::vector<int>&,
+                    const c10::intrusive_ptr<c10d::ProcessGroup>&, c10::Device>())
       .def("deliver", &SampleExchange::deliver, Unlocked())
       .def("close", &SampleExchange::close);
 }

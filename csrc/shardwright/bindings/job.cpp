@@ -1,4 +1,4 @@
-// The job, its meshes, and the record of collectives.
+// The job, its meshes, its agreements, and the record of collectives.
 
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
@@ -7,6 +7,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "shardwright/bindings/bindings.h"
+#include "shardwright/core/error.h"
+#include "shardwright/core/voting/simulation.h"
+#include "shardwright/runtime/comm/agreement.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/comm/record.h"
 #include "shardwright/runtime/comm/rendezvous.h"
@@ -34,6 +37,45 @@ void connect(const DeviceMesh& mesh) {
     mesh.group_along({mesh.grid().whole_axis(axis)});
 }
 
+void bind_agreement(py::module_& module) {
+  py::class_<Vote>(module, "Vote")
+      .def(py::init<std::vector<uint8_t>, Shape, Shape, std::string, std::optional<std::string>,
+                    std::vector<std::string>>());
+  py::class_<Outcome>(module, "Outcome")
+      .def_readonly("flags", &Outcome::flags)
+      .def_readonly("sums", &Outcome::sums)
+      .def_readonly("sums_before", &Outcome::sums_before)
+      .def_readonly("maxima", &Outcome::maxima)
+      .def_property_readonly("text", [](const Outcome& self) { return py::bytes(self.text); })
+      .def_readonly("failure", &Outcome::failure)
+      .def_readonly("failed_rank", &Outcome::failed_rank)
+      .def_readonly("failure_count", &Outcome::failure_count)
+      .def_property_readonly("gathered", [](const Outcome& self) {
+        return std::vector<py::bytes>(self.gathered.begin(), self.gathered.end());
+      });
+  module.def(
+      "agree",
+      [](Communicator& job, const Mesh& grid, Vote vote, std::string_view use) {
+        return agree(job, grid.ranks(), std::move(vote), use);
+      },
+      Unlocked());
+  module.def("agree", agree, Unlocked());
+  module.def("agreement_count", agreement_count);
+  py::class_<AgreementLoad>(module, "AgreementLoad")
+      .def_readonly("bytes", &AgreementLoad::bytes)
+      .def_readonly("messages", &AgreementLoad::messages)
+      .def_readonly("cpu_seconds", &AgreementLoad::cpu_seconds);
+  module.def("simulate_agreement", [](std::vector<Vote> votes, int ranks_per_host, int watched) {
+    if (ranks_per_host < 1) fail("a host cannot have ", ranks_per_host, " ranks");
+    Outcome kept;
+    std::vector loads =
+        simulate_agreement(std::move(votes), ranks_per_host, [&](int rank, Outcome outcome) {
+          if (rank == watched) kept = std::move(outcome);
+        });
+    return std::pair(std::move(kept), std::move(loads));
+  });
+}
+
 void bind_mesh(py::module_& module) {
   py::class_<DeviceMesh, std::unique_ptr<DeviceMesh, py::nodelete>>(module, "Mesh")
       .def_static(
@@ -44,6 +86,7 @@ void bind_mesh(py::module_& module) {
             return &DeviceMesh::get(communicator, grid, device);
           },
           kBorrowed)
+      .def_property_readonly("communicator", &DeviceMesh::communicator)
       .def_property_readonly("grid", &DeviceMesh::grid)
       .def_property_readonly("device", &DeviceMesh::device)
       .def_property_readonly("rank", &DeviceMesh::rank)
@@ -70,8 +113,7 @@ void bind_mesh(py::module_& module) {
       .def(
           "unite",
           [](const DeviceMesh& mesh, std::vector<uint8_t> flags, const std::string& use) {
-            mesh.communicator()->group(mesh.grid().ranks(), true).unite(flags, use.c_str());
-            return flags;
+            return agree(*mesh.communicator(), mesh.grid().ranks(), {std::move(flags)}, use).flags;
           },
           Unlocked())
       .def(
@@ -110,6 +152,8 @@ void bind_mesh(py::module_& module) {
 void bind_job(py::module_& module) {
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def(py::init(&make_communicator))
+      .def_property_readonly("rank", &Communicator::rank)
+      .def_property_readonly("rank_count", &Communicator::rank_count)
       .def(
           "post_exit",
           [](const Communicator& self, const std::string& reason) {
@@ -120,12 +164,11 @@ void bind_job(py::module_& module) {
       .def("abort", &Communicator::abort, Unlocked())
       .def(
           "join_host_group",
-          [](Communicator& self, const std::vector<int>& ranks) { self.group(ranks, true); },
-          Unlocked())
+          [](Communicator& self, const std::vector<int>& ranks) { self.tree(ranks); }, Unlocked())
       .def(
           "end_job_unless_all_fail",
           [](Communicator& self, const std::vector<int>& ranks, const std::string& reason) {
-            const bool have_all = self.fails_together(&self.group(ranks, true), reason);
+            const bool have_all = self.fails_together(&self.tree(ranks), reason);
             if (!have_all) self.abort();
             return have_all;
           },
@@ -149,6 +192,7 @@ void bind_job(py::module_& module) {
       Unlocked());
   module.def("set_checking", set_checking);
   module.def("is_checking", is_checking);
+  bind_agreement(module);
   bind_mesh(module);
   bind_scope<WaitLedger>(module, "WaitLedger")
       .def(py::init<c10::Device>())

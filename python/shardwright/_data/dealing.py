@@ -1,4 +1,4 @@
-"""From a step as it was read to the samples that this replica runs. It runs in the background."""
+"""Deals a step's samples to the replicas that will run them. It runs in the background."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ class Dealer:
         except Exception:
             # The group waits for this rank's lengths, and must learn that none will come.
             if self.channels:
-                self.channels.exchange.gather(json.dumps(None))
+                self.channels.share_sizes([], failure="")
             raise
         return self._deal_listed(step) if isinstance(step, Listed) else self._deal_held(step)
 
@@ -76,7 +76,7 @@ class Dealer:
         ours = [place for place, home in enumerate(homes) if home in group]
         our_lengths = [lengths[place] for place in ours]
         # No bytes move, so there is nothing to trade time for.
-        targets = self._replicas_for(our_lengths, [homes[one] for one in ours], our_lengths, 0)
+        targets = self._replicas_for(our_lengths, [homes[place] for place in ours], our_lengths, 0)
         cost_before = sum(self.cost.of(lengths[place]) for place in ours if homes[place] == own)
         seen = json.dumps([step.sizes, step.checksum, step.skipped_checksum])
         reading = Reading(cost_before, step_checksum=zlib.crc32(seen.encode()))
@@ -84,7 +84,11 @@ class Dealer:
         if own == 0:
             reading.read_checksum, reading.skipped_checksum = step.checksum, step.skipped_checksum
         return Dealt(
-            [step.read(one) for one, target in zip(ours, targets, strict=True) if target == own],
+            [
+                step.read(place)
+                for place, target in zip(ours, targets, strict=True)
+                if target == own
+            ],
             reading,
         )
 
@@ -98,16 +102,17 @@ class Dealer:
         )
         dealt = Dealt(step.samples, reading)
         if self.channels:
-            own = list(zip(lengths, map(_C.encoded_size, step.samples), strict=True))
-            notes = list(map(json.loads, self.channels.exchange.gather(json.dumps(own))))
-            if None not in notes:
-                self._move(dealt, dict(zip(self.channels.ranks, notes, strict=True)))
+            sizes = list(zip(lengths, map(_C.encoded_size, step.samples), strict=True))
+            entry = json.dumps([self.places.index, sizes]).encode()
+            outcome = self.channels.share_sizes([entry] * self.places.is_reader)
+            if outcome.failure is None:
+                self._move(dealt, dict(map(json.loads, outcome.gathered)))
         return dealt
 
-    def _move(self, dealt: Dealt, notes: dict[int, Any]) -> None:
+    def _move(self, dealt: Dealt, sizes_by_replica: dict[int, Any]) -> None:
         assert self.channels is not None
         places, rank = self.places, self.places.mesh.get_rank()
-        listed = [(home, *one) for home in self.group for one in notes[places.replicas[home][0]]]
+        listed = [(home, *sizes) for home in self.group for sizes in sizes_by_replica[home]]
         homes, lengths, sizes = ([entry[column] for entry in listed] for column in range(3))
         targets = self._replicas_for(lengths, homes, sizes, self.tolerance)
         held = iter(dealt.samples)
@@ -126,5 +131,5 @@ class Dealer:
         # On the default stream, the transfer would queue behind the step that is running.
         with contextlib.nullcontext() if device.type == "cpu" else torch.Stream(device):
             by_reader = self.channels.exchange.deliver(outgoing, incoming) | {rank: kept}
-        dealt.samples = [one for _, samples in sorted(by_reader.items()) for one in samples]
+        dealt.samples = [sample for reader in sorted(by_reader) for sample in by_reader[reader]]
         dealt.reading.received_bytes = sum(incoming.values())

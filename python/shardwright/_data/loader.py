@@ -20,7 +20,7 @@ from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_
 from shardwright._data.model_needs import needs_of
 from shardwright._data.packing import pack
 from shardwright._data.samples import IDS, SAMPLES
-from shardwright._data.step_agreement import Note, Prepared, call_roll, prepare
+from shardwright._data.step_agreement import AgreedStep, Prepared, agree_on_step, prepare
 from shardwright._parallel.bins import Bins
 from shardwright._tensor.mesh import DeviceMesh
 
@@ -123,10 +123,10 @@ class BalancedLoader:
         )
         sample_cost = cost_from(cost, model)
         settings = [feed.order(), feed.moves_samples, counts, sample_cost, tolerance, min_gain]
-        hosts = localities.agree_on_start(places, repr([*settings, locality, backend]))
+        localities.expect_same_settings(places, repr([*settings, locality, backend]))
         self._needs = needs_of(model, places.mesh._handle.device, limits.get(SAMPLES) != 1)
         self._pack = functools.partial(pack, budgets=limits, needs=self._needs)
-        group = localities.balancing_group(places, locality, balance_group_size, hosts)
+        group = localities.balancing_group(places, locality, balance_group_size, feed.moves_samples)
         has_peers = len(group) * len(places.replicas[0]) > 1
         channels = (
             localities.Channels(places, group, backend)
@@ -158,65 +158,66 @@ class BalancedLoader:
     def _start_next(self) -> Future[Prepared]:
         return self._worker.submit(prepare, self._dealer, self._steps, self._pack)
 
-    def _next_step(self) -> tuple[Prepared, list[Note], int]:
+    def _next_step(self) -> tuple[Prepared, AgreedStep]:
         is_first = self._pending is None
         if is_first:
             self._steps = self._feed.steps(self._epoch, self._position)
         pending, self._pending = self._pending or self._start_next(), None
         prepared = pending.result()
-        notes, moved_bytes = call_roll(self._places, prepared)
+        step = agree_on_step(self._places, prepared)
         if is_first and not isinstance(self._feed, DatasetFeed):
-            self._check_skipped(notes)
-        return prepared, notes, moved_bytes
+            self._check_skipped(step)
+        return prepared, step
 
     def _next_batch(self) -> Bins | None:
         started, places = time.perf_counter(), self._places
-        prepared, notes, moved_bytes = self._next_step()
+        prepared, step = self._next_step()
         # A step may have no token before the end, as when a filter has dropped its samples.
-        while not any(note.outline.bins for note in notes):
-            if not any(note.goes_on or note.samples for note in notes):
+        while not step.shape.bins:
+            if not (step.goes_on or step.samples):
                 self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
                 return None
-            self._move_past(notes)
-            prepared, notes, moved_bytes = self._next_step()
-        outlines = [note.outline for note in notes]
-        tensors = assemble(prepared.packed, outlines, places, self._is_plain)
-        self._move_past(notes)
-        self._add_to_report(notes, moved_bytes, time.perf_counter() - started)
-        first_row = places.index * max(outline.bins for outline in outlines)
+            self._move_past(step)
+            prepared, step = self._next_step()
+        tensors = assemble(prepared.packed, step.shape, places, self._is_plain)
+        self._move_past(step)
+        self._add_to_report(step, time.perf_counter() - started)
+        first_row = places.index * step.shape.bins
         arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
-        by_token = {name for outline in outlines for name in outline.by_token}
+        by_token = set(step.shape.token_fields)
         lengths, ends = prepared.packed.lengths, prepared.packed.ends
         return Bins(arguments, lengths, ends, by_token, places.counterparts, first_row, joins_rows)
 
-    def _move_past(self, notes: list[Note]) -> None:
-        samples = sum(note.samples for note in notes)
-        self._position += 1 if isinstance(self._feed, LoaderFeed) else samples
-        self._checksum = (self._checksum + sum(note.read_checksum for note in notes)) % _CHECKSUMS
+    def _move_past(self, step: AgreedStep) -> None:
+        self._position += 1 if isinstance(self._feed, LoaderFeed) else step.samples
+        self._checksum = (self._checksum + step.read_checksum) % _CHECKSUMS
         self._pending = self._start_next()
 
-    def _check_skipped(self, notes: list[Note]) -> None:
-        if sum(note.skipped_checksum for note in notes) % _CHECKSUMS != self._checksum:
+    def _check_skipped(self, step: AgreedStep) -> None:
+        replicas = len(self._places.replicas)
+        if step.skipped_checksum % _CHECKSUMS != self._checksum:
             unit = "steps" if isinstance(self._feed, LoaderFeed) else "samples"
             text = f"the source's first {self._position} {unit} are not those that were trained on"
-            if self._saved_replicas != len(notes):
+            if self._saved_replicas != replicas:
                 raise ValueError(
-                    f"cannot resume on {len(notes)} replicas what {self._saved_replicas} began: "
+                    f"cannot resume on {replicas} replicas what {self._saved_replicas} began: "
                     f"{text}. Keep the samples of each step the same, or pass a dataset."
                 )
             advice = "to resume exactly, it must be seeded and give its pass from the start"
             warnings.warn(f"{text}; {advice}", stacklevel=2)
-        self._saved_replicas = len(notes)
+        self._saved_replicas = replicas
 
-    def _add_to_report(self, notes: list[Note], moved_bytes: int, seconds: float) -> None:
-        before, after = [one.cost_before for one in notes], [one.cost_after for one in notes]
-        step = max(before), max(after), sum(after) / len(after)
-        self._costs = [total + one for total, one in zip(self._costs, step, strict=True)]
+    def _add_to_report(self, step: AgreedStep, seconds: float) -> None:
+        cost = self._dealer.cost
+        whole_cost = cost.linear * step.tokens + cost.quadratic * step.squared_lengths
+        self._costs[0] += step.largest_cost_before
+        self._costs[1] += step.largest_cost_after
+        self._costs[2] += whole_cost / len(self._places.replicas)
         self.report = BalanceReport(
             self.report.steps + 1,
             self._costs[0] / self._costs[2],
             self._costs[1] / self._costs[2],
-            self.report.moved_bytes + moved_bytes,
+            self.report.moved_bytes + step.moved_bytes,
             self.report.waited_seconds + seconds,
         )
 

@@ -1,27 +1,33 @@
 """Which ranks form a replica, and which replicas balance together."""
 
-import json
+import functools
 import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from shardwright import _C
+from shardwright._job.agreement import agree, expect_same, gather_json
 from shardwright._job.job import current_job, place_in_job
 from shardwright._parallel.fsdp.sites import sites_below
 from shardwright._parallel.state import find_state, state_of
 from shardwright._tensor.mesh import DeviceMesh, axis_index, init_device_mesh, mesh_or_current
 
 _DATA_AXES = ("dp", "fsdp", "dp_replicate", "dp_shard")
+# The ranks that send each other samples are all connected, and hear of each other's lengths in each
+# step. So by default a larger job is cut into groups, of enough replicas to balance well.
+_MOST_EXCHANGING_RANKS = 256
+_FEWEST_BALANCING_REPLICAS = 8
 
 
 @dataclass(frozen=True)
 class Places:
+    """Says which ranks of a mesh form each replica."""
+
     mesh: DeviceMesh
     axes: list[int]
     """The mesh's data axes, ascending."""
@@ -34,18 +40,16 @@ class Places:
     def is_reader(self) -> bool:
         return self.replicas[self.index][0] == self.mesh.get_rank()
 
-    @property
+    @functools.cached_property
     def counterparts(self) -> list[int]:
         """The rank of each replica that has this one's part of the model."""
         place = self.replicas[self.index].index(self.mesh.get_rank())
         return [ranks[place] for ranks in self.replicas]
 
-    def gather(self, note: Any, use: str) -> dict[int, Any]:
-        """Every rank's note, on the job's host group. It is for the thread that trains."""
-        ranks = sorted(self.mesh._handle.grid.ranks)
-        job = current_job(self.mesh.device_type)
-        notes = _C.gather_notes(job.communicator, ranks, json.dumps(note), use)
-        return dict(zip(ranks, map(json.loads, notes), strict=True))
+    @functools.cached_property
+    def voters(self) -> tuple[_C.Communicator, _C.Grid]:
+        """The first two arguments of an agreement among all ranks of the mesh."""
+        return self.mesh._handle.communicator, self.mesh._handle.grid
 
 
 def _mesh_of_model(model: nn.Module) -> tuple[DeviceMesh, list[int]]:
@@ -101,18 +105,16 @@ def find_places(
     return Places(mesh, axes, replicas, index)
 
 
-def agree_on_start(places: Places, settings: str) -> dict[int, str]:
-    """The host of each rank, provided that all have the same settings."""
-    host = os.environ.get("GROUP_RANK") or socket.gethostname()
-    notes = places.gather([host, settings], "a loader's settings")
-    first = min(notes)
-    for rank, (_, other) in notes.items():
-        if other != notes[first][1]:
-            raise ValueError(
-                f"every rank must make the same loader, but rank {first} has {notes[first][1]} "
-                f"and rank {rank} {other}"
-            )
-    return {rank: note[0] for rank, note in notes.items()}
+def expect_same_settings(places: Places, settings: str) -> None:
+    expect_same(
+        *places.voters,
+        "a loader's settings",
+        settings,
+        lambda first: (
+            f"every rank must make the same loader, but rank {min(places.voters[1].ranks)} has "
+            f"{first} and rank {places.mesh.get_rank()} {settings}"
+        ),
+    )
 
 
 def check_locality(places: Places, locality: str, group_size: int | None) -> None:
@@ -128,22 +130,27 @@ def check_locality(places: Places, locality: str, group_size: int | None) -> Non
 
 
 def balancing_group(
-    places: Places, locality: str, group_size: int | None, hosts: dict[int, str]
+    places: Places, locality: str, group_size: int | None, moves_samples: bool
 ) -> list[int]:
-    """The replicas that this one balances with. A replica is on the host of its first rank."""
+    """Finds the replicas that this one balances with. A replica is on its first rank's host."""
     count = len(places.replicas)
-    keys = [
-        hosts[ranks[0]] if locality == "host" else index // (group_size or count)
-        for index, ranks in enumerate(places.replicas)
-    ]
-    return [index for index, key in enumerate(keys) if key == keys[places.index]]
+    if locality == "host":
+        entry = [places.index, os.environ.get("GROUP_RANK") or socket.gethostname()]
+        hosts = dict(gather_json(*places.voters, "a loader's hosts", [entry] * places.is_reader))
+        return [index for index in range(count) if hosts[index] == hosts[places.index]]
+    if group_size is None and moves_samples:
+        fitting = _MOST_EXCHANGING_RANKS // len(places.replicas[0])
+        group_size = max(fitting, _FEWEST_BALANCING_REPLICAS)
+    group_count = -(-count // (group_size or count))
+    own = places.index * group_count // count
+    return [index for index in range(count) if index * group_count // count == own]
 
 
 def check_backend(places: Places, backend: str) -> None:
     device_type = places.mesh.device_type
     fitting = {"gloo", dist.get_default_backend_for_device(device_type)}
     if dist.is_initialized():
-        fitting = {one for one in fitting if one == "gloo" or one in dist.get_backend_config()}
+        fitting = {name for name in fitting if name == "gloo" or name in dist.get_backend_config()}
     if backend not in fitting:
         raise ValueError(
             f"the backend {backend!r} does not fit this job on {device_type}; it can be "
@@ -152,21 +159,24 @@ def check_backend(places: Places, backend: str) -> None:
 
 
 class Channels:
-    """A balancing group's own process groups. Every member makes them in the same order."""
+    """Connects a balancing group, for a background thread. Members make theirs in one order."""
 
     def __init__(self, places: Places, group: list[int], backend: str) -> None:
         self._job = job = current_job(places.mesh.device_type)
-        ranks = sorted(rank for replica in group for rank in places.replicas[replica])
-        control, payload = (job.private_group(ranks, one) for one in (True, backend == "gloo"))
-        self._groups = [control, payload]
+        self._ranks = ranks = sorted(rank for replica in group for rank in places.replicas[replica])
+        self._process_group, number = job.private_group(ranks, backend == "gloo")
+        self._use = f"the lengths of loader {number}'s next samples"
+        job.communicator.join_host_group(ranks)
         self.device = torch.device("cpu") if backend == "gloo" else places.mesh._handle.device
-        self.ranks = ranks
-        self.exchange = _C.SampleExchange(job.communicator, ranks, control, payload, self.device)
+        self.exchange = _C.SampleExchange(job.communicator, ranks, self._process_group, self.device)
+
+    def share_sizes(self, own: list[bytes], failure: str | None = None) -> _C.Outcome:
+        """Tells the group what this rank has read, or that it could not."""
+        return agree(self._job.communicator, self._ranks, self._use, gathered=own, failure=failure)
 
     def close(self) -> None:
         self.exchange.close()
         # The job's own end destroys all of its groups.
-        if dist.is_initialized() and dist.group.WORLD is self._job.world:
-            for group in self._groups:
-                dist.destroy_process_group(group)
-        self._groups = []
+        if self._process_group and dist.is_initialized() and dist.group.WORLD is self._job.world:
+            dist.destroy_process_group(self._process_group)
+        self._process_group = None

@@ -1,36 +1,57 @@
 """Preparing a step, and agreeing over the whole mesh on whether it is run.
 
-A step needs every rank, whatever groups they balance in, so all must end or fail together.
+A step needs every rank, whatever groups they balance in, so all must end or fail together. Their
+agreement has the same size on any number of ranks.
 """
 
+import hashlib
+import json
+import struct
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch.distributed as dist
 
-from shardwright._data.assembly import Outline, outline_of_bins
+from shardwright._data.assembly import BatchShape, other_fields_of, token_fields_of
 from shardwright._data.dealing import Dealer, Reading
 from shardwright._data.feeds import Held, Listed
 from shardwright._data.locality import Places
 from shardwright._data.packing import Packed
-from shardwright._data.samples import IDS, Sample
+from shardwright._data.samples import IDS, POSITIONS, Sample
+from shardwright._job.agreement import agree, expect_same, gather_json
 
-
-@dataclass
-class Note(Reading):
-    """What a rank tells all others."""
-
-    problem: str | None = None
-    samples: int = 0
-    cost_after: float = 0
-    outline: Outline = field(default_factory=Outline)
+_USE = "the next step's data"
+_CHECKSUMS = 2**32
 
 
 @dataclass
 class Prepared:
-    note: Note
-    packed: Packed
-    cause: Exception | None = None
+    """This rank's part of a step, or the error that reading it raised."""
+
+    packed: Packed = field(default_factory=Packed)
+    reading: Reading = field(default_factory=Reading)
+    sample_lengths: list[int] = field(default_factory=list)
+    cost_after: float = 0
+    checksum: int = 0
+    """Of the packed bins, which the ranks of a replica must have alike."""
+    error: Exception | None = None
+
+
+@dataclass
+class AgreedStep:
+    """What holds for a step over all replicas."""
+
+    shape: BatchShape
+    goes_on: bool
+    samples: int
+    tokens: int
+    squared_lengths: int
+    read_checksum: int
+    skipped_checksum: int
+    moved_bytes: int
+    largest_cost_before: float
+    largest_cost_after: float
 
 
 class LoadingError(RuntimeError):
@@ -46,36 +67,104 @@ def prepare(
     except dist.DistError:
         raise
     except Exception as error:
-        return Prepared(Note(problem=f"{type(error).__name__}: {error}"[:2000]), Packed(), error)
-    note = Note(
-        **asdict(dealt.reading),
-        samples=len(dealt.samples),
-        cost_after=sum(dealer.cost.of(len(sample[IDS])) for sample in dealt.samples),
-        outline=outline_of_bins(packed),
-    )
-    return Prepared(note, packed)
+        return Prepared(error=error)
+    lengths = [len(sample[IDS]) for sample in dealt.samples]
+    checksum = packed.checksum() if packed.lengths else 0
+    return Prepared(packed, dealt.reading, lengths, sum(map(dealer.cost.of, lengths)), checksum)
 
 
-def call_roll(places: Places, prepared: Prepared) -> tuple[list[Note], int]:
-    """The note of each replica, and the bytes that all ranks have received."""
-    notes = {
-        rank: Note(**{**one, "outline": Outline(**one["outline"])})
-        for rank, one in places.gather(asdict(prepared.note), "the next step's data").items()
+def _hash_of(value: Any) -> int:
+    """Gives 48 bits, so that a replica's size times them still fits a sum."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest(), "little")
+
+
+def _as_bits(cost: float) -> int:
+    """Floats that are not negative have the same order as their bits."""
+    return int(struct.unpack("q", struct.pack("d", cost))[0])
+
+
+def _as_cost(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def step_vote(prepared: Prepared, replica: int, replica_size: int, is_reader: bool) -> Any:
+    """Gives one rank's arguments for `agree`."""
+    if (error := prepared.error) is not None:
+        return {"failure": f"{type(error).__name__}: {error}"[:2000]}
+    packed, reading, lengths = prepared.packed, prepared.reading, prepared.sample_lengths
+    totals = [
+        len(lengths),
+        sum(lengths),
+        sum(length * length for length in lengths),
+        reading.read_checksum % _CHECKSUMS,
+        reading.skipped_checksum % _CHECKSUMS,
+    ]
+    fields = json.dumps(token_fields_of(packed)) if packed.lengths else ""
+    positions = packed.by_token.get(POSITIONS) if packed.lengths else None
+    return {
+        "flags": [reading.goes_on, bool(packed.others)],
+        "sums": [
+            # These cancel if the ranks of each replica have the same bins.
+            _hash_of((replica, prepared.checksum)) * (replica_size - 1 if is_reader else -1),
+            reading.received_bytes,
+            *(total * is_reader for total in totals),
+        ],
+        "maxima": [
+            # All ranks have the same value if its maximum and its complement's add up to 2**48.
+            *(reading.step_checksum, 2**48 - reading.step_checksum),
+            *((_hash_of(fields), 2**48 - _hash_of(fields)) if fields else (0, 0)),
+            len(packed.lengths),
+            max(packed.lengths, default=0),
+            0 if positions is None else int(positions.max()),
+            _as_bits(reading.cost_before),
+            _as_bits(prepared.cost_after),
+        ],
+        "text": fields.encode(),
     }
-    for rank, note in notes.items():
-        if note.problem is not None:
-            where = f" on rank {rank}" * (len(notes) > 1)
-            raise LoadingError(f"reading a step failed{where}: {note.problem}") from prepared.cause
-    if len({note.step_checksum for note in notes.values()}) > 1:
+
+
+def _refuse_unequal_replica(places: Places, checksum: int) -> None:
+    checksums = gather_json(*places.voters, _USE, [[places.mesh.get_rank(), checksum]])
+    by_rank = dict(checksums)
+    unequal = next(ranks for ranks in places.replicas if len({by_rank[rank] for rank in ranks}) > 1)
+    raise LoadingError(
+        f"ranks {unequal} form one replica, but the source gave them different data. Make it "
+        "deterministic, or leave out `lengths`, so that one of them reads for all."
+    )
+
+
+def agree_on_step(places: Places, prepared: Prepared) -> AgreedStep:
+    """Joins all ranks' parts of a step, or raises on every rank. The training thread calls it."""
+    vote = step_vote(prepared, places.index, len(places.replicas[0]), places.is_reader)
+    outcome = agree(*places.voters, _USE, **vote)
+    if outcome.failure is not None:
+        where = f" on rank {outcome.failed_rank}" * (places.mesh.size() > 1)
+        raise LoadingError(f"reading a step failed{where}: {outcome.failure}") from prepared.error
+    goes_on, has_other_fields = outcome.flags
+    replica_difference, moved_bytes, samples, tokens, squares, read, skipped = outcome.sums
+    bins, width, last_position, cost_before, cost_after = outcome.maxima[4:]
+    if sum(outcome.maxima[:2]) != 2**48:
         raise LoadingError(
             "ranks have read different samples for one step. With batch_size, the source must be "
             "the same on every rank; without it, each replica gives batches of its own."
         )
-    for ranks in places.replicas:
-        if len({notes[rank].outline.checksum for rank in ranks}) > 1:
-            raise LoadingError(
-                f"ranks {ranks} form one replica, but the source gave them different data. Make it "
-                "deterministic, or leave out `lengths`, so that one of them reads for all."
-            )
-    moved = sum(note.received_bytes for note in notes.values())
-    return [notes[ranks[0]] for ranks in places.replicas], moved
+    if replica_difference:
+        _refuse_unequal_replica(places, prepared.checksum)
+    if bins and sum(outcome.maxima[2:4]) != 2**48:
+        own = vote["text"].decode()
+        expect_same(
+            *places.voters,
+            _USE,
+            own,
+            lambda first: f"some samples have {first} for each token, and others {own}",
+        )
+    shape = BatchShape(bins, width, last_position, json.loads(outcome.text or "{}"))
+    if has_other_fields:
+        # The layout of such a field, as of images, lists how much each replica has of it.
+        entry = [places.index, other_fields_of(prepared.packed)]
+        is_listed = places.is_reader and bool(prepared.packed.others)
+        shape.other_fields = dict(gather_json(*places.voters, _USE, [entry] * is_listed))
+    costs = _as_cost(cost_before), _as_cost(cost_after)
+    return AgreedStep(
+        shape, bool(goes_on), samples, tokens, squares, read, skipped, moved_bytes, *costs
+    )

@@ -14,9 +14,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from shardwright import _C
+from shardwright._compat.process_groups import device_types_of, new_named_group, timeout_of
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.gloo import patient_network_threads
 from shardwright._job.launcher import is_in_job, launched_number
@@ -54,16 +54,8 @@ def _timeout_from_environment() -> timedelta | None:
     return timedelta(seconds=seconds)
 
 
-def _timeout_of(world: Any) -> timedelta:
-    backend = world._get_backend(world._device_types[0]) if world and world._device_types else None
-    timeout: timedelta = getattr(
-        getattr(backend, "options", None), "_timeout", dist.default_pg_timeout
-    )
-    return timeout
-
-
 def _own_store(world: Any, job_number: int) -> Any:
-    """A connection of our own to the job's store, under a prefix that no earlier attempt used."""
+    """Connects to the job's store anew, under a prefix that no earlier attempt has used."""
     store: Any = world.get_group_store()
     with contextlib.suppress(RuntimeError):  # Not every store can be cloned.
         store = store.clone()
@@ -71,7 +63,7 @@ def _own_store(world: Any, job_number: int) -> Any:
 
 
 class Job:
-    """One default process group, or a process that runs alone."""
+    """Makes and holds the groups under one default process group, or of a process alone."""
 
     def __init__(self, world: Any, shares_memory: bool = True) -> None:
         self.world = world
@@ -94,18 +86,17 @@ class Job:
             self.rank,
             self.rank_count,
             ranks_per_host,
-            _timeout_of(world),
+            timeout_of(world),
             store,
             shares_memory and _shares_memory_from_environment(),
             self.group,
         )
 
     def group(self, ranks: list[int], on_host: bool = False) -> Any:
-        """The process group of these ranks, on Gloo if `on_host`. Only they need to ask for it."""
+        """Gives the process group of `ranks`, on Gloo if `on_host`. Only they need to ask."""
         key = tuple(sorted(ranks)), on_host
         if key not in self._groups:
-            with patient_network_threads():
-                self._groups[key] = self._create_group(sorted(ranks), on_host)
+            self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
 
     def is_on_accelerators(self) -> bool:
@@ -113,54 +104,32 @@ class Job:
         return is_alive and default_device_type() != "cpu"
 
     def carries_cpu_tensors(self) -> bool:
-        devices = self.world._device_types
-        return not devices or any(device.type == "cpu" for device in devices)
+        device_types = device_types_of(self.world)
+        return not device_types or "cpu" in device_types
 
     def made_groups(self) -> list[tuple[tuple[int, ...], str]]:
-        """The ranks and the backend of each that this rank is in."""
+        """Lists the ranks and the backend of each process group that this rank is in."""
         return [
             (ranks, "gloo" if on_host else dist.get_backend())
             for ranks, on_host in self._groups
             if self.world
         ]
 
-    def private_group(self, ranks: list[int], on_host: bool) -> Any:
-        """A new group that nothing else uses. Its members must ask for theirs in the same order."""
+    def private_group(self, ranks: list[int], on_host: bool) -> tuple[Any, int]:
+        """Makes a group that nothing else uses, and numbers it among those of the same ranks."""
         self._private_counts[tuple(ranks)] += 1
-        with patient_network_threads():
-            return self._create_group(ranks, on_host, self._private_counts[tuple(ranks)])
+        number = self._private_counts[tuple(ranks)]
+        return self._create_group(ranks, on_host, number), number
 
     def _create_group(self, ranks: list[int], on_host: bool, number: int = 0) -> Any:
-        # dist.new_group names a group by how many this rank has made before, so ranks that meet
-        # in an operator, having made different groups so far, would never find each other. torch
-        # has no public call that takes a name.
         identity = repr((ranks, on_host, number, attempt_name(), self._number))
-        name: Any = "shardwright-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
-        world = self.world
+        name = "shardwright-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
         # Without a device, NCCL guesses one from the rank, or connects only when first used.
-        device = (
-            None
-            if on_host or not self.is_on_accelerators()
-            else local_device(default_device_type())
-        )
-        # With a bound device, NCCL would split the world's communicator, which needs every rank.
-        bound_device, world.bound_device_id = world.bound_device_id, None
-        try:
-            group, _ = distributed_c10d._new_process_group_helper(
-                len(ranks),
-                ranks.index(self.rank),
-                ranks,
-                dist.Backend("gloo") if on_host else dist.get_backend(),
-                world.get_group_store(),
-                name,
-                timeout=_timeout_of(world),
-                device_id=device,
-            )
-        finally:
-            world.bound_device_id = bound_device
-        positions: Any = distributed_c10d._world.pg_group_ranks
-        positions[group] = {rank: position for position, rank in enumerate(ranks)}
-        return group
+        has_device = not on_host and self.is_on_accelerators()
+        device = local_device(default_device_type()) if has_device else None
+        backend = dist.Backend("gloo") if on_host else dist.get_backend()
+        with patient_network_threads():
+            return new_named_group(self.world, ranks, name, backend, device)
 
     def close(self) -> None:
         self.communicator.close()
@@ -192,7 +161,7 @@ def current_job(device_type: str) -> Job:
 
 
 def place_in_job() -> tuple[int, int]:
-    """This rank and the number of ranks, without joining the job."""
+    """Gives this rank and the number of ranks, without joining the job."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return launched_number("RANK", 0), launched_number("WORLD_SIZE", 1)
@@ -205,7 +174,7 @@ def announce_failure(reason: str) -> None:
 
 
 def _abort_job(job: Job) -> None:
-    """Destroying a group would wait for its collectives, which the other ranks may never join."""
+    """Aborts the groups, since destroying them would wait for collectives that may never end."""
     world = job.world
     if job.rank == 0 and not dist.is_torchelastic_launched():
         # The job's store ends with this process, and the other ranks read the cause from it.

@@ -1,7 +1,6 @@
 """parallelize: plan a model, split its parameters and wire up the reduction of its gradients."""
 
 import functools
-import json
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from shardwright._hf.attention_kernels import attention_kernels_of, localize_att
 from shardwright._hf.chunked_loss import ChunkedLoss
 from shardwright._hf.context_attention import attend_in_context
 from shardwright._hf.experts import route_experts
+from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.job import current_job, place_in_job
 from shardwright._model import initialize
@@ -154,7 +154,7 @@ class _Parallelization:
             placement.expect_equal_replicas(self.parameters, self.mesh)
         self.everyone = everyone._handle
         if settings["strategy_ckpt_save_file"] or settings["group_ckpt_save_file"]:
-            decision.from_first(self.everyone, self._begin_files)
+            from_first(job.communicator, self.everyone.grid.ranks, "the files", self._begin_files)
 
     def _begin_files(self) -> None:
         _save_plan(self.plan, self.settings)
@@ -283,10 +283,10 @@ class _Parallelization:
     def _save_groups(self) -> None:
         job = self.job
         if path := self.settings["group_ckpt_save_file"]:
-            everyone, own = list(range(job.rank_count)), json.dumps(job.made_groups())
-            notes = _C.gather_notes(job.communicator, everyone, own, "group_ckpt_save_file")
-            groups = [group for note in notes for group in json.loads(note)]
-            decision.from_first(self.everyone, lambda: save_groups(path, self.plan, groups))
+            voters = job.communicator, self.everyone.grid.ranks, "group_ckpt_save_file"
+            own = [(ranks, backend) for ranks, backend in job.made_groups() if ranks[0] == job.rank]
+            groups = gather_json(*voters, own)
+            from_first(*voters, lambda: save_groups(path, self.plan, groups))
 
 
 def parallelize_and_fill(

@@ -1,12 +1,14 @@
 """Putting a model's parameters where its plan says."""
 
 import functools
+import json
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._job.agreement import expect_same
 from shardwright._model.boundaries import AXES
 from shardwright._model.initialize import unset_like
 from shardwright._parallel.fsdp.sites import Site
@@ -58,13 +60,16 @@ def shard_parameters(
 
 
 def expect_equal_replicas(parameters: Mapping[str, nn.Parameter], mesh: DeviceMesh) -> None:
-    names = [name for name, parameter in parameters.items() if not parameter.is_meta]
-    own = torch.tensor([_C.fingerprint(parameters[name]) >> 1 for name in names], dtype=torch.long)
-    by_rank = mesh._handle.all_gather(own).cpu()
-    if len(differing := (by_rank != by_rank[0]).t().nonzero()):
-        index, rank = differing[0].tolist()
-        raise ValueError(
-            f"{names[index]} starts with other values on rank {rank} than on rank 0. Seed the "
-            "ranks alike, "
-            "or set parameter_broadcast=True."
+    """Raises on every rank of the mesh, unless all start with the same values."""
+    own = {name: _C.fingerprint(data) for name, data in parameters.items() if not data.is_meta}
+
+    def complain(text: str) -> str:
+        first = json.loads(text)
+        name = next((name for name in own | first if own.get(name) != first.get(name)), "a weight")
+        return (
+            f"{name} starts with other values on rank {handle.rank} than on rank "
+            f"{min(handle.grid.ranks)}. Seed the ranks alike, or set parameter_broadcast=True."
         )
+
+    handle = mesh._handle
+    expect_same(handle.communicator, handle.grid, "the first weights", json.dumps(own), complain)

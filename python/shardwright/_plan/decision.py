@@ -1,18 +1,14 @@
 """How all ranks come to have the same plan: rank 0 makes it, and tells the others."""
 
 import os
-import pickle
 import zlib
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._hf.experts import whole_layers_among
-from shardwright._job.record import agreement
+from shardwright._job.agreement import agree, from_first, gather_json
 from shardwright._model.batch import Batch, map_tensors
 from shardwright._model.blocks import find_sites
 from shardwright._model.info import ModelInfo, info_without_capture
@@ -27,8 +23,6 @@ from shardwright._plan.planner import Planned, Planning, Task, capture_for
 from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._tensor.layout import Layout
 from shardwright._tensor.tensor import whole
-
-Result = TypeVar("Result")
 
 
 def cluster_for(options: Options, device_type: str, ranks_per_host: int) -> Cluster:
@@ -64,47 +58,13 @@ def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
         if not is_left_out(parameter)
     ]
     text = repr((shapes, task.stored.to_json() if task.stored else task.parallel.replace(" ", "")))
-    digests = job.all_gather(torch.tensor(zlib.crc32(text.encode()))).tolist()
-    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+    voters, digest = (job.communicator, job.grid, "the request"), b"%d" % zlib.crc32(text.encode())
+    differs = agree(*voters, text=digest).text != digest
+    if others := gather_json(*voters, [job.rank] * differs):
         raise ValueError(
             f"ranks {others} arrived at another plan than rank 0. Give every rank the same "
             "model and the same `parallel`."
         )
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return copy
-
-
-def from_first(job: _C.Mesh, work: Callable[[], Result]) -> Result:
-    """If it raises, all ranks do."""
-    if len(job.grid.ranks) == 1:
-        return work()
-    outcome: Any = None
-    if job.rank == 0:
-        try:
-            outcome = work()
-        except Exception as error:
-            outcome = error
-    own = bytearray(pickle.dumps(_portable(outcome) if isinstance(outcome, Exception) else outcome))
-    with agreement():
-        size = int(job.broadcast(torch.tensor(len(own))))
-    data = (
-        torch.frombuffer(own, dtype=torch.uint8)
-        if job.rank == 0
-        else torch.empty(size, dtype=torch.uint8)
-    )
-    with agreement():
-        data = job.broadcast(data).cpu()
-    outcome = outcome if job.rank == 0 else pickle.loads(data.numpy().tobytes())
-    if isinstance(outcome, Exception):
-        raise outcome
-    result: Result = outcome
-    return result
 
 
 def _without_search(model: nn.Module, task: Task, degrees: modes.Degrees) -> Plan:
@@ -190,7 +150,8 @@ def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
         # The model may hold collectives, so one rank cannot run it alone.
         return Planned(_without_search(model, task, degrees), info_without_capture(model, batch))
     example = map_tensors(batch, whole)
+    voters = job.communicator, job.grid.ranks, "the plan"
     if needs_graph:
-        return from_first(job, lambda: fitting(Planning(model, example, task).run()[0]))
+        return from_first(*voters, lambda: fitting(Planning(model, example, task).run()[0]))
     plan = _without_search(model, task, degrees)
-    return Planned(plan, from_first(job, lambda: _info_for_stored_plan(model, example, task)))
+    return Planned(plan, from_first(*voters, lambda: _info_for_stored_plan(model, example, task)))

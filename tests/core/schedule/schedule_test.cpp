@@ -127,15 +127,11 @@ TEST(ScheduleSearch, KeepsItsLimitAndIsNoWorseThanTheNamedOnes) {
 
 TEST(Edges, AreSortedPairsInOneOrder) {
   using Edges = std::vector<std::pair<int, int>>;
-  const std::vector<int> even{4, 2, 0};
-  const std::vector<int> odd{1, 3, 5};
-  const std::vector pipelines{even, odd, even, odd, even, odd};
-  EXPECT_EQ(pipeline_edges(pipelines, {0, 1, 2}), (Edges{{0, 2}, {1, 3}, {2, 4}, {3, 5}}));
-  EXPECT_EQ(pipeline_edges(pipelines, {0, 1, 2, 0, 1, 2}),
-            (Edges{{0, 2}, {0, 4}, {1, 3}, {1, 5}, {2, 4}, {3, 5}}));
-  EXPECT_EQ(pipeline_edges({{0, 1}, {0, 1}}, {0, 1, 0, 1}), (Edges{{0, 1}}));
-  EXPECT_THROW(pipeline_edges({{0, 0}, {0, 1}}, {0, 1}), Error);
-  EXPECT_THROW(pipeline_edges({{0, 1}, {1, 0}}, {0, 1}), Error);
+  EXPECT_EQ(pipeline_edges({4, 2, 0}, {0, 1, 2}), (Edges{{0, 2}, {2, 4}}));
+  EXPECT_EQ(pipeline_edges({1, 3, 5}, {0, 1, 2, 0, 1, 2}), (Edges{{1, 3}, {1, 5}, {3, 5}}));
+  EXPECT_EQ(pipeline_edges({0, 1}, {0, 1, 0, 1}), (Edges{{0, 1}}));
+  EXPECT_THROW(pipeline_edges({0, 1, 2}, {0, 1}), Error);
+  EXPECT_THROW(check_pipeline_ranks({0, 0}, 2), Error);
 }
 
 }  // namespace

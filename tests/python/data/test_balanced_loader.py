@@ -14,6 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 import shardwright as sw
 from checks import square, whole
 from ranks import on_ranks
+from shardwright import _C
+from shardwright._data import locality
 
 KINDS = ["lengths", "dataset", "stream", "loader"]
 
@@ -114,6 +116,27 @@ def test_a_group_keeps_its_samples_and_messages(options, groups):
     assert {number % 4 for number in own} <= set(group)
     assert {record.ranks for record in records} == ({group} if len(group) > 1 else set())
     assert loader.report.moved_bytes > 0
+
+
+@on_ranks(4)
+def test_a_loaders_step_is_one_agreement_and_a_large_job_balances_in_groups():
+    samples = [[1] * (1 + number % 5) for number in range(24)]
+    loader = sw.BalancedLoader(samples, batch_size=8, lengths=list(map(len, samples)))
+    count = _C.agreement_count()
+    assert len(list(loader)) == 3
+    assert _C.agreement_count() == count + 4
+    with mock.patch.multiple(locality, _MOST_EXCHANGING_RANKS=3, _FEWEST_BALANCING_REPLICAS=1):
+        loader = sw.BalancedLoader(samples, batch_size=8)
+    with sw.record_collectives() as records:
+        assert len(list(loader)) == 3
+    assert {record.ranks for record in records} == {(0, 1) if dist.get_rank() < 2 else (2, 3)}
+
+
+@on_ranks(4)
+def test_replicas_whose_samples_have_other_fields_are_refused():
+    sample = {"input_ids": [1, 2]} | ({"token_type_ids": [0, 0]} if dist.get_rank() == 2 else {})
+    with pytest.raises(ValueError, match=r"for each token, and others .*token_type_ids"):
+        list(sw.BalancedLoader([[sample]] * (dist.get_rank() > 0), balance_group_size=1))
 
 
 @on_ranks(4)

@@ -119,10 +119,12 @@ std::string describe_ranks(const std::vector<int>& ranks) {
   std::vector<std::string> entries;
   for (size_t first = 0; first < ranks.size();) {
     size_t end = first + 1;
-    while (end < ranks.size() && ranks[end] == ranks[end - 1] + 1) ++end;
+    const int stride = end < ranks.size() ? ranks[end] - ranks[first] : 0;
+    while (stride > 0 && end < ranks.size() && ranks[end] == ranks[end - 1] + stride) ++end;
     const bool is_range = end - first >= kShortestRange;
-    entries.push_back(std::to_string(ranks[first]) +
-                      (is_range ? "-" + std::to_string(ranks[end - 1]) : ""));
+    std::string& entry = entries.emplace_back(std::to_string(ranks[first]));
+    if (is_range) entry += "-" + std::to_string(ranks[end - 1]);
+    if (is_range && stride > 1) entry += " by " + std::to_string(stride);
     first = is_range ? end : first + 1;
   }
   return bracketed(entries);

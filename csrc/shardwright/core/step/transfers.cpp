@@ -145,26 +145,15 @@ void check_pipeline_ranks(const std::vector<int>& ranks, int job_size) {
     fail("the pipeline ", bracketed(ranks), " does not fit a job of ", job_size, " ranks");
 }
 
-std::vector<std::pair<int, int>> pipeline_edges(const std::vector<std::vector<int>>& pipelines,
+std::vector<std::pair<int, int>> pipeline_edges(const std::vector<int>& ranks,
                                                 const std::vector<int>& rank_of_stage) {
+  if (std::ssize(ranks) != std::ranges::max(rank_of_stage) + 1)
+    fail("the pipeline ", bracketed(ranks), " does not have as many ranks as the schedule");
   std::set<std::pair<int, int>> edges;
-  for (int rank = 0; rank < std::ssize(pipelines); ++rank) {
-    const std::vector<int>& ranks = pipelines[rank];
-    check_pipeline_ranks(ranks, static_cast<int>(pipelines.size()));
-    if (std::ranges::count(ranks, rank) == 0)
-      fail("rank ", rank, " is not in its own pipeline ", bracketed(ranks));
-    for (const int member : ranks) {
-      if (pipelines[member] == ranks) continue;
-      fail("rank ", rank, " is in the pipeline ", bracketed(ranks), ", but rank ", member, " in ",
-           bracketed(pipelines[member]));
-    }
-    if (std::ssize(ranks) != std::ranges::max(rank_of_stage) + 1)
-      fail("the pipeline ", bracketed(ranks), " does not have as many ranks as the schedule");
-    for (size_t stage = 1; stage < rank_of_stage.size(); ++stage) {
-      const auto [low, high] =
-          std::minmax(ranks[rank_of_stage[stage - 1]], ranks[rank_of_stage[stage]]);
-      if (low != high) edges.emplace(low, high);
-    }
+  for (size_t stage = 1; stage < rank_of_stage.size(); ++stage) {
+    const auto [low, high] =
+        std::minmax(ranks[rank_of_stage[stage - 1]], ranks[rank_of_stage[stage]]);
+    if (low != high) edges.emplace(low, high);
   }
   return {edges.begin(), edges.end()};
 }

@@ -20,9 +20,8 @@ std::vector<Instructions> order_transfers(const Schedule& schedule, const StageC
 // and they match by their order alone.
 void check_transfers(const Schedule& schedule, const std::vector<Instructions>& programs);
 
-// The pairs of job ranks that exchange data, each sorted, in ascending order. `pipelines` has the
-// rank list that each rank of the job has given. Fails if the lists contradict each other.
-std::vector<std::pair<int, int>> pipeline_edges(const std::vector<std::vector<int>>& pipelines,
+// The pairs of a pipeline's `ranks` that exchange data, each sorted, in ascending order.
+std::vector<std::pair<int, int>> pipeline_edges(const std::vector<int>& ranks,
                                                 const std::vector<int>& rank_of_stage);
 // Fails for a list with repeats, or with ranks that the job lacks.
 void check_pipeline_ranks(const std::vector<int>& ranks, int job_size);

@@ -3,6 +3,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "shardwright/runtime/comm/agreement_tree.h"
 #include "shardwright/runtime/comm/purpose.h"
 
 namespace shardwright {
@@ -25,18 +26,27 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
     }
     monitor_.watch(call, [&] {
       made = std::make_unique<Group>(ranks, factory_(ranks, on_host), surroundings);
-      made->share_memory(neighbourliness_);
+      made->share_memory(shared_memory_options_);
     });
   }
   lock.lock();
   return *groups_.emplace(std::pair(ranks, on_host), std::move(made)).first->second;
 }
 
+const AgreementTree& Communicator::tree(const std::vector<int>& ranks) {
+  std::unique_lock lock(mutex_);
+  if (const auto known = trees_.find(ranks); known != trees_.end()) return *known->second;
+  lock.unlock();
+  auto made = std::make_shared<const AgreementTree>(*this, ranks);
+  lock.lock();
+  return *trees_.emplace(ranks, std::move(made)).first->second;
+}
+
 void Communicator::set_all_to_all(bool is_allowed) {
   if (std::exchange(network_.has_all_to_all, is_allowed) != is_allowed) ++epoch();
 }
 
-bool Communicator::fails_together(const Group* in_step, const std::string& reason) const {
+bool Communicator::fails_together(const AgreementTree* in_step, const std::string& reason) const {
   // Ranks that compute on their CPUs can be further apart than hosts that only launch kernels.
   const std::chrono::seconds grace{monitor_.guards_accelerator() ? 2 : 5};
   if (in_step != nullptr && in_step->meets_within(grace)) return true;

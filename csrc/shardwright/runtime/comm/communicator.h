@@ -9,7 +9,9 @@
 
 namespace shardwright {
 
-// This rank's place in a job, and the groups that it has joined so far.
+class AgreementTree;
+
+// Holds this rank's place in a job, and the groups that it has joined so far.
 class Communicator {
  public:
   // Called by the members of a new group alone, when they first need it. A host group is on Gloo.
@@ -32,8 +34,8 @@ class Communicator {
       : rank_(job.rank),
         rank_count_(job.rank_count),
         network_(job.network),
-        neighbourliness_{job.rank / job.network.levels[0].rank_count, job.shares_memory,
-                         job.timeout},
+        shared_memory_options_{job.rank / job.network.levels[0].rank_count, job.shares_memory,
+                               job.timeout},
         monitor_(job.rank, job.status_board, job.timeout),
         factory_(std::move(factory)) {}
 
@@ -48,12 +50,15 @@ class Communicator {
 
   ConcurrencyLimiter& limiter() { return limiter_; }
 
-  // A host group carries tensors in host memory, whatever the job's backend is. It has connections
-  // of its own, so that small messages do not queue behind large ones.
+  // Gives the group of `ranks`, which all of them make when they first ask for it. A host group
+  // carries tensors in host memory, whatever the job's backend is, on connections of its own. It
+  // connects every pair of its members, so it is for few ranks; `agree` is for any number.
   const Group& group(std::vector<int> ranks, bool on_host = false);
-  // For a rank that has raised in the middle of what it does in step with a host group. Returns
-  // whether the others have too. If not, or without a group, it tells the job why it is leaving.
-  bool fails_together(const Group* in_step, const std::string& reason) const;
+  // Gives the tree on which `ranks` agree, which all of them make when they first ask for it.
+  const AgreementTree& tree(const std::vector<int>& ranks);
+  // Returns whether the ranks that run in step with this one have raised too. If not, or without a
+  // tree of them, it tells the job why this rank is leaving.
+  bool fails_together(const AgreementTree* in_step, const std::string& reason) const;
   // Breaks every group's connections, so that the ranks that wait for this one fail now.
   void abort();
   // Lets go of the process groups. Later collectives fail.
@@ -68,12 +73,14 @@ class Communicator {
   int rank_;
   int rank_count_;
   Network network_;
-  Neighbourliness neighbourliness_;
+  SharedMemoryOptions shared_memory_options_;
   Monitor monitor_;
   ConcurrencyLimiter limiter_;
   GroupFactory factory_;
   std::mutex mutex_;
   std::map<std::pair<std::vector<int>, bool>, std::unique_ptr<Group>> groups_;
+  // By the ranks as callers list them, so that no call has to sort them.
+  std::map<std::vector<int>, std::shared_ptr<const AgreementTree>> trees_;
 };
 
 }  // namespace shardwright

@@ -92,7 +92,7 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
   // In round k each rank sends to the one k places on, so no rank is sent two pieces at once.
   const auto add_round = [&](int64_t round, const at::Tensor& buffer) {
     const int64_t next = (own_index_ + round) % size();
-    add_message(sent, ranks_[next], pieces.one(next));
+    add_message(sent, ranks_[next], pieces.of_member(next));
     add_message(received, ranks_[(own_index_ + size() - round) % size()], buffer);
   };
   if (is_small && size() > 2) {
@@ -101,7 +101,7 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
       add_round(round, stack[(own_index_ + size() - round) % size()]);
     }
     deliver(call, sent, received);
-    stack[own_index_].copy_(pieces.one(own_index_));
+    stack[own_index_].copy_(pieces.of_member(own_index_));
     return finish_reduction(combine_stack(stack, reduce), reduce, size());
   }
   at::Tensor total = new_buffer({count}, like.options());
@@ -112,7 +112,7 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
     if (round > 1) combine_into(total, buffer, reduce);
   }
   buffer.reset();
-  combine_into(total, pieces.one(own_index_), reduce);
+  combine_into(total, pieces.of_member(own_index_), reduce);
   return finish_reduction(total, reduce, size());
 }
 
@@ -126,7 +126,7 @@ at::Tensor Group::sum_in_shared_memory(const Call& call, const at::Tensor& input
 at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
                                  const at::Tensor& like) const {
   const int64_t total = std::reduce(pieces.counts.begin(), pieces.counts.end());
-  if (size() == 1 || total == 0 || like.is_meta()) return pieces.one(own_index_).clone();
+  if (size() == 1 || total == 0 || like.is_meta()) return pieces.of_member(own_index_).clone();
   const Call call = begin("reduce_scatter", like, total, total);
   // Messages need no second copy of all pieces, but would round half precision at each term.
   if (transport_.has_shared_sums(like) && backend_can(reduce, like) &&
@@ -159,7 +159,7 @@ at::Tensor Group::reduce_in_chunks(const Call& call, const at::Tensor& tensor,
   };
   Pieces pieces{{}, [&](int64_t member) { return chunk_of(tensor, member); }};
   for (int64_t member = 0; member < size(); ++member)
-    pieces.counts.push_back(pieces.one(member).numel());
+    pieces.counts.push_back(pieces.of_member(member).numel());
   const at::Tensor own = reduce_pieces(call, pieces, reduce, tensor);
   at::Tensor result = new_buffer(tensor.sizes(), tensor.options());
   std::vector<Message> sent;

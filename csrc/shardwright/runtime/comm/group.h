@@ -14,7 +14,7 @@ namespace shardwright {
 struct Pieces {
   // By member. They are the same on every member.
   Shape counts;
-  std::function<at::Tensor(int64_t member)> one;
+  std::function<at::Tensor(int64_t member)> of_member;
   // All of them, back to back, and whether that takes no copy.
   std::function<at::Tensor()> all;
   bool lie_in_order = false;
@@ -35,12 +35,14 @@ class Group {
   Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
         const Surroundings& surroundings);
 
-  void share_memory(const Neighbourliness& own) { transport_.share_memory(own); }
+  void share_memory(const SharedMemoryOptions& options) { transport_.share_memory(options); }
   bool shares_memory() const { return transport_.shares_memory(); }
 
   const std::vector<int>& ranks() const { return ranks_; }
   int64_t size() const { return std::ssize(ranks_); }
   int64_t own_index() const { return own_index_; }
+  // For a caller that has the monitor watch its own messages.
+  const Transport& transport() const { return transport_; }
 
   // Sums in place.
   Wait start_sum(const at::Tensor& tensor) const;
@@ -54,15 +56,15 @@ class Group {
                          const at::Tensor& scratch, const at::Tensor& total) const;
   int64_t scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const;
 
-  // As `exchange`. The messages are kept alive. `own` is the part that stays here, which is
+  // Starts an `exchange`, and keeps its messages alive. `own` is the part that stays here, which is
   // recorded with the rest, and gives the dtype and the device.
   Wait start_exchange(const char* kind, const std::vector<Message>& sent,
                       const std::vector<Message>& received, const at::Tensor& own) const;
-  // A collective of `whole` that is recorded once, and made of rounds. In each, every member sends
-  // one message and receives one.
+  // Begins a collective of `whole` that is recorded once, and made of rounds. In each, every member
+  // sends one message and receives one.
   using Rounds = std::function<Wait(const Message& sent, const Message& received)>;
   Rounds begin_rounds(const char* kind, const at::Tensor& whole) const;
-  // Leaves out an empty one, as its other end does.
+  // Adds a message unless it is empty, in which case its other end leaves it out too.
   static void add_message(std::vector<Message>& messages, int peer, at::Tensor data);
 
   // Leaves `tensor` as it is, and may return it if the group has one rank.
@@ -77,12 +79,12 @@ class Group {
   // Overwrites `tensor` with the first member's.
   void broadcast(const at::Tensor& tensor) const;
 
-  // Whether `exchange` is as fast as `all_gather`, which needs an even split and more memory.
+  // Says whether `exchange` is as fast as `all_gather`, which needs an even split and more memory.
   bool prefers_messages(c10::Device device) const;
 
   // Sets each bit that any member has set. It is for a host group, and is not recorded.
   void unite(std::span<uint8_t> bits, const char* use) const;
-  // Each member's text, cut to a fixed length. It is not recorded.
+  // Gathers each member's text, cut to a fixed length. It is not recorded.
   std::vector<std::string> gather_texts(const std::string& text, c10::Device device) const;
   // Fails on every member, with `complaint` and each one's text, unless all have the same `hash`.
   void expect_same(uint64_t hash, const std::string& text, const char* complaint,
@@ -96,8 +98,6 @@ class Group {
   // members' letters, and then gives each its own.
   std::vector<std::string> collect_letters(const std::string& letter, const std::string& use) const;
   std::string deal_letters(const std::vector<std::string>& letters, const std::string& use) const;
-  // For a host group: whether all other members call this in time. If not, the group is broken.
-  bool meets_within(std::chrono::milliseconds limit) const;
 
   void abort() const;
   void close() { transport_.close(); }
@@ -135,7 +135,7 @@ class Group {
   mutable std::atomic<uint64_t> call_count_ = 0;
 };
 
-// The same in every process, which std::hash does not promise.
+// Gives the same hash in every process, which std::hash does not promise.
 uint64_t hash_bytes(uint64_t hash, std::string_view bytes);
 
 }  // namespace shardwright

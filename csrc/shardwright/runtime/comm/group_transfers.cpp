@@ -74,10 +74,6 @@ std::vector<Wait> Group::start_transfers(const std::vector<PointToPoint>& transf
   return waits;
 }
 
-bool Group::meets_within(std::chrono::milliseconds limit) const {
-  return size() == 1 || transport_.meets_within(ranks_[own_index_], limit);
-}
-
 void Group::abort() const {
   if (size() > 1) transport_.abort(ranks_[own_index_]);
 }

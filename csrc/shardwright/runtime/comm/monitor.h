@@ -14,7 +14,7 @@ namespace shardwright {
 // only once it has been waiting for a while.
 class Monitor {
  public:
-  // `status board` is null in a process that runs alone. `timeout` is that of the process groups.
+  // `status_board` is null in a process that runs alone. `timeout` is that of the process groups.
   Monitor(int rank, std::shared_ptr<StatusBoard> status_board, std::chrono::milliseconds timeout);
   ~Monitor();
   Monitor(const Monitor&) = delete;

@@ -9,7 +9,7 @@ class Store;
 
 namespace shardwright {
 
-// A prefix for the job's store that all ranks agree on, and that no earlier attempt has used.
+// Gives all ranks one prefix for the job's store, which no earlier attempt has used.
 std::string agree_on_prefix(c10d::Store& store, int rank, int rank_count,
                             std::chrono::milliseconds timeout);
 

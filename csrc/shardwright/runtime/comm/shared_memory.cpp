@@ -106,6 +106,17 @@ SharedMemoryBackend::Handle SharedMemoryBackend::recv(std::vector<at::Tensor>& t
   return keep(endpoint_->receive(neighbour_index(peer), memory_of(tensors), tag), tensors);
 }
 
+std::function<void()> SharedMemoryBackend::start_bytes(bool sends, int member,
+                                                       std::span<std::byte> bytes, int tag,
+                                                       std::chrono::milliseconds limit) const {
+  const int peer = neighbour_index(member);
+  return
+      [endpoint = endpoint_, limit = limit == kNoTimeout ? timeout_ : limit,
+       ticket = sends ? endpoint_->send(peer, bytes, tag) : endpoint_->receive(peer, bytes, tag)] {
+        endpoint->wait(*ticket, limit);
+      };
+}
+
 SharedMemoryBackend::Handle SharedMemoryBackend::allreduce(std::vector<at::Tensor>& tensors,
                                                            const c10d::AllreduceOptions& options) {
   if (options.reduceOp != c10d::ReduceOp::SUM || !can_sum(tensors.at(0).scalar_type()))

@@ -18,7 +18,7 @@ class SharedMemoryBackend : public c10d::Backend {
   // memory, or if no two share a host. `ranks` are the job's, by member.
   static c10::intrusive_ptr<SharedMemoryBackend> join(const c10::intrusive_ptr<c10d::Backend>& gloo,
                                                       const std::vector<int>& ranks,
-                                                      const Neighbourliness& requests);
+                                                      const SharedMemoryOptions& options);
 
   // `hosts` has the members of each host. `endpoint` is null for a member that is alone on its own.
   SharedMemoryBackend(c10::intrusive_ptr<c10d::Backend> gloo, std::vector<std::vector<int>> hosts,
@@ -32,6 +32,11 @@ class SharedMemoryBackend : public c10d::Backend {
   Handle allreduce(std::vector<at::Tensor>& tensors,
                    const c10d::AllreduceOptions& options) override;
   void abort() override;
+
+  bool is_neighbour(int member) const { return neighbour_index(member) >= 0; }
+  // Does `Transport::start_bytes` for a neighbour.
+  std::function<void()> start_bytes(bool sends, int member, std::span<std::byte> bytes, int tag,
+                                    std::chrono::milliseconds limit) const;
 
   // Sums tensors of a type that `can_sum`. With `pieces`, each member gets only its own
   // range of the elements. `output` may be the memory of what it sums.

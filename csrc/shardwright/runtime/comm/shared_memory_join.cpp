@@ -37,8 +37,8 @@ struct Introduction {
   cpu_set_t cores{};
 };
 
-Introduction introduction_of(const Neighbourliness& requests) {
-  Introduction own{mix_hash(neighbourhood_of_this_process(), requests.host), requests.is_willing};
+Introduction introduction_of(const SharedMemoryOptions& options) {
+  Introduction own{mix_hash(neighbourhood_of_this_process(), options.host), options.is_willing};
   sched_getaffinity(0, sizeof(own.cores), &own.cores);
   return own;
 }
@@ -55,8 +55,8 @@ Endpoint::Duration patience_among(const std::vector<int>& neighbours,
 
 c10::intrusive_ptr<SharedMemoryBackend> SharedMemoryBackend::join(
     const c10::intrusive_ptr<c10d::Backend>& gloo, const std::vector<int>& ranks,
-    const Neighbourliness& requests) {
-  const std::vector introductions = notes_of_all(*gloo, introduction_of(requests));
+    const SharedMemoryOptions& options) {
+  const std::vector introductions = notes_of_all(*gloo, introduction_of(options));
   std::vector<std::vector<int>> hosts;
   std::map<uint64_t, size_t> host_indices;
   for (int member = 0; member < gloo->getSize(); ++member) {
@@ -88,7 +88,7 @@ c10::intrusive_ptr<SharedMemoryBackend> SharedMemoryBackend::join(
   const uint8_t is_ready = is_alone || (endpoint && endpoint->is_watched()) ? 1 : 0;
   if (std::ranges::min(notes_of_all(*gloo, is_ready)) == 0) return {};
   return c10::make_intrusive<SharedMemoryBackend>(gloo, std::move(hosts), std::move(endpoint),
-                                                  requests.timeout);
+                                                  options.timeout);
 }
 
 }  // namespace shardwright

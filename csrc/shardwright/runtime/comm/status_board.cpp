@@ -35,10 +35,27 @@ struct StatusBoard::Connection {
   std::string read(const std::string& key) const {
     return store->check({key}) ? store->get_to_str(key) : "";
   }
+
+  // Takes two requests if every key exists, and halves the list to find those that do not.
+  void read_all(const std::vector<std::string>& keys, std::vector<std::string>& values) const {
+    if (store->check(keys)) {
+      for (const auto& value : store->multiGet(keys))
+        values.emplace_back(value.begin(), value.end());
+    } else if (keys.size() == 1) {
+      values.emplace_back();
+    } else {
+      const auto middle = keys.begin() + std::ssize(keys) / 2;
+      read_all({keys.begin(), middle}, values);
+      read_all({middle, keys.end()}, values);
+    }
+  }
 };
 
 StatusBoard::StatusBoard(int rank, int rank_count, const c10::intrusive_ptr<c10d::Store>& store)
-    : rank_(rank), rank_count_(rank_count), connection_(std::make_unique<Connection>(store)) {}
+    : rank_(rank), rank_count_(rank_count), connection_(std::make_unique<Connection>(store)) {
+  // With every rank's key in place, a summary can read them all at once.
+  post("");
+}
 
 StatusBoard::~StatusBoard() = default;
 
@@ -60,9 +77,11 @@ bool StatusBoard::claim(const std::string& topic) {
 std::string StatusBoard::summary() {
   std::vector<int> ranks(rank_count_);
   std::iota(ranks.begin(), ranks.end(), 0);
+  std::vector<std::string> keys(ranks.size());
+  std::ranges::transform(ranks, keys.begin(), status_key);
   std::vector<std::string> statuses;
-  for (const int rank : ranks) {
-    std::string& status = statuses.emplace_back(connection_->read(status_key(rank)));
+  connection_->read_all(keys, statuses);
+  for (std::string& status : statuses) {
     if (status.empty()) status = "not in a Shardwright call: busy elsewhere, finished, or killed";
   }
   return list_by_rank(ranks, statuses);

@@ -13,10 +13,10 @@ class Store;
 
 namespace shardwright {
 
-// "rank 0: ...", "ranks [1, 2]: ...", a line for each different text.
+// Makes a line for each different text, such as "rank 0: ..." or "ranks [1, 2]: ...".
 std::string list_by_rank(const std::vector<int>& ranks, const std::vector<std::string>& texts);
 
-// Where ranks say what they are stuck in. It lives in the job's store, which still answers when a
+// Holds what each rank is stuck in. It lives in the job's store, which still answers when a
 // process group no longer does. Any method may throw or block if the store's host is gone.
 class StatusBoard {
  public:
@@ -29,15 +29,15 @@ class StatusBoard {
 
   // An empty status withdraws the last one.
   void post(const std::string& status);
-  // The same, for a rank that is ending with an error.
+  // Posts the status of a rank that is ending with an error.
   void post_exit(const std::string& reason);
   bool has_any_exit();
   // True for the first rank of the job that asks about `topic`.
   bool claim(const std::string& topic);
-  // What every rank has posted.
+  // Lists what every rank has posted.
   std::string summary();
 
-  // The job's one account of its failure, which the first rank to ask writes after `grace`.
+  // Gives the job's one account of its failure, which the first rank to ask writes after `grace`.
   std::string agree_on_report(const std::string& headline, std::chrono::milliseconds grace);
 
  private:

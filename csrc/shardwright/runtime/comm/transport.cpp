@@ -67,10 +67,11 @@ void Transport::close() {
   backend_->group.reset();
 }
 
-void Transport::share_memory(const Neighbourliness& own) {
+void Transport::share_memory(const SharedMemoryOptions& options) {
   const std::vector<c10::Device> devices = backend_->group->getDeviceTypes();
   if (std::ranges::none_of(devices, &c10::Device::is_cpu) || !prefers_messages(at::kCPU)) return;
-  backend_->shared = SharedMemoryBackend::join(backend_->group->getBackend(at::kCPU), ranks_, own);
+  backend_->shared =
+      SharedMemoryBackend::join(backend_->group->getBackend(at::kCPU), ranks_, options);
 }
 
 bool Transport::shares_memory() const { return static_cast<bool>(backend_->shared); }
@@ -144,9 +145,9 @@ Requests Transport::start_transfers(const std::vector<PointToPoint>& transfers,
   // Gloo has no batches, and needs none: its calls never block each other.
   if (prefers_messages(device)) {
     for (const PointToPoint& transfer : transfers) {
-      const std::vector one{transfer.message};
-      requests.push_back(transfer.sends ? start_messages(one, {}, device, transfer.tag)[0]
-                                        : start_messages({}, one, device, transfer.tag)[0]);
+      const std::vector messages{transfer.message};
+      requests.push_back(transfer.sends ? start_messages(messages, {}, device, transfer.tag)[0]
+                                        : start_messages({}, messages, device, transfer.tag)[0]);
     }
     return requests;
   }
@@ -163,22 +164,17 @@ Requests Transport::start_transfers(const std::vector<PointToPoint>& transfers,
   return requests;
 }
 
-bool Transport::meets_within(int own_rank, std::chrono::milliseconds limit) const {
-  const auto messenger = backend_->messenger(at::kCPU);
-  std::vector<c10::intrusive_ptr<c10d::Work>> works;
-  try {
-    for (const int rank : ranks_) {
-      if (rank == own_rank) continue;
-      std::vector sent{at::zeros({1})};
-      std::vector received{at::empty({1})};
-      works.push_back(messenger->recv(received, index_of(rank), kMeetingTag));
-      works.push_back(messenger->send(sent, index_of(rank), kMeetingTag));
-    }
-    for (const auto& work : works) work->wait(limit);
-  } catch (const std::exception&) {
-    return false;
-  }
-  return true;
+std::function<void()> Transport::start_bytes(bool sends, int peer, std::span<std::byte> bytes,
+                                             int tag, std::chrono::milliseconds limit) const {
+  TORCH_CHECK(backend_->group, "the group has been closed");
+  const int member = index_of(peer);
+  if (backend_->shared && backend_->shared->is_neighbour(member))
+    return backend_->shared->start_bytes(sends, member, bytes, tag, limit);
+  const auto gloo = backend_->group->getBackend(at::kCPU);
+  std::vector buffer{at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte)};
+  return [work = sends ? gloo->send(buffer, member, tag) : gloo->recv(buffer, member, tag), limit] {
+    work->wait(limit);
+  };
 }
 
 void Transport::abort(int own_rank) const {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "shardwright/core/shape.h"
@@ -39,8 +40,7 @@ struct Request {
 };
 using Requests = std::vector<Request>;
 
-// What a rank brings to the sharing of memory.
-struct Neighbourliness {
+struct SharedMemoryOptions {
   // Ranks that the launcher puts on different hosts never share memory.
   int host = 0;
   bool is_willing = true;
@@ -58,7 +58,7 @@ class Transport {
 
   // On Gloo, it moves the traffic within each host to shared memory if it can. Every member must
   // call it, before anything else.
-  void share_memory(const Neighbourliness& own);
+  void share_memory(const SharedMemoryOptions& options);
   bool shares_memory() const;
   // Whether `start_shared_sum` takes such tensors.
   bool has_shared_sums(const at::Tensor& like) const;
@@ -79,11 +79,14 @@ class Transport {
                            std::vector<Range> pieces, int tag) const;
   Request start_broadcast(const at::Tensor& tensor) const;
 
-  // A request for each.
+  // Starts sends and receives, and gives a request for each.
   Requests start_transfers(const std::vector<PointToPoint>& transfers, bool as_batch) const;
+  // Starts one send or receive of host memory on Gloo, and returns its wait. It costs far less than
+  // a tensor's message. The memory must stay until the wait or `abort` has returned. A `limit` of
+  // zero means the group's time-out.
+  std::function<void()> start_bytes(bool sends, int peer, std::span<std::byte> bytes, int tag,
+                                    std::chrono::milliseconds limit) const;
 
-  // On Gloo: whether all other members call this in time. If not, the group is broken.
-  bool meets_within(int own_rank, std::chrono::milliseconds limit) const;
   // Breaks the connections, so that other members' calls fail now.
   void abort(int own_rank) const;
   // Lets go of the process group.

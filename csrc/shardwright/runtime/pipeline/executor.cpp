@@ -33,8 +33,7 @@ class PipelineExecutor::Run {
         schedule_(schedule),
         step_(step),
         largest_payloads_(schedule.stage_count()),
-        lockstep_(step.lockstep_ranks ? &communicator_.group(*step.lockstep_ranks, true)
-                                      : nullptr) {}
+        lockstep_(step.lockstep_ranks ? &communicator_.tree(*step.lockstep_ranks) : nullptr) {}
 
   std::vector<double> follow(const Instructions& program) {
     owner_.measured_.clear();
@@ -195,7 +194,7 @@ class PipelineExecutor::Run {
   const Schedule& schedule_;
   const Step& step_;
   std::vector<int64_t> largest_payloads_;
-  const Group* lockstep_;
+  const AgreementTree* lockstep_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 
   std::map<Key, StageGraph> graphs_;

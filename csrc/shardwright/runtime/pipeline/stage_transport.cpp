@@ -5,7 +5,9 @@
 
 #include <cstring>
 
+#include "shardwright/core/error.h"
 #include "shardwright/core/step/transfers.h"
+#include "shardwright/runtime/comm/agreement.h"
 #include "shardwright/runtime/comm/record.h"
 #include "shardwright/runtime/comm/side_stream.h"
 
@@ -58,18 +60,13 @@ StageTransport::StageTransport(const DeviceMesh& own_mesh, const std::vector<int
 void StageTransport::make_edge_groups(const std::vector<int>& ranks,
                                       const std::vector<int>& rank_of_stage) {
   Communicator& communicator = *mesh_.communicator();
-  const Group& job = communicator.group(Mesh::of_shape({communicator.rank_count()}).ranks(), true);
-  const auto longest = job.all_reduce(at::full({1}, std::ssize(ranks), at::kInt), ReduceOp::kMax);
-  std::vector<int> padded = ranks;
-  padded.resize(longest.item<int>(), -1);
-  const at::Tensor lists = job.all_gather(at::tensor(padded));
-  std::vector<std::vector<int>> pipelines;
-  for (int rank = 0; rank < communicator.rank_count(); ++rank) {
-    const int* const list = lists.const_data_ptr<int>() + rank * padded.size();
-    std::erase(pipelines.emplace_back(list, list + padded.size()), -1);
-  }
+  const std::string own = bracketed(ranks);
+  const Outcome lists = agree(communicator, ranks, {.gathered = {own}}, "a pipeline's ranks");
+  if (std::ranges::count(lists.gathered, own) != std::ssize(ranks))
+    fail("ranks list their pipeline in different orders:",
+         list_by_rank(host_.ranks(), lists.gathered));
   // Making a group waits for its other member, and one order for all keeps that from deadlocking.
-  for (const auto& [low, high] : pipeline_edges(pipelines, rank_of_stage)) {
+  for (const auto& [low, high] : pipeline_edges(ranks, rank_of_stage)) {
     if (low == mesh_.rank() || high == mesh_.rank())
       groups_[low + high - mesh_.rank()] = &communicator.group({low, high});
   }

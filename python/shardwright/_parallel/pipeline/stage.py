@@ -1,6 +1,5 @@
 """Stages that the user has cut, with the arguments of torch.distributed.pipelining's."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright import _C
+from shardwright._job.agreement import gather_json
 from shardwright._job.devices import local_device, select_device
 from shardwright._job.job import Job, current_job
 from shardwright._tensor.mesh import DeviceMesh
@@ -100,8 +100,8 @@ class Ties:
             for name, copies in self._copies.items()
         }
         job = current_job(device_type).communicator
-        notes = _C.gather_notes(job, sorted(ranks), json.dumps(own), "tied weights")
-        by_rank = [{name: set(one) for name, one in json.loads(note).items()} for note in notes]
+        gathered = gather_json(job, ranks, "tied weights", [own])
+        by_rank = [{name: set(prints) for name, prints in entry.items()} for entry in gathered]
         self._meshes = {}
         for name in sorted({name for names in by_rank for name in names}):
             holders = {
