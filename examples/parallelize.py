@@ -11,9 +11,8 @@ settings: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 192, "num_at
 model = AutoModelForCausalLM.from_config(
     LlamaConfig(vocab_size=256, num_hidden_layers=2, **settings)
 )
-ids = torch.tensor(list(b"Every rank passes the same batch, and each does its share of it.")).view(
-    4, -1
-)
+text = b"Every rank passes the same batch, and each does its share of it."
+ids = torch.tensor(list(text)).view(4, -1)
 batch = {"input_ids": ids, "labels": ids}
 
 model = sw.parallelize(model, batch, parallel="auto,dp=1")

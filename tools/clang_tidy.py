@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# Each with all the files below it.
+# The files below each of these folders are checked as one.
 UNITS = [
     "csrc/shardwright/runtime",
     "csrc/shardwright/bindings",
@@ -27,7 +27,7 @@ UNITS = [
 
 
 def header_flags(build_folders: list[str]) -> list[str]:
-    """Every definition and include folder that the builds use."""
+    """Returns every definition and include folder that the builds use."""
     flags: dict[str, None] = {}
     for folder in build_folders:
         for entry in json.loads(Path(folder, "compile_commands.json").read_text()):

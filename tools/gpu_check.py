@@ -57,7 +57,10 @@ def _descendants_of(pid: int) -> list[int]:
 
 
 def _kill_tree(process: subprocess.Popen[bytes]) -> None:
-    """No rank may keep the GPU from the next part. Each has a process group of its own."""
+    """Kills a process and its descendants, so that no rank keeps the GPU from the next part.
+
+    Killing its process group would not do, since each rank has a group of its own.
+    """
     for pid in _descendants_of(process.pid) if process.poll() is None else ():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

@@ -10,8 +10,8 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 MARK = "<!-- The rest is written by tools/operator_table.py. -->\n"
 
 
-def shown(name: str) -> str:
-    """Without its overload, and without the underscore of an in-place form."""
+def base_name(name: str) -> str:
+    """Strips an operator's overload, and the underscore of an in-place form."""
     return re.sub(r"(?<!_)_$", "", name.split(".")[0])
 
 
@@ -22,7 +22,7 @@ def table() -> str:
         # An overload is named only where the others have another rule.
         row.update(
             dict.fromkeys(
-                name if name in ("max.dim", "min.dim", "div.Tensor_mode") else shown(name)
+                name if name in ("max.dim", "min.dim", "div.Tensor_mode") else base_name(name)
                 for name in names
             )
         )

@@ -24,7 +24,7 @@ def balance(
     tolerance: float = 0.0,
     min_gain: float = 0.0,
 ) -> list[int]:
-    """The rank of each sample, such that the slowest of `ranks` ranks has as little as it can.
+    """Returns a rank for each sample, so that the slowest of `ranks` ranks has the least work.
 
     Given each sample's `current` rank, it then moves as little of their `sizes` (by default, as few
     samples) as it can. To move less, the slowest rank may take longer by the fraction `tolerance`.
@@ -46,7 +46,7 @@ class Cost(NamedTuple):
 
 
 def _cost_of_config(config: Any) -> Cost:
-    """Multiplications in a forward pass, with attention's causal half."""
+    """Counts the multiplications in a forward pass, with attention's causal half."""
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()
     elif isinstance(config, Mapping):
@@ -100,6 +100,6 @@ def cost_from(given: Any, model: Any) -> Cost:
             return Cost(1.0, 0.0)
     if not isinstance(given, tuple | list):
         return _cost_of_config(given)
-    if len(given) != 2 or not all(0 <= one < math.inf for one in given) or not any(given):
+    if len(given) != 2 or not all(0 <= factor < math.inf for factor in given) or not any(given):
         raise ValueError(f"cost is (linear, quadratic), neither negative nor both 0, not {given!r}")
     return Cost(float(given[0]), float(given[1]))

@@ -34,7 +34,7 @@ class Listed:
     sizes: Sizes
     read: Callable[[int], Sample]
     checksum: int = 0
-    """Of its tokens, where every rank has read them all."""
+    """The checksum of its tokens, if every rank has read them all."""
     skipped_checksum: int = 0
 
 
@@ -44,13 +44,13 @@ class Held:
 
     samples: list[Sample] = field(default_factory=list)
     skipped_checksum: int = 0
-    """Of those that were passed over to reach the position."""
+    """The checksum of the samples that were passed over to reach the position."""
     goes_on: bool = False
     """Whether a loader gave this batch, however empty, and so had not ended."""
 
 
 def checksum_of_samples(samples: Iterable[Sample]) -> int:
-    """It adds up in any order."""
+    """Sums the checksums of the samples' tokens, so that their order does not matter."""
     return sum(_C.checksum_of(sample[IDS]) for sample in samples)
 
 
@@ -59,12 +59,12 @@ def dealt_in_order(count: int, replicas: int) -> list[int]:
 
 
 def _as_column(values: Any) -> Any:
-    """Anything else must take an array of indices, as a memory map does."""
+    """Makes lengths indexable by an array. Other types must be so already, as a memory map is."""
     return np.asarray(values) if isinstance(values, Sequence | torch.Tensor) else values
 
 
 class Feed:
-    """Subclasses read nothing until a step is asked for, which happens in the background."""
+    """Turns a source into steps. It reads nothing until the background thread asks for one."""
 
     kind: str
     # Whether ranks read samples that others may have to run.
@@ -74,17 +74,19 @@ class Feed:
         self.source, self.places, self.budgets = source, places, budgets
 
     def order(self) -> str:
-        """What a position depends on."""
+        """Describes the order of the samples, in which alone a stored position has meaning."""
         return self.kind
 
     def begin_pass(self, epoch: int) -> None:
-        parts = [getattr(self.source, one, None) for one in ("dataset", "sampler", "batch_sampler")]
+        parts = [
+            getattr(self.source, name, None) for name in ("dataset", "sampler", "batch_sampler")
+        ]
         for owner in (self.source, *parts, getattr(parts[-1], "sampler", None)):
             if owner is not None and hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
-        """Once the pass has ended, it gives empty steps."""
+        """Yields the steps from this position on, and empty ones once the pass has ended."""
         raise NotImplementedError
 
 
@@ -193,7 +195,7 @@ class StreamFeed(Feed):
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
-        rest = (as_sample(one, self.budgets) for one in self.source)
+        rest = (as_sample(sample, self.budgets) for sample in self.source)
         skipped = checksum_of_samples(itertools.islice(rest, position))
         while True:
             samples = list(itertools.islice(rest, self._batch_size))
@@ -202,9 +204,11 @@ class StreamFeed(Feed):
 
 
 @contextlib.contextmanager
-def _drawing_apart() -> Iterator[None]:
-    """A DataLoader draws seeds as it starts, on the reader alone, and a replica's generators must
-    stay alike. The thread that trains is waiting at that time."""
+def _forked_generator() -> Iterator[None]:
+    """Keeps a replica's generators alike while a DataLoader draws its seeds on the reader alone.
+
+    The thread that trains is waiting at that time.
+    """
     seed = int(torch.randint(2**62, (), device="cpu"))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -220,7 +224,7 @@ class LoaderFeed(Feed):
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
         is_default = getattr(self.source, "collate_fn", None) is default_collate
-        with _drawing_apart() if len(self.places.replicas[0]) > 1 else contextlib.nullcontext():
+        with _forked_generator() if len(self.places.replicas[0]) > 1 else contextlib.nullcontext():
             batches = (
                 samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
                 for batch in (self.source if self.places.is_reader else ())
@@ -242,7 +246,7 @@ def feed_for(
     lengths: Any,
     seed: int | None,
 ) -> Feed:
-    """`seed` is None if samples keep their order."""
+    """Chooses the feed for a kind of source. `seed` is None if samples keep their order."""
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
         raise ValueError(f"seed is a whole number from 0 up to 2**63, not {seed!r}")
     if batch_tokens is not None and lengths is None:

@@ -1,4 +1,4 @@
-"""A replica's samples, joined into bins. It runs in the background."""
+"""Packing a replica's samples into bins, which the loader does in the background."""
 
 import itertools
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from shardwright._model.batch import IGNORED_LABEL
 
 @dataclass
 class Packed:
-    """Each field holds all the bins, back to back."""
+    """A replica's bins. Each field holds all of them, back to back."""
 
     by_token: dict[str, torch.Tensor] = field(default_factory=dict)
     others: dict[str, torch.Tensor] = field(default_factory=dict)

@@ -36,7 +36,7 @@ def is_by_token(name: str, tensor: torch.Tensor, budgets: Collection[str]) -> bo
 
 
 def as_sample(given: Any, budgets: Collection[str]) -> Sample:
-    """Text is left out, and so are the tokens that an attention mask calls padding."""
+    """Converts a sample to tensors, leaving out text and the tokens that its mask calls padding."""
     fields = given if isinstance(given, Mapping) else {IDS: given}
     sample = {
         name: _as_tensor(name, value)
@@ -65,7 +65,7 @@ def as_sample(given: Any, budgets: Collection[str]) -> Sample:
 
 
 def with_a_row_each(collated: Any) -> Any:
-    """PyTorch's default collation turns lists into a tensor for each place, across the samples."""
+    """Restores a row for each sample where PyTorch's default collation has transposed lists."""
     if isinstance(collated, Mapping):
         return {name: with_a_row_each(value) for name, value in collated.items()}
     if isinstance(collated, list | tuple) and collated and all(map(torch.is_tensor, collated)):
@@ -74,7 +74,7 @@ def with_a_row_each(collated: Any) -> Any:
 
 
 def samples_in(batch: Any, budgets: Collection[str]) -> list[Sample]:
-    """Those of a list, or the rows of a collated batch."""
+    """Returns the samples of a list, or the rows of a collated batch."""
     if isinstance(batch, Mapping):
         columns = {
             name: value
@@ -90,7 +90,7 @@ def samples_in(batch: Any, budgets: Collection[str]) -> list[Sample]:
         batch = [
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
-    return [as_sample(one, budgets) for one in batch]
+    return [as_sample(sample, budgets) for sample in batch]
 
 
 def sizes_of(samples: list[Sample], budgets: Collection[str]) -> Sizes:

@@ -120,6 +120,7 @@ def _extents(factors: tuple[Factor, ...], size: int) -> list[int]:
 
 
 def to_shaped(layout: Layout, grid: _C.Grid, shape: Sequence[int]) -> _C.ShapedLayout:
+    """Resolves a layout's axis names and open extents for one mesh and one shape."""
     if len(layout.dims) != len(shape):
         raise ValueError(f"{layout} needs one entry for each dimension of {tuple(shape)}")
 

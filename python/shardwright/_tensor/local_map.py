@@ -1,4 +1,4 @@
-"""local_map: a function of shards, as a function of distributed tensors."""
+"""local_map, which runs a function of plain shards on distributed tensors."""
 
 import functools
 import math
@@ -29,13 +29,13 @@ class _ScaleGradient(torch.autograd.Function):
         return gradients[0] * context.factor, None
 
 
-def _one_each(given: _ForEachInput, count: int, name: str) -> Sequence[Placements | None]:
+def _for_each_input(given: _ForEachInput, count: int, name: str) -> Sequence[Placements | None]:
     if given is not None and len(given) != count:
         raise ValueError(f"{name} has {len(given)} entries, but the function got {count} inputs")
     return [None] * count if given is None else given
 
 
-def _lies_as(tensor: torch.Tensor, placements: Placements) -> bool:
+def _has_placements(tensor: torch.Tensor, placements: Placements) -> bool:
     mesh = _C.mesh_of(tensor)
     if isinstance(placements, Layout):
         return _C.lies_as(tensor, to_shaped(placements, mesh.grid, tensor.shape))
@@ -59,16 +59,16 @@ class _Region:
         if first is None:
             return self.function(*arguments, **keywords)
         mesh = self.mesh or first.device_mesh
-        wanted = _one_each(self.in_placements, len(inputs), "in_placements")
-        gradients = _one_each(self.in_grad_placements, len(inputs), "in_grad_placements")
+        wanted = _for_each_input(self.in_placements, len(inputs), "in_placements")
+        gradients = _for_each_input(self.in_grad_placements, len(inputs), "in_grad_placements")
         # Along these axes ranks do different work, so each has only a share of a replica's
         # gradient.
-        working = sorted(
+        split_axes = sorted(
             {
                 axis
                 for placed in self.outputs
-                for axis, one in enumerate(placed or ())
-                if not one.is_replicate()
+                for axis, placement in enumerate(placed or ())
+                if not placement.is_replicate()
             }
         )
         if any(placed is not None and len(placed) != mesh.ndim for placed in self.outputs):
@@ -76,7 +76,7 @@ class _Region:
                 f"each entry of out_placements needs one placement for each axis of {mesh}"
             )
         shards = [
-            self._shard_of(value, mesh, placements, gradient, working)
+            self._local_input(value, mesh, placements, gradient, split_axes)
             for value, placements, gradient in zip(inputs, wanted, gradients, strict=True)
         ]
         results, result_structure = pytree.tree_flatten(
@@ -87,24 +87,25 @@ class _Region:
                 f"out_placements has {len(self.outputs)} entries, but the function gave "
                 f"{len(results)} outputs"
             )
-        shared = working if self.in_grad_placements is None else []
+        shared = split_axes if self.in_grad_placements is None else []
         joined = [
-            self._joined(*pair, mesh, shared) for pair in zip(results, self.outputs, strict=True)
+            self._distributed_output(*pair, mesh, shared)
+            for pair in zip(results, self.outputs, strict=True)
         ]
         return pytree.tree_unflatten(joined, result_structure)
 
-    def _shard_of(
+    def _local_input(
         self,
         value: Any,
         mesh: DeviceMesh,
         placements: Placements | None,
         gradient: Placements | None,
-        working: list[int],
+        split_axes: list[int],
     ) -> Any:
         if not _C.is_distributed(value):
             trains = isinstance(value, torch.Tensor) and value.requires_grad
-            return _C.local_for_work(value, mesh._handle, working) if trains else value
-        if placements is not None and not _lies_as(value, placements):
+            return _C.local_for_work(value, mesh._handle, split_axes) if trains else value
+        if placements is not None and not _has_placements(value, placements):
             if not self.redistribute_inputs:
                 raise ValueError(
                     f"an input of local_map lies as {layout_of(value)}, not as {placements}; "
@@ -118,27 +119,30 @@ class _Region:
                 f"an input of local_map is on {value.device_mesh}, not on {mesh}; give its "
                 "in_grad_placements"
             )
-        return _C.local_for_work(value, _C.mesh_of(value), working if value.requires_grad else [])
+        return _C.local_for_work(
+            value, _C.mesh_of(value), split_axes if value.requires_grad else []
+        )
 
     @staticmethod
-    def _joined(result: Any, placed: _Placed, mesh: DeviceMesh, working: list[int]) -> Any:
+    def _distributed_output(
+        result: Any, placed: _Placed, mesh: DeviceMesh, split_axes: list[int]
+    ) -> Any:
         if isinstance(result, torch.Tensor) != (placed is not None):
             raise ValueError(
                 "out_placements needs placements for each tensor and None for anything else, but "
-                "has "
-                f"{placed} for a {type(result).__name__}"
+                f"has {placed} for a {type(result).__name__}"
             )
         if placed is None:
             return result
-        if any(isinstance(one, _C.RaggedShard) for one in placed):
+        if any(isinstance(placement, _C.RaggedShard) for placement in placed):
             raise ValueError(
                 "flat shards do not tell their shape, so use DTensor.from_local(shape=) for them"
             )
         # Every rank repeats this output's backward pass, and the inputs' gradients are then summed.
-        repeats = math.prod(mesh.size(axis) for axis in working if placed[axis].is_replicate())
+        repeats = math.prod(mesh.size(axis) for axis in split_axes if placed[axis].is_replicate())
         if repeats > 1 and result.requires_grad:
             result = _ScaleGradient.apply(result, 1 / repeats)
-        return _C.from_local(result, mesh._handle, placed, None, False, working)
+        return _C.from_local(result, mesh._handle, placed, None, False, split_axes)
 
 
 def local_map(

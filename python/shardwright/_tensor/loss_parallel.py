@@ -31,7 +31,7 @@ def loss_parallel(mesh: DeviceMesh | None = None, strict: bool = True) -> Iterat
 
 
 def get_loss_parallel_count() -> int:
-    """How many loss_parallel contexts this thread or asyncio task is in."""
+    """Returns how many loss_parallel contexts this thread or asyncio task is in."""
     return _state.get()[2]
 
 

@@ -76,13 +76,13 @@ class DeviceMesh:
         return self._handle.coordinate[self._axis(mesh_dim)]
 
     def get_group(self, mesh_dim: int | str | None = None) -> Any:
-        """The c10d process group along one axis. It numbers its ranks in ascending order."""
+        """Returns the c10d process group along one axis, which numbers its ranks in order."""
         self._expect_member()
         ranks = self._handle.sub_mesh([self._axis(mesh_dim)]).grid.ranks
         return current_job(self.device_type).group(ranks)
 
     def __getitem__(self, mesh_dim_names: str | Sequence[str]) -> DeviceMesh:
-        """The sub-mesh of the named axes that this rank is in."""
+        """Returns the sub-mesh of the named axes that this rank is in."""
         names = [mesh_dim_names] if isinstance(mesh_dim_names, str) else mesh_dim_names
         for name in names:
             if name not in self._handle.grid.names:
@@ -131,7 +131,7 @@ def axis_index(grid: _C.Grid, axis: int | str) -> int:
 def init_device_mesh(
     device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
 ) -> DeviceMesh:
-    """The mesh of ranks 0, 1, 2 and so on. Joins the job first if the program has not."""
+    """Makes a mesh of ranks 0, 1, 2 and so on. It joins the job first if the program has not."""
     if any(size < 1 for size in mesh_shape):
         raise ValueError(f"a mesh cannot have the shape {tuple(mesh_shape)}")
     ranks = torch.arange(math.prod(mesh_shape), device="cpu").view(tuple(mesh_shape))

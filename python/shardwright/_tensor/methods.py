@@ -1,4 +1,4 @@
-"""Python sees a distributed tensor as a torch.Tensor, so its own methods go on that class.
+"""Installs the methods of distributed tensors on torch.Tensor, which is their class in Python.
 
 Plain tensors see exactly what they saw before, `hasattr` included.
 """

@@ -25,13 +25,13 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 @functools.cache
 def _is_cache_class(kind: type) -> bool:
     return any(
-        one.__name__ == "Cache" and one.__module__.startswith("transformers")
-        for one in kind.__mro__
+        base.__name__ == "Cache" and base.__module__.startswith("transformers")
+        for base in kind.__mro__
     )
 
 
 def is_cache(value: Any) -> bool:
-    """Whether it holds a Hugging Face model's past keys and values."""
+    """Returns whether the value holds a Hugging Face model's past keys and values."""
     return _is_cache_class(type(value))  # type: ignore[arg-type]
 
 
@@ -52,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def outline_of(value: Any, describe: Callable[[torch.Tensor], Any]) -> bytes:
-    """The value for another rank of this job, with a description in each tensor's place.
+    """Pickles a value for another rank of this job, with a description in each tensor's place.
 
     A cache becomes None, because no rank has all of it.
     """
@@ -64,6 +64,7 @@ def outline_of(value: Any, describe: Callable[[torch.Tensor], Any]) -> bytes:
 
 
 def from_outline(outline: bytes, make: Callable[[Any], torch.Tensor]) -> Any:
+    """Rebuilds what `outline_of` pickled, and has `make` turn each description into a tensor."""
     unpickler = _Unpickler(io.BytesIO(outline))
     unpickler.make = make
     return unpickler.load()

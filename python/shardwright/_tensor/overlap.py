@@ -16,7 +16,10 @@ def scattering(
     mesh: _C.Mesh,
     target_for: Callable[[torch.Size], _C.ShapedLayout | None],
 ) -> AbstractContextManager[Any]:
-    """Around the layer's call on `rows`, and the move of its result."""
+    """Returns a context in which a large product is overlapped with its reduce-scatter.
+
+    It must enclose both the layer's call on `rows` and the move of the result.
+    """
     if not isinstance(rows, torch.Tensor) or rows.dim() < 2:
         return nullcontext()
     shape = torch.Size((*rows.shape[:-1], columns))
@@ -26,7 +29,7 @@ def scattering(
 
 
 def scatter_while_multiplying(layer: nn.Linear, mesh: _C.Mesh, placement: _C.Shard) -> None:
-    """For a layer whose last forward hook so far moves its result."""
+    """Overlaps a layer's product with the reduce-scatter in its latest forward hook."""
     scopes = ExitStack()
 
     def target_for(shape: torch.Size) -> _C.ShapedLayout:

@@ -19,7 +19,7 @@ def manual_seed(seed: int, device_mesh: DeviceMesh | None = None) -> None:
 
 
 def generators_of(device: torch.device) -> list[torch.Generator]:
-    """The default ones that a computation on the device draws from."""
+    """Returns the default generators that a computation on the device draws from."""
     if device.type == "cpu":
         return [torch.default_generator]
     module = torch.get_device_module(device)

@@ -1,4 +1,4 @@
-"""Users' rules for operators."""
+"""Registering a user's rule for how an operator may be split."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +21,8 @@ def _name_of(operator: Any) -> str:
     if not isinstance(operator, str):
         raise TypeError(
             "a rule is for an operator such as torch.ops.aten.mm.default, a "
-            "torch.library.custom_op "
-            f"or a name, not {operator!r}. For a Python function, use local_map."
+            f"torch.library.custom_op or a name, not {operator!r}. For a Python function, use "
+            "local_map."
         )
     return operator
 

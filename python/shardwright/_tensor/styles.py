@@ -40,7 +40,7 @@ def _convert(
     desired: Placement | None,
     to_local: bool = False,
 ) -> Any:
-    """`given` says how to read a plain tensor. A distributed one knows its own layout."""
+    """Moves a tensor to `desired`. `given` says how a plain one is split already."""
     if given is None:
         return value
     if not isinstance(value, torch.Tensor):

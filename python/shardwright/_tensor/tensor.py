@@ -67,11 +67,11 @@ class DTensor(metaclass=_DTensorType):
         return result
 
     def to_local(self: Any, *, grad_placements: Placements | None = None) -> torch.Tensor:
-        """This rank's shard, sharing memory with the tensor."""
+        """Returns this rank's shard, which shares memory with the tensor."""
         return _local_of(self, False, grad_placements)
 
     def full_tensor(self: Any, *, grad_placements: Placements | None = None) -> torch.Tensor:
-        """The whole value as a plain tensor. Every rank of the mesh must call this."""
+        """Gathers the whole value as a plain tensor. Every rank of the mesh must call this."""
         return _local_of(self, True, grad_placements)
 
     def redistribute(
@@ -81,7 +81,7 @@ class DTensor(metaclass=_DTensorType):
         *,
         async_op: bool = False,
     ) -> torch.Tensor:
-        """The same value in another layout, or on another mesh. `async_op` changes nothing."""
+        """Moves the value to another layout, or to another mesh. `async_op` changes nothing."""
         if placements is None:
             raise ValueError("redistribute needs placements or a Layout")
         mesh = _C.mesh_of(self) if device_mesh is None else mesh_or_current(device_mesh)._handle
@@ -133,8 +133,7 @@ def describe_redistribution(
     device_mesh: DeviceMesh | None = None,
     placements: Placements | None = None,
 ) -> str:
-    """The steps that `tensor.redistribute` takes with these arguments, a line each. Nothing
-    moves."""
+    """Lists the steps that `tensor.redistribute` would take, a line each, and moves nothing."""
     if placements is None:
         raise ValueError("describe_redistribution needs placements or a Layout")
     mesh = _C.mesh_of(tensor) if device_mesh is None else mesh_or_current(device_mesh)._handle
@@ -142,10 +141,10 @@ def describe_redistribution(
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    """A distributed tensor's layout, including those that placements cannot express."""
+    """Returns a distributed tensor's layout, even one that placements cannot express."""
     return from_shaped(_C.layout_of(tensor), _C.mesh_of(tensor).grid)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """The value of a tensor that may or may not be distributed."""
+    """Gathers a distributed tensor, and returns a plain one as it is."""
     return _C.local_of(tensor, True, None) if _C.is_distributed(tensor) else tensor

@@ -1,0 +1,8 @@
+"""What PyTorch's DeviceMesh keeps private in torch 2.11 to 2.16."""
+
+from typing import Any
+
+
+def root_mesh_of(mesh: Any) -> Any:
+    """Returns the mesh that this one was sliced from, or itself."""
+    return mesh._get_root_mesh()
