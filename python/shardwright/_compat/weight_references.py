@@ -9,12 +9,14 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from shardwright._compat.modules import forward_pre_hooks
+
 
 def derived_weight_names(module: nn.Module) -> list[str]:
     """Lists the attributes that normalising or pruning hooks compute anew for each call."""
     return [
         hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
-        for hook in module._forward_pre_hooks.values()
+        for hook in forward_pre_hooks(module)
         if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod)
     ]
 
