@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale opinfo kills draws clean
 
 setup: .venv/built
 
@@ -96,6 +96,9 @@ bench: setup
 bench-memory: setup
 	$(VENV)/bin/python benchmarks/memory.py
 	$(TORCHRUN) --nproc-per-node 4 benchmarks/spreading.py
+
+bench-scale: setup
+	$(VENV)/bin/python benchmarks/scale.py
 
 # RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup

@@ -12,14 +12,14 @@ SHARING_VARIABLE = "NCCL_MULTI_RANK_GPU_ENABLE"
 
 
 def default_device_type() -> str:
-    """The accelerator, unless there is none, or the program has joined a job for CPUs alone."""
+    """Names the accelerator, unless there is none, or the program's job is for CPUs alone."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     is_for_cpus = dist.is_initialized() and dist.get_backend() in ("gloo", "cpu:gloo", "mpi")
     return "cpu" if accelerator is None or is_for_cpus else accelerator.type
 
 
 def chosen_index(device_type: str) -> int:
-    """The current device's. It is 0 both if the program chose that, and if it chose none."""
+    """Gives the current device's index, which is 0 also if the program has chosen none."""
     if torch.device(device_type).index is not None:
         raise ValueError(f"a mesh takes a device type such as 'cuda', not '{device_type}'")
     if device_type == "cpu":
@@ -43,7 +43,7 @@ def select_device(device_type: str, index: int | None) -> torch.device:
 
 
 def local_device(device_type: str) -> torch.device:
-    """This rank's device: the one that the program chose, the job's, or the local rank's."""
+    """Selects the device that the program chose, or else the job's, or else the local rank's."""
     index: int | None = chosen_index(device_type) or None
     bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
     if index is None and bound is not None and bound.type == device_type:
@@ -68,13 +68,13 @@ def ranks_per_device(device_type: str, ranks_per_host: int) -> int:
 
 
 def allow_shared_devices(device_type: str, rank: int) -> None:
-    """NCCL before the switch refuses two ranks on a GPU, unless it takes them for two hosts."""
+    """Makes each rank look like a host, since an older NCCL refuses two of a host on one GPU."""
     if ranks_per_device(device_type, launched_number("LOCAL_WORLD_SIZE", 1)) > 1:
         os.environ["NCCL_HOSTID"] = f"shardwright-rank-{rank}"
 
 
 def computes_in_bf16(device_type: str) -> bool:
-    """Whether the device has bf16 arithmetic of its own."""
+    """Says whether the device has bf16 arithmetic of its own."""
     if device_type != "cuda":
         return device_type != "cpu"
     index = launched_number("LOCAL_RANK", 0) % torch.cuda.device_count()

@@ -12,7 +12,7 @@ def _threads() -> set[Path]:
 
 @contextlib.contextmanager
 def patient_network_threads() -> Iterator[None]:
-    """Applies to the Gloo groups that are made inside it, on Linux.
+    """Gives Linux's batch policy to the network threads of the Gloo groups made inside it.
 
     Gloo's thread spins until it gets a connection's lock. If it has just taken the core from the
     thread that holds that lock, it spins for a whole time slice: over a millisecond for one small

@@ -15,7 +15,7 @@ def is_in_job() -> bool:
 
 
 def launched_number(name: str, default: int) -> int:
-    """One of torchrun's variables, such as LOCAL_RANK."""
+    """Reads one of torchrun's variables, such as LOCAL_RANK."""
     adopt_slurm_variables()
     return int(os.environ.get(name, default))
 
@@ -25,7 +25,7 @@ def is_first_rank() -> bool:
 
 
 def store_on_loopback(port: int = 0) -> Any:
-    """torch's own would listen on every interface. It takes this one over, given its port."""
+    """Starts a store on loopback alone. Given its port, torch uses it in place of its own."""
     from torch.distributed import TCPStore
 
     listener = socket.create_server((LOOPBACK, port))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
 from shardwright import _C
@@ -17,21 +16,10 @@ class Collective(NamedTuple):
 
 
 _open_records: dict[int, list[Collective]] = {}
-_is_agreeing = ContextVar("shardwright_is_agreeing", default=False)
-
-
-@contextmanager
-def agreement() -> Iterator[None]:
-    """Records list what moves tensors, and leave out what ranks only tell each other."""
-    token = _is_agreeing.set(True)
-    try:
-        yield
-    finally:
-        _is_agreeing.reset(token)
 
 
 def note_collective(collective: Collective) -> None:
-    """For one that a dry run only pretends to start."""
+    """Records a collective that a dry run only pretends to start."""
     for records in _open_records.values():
         records.append(collective)
 
@@ -42,8 +30,7 @@ def record_collectives() -> Iterator[list[Collective]]:
     records: list[Collective] = []
 
     def append(kind: str, ranks: list[int], size: int) -> None:
-        if not _is_agreeing.get():
-            records.append(Collective(kind, tuple(ranks), size))
+        records.append(Collective(kind, tuple(ranks), size))
 
     _open_records[id(records)] = records
     try:

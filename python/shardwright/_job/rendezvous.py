@@ -13,7 +13,7 @@ from shardwright._job.slurm import is_one_of_several_tasks
 
 
 def keep_to_loopback() -> None:
-    """A job on one host has no need to listen on the network, which backends do by default."""
+    """Keeps a job on one host from listening on the network, which backends do by default."""
     if os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE"):
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
@@ -22,7 +22,7 @@ def keep_to_loopback() -> None:
 def _agreed_device(
     device_type: str, index: int, store: dist.Store, rank_count: int
 ) -> torch.device:
-    """A rank on the first device has chosen it only if some other rank has chosen another."""
+    """Selects this rank's device. Index 0 counts as a choice only if some rank has another."""
     if device_type == "cpu":
         return torch.device("cpu")
     store.add("devices/chosen", index)
@@ -58,6 +58,6 @@ def start_process_group(device_type: str, timeout: timedelta | None) -> None:
 
 
 def attempt_name() -> str:
-    """For a process group that the program has started, as far as all ranks are sure to agree."""
+    """Names this attempt of a job that may be restarted, if all ranks are sure to agree."""
     is_one_host = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_one_host else "0"

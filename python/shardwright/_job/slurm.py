@@ -12,18 +12,18 @@ _PORTS = range(20000, 30000)
 
 
 def _first_host(hosts: str) -> str:
-    """The first of a list such as "rack[2-3]-gpu[08-11,15],login"."""
+    """Gives the first host of a list such as "rack[2-3]-gpu[08-11,15],login"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def _tasks_by_host(counts: str) -> list[int]:
-    """From a list such as "8(x3),4"."""
+    """Gives each host's number of tasks, from a list such as "8(x3),4"."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
 
 
 def _slurm(*names: str) -> str:
-    """The value of the first of Slurm's variables that is set."""
+    """Reads the first of Slurm's variables that is set."""
     if found := [value for name in names if (value := os.environ.get(f"SLURM_{name}"))]:
         return found[0]
     raise ValueError(f"this is one of several Slurm tasks, but SLURM_{names[0]} is not set")

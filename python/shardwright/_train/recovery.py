@@ -13,6 +13,7 @@ import torch
 import shardwright as sw
 from shardwright._checkpoint.listing import expect_equal_replicas
 from shardwright._checkpoint.team import Team
+from shardwright._job.agreement import agree
 from shardwright._job.errors import RunError, UsageError
 from shardwright._parallel.state import state_of
 from shardwright._train import run_folder
@@ -113,5 +114,6 @@ class Recovery:
     def agreed_signal(self, received: set[int]) -> int | None:
         """Returns a signal that any rank has received, so that all stop after the same step."""
         mesh = state_of(self._trainer.model).job_mesh
-        flags = mesh.unite([number in received for number in _STOPS], "going on")
+        own = [number in received for number in _STOPS]
+        flags = agree(mesh.communicator, mesh.grid, "going on", flags=own).flags
         return next((number for number, flag in zip(_STOPS, flags, strict=True) if flag), None)

@@ -11,6 +11,12 @@ constexpr AxisPart kTwo{0, 2, 1};
 constexpr AxisPart kFour{0, 4, 1};
 constexpr AxisPart kMajor{0, 2, 2};
 
+TEST(Ranks, AreDescribedInFewWords) {
+  EXPECT_EQ(describe_ranks({0, 2, 4, 5, 7}), "[0, 2, 4, 5, 7]");
+  EXPECT_EQ(describe_ranks({0, 4, 5, 6, 7, 8}), "[0, 4-8]");
+  EXPECT_EQ(describe_ranks({1, 9, 17, 25, 33, 34}), "[1-33 by 8, 34]");
+}
+
 TEST(Parts, DigitsOfOneAxis) {
   EXPECT_FALSE(overlap({kMajor}, {kTwo}));
   EXPECT_TRUE(overlap({kFour}, {kTwo}));

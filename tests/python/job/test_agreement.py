@@ -4,10 +4,13 @@ import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
+import shardwright as sw
 from ranks import on_ranks
 from shardwright import _C
 from shardwright._job.agreement import agree, expect_same, from_first, gather_json
@@ -119,3 +122,27 @@ def test_ranks_learn_whether_all_have_failed():
         return
     with pytest.raises(dist.DistBackendError, match="rank 3: raised alone"):
         agree(job, ranks, "a step")
+
+
+def test_ranks_far_from_the_first_learn_the_prefix_of_each_attempt():
+    store, count, limit = dist.HashStore(), 70, timedelta(minutes=1)
+
+    def attempt():
+        with ThreadPoolExecutor(count) as threads:
+            return set(
+                threads.map(
+                    lambda rank: _C.agree_on_prefix(store, rank, count, limit), range(count)
+                )
+            )
+
+    first, second = attempt(), attempt()
+    assert len(first) == len(second) == 1
+    assert first != second
+
+
+@on_ranks(5, hosts=3)
+def test_a_pipeline_in_two_orders_is_refused():
+    ranks = [0, 1, 2, 4, 3] if dist.get_rank() == 0 else list(range(5))
+    stage = sw.PipelineStage(torch.nn.Identity(), dist.get_rank(), 5, "cpu", group=ranks)
+    with pytest.raises(ValueError, match=r"different orders:\n  rank 0: \[0, 1, 2, 4, 3\]"):
+        sw.ScheduleGPipe(stage, 1, transport="edges").eval(torch.ones(1))

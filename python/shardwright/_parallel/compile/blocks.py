@@ -11,6 +11,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.pytree import tree_flatten, tree_unflatten
+from shardwright._job.agreement import agree
 from shardwright._parallel.compile.program import Program, is_constant, trace
 from shardwright._tensor.nested import is_cache
 
@@ -160,7 +161,8 @@ class BlockPrograms:
         key = in_step, call.key()
         if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
             program = call.traced(forward)
-            (has_failed,) = in_step.unite([isinstance(program, str)], "the programs of a block")
+            voters = in_step.communicator, in_step.grid, "the programs of a block"
+            (has_failed,) = agree(*voters, flags=[isinstance(program, str)]).flags
             is_void = has_failed and isinstance(program, Program)
             self._programs[key] = "another rank cannot trace it" if is_void else program
         return self._programs.get(key, f"it has had over {_MOST_PROGRAMS} kinds of calls")
