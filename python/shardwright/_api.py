@@ -12,9 +12,9 @@ from shardwright._compat.dynamo import keep_tensors_from_tracing as _keep_tensor
 from shardwright._data.balance import balance
 from shardwright._data.loader import BalancedLoader
 from shardwright._hf.document_attention import attend_by_document
-from shardwright._hf.experts import expert_loads
 from shardwright._job.record import record_collectives
 from shardwright._model.annotations import shard
+from shardwright._parallel.expert_loads import expert_loads
 from shardwright._parallel.fsdp.fully_shard import fully_shard
 from shardwright._parallel.parallelize import parallelize
 from shardwright._parallel.pipeline.stage import PipelineStage
@@ -30,7 +30,6 @@ from shardwright._plan.settings import (
 )
 from shardwright._plan.timeline import Timeline
 from shardwright._step.forward_backward import forward_backward
-from shardwright._step.pipeline_step import timelines_of
 from shardwright._step.stage_schedules import (
     Schedule1F1B,
     ScheduleCustom,
@@ -39,6 +38,7 @@ from shardwright._step.stage_schedules import (
     ScheduleInterleavedZeroBubble,
     ScheduleZBVZeroBubble,
 )
+from shardwright._step.timelines import timelines_of
 from shardwright._tensor.interop import from_pytorch, to_pytorch
 from shardwright._tensor.layout import AxisPart, Factor, Layout
 from shardwright._tensor.local_map import local_map

@@ -101,7 +101,6 @@ void bind_mesh(py::module_& module) {
       .def_property_readonly("root", &DeviceMesh::root, kBorrowed)
       .def_property_readonly("root_axes", &DeviceMesh::root_axes)
       .def("as_stage_of", &DeviceMesh::as_stage_of, kBorrowed)
-      .def("set_runs_apart", &DeviceMesh::set_runs_apart)
       .def(
           "with_context",
           [](const DeviceMesh& mesh, int size, int head_ways) {

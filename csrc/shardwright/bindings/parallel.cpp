@@ -11,7 +11,6 @@
 #include "shardwright/runtime/dispatch/foreign_kernel.h"
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
-#include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
 
@@ -126,14 +125,10 @@ void bind_capture(py::module_& module) {
 
 void bind_parallel(py::module_& module) {
   bind_capture(module);
-  py::class_<GradientReducer, std::shared_ptr<GradientReducer>>(module, "GradientReducer")
+  py::class_<GradientReducer, GradientSync, std::shared_ptr<GradientReducer>>(module,
+                                                                              "GradientReducer")
       .def(py::init(&make_reducer))
-      .def("watch", &GradientReducer::watch, Unlocked())
-      .def("foreign_leaves", &GradientReducer::foreign_leaves, Unlocked())
-      .def("begin_step", &GradientReducer::begin_step, Unlocked())
-      .def("before_last_backward", &GradientReducer::before_last_backward, Unlocked())
-      .def("finish_step", &GradientReducer::finish_step, Unlocked())
-      .def("abandon_step", &GradientReducer::abandon_step, Unlocked());
+      .def("watch", &GradientReducer::watch, Unlocked());
   module.def("check_fusion",
              [](const Settings& settings, const std::string& main_axis, const Shape& bytes) {
                for (const char* axis : {"dp", "tp"})
@@ -145,13 +140,6 @@ void bind_parallel(py::module_& module) {
       .def(py::init<>())
       .def("saw_only_means", [](Scope<LabelCounter>& self) { return self.get().saw_only_means; })
       .def("counts", [](Scope<LabelCounter>& self) { return self.get().counts; });
-  py::class_<MicroBatchRandomness>(module, "MicroBatchRandomness")
-      .def(py::init([](const DeviceMesh& mesh, uint64_t seed, int64_t begin, int64_t end) {
-        return std::make_unique<MicroBatchRandomness>(mesh, seed, Range{begin, end});
-      }))
-      .def("activate", &MicroBatchRandomness::activate)
-      .def("deactivate", &MicroBatchRandomness::deactivate)
-      .def_readwrite("key_count", &MicroBatchRandomness::key_count);
 }
 
 }  // namespace shardwright::bindings

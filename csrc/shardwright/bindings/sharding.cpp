@@ -81,7 +81,8 @@ void bind_units(py::module_& module) {
 
 void bind_sharding(py::module_& module) {
   bind_units(module);
-  py::class_<ShardingEngine, std::shared_ptr<ShardingEngine>>(module, "ShardingEngine")
+  py::class_<ShardingEngine, GradientSync, std::shared_ptr<ShardingEngine>>(module,
+                                                                            "ShardingEngine")
       .def(py::init([](const DeviceMesh& mesh, int shard_size, const std::vector<int>& data_axes,
                        int64_t accumulation_steps) {
         const py::gil_scoped_release unlocked;
@@ -92,13 +93,7 @@ void bind_sharding(py::module_& module) {
       .def("bind_unit", &ShardingEngine::bind_unit, Unlocked())
       .def("enter", &ShardingEngine::enter, Unlocked())
       .def("leave", &ShardingEngine::leave, Unlocked())
-      .def("hold", &ShardingEngine::hold, Unlocked())
-      .def("foreign_leaves", &ShardingEngine::foreign_leaves, Unlocked())
-      .def("begin_step", &ShardingEngine::begin_step, Unlocked())
-      .def("wait_for_replicas", &ShardingEngine::wait_for_replicas, Unlocked())
-      .def("before_last_backward", &ShardingEngine::before_last_backward, Unlocked())
-      .def("finish_step", &ShardingEngine::finish_step, Unlocked())
-      .def("abandon_step", &ShardingEngine::abandon_step, Unlocked());
+      .def("hold", &ShardingEngine::hold, Unlocked());
   module.def(
       "read_own_slices",
       [](const at::Tensor& target,

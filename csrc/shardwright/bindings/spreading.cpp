@@ -1,11 +1,14 @@
 // Context and expert parallel.
 
+#include <ATen/TensorOperators.h>
 #include <pybind11/functional.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/context/split.h"
 #include "shardwright/core/rules/call.h"
+#include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/context/attention.h"
 #include "shardwright/runtime/experts/layer.h"
 #include "shardwright/runtime/tensor/convert.h"
@@ -21,11 +24,16 @@ LayoutRef split_along(const LayoutRef& layout, size_t dim, const Parts& parts) {
 
 void bind_context(py::module_& module) {
   using Block = std::function<at::Tensor(int64_t, int64_t, int64_t, int64_t)>;
-  py::class_<AttentionMask>(module, "AttentionMask").def(py::init([](const Block& block) {
-    return AttentionMask([block](Range queries, Range keys) {
-      return block(queries.begin, queries.end, keys.begin, keys.end);
-    });
-  }));
+  using Spans = std::optional<std::pair<at::Tensor, at::Tensor>>;
+  py::class_<AttentionMask>(module, "AttentionMask")
+      .def(py::init([](const Block& block, const Spans& spans) {
+        return AttentionMask(
+            [block](Range queries, Range keys) {
+              return block(queries.begin, queries.end, keys.begin, keys.end);
+            },
+            spans ? std::optional(AttentionMask::Spans{spans->first, spans->second})
+                  : std::nullopt);
+      }));
   module.def("is_in_context",
              [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
                return is_in_context({query, key, value});
@@ -52,13 +60,19 @@ void bind_context(py::module_& module) {
 void bind_experts(py::module_& module) {
   module.def(
       "run_experts",
-      [](std::string name, bool is_transposed, std::pair<int64_t, int64_t> features,
+      [](std::string name, int64_t layer, bool is_transposed, std::pair<int64_t, int64_t> features,
          std::function<at::Tensor(const at::Tensor&)> gate,
          const std::vector<at::Tensor>& operands) {
         const ExpertsResult result = run_experts(
             {std::move(name), is_transposed, features.first, features.second, std::move(gate)},
             operands);
-        return std::pair(result.tokens, result.load);
+        StepContext* step = StepContext::current();
+        const bool is_recomputed = torch::autograd::get_current_graph_task_id() != -1;
+        if (step != nullptr && !step->is_filler && !is_recomputed) {
+          at::Tensor& load = step->expert_loads[layer];
+          load = load.defined() ? load + result.load : result.load;
+        }
+        return result.tokens;
       },
       Unlocked());
   module.def("deal_out_experts", [](const LayoutHandle& handle, const NamedDegrees& degrees) {

@@ -8,6 +8,7 @@
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/error.h"
 #include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/kernels/counter_random.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/tensor/consistency.h"
@@ -129,6 +130,7 @@ at::Tensor local_of(const at::Tensor& tensor, bool whole, const py::handle& grad
     const LayoutRef replicated = Layout::replicated(tensor.sizes());
     return to_local(redistribute(tensor, *observers, replicated), *observers, replicated);
   }
+  if (whole) expect_data_in_stage(impl);
   const LayoutRef gradient_layout =
       gradient_request.is_none() ? nullptr : resolve(gradient_request, impl.mesh(), tensor.sizes());
   const py::gil_scoped_release unlocked;

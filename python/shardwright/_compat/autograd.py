@@ -50,3 +50,17 @@ def keeping_gradient_hooks(tensor: torch.Tensor) -> Iterator[None]:
         tensor._backward_hooks = before
     if after:
         tensor._post_accumulate_grad_hooks = after
+
+
+def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Swaps the data and the history of two tensors, even while others refer to them."""
+    torch._C._swap_tensor_impl(first, second)

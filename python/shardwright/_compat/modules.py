@@ -1,6 +1,6 @@
 """The tables inside an `nn.Module`, which are private in torch 2.11 to 2.16."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,3 +36,13 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
         module._backward_pre_hooks,
         module._backward_hooks,
     ]
+
+
+def call_with_hooks(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a module as `nn.Module` does, even after `replace_call`."""
+    return nn.Module._call_impl(module, *arguments, **keywords)
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Has `call` run in place of the module's hooks and its `forward`."""
+    module._call_impl = call  # type: ignore[method-assign]

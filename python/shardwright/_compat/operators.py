@@ -8,6 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "jit_cuda_kernel", "overload_of"]
 
+# Distributed tensors have this key.
+DISTRIBUTED_KEY = torch._C.DispatchKey.PrivateUse3
+
 
 def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:
     return custom_op._opoverload

@@ -11,9 +11,9 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._hf import masks
+from shardwright._hf.host_copies import host_copy_of
+from shardwright._hf.mask_spans import spans_of
 from shardwright._tensor.tensor import whole
-
-_NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 class _TiledMask(masks.DeferredMask):
@@ -36,6 +36,19 @@ class _TiledMask(masks.DeferredMask):
         return result.transpose(1, 2).contiguous()
 
 
+def _spans_for_tiles(given: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Returns each query's first key and the keys that are no padding, if they say all."""
+    padding, length = given.get("attention_mask"), given["q_length"]
+    if padding is not None and padding.shape[-1] != length:
+        return None
+    if (spans := spans_of(given)) is None or spans.first_keys is None:
+        return None
+    if padding is None:
+        return spans.first_keys, torch.ones(1, length, dtype=torch.bool, device="cpu")
+    live = host_copy_of(padding)
+    return spans.first_keys, (padding.cpu() if live is None else live).bool()
+
+
 def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
     if not masks.is_square(given) or given["q_length"] == 1:
         return usual(**given)
@@ -47,13 +60,14 @@ def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
     def block(first_query: int, query_end: int, first_key: int, key_end: int) -> Any:
         queries = {"q_offset": first_query, "q_length": query_end - first_query}
         keys = {"kv_offset": first_key, "kv_length": key_end - first_key}
-        return usual(**given | _NO_SKIPS | queries | keys)
+        return usual(**given | masks.NO_SKIPS | queries | keys)
 
     # Ranks ask for different blocks, so those must not be made of tensors that need them all.
     if _C.is_distributed(block(0, 1, 0, 1)):
         return usual(**given)
     length = given["q_length"]
-    return _TiledMask(_C.AttentionMask(block), length, lambda: block(0, length, 0, length))
+    tiles = _C.AttentionMask(block, _spans_for_tiles(given))
+    return _TiledMask(tiles, length, lambda: block(0, length, 0, length))
 
 
 def attend_in_context(model: nn.Module) -> None:

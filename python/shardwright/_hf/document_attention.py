@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._hf import masks
+from shardwright._hf.mask_spans import spans_of
 
 
 class _DocumentMask(masks.DeferredMask):
@@ -33,60 +34,32 @@ class _DocumentMask(masks.DeferredMask):
         return self.documents.attend(query, key, value, dropout, scaling)
 
 
-def _find_documents(
-    allows: Callable[..., torch.Tensor],
-    rows: int,
-    length: int,
-    window: int | None,
-    device: torch.device,
-) -> _C.PackedDocuments | None:
-    row, head = (
-        torch.arange(rows, device=device).view(-1, 1, 1, 1),
-        torch.zeros((), dtype=torch.long, device=device),
-    )
-    token = torch.arange(length, device=device)
-
-    def sees(other: torch.Tensor) -> torch.Tensor:
-        """Whether each token sees its entry of `other`."""
-        keys = other.clamp(0, length - 1).view(-1, 1, length, 1)
-        return allows(row, head, token.view(1, 1, -1, 1), keys).expand(rows, 1, -1, 1)[:, 0, :, 0]
-
-    begins = ~sees(token - 1)
-    # Planning runs on distributed stand-ins, and must not see samples being cut up.
-    if _C.is_distributed(begins) or begins.is_meta:
+def _find_documents(given: dict[str, Any]) -> _C.PackedDocuments | None:
+    if (spans := spans_of(given)) is None or not spans.is_packed:
         return None
-    is_packed = begins.any()
-    begins = begins | (token == 0)
-    starts = (token * begins).cummax(1).values
-    strays = (sees(token + 1) & (token < length - 1)) | (sees(starts - 1) & (starts > 0))
-    is_causal = is_packed & ~(strays | ~sees(token)).any()
-    oldest = starts.maximum(token + 1 - (window or length))
-    slides = (sees(oldest) & ~(sees(oldest - 1) & (oldest > 0))).all()
-    # The host waits for the device once.
-    facts = torch.stack(torch.broadcast_tensors(is_causal, slides, begins, sees(starts)))
-    is_causal, slides, begins, sees_start = facts.flatten(1).cpu()
-    if not is_causal[0]:
-        return None
-    bounds = [*begins.nonzero().flatten().tolist(), rows * length]
-    spans = list(itertools.pairwise(bounds))
-    lengths = [end - begin for begin, end in spans]
-    # A sliding window shows in a last token that does not see the first.
-    is_whole = sees_start[[end - 1 for _, end in spans]].tolist()
+    length, device = given["q_length"], torch.device(given.get("device", "cpu"))
+    begins = spans.begins_document.flatten()
+    documents = list(itertools.pairwise([*begins.nonzero().flatten().tolist(), len(begins)]))
+    lengths = [end - begin for begin, end in documents]
+    is_whole = spans.sees_whole_document.flatten()[[end - 1 for _, end in documents]].tolist()
     if device.type != "cpu":
-        if all(is_whole) or slides[0]:
-            return _C.PackedDocuments(lengths, [], None if all(is_whole) else window, device)
-        return None
+        if all(is_whole):
+            return _C.PackedDocuments(lengths, [], None, device)
+        slides = spans.first_keys is not None
+        return _C.PackedDocuments(lengths, [], given.get("local_size"), device) if slides else None
 
-    def mask_within(begin: int, end: int) -> torch.Tensor:
-        own = token[begin % length :][: end - begin]
-        return allows(
-            row[begin // length][None], head, own.view(1, 1, -1, 1), own.view(1, 1, 1, -1)
+    def mask_within(begin: int, end: int) -> Any:
+        tokens = torch.arange(end - begin, device=device) + begin % length
+        row, head = torch.tensor([begin // length, 0], device=device)
+        return given["mask_function"](
+            row.view(1, 1, 1, 1), head, tokens.view(1, 1, -1, 1), tokens.view(1, 1, 1, -1)
         )
 
-    own = [
-        None if whole else mask_within(*span) for span, whole in zip(spans, is_whole, strict=True)
+    within = [
+        None if whole else mask_within(*document)
+        for document, whole in zip(documents, is_whole, strict=True)
     ]
-    return _C.PackedDocuments(lengths, own, None, device)
+    return _C.PackedDocuments(lengths, within, None, device)
 
 
 def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
@@ -94,15 +67,8 @@ def _make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
         masks.is_square(given)
         and given.get("allow_is_causal_skip") is False
         and given.get("attention_mask") is None
-        and not given.get("use_vmap")
     )
-    documents = may_be_packed and _find_documents(
-        given["mask_function"],
-        given["batch_size"],
-        given["q_length"],
-        given.get("local_size"),
-        torch.device(given.get("device", "cpu")),
-    )
+    documents = may_be_packed and _find_documents(given)
     return _DocumentMask(documents, lambda: usual(**given)) if documents else usual(**given)
 
 

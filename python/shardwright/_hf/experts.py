@@ -8,8 +8,6 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._parallel.state import ParallelState, find_state
-from shardwright._tensor.tensor import whole
 
 
 def _weight_names(module: Any) -> list[str]:
@@ -81,36 +79,11 @@ class _Routed:
         if keywords:
             arguments = inspect.signature(self.__wrapped__).bind(*arguments, **keywords).args
         operands = [*arguments[:3], *(getattr(module, name) for name in _weight_names(module))]
-        result, load = _C.run_experts(
-            self._path, module.is_transposed, self._features, _gate_of(module), operands
+        return _C.run_experts(
+            self._path, id(module), module.is_transposed, self._features, _gate_of(module), operands
         )
-        state, is_recomputed = ParallelState.in_step, torch._C._current_graph_task_id() != -1
-        if state is not None and not state.runs_filler and not is_recomputed:
-            state.loads[module] = state.loads.get(module, 0) + load
-        return result
 
 
 def route_experts(model: nn.Module) -> None:
     for path, module in find_experts(model).items():
         module.forward = _Routed(module, path)
-
-
-def expert_loads(model: nn.Module) -> dict[str, torch.Tensor]:
-    """By layer, how many tokens chose each expert in the last forward_backward, on all ranks.
-
-    Every rank must call it. A model without experts gives an empty dict.
-    """
-    state, layers = find_state(model), find_experts(model)
-    if state is None or state.replicas.compute_plain:
-        raise ValueError("experts are counted only in a model that parallelize has planned")
-    if not layers:
-        return {}
-    counts = [len(module.down_proj) for module in layers.values()]
-    own = [
-        torch.zeros(count, dtype=torch.long, device="cpu") + state.loads.get(module, 0)
-        for module, count in zip(layers.values(), counts, strict=True)
-    ]
-    mesh = state.job_mesh
-    pending = [_C.Partial()] * len(mesh.grid.shape)
-    total = whole(_C.from_local(torch.cat(own).to(mesh.device), mesh, pending, None, False, ()))
-    return dict(zip(layers, total.cpu().split(counts), strict=True))

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -13,10 +13,12 @@ from shardwright import _C
 from shardwright._compat.dynamo import trace_when_called
 from shardwright._compat.modules import forward_pre_hooks
 from shardwright._compat.pytree import tree_map_only
+from shardwright._hf.host_copies import HostCopies, host_copy_of
 from shardwright._hf.interface import hugging_face_models_in
 
 trace_when_called(__file__)
 
+NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 # It is given the function that "sdpa" would use, and that function's arguments.
 MaskMaker: TypeAlias = Callable[..., Any]
 
@@ -82,8 +84,14 @@ class _MaskChoice:
 
 
 def _make_mask(usual: Callable[..., Any], /, *arguments: Any, **given: Any) -> Any:
-    if arguments or not _MaskChoice.running or torch.compiler.is_compiling():
+    if arguments or torch.compiler.is_compiling():
         return usual(*arguments, **given)
+    # With the padding's values at hand, nothing need be read to see if the mask can be left out.
+    live = host_copy_of(given.get("attention_mask"))
+    if live is not None and is_square(given) and live.shape[-1] == given["kv_length"]:
+        given |= {"attention_mask": None} if live.all() else NO_SKIPS
+    if not _MaskChoice.running:
+        return usual(**given)
     return [*_MaskChoice.running.values()][-1](usual, **given)
 
 
@@ -118,6 +126,15 @@ def _wrap_sdpa() -> None:
 
     for interface, own in ((AttentionInterface, _attend), (AttentionMaskInterface, _make_mask)):
         interface.register("sdpa", functools.partial(own, interface()["sdpa"]))
+
+
+@contextmanager
+def reading_masks_from(copies: HostCopies) -> Iterator[None]:
+    """Has masks chosen from these values, where `transformers` would read the device."""
+    if copies:
+        _wrap_sdpa()
+    with copies.in_use() if copies else nullcontext():
+        yield
 
 
 def _choice_of(model: nn.Module) -> _MaskChoice | None:

@@ -42,14 +42,16 @@ def _restoring_attributes(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _restoring_generators(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+def restoring_generators(device: torch.device, with_python: bool) -> Iterator[None]:
+    """Gives torch's generators back their states, and if asked those of Python and NumPy."""
+    others = (random.getstate(), np.random.get_state()) if with_python else None
     states = [(generator, generator.get_state()) for generator in generators_of(device)]
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        if others:
+            random.setstate(others[0])
+            np.random.set_state(others[1])
         for generator, state in states:
             generator.set_state(state)
 
@@ -64,7 +66,7 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
     with (
         dynamo.without_compiling(),
         _restoring_attributes(model),
-        _restoring_generators(device),
+        restoring_generators(device, with_python=True),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")

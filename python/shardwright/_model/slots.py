@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from shardwright import _C
+
 
 class Slot(NamedTuple):
     """One name in a module's own dict of parameters or of buffers."""
@@ -81,3 +83,16 @@ def dressed_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     tensor.__class__ = type(parameter)
     vars(tensor).update(vars(parameter))
     return tensor
+
+
+def place_in_memory(plain: torch.Tensor) -> tuple[object, ...]:
+    """Returns something that changes when a module assigns to the tensor's `.data`."""
+    return plain.data_ptr(), plain.shape, plain.stride()
+
+
+def pass_assignment_on(
+    parameter: torch.Tensor, plain: torch.Tensor, place: tuple[object, ...]
+) -> None:
+    """Repeats on a replicated parameter any assignment to the `.data` of its plain substitute."""
+    if place_in_memory(plain) != place:
+        parameter.data = _C.replicated_alias(plain.detach(), _C.mesh_of(parameter))

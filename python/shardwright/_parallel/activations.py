@@ -11,7 +11,8 @@ from torch.utils import checkpoint
 
 from shardwright import _C
 from shardwright._compat import dynamo
-from shardwright._parallel.state import ParallelState
+from shardwright._compat.autograd import base_of
+from shardwright._parallel.state import state_in_step
 from shardwright._tensor.nested import is_cache
 
 
@@ -37,7 +38,7 @@ def _without_cache(value: Any) -> Any:
 
 def _needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:
     """Whether earlier tokens are in it, or the caller is generating and wants it filled."""
-    is_generating = not module.training and ParallelState.in_step is None
+    is_generating = not module.training and state_in_step() is None
     return any(is_generating or value.get_seq_length() > 0 for value in values if is_cache(value))
 
 
@@ -85,7 +86,7 @@ def recompute_in_backward(modules: Sequence[nn.Module], is_selective: bool) -> N
 
 def _stays(tensor: torch.Tensor) -> bool:
     # A weight is on the device anyway, or is gathered again.
-    is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+    is_weight = isinstance(base_of(tensor), nn.Parameter)
     # A broadcast tensor would be written out in full.
     return is_weight or tensor.is_cpu or 0 in tensor.stride() or _C.is_shape_only(tensor)
 

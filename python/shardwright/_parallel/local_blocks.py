@@ -1,7 +1,7 @@
 """Running a block on plain tensors: to spare dispatch where nothing is split, and to compile it."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,45 +9,48 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.autograd import base_of
 from shardwright._hf.experts import find_experts
 from shardwright._model.blocks import find_blocks
 from shardwright._model.boundaries import with_tensors_replaced
-from shardwright._parallel.compile.blocks import BlockPrograms, Slots, has_users_hooks
-from shardwright._parallel.plain_weights import place_in_memory
-from shardwright._parallel.state import ParallelState, Replicas
+from shardwright._model.slots import ParameterSlots, dressed_as, pass_assignment_on, place_in_memory
+from shardwright._parallel.compile.blocks import BlockPrograms, has_users_hooks
+from shardwright._parallel.state import ParallelState, Replicas, state_in_step
 from shardwright._tensor.nested import tensors_in
 
 
-def _collect(tensors: list[torch.Tensor], values: tuple[Any, ...]) -> None:
+def _tensors_in_tuples(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
     for value in values:
         if type(value) is tuple:
-            _collect(tensors, value)
+            yield from _tensors_in_tuples(value)
         elif value is not None and isinstance(value, torch.Tensor):
-            tensors.append(value)
+            yield value
 
 
 def _within_tuples(value: Any, changes: Mapping[int, torch.Tensor]) -> Any:
-    """Lists and dicts stay as they are, since a block may fill them."""
+    """Replaces the tensors in nested tuples. Lists and dicts stay, since a block may fill them."""
     if type(value) is tuple:
-        return tuple([_within_tuples(one, changes) for one in value])
+        return tuple([_within_tuples(item, changes) for item in value])
     return changes.get(id(value), value)
 
 
 def _may_be_aliased(given: Sequence[torch.Tensor], values: tuple[Any, ...]) -> bool:
-    """Aliases know nothing of each other's history, nor of that of tensors in lists and dicts."""
-    distinct = {id(one): one for one in given if one.requires_grad and _C.is_distributed(one)}
+    """Returns whether no two arguments share a history, of which aliases would know nothing."""
+    distinct = {
+        id(tensor): tensor for tensor in given if tensor.requires_grad and _C.is_distributed(tensor)
+    }
     if not distinct:
         return True
-    distinct |= {id(one): one for one in tensors_in(values) if one.requires_grad}
-    bases = {id(one if one._base is None else one._base) for one in distinct.values()}
-    seen = sum(one.requires_grad for one in given)
+    distinct |= {id(tensor): tensor for tensor in tensors_in(values) if tensor.requires_grad}
+    bases = {id(base_of(tensor)) for tensor in distinct.values()}
+    seen = sum(tensor.requires_grad for tensor in given)
     return len(bases) == len(distinct) and seen == sum(
-        one.requires_grad for one in tensors_in(values)
+        tensor.requires_grad for tensor in tensors_in(values)
     )
 
 
 class _LocalBlock:
-    """Stands in for a block's `forward`. What it returns stays plain."""
+    """Replaces a block's `forward`, and runs it on plain aliases. What it returns stays plain."""
 
     def __init__(
         self,
@@ -61,9 +64,6 @@ class _LocalBlock:
         self._block, self._replicas = block, replicas
         self._needs_dispatch, self._is_last = needs_dispatch, is_last
         self._modules = list(block.modules())
-        self._slots: Slots = [
-            (one._parameters, name) for one in self._modules for name in one._parameters
-        ]
         self._programs = BlockPrograms()
         self._is_alone = len(replicas.mesh.grid.ranks) == replicas.count
         # Their kernels read tensors' memory, which no trace would show.
@@ -87,14 +87,14 @@ class _LocalBlock:
 
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        is_compiled, step = dynamo.is_asked_for(), ParallelState.in_step
+        is_compiled, step = dynamo.is_asked_for(), state_in_step()
         if self._may_be_plain(step, is_compiled):
-            slots = [slot for slot in self._slots if slot[0].get(slot[1]) is not None]
-            tensors, values = [own[name] for own, name in slots], (*arguments, *keywords.values())
-            _collect(tensors, values)
-            aliases = _C.plain_aliases(tensors, self._replicas.mesh)
-            if aliases is not None and _may_be_aliased(tensors[len(slots) :], values):
-                return self._run_plain(slots, tensors, aliases, arguments, keywords)
+            slots = ParameterSlots(self._modules)
+            weights, values = slots.tensors(), (*arguments, *keywords.values())
+            given = list(_tensors_in_tuples(values))
+            aliases = _C.plain_aliases([*weights, *given], self._replicas.mesh)
+            if aliases is not None and _may_be_aliased(given, values):
+                return self._run_plain(slots, weights, given, aliases, arguments, keywords)
         if not is_compiled:
             return self.__wrapped__(*arguments, **keywords)
         if self._is_traceable:
@@ -108,55 +108,55 @@ class _LocalBlock:
 
     def _run_plain(
         self,
-        slots: Slots,
-        tensors: list[torch.Tensor],
+        slots: ParameterSlots,
+        weights: list[torch.Tensor],
+        inputs: list[torch.Tensor],
         aliases: list[torch.Tensor],
         arguments: Any,
         keywords: dict[str, Any],
     ) -> Any:
-        mesh, count = self._replicas.mesh, len(slots)
-        plain = {id(one): alias for one, alias in zip(tensors, aliases, strict=True)}
-        given = [(one, plain[id(one)]) for one in tensors[count:] if plain[id(one)] is not one]
+        pairs = zip([*weights, *inputs], aliases, strict=True)
+        plain = {id(tensor): alias for tensor, alias in pairs if alias is not tensor}
+        given = [(tensor, plain[id(tensor)]) for tensor in inputs if id(tensor) in plain]
         if given:
             arguments = _within_tuples(arguments, plain)
-            keywords = {name: _within_tuples(one, plain) for name, one in keywords.items()}
-        swapped = []
+            keywords = {name: _within_tuples(value, plain) for name, value in keywords.items()}
+        swapped = [
+            (weight, dressed_as(weight, alias), place_in_memory(alias))
+            for weight in weights
+            if (alias := plain.get(id(weight))) is not None
+        ]
+        slots.substitute(plain)
         try:
-            for (own, name), parameter in zip(slots, tensors, strict=False):
-                if (alias := plain[id(parameter)]) is not parameter:
-                    alias.__class__ = type(parameter)
-                    vars(alias).update(vars(parameter))
-                    swapped.append((own, name, parameter, alias, place_in_memory(alias)))
-                    own[name] = alias
             output = dynamo.compiled(self.__wrapped__, *arguments, **keywords)
         finally:
-            for own, name, parameter, alias, place in swapped:
-                if own.get(name) is alias:
-                    own[name] = parameter
-                if place_in_memory(alias) != place:
-                    parameter.data = _C.replicated_alias(alias.detach(), mesh)
+            slots.restore(plain)
+            for weight, alias, place in swapped:
+                pass_assignment_on(weight, alias, place)
         for original, alias in given:
             _C.take_over_writes(original, alias)
         if given:
             output = _with_originals(output, given)
         # With no weight after it, the loss would not tell what it divides by.
         if swapped and self._is_last and self._needs_dispatch:
-            return with_tensors_replaced(
-                output, {id(one): _C.replicated_alias(one, mesh) for one in tensors_in(output)}
-            )
+            mesh = self._replicas.mesh
+            wrapped = {
+                id(tensor): _C.replicated_alias(tensor, mesh) for tensor in tensors_in(output)
+            }
+            return with_tensors_replaced(output, wrapped)
         return output
 
 
 def _with_originals(output: Any, given: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Any:
-    """Where a block returns an argument or a view of one, the caller may go on to write to it."""
+    """Puts the originals back where a block returns an argument, which the caller may write to."""
     originals = {id(alias): original for original, alias in given}
     changes = {}
-    for one in tensors_in(output):
-        if id(one) in originals:
-            changes[id(one)] = originals[id(one)]
-        elif id(one._base) in originals:
-            geometry = one.shape, one.stride(), one.storage_offset()
-            changes[id(one)] = originals[id(one._base)].as_strided(*geometry)
+    for tensor in tensors_in(output):
+        if id(tensor) in originals:
+            changes[id(tensor)] = originals[id(tensor)]
+        elif id(base_of(tensor)) in originals:
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+            changes[id(tensor)] = originals[id(base_of(tensor))].as_strided(*geometry)
     return with_tensors_replaced(output, changes)
 
 
@@ -167,8 +167,11 @@ def localize_blocks(
     has_kernels: bool,
     entered: Collection[str],
 ) -> None:
-    """`entered` names the modules that gather weights, begin stages or are run again. Those must
-    find the same parameters in both passes, so a block around one stays as it is."""
+    """Lets the model's blocks run on plain tensors.
+
+    `entered` names the modules that gather weights, begin stages or are run again. Those must find
+    the same parameters in both passes, so a block around one stays as it is.
+    """
     blocks = list(find_blocks(model))
     for path, block in blocks:
         if not any(other.startswith(f"{path}.") for other in entered):

@@ -12,6 +12,8 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.modules import replace_call
+from shardwright._compat.pytree import tree_map_only
 from shardwright._hf.adapters import refuse_adapters
 from shardwright._hf.attention_kernels import attention_kernels_of, localize_attention
 from shardwright._hf.chunked_loss import ChunkedLoss
@@ -29,6 +31,7 @@ from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.fsdp.units import Group
 from shardwright._parallel.local_blocks import localize_blocks
+from shardwright._parallel.pipeline.call import call_pipelined
 from shardwright._parallel.pipeline.pipeline import Pipeline, stage_meshes
 from shardwright._parallel.state import (
     ParallelState,
@@ -44,8 +47,6 @@ from shardwright._plan.planner import Planning, Task
 from shardwright._plan.policies import MixedPrecisionPolicy, OffloadPolicy
 from shardwright._plan.recomputation import Recompute
 from shardwright._plan.schedules import PipelineSchedule, transport_named
-from shardwright._step.call import call_pipelined
-from shardwright._step.loss import count_loss_repeatedly
 from shardwright._tensor.mesh import DeviceMesh, init_device_mesh
 from shardwright._tensor.parameters import swappable_parameters
 
@@ -59,6 +60,19 @@ def _device_type_of(model: nn.Module) -> str:
     if len(kinds) > 1:
         raise ValueError(f"the model's parameters are on {sorted(kinds)}; pass device_type=")
     return next(iter(kinds - {"cpu"}), default_device_type())
+
+
+def _count_loss_repeatedly(model: nn.Module, times: int) -> None:
+    """Multiplies the gradients that come back through the model's outputs."""
+
+    def scaled(output: torch.Tensor) -> torch.Tensor:
+        if not output.requires_grad:
+            return output
+        alias = output.view_as(output)
+        alias.register_hook(lambda gradient: gradient * times)
+        return alias
+
+    model.register_forward_hook(lambda _, __, output: tree_map_only(torch.Tensor, scaled, output))
 
 
 def _save_plan(plan: Plan, settings: _C.Settings) -> None:
@@ -117,7 +131,9 @@ class _Parallelization:
         self.settings, self.mode = task.settings, task.settings["parallel_mode"]
         options, settings, device_type = task.options, task.settings, task.device_type
         self.parameters = {
-            name: one for name, one in model.named_parameters() if not is_left_out(one)
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if not is_left_out(parameter)
         }
         self.job = job = current_job(device_type)
         self.is_planned = self.mode in modes.PLANNED_MODES
@@ -145,7 +161,9 @@ class _Parallelization:
         if self.planned.split:
             meshes = stage_meshes(device_type, plan)
             self.mesh = DeviceMesh._of(next(mesh for mesh in meshes if mesh.is_member))
-            self.pipeline = Pipeline(model, plan, self.planned.split, meshes, transport, batch)
+            self.pipeline = Pipeline(
+                model, plan, self.planned.split, meshes, transport, batch, self.planned.info
+            )
         else:
             ranks = torch.tensor([[job.rank]], device="cpu") if is_alone else ranks_of(plan)[0]
             self.mesh = DeviceMesh._of(placement.mesh_for(plan, device_type, ranks))
@@ -170,19 +188,19 @@ class _Parallelization:
             one_of_each = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("dp",))
         count = one_of_each.size()
         run_apart = is_own or (count > 1 and self.plan.mixes_samples is None)
-        in_step = _C.ranks_in_step(mesh._handle, degrees, run_apart)
+        lockstep = _C.ranks_in_step(mesh._handle, degrees, run_apart)
         return Replicas(
             mesh._handle,
             one_of_each._handle,
             run_apart,
+            lockstep,
             compute_plain=is_own,
             have_own_batches=is_own,
             gradient_factor=count if is_own and not self.settings["gradients_mean"] else 1,
-            share_experts=run_apart and len(in_step) > context * degrees["tp"],
-            in_step_with=in_step if mesh.size(0) > 1 and len(in_step) > 1 else (),
+            share_experts=run_apart and len(lockstep) > context * degrees["tp"],
         )
 
-    def _place(self, replicas: Replicas) -> _C.GradientReducer | _C.ShardingEngine:
+    def _place(self, replicas: Replicas) -> _C.GradientSync:
         model, mesh = self.model, self.mesh._handle
         if self.pipeline and self.is_sharded:
             return self.pipeline.shard(model, self.policy, self.settings["grad_accumulation_step"])
@@ -191,9 +209,9 @@ class _Parallelization:
             return make_reducer(replicas, self.settings)
         if replicas.compute_plain:
             plain = {
-                name: one
-                for name, one in model.named_parameters()
-                if not self.is_sharded or is_left_out(one)
+                name: parameter
+                for name, parameter in model.named_parameters()
+                if not self.is_sharded or is_left_out(parameter)
             }
             placement.keep_parameters_plain(plain, mesh)
         if self.is_sharded:
@@ -215,7 +233,7 @@ class _Parallelization:
         self.job.communicator.set_concurrency(settings["communi_parallel_mode"])
         self.job.communicator.set_all_to_all(settings["enable_alltoall"])
         with swappable_parameters(model):
-            reducer = self._place(replicas)
+            gradient_sync = self._place(replicas)
         if unset:
             initialize.allocate_buffers(model, mesh.device)
             fill(model, unset)
@@ -229,7 +247,7 @@ class _Parallelization:
         state = ParallelState(
             self.plan,
             replicas,
-            reducer,
+            gradient_sync,
             settings,
             self.planned.info.main_input,
             self.planned.info.shared_inputs,
@@ -245,7 +263,7 @@ class _Parallelization:
         self._save_groups()
 
     def _wrap_modules(self, replicas: Replicas) -> None:
-        """From the innermost wrapper to the outermost."""
+        """Wraps the model's modules, from the innermost wrapper to the outermost."""
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
         dynamo.keep_package_from_tracing()
@@ -260,10 +278,10 @@ class _Parallelization:
             self.chunked_loss.install(model)
         install_boundaries(model, plan.activations, self.mesh._handle)
         if self.is_planned:
-            pieces = (
+            stage_modules = (
                 [path for stage in plan.stages.modules for path in stage] if plan.stages else []
             )
-            entered = [*plan.gathered_by, *pieces, *plan.recomputed]
+            entered = [*plan.gathered_by, *stage_modules, *plan.recomputed]
             has_kernels = bool(
                 plan.kernel_functions or plan.kernel_modules or attention_kernels_of(model)
             )
@@ -275,10 +293,10 @@ class _Parallelization:
         if self.options.offload_activations:
             activations.offload_saved_tensors(model)
         if not self.settings["loss_repeated_mean"] and plan.degrees["tp"] > 1:
-            count_loss_repeatedly(model, plan.degrees["tp"])
+            _count_loss_repeatedly(model, plan.degrees["tp"])
         if pipeline:
-            pipeline.install_gates(model)
-            model._call_impl = functools.partial(call_pipelined, model, pipeline)  # type: ignore[method-assign]
+            pipeline.install_skips(model)
+            replace_call(model, functools.partial(call_pipelined, model, pipeline))
 
     def _save_groups(self) -> None:
         job = self.job

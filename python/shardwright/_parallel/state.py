@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,16 +15,15 @@ from shardwright._compat import dynamo
 from shardwright._model.batch import map_tensors
 from shardwright._model.info import ModelInfo
 from shardwright._model.parameters import is_left_out
+from shardwright._model.slots import ParameterSlots, modules_in
+from shardwright._parallel.dataset import DatasetStrategy
 from shardwright._parallel.fsdp.sites import sites_below
+from shardwright._parallel.pipeline.pipeline import Pipeline
+from shardwright._plan.explanation import Explanation
 from shardwright._plan.plan import Plan
 from shardwright._tensor.layout import AxisPart, Layout, to_shaped
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.tensor import whole
-
-if TYPE_CHECKING:
-    from shardwright._parallel.dataset import DatasetStrategy
-    from shardwright._parallel.pipeline.pipeline import Pipeline
-    from shardwright._plan.explanation import Explanation
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,8 @@ class Replicas:
     """One rank of each replica."""
     run_apart: bool
     """Whether each runs its own program in a step, and not its part of one."""
+    lockstep_ranks: Sequence[int]
+    """The ranks that may be in a collective with this one within a pass, itself included."""
     compute_plain: bool = False
     """Whether modules see plain tensors. Each replica then runs its own program outside a step
     too."""
@@ -45,8 +45,6 @@ class Replicas:
     gradient_factor: float = 1
     share_experts: bool = False
     """Whether they run apart and yet send each other tokens."""
-    in_step_with: Sequence[int] = ()
-    """The ranks that wait for this one within a pass, if it also has others to tell of an error."""
 
     @property
     def count(self) -> int:
@@ -57,7 +55,7 @@ class Replicas:
         return self.data_mesh.grid.ranks.index(self.data_mesh.rank)
 
     def deal_out(self, tensor: torch.Tensor) -> torch.Tensor:
-        """By row."""
+        """Splits a tensor's rows among the replicas."""
         rows = AxisPart(0, self.count, self.mesh.context_size) if self.count > 1 else None
         layout = Layout(rows, *[None] * (tensor.dim() - 1))
         return _C.redistribute(tensor, self.mesh, to_shaped(layout, self.mesh.grid, tensor.shape))
@@ -65,14 +63,11 @@ class Replicas:
 
 @dataclass
 class ParallelState:
-    """It is also the model's forward pre-hook."""
-
-    # Inside a step, any model that is called, such as a teacher, is given a replica's own samples.
-    in_step: ClassVar[ParallelState | None] = None
+    """Holds a model's plan and its runtime. It is also the model's forward pre-hook."""
 
     plan: Plan | None
     replicas: Replicas
-    reducer: _C.GradientReducer | _C.ShardingEngine
+    gradient_sync: _C.GradientSync
     settings: _C.Settings | None = None
     main_input: str | None = None
     shared_inputs: frozenset[str] = frozenset()
@@ -80,17 +75,18 @@ class ParallelState:
     explanation: Explanation | None = None
     dataset: DatasetStrategy | None = None
     info: ModelInfo | None = None
-    # By layer, the tokens that this rank has sent to each expert in the last step.
-    loads: dict[nn.Module, Any] = field(default_factory=dict)
-    runs_filler: bool = False
+    # By the id of a layer, the tokens that this rank has sent to each expert in the last step.
+    expert_loads: dict[int, torch.Tensor] = field(default_factory=dict)
 
     @dynamo.untraced
     def __call__(
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if ParallelState.in_step is not self and self.pipeline is None:
-            self.watch(self.watched_in(model))
-        if ParallelState.in_step is not None:
+        stepping = state_in_step()
+        if stepping is not self and self.pipeline is None:
+            self.watch(self.parameters_of(model))
+        # In a step, any model that is called, such as a teacher, is given a replica's own samples.
+        if stepping is not None:
             return None
         if self.replicas.compute_plain:
             return self.on_own_device(inputs, keywords)
@@ -108,11 +104,11 @@ class ParallelState:
     def on_own_device(
         self, inputs: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The caller may not know that parallelize has moved the model to this rank's device."""
+        """Moves the arguments to this rank's device, where parallelize has put the model."""
         device = self.replicas.mesh.device
-        # One that does know may keep some arguments on the host on purpose.
+        # A caller that has put some there may keep others on the host on purpose.
         if device.type == "cpu" or any(
-            one.device == device for one in tensors_in((inputs, keywords))
+            tensor.device == device for tensor in tensors_in((inputs, keywords))
         ):
             return tuple(inputs), keywords
         moved = map_tensors({"": tuple(inputs), **keywords}, lambda tensor: tensor.to(device))
@@ -125,7 +121,7 @@ class ParallelState:
     def whole_arguments(
         self, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Those of a call, to which each rank may have passed only its part."""
+        """Joins the arguments of a call, to which each rank may have passed only its part."""
         if self.dataset is None:
             return inputs, keywords
         joined = map_tensors(self.dataset.whole_batch({"": inputs, **keywords}), whole)
@@ -133,72 +129,39 @@ class ParallelState:
 
     @property
     def job_mesh(self) -> _C.Mesh:
-        """All the model's ranks."""
+        """Returns the mesh of all the model's ranks."""
         return self.replicas.mesh if self.pipeline is None else self.pipeline.job
 
-    def watched_in(self, model: nn.Module) -> list[torch.Tensor]:
-        """`model.parameters()`, without the names that take it most of its time."""
-        found: dict[int, torch.Tensor] = {}
-        waiting = [model] if isinstance(self.reducer, _C.GradientReducer) else []
-        seen = set()
-        while waiting:
-            if id(module := waiting.pop()) not in seen:
-                seen.add(id(module))
-                found.update(
-                    {id(one): one for one in module._parameters.values() if one is not None}
-                )
-                waiting += [one for one in reversed(module._modules.values()) if one is not None]
-        return list(found.values())
+    @functools.cached_property
+    def executor(self) -> _C.Executor:
+        if self.pipeline:
+            return self.pipeline.executor
+        mesh = self.replicas.mesh
+        return _C.Executor(mesh, [mesh.rank], [0], _C.PipelineTransport.plain, mesh.grid.ranks)
+
+    @functools.cached_property
+    def loss_group(self) -> tuple[bool, list[int]]:
+        """Returns whether this rank's micro-batches count, and the ranks that sum the loss."""
+        replicas, mesh = self.replicas, self.replicas.mesh
+        if self.pipeline is None:
+            return True, replicas.data_mesh.grid.ranks if replicas.run_apart else [mesh.rank]
+        replica, context = divmod(mesh.coordinate[0], mesh.context_size)
+        is_counted = mesh.coordinate[1] == context == 0 and (replica == 0 or replicas.run_apart)
+        return is_counted, self.pipeline.job.grid.ranks
+
+    def parameters_of(self, model: nn.Module) -> list[torch.Tensor]:
+        """Returns the parameters that `watch` needs. A sharded model's units know their own."""
+        if isinstance(self.gradient_sync, _C.ShardingEngine):
+            return []
+        return ParameterSlots(modules_in(model)).tensors()
 
     def watch(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Parameters may have been frozen or converted since the last pass."""
-        if isinstance(self.reducer, _C.GradientReducer):
-            self.reducer.watch([one for one in parameters if not is_left_out(one)])
-
-    @contextlib.contextmanager
-    def stepping(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Begins the reducer's step. If it raises, `.grad` stays as it was."""
-        self.watch(parameters)
-        self.reducer.begin_step(self.replicas.run_apart)
-        self.loads.clear()
-        ParallelState.in_step = self
-        try:
-            yield
-        except BaseException as error:
-            if isinstance(self.reducer, _C.ShardingEngine):
-                is_broken = isinstance(error, torch.distributed.DistError)
-                # The job may have ended because of this very error.
-                with contextlib.suppress(torch.distributed.DistError):
-                    self.reducer.abandon_step(isinstance(error, Exception) and not is_broken)
-            else:
-                self.reducer.abandon_step()
-            raise
-        finally:
-            ParallelState.in_step = None
-
-    def check_leaves(self, loss: torch.Tensor, own: Sequence[torch.Tensor] = ()) -> None:
-        known = set(map(id, own))
-        for leaf in self.reducer.foreign_leaves(loss):
-            if id(leaf) in known:
-                continue
-            if is_left_out(leaf):
-                raise ValueError(
-                    "forward_backward cannot weigh the gradient of a layerwise_parallel parameter; "
-                    "call backward yourself"
-                )
-            message = (
-                f"the loss trains a tensor of shape {tuple(leaf.shape)} outside the model, whose "
-                "gradient micro-batches and replicas would get wrong. Make it a parameter of the "
-                "model, or detach it."
-            )
-            if isinstance(leaf, nn.Parameter):
-                raise ValueError(message)
-            # Other leaves may be temporaries, whose gradients nobody reads.
-            if not _C.is_distributed(leaf):
-                warnings.warn(message, stacklevel=2)
+        """Shows the reducer its parameters, which may have been frozen or converted meanwhile."""
+        if isinstance(self.gradient_sync, _C.GradientReducer):
+            self.gradient_sync.watch([tensor for tensor in parameters if not is_left_out(tensor)])
 
     def split(self, value: Any, by_row: bool = True) -> Any:
-        """The main input, with its rows dealt out among the replicas and its tokens over cp."""
+        """Deals the main input's rows out among the replicas, and splits its tokens over cp."""
         if not isinstance(value, torch.Tensor) or value.dim() == 0:
             return value
         replicas = self.replicas
@@ -212,7 +175,8 @@ class ParallelState:
         if self.pipeline is not None:
             self.pipeline.__reduce__()
         assert self.settings is not None
-        return replace(self, reducer=make_reducer(self.replicas, self.settings), loads={})
+        reducer = make_reducer(self.replicas, self.settings)
+        return replace(self, gradient_sync=reducer, expert_loads={})
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be pickled; save its state_dict() instead")
@@ -220,6 +184,12 @@ class ParallelState:
 
 def make_reducer(replicas: Replicas, settings: _C.Settings) -> _C.GradientReducer:
     return _C.GradientReducer(replicas.mesh, settings, replicas.compute_plain)
+
+
+def state_in_step() -> ParallelState | None:
+    """Returns the state of the model whose forward_backward has called this code, if any has."""
+    state: ParallelState | None = _C.step_owner()
+    return state
 
 
 def find_state(model: nn.Module) -> ParallelState | None:
@@ -243,13 +213,14 @@ def state_of(model: nn.Module) -> ParallelState:
     if len({site.engine for site in sites}) > 1:
         raise ValueError("forward_backward needs all of a model to be sharded over one mesh")
     data_mesh = sites[0].group.mesh
-    meshes = [_C.mesh_of(one) for one in model.parameters() if _C.is_distributed(one)]
-    mesh = max([data_mesh, *meshes], key=lambda one: len(one.grid.ranks))
+    meshes = [_C.mesh_of(shard) for shard in model.parameters() if _C.is_distributed(shard)]
+    mesh = max([data_mesh, *meshes], key=lambda mesh: len(mesh.grid.ranks))
     others = [axis for axis in mesh.root_axes if axis not in data_mesh.root_axes]
-    in_step = (
-        mesh.root.sub_mesh(others).grid.ranks
-        if others and mesh.root.same_as(data_mesh.root)
-        else ()
+    has_others = others and mesh.root.same_as(data_mesh.root)
+    lockstep = mesh.root.sub_mesh(others).grid.ranks if has_others else [mesh.rank]
+    replicas = Replicas(mesh, data_mesh, True, lockstep, compute_plain=True)
+    # It is kept, since its executor learns the model's path.
+    state: ParallelState = sites[0].states.setdefault(
+        mesh, ParallelState(None, replicas, sites[0].engine)
     )
-    replicas = Replicas(mesh, data_mesh, run_apart=True, compute_plain=True, in_step_with=in_step)
-    return ParallelState(None, replicas, sites[0].engine)
+    return state

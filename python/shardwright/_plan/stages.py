@@ -37,7 +37,6 @@ class Split:
     wrapped_head: str | None
     # By stage module, the modules' attributes that it stores tensors in.
     stored: dict[str, list[tuple[str, str]]]
-    draws_in_python: bool
 
     @property
     def costs(self) -> list[_C.StageCost]:
@@ -136,6 +135,5 @@ def describe_split(
         set(plan.shapes).difference(() if has_head else sites[last]) if runs_plain else set(),
         last if has_head and runs_plain else None,
         {path: [key for key in captured.stored if is_within(key[0], [path])] for path in paths},
-        captured.info.draws_in_python,
     )
     return split, sites

@@ -1,53 +1,100 @@
-"""A micro-batch's loss, and its weight in the step: what the mean has divided by."""
+"""A micro-batch's loss and its weight in the step, which is what its mean has divided by."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compat.pytree import tree_map_only
 from shardwright._model.batch import IGNORED_LABEL, Batch
+from shardwright._model.parameters import is_left_out
+from shardwright._parallel.state import Replicas
+from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.nested import tensors_in
 
 LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor | tuple[torch.Tensor, Any]]
 
 
 def is_already_normalized(batch: Batch, loss_fn: LossFunction | None) -> bool:
-    """Given the whole batch's count, Hugging Face's losses divide by that, and so just add up."""
+    """Returns whether the losses just add up, as Hugging Face's do given the batch's count."""
     return loss_fn is None and batch.get("num_items_in_batch") is not None
 
 
-def count_loss_repeatedly(model: nn.Module, times: int) -> None:
-    """Multiplies the gradients that come back through the model's outputs."""
+def model_arguments(arguments: Batch, loss_fn: LossFunction | None) -> Batch:
+    """Keeps `labels` from the model if `loss_fn` computes the loss."""
+    return {name: value for name, value in arguments.items() if name != "labels" or loss_fn is None}
 
-    def scaled(output: torch.Tensor) -> torch.Tensor:
-        if not output.requires_grad:
-            return output
-        alias = output.view_as(output)
-        alias.register_hook(lambda gradient: gradient * times)
-        return alias
 
-    model.register_forward_hook(lambda _, __, output: tree_map_only(torch.Tensor, scaled, output))
+def with_countable_labels(replicas: Replicas, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Wraps plain labels, because only a loss with a distributed operand tells its divisor."""
+    labels = arguments.get("labels")
+    if (
+        not replicas.compute_plain
+        or not isinstance(labels, torch.Tensor)
+        or labels.is_floating_point()
+    ):
+        return arguments
+    if replicas.mesh is not replicas.data_mesh and not replicas.have_own_batches:
+        # Under tensor parallel the logits are distributed, and on another mesh.
+        return arguments
+    alone = DeviceMesh(labels.device.type, [replicas.mesh.rank])
+    return {
+        **arguments,
+        "labels": _C.from_local(labels, alone._handle, [_C.Replicate()], None, True, ()),
+    }
+
+
+def expect_own_leaves(
+    sync: _C.GradientSync, outputs: Sequence[torch.Tensor], substitutes: Sequence[torch.Tensor]
+) -> None:
+    """Refuses outputs that would give a gradient to a parameter outside the model."""
+    known = set(map(id, substitutes))
+    for leaf in (leaf for output in outputs for leaf in sync.foreign_leaves(output)):
+        if id(leaf) in known:
+            continue
+        if is_left_out(leaf):
+            raise ValueError(
+                "forward_backward cannot weigh the gradient of a layerwise_parallel parameter; "
+                "call backward yourself"
+            )
+        message = (
+            f"the loss trains a tensor of shape {tuple(leaf.shape)} outside the model, whose "
+            "gradient micro-batches and replicas would get wrong. Make it a parameter of the "
+            "model, or detach it."
+        )
+        if isinstance(leaf, nn.Parameter):
+            raise ValueError(message)
+        # Other leaves may be temporaries, whose gradients nobody reads.
+        if not _C.is_distributed(leaf):
+            warnings.warn(message, stacklevel=2)
+
+
+def _as_weight(weight: Any) -> torch.Tensor:
+    if not isinstance(weight, torch.Tensor):
+        return torch.tensor(float(weight), dtype=torch.float64, device="cpu")
+    if weight.numel() != 1:
+        raise ValueError(f"the loss's divisor must be one number, not {weight.shape!r}")
+    return weight
 
 
 def _tied_to(output: Any, constant: torch.Tensor) -> torch.Tensor:
-    """A constant loss, as for a micro-batch without labels, gets a backward pass of zeros. The
-    replicas that share its experts wait for one."""
-    first = next((one for one in tensors_in(output) if one.requires_grad), None)
+    """Gives a constant loss, as of a micro-batch without labels, a backward pass of zeros.
+
+    The replicas that share this one's experts wait for that pass.
+    """
+    first = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), None)
     return constant if first is None else constant + first.nan_to_num().mul(0).sum()
 
 
 def _run(
     model: Callable[..., Any], arguments: dict[str, Any], loss_fn: LossFunction | None
 ) -> tuple[Any, Any]:
-    """The loss, perhaps with its weight, and the model's output."""
+    """Returns the loss, perhaps with its weight, and the model's output."""
+    output = model(**model_arguments(arguments, loss_fn))
     if loss_fn is not None:
-        output = model(**{name: value for name, value in arguments.items() if name != "labels"})
         return loss_fn(output, arguments), output
-    output = model(**arguments)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
         raise ValueError("the model's output has no loss: put labels in the batch, or pass loss_fn")
@@ -61,7 +108,8 @@ def weighted_loss(
     total_rows: int,
     loss_fn: LossFunction | None,
     shares_experts: bool,
-) -> tuple[torch.Tensor, float]:
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns a micro-batch's loss and its weight, without reading either from the device."""
     share = rows / total_rows
     if is_normalized := is_already_normalized(arguments, loss_fn):
         # The labels' term comes out the same. Any other, such as a router's, would otherwise count
@@ -70,18 +118,17 @@ def weighted_loss(
         arguments = {**arguments, "num_items_in_batch": count * share if share < 1 else count}
     with _C.LabelCounter() as counter:
         result, output = _run(model, arguments, loss_fn)
-        counts = [float(count) for count in counter.counts()]
-        is_certain = counter.saw_only_means() and len(set(counts)) <= 1
+        counts, are_means = counter.counts(), counter.saw_only_means()
     loss, weight = result if isinstance(result, tuple) else (result, None)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
     if shares_experts and not loss.requires_grad:
         loss = _tied_to(output, loss)
     if weight is not None:
-        return loss, float(weight)
+        return loss, _as_weight(weight)
     if is_normalized:
-        return loss * share, 1.0
-    if share < 1 and not is_certain:
+        return loss * share, _as_weight(1)
+    if share < 1 and (not are_means or any(count != counts[0] for count in counts[1:])):
         warnings.warn(
             "the loss is not one mean over labels, so what it divides by cannot be seen. "
             "Micro-batches and replicas are weighted by the live labels of its first term. If it "
@@ -92,5 +139,5 @@ def weighted_loss(
         return loss, counts[0]
     labels = arguments.get("labels")
     if isinstance(labels, torch.Tensor) and labels.dtype == torch.long:
-        return loss, float((labels != IGNORED_LABEL).sum())
-    return loss, rows
+        return loss, (labels != IGNORED_LABEL).sum()
+    return loss, _as_weight(rows)

@@ -1,29 +1,17 @@
-"""A replica's share of a batch, its micro-batches, and their random numbers."""
+"""Cutting a batch into a replica's share, and that share into micro-batches."""
 
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import functools
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from shardwright import _C
+from shardwright._hf.host_copies import HostCopies
 from shardwright._model.batch import Batch, count_rows, map_samples, map_tensors
 from shardwright._parallel.bins import Bins
 from shardwright._parallel.state import ParallelState, Replicas
-from shardwright._tensor.random import generators_of
 from shardwright._tensor.tensor import whole
-
-
-@dataclass
-class MicroBatch:
-    arguments: dict[str, Any]
-    rows: range
-    """Its samples' positions in the whole batch."""
-    is_filler: bool = False
-    """It counts for nothing, and runs only so that this replica's experts serve the others."""
 
 
 @dataclass
@@ -46,9 +34,7 @@ def _own_rows(replicas: Replicas, batch: Batch) -> Share:
     rows = count_rows(batch)
     labels = batch["labels"].numel() if isinstance(batch.get("labels"), torch.Tensor) else rows
     if replicas.have_own_batches:
-        sizes = replicas.data_mesh.all_gather(torch.tensor([rows, labels])).cpu()
-        first = int(sizes[: replicas.index, 0].sum())
-        return Share(dict(batch), range(first, first + rows), *sizes.sum(0).tolist())
+        return Share(dict(batch), range(rows), rows, labels)
     if not replicas.run_apart:
         return Share(map_tensors(batch, whole), range(rows), rows, labels)
     size = -(-rows // replicas.count)
@@ -66,13 +52,14 @@ def _own_rows(replicas: Replicas, batch: Batch) -> Share:
 
 
 def bins_for(replicas: Replicas, batch: Batch) -> Bins | None:
-    """The batch, if a loader has already given these replicas their own samples."""
+    """Returns the batch if a loader has already given these replicas their own samples."""
     is_apart = replicas.run_apart or replicas.count == 1
     is_dealt = isinstance(batch, Bins) and is_apart and batch.is_dealt_over(replicas.data_mesh)
     return cast(Bins, batch) if is_dealt else None
 
 
 def own_share(state: ParallelState, batch: Batch) -> Share:
+    """Takes this replica's samples. If ranks have batches of their own, it counts only this one."""
     if bins := bins_for(state.replicas, batch):
         return Share({}, bins.own_rows, len(bins["input_ids"]), bins["input_ids"].numel(), bins)
     return _own_rows(
@@ -81,81 +68,82 @@ def own_share(state: ParallelState, batch: Batch) -> Share:
 
 
 def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slice]:
-    """`size` counts one replica's samples."""
-    together = 1 if state.replicas.run_apart else state.replicas.count
+    """Cuts a share into micro-batches of `size` samples for each replica."""
+    replicas, pipeline = state.replicas, state.pipeline
+    most_rows = -(-share.total_rows // replicas.count)
+    fixed = pipeline.fixed_micro_batch_count if pipeline else None
+    if fixed and size is None:
+        rows = len(share.rows)
+        return [slice(rows * index // fixed, rows * (index + 1) // fixed) for index in range(fixed)]
+    if pipeline and size is None:
+        size = _C.usual_micro_batch(most_rows, len(pipeline.ranks))
+    if fixed and size and -(-most_rows // size) > fixed:
+        raise ValueError(
+            f"micro-batches of {size} make {-(-most_rows // size)} of a replica's {most_rows} "
+            f"rows, but the schedule has {fixed}"
+        )
+    together = 1 if replicas.run_apart else replicas.count
     step = size * together if size else share.total_rows
-    most_rows = -(-share.total_rows // state.replicas.count)
-    end = most_rows if state.replicas.share_experts else len(share.rows)
-    return [slice(start, start + step) for start in range(0, end, step)]
+    end = most_rows if replicas.share_experts else len(share.rows)
+    slices = [slice(start, start + step) for start in range(0, end, step)]
+    return slices + [slice(0, 0)] * ((fixed or 0) - len(slices))
 
 
-def micro_batches_of(
-    state: ParallelState, batch: Batch, share: Share, slices: Sequence[slice]
-) -> list[MicroBatch]:
-    shared = {name: batch[name] for name in batch if name in state.shared_inputs}
-    device = state.replicas.mesh.device
+def _uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a tensor to the device without waiting for the work that is queued there."""
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
+    # Pinned memory would be read later, when the caller may have written to it again.
+    return (tensor.clone() if tensor.is_pinned() else tensor).to(device, non_blocking=True)
 
-    def arguments_of(piece: slice | None) -> dict[str, Any]:
+
+class MicroBatches:
+    """A replica's micro-batches, padded with empty ones to the count that all replicas run.
+
+    Where replicas share experts, an empty one becomes a filler: it runs a row that counts for
+    nothing, so that this replica's experts serve the others.
+    """
+
+    def __init__(
+        self, state: ParallelState, batch: Batch, share: Share, slices: list[slice], count: int
+    ) -> None:
+        self._state, self._share = state, share
+        self._slices = slices + [slice(0, 0)] * (count - len(slices))
+        self._shared = {name: batch[name] for name in batch if name in state.shared_inputs}
+        self.host_copies = HostCopies()
+        own_rows = [share.rows[rows] for rows in self._slices]
+        self.is_filler = [not rows and state.replicas.share_experts for rows in own_rows]
+        self.rows = [
+            range(1) if is_filler else rows
+            for rows, is_filler in zip(own_rows, self.is_filler, strict=True)
+        ]
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        """Returns the model's arguments on this rank's device. All stages get the same ones."""
+        return self._all_arguments[index]
+
+    @functools.cached_property
+    def _all_arguments(self) -> list[dict[str, Any]]:
+        state, device = self._state, self._state.replicas.mesh.device
+        filler = slice(0, 1) if self._share.rows else None
+        batches = [
+            self._cut(filler if is_filler else own) if rows else {}
+            for own, rows, is_filler in zip(self._slices, self.rows, self.is_filler, strict=True)
+        ]
+        self.host_copies.move_masks(batches, device)
+        for batch in batches:
+            if not self._share.bins:
+                batch.update(map_tensors(batch, lambda tensor: _uploaded(tensor, device)))
+            if (main := state.main_input) in batch:
+                batch[main] = state.split(batch[main], by_row=not state.replicas.run_apart)
+        return batches
+
+    def _cut(self, rows: slice | None) -> dict[str, Any]:
+        """Returns some of the share's rows, or with None a spare one."""
+        share = self._share
         if share.bins:
-            arguments = share.bins.cut(piece) if piece else share.bins.padding()
-        else:
-            own = share.spare or {}
-            if piece:
-                own = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[piece])
-            arguments = map_tensors({**own, **shared}, lambda tensor: tensor.to(device))
-        if state.main_input in arguments:
-            by_row = not state.replicas.run_apart
-            arguments[state.main_input] = state.split(arguments[state.main_input], by_row)
-        return arguments
-
-    def take(piece: slice) -> MicroBatch:
-        if share.rows[piece] or not state.replicas.share_experts:
-            return MicroBatch(arguments_of(piece), share.rows[piece])
-        return MicroBatch(arguments_of(slice(0, 1) if share.rows else None), range(1), True)
-
-    return [take(piece) for piece in slices]
-
-
-def agree_on_seed(mesh: _C.Mesh) -> int:
-    return int(mesh.broadcast(torch.randint(2**62, (), device="cpu")))
-
-
-@contextmanager
-def restoring_generators(mesh: _C.Mesh, with_python: bool = False) -> Iterator[None]:
-    others = (random.getstate(), np.random.get_state()) if with_python else None
-    saved = [(generator, generator.get_state()) for generator in generators_of(mesh.device)]
-    try:
-        yield
-    finally:
-        for generator, state in saved:
-            generator.set_state(state)
-        if others:
-            random.setstate(others[0])
-            np.random.set_state(others[1])
-
-
-class Randomness:
-    """One micro-batch's. It also seeds plain random operators, so that the ranks of a replica take
-    the same branches."""
-
-    def __init__(self, mesh: _C.Mesh, seed: int, rows: range, seeds_python: bool = False) -> None:
-        self._seeds_python = seeds_python
-        self.keys = _C.MicroBatchRandomness(mesh, seed, rows.start, rows.stop)
-        self._seed, self._generators = seed + rows.start, generators_of(mesh.device)
-
-    def reseed(self, place: int) -> None:
-        """Gives plain operators the same numbers from here on, whatever ran before."""
-        # Some generators read only 32 bits, so the place must change those.
-        seed = self._seed + place * 0x9E3779B1
-        for generator in self._generators:
-            generator.manual_seed(seed)
-        if self._seeds_python:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-
-    def __enter__(self) -> None:
-        self.keys.activate()
-        self.reseed(0)
-
-    def __exit__(self, *error: object) -> None:
-        self.keys.deactivate()
+            return share.bins.cut(rows) if rows else share.bins.padding()
+        if rows is None:
+            return (share.spare or {}) | self._shared
+        own = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[rows])
+        return own | self._shared

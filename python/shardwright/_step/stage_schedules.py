@@ -8,6 +8,7 @@ import torch
 
 from shardwright import _C
 from shardwright._compat.pytree import tree_map
+from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
 from shardwright._model.batch import IGNORED_LABEL
 from shardwright._parallel.pipeline.stage import PipelineStage, Ties
@@ -17,7 +18,7 @@ from shardwright._tensor.nested import from_outline, outline_of, tensors_in
 
 
 def _dims_of(value: Any, spec: Any) -> Any:
-    """For each leaf, the dimension that counts samples, or None."""
+    """Returns for each leaf the dimension that counts samples, or None."""
     if spec is not None:
         return tree_map(lambda leaf: getattr(leaf, "split_dim", None), spec)
     return tree_map(
@@ -52,7 +53,7 @@ def _merged(outputs: Sequence[Any], spec: Any) -> Any:
 
 
 def _weight_of(target: Any) -> float:
-    """What a mean over this target divides by, up to a factor that all micro-batches share."""
+    """Returns what a mean over this target divides by, up to a factor that is always the same."""
     first = next(tensors_in(target), None)
     if first is None:
         return 1
@@ -60,8 +61,8 @@ def _weight_of(target: Any) -> float:
 
 
 @dataclass
-class _Work:
-    """What the executor calls."""
+class _Forward:
+    """Runs the forward passes of one step for the executor."""
 
     stages: Mapping[int, PipelineStage]
     arguments: Sequence[Any]
@@ -74,19 +75,11 @@ class _Work:
     # Bad arguments that only some ranks can see must stop the others too.
     error: Exception | None = None
 
-    def begin(self, action: _C.Action) -> None:
+    def __call__(
+        self, action: _C.Action, tensors: list[torch.Tensor], note: bytes
+    ) -> tuple[list[torch.Tensor], bytes, None]:
         if self.error is not None:
             raise self.error
-
-    def end(self, action: _C.Action) -> None:
-        pass
-
-    def totals(self) -> list[float]:
-        return []
-
-    def forward(
-        self, action: _C.Action, tensors: list[torch.Tensor], note: bytes
-    ) -> tuple[list[torch.Tensor], bytes]:
         stage, index = self.stages[action.stage], action.micro_batch
         inputs = (
             self.arguments[index] if stage.is_first else from_outline(note, tensors.__getitem__)
@@ -99,18 +92,17 @@ class _Work:
                 sent.append(tensor)
                 return len(sent) - 1
 
-            return sent, outline_of(
-                output if isinstance(output, tuple | list) else (output,), describe
-            )
+            outputs = output if isinstance(output, tuple | list) else (output,)
+            return sent, outline_of(outputs, describe), None
         if self.keeps_outputs:
             self.outputs[index] = tree_map(
-                lambda one: one.detach() if torch.is_tensor(one) else one, output
+                lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, output
             )
         if self.loss_of is None:
-            return [], b""
+            return [], b"", None
         loss = self.loss_of(output, index)
         self.losses[index] = loss.detach()
-        return [loss * self.shares[index]], b""
+        return [loss * self.shares[index]], b"", None
 
 
 class ScheduleCustom:
@@ -151,10 +143,10 @@ class ScheduleCustom:
         self._count, self._loss_fn, self._scales = handle.micro_batch_count, loss_fn, scale_grads
         self._specs = args_chunk_spec, kwargs_chunk_spec, output_merge_spec
         costs = [_C.StageCost(1, 1, 1, 0, 1, 1)] * first.num_stages
-        self._training = _C.RankProgram(handle, costs, place)
-        self._evaluation = _C.RankProgram(handle.without_backward(), costs, place)
+        self._training = _C.RankOrder(handle, costs, place)
+        self._evaluation = _C.RankOrder(handle.without_backward(), costs, place)
         own_mesh = DeviceMesh(first.device.type, [job.rank])._handle
-        self._executor = _C.PipelineExecutor(
+        self._executor = _C.Executor(
             own_mesh, ranks, handle.rank_of_stage, transport_named(transport), ranks
         )
         # Beside other pipelines, a stage may be in collectives that we know nothing of.
@@ -162,7 +154,7 @@ class ScheduleCustom:
         self._ties = Ties(listed)
         # Only the last stage needs the loss, so only its rank may have been given one.
         has_loss = loss_fn is not None and any(stage.is_last for stage in listed)
-        self._trains = DeviceMesh(first.device.type, ranks)._handle.unite([has_loss], "training")[0]
+        self._trains = agree(job.communicator, ranks, "a schedule", flags=[has_loss]).flags[0]
 
     def step(self, *arguments: Any, **keywords: Any) -> Any:
         """Adds the batch's gradients to `.grad`, and returns its output on the last stage's rank.
@@ -173,23 +165,17 @@ class ScheduleCustom:
         """
         if not self._trains or not torch.is_grad_enabled():
             return self.eval(*arguments, **keywords)
-        self._ties.begin_step()
-        has_succeeded = False
-        try:
-            output = self._run(self._training, *arguments, **keywords)
-            has_succeeded = True
-        finally:
-            self._ties.end_step(has_succeeded)
-        return output
+        with self._ties.setting_gradients_aside():
+            return self._run(self._training, *arguments, **keywords)
 
     @torch.no_grad()
     def eval(self, *arguments: Any, **keywords: Any) -> Any:
-        """As `step`, with forward passes only."""
+        """Runs the forward passes of `step` alone."""
         return self._run(self._evaluation, *arguments, **keywords)
 
     def _run(
         self,
-        program: _C.RankProgram,
+        order: _C.RankOrder,
         /,
         *arguments: Any,
         target: Any = None,
@@ -198,23 +184,28 @@ class ScheduleCustom:
         loss_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> Any:
-        work = _Work(self._stages, [], [], None, [], return_outputs)
+        forward = _Forward(self._stages, [], [], None, [], return_outputs)
         try:
-            work.arguments = _chunks(arguments, self._specs[0] if arguments else None, self._count)
-            work.keywords = _chunks(keywords, self._specs[1] if keywords else None, self._count)
+            forward.arguments = _chunks(
+                arguments, self._specs[0] if arguments else None, self._count
+            )
+            forward.keywords = _chunks(keywords, self._specs[1] if keywords else None, self._count)
             targets = _chunks(target, None, self._count)
-            weights = [_weight_of(one) for one in targets]
-            work.shares = [one / (sum(weights) or 1) if self._scales else 1 for one in weights]
-            if (loss_fn := self._loss_fn) and (target is not None or program is self._training):
-                work.loss_of = lambda output, index: loss_fn(
+            weights = list(map(_weight_of, targets))
+            forward.shares = [
+                weight / (sum(weights) or 1) if self._scales else 1 for weight in weights
+            ]
+            if (loss_fn := self._loss_fn) and (target is not None or order is self._training):
+                forward.loss_of = lambda output, index: loss_fn(
                     output, targets[index], **loss_kwargs or {}
                 )
         except (ValueError, TypeError, IndexError) as error:
-            work.error = error
-        self._executor.run(program, work, self._lockstep)
-        if losses is not None and work.losses:
-            losses[:] = [loss for _, loss in sorted(work.losses.items())]
-        outputs = [work.outputs[index] for index in sorted(work.outputs)]
+            forward.error = error
+        ties = self._ties.callbacks() if order is self._training else {}
+        self._executor.run(order, forward, self._lockstep, **ties)
+        if losses is not None and forward.losses:
+            losses[:] = [loss for _, loss in sorted(forward.losses.items())]
+        outputs = [forward.outputs[index] for index in sorted(forward.outputs)]
         return _merged(outputs, self._specs[2]) if outputs else None
 
 

@@ -13,6 +13,7 @@ import shardwright as sw
 from accelerator import needs_simulation, on_device, on_ranks, rank_count
 from checks import assert_same_gradients
 from models import build, make_batch
+from shardwright import _C
 from training import check_step, mean_square
 
 pytestmark = needs_simulation
@@ -154,19 +155,31 @@ def test_a_tensor_that_is_left_on_the_cpu_fails():
         check_step(model, build("gpt2"), make_batch())
 
 
+@pytest.mark.parametrize("blocks", [4, 12])
 @pytest.mark.parametrize(
-    ("parallel", "most_reads"),
-    [("dp=2", 12), ("fsdp=2", 12), ("tp=2", 15), ("pp=2", 12), ("cp=2", 23)],
+    "parallel",
+    ["dp=2", "fsdp=2", "tp=2", "pp=2", "cp=2", "fsdp=2,ep=2", "pp=2,fsdp=2", "fsdp=2,tp=2"],
 )
 @on_ranks(rank_count)
-def test_a_step_waits_for_the_device_no_more_often_than_this(parallel, most_reads):
-    batch = on_device(make_batch(style="packed"))
-    model = sw.parallelize(build("llama", num_hidden_layers=4), batch, parallel)
+def test_a_warm_step_lets_the_host_run_ahead(parallel, blocks):
+    has_experts = "ep" in parallel
+    model = build("mixtral" if has_experts else "llama", num_hidden_layers=blocks)
+    sw.parallelize(model, make_batch(), parallel)
     sw.attend_by_document(model)
-    for _ in range(2):
-        with torch.sim.counting_host_waits() as waits:
-            sw.forward_backward(model, batch, micro_batch=2 // (1 + ("dp" in parallel)))
-    assert 0 < waits.reads <= most_reads, waits
+    micro_batch = 1 if "dp" in parallel else 2
+    sw.forward_backward(model, make_batch(), micro_batch=micro_batch)
+    # Two micro-batches each read every layer's counts of tokens.
+    counts = 2 * blocks * has_experts
+    for style in ("plain", "padded", "packed"):
+        batch = make_batch(style=style)
+        # A mask or positions that are on the device come to the host in one read.
+        for given, reads in ((batch, 0), (on_device(batch), style != "plain")):
+            before = _C.agreement_count()
+            with torch.sim.counting_host_waits() as waits:
+                sw.forward_backward(model, given, micro_batch=micro_batch)
+            found = waits.reads - counts, waits.uploads, waits.synchronizations
+            assert found == (reads, 0, 0), (style, waits)
+            assert _C.agreement_count() - before <= 2
 
 
 def host_waits_of_a_step(model, length):

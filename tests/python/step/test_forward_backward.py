@@ -229,10 +229,10 @@ def test_buckets_leave_while_the_backward_pass_runs():
     ):
         with sw.record_collectives() as records:
             seen = []
-            hook = model[0].weight.register_hook(lambda _, seen=seen: seen.append(kinds(records)))
+            hook = model[0].weight.register_hook(lambda _, seen=seen: seen.append(list(records)))
             run()
             hook.remove()
-        assert seen[-1].count("all_reduce") == 1
+        assert kinds([record for record in seen[-1] if record.bytes > 100]) == ["all_reduce"]
         gradient_bytes = sum(parameter.numel() * 4 for parameter in model.parameters())
         assert sum(record.bytes for record in records if record.bytes > 100) == gradient_bytes
 

@@ -32,7 +32,8 @@ struct Instruction {
     kCompute,
     kSend,
     kReceive,
-    // Copies each weight that stages share from the first of them to the others.
+    // Copies each weight that stages share from the first of them to the others. The runtime
+    // does so before the ranks open the step, since they then agree on which weights have changed.
     kSendTiedWeights,
     // One all-reduce, on the device, of the loss, its weight and a flag.
     kSumLoss,

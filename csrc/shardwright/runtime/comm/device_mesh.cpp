@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "shardwright/core/error.h"
+#include "shardwright/runtime/comm/step_context.h"
 
 namespace shardwright {
 
@@ -71,8 +72,15 @@ const Group& DeviceMesh::group_along(const Parts& parts) const {
                                          : std::vector<int>{rank()});
 }
 
-const Group& DeviceMesh::host_group_along(const Parts& parts) const {
-  return communicator_->group(group_along(parts).ranks(), true);
+bool DeviceMesh::runs_apart() const {
+  const StepContext* step = observers_ != nullptr ? StepContext::current() : nullptr;
+  return step != nullptr && step->mesh == this;
+}
+
+const Parts& DeviceMesh::independent_parts() const {
+  static const Parts kNone;
+  const StepContext* step = StepContext::current();
+  return step != nullptr && step->data_mesh == this ? step->independent_parts : kNone;
 }
 
 const DeviceMesh& DeviceMesh::sub_mesh(const std::vector<int>& axes) const {

@@ -26,10 +26,9 @@ class DeviceMesh {
 
   // The ranks that differ from this one only within `parts`.
   const Group& group_along(const Parts& parts) const;
-  const Group& host_group_along(const Parts& parts) const;
   // The ranks that run the same program as this one on the same data.
   const Group& lockstep_group() const {
-    return group_along(grid_.parts_besides(independent_parts_));
+    return group_along(grid_.parts_besides(independent_parts()));
   }
 
   const DeviceMesh& sub_mesh(const std::vector<int>& axes) const;
@@ -42,8 +41,9 @@ class DeviceMesh {
   // rank.
   const DeviceMesh& as_stage_of(const DeviceMesh& job) const;
   // Null for any other mesh, and while the stage runs apart from the others.
-  const DeviceMesh* observers() const { return runs_apart_ ? nullptr : observers_; }
-  void set_runs_apart(bool runs_apart) const { runs_apart_ = runs_apart; }
+  const DeviceMesh* observers() const { return runs_apart() ? nullptr : observers_; }
+  // Whether it is a pipeline's stage, and the current step is running it.
+  bool runs_apart() const;
 
   // The same ranks, of which neighbours on the first axis share each sequence. It is part of the
   // mesh so that attention finds it in its operands, whenever and on whichever thread it runs.
@@ -52,9 +52,8 @@ class DeviceMesh {
   // Those of some data-parallel parts along which ranks have different samples.
   Parts replica_parts_in(const Parts& data_parts) const;
 
-  // While a step runs, its replicas each run a program of their own.
-  const Parts& independent_parts() const { return independent_parts_; }
-  void set_independent_parts(Parts parts) const { independent_parts_ = std::move(parts); }
+  // Those along which the replicas of the current step each run a program of their own.
+  const Parts& independent_parts() const;
 
  private:
   DeviceMesh(std::shared_ptr<Communicator> communicator, Mesh grid, c10::Device device,
@@ -70,8 +69,6 @@ class DeviceMesh {
   std::vector<int> root_axes_;
   const DeviceMesh* observers_ = nullptr;
   ContextSplit context_;
-  mutable bool runs_apart_ = false;
-  mutable Parts independent_parts_;
 };
 
 }  // namespace shardwright

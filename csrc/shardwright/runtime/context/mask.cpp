@@ -18,26 +18,60 @@ int64_t tile_side(int64_t length) {
 
 Range moved_by(Range range, int64_t offset) { return {range.begin + offset, range.end + offset}; }
 
-// Some queries against a whole run of keys. `place` says where both lie within their ranks, and
-// `diagonal` which of the keys the queries themselves are.
-void add_strip(std::vector<Tile>& tiles, const Tile& place, const at::Tensor& strip, int64_t side,
-               Range diagonal) {
+// Which keys of a strip any query sees, and which all of them see. A strip is some queries against
+// a whole run of keys.
+struct StripSummary {
+  at::Tensor by_any;
+  at::Tensor by_all;
+  // Whether the queries see themselves and each other causally.
+  bool is_causal_within = false;
+};
+
+// `diagonal` says which of the keys the queries themselves are.
+StripSummary summary_of(const at::Tensor& strip, Range diagonal) {
   const at::Tensor bytes = strip.view(at::kByte);
   const at::Tensor seen = at::stack({bytes.amax({0, 1, 2}), bytes.amin({0, 1, 2})}).cpu();
-  const std::span<const uint8_t> by_any(seen.const_data_ptr<uint8_t>(), strip.size(3));
-  const std::span<const uint8_t> by_all(by_any.data() + by_any.size(), by_any.size());
+  if (diagonal.begin < 0 || diagonal.end > strip.size(3)) return {seen[0], seen[1]};
+  const at::Tensor part = strip.slice(3, diagonal.begin, diagonal.end);
+  return {seen[0], seen[1], part.equal(at::ones_like(part).tril_())};
+}
+
+// Works the same out on the host, in time linear in the keys.
+StripSummary summary_of(const AttentionMask::Spans& spans, Range rows, Range queries, Range keys) {
+  const auto of_rows = [&](const at::Tensor& all) {
+    return all.size(0) == 1 ? all : all.slice(0, rows.begin, rows.end);
+  };
+  const at::Tensor first = of_rows(spans.first_keys);
+  const at::Tensor earliest = first.narrow(1, queries.begin, 1);
+  const at::Tensor latest = first.narrow(1, queries.end - 1, 1);
+  const at::Tensor is_live = of_rows(spans.live_keys);
+  const at::Tensor key = at::arange(keys.begin, keys.end, at::kLong);
+  const at::Tensor live = is_live.slice(1, keys.begin, keys.end);
+  return {(live & (key >= earliest) & (key < queries.end)).any(0).view(at::kByte),
+          (live & (key >= latest) & (key <= queries.begin)).all(0).view(at::kByte),
+          ((latest <= queries.begin) & is_live.slice(1, queries.begin, queries.end))
+              .all()
+              .item<bool>()};
+}
+
+// `place` says where the strip's queries and keys lie within their ranks. `mask_of` gives the mask
+// for some of those keys.
+void add_strip(std::vector<Tile>& tiles, const Tile& place, const StripSummary& summary,
+               int64_t side, Range diagonal, const std::function<at::Tensor(Range)>& mask_of) {
+  const int64_t count = summary.by_any.numel();
+  const std::span<const uint8_t> by_any(summary.by_any.const_data_ptr<uint8_t>(), count);
+  const std::span<const uint8_t> by_all(summary.by_all.const_data_ptr<uint8_t>(), count);
   bool extends_last = false;
-  for (int64_t first = 0; first < strip.size(3); first += side) {
-    const Range keys{first, std::min(first + side, strip.size(3))};
+  for (int64_t first = 0; first < count; first += side) {
+    const Range keys{first, std::min(first + side, count)};
     const bool is_whole = std::ranges::count(by_all.subspan(first, keys.size()), 0) == 0;
     if (std::exchange(extends_last, is_whole) && is_whole) {
       tiles.back().keys.end += keys.size();
     } else if (std::ranges::count(by_any.subspan(first, keys.size()), 0) < keys.size()) {
       Tile& tile = tiles.emplace_back(Tile{place.queries, moved_by(keys, place.keys.begin)});
       if (is_whole) continue;
-      const at::Tensor part = strip.slice(3, keys.begin, keys.end);
-      tile.is_causal = keys == diagonal && part.equal(at::ones_like(part).tril_());
-      if (!tile.is_causal) tile.mask = part.clone(at::MemoryFormat::Contiguous);
+      tile.is_causal = keys == diagonal && summary.is_causal_within;
+      if (!tile.is_causal) tile.mask = mask_of(keys).clone(at::MemoryFormat::Contiguous);
     }
   }
 }
@@ -108,8 +142,14 @@ std::shared_ptr<const Tiling> AttentionMask::tiling(Range rows, const std::vecto
         for (int64_t first = 0; block_ && first < query_run.size(); first += side) {
           const Range within{first, std::min(first + side, query_run.size())};
           const Range own = moved_by(within, query_run.begin);
+          const Range diagonal = moved_by(own, -key_run.begin);
+          const at::Tensor strip = spans_ ? at::Tensor() : block(rows, own, key_run, device);
           add_strip(tiles, {moved_by(within, query_place.begin), key_place},
-                    block(rows, own, key_run, device), side, moved_by(own, -key_run.begin));
+                    spans_ ? summary_of(*spans_, rows, own, key_run) : summary_of(strip, diagonal),
+                    side, diagonal, [&](Range part) {
+                      return spans_ ? block(rows, own, moved_by(part, key_run.begin), device)
+                                    : strip.slice(3, part.begin, part.end);
+                    });
         }
       });
     });

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "shardwright/core/shape.h"
 
@@ -28,9 +29,17 @@ class AttentionMask {
  public:
   // Gives booleans as (rows or 1, 1, queries, keys).
   using Block = std::function<at::Tensor(Range queries, Range keys)>;
+  // Describes on the host a mask in which each query sees the live keys from some first one up to
+  // itself. Its tiles are then found without reading the device. Both are (rows or 1, tokens).
+  struct Spans {
+    // They never decrease along a row.
+    at::Tensor first_keys;
+    at::Tensor live_keys;
+  };
 
   explicit AttentionMask(bool is_causal) : is_causal_(is_causal) {}
-  explicit AttentionMask(Block block) : block_(std::move(block)) {}
+  AttentionMask(Block block, std::optional<Spans> spans)
+      : block_(std::move(block)), spans_(std::move(spans)) {}
 
   bool hides_nothing() const { return !is_causal_ && !block_; }
   // As `Block` gives it, for some rows of the batch.
@@ -48,6 +57,7 @@ class AttentionMask {
 
   bool is_causal_ = false;
   Block block_;
+  std::optional<Spans> spans_;
   std::map<Shape, std::shared_ptr<const Tiling>> tilings_;
 };
 

@@ -34,4 +34,7 @@ bool skip_write(Invocation& call);
 // `t_`, `squeeze_`, `resize_` and the like.
 void run_in_place_view(Invocation& call);
 
+// Fails if a running stage of a pipeline is about to read a tensor whose data another stage has.
+void expect_data_in_stage(const DistributedImpl& tensor);
+
 }  // namespace shardwright

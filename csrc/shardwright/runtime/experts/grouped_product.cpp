@@ -20,8 +20,9 @@ bool suits_grouped_kernel(const at::Tensor& rows, const at::Tensor& matrices) {
 
 at::Tensor products(const at::Tensor& rows, const at::Tensor& matrices, const Shape& counts) {
   if (suits_grouped_kernel(rows, matrices))
-    return at::_grouped_mm(rows.contiguous(), matrices,
-                           at::tensor(counts).cumsum(0, at::kInt).to(rows.device()));
+    return at::_grouped_mm(
+        rows.contiguous(), matrices,
+        at::tensor(counts).cumsum(0, at::kInt).to(rows.device(), at::kInt, /*non_blocking=*/true));
   // A rank without experts must still reach the exchanges of the backward pass.
   if (counts.empty()) return rows.mm(matrices.sum(0));
   std::vector<at::Tensor> results = rows.split_with_sizes(counts);
@@ -38,7 +39,9 @@ at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
   at::Tensor result = products(rows.to(matrices.scalar_type()), matrices, counts);
   if (!biases.defined()) return result;
   return result + biases.to(result.scalar_type())
-                      .repeat_interleave(at::tensor(counts).to(rows.device()), 0, rows.size(0));
+                      .repeat_interleave(
+                          at::tensor(counts).to(rows.device(), at::kLong, /*non_blocking=*/true), 0,
+                          rows.size(0));
 }
 
 }  // namespace shardwright

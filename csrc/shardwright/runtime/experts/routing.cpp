@@ -112,7 +112,7 @@ Routing::Routing(const at::Tensor& choices, ExpertOwners owners, const std::stri
   if (coming.size(1) < 2) return;
   by_expert_ = at::arange(coming.size(1), flat.options())
                    .repeat(coming.size(0))
-                   .repeat_interleave(coming.flatten().to(flat.device()), 0,
+                   .repeat_interleave(coming.flatten().to(flat.options(), /*non_blocking=*/true), 0,
                                       std::reduce(received_.begin(), received_.end()))
                    .argsort(/*stable=*/true, 0, false);
 }

@@ -5,21 +5,10 @@
 #include <ATen/TensorOperators.h>
 #include <c10/util/ScopeExit.h>
 
-#include <map>
+#include "shardwright/runtime/comm/step_context.h"
 
 namespace shardwright {
 namespace {
-
-// By mesh rather than by thread, because recomputation may run on one of autograd's threads.
-struct ActiveMicroBatches {
-  std::mutex mutex;
-  std::map<const DeviceMesh*, MicroBatchRandomness*> by_mesh;
-};
-
-ActiveMicroBatches& active() {
-  static auto* const all = new ActiveMicroBatches();
-  return *all;
-}
 
 int64_t draw(Invocation& call) {
   std::optional<at::Generator> generator;
@@ -35,14 +24,12 @@ int64_t draw(Invocation& call) {
 CounterStream draw_stream(Invocation& call, at::IntArrayRef shape) {
   const DeviceMesh& mesh = call.mesh();
   const int64_t drawn = draw(call);
-  {
-    const std::scoped_lock lock(active().mutex);
-    if (const auto found = active().by_mesh.find(&mesh); found != active().by_mesh.end()) {
-      const uint64_t key = found->second->key_for(drawn);
-      const Range rows = found->second->rows();
-      if (shape.empty() || shape[0] % rows.size() != 0) return {scramble(key + rows.begin), 0};
-      return {key, rows.begin * (element_count(shape) / rows.size())};
-    }
+  if (const StepContext* step = StepContext::current();
+      step != nullptr && step->mesh == &mesh && step->randomness != nullptr) {
+    const uint64_t key = step->randomness->key_for(drawn);
+    const Range rows = step->randomness->rows();
+    if (shape.empty() || shape[0] % rows.size() != 0) return {scramble(key + rows.begin), 0};
+    return {key, rows.begin * (element_count(shape) / rows.size())};
   }
   // Ranks may have been seeded apart, and replicas must stay equal all the same.
   const at::Tensor agreed = at::full({1}, drawn, at::dtype(at::kLong).device(mesh.device()));
@@ -69,22 +56,6 @@ void run_with_agreed_seed(Invocation& call) {
   const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
   generator.set_current_seed(stream.key);
   call.call_operator();
-}
-
-MicroBatchRandomness::MicroBatchRandomness(const DeviceMesh& mesh, uint64_t seed, Range rows)
-    : mesh_(mesh), seed_(seed), rows_(rows) {
-  TORCH_CHECK(rows.size() > 0, "a micro-batch needs at least one row");
-}
-
-void MicroBatchRandomness::activate() {
-  const std::scoped_lock lock(active().mutex);
-  TORCH_CHECK(active().by_mesh.emplace(&mesh_, this).second,
-              "forward_backward cannot run inside another forward_backward on the same mesh");
-}
-
-void MicroBatchRandomness::deactivate() {
-  const std::scoped_lock lock(active().mutex);
-  std::erase_if(active().by_mesh, [&](const auto& entry) { return entry.second == this; });
 }
 
 uint64_t MicroBatchRandomness::key_for(uint64_t draw) {

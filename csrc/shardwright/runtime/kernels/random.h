@@ -21,19 +21,12 @@ at::Tensor uniform_shard(Invocation& call, const Decision& decision);
 // Runs any other random operator on whole tensors, with the same seed on every rank.
 void run_with_agreed_seed(Invocation& call);
 
-// One micro-batch of a training step on `mesh`. Ranks have agreed on `seed`, so they need not
-// compare each key. A sample gets the same numbers in any micro-batch, replica or stage.
+// Keys the random operators of one micro-batch of a step. Ranks have agreed on `seed`, so they need
+// not compare each key. A sample gets the same numbers in any micro-batch, replica or stage.
 class MicroBatchRandomness {
  public:
   // `rows` are the micro-batch's positions in the whole batch.
-  MicroBatchRandomness(const DeviceMesh& mesh, uint64_t seed, Range rows);
-  ~MicroBatchRandomness() { deactivate(); }
-  MicroBatchRandomness(const MicroBatchRandomness&) = delete;
-  MicroBatchRandomness& operator=(const MicroBatchRandomness&) = delete;
-
-  // Around its forward and its backward pass, which a pipeline runs apart.
-  void activate();
-  void deactivate();
+  MicroBatchRandomness(uint64_t seed, Range rows) : seed_(seed), rows_(rows) {}
 
   // Recomputation repeats the draw from PyTorch's generator, and so gets the same key again.
   uint64_t key_for(uint64_t draw);
@@ -42,7 +35,6 @@ class MicroBatchRandomness {
   Range rows() const { return rows_; }
 
  private:
-  const DeviceMesh& mesh_;
   uint64_t seed_;
   Range rows_;
   std::unordered_map<uint64_t, uint64_t> keys_;

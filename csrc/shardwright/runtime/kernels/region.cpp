@@ -93,6 +93,11 @@ void check_indices(const at::Tensor& whole_indices, int64_t count, std::optional
   const at::Tensor indices = whole_indices.to(at::kLong);
   at::Tensor is_outside = (indices < 0) | (indices >= count);
   if (ignored) is_outside &= indices != *ignored;
+  // Reading the answer would make the host wait for an accelerator.
+  if (!indices.is_cpu()) {
+    at::_assert_async(is_outside.any().logical_not(), std::string(what) + " is out of bounds");
+    return;
+  }
   TORCH_CHECK_INDEX(!is_outside.any().item<bool>(), what, " ",
                     indices.masked_select(is_outside)[0].item<int64_t>(),
                     " is out of bounds: it must be at least 0 and less than ", count);

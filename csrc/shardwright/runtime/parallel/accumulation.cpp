@@ -1,5 +1,6 @@
 #include "shardwright/runtime/parallel/accumulation.h"
 
+#include <ATen/OpMathType.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <unordered_set>
@@ -31,16 +32,42 @@ void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard, bool runs
   if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameter)) (*hook)(parameter);
 }
 
+bool is_only_holder(const at::Tensor& gradient) {
+  const auto is_unshared = [](const at::Tensor& tensor) {
+    return tensor.use_count() == 1 && local_part_of(tensor).use_count() == 1;
+  };
+  const at::Tensor& local = local_part_of(gradient);
+  if (!local.has_storage() || !is_unshared(gradient)) return false;
+  // A product's gradient is a view.
+  if (!gradient.is_view()) return local.storage().use_count() == 1;
+  const at::Tensor& base =
+      torch::autograd::impl::get_view_autograd_meta(gradient)->get_backward_view().base_;
+  return is_unshared(base) && local_part_of(base).is_alias_of(local) &&
+         local.storage().use_count() == 2;
+}
+
+void GradientFactor::apply_to(const at::Tensor& gradient) {
+  if (gradient.is_cpu()) {
+    if (!on_host_) on_host_ = factor_.item<double>();
+    if (*on_host_ != 1) gradient.mul_(*on_host_);
+    return;
+  }
+  // A factor without dimensions would be rounded to a half-precision gradient's type.
+  gradient.mul_(
+      factor_.to(at::toOpMathType(gradient.scalar_type())).view(Shape(gradient.dim(), 1)));
+}
+
 void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
-                       double scale) {
+                       const at::Tensor& factor) {
   const at::NoGradGuard no_grad;
+  GradientFactor shared(factor);
   for (const auto& [parameter, leaf] : parameters_and_leaves) {
     at::Tensor local = std::exchange(leaf.mutable_grad(), {}).to_dense();
     const DistributedImpl& impl = expect_distributed(parameter);
     // A user's autograd.Function may have made it distributed.
     if (distributed_impl(local) != nullptr)
       local = to_local(local, impl.mesh(), impl.distribution());
-    if (scale != 1) local.mul_(scale);
+    shared.apply_to(local);
     torch::autograd::variable_list gradients{
         wrap_replicated(std::move(local), impl.mesh(), parameter.device())};
     for (const auto& hook : torch::autograd::impl::hooks(parameter)) gradients = (*hook)(gradients);

@@ -11,10 +11,26 @@ namespace shardwright {
 void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard,
                  bool runs_tensor_hooks = false);
 
+// Whether nothing but the caller's reference leads to a gradient's memory, so that it can be kept.
+bool is_only_holder(const at::Tensor& gradient);
+
+// Multiplies gradients by one number that lies on a device. It reads that number only for gradients
+// on the host, and only once.
+class GradientFactor {
+ public:
+  explicit GradientFactor(at::Tensor factor) : factor_(std::move(factor)) {}
+
+  void apply_to(const at::Tensor& gradient);
+
+ private:
+  at::Tensor factor_;
+  std::optional<double> on_host_;
+};
+
 // Takes the `.grad` of each pair's plain leaf, scales it, and gives it, as autograd would, to the
 // replicated parameter whose memory the leaf shares.
 void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
-                       double scale);
+                       const at::Tensor& factor);
 
 // The leaves that would get a gradient from this loss, other than those with the given
 // accumulators.

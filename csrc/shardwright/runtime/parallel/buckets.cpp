@@ -60,9 +60,9 @@ void ArrivalBuckets::clear() {
   launched_.clear();
 }
 
-FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const Parts& parts,
-                           const std::vector<Slot>& slots, int64_t bucket_bytes, bool leave_early)
-    : control_(mesh.host_group_along(parts)), leave_early_(leave_early) {
+FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const std::vector<Slot>& slots,
+                           int64_t bucket_bytes, bool leave_early)
+    : leave_early_(leave_early) {
   // A small first bucket gets the network going early.
   constexpr int64_t kFirstBucketBytes = 1U << 20U;
   for (const bool last : {false, true}) {
@@ -119,31 +119,37 @@ void FixedBuckets::add(size_t parameter, const at::Tensor& shard) {
   }
 }
 
-Summed FixedBuckets::finish() {
-  if (buckets_.empty()) return {};
-  std::vector<uint8_t> flags;
+void FixedBuckets::launch_rest() {
   for (const auto& [parameter, place] : places_) {
-    flags.insert(flags.end(), {static_cast<uint8_t>(place.is_filled),
-                               static_cast<uint8_t>(place.late.defined())});
-    if (place.is_filled) continue;
+    if (place.is_filled || place.bucket < waits_.size()) continue;
     window(place).zero_();
     ++buckets_[place.bucket].filled_count;
   }
   for (const Bucket& bucket : std::span(buckets_).subspan(waits_.size()))
     waits_.push_back(bucket.group->start_sum(bucket.buffer));
-  control_.unite(flags, "the parameters that were used");
-  for (const Wait& wait : waits_) wait();
+}
 
+void FixedBuckets::write_flags(std::span<uint8_t> flags) const {
+  for (const auto& [parameter, place] : places_) {
+    if (place.is_filled) flags[parameter] |= kIsUsed;
+    if (place.late.defined()) flags[parameter] |= kIsLate;
+  }
+}
+
+void FixedBuckets::wait() const {
+  for (const Wait& wait : waits_) wait();
+}
+
+Summed FixedBuckets::finish(std::span<const uint8_t> joined_flags) {
+  wait();
   Summed summed;
-  const uint8_t* count = flags.data();
   for (const auto& [parameter, place] : places_) {
     const at::Tensor sum = window(place);
-    if (count[1] > 0) {
+    if ((joined_flags[parameter] & kIsLate) != 0) {
       sum.add_(buckets_[place.bucket].group->all_reduce(
           place.late.defined() ? place.late : at::zeros_like(sum), ReduceOp::kSum));
     }
-    if (count[0] > 0) summed.emplace_back(parameter, sum);
-    count += 2;
+    if ((joined_flags[parameter] & kIsUsed) != 0) summed.emplace_back(parameter, sum);
   }
   clear();
   return summed;

@@ -57,13 +57,19 @@ class FixedBuckets {
   };
 
   // `slots` are in the order in which gradients are expected. Without `leave_early`, buckets wait
-  // for `finish`.
-  FixedBuckets(const DeviceMesh& mesh, const Parts& parts, const std::vector<Slot>& slots,
-               int64_t bucket_bytes, bool leave_early);
+  // for `launch_rest`.
+  FixedBuckets(const DeviceMesh& mesh, const std::vector<Slot>& slots, int64_t bucket_bytes,
+               bool leave_early);
 
   void add(size_t parameter, const at::Tensor& shard);
+  // Starts the sums that have not left yet, with zeros for what is missing.
+  void launch_rest();
+  // Sets this rank's flags, by parameter. The replicas join them before `finish`.
+  enum Flag : uint8_t { kIsUsed = 1, kIsLate = 2 };
+  void write_flags(std::span<uint8_t> flags) const;
   // Leaves out the parameters that no replica used.
-  Summed finish();
+  Summed finish(std::span<const uint8_t> joined_flags);
+  void wait() const;
   void clear();
 
  private:
@@ -87,7 +93,6 @@ class FixedBuckets {
 
   at::Tensor window(const Place& place);
 
-  const Group& control_;
   bool leave_early_;
   std::map<size_t, Place> places_;
   std::vector<Bucket> buckets_;

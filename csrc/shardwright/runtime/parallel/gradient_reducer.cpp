@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include "shardwright/runtime/comm/agreement.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/tensor/alias_group.h"
@@ -67,8 +68,7 @@ at::ScalarType type_for_sums(const at::Tensor& tensor, bool sums_in_fp32) {
 }  // namespace
 
 GradientReducer::GradientReducer(const DeviceMesh& mesh, const Parts& data_parts, Options options)
-    : mesh_(mesh),
-      data_parts_(simplified(data_parts)),
+    : GradientSync(mesh, simplified(data_parts)),
       replica_parts_(mesh.replica_parts_in(data_parts_)),
       options_(std::move(options)),
       pending_buckets_(mesh, options_.bucket_bytes) {}
@@ -175,31 +175,43 @@ void GradientReducer::set_per_replica(bool per_replica) {
   }
   // Replicas fill their buckets at different moments between the exchanges of experts, which a
   // backend that matches calls by their order would mix up.
-  const bool has_experts = std::ranges::any_of(parameters_, [&](const Parameter& one) {
-    return overlap(layout_of(one.tensor)->split_parts(), data_parts_);
+  const bool has_experts = std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
+    return overlap(layout_of(parameter.tensor)->split_parts(), data_parts_);
   });
   const bool leave_early =
       !has_experts || mesh_.group_along(data_parts_).prefers_messages(mesh_.device());
-  replica_buckets_.emplace(mesh_, data_parts_, slots, options_.bucket_bytes, leave_early);
+  replica_buckets_.emplace(mesh_, slots, options_.bucket_bytes, leave_early);
 }
 
-void GradientReducer::begin_step(bool per_replica) {
+void GradientReducer::begin_step(const Step& step, StepOutline& /*outline*/) {
   const std::scoped_lock lock(mutex_);
-  TORCH_CHECK(phase_ == Phase::kOutsideStep, "forward_backward is already running on this model");
-  set_per_replica(per_replica);
+  set_per_replica(step.replicas_run_apart);
   for (Parameter& parameter : parameters_) parameter.set_aside = std::exchange(parameter.held, {});
   phase_ = Phase::kGathering;
-  if (per_replica_) mesh_.set_independent_parts(replica_parts_);
 }
 
-void GradientReducer::before_last_backward(double scale) {
+void GradientReducer::scale_gradients(const at::Tensor& factor) {
   const std::scoped_lock lock(mutex_);
-  phase_ = Phase::kReducing;
-  for (size_t index = 0; index < parameters_.size(); ++index) {
-    const Parameter& parameter = parameters_[index];
-    if (parameter.held.defined() && scale != 1) shard_of(parameter.held).mul_(scale);
-    if (parameter.set_aside.defined()) hold(index, parameter.set_aside);
+  const at::NoGradGuard no_grad;
+  GradientFactor shared(factor);
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.held.defined()) shared.apply_to(shard_of(parameter.held));
   }
+}
+
+// An earlier step's gradients join only once this step is known to have succeeded.
+void GradientReducer::before_last_backward() {
+  const std::scoped_lock lock(mutex_);
+  if (options_.accumulation_steps == 1) phase_ = Phase::kReducing;
+}
+
+std::vector<at::Tensor> GradientReducer::parameters_with_gradients() const {
+  std::vector<at::Tensor> tensors;
+  for (const Parameter& parameter : parameters_) {
+    if (is_last_pass() && (parameter.held.defined() || parameter.set_aside.defined()))
+      tensors.push_back(parameter.tensor);
+  }
+  return tensors;
 }
 
 // Keeps pending whatever sums can wait for a bucket.
@@ -220,11 +232,11 @@ at::Tensor GradientReducer::in_parameter_layout(size_t index, const at::Tensor& 
   return redistribute(gradient, mesh_, wanted);
 }
 
-void GradientReducer::hold(size_t index, const at::Tensor& gradient) {
+void GradientReducer::hold(size_t index, const at::Tensor& gradient, bool may_keep) {
   at::Tensor& held = parameters_[index].held;
   if (!held.defined()) {
     // Autograd may hand the same memory to another parameter.
-    held = shard_of(gradient).clone();
+    held = may_keep ? shard_of(gradient).variable_data() : shard_of(gradient).clone();
     if (!options_.has_own_batches) held = wrap(held, layout_of(gradient), mesh_, gradient.device());
   } else if (layout_of(held) == layout_of(gradient)) {
     shard_of(held).add_(shard_of(gradient));
@@ -257,60 +269,113 @@ at::Tensor GradientReducer::receive(size_t index, const at::Tensor& gradient) {
     set_per_replica(options_.has_own_batches);
     finish_is_queued_ = true;
     torch::autograd::Engine::get_default_engine().queue_callback(
-        [self = shared_from_this()] { self->finish_pass(); });
+        [self = shared_from_this()] { self->finish_plain_backward(); });
   }
+  const bool may_keep = is_only_holder(gradient) && !gradient.requires_grad() &&
+                        local_part_of(gradient).is_non_overlapping_and_dense();
   at::Tensor laid_out = in_parameter_layout(index, gradient);
   const bool waits = phase_ == Phase::kGathering || !is_last_pass();
   if (waits || parameters_[index].held.defined()) {
-    hold(index, laid_out);
+    hold(index, laid_out, may_keep && laid_out.is_same(gradient));
     if (waits) return {};
     laid_out = std::exchange(parameters_[index].held, {});
   }
   return route(index, laid_out);
 }
 
-void GradientReducer::finish_pass() {
+void GradientReducer::flush() {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const at::Tensor held = std::exchange(parameters_[index].held, {});
+    if (held.defined() && route(index, held).defined()) ready_.emplace_back(index, shard_of(held));
+  }
+  std::ranges::move(pending_buckets_.finish(), std::back_inserter(ready_));
+  if (!per_replica_ || !replica_buckets_) return;
+  for (const auto& [index, shard] : std::exchange(ready_, {})) replica_buckets_->add(index, shard);
+  replica_buckets_->launch_rest();
+}
+
+// Ranks that run one program have used the same parameters, and need no flags.
+Flags GradientReducer::usage_flags() const {
+  if (!per_replica_ || !replica_buckets_) return {};
+  Flags flags(parameters_.size());
+  replica_buckets_->write_flags(flags);
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    if (parameters_[index].held.defined() || parameters_[index].set_aside.defined())
+      flags[index] |= FixedBuckets::kIsUsed;
+  }
+  return flags;
+}
+
+void GradientReducer::deliver(const Flags& joined, double divisor) {
+  Summed summed = std::exchange(ready_, {});
+  if (per_replica_ && replica_buckets_) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    summed = replica_buckets_->finish(joined);
+  }
+  for (const auto& [index, shard] : summed)
+    add_to_grad(parameters_[index].tensor, divisor == 1 ? shard : shard.div_(divisor));
+}
+
+void GradientReducer::finish_plain_backward() {
   const PurposeScope purpose({kReducingGradients});
-  Summed summed;
+  Flags flags;
   {
     const std::scoped_lock lock(mutex_);
     finish_is_queued_ = false;
     const bool reduces = is_last_pass();
     ++passes_;
     if (!reduces) return;
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    // Parameters that the last backward pass did not use.
+    flush();
+    flags = usage_flags();
+  }
+  if (!flags.empty()) {
+    flags = agree(*mesh_.communicator(), mesh_.group_along(data_parts_).ranks(), {std::move(flags)},
+                  "the parameters that were used")
+                .flags;
+  }
+  deliver(flags, options_.divisor);
+}
+
+Flags GradientReducer::closing_flags(bool has_stopped) {
+  const std::scoped_lock lock(mutex_);
+  const PurposeScope purpose({kReducingGradients});
+  if (has_stopped) {
+    for (Parameter& parameter : parameters_) parameter.held.reset();
+    pending_buckets_.clear();
+  }
+  // The other replicas have begun their sums, and wait for this rank's even if it has failed.
+  if (phase_ == Phase::kReducing) flush();
+  return usage_flags();
+}
+
+void GradientReducer::finish_step(const Flags& joined) {
+  const PurposeScope purpose({kReducingGradients});
+  {
+    const std::scoped_lock lock(mutex_);
     for (size_t index = 0; index < parameters_.size(); ++index) {
-      const at::Tensor held = std::exchange(parameters_[index].held, {});
-      if (held.defined() && route(index, held).defined())
-        summed.emplace_back(index, shard_of(held));
+      if (const at::Tensor earlier = std::exchange(parameters_[index].set_aside, {});
+          earlier.defined())
+        hold(index, earlier, true);
     }
-    std::ranges::move(pending_buckets_.finish(), std::back_inserter(summed));
-    if (per_replica_ && replica_buckets_) {
-      for (const auto& [index, shard] : summed) replica_buckets_->add(index, shard);
-      summed = replica_buckets_->finish();
-    }
+    const bool has_flushed = std::exchange(phase_, Phase::kOutsideStep) == Phase::kReducing;
+    const bool reduces = is_last_pass();
+    ++passes_;
+    if (!reduces) return;
+    if (!has_flushed) flush();
   }
   // A step has weighted its replicas itself.
-  const double divisor = phase_ == Phase::kOutsideStep ? options_.divisor : 1;
-  for (const auto& [index, shard] : summed)
-    add_to_grad(parameters_[index].tensor, divisor == 1 ? shard : shard.div_(divisor));
+  deliver(joined, 1);
 }
 
-void GradientReducer::finish_step() {
-  for (Parameter& parameter : parameters_) parameter.set_aside.reset();
-  finish_pass();
-  phase_ = Phase::kOutsideStep;
-  mesh_.set_independent_parts({});
-}
-
-void GradientReducer::abandon_step() {
+void GradientReducer::abandon_step(bool is_job_alive) {
   const std::scoped_lock lock(mutex_);
   for (Parameter& parameter : parameters_) parameter.held = std::exchange(parameter.set_aside, {});
+  ready_.clear();
   pending_buckets_.clear();
+  if (replica_buckets_ && is_job_alive) replica_buckets_->wait();
   if (replica_buckets_) replica_buckets_->clear();
   phase_ = Phase::kOutsideStep;
-  mesh_.set_independent_parts({});
 }
 
 }  // namespace shardwright

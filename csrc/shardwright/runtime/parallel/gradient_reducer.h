@@ -4,16 +4,15 @@
 
 #include "shardwright/core/sharding/fusion.h"
 #include "shardwright/runtime/parallel/buckets.h"
+#include "shardwright/runtime/parallel/gradient_sync.h"
 
 namespace shardwright {
 
 // Takes a model's gradients as autograd produces them, sums them over ranks in buckets, and adds
 // them to `.grad`. A gradient stays apart from `.grad` until it is complete, so nothing that is
 // already there is ever reduced twice.
-//
-// After a plain `backward()` the gradients are complete when it returns. A step of several
-// micro-batches runs from `begin_step` to `finish_step`, and reduces once.
-class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
+class GradientReducer final : public GradientSync,
+                              public std::enable_shared_from_this<GradientReducer> {
  public:
   struct Options {
     int64_t bucket_bytes = 0;
@@ -29,22 +28,19 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     double divisor = 1;
   };
 
-  // `data_parts` are those of the replicas and of cp.
   GradientReducer(const DeviceMesh& mesh, const Parts& data_parts, Options options);
 
   // Call before every forward pass: parameters may have been replaced, frozen or converted.
   void watch(const std::vector<at::Tensor>& parameters);
 
-  // The tensors other than the watched parameters that would get a gradient from this loss.
-  std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const;
-
-  // With `per_replica`, each replica runs its own samples, and all gradients are summed over them.
-  void begin_step(bool per_replica);
-  // Multiplies what has been gathered so far. The next backward pass starts the reductions.
-  void before_last_backward(double scale);
-  void finish_step();
-  // Drops the step's gradients.
-  void abandon_step();
+  std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const override;
+  void begin_step(const Step& step, StepOutline& outline) override;
+  void scale_gradients(const at::Tensor& factor) override;
+  void before_last_backward() override;
+  std::vector<at::Tensor> parameters_with_gradients() const override;
+  Flags closing_flags(bool has_stopped) override;
+  void finish_step(const Flags& joined) override;
+  void abandon_step(bool is_job_alive) override;
 
   // Returns what autograd should add to `.grad` itself, which may be nothing.
   at::Tensor receive(size_t index, const at::Tensor& gradient);
@@ -66,16 +62,18 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
   bool is_current(const std::vector<at::Tensor>& parameters) const;
   at::Tensor in_parameter_layout(size_t index, const at::Tensor& gradient) const;
-  void hold(size_t index, const at::Tensor& gradient);
+  void hold(size_t index, const at::Tensor& gradient, bool may_keep);
   // Returns the gradient if it needs no reduction.
   at::Tensor route(size_t index, const at::Tensor& gradient);
   void assign_to_buckets();
   void set_per_replica(bool per_replica);
   bool is_last_pass() const { return (passes_ + 1) % options_.accumulation_steps == 0; }
-  void finish_pass();
+  // Sends what is held on its way, and waits for the sums within a replica.
+  void flush();
+  Flags usage_flags() const;
+  void deliver(const Flags& joined, double divisor);
+  void finish_plain_backward();
 
-  const DeviceMesh& mesh_;
-  Parts data_parts_;
   Parts replica_parts_;
   Options options_;
   std::vector<Parameter> parameters_;
@@ -84,6 +82,8 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   bool per_replica_ = false;
   bool finish_is_queued_ = false;
   int64_t passes_ = 0;
+  // Gradients that need no further sum.
+  Summed ready_;
   ArrivalBuckets pending_buckets_;
   std::optional<FixedBuckets> replica_buckets_;
 };

@@ -97,7 +97,7 @@ void StageTransport::send_on_host(const Posting& posting, const PackedStageMessa
   }
   if (uses_capacities() && packed.payload_bytes > posting.capacity)
     send(HostMessage::kRestOfPayload, packed.payload.slice(0, posting.capacity));
-  announce_collective("send", {mesh_.rank(), posting.peer}, packed.payload.numel());
+  announce_collective("send", {mesh_.rank(), posting.peer}, packed.payload_bytes);
 }
 
 void StageTransport::start_payloads(const Payloads& payloads) {

@@ -1,20 +1,23 @@
 #pragma once
 
 #include <mutex>
+#include <ranges>
 #include <set>
 
 #include "shardwright/runtime/comm/purpose.h"
-#include "shardwright/runtime/sharding/negotiation.h"
+#include "shardwright/runtime/parallel/gradient_sync.h"
+#include "shardwright/runtime/sharding/gather_requests.h"
 #include "shardwright/runtime/sharding/site.h"
 
 namespace shardwright {
 
-// Sharded data parallel. It gathers each site's units just before they are needed, fetches the next
-// site's meanwhile, and reduces a unit's gradient as soon as the backward pass has left it.
+// Runs sharded data parallel. It gathers each site's units just before they are needed, fetches the
+// next site's meanwhile, and reduces a unit's gradient as soon as the backward pass has left it.
 //
-// After a plain `backward()` the gradients are complete when it returns. A step of several
-// micro-batches runs from `begin_step` to `finish_step`, as with GradientReducer.
-class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
+// In a step whose program lists the gathers and the reductions, it makes those. Anywhere else, the
+// ranks negotiate each one.
+class ShardingEngine final : public GradientSync,
+                             public std::enable_shared_from_this<ShardingEngine> {
  public:
   // Parameters are sharded over `shard_part` of the mesh, and replicated over the rest of
   // `data_parts`. Gradients stay local for `accumulation_steps` backward passes or steps. Experts
@@ -33,15 +36,20 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   // Keeps a site gathered and in its module outside any call, or stops doing so.
   void hold(const std::shared_ptr<Site>& site, bool holds);
 
-  std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const;
-  void begin_step(bool per_replica);
-  // Call before any other collective among the replicas: one that is ahead must serve the others.
-  void wait_for_replicas();
-  // `scale` multiplies what has been added up so far, and is the same on all ranks.
-  void before_last_backward(double scale);
-  void finish_step();
-  // Drops the step's gradients. With `tells_others`, the other ranks' steps fail too.
-  void abandon_step(bool tells_others);
+  std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const override;
+  Flags opening_flags() override;
+  void begin_step(const Step& step, StepOutline& outline) override;
+  void begin_pass(const Instruction& instruction) override;
+  PassPath end_pass() override;
+  void run_rest_of(const Instruction& instruction) override;
+  void stop_following() override;
+  void wait_for_replicas() override;
+  void scale_gradients(const at::Tensor& factor) override;
+  void before_last_backward() override;
+  std::vector<at::Tensor> parameters_with_gradients() const override;
+  Flags closing_flags(bool has_stopped) override;
+  void finish_step(const Flags& joined) override;
+  void abandon_step(bool is_job_alive) override;
 
  private:
   struct Entry {
@@ -60,42 +68,53 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
                             c10::DispatchKey::FuncTorchDynamicLayerBackMode}};
     PurposeScope purpose{{"sharded parameters", {}, 0}};
   };
-  using Units = std::set<size_t>;
+  using Units = std::set<int>;
   enum class Phase : uint8_t { kOutsideStep, kEarlyMicroBatches, kLastMicroBatch };
 
-  template <typename Visit>
-  void for_each_unit(const Visit& visit) const;
+  template <typename Function>
+  void for_each_unit(const Function& function) const;
+  std::shared_ptr<Unit> unit_at(int index) const;
   void add_units_of(Units& units, const Site& site) const;
   Units units_in_use() const;
-  bool may_reduce(const Unit& unit) const;
+  // Whether a unit's gradient reaches `.grad` at the end of this pass or step.
+  bool delivers(const Unit& unit) const;
+  bool may_reduce_now(int index, const Unit& unit) const;
 
-  // Releases what is not needed, and gathers what is. `ahead` is fetched without waiting.
+  // Releases what is not needed, and gathers what is. A negotiation also starts to fetch `ahead`.
   void arrange(const Units& ahead);
   void release_besides(const Units& kept);
   void swap_for(const Units& in_use);
+  void start_gather(int index);
+  void start_reduce(int index);
   void finish_reductions();
+
+  // Goes on to the visit that needs these units, and returns whether they are on their way.
+  bool follow_program(const Units& in_use);
+  void make_visit(const Visit& visit);
+
+  void request(const Units& in_use, const Units& ahead);
   GatherRequests negotiate(GatherRequests requests);
-  // Serves the others until all have arrived somewhere.
-  GatherRequests serve(Arrival arrival);
+  // Serves the others until all have arrived somewhere, and fails unless that is the same place.
   void meet(Arrival arrival);
-  [[noreturn]] void fail_to_reconcile(Arrival arrival, const Group& group);
+  [[noreturn]] void fail_to_reconcile(Arrival arrival, const std::vector<int>& ranks);
 
   void enter_backward(const std::shared_ptr<Pass>& pass, const Span& span);
   void begin_backward();
   void finish_backward();
-  void conclude(Arrival arrival);
+  void finish_plain_backward();
+  // A pass that has raised never gets to its end.
+  void forget_running_calls();
+  void end_step();
   void update_guard();
 
-  const DeviceMesh& mesh_;
-  Parts data_parts_;
   int64_t accumulation_steps_;
-  const Group& shard_control_;
-  const Group& data_control_;
+  std::vector<int> shard_ranks_;
+  std::vector<int> data_ranks_;
   // The units own it, so that its spare memory goes with the last of them.
   std::weak_ptr<BufferPool> pool_;
   std::recursive_mutex mutex_;
   std::vector<Entry> entries_;
-  std::map<const Unit*, size_t> index_of_;
+  std::map<const Unit*, int> index_of_;
   size_t parameter_count_ = 0;
   Units gathered_;
   Units fetched_ahead_;
@@ -118,17 +137,28 @@ class ShardingEngine : public std::enable_shared_from_this<ShardingEngine> {
   const Span* backward_span_ = nullptr;
 
   Phase phase_ = Phase::kOutsideStep;
-  bool has_concluded_ = false;
+  bool replicas_run_apart_ = false;
+  // By unit, during a step.
+  std::vector<UnitPolicy> policies_;
+  // It is set for as long as the step's program is followed.
+  std::function<void()> leave_program_;
+  const Instruction* running_ = nullptr;
+  size_t next_visit_ = 0;
+  // Those that the program has gathered, and not yet freed.
+  Units planned_;
+  // What the running pass has needed so far.
+  PassPath path_;
+
   int64_t passes_ = 0;
   // Those with a graph, since the last backward pass. Only its last bits matter.
   uint8_t forward_passes_ = 0;
   std::optional<ShardedCompute> guard_;
 };
 
-template <typename Visit>
-void ShardingEngine::for_each_unit(const Visit& visit) const {
-  for (size_t index = 0; index < entries_.size(); ++index) {
-    if (const std::shared_ptr<Unit> unit = entries_[index].unit.lock()) visit(index, *unit);
+template <typename Function>
+void ShardingEngine::for_each_unit(const Function& function) const {
+  for (int index = 0; index < std::ssize(entries_); ++index) {
+    if (const std::shared_ptr<Unit> unit = entries_[index].unit.lock()) function(index, *unit);
   }
 }
 

@@ -32,11 +32,10 @@ void expect_kept(Unit::Writes writes) {
 
 ShardingEngine::ShardingEngine(const DeviceMesh& mesh, const AxisPart& shard_part,
                                const Parts& data_parts, int64_t accumulation_steps)
-    : mesh_(mesh),
-      data_parts_(as_set(data_parts)),
+    : GradientSync(mesh, as_set(data_parts)),
       accumulation_steps_(accumulation_steps),
-      shard_control_(mesh.host_group_along({shard_part})),
-      data_control_(mesh.host_group_along(data_parts_)) {}
+      shard_ranks_(mesh.group_along({shard_part}).ranks()),
+      data_ranks_(mesh.group_along(data_parts_).ranks()) {}
 
 std::shared_ptr<Unit> ShardingEngine::add_unit(const std::vector<Unit::Member>& members,
                                                const UnitOptions& options) {
@@ -51,7 +50,7 @@ std::shared_ptr<Unit> ShardingEngine::add_unit(const std::vector<Unit::Member>& 
   auto unit = std::make_shared<Unit>(members, mesh_, part,
                                      without(data_parts_, layout->split_parts()).value_or(Parts{}),
                                      options, pool);
-  index_of_[unit.get()] = entries_.size();
+  index_of_[unit.get()] = static_cast<int>(entries_.size());
   entries_.push_back({unit, parameter_count_});
   parameter_count_ += unit->size();
   return unit;
@@ -60,7 +59,7 @@ std::shared_ptr<Unit> ShardingEngine::add_unit(const std::vector<Unit::Member>& 
 void ShardingEngine::bind_unit(const std::shared_ptr<Unit>& unit,
                                const std::vector<at::Tensor>& leaves) {
   const std::scoped_lock lock(mutex_);
-  const size_t index = index_of_.at(unit.get());
+  const int index = index_of_.at(unit.get());
   unit->bind(leaves, [self = weak_from_this(), index] {
     const std::shared_ptr<ShardingEngine> engine = self.lock();
     if (!engine) return;
@@ -84,7 +83,7 @@ ShardingEngine::Units ShardingEngine::units_in_use() const {
 }
 
 void ShardingEngine::update_guard() {
-  const bool computes = !calls_.empty() || !mesh_.independent_parts().empty();
+  const bool computes = !calls_.empty() || replicas_run_apart_;
   if (!computes) guard_.reset();
   if (computes && !guard_) guard_.emplace();
 }
@@ -98,11 +97,11 @@ void ShardingEngine::enter(const std::shared_ptr<Site>& site) {
     if (torch::autograd::get_current_graph_task_id() == -1) {
       // A backward pass that raised never got to its end.
       if (std::exchange(is_in_backward_, false))
-        for_each_unit([](size_t, Unit& unit) { unit.drop_gradients(); });
+        for_each_unit([](int, Unit& unit) { unit.drop_gradients(); });
       backward_span_ = nullptr;
       // The next pass comes after an update of the weights, so it is too early to fetch for it.
       last_entered_.reset();
-      if (phase_ == Phase::kOutsideStep) for_each_unit([](size_t, Unit& unit) { unit.catch_up(); });
+      if (phase_ == Phase::kOutsideStep) for_each_unit([](int, Unit& unit) { unit.catch_up(); });
     }
     pass_ = std::make_shared<Pass>();
     last_ended_ = nullptr;
@@ -204,7 +203,7 @@ void ShardingEngine::enter_backward(const std::shared_ptr<Pass>& pass, const Spa
     swap_for(units_in_use());
     return;
   }
-  for (const size_t index : units_in_use()) {
+  for (const int index : units_in_use()) {
     entries_[index].awaits_backward = false;
     // With create_graph, new nodes save the weights, and belong to no span.
     entries_[index].is_pinned = entries_[index].is_pinned || builds_graph_;
@@ -227,7 +226,17 @@ void ShardingEngine::finish_backward() {
   arrange({});
   // What is held back waits for its unit's next gradient, or for the end.
   with_gradient_.clear();
-  if (phase_ == Phase::kOutsideStep) conclude(Arrival::kAfterBackward);
+  if (phase_ == Phase::kOutsideStep) finish_plain_backward();
+}
+
+void ShardingEngine::forget_running_calls() {
+  calls_.clear();
+  pass_.reset();
+  is_in_backward_ = false;
+  backward_span_ = nullptr;
+  backward_pass_.reset();
+  update_guard();
+  swap_for(units_in_use());
 }
 
 }  // namespace shardwright

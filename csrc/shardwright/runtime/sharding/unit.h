@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "shardwright/runtime/comm/side_stream.h"
+#include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/sharding/buffer_pool.h"
 #include "shardwright/runtime/tensor/impl.h"
 
@@ -42,6 +43,7 @@ class Unit {
   const UnitOptions& options() const { return options_; }
   size_t size() const { return parameters_.size(); }
   bool is_shared() const { return shards_.size() > 1; }
+  bool is_trained() const;
 
   // Views of the gathered buffer. The caller makes leaves of them, and hands those back.
   std::vector<at::Tensor> gathered_views() const;
@@ -71,9 +73,10 @@ class Unit {
 
   // Reducing. What a rank has not received counts as zero, so a reduction may start at any time.
   bool has_whole_gradient() const { return has_whole_gradient_; }
+  bool has_unreduced_gradient() const { return has_whole_gradient_ || set_aside_.defined(); }
   void start_reduce();
   void finish_reduce();
-  void scale_gradients(double factor);
+  void scale_gradients(GradientFactor& factor);
   // Keeps the whole gradient of earlier steps out of reach of `scale_gradients` and
   // `drop_gradients`.
   void set_gradient_aside();
@@ -82,6 +85,7 @@ class Unit {
 
   // One flag for each parameter: whether this rank has had a gradient for it.
   void write_usage(std::span<uint8_t> flags) const;
+  void add_used_shards_to(std::vector<at::Tensor>& shards) const;
   // Sums the reduced shards over the replicas of the group, and then adds them to `.grad`.
   void start_replica_sum();
   void deliver(std::span<const uint8_t> is_used, double by);

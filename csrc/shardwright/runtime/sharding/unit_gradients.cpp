@@ -29,20 +29,6 @@ struct TakeGradient final : torch::autograd::FunctionPreHook {
   std::function<void(const at::Tensor&)> take;
 };
 
-// Whether nothing but the caller's reference leads to its memory. A product's gradient is a view.
-bool is_only_holder(const at::Tensor& gradient) {
-  const auto is_unshared = [](const at::Tensor& one) {
-    return one.use_count() == 1 && local_part_of(one).use_count() == 1;
-  };
-  const at::Tensor& local = local_part_of(gradient);
-  if (!local.has_storage() || !is_unshared(gradient)) return false;
-  if (!gradient.is_view()) return local.storage().use_count() == 1;
-  const at::Tensor& base =
-      torch::autograd::impl::get_view_autograd_meta(gradient)->get_backward_view().base_;
-  return is_unshared(base) && local_part_of(base).is_alias_of(local) &&
-         local.storage().use_count() == 2;
-}
-
 // The backward pass frees activations as fast as it makes gradients, but glibc can rarely fit one
 // into the other's holes, and would keep both. Beside a large unit, the page faults that follow
 // cost little.
@@ -175,11 +161,11 @@ void Unit::finish_reduce() {
   pool_->empty(scratch_);
 }
 
-void Unit::scale_gradients(double factor) {
+void Unit::scale_gradients(GradientFactor& factor) {
   finish_reduce();
   finish_download();
-  if (reduced_.defined()) reduced_.mul_(factor);
-  if (has_whole_gradient_) whole_gradient_.mul_(factor);
+  if (reduced_.defined()) factor.apply_to(reduced_);
+  if (has_whole_gradient_) factor.apply_to(whole_gradient_);
 }
 
 void Unit::set_gradient_aside() {
@@ -214,6 +200,17 @@ void Unit::drop_gradients() {
     parameter.is_used = set_aside_.defined() && parameter.was_used;
   }
   take_gradient_back();
+}
+
+bool Unit::is_trained() const {
+  return std::ranges::any_of(
+      parameters_, [](const Parameter& parameter) { return parameter.leaf.requires_grad(); });
+}
+
+void Unit::add_used_shards_to(std::vector<at::Tensor>& shards) const {
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.is_used) shards.push_back(parameter.member.shard);
+  }
 }
 
 void Unit::write_usage(std::span<uint8_t> flags) const {

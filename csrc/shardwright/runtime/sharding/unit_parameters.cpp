@@ -82,7 +82,8 @@ bool Unit::is_intact(const Parameter& parameter) const {
 }
 
 bool Unit::is_intact() const {
-  return std::ranges::all_of(parameters_, [&](const Parameter& one) { return is_intact(one); });
+  return std::ranges::all_of(parameters_,
+                             [&](const Parameter& parameter) { return is_intact(parameter); });
 }
 
 bool Unit::has_shard_changed(const Parameter& parameter) {

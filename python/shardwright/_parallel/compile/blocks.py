@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,11 +12,9 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.pytree import tree_flatten, tree_unflatten
 from shardwright._job.agreement import agree
+from shardwright._model.slots import ParameterSlots
 from shardwright._parallel.compile.program import Program, is_constant, trace
 from shardwright._tensor.nested import is_cache
-
-# Each a module's own dict of parameters or of buffers, and a name in it.
-Slots: TypeAlias = Sequence[tuple[dict[str, Any], str]]
 
 # As many as torch.compile itself makes of a function.
 _MOST_PROGRAMS = 8
@@ -111,15 +109,9 @@ class _Call:
     def __init__(self, block: nn.Module, arguments: Any, keywords: Any) -> None:
         self.modules = list(block.modules())
         self.leaves, self._outline = tree_flatten((arguments, keywords))
-        self._slots: list[tuple[dict[str, Any], str]] = [
-            (own, name)
-            for module in self.modules
-            for own in (module._parameters, module._buffers)
-            for name in own
-            if own[name] is not None
-        ]
+        self._slots = ParameterSlots(self.modules, with_buffers=True)
         self._given = [at for at, one in enumerate(self.leaves) if isinstance(one, torch.Tensor)]
-        self._state = [own[name] for own, name in self._slots]
+        self._state = self._slots.tensors()
         self.tensors = [self.leaves[at] for at in self._given] + self._state
 
     def _settings(self) -> Any:
@@ -135,11 +127,11 @@ class _Call:
     def traced(self, forward: Callable[..., Any]) -> Program | str:
         settings = self._settings()
 
-        # The stand-ins stay until the end, since the backward pass may run a part again.
-        def call_on(stand_ins: Sequence[torch.Tensor]) -> Any:
-            for (own, name), value in zip(self._slots, stand_ins[len(self._given) :], strict=True):
-                own[name] = value
-            changes = dict(zip(self._given, stand_ins, strict=False))
+        # The tracing tensors stay until the end, since the backward pass may run a part again.
+        def call_on(traced: Sequence[torch.Tensor]) -> Any:
+            state = zip(map(id, self._state), traced[len(self._given) :], strict=True)
+            self._slots.substitute(dict(state))
+            changes = dict(zip(self._given, traced, strict=False))
             leaves = [changes.get(at, one) for at, one in enumerate(self.leaves)]
             arguments, keywords = tree_unflatten(leaves, self._outline)
             return forward(*arguments, **keywords)

@@ -9,10 +9,9 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
-from shardwright._compat.operators import TorchDispatchMode
+from shardwright._compat.operators import DISTRIBUTED_KEY, TorchDispatchMode
 from shardwright._compat.pytree import tree_leaves, tree_map_only
 
-_DISTRIBUTED = torch._C.DispatchKey.PrivateUse3
 _DEPENDS_ON_VALUES = "it reads a tensor's values in Python"
 
 
@@ -93,7 +92,7 @@ class Tracer(TorchDispatchMode):
         if any(map(_C.is_distributed, tree_leaves((arguments, keywords)))):
             # Dispatch calls the operators on the shards, which come back here.
             with self:
-                return function._op_dk(_DISTRIBUTED, *arguments, **keywords)
+                return function._op_dk(DISTRIBUTED_KEY, *arguments, **keywords)
         results = function(*arguments, **keywords)
         self._record(function, arguments, keywords, results)
         return results

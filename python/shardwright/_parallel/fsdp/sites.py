@@ -23,7 +23,7 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 class Site:
-    """A module's forward pre-hook. It keeps the module's units alive."""
+    """Gathers a module's units while it runs. It is its forward pre-hook, and keeps them alive."""
 
     def __init__(
         self,
@@ -35,6 +35,8 @@ class Site:
         reshards_after_forward: bool | None,
     ) -> None:
         self.engine, self.group, self.units, self.precision = engine, group, units, precision
+        # By mesh, what forward_backward keeps for a model that only fully_shard has sharded.
+        self.states: dict[_C.Mesh, Any] = {}
         dynamo.keep_package_from_tracing()
         self.handle = _C.Site()
         self.handle.units = [unit.handle for unit in units]
@@ -59,7 +61,9 @@ class Site:
             # A view of a gathered weight would outlive its memory.
             if any(map(is_weight, tensors)):
                 output = tree_map_only(
-                    torch.Tensor, lambda one: one.clone() if is_weight(one) else one, output
+                    torch.Tensor,
+                    lambda tensor: tensor.clone() if is_weight(tensor) else tensor,
+                    output,
                 )
                 if any(map(is_weight, tensors := list(tensors_in(output)))):
                     raise RuntimeError(

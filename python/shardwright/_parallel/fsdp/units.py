@@ -6,13 +6,15 @@ import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat.autograd import make_leaf
 from shardwright._model.parameters import can_be_cut
+from shardwright._model.slots import ParameterSlots, Slot, dressed_as
 from shardwright._plan.policies import CPUOffloadPolicy, ShardingPolicy
 from shardwright._tensor.parameters import place_tensor, replace_parameter
 
@@ -34,8 +36,7 @@ def _shared_engine(group: Group) -> _C.ShardingEngine:
 
 
 def engine_for(group: Group) -> _C.ShardingEngine:
-    """Models on the same ranks share one, so that a rank in one model can serve ranks in the
-    other."""
+    """Returns the group's engine. Models share it, so that a rank in one can serve the other."""
     if group.accumulation_steps == 1:
         return _shared_engine(group)
     return _C.ShardingEngine(
@@ -57,19 +58,13 @@ class Request:
     compute_layout: _C.ShapedLayout | None = None
 
 
-# Each a module's own dict of parameters, a name in it, the shard and the gathered leaf.
-_Slots = list[tuple[dict[str, Any], str, nn.Parameter, nn.Parameter]]
-
-
-def _swap(slots: _Slots, gathered: bool) -> None:
-    for parameters, name, shard, leaf in slots:
-        if parameters[name] is not shard and parameters[name] is not leaf:
-            raise RuntimeError(
-                f"the sharded parameter '{name}' has been replaced. Copy new values into it "
-                "instead: "
-                "load a state dict without assign=True."
-            )
-        parameters[name] = leaf if gathered else shard
+def _swap(slots: ParameterSlots, leaves: dict[int, torch.Tensor], gathered: bool) -> None:
+    for slot in slots.reassigned(leaves):
+        raise RuntimeError(
+            f"the sharded parameter '{slot.name}' has been replaced. Copy new values into it "
+            "instead: load a state dict without assign=True."
+        )
+    (slots.substitute if gathered else slots.restore)(leaves)
 
 
 class Unit:
@@ -99,34 +94,32 @@ class Unit:
         )
         members = [
             (
-                one.parameter,
-                one.compute_mesh,
-                one.compute_layout,
-                group.data_axes if one.compute_mesh is group.mesh else (),
+                request.parameter,
+                request.compute_mesh,
+                request.compute_layout,
+                group.data_axes if request.compute_mesh is group.mesh else (),
             )
-            for one in requests
+            for request in requests
         ]
         self.handle = engine.add_unit(members, options)
         self.handle.divisor = policy.divisor
-        self._leaves: dict[int, nn.Parameter] = {}
+        leaves = {}
         for request, view in zip(requests, self.handle.gathered_views(), strict=True):
             shard = request.parameter
-            leaf = self._leaves[id(shard)] = torch.Tensor._make_subclass(
-                type(shard), view, shard.requires_grad
-            )
-            leaf.__dict__.update(shard.__dict__)
+            leaves[id(shard)] = dressed_as(shard, make_leaf(type(shard), view, shard.requires_grad))
             Unit._owners[id(shard)] = self
-        engine.bind_unit(self.handle, list(self._leaves.values()))
-        self._slots: _Slots = []
-        self.handle.swap = functools.partial(_swap, self._slots)
+        engine.bind_unit(self.handle, list(leaves.values()))
+        self._slots = ParameterSlots(())
+        self.handle.swap = functools.partial(_swap, self._slots, leaves)
 
     @staticmethod
     def owning(parameter: torch.Tensor) -> Unit | None:
         return Unit._owners.get(id(parameter))
 
-    def add_slot(self, module: nn.Module, name: str, shard: nn.Parameter) -> None:
-        if not any(known is module._parameters and key == name for known, key, _, _ in self._slots):
-            self._slots.append((module._parameters, name, shard, self._leaves[id(shard)]))
+    def add_slot(self, slot: Slot) -> None:
+        known = self._slots.slots
+        if not any(other.table is slot.table and other.name == slot.name for other in known):
+            known.append(slot)
 
 
 def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPolicy) -> None:
@@ -162,8 +155,7 @@ def _by_buffer(
 def make_units(
     engine: _C.ShardingEngine, group: Group, requests: Iterable[Request], policy: ShardingPolicy
 ) -> list[Unit]:
-    """The units that hold these parameters. One that a unit holds already, being tied, stays
-    there."""
+    """Returns the units that hold these parameters. A tied one stays in the unit that has it."""
     new: list[Request] = []
     units: dict[Unit, None] = {}
     for request in requests:
@@ -179,7 +171,7 @@ def make_units(
 
 
 def place_shards(group: Group, requests: Iterable[Request], policy: ShardingPolicy) -> None:
-    """What make_units does to plain parameters, for a rank outside the group."""
+    """Lays plain parameters out as make_units does, for a rank outside the group."""
     new = [request for request in requests if not _C.is_distributed(request.parameter)]
     for same in _by_buffer(group, new, policy):
         _place_alike(group, same, policy)
@@ -187,7 +179,6 @@ def place_shards(group: Group, requests: Iterable[Request], policy: ShardingPoli
 
 def register_slots(root: nn.Module) -> None:
     """Tells the units every place below `root` that holds one of their parameters."""
-    for module in root.modules():
-        for name, parameter in module._parameters.items():
-            if parameter is not None and (unit := Unit.owning(parameter)):
-                unit.add_slot(module, name, parameter)
+    for slot in ParameterSlots(root.modules()).slots:
+        if unit := Unit.owning(slot.tensor):
+            unit.add_slot(slot)

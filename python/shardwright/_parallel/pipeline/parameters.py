@@ -14,8 +14,12 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat.autograd import has_post_accumulate_hooks
+from shardwright._job.agreement import agree
+from shardwright._job.job import current_job
+from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._parallel.fsdp.units import Group, Request, Unit, make_units, place_shards
-from shardwright._parallel.plain_weights import PlainWeights
+from shardwright._parallel.pipeline.plain_weights import PlainWeights
 from shardwright._plan.plan import Plan, layouts_on
 from shardwright._plan.policies import ShardingPolicy
 from shardwright._plan.stages import Split
@@ -28,6 +32,23 @@ def _moved_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     return moved.to(model.device)
 
 
+def _have_changed(
+    buffers: Sequence[torch.Tensor], copies: Sequence[torch.Tensor | None], device: torch.device
+) -> list[bool]:
+    """Compares each buffer that has a copy with that, in one read of the device."""
+    changed = [copy is not None for copy in copies]
+    differences = {
+        index: (buffer != copy).any().to(device)
+        for index, (buffer, copy) in enumerate(zip(buffers, copies, strict=False))
+        if copy is not None and copy.shape == buffer.shape
+    }
+    if differences:
+        found = torch.stack(list(differences.values())).tolist()
+        for index, differs in zip(differences, found, strict=True):
+            changed[index] = differs
+    return changed
+
+
 class StageParameters:
     def __init__(
         self, model: nn.Module, plan: Plan, split: Split, meshes: Sequence[_C.Mesh], job: _C.Mesh
@@ -36,7 +57,7 @@ class StageParameters:
         assert plan.stages is not None
         self._plan, self._meshes, self._job = plan, meshes, job
         self.place = next(place for place, mesh in enumerate(meshes) if mesh.is_member)
-        self._place_of_piece = {
+        self._place_of_module = {
             path: place
             for place, paths in zip(split.rank_of_stage, plan.stages.modules, strict=True)
             for path in paths
@@ -56,15 +77,16 @@ class StageParameters:
                 )
                 self._used[place][name] = copy
                 self._ties.append((parameter, copy))
-        # By the parameter's id, what stands in its modules while this rank's stages run.
-        self._stand_ins = {id(named[name]): one for name, one in self._used[self.place].items()}
+        # By the parameter's id, what its modules see while this rank's stages run.
+        self._own = {id(named[name]): own for name, own in self._used[self.place].items()}
+        self._plain = PlainWeights(())
         self._all = [*named.values(), *(copy for _, copy in self._ties)]
         self._known = set(map(id, named.values()))
-        self._ghosts: dict[int, torch.Tensor] = {}
+        self._shape_only: dict[int, torch.Tensor] = {}
         self._unheld_gradients: dict[int, torch.Tensor] = {}
-        # The last stage runs all of the glue, so it has the say on buffers outside the pieces.
+        # The last stage runs all code between the stage modules, so the other buffers are its own.
         owners = dict.fromkeys(model.modules(), split.rank_of_stage[-1])
-        for path, place in self._place_of_piece.items():
+        for path, place in self._place_of_module.items():
             owners.update(dict.fromkeys(model.get_submodule(path).modules(), place))
         self._buffer_owners = [
             (module._buffers, name, place)
@@ -87,12 +109,12 @@ class StageParameters:
     def shard(
         self, engine: _C.ShardingEngine, groups: Sequence[Group], policy: ShardingPolicy
     ) -> dict[str, list[Unit]]:
-        """Returns the units that each of this rank's pieces gathers, and the glue's under ""."""
+        """Returns the units that each stage module here gathers, and the rest under ""."""
         units = {}
         for place, (group, used) in enumerate(zip(groups, self._used, strict=True)):
             mesh, layouts = group.mesh, layouts_on(self._plan, group.mesh.grid)
             for path, names in self._plan.gathered_by.items():
-                if path and self._place_of_piece[path] != place:
+                if path and self._place_of_module[path] != place:
                     continue
                 requests = [
                     Request(name, used[name], mesh, layouts[name], mesh, layouts[name])
@@ -105,44 +127,41 @@ class StageParameters:
                     place_shards(group, requests, policy)
         return units
 
-    def plain_weights(self) -> PlainWeights:
-        own = self._used[self.place]
-        return PlainWeights(own[name] for name in own if name in self._plain_names)
-
-    def _stand_in_for(self, parameter: nn.Parameter) -> torch.Tensor:
-        if (own := self._stand_ins.get(id(parameter))) is not None:
+    def _substitute_for(self, parameter: torch.Tensor) -> torch.Tensor:
+        if (own := self._own.get(id(parameter))) is not None:
             return own
-        ghost = self._ghosts.get(id(parameter))
-        if ghost is None or ghost.dtype != parameter.dtype:
+        absent = self._shape_only.get(id(parameter))
+        if absent is None or absent.dtype != parameter.dtype:
             mesh = self._meshes[self.place]
             data = _C.make_shape_only(mesh, parameter.shape, parameter.stride(), parameter.dtype)
-            ghost = self._ghosts[id(parameter)] = nn.Parameter(data, requires_grad=False)
-        return ghost
+            absent = self._shape_only[id(parameter)] = nn.Parameter(data, requires_grad=False)
+        return absent
 
     @contextmanager
-    def stand_ins(
-        self, model: nn.Module, plain: PlainWeights | None = None
-    ) -> Iterator[list[torch.Tensor]]:
-        """Puts copies and ghosts where other ranks' parameters are, and yields this rank's own."""
-        slots: list[tuple[dict[str, Any], str, Any]] = []
-        gained = []
-        waiting = [model]
-        # `modules` builds every name, which takes longer than all the rest.
-        for module in waiting:
-            waiting += [child for child in module._modules.values() if child is not None]
-            for name, parameter in module._parameters.items():
-                if id(parameter) in self._known:
-                    slots.append((module._parameters, name, parameter))
-                elif parameter is not None:
-                    gained.append(parameter)
+    def of_own_stages(self, model: nn.Module, trains: bool) -> Iterator[list[torch.Tensor]]:
+        """Gives the model this rank's parameters and copies, and shape-only tensors for the rest.
+
+        It yields the former, with any parameter that the model has gained.
+        """
+        used, slots = self._used[self.place], ParameterSlots(modules_in(model))
+        self._plain = PlainWeights(
+            used[name] for name in used if trains and name in self._plain_names
+        )
+        substitutes, gained = {}, []
+        for parameter in slots.tensors():
+            if id(parameter) in self._known:
+                own = self._substitute_for(parameter)
+                substitutes[id(parameter)] = self._plain.leaves.get(id(own), own)
+            else:
+                gained.append(parameter)
         try:
-            for parameters, name, parameter in slots:
-                stand_in = self._stand_in_for(parameter)
-                parameters[name] = plain.stand_in_for(stand_in) if plain else stand_in
-            yield [*self._stand_ins.values(), *gained]
+            with slots.substituted(substitutes):
+                yield [*self._own.values(), *gained]
         finally:
-            for parameters, name, parameter in slots:
-                parameters[name] = parameter
+            self._plain = PlainWeights(())
+
+    def plain_leaves(self) -> list[torch.Tensor]:
+        return list(self._plain.leaves.values())
 
     @torch.no_grad()
     def send_tied_weights(self) -> None:
@@ -151,23 +170,45 @@ class StageParameters:
                 copy.data = copy.data.to(parameter.dtype)
             copy.requires_grad_(parameter.requires_grad).copy_(_moved_like(parameter, copy))
 
-    def own_buffers(self) -> list[torch.Tensor | None]:
-        """Their values now, to tell later which have changed."""
+    def callbacks(self, sync: _C.GradientSync | None) -> dict[str, Any]:
+        """Returns the executor's arguments with which all stages get each other's results."""
+        own = [buffer.clone() if place == self.place else None for buffer, place in self._buffers()]
+        return {
+            "closing_flags": functools.partial(self._closing_flags, sync, own),
+            "closing_flag_count": len(self._all) + len(own),
+            "sum_tied_gradients": self._share_results,
+        }
+
+    def _have_gradients(self, coming: Sequence[torch.Tensor]) -> list[bool]:
+        ids = set(map(id, coming))
         return [
-            buffer.clone() if place == self.place else None for buffer, place in self._buffers()
+            id(parameter) in ids or (parameter.grad is not None and not _C.is_shape_only(parameter))
+            for parameter in self._all
         ]
 
     @torch.no_grad()
-    def share_results(self, buffers_before: Sequence[torch.Tensor | None]) -> None:
-        """Shows every rank which parameters have a gradient, and the buffers that have changed."""
-        buffers = self._buffers()
-        flags = [one.grad is not None and not _C.is_shape_only(one) for one in self._all]
-        flags += [
-            before is not None and not torch.equal(buffer, before)
-            for (buffer, _), before in zip(buffers, buffers_before, strict=True)
-        ]
-        joined = self._job.unite(flags, "the pipeline's gradients")
-        for parameter, has_gradient in zip(self._all, joined, strict=False):
+    def _closing_flags(
+        self,
+        sync: _C.GradientSync | None,
+        buffers_before: Sequence[torch.Tensor | None],
+        factor: torch.Tensor,
+    ) -> list[bool]:
+        """Says which parameters are going to have a gradient, and which buffers have changed."""
+        if self._plain.leaves:
+            self._plain.pass_on(factor)
+        buffers = [buffer for buffer, _ in self._buffers()]
+        flags = self._have_gradients(sync.parameters_with_gradients() if sync else ())
+        return flags + _have_changed(buffers, buffers_before, self._job.device)
+
+    @torch.no_grad()
+    def _share_results(self, flags: Sequence[int]) -> None:
+        """Shows every rank the gradients that exist, sums tied ones, and sends changed buffers."""
+        buffers, joined = self._buffers(), flags[: len(self._all)]
+        # Such a hook may have taken the gradient away again, as an optimizer's in it does.
+        if any(map(has_post_accumulate_hooks, self._all)):
+            job, use = current_job(self._job.device.type).communicator, "the pipeline's gradients"
+            joined = agree(job, self._job.grid.ranks, use, flags=self._have_gradients(())).flags
+        for parameter, has_gradient in zip(self._all, joined, strict=True):
             if _C.is_shape_only(parameter):
                 parameter.grad = self._unheld_gradient(parameter) if has_gradient else None
         for parameter, copy in self._ties:
@@ -176,12 +217,12 @@ class StageParameters:
                 parameter.grad = (
                     gradient if parameter.grad is None else parameter.grad.add_(gradient)
                 )
-        for (buffer, place), has_changed in zip(buffers, joined[len(self._all) :], strict=True):
+        for (buffer, place), has_changed in zip(buffers, flags[len(self._all) :], strict=True):
             if has_changed:
                 buffer.copy_(self.from_place(buffer, place))
 
     def from_place(self, tensor: torch.Tensor, place: int) -> torch.Tensor:
-        """The plain tensor of the first rank at a place in the pipeline, on every rank."""
+        """Gives every rank the plain tensor of the first rank at a place in the pipeline."""
         source = self._job.grid.ranks.index(self._meshes[place].grid.ranks[0])
         return _C.local_of(_C.distribute(tensor, self._job, [_C.Replicate()], source), False, None)
 

@@ -9,13 +9,16 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat.modules import call_with_hooks
+from shardwright._hf.output_flags import output_flags
 from shardwright._model.batch import Batch
+from shardwright._model.info import ModelInfo
 from shardwright._parallel.fsdp.sites import Site
-from shardwright._parallel.fsdp.units import Group, Unit, engine_for, register_slots
+from shardwright._parallel.fsdp.units import Group, engine_for, register_slots
 from shardwright._parallel.pipeline.parameters import StageParameters
-from shardwright._parallel.pipeline.stage_skip import Activity, Gate
+from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip
 from shardwright._parallel.placement import mesh_for
-from shardwright._parallel.plain_weights import PlainWeights
+from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._plan.plan import Plan, ranks_of, shard_count
 from shardwright._plan.policies import ShardingPolicy
 from shardwright._plan.schedules import PipelineSchedule
@@ -29,15 +32,9 @@ def _job_mesh(device_type: str, plan: Plan) -> _C.Mesh:
 
 
 def stage_meshes(device_type: str, plan: Plan) -> list[_C.Mesh]:
-    """One for each place in the pipeline."""
+    """Returns a mesh for each place in the pipeline."""
     job = _job_mesh(device_type, plan)
     return [mesh_for(plan, device_type, own).as_stage_of(job) for own in ranks_of(plan)]
-
-
-def _output_flags(arguments: Batch) -> set[str]:
-    return {
-        name for name, value in arguments.items() if name.startswith("output_") and value is True
-    }
 
 
 def _distributing(mesh: _C.Mesh, head: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
@@ -50,7 +47,7 @@ def _distributing(mesh: _C.Mesh, head: Callable[..., Any], /, *inputs: Any, **ke
 
 
 class _Caller(nn.Module):
-    """Carries a Site's hooks, which on the piece itself would gather even when it is skipped."""
+    """Carries a Site's hooks, which on the module itself would gather even when it is skipped."""
 
     def forward(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         return function(*arguments, **keywords)
@@ -65,26 +62,29 @@ class Pipeline:
         meshes: Sequence[_C.Mesh],
         transport: _C.PipelineTransport,
         example: Batch,
+        info: ModelInfo,
     ) -> None:
         assert plan.stages is not None
         self.stages, self.split = plan.stages, split
-        self.mesh = mesh = next(one for one in meshes if one.is_member)
+        self.info = info
+        schedule = plan.stages.schedule
+        self.fixed_micro_batch_count = (
+            schedule._handle.micro_batch_count if isinstance(schedule, PipelineSchedule) else None
+        )
+        self.mesh = mesh = next(mesh for mesh in meshes if mesh.is_member)
         self.job = _job_mesh(mesh.device.type, plan)
         self.parameters = StageParameters(model, plan, split, meshes, self.job)
-        self.ranks = [one.grid.ranks[mesh.grid.ranks.index(mesh.rank)] for one in meshes]
-        self.executor = _C.PipelineExecutor(
+        self.ranks = [place.grid.ranks[mesh.grid.ranks.index(mesh.rank)] for place in meshes]
+        self.executor = _C.Executor(
             mesh, self.ranks, split.rank_of_stage, transport, self.job.grid.ranks
         )
-        self.last_program: _C.RankProgram | None = None
-        self.measured: list[_C.TimedAction] = []
-        self.units: dict[str, list[Unit]] = {}
+        self.last_step: tuple[_C.RankOrder, list[_C.TimedAction]] | None = None
         self._meshes, self._shard_size = meshes, shard_count(plan)
-        self.degrees = dict(plan.degrees)
         self._callers: dict[str, _Caller] = {}
-        self.activity = Activity()
-        self.gates: list[Gate] = []
-        self._programs: dict[tuple[int | None, bool], _C.RankProgram] = {}
-        self._example_flags = _output_flags(example)
+        self._activity = Activity(mesh)
+        self._skips: list[StageSkip] = []
+        self._orders: dict[tuple[int | None, bool], _C.RankOrder] = {}
+        self._example_flags = output_flags(example)
 
     def shard(
         self, model: nn.Module, policy: ShardingPolicy, accumulation_steps: int
@@ -92,50 +92,62 @@ class Pipeline:
         groups = [Group(mesh, self._shard_size, (0,), accumulation_steps) for mesh in self._meshes]
         group = groups[self.parameters.place]
         engine = engine_for(group)
-        self.units = self.parameters.shard(engine, groups, policy)
-        for path, units in self.units.items():
+        for path, units in self.parameters.shard(engine, groups, policy).items():
             self._callers[path] = _Caller()
             Site(self._callers[path], engine, group, units, policy.precision, None)
-        with self.parameters.stand_ins(model):
+        with self.parameters.of_own_stages(model, False):
             register_slots(model)
         return engine
 
-    def install_gates(self, model: nn.Module) -> None:
+    def install_skips(self, model: nn.Module) -> None:
         for stage, paths in enumerate(self.stages.modules):
             for path in paths:
                 module = model.get_submodule(path)
-                module.forward = gate = Gate(module, path, stage, self.activity)
-                gate.run = self.gathering(path, gate.run)
+                module.forward = skip = StageSkip(module, path, stage, self._activity)
+                skip.run = self._gathering(path, skip.run)
                 if path == self.split.wrapped_head:
-                    gate.run = functools.partial(_distributing, self.mesh, gate.run)
-                gate.stores = [
+                    skip.run = functools.partial(_distributing, self.mesh, skip.run)
+                skip.stores = [
                     (vars(model.get_submodule(inner)), name)
                     for inner, name in self.split.stored[path]
                 ]
-                self.gates.append(gate)
+                self._skips.append(skip)
 
-    def gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, with the sharded parameters of a piece, or of the glue, gathered."""
+    def _gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Has the sharded parameters of a stage module, or with "" the others, gathered for it."""
         return (
             functools.partial(self._callers[path], function) if path in self._callers else function
         )
 
     @contextmanager
-    def stages_apart(
-        self, model: nn.Module, plain: PlainWeights | None = None
-    ) -> Iterator[list[torch.Tensor]]:
-        """Yields the parameters that this rank computes with."""
-        if self.activity.stage is not None:
+    def running(self, model: nn.Module) -> Iterator[list[torch.Tensor]]:
+        """Prepares the model for a step or a call, and yields the parameters that it then has."""
+        if _C.running_stage(self.mesh) is not None:
             raise RuntimeError("a pipelined model cannot be called while it runs")
-        self.mesh.set_runs_apart(True)
+        self.parameters.send_tied_weights()
+        with self.parameters.of_own_stages(model, torch.is_grad_enabled()) as own:
+            yield own
+
+    @contextmanager
+    def stage_pass(
+        self,
+        model: nn.Module,
+        stage: int,
+        received: tuple[Sequence[torch.Tensor], bytes],
+        seed: MicroBatchSeed,
+    ) -> Iterator[StagePass]:
+        """Yields a forward pass, within which the model skips the modules of other stages."""
+        call = self._gathering("", functools.partial(call_with_hooks, model))
+        ports = self.split.ports[stage] if stage < len(self.split.ports) else None
+        self._activity.forward = own = StagePass(call, stage, ports, self.mesh, seed, received)
         try:
-            with self.parameters.stand_ins(model, plain) as own:
+            with own.among(self._skips):
                 yield own
         finally:
-            self.mesh.set_runs_apart(False)
+            self._activity.forward = None
 
     def check_arguments(self, arguments: Batch) -> None:
-        if flags := _output_flags(arguments) - self._example_flags:
+        if flags := output_flags(arguments) - self._example_flags:
             raise ValueError(
                 f"{min(flags)} needs tensors from earlier stages, so the example batch that "
                 "parallelize is given must set it too"
@@ -146,16 +158,16 @@ class Pipeline:
                 "with parallel='auto,pp=1'"
             )
 
-    def program_for(self, count: int | None, has_backward: bool) -> _C.RankProgram:
-        """For `count` micro-batches. With None, one passes through the stages once."""
-        if (count, has_backward) not in self._programs:
+    def order_for(self, count: int | None, has_backward: bool) -> _C.RankOrder:
+        """Orders this rank's work on `count` micro-batches. With None, one passes through once."""
+        if (count, has_backward) not in self._orders:
             schedule = self._schedule_for(count)
-            self._programs[count, has_backward] = _C.RankProgram(
+            self._orders[count, has_backward] = _C.RankOrder(
                 schedule if has_backward else schedule.without_backward(),
                 self.split.costs,
                 self.parameters.place,
             )
-        return self._programs[count, has_backward]
+        return self._orders[count, has_backward]
 
     def _schedule_for(self, count: int | None) -> _C.Schedule:
         schedule, places, costs = self.stages.schedule, self.split.rank_of_stage, self.split.costs

@@ -1,6 +1,8 @@
 """Stages that the user has cut, with the arguments of torch.distributed.pipelining's."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -87,58 +89,63 @@ class PipelineStage:
 
 
 class Ties:
-    """The tied parameters of one rank's stages. All ranks of the pipeline construct it."""
+    """Sums the gradients of the parameters that stages have copies of. All their ranks make one."""
 
     def __init__(self, stages: Sequence[PipelineStage]) -> None:
-        ranks, device_type = stages[0]._ranks, stages[0].device.type
-        self._copies: dict[str, dict[int, nn.Parameter]] = {}
+        ranks, device_type = sorted(stages[0]._ranks), stages[0].device.type
+        copies: dict[str, dict[int, nn.Parameter]] = {}
         for stage in stages:
             for name, parameter in stage._tied.items():
-                self._copies.setdefault(name, {})[id(parameter)] = parameter
-        own = {
-            name: [_C.fingerprint(whole(one.detach())) for one in copies.values()]
-            for name, copies in self._copies.items()
-        }
+                copies.setdefault(name, {})[id(parameter)] = parameter
         job = current_job(device_type).communicator
-        gathered = gather_json(job, ranks, "tied weights", [own])
-        by_rank = [{name: set(prints) for name, prints in entry.items()} for entry in gathered]
-        self._meshes = {}
-        for name in sorted({name for names in by_rank for name in names}):
-            holders = {
-                rank: names[name]
-                for rank, names in zip(sorted(ranks), by_rank, strict=True)
-                if name in names
-            }
-            if len(set().union(*holders.values())) > 1:
+        own = {
+            name: [_C.fingerprint(whole(copy.detach())) for copy in named.values()]
+            for name, named in copies.items()
+        }
+        by_rank = dict(zip(ranks, gather_json(job, ranks, "tied weights", [own]), strict=True))
+        # For each name of any rank, in one order: this rank's copies, and the ranks that have some.
+        self._ties: list[tuple[list[nn.Parameter], DeviceMesh | None]] = []
+        for name in sorted({name for names in by_rank.values() for name in names}):
+            holders = [rank for rank, names in by_rank.items() if name in names]
+            if len({value for rank in holders for value in by_rank[rank][name]}) > 1:
                 raise ValueError(
-                    f"the tied parameter '{name}' has different values on ranks {list(holders)}"
+                    f"the tied parameter '{name}' has different values on ranks {holders}"
                 )
-            if name in own:
-                self._meshes[name] = DeviceMesh(device_type, list(holders))
-        self._set_aside: dict[int, torch.Tensor | None] = {}
+            mesh = DeviceMesh(device_type, holders) if name in own else None
+            self._ties.append((list(copies.get(name, {}).values()), mesh))
+        self._totals: dict[int, torch.Tensor] = {}
 
-    def begin_step(self) -> None:
-        """What earlier steps have left in `.grad` is summed already."""
-        for copies in self._copies.values():
-            for key, parameter in copies.items():
-                self._set_aside[key], parameter.grad = parameter.grad, None
+    @contextmanager
+    def setting_gradients_aside(self) -> Iterator[None]:
+        """Keeps what earlier steps have left in `.grad`, which is summed already, out of a step."""
+        earlier = [(copy, copy.grad) for own, _ in self._ties for copy in own]
+        for copy, _ in earlier:
+            copy.grad = None
+        try:
+            yield
+        finally:
+            for copy, gradient in earlier:
+                copy.grad = gradient
+                if (total := self._totals.pop(id(copy), None)) is not None:
+                    copy.grad = (torch.zeros_like(copy) if gradient is None else gradient).add_(
+                        total
+                    )
+
+    def callbacks(self) -> dict[str, Any]:
+        """Returns the executor's arguments that sum the gradients."""
+        return {
+            "closing_flags": lambda _: [
+                any(copy.grad is not None for copy in own) for own, _ in self._ties
+            ],
+            "closing_flag_count": len(self._ties),
+            "sum_tied_gradients": self._sum,
+        }
 
     @torch.no_grad()
-    def end_step(self, has_succeeded: bool) -> None:
-        for name, mesh in self._meshes.items():
-            total = self._sum(list(self._copies[name].values()), mesh) if has_succeeded else None
-            for key, parameter in self._copies[name].items():
-                earlier = parameter.grad = self._set_aside.pop(key)
-                if total is not None:
-                    parameter.grad = (
-                        torch.zeros_like(parameter) if earlier is None else earlier
-                    ).add_(total)
-
-    @staticmethod
-    def _sum(copies: Sequence[nn.Parameter], mesh: DeviceMesh) -> torch.Tensor | None:
-        gradients = [whole(one.grad) for one in copies if one.grad is not None]
-        if not mesh._handle.unite([bool(gradients)], "a tied gradient")[0]:
-            return None
-        first = copies[0]
-        own = sum(gradients, torch.zeros(first.shape, dtype=first.dtype, device=first.device))
-        return whole(DTensor.from_local(own, mesh, [_C.Partial()]))
+    def _sum(self, have_gradients: Sequence[int]) -> None:
+        for own, mesh in itertools.compress(self._ties, have_gradients):
+            if mesh is not None:
+                zeros = torch.zeros(own[0].shape, dtype=own[0].dtype, device=own[0].device)
+                term = sum((whole(copy.grad) for copy in own if copy.grad is not None), zeros)
+                total = whole(DTensor.from_local(term, mesh, [_C.Partial()]))
+                self._totals.update(dict.fromkeys(map(id, own), total))

@@ -16,9 +16,11 @@ class StageGraph {
   // Sets the message's `wants_gradient`. The tensors themselves need not be kept.
   void leave(StageMessage& outputs);
 
-  // Takes a gradient, or an undefined tensor, for each output, and gives one for each input. With
-  // `defers_weights`, the products that only give a weight its gradient are left for later.
-  StageMessage run_backward(const std::vector<at::Tensor>& gradients, bool defers_weights);
+  // What becomes of the products that only give a weight its gradient.
+  enum class WeightProducts : uint8_t { kLeaveAlone, kAddInPlace, kDefer };
+
+  // Takes a gradient, or an undefined tensor, for each output, and gives one for each input.
+  StageMessage run_backward(const std::vector<at::Tensor>& gradients, WeightProducts products);
   void run_weight_gradients();
 
  private:

@@ -1,4 +1,4 @@
-#include "shardwright/runtime/pipeline/stage_graph.h"
+#include "shardwright/runtime/step/stage_graph.h"
 
 #include <ATen/Functions.h>
 #include <torch/csrc/autograd/engine.h>
@@ -201,7 +201,7 @@ void StageGraph::split_products(const edge_list& roots, bool defers_weights) {
 }
 
 StageMessage StageGraph::run_backward(const std::vector<at::Tensor>& gradients,
-                                      bool defers_weights) {
+                                      WeightProducts products) {
   edge_list roots;
   variable_list root_gradients;
   for (size_t index = 0; index < gradients.size(); ++index) {
@@ -210,7 +210,8 @@ StageMessage StageGraph::run_backward(const std::vector<at::Tensor>& gradients,
     root_gradients.push_back(gradients[index]);
   }
   outputs_.clear();
-  split_products(roots, defers_weights);
+  if (products != WeightProducts::kLeaveAlone)
+    split_products(roots, products == WeightProducts::kDefer);
   run_engine(roots, root_gradients);
   StageMessage result{.wants_gradient = std::vector<bool>(input_gradients_.size())};
   for (const auto& gradient : std::exchange(input_gradients_, {}))

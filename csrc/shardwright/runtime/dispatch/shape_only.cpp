@@ -7,7 +7,19 @@
 
 namespace shardwright {
 
+void expect_data_in_stage(const DistributedImpl& tensor) {
+  TORCH_CHECK(!tensor.is_shape_only() || !tensor.mesh().runs_apart(),
+              "a stage reads a tensor that stayed in another stage. A loss_fn has the model's "
+              "output and the batch, but no other stage's weights or activations. If the model "
+              "itself reads it, give parallelize an example batch that takes the same path.");
+}
+
 bool run_for_observers(Invocation& call) {
+  if (call.is_shape_only() && !call.info.writes && call.needs_data()) {
+    for (const Operand& operand : call.operands) {
+      if (operand.impl != nullptr) expect_data_in_stage(*operand.impl);
+    }
+  }
   const DeviceMesh* observers = call.mesh().observers();
   if (observers == nullptr || call.info.writes || !call.needs_data()) return false;
   for (Operand& operand : call.operands) {

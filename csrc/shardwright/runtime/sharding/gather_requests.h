@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "shardwright/runtime/comm/group.h"
+#include "shardwright/runtime/comm/agreement.h"
 
 namespace shardwright {
 
@@ -10,14 +10,13 @@ namespace shardwright {
 enum class Arrival : uint8_t {
   kWorking = 1,
   kAfterForward = 2,
-  kBeforeLastBackward = 4,
+  kInStep = 4,
   kAfterBackward = 8,
-  kFailed = 16,
 };
 
-// What ranks ask of their group, by unit. Replicas may take different paths through a model, so
-// before any gather or reduction they join their requests, and all carry out the same ones in the
-// same order. That costs one round of a few bytes on the host.
+// What ranks ask of their group, by unit. Without a program, replicas may take different paths
+// through a model. So before any gather or reduction they join their requests, and all carry out
+// the same ones in the same order. That costs one agreement of a few bytes.
 class GatherRequests {
  public:
   enum Kind : uint8_t { kGatherNow = 1, kGatherAhead = 2, kReduce = 4 };
@@ -28,7 +27,9 @@ class GatherRequests {
 
   void add(size_t unit, Kind kind) { bits_[unit + 1] |= kind; }
   bool has(size_t unit, Kind kind) const { return (bits_[unit + 1] & kind) != 0; }
-  void join_with(const Group& group) { group.unite(bits_, "the sharded parameters' next step"); }
+  void join_with(Communicator& job, const std::vector<int>& ranks) {
+    bits_ = agree(job, ranks, {std::move(bits_)}, "the sharded parameters' next step").flags;
+  }
 
   bool includes(Arrival arrival) const { return (bits_[0] & static_cast<uint8_t>(arrival)) != 0; }
   bool is_only(Arrival arrival) const { return bits_[0] == static_cast<uint8_t>(arrival); }
