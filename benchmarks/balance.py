@@ -77,11 +77,11 @@ def _quality(draw: Draw, ranks: int) -> tuple[float, float, float, float]:
         lengths, costs, homes = _step_of(draw, ranks * DOCUMENTS_PER_RANK, ranks)
         greedy = _greedy(costs, ranks)
         found = (homes, greedy, sw.balance(costs, ranks))
-        slowest = np.array([np.bincount(one, costs).max() for one in found])
+        slowest = np.array([np.bincount(assignment, costs).max() for assignment in found])
         assert slowest[2] <= slowest[1] * (1 + 1e-12), "slower than greedy"
         ratios.append(slowest / max(costs.sum() / ranks, costs.max()))
         tolerant = sw.balance(costs, ranks, current=homes, sizes=lengths, tolerance=0.01)
-        moved += [lengths[homes != one].sum() for one in (tolerant, greedy)]
+        moved += [lengths[homes != assignment].sum() for assignment in (tolerant, greedy)]
     return (*np.mean(ratios, axis=0), moved[0] / moved[1])
 
 

@@ -32,7 +32,9 @@ def _write_documents(path: Path, size: int) -> None:
 
 
 def _peak_mebibytes(megabytes: int) -> float:
-    alone = {name: one for name, one in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
+    alone = {
+        name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")
+    }
     with tempfile.TemporaryDirectory() as folder:
         _write_documents(Path(folder, "data.jsonl"), megabytes * 10**6)
         words = "train --data data.jsonl --data-cache cache --device cpu --steps 30 --out run"

@@ -62,10 +62,10 @@ def fit_stack(runs: Sequence[Run], doubts: dict[str, float], column: str) -> dic
             continue
 
     def predict(cluster: Cluster) -> list[float]:
-        forecasts = [one.on(cluster) for one in predictions]
+        forecasts = [prediction.on(cluster) for prediction in predictions]
         return [
-            one.step_seconds if column == "step_time_s" else one.peak_bytes / 2**30
-            for one in forecasts
+            forecast.step_seconds if column == "step_time_s" else forecast.peak_bytes / 2**30
+            for forecast in forecasts
         ]
 
     start = unfitted_cluster(runs[0])

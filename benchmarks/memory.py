@@ -126,12 +126,12 @@ def budget_for(model: Any) -> dict[str, float]:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(**batch_of(1, TOKENS, model.config.vocab_size))
     unit = max(
-        sum(one.nbytes for one in module.parameters())
+        sum(parameter.nbytes for parameter in module.parameters())
         for module in (model.model.layers[0], model.lm_head)
     )
     parts = {
         "share of weights, gradients and AdamW's state": 4
-        * sum(one.nbytes for one in model.parameters())
+        * sum(parameter.nbytes for parameter in model.parameters())
         / RANKS,
         "two gathered units and one whole gradient": 3 * unit,
         "activations that one process saves": sum(saved.values()),

@@ -42,9 +42,9 @@ def outcome_of(run: Run) -> Outcome:
 
 def figures_of(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     groups = defaultdict(list)
-    for one in outcomes:
-        if one.measured_seconds:
-            groups[one.group].append((one.seconds, one.measured_seconds))
+    for outcome in outcomes:
+        if outcome.measured_seconds:
+            groups[outcome.group].append((outcome.seconds, outcome.measured_seconds))
     errors = [abs(own / real - 1) for pairs in groups.values() for own, real in pairs]
     # The measured time of the run that the planner would pick, over the best of its group.
     regrets = [
@@ -53,9 +53,9 @@ def figures_of(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         if len(pairs) > 1
     ]
     memory = [
-        abs(one.gibibytes / one.measured_gibibytes - 1)
-        for one in outcomes
-        if one.measured_gibibytes
+        abs(outcome.gibibytes / outcome.measured_gibibytes - 1)
+        for outcome in outcomes
+        if outcome.measured_gibibytes
     ]
     return {
         "runs": len(outcomes),
@@ -70,7 +70,10 @@ def evaluate(runs: Iterable[Run]) -> dict[str, Any]:
     skipped: dict[str, Counter[str]] = defaultdict(Counter)
     # Runs of one model follow each other, so that it is captured once.
     for run in sorted(
-        runs, key=lambda one: [one[name] for name in ("dataset", "layers", "hidden", "seq_len")]
+        runs,
+        key=lambda measured_run: [
+            measured_run[name] for name in ("dataset", "layers", "hidden", "seq_len")
+        ],
     ):
         own = outcomes[run["dataset"]]
         try:
@@ -81,7 +84,7 @@ def evaluate(runs: Iterable[Run]) -> dict[str, Any]:
     return {
         name: {
             **figures_of(own),
-            "held_out": figures_of([one for one in own if one.group not in seen]),
+            "held_out": figures_of([outcome for outcome in own if outcome.group not in seen]),
             "skipped": dict(skipped[name]),
         }
         for name, own in outcomes.items()

@@ -35,10 +35,10 @@ class Core(nn.Module):
                 query, key, value, is_causal=True, enable_gqa=True
             )
         key, value = (
-            one.repeat_interleave(query.shape[1] // one.shape[1], 1)
-            if one.shape != query.shape
-            else one
-            for one in (key, value)
+            tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1)
+            if tensor.shape != query.shape
+            else tensor
+            for tensor in (key, value)
         )
         return F.dropout((query @ key.transpose(-1, -2)).softmax(-1), 0.1) @ value
 
@@ -64,7 +64,8 @@ class Block(nn.Module):
             -1, (sizes.kv_heads, self.group + 2, -1)
         )
         query, key, value = (
-            one.flatten(2, 3).transpose(1, 2) for one in packed.split([self.group, 1, 1], 3)
+            projection.flatten(2, 3).transpose(1, 2)
+            for projection in packed.split([self.group, 1, 1], 3)
         )
         mixed = self.core(query, key, value).transpose(1, 2).flatten(2)
         hidden = hidden + F.dropout(self.out(mixed), dropout)

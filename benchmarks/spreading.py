@@ -81,7 +81,7 @@ def context_step() -> dict[str, float]:
 def expert_step() -> dict[str, float]:
     batch = _batch(16, 256)
     rivals = {"one rank": _step(_model(True), batch, None)}
-    rivals |= {one: _step(_model(True), batch, one) for one in ("dp=2,ep=2", "dp=2")}
+    rivals |= {parallel: _step(_model(True), batch, parallel) for parallel in ("dp=2,ep=2", "dp=2")}
     return _speed_ups("8 experts, 4,096 tokens", rivals)
 
 
@@ -95,7 +95,7 @@ def _activation_bytes(parallel: str | None, **options: Any) -> float:
     """The peak of a step, less the weights and AdamW's state. Gradients count as part of it."""
     if parallel is None and dist.get_rank() > 0:
         return _on_fullest_rank(0)
-    state = 3 * sum(one.nbytes for one in _model(False).parameters())
+    state = 3 * sum(parameter.nbytes for parameter in _model(False).parameters())
     batch = _batch(1, LONG_ROW)
     peak = peak_of_second_step(lambda: _step(_model(False), batch, parallel, **options))
     return _on_fullest_rank(peak - state)
@@ -105,17 +105,21 @@ def _expert_bytes(parallel: str) -> float:
     """The storage of the experts' weights, gradients and AdamW's state, over one process's."""
     model, batch = _model(True), _batch(4, LONG_ROW // 4)
     sw.parallelize(model, batch, parallel)
-    experts = [one for name, one in model.named_parameters() if ".experts." in name]
+    experts = [parameter for name, parameter in model.named_parameters() if ".experts." in name]
     optimizer = torch.optim.AdamW(experts)
     sw.forward_backward(model, batch)
     optimizer.step()
     tensors = [
         tensor
-        for one in experts
-        for tensor in (one, one.grad, *map(optimizer.state[one].get, ("exp_avg", "exp_avg_sq")))
+        for parameter in experts
+        for tensor in (
+            parameter,
+            parameter.grad,
+            *map(optimizer.state[parameter].get, ("exp_avg", "exp_avg_sq")),
+        )
     ]
     storages = [tensor.to_local().untyped_storage() for tensor in tensors]
-    held = sum({one.data_ptr(): one.nbytes() for one in storages}.values())
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     return _on_fullest_rank(held / sum(tensor.nbytes for tensor in tensors))
 
 

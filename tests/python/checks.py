@@ -112,7 +112,8 @@ def assert_as_exact_as_plain(model, reference, batch, autocast_on=None):
     exact, plain = copy.deepcopy(reference).double(), copy.deepcopy(reference).to(autocast_on)
     exact(**batch).loss.backward()
     moved = {
-        name: one.to(autocast_on) if torch.is_tensor(one) else one for name, one in batch.items()
+        name: value.to(autocast_on) if torch.is_tensor(value) else value
+        for name, value in batch.items()
     }
     with torch.autocast(autocast_on or "cpu", torch.bfloat16, enabled=autocast_on is not None):
         loss = plain(**moved).loss
@@ -121,7 +122,8 @@ def assert_as_exact_as_plain(model, reference, batch, autocast_on=None):
     def worst_error(other):
         pairs = zip(other.parameters(), exact.parameters(), strict=True)
         errors = [
-            (whole(ours.grad).cpu() - one.grad).norm() / one.grad.norm() for ours, one in pairs
+            (whole(ours.grad).cpu() - theirs.grad).norm() / theirs.grad.norm()
+            for ours, theirs in pairs
         ]
         return torch.stack(errors).max()
 

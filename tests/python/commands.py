@@ -16,7 +16,7 @@ def launch(*words, module="shardwright"):
 
 
 def without_times(line):
-    return {name: one for name, one in line.items() if not name.endswith(("seconds", "mfu"))}
+    return {name: value for name, value in line.items() if not name.endswith(("seconds", "mfu"))}
 
 
 def metrics_in(folder):

@@ -37,12 +37,12 @@ def parquet(records):
 
 def megatron(name, documents, dtype="<u2", code=8):
     """Each document is a list of sequences."""
-    sequences = [np.array(one, dtype) for document in documents for one in document]
-    write(f"{name}.bin", b"".join(one.tobytes() for one in sequences))
+    sequences = [np.array(tokens, dtype) for document in documents for tokens in document]
+    write(f"{name}.bin", b"".join(sequence.tobytes() for sequence in sequences))
     tables = [
         np.array(list(map(len, sequences)), "<i4"),
-        np.cumsum([0] + [one.nbytes for one in sequences[:-1]], dtype="<i8"),
+        np.cumsum([0] + [sequence.nbytes for sequence in sequences[:-1]], dtype="<i8"),
         np.cumsum([0, *map(len, documents)], dtype="<i8"),
     ]
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(documents) + 1)
-    write(f"{name}.idx", header + b"".join(one.tobytes() for one in tables))
+    write(f"{name}.idx", header + b"".join(array.tobytes() for array in tables))

@@ -40,7 +40,7 @@ class Draw:
 
 
 def _divisors(number):
-    return [one for one in range(1, number + 1) if number % one == 0]
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def _degrees(generator, rank_count, has_experts):

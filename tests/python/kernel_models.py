@@ -1,4 +1,4 @@
-"""Stand-ins for kernels that work on raw memory, and small models that call them."""
+"""Substitutes for kernels that work on raw memory, and small models that call them."""
 
 import ctypes
 
@@ -146,7 +146,9 @@ def _attend(query, key, value, allowed, scaling, softcap, sinks):
     for tensor in (query, key, value, allowed, *[sinks] * (sinks is not None)):
         tensor.data_ptr()
     launches.append(("attention", tuple(query.shape)))
-    key, value = (one.repeat_interleave(query.shape[1] // key.shape[1], 1) for one in (key, value))
+    key, value = (
+        heads.repeat_interleave(query.shape[1] // key.shape[1], 1) for heads in (key, value)
+    )
     scores = query @ key.mT * scaling
     scores = scores if softcap is None else softcap * (scores / softcap).tanh()
     scores = scores.masked_fill(~allowed, -torch.inf)
@@ -177,7 +179,7 @@ def _varlen_attention(module, query, key, value, padding, scaling, position_ids=
 
 
 def use_attention(model, name):
-    """Gives a Hugging Face model the stand-in "blocks" or "varlen"."""
+    """Gives a Hugging Face model the substitute "blocks" or "varlen"."""
     if name not in AttentionInterface():
         attend, make_mask = {
             "blocks": (_block_attention, masking_utils.flex_attention_mask),

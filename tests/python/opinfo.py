@@ -121,10 +121,10 @@ def _difference(actual, expected, dtype):
         ours, theirs = pytree.tree_leaves(actual[name]), pytree.tree_leaves(expected[name])
         if len(ours) != len(theirs):
             return f"another number of {name}s"
-        for one, other in zip(ours, theirs, strict=True):
+        for value, other in zip(ours, theirs, strict=True):
             if not isinstance(other, torch.Tensor | float | complex):
-                if one != other:
-                    return f"{name} {one} is not {other}"
+                if value != other:
+                    return f"{name} {value} is not {other}"
                 continue
             reference = torch.as_tensor(other).to_dense()
             limits = {}
@@ -137,7 +137,7 @@ def _difference(actual, expected, dtype):
                     + TOLERANCES[dtype] / 100,
                 }
             try:
-                torch.testing.assert_close(one, other, equal_nan=True, **limits)
+                torch.testing.assert_close(value, other, equal_nan=True, **limits)
             except (AssertionError, TypeError) as error:
                 return f"{name}: {' '.join(str(error).split())[:160]}"
     return None

@@ -44,7 +44,7 @@ def train(program, ranks, *words):
 def losses_of(result):
     assert result.returncode == 0, result.stderr
     assert "Every gradient matches one process" in result.stdout
-    return [float(one) for one in re.findall(r"loss (\S+)", result.stdout)]
+    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
 
 
 def test_it_links_no_python(program):

@@ -55,7 +55,9 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page.name} links to {path}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles]
+                anchors = [
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+                ]
                 assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
 
 
@@ -96,7 +98,7 @@ def test_python(name, folder):
 @pytest.mark.parametrize("name", SHELL)
 def test_shell(name, folder):
     # One host of two ranks stands in for a cluster. `make` is running this very test.
-    stand_ins = f"""
+    substitutes = f"""
         srun() {{ "$@"; }}
         scontrol() {{ echo "$FIRST_HOST"; }}
         make() {{ command make --dry-run --directory {shlex.quote(str(ROOT))} "$@"; }}
@@ -106,7 +108,7 @@ def test_shell(name, folder):
         SLURM_NNODES=1 SLURM_GPUS_ON_NODE=2 SLURM_JOB_ID=1 SLURM_JOB_NODELIST=host
     """
     result = subprocess.run(
-        ["bash", "-euc", stand_ins + SHELL[name]], cwd=folder, capture_output=True, text=True
+        ["bash", "-euc", substitutes + SHELL[name]], cwd=folder, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     assert (folder / "run" / "model").is_dir() == ("--out run" in SHELL[name])

@@ -28,14 +28,16 @@ def own_rows(batch):
 
 def check_step(model, reference, batch, micro_batch=None, rows_together=None, **tolerance):
     """`rows_together` is the reference's micro-batch, where that changes the result."""
-    for one in (model, reference):
-        one.zero_grad()
+    for network in (model, reference):
+        network.zero_grad()
     loss = sw.forward_backward(model, batch, micro_batch=micro_batch)
     rows, expected = len(batch["labels"]), 0
     live = (batch["labels"][:, 1:] != -100).sum(1)
     for first in range(0, rows, rows_together or rows):
         own = slice(first, first + (rows_together or rows))
-        part = {name: one[own] if torch.is_tensor(one) else one for name, one in batch.items()}
+        part = {
+            name: value[own] if torch.is_tensor(value) else value for name, value in batch.items()
+        }
         if live[own].sum():
             expected = expected + reference(**part).loss * live[own].sum() / live.sum()
     expected.backward()
@@ -47,7 +49,7 @@ def train_side_by_side(model, reference, steps=5, rows=5, micro_batch=1):
     """Clipped AdamW steps with accumulation and unequal token counts, at changing lengths."""
     models = (model, reference)
     # A larger epsilon keeps Adam from magnifying the rounding in gradients that should be zero.
-    optimizers = [torch.optim.AdamW(one.parameters(), 1e-2, eps=1e-4) for one in models]
+    optimizers = [torch.optim.AdamW(network.parameters(), 1e-2, eps=1e-4) for network in models]
     schedules = [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5) for optimizer in optimizers]
     for step in range(steps):
         batch = make_batch(rows, 8 + step, seed=step)
@@ -56,7 +58,7 @@ def train_side_by_side(model, reference, steps=5, rows=5, micro_batch=1):
         expected.backward()
         assert_same(loss, expected.detach())
         assert_same_gradients(model, reference)
-        norms = [nn.utils.clip_grad_norm_(one.parameters(), 0.5) for one in models]
+        norms = [nn.utils.clip_grad_norm_(network.parameters(), 0.5) for network in models]
         assert_same(*norms, rtol=1e-4, atol=0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()

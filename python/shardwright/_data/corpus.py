@@ -176,8 +176,8 @@ class Corpus:
                 samples["length"] = np.minimum(kept[owners] - offsets, most)
                 has_labels = samples["length"] > 1
                 # A part of a long chat may be all prompt.
-                for at in np.flatnonzero(((lengths > most) & (labels < lengths - 1))[owners]):
-                    has_labels[at] = (self._tokens_of(samples[at])[1:] < NOT_LEARNED).any()
+                for index in np.flatnonzero(((lengths > most) & (labels < lengths - 1))[owners]):
+                    has_labels[index] = (self._tokens_of(samples[index])[1:] < NOT_LEARNED).any()
                 file.write(data := samples[has_labels].tobytes())
                 counts["checksum"] = zlib.crc32(data, counts["checksum"])
                 counts.update(

@@ -144,14 +144,14 @@ class BalancedLoader:
         self.report = BalanceReport()
 
     def __len__(self) -> int:
-        """The steps in a pass, where every rank can know them."""
+        """Returns the number of steps in a pass, where every rank can know it."""
         feed = self._feed
         if not isinstance(feed, DatasetFeed) or feed.batch_tokens or not feed.batch_size:
             raise TypeError("only a dataset in steps of batch_size has a known number of steps")
         return -(-len(feed.source) // feed.batch_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """The rest of the current pass. Once that has ended, the next call begins another."""
+        """Yields the rest of the current pass. After its end, the next call begins another."""
         while (batch := self._next_batch()) is not None:
             yield batch
 
@@ -222,7 +222,7 @@ class BalancedLoader:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was given. It is the same on every rank."""
+        """Returns the position after the last batch that was given, the same on every rank."""
         return {
             "version": STATE_VERSION,
             "order": self._feed.order(),

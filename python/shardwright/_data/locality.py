@@ -42,13 +42,13 @@ class Places:
 
     @functools.cached_property
     def counterparts(self) -> list[int]:
-        """The rank of each replica that has this one's part of the model."""
+        """Returns the rank of each replica that has this rank's part of the model."""
         place = self.replicas[self.index].index(self.mesh.get_rank())
         return [ranks[place] for ranks in self.replicas]
 
     @functools.cached_property
     def voters(self) -> tuple[_C.Communicator, _C.Grid]:
-        """The first two arguments of an agreement among all ranks of the mesh."""
+        """Returns the first two arguments of an agreement among all ranks of the mesh."""
         return self.mesh._handle.communicator, self.mesh._handle.grid
 
 

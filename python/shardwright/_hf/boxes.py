@@ -54,7 +54,7 @@ class Box(NamedTuple):
         return [span.stride for span in self.spans]
 
     def with_spans(self, dim: int, count: int, spans: Sequence[Span], shift: int = 0) -> "Box":
-        """`spans` take the place of `count` dims from `dim`, and the offset grows by `shift`."""
+        """Returns the box with `spans` for `count` dims from `dim`, and its offset plus `shift`."""
         changed = (*self.spans[:dim], *spans, *self.spans[dim + count :])
         return Box(self.source, self.offset + shift, changed)
 
@@ -193,5 +193,7 @@ class BoxTracer(TorchDispatchMode):
         if operator in (aten.split, aten.split_with_sizes):
             dim = (*rest, 0)[1] % first.dim()
             sizes = [output.shape[dim] for output in outputs]
-            return [narrowed(boxes, dim, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+            return [
+                narrowed(boxes, dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)
+            ]
         return None

@@ -68,7 +68,7 @@ def _features_of(module: Any) -> tuple[int, int]:
 
 
 class _Routed:
-    """Stands in for the layer's `forward`."""
+    """Replaces an expert layer's `forward`, and routes its tokens to the experts' ranks."""
 
     def __init__(self, module: Any, path: str) -> None:
         self.__wrapped__ = module.forward

@@ -95,7 +95,7 @@ def are_equal(first: Stored, second: Stored) -> bool:
 
 
 def header_for(like: Mapping[str, torch.Tensor | TensorSpec]) -> tuple[bytes, list[int]]:
-    """And where in the file each tensor then begins."""
+    """Returns a file's header for these tensors, and where in the file each of them begins."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     bounds = [0]
     for name, tensor in like.items():

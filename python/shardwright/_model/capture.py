@@ -81,8 +81,11 @@ def _inputs_that_meet_weights(
 
 
 def _blocks_need_dispatch(graph: _C.Graph, calls: list[Call]) -> bool:
-    """They do if the model draws random numbers, or if no weight comes between them and the loss
-    to make that distributed."""
+    """Returns whether blocks must run on distributed tensors.
+
+    They must if the model draws random numbers, or if no weight comes between them and the loss to
+    make that distributed.
+    """
     end = max((call.nodes.stop for call in calls if call.is_block), default=0)
     has_head = any(node >= end for nodes in graph.uses_of_parameters() for node in nodes)
     return not has_head or graph.needs_dispatch_before(end)

@@ -32,12 +32,12 @@ def _costly_operators() -> list[Any]:
 
 
 def _without_cache(value: Any) -> Any:
-    """Running a layer again would add its keys to a Hugging Face cache a second time."""
+    """Replaces a Hugging Face cache with None, since recomputing would add its keys again."""
     return None if is_cache(value) else value
 
 
 def _needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:
-    """Whether earlier tokens are in it, or the caller is generating and wants it filled."""
+    """Returns whether a cache holds earlier tokens, or the caller generates and wants it filled."""
     is_generating = not module.training and state_in_step() is None
     return any(is_generating or value.get_seq_length() > 0 for value in values if is_cache(value))
 
@@ -51,7 +51,7 @@ _RESPECTING_HOOKS: dict[str, Any] = {
 
 
 class _Recomputed:
-    """Stands in for a module's `forward`."""
+    """Wraps a module's `forward` in activation checkpointing."""
 
     def __init__(self, module: nn.Module, is_selective: bool) -> None:
         self.__wrapped__ = module.forward

@@ -29,26 +29,30 @@ class Bins(dict[str, Any]):
         self.own_rows = range(first_row, first_row + len(self._lengths))
 
     def _current_tensors(self) -> dict[str, torch.Tensor]:
-        return {name: one for name, one in self.items() if torch.is_tensor(one) and one.dim() > 0}
+        return {
+            name: value
+            for name, value in self.items()
+            if torch.is_tensor(value) and value.dim() > 0
+        }
 
     def is_dealt_over(self, data_mesh: _C.Mesh) -> bool:
-        """A batch whose tensors have been replaced or added to is one like any other."""
+        """Returns whether the bins were dealt over this mesh, and no tensor is new or replaced."""
         current = self._current_tensors()
         return sorted(data_mesh.grid.ranks) == self._counterparts and all(
             tensor is self._tensors.get(name) for name, tensor in current.items()
         )
 
     def padding(self) -> dict[str, Any]:
-        """A row of it, for a replica that has no bin."""
+        """Returns a row of padding, for a replica that has no bin."""
         tensors = self._current_tensors()
         rows = {
             name: _C.local_of(tensors[name], False, None)[:1]
             for name in self._by_token & set(tensors)
         }
-        return {name: one for name, one in self.items() if name not in tensors} | rows
+        return {name: value for name, value in self.items() if name not in tensors} | rows
 
     def cut(self, piece: slice) -> dict[str, Any]:
-        """Some of this replica's bins as plain tensors, with no more padding than they need."""
+        """Returns some of this replica's bins as plain tensors, with the least padding."""
         arguments, lengths = dict(self), self._lengths[piece]
         for name, tensor in self._current_tensors().items():
             local = _C.local_of(tensor, False, None) if _C.is_distributed(tensor) else tensor

@@ -15,8 +15,11 @@ from shardwright._tensor.mesh import init_device_mesh
 
 @dataclass(frozen=True)
 class DatasetStrategy:
-    """`parts` has the number of parts of each dimension, for each tensor of a batch in order.
-    Without it, each rank has its own rows."""
+    """Joins the ranks' parts of a batch into distributed tensors.
+
+    `parts` has the number of parts of each dimension, for each tensor of a batch in order. Without
+    it, each rank has its own rows.
+    """
 
     device_type: str
     rank_count: int
@@ -34,17 +37,17 @@ class DatasetStrategy:
         placements = [*map(_C.Shard, range(len(parts))), _C.Replicate()]
         return _C.from_local(tensor.to(mesh.device), mesh, placements, None, False, ())
 
-    def stand_in_for(self, batch: Batch) -> tuple[Batch, int]:
-        """Samples of the whole batch's shape, and how many it has, with no other rank to ask."""
+    def example_for_planning(self, batch: Batch) -> tuple[Batch, int]:
+        """Returns samples of the whole batch's shape, and its row count, without communication."""
         if self.parts is None:
             return batch, count_rows(batch) * self.rank_count
         waiting = iter(self.parts)
-        return map_tensors(batch, lambda one: one.tile(tuple(next(waiting, ())[1:]))), count_rows(
-            batch
-        ) * self.parts[0][0]
+        return map_tensors(
+            batch, lambda tensor: tensor.tile(tuple(next(waiting, ())[1:]))
+        ), count_rows(batch) * self.parts[0][0]
 
     def whole_batch(self, batch: Batch) -> Batch:
-        """Its tensors are distributed. A loader's batch says itself how it is split."""
+        """Returns the batch with distributed tensors. A loader's batch is distributed already."""
         if isinstance(batch, Bins):
             return batch
         if self.parts is None:
@@ -52,7 +55,8 @@ class DatasetStrategy:
             return {
                 **batch,
                 **map_tensors(
-                    own, lambda one: self._joined(one, [self.rank_count] * min(one.dim(), 1))
+                    own,
+                    lambda tensor: self._joined(tensor, [self.rank_count] * min(tensor.dim(), 1)),
                 ),
             }
         waiting = list(self.parts)
@@ -82,8 +86,8 @@ def dataset_strategy_of(
     rows = count_rows(example)
     shared = [
         name
-        for name, one in example.items()
-        if isinstance(one, torch.Tensor) and one.shape[:1] != (rows,)
+        for name, value in example.items()
+        if isinstance(value, torch.Tensor) and value.shape[:1] != (rows,)
     ]
     return DatasetStrategy(
         device_type,

@@ -29,7 +29,7 @@ from shardwright._model.kernels import localize_functions, localize_modules
 from shardwright._model.parameters import is_left_out
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
-from shardwright._parallel.fsdp.units import Group
+from shardwright._parallel.fsdp.units import ShardGroup
 from shardwright._parallel.local_blocks import localize_blocks
 from shardwright._parallel.pipeline.call import call_pipelined
 from shardwright._parallel.pipeline.pipeline import Pipeline, stage_meshes
@@ -112,7 +112,7 @@ def _task_for(model: nn.Module, parallel: str | Plan, options: Options) -> Task:
 def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
     settings, task = task.settings, decision.checked_task(model, task)[0]
     if dataset := dataset_strategy_of(settings, batch, task.device_type, task.rank_count):
-        batch, rows = dataset.stand_in_for(batch)
+        batch, rows = dataset.example_for_planning(batch)
         task = replace(task, rows=rows)
     planned, answer = Planning(model, batch, task).run()
     assert planned.explanation is not None
@@ -120,11 +120,15 @@ def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
     dry_run.become_rank(model, dry_run.DryState(planned, rehearsed), local_device(task.device_type))
     _save_plan(planned.plan, settings)
     if path := settings["group_ckpt_save_file"]:
-        save_groups(path, planned.plan, [(one.ranks, "planned") for one in rehearsed.collectives])
+        save_groups(
+            path,
+            planned.plan,
+            [(collective.ranks, "planned") for collective in rehearsed.collectives],
+        )
 
 
 class _Parallelization:
-    """One call of parallelize. Whatever can be refused is, before the model changes."""
+    """Carries out one call of parallelize. It refuses what it can before it changes the model."""
 
     def __init__(self, model: nn.Module, batch: Batch, task: Task) -> None:
         self.model, self.options = model, task.options
@@ -215,7 +219,7 @@ class _Parallelization:
             }
             placement.keep_parameters_plain(plain, mesh)
         if self.is_sharded:
-            group = Group(
+            group = ShardGroup(
                 mesh, shard_count(self.plan), (0,), self.settings["grad_accumulation_step"]
             )
             return placement.shard_parameters(

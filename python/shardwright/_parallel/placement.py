@@ -12,7 +12,13 @@ from shardwright._job.agreement import expect_same
 from shardwright._model.boundaries import AXES
 from shardwright._model.initialize import unset_like
 from shardwright._parallel.fsdp.sites import Site
-from shardwright._parallel.fsdp.units import Group, Request, engine_for, make_units, register_slots
+from shardwright._parallel.fsdp.units import (
+    ShardGroup,
+    ShardRequest,
+    engine_for,
+    make_units,
+    register_slots,
+)
 from shardwright._plan.plan import Plan, layouts_on
 from shardwright._plan.policies import ShardingPolicy
 from shardwright._tensor.mesh import DeviceMesh
@@ -42,7 +48,7 @@ def keep_parameters_plain(parameters: Mapping[str, nn.Parameter], mesh: _C.Mesh)
 
 
 def shard_parameters(
-    model: nn.Module, plan: Plan, group: Group, policy: ShardingPolicy, computes_plain: bool
+    model: nn.Module, plan: Plan, group: ShardGroup, policy: ShardingPolicy, computes_plain: bool
 ) -> _C.ShardingEngine:
     engine, mesh = engine_for(group), group.mesh
     layouts = layouts_on(plan, mesh.grid)
@@ -50,7 +56,7 @@ def shard_parameters(
     compute_mesh = None if computes_plain else mesh
     for path, names in plan.gathered_by.items():
         requests = [
-            Request(name, parameters[name], mesh, layouts[name], compute_mesh, layouts[name])
+            ShardRequest(name, parameters[name], mesh, layouts[name], compute_mesh, layouts[name])
             for name in names
         ]
         units = make_units(engine, group, requests, policy)

@@ -9,7 +9,7 @@ from shardwright._plan.plan import Plan
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """The plan that a parallelized model runs under."""
+    """Returns the plan that a parallelized model runs under."""
     if dry := find_dry_state(model):
         return dry.planned.plan
     state = find_state(model)
@@ -19,7 +19,7 @@ def plan_of(model: nn.Module) -> Plan:
 
 
 def explain(model: nn.Module) -> Explanation:
-    """What the planner expects of a parallelized model's plan, and why other plans lost."""
+    """Returns what the planner expects of a parallelized model's plan, and why other plans lost."""
     plan_of(model)
     dry, state = find_dry_state(model), find_state(model)
     explanation = dry.planned.explanation if dry else state.explanation if state else None
@@ -31,7 +31,7 @@ def explain(model: nn.Module) -> Explanation:
 
 
 def dry_run_of(model: nn.Module) -> DryRun:
-    """The memory and the collectives of the rank that `global_rank` and `device_num` named."""
+    """Returns the memory and collectives of the rank named by `global_rank` and `device_num`."""
     if (dry := find_dry_state(model)) is None:
         raise ValueError(
             "this is no dry run. Set device_num and global_rank before parallelize, in a process "

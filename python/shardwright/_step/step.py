@@ -36,7 +36,7 @@ def _single_stage_order(count: int, has_backward: bool) -> _C.RankOrder:
 
 
 class Step:
-    """Making one opens the step on all ranks, which agree on its seed and its micro-batches."""
+    """Opens a step on all ranks, which agree on its seed and its micro-batches."""
 
     def __init__(
         self,

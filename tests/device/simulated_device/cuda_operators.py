@@ -50,7 +50,9 @@ class _Attention:
         _expect_aligned(query, key, value, *[bias] * (bias is not None))
         _expect(query.numel() > 0 and query.shape[-1] % 8 == 0, "a width must be a multiple of 8")
         self.inputs = query, key, value
-        self.query, self.key, self.value = (_by_head(one, query.shape[-2]) for one in self.inputs)
+        self.query, self.key, self.value = (
+            _by_head(tensor, query.shape[-2]) for tensor in self.inputs
+        )
         self.scale = query.shape[-1] ** -0.5 if scale is None else scale
         queries = torch.arange(self.query.shape[2], device=query.device)[:, None]
         keys = torch.arange(self.key.shape[2], device=query.device)
@@ -77,7 +79,7 @@ class _Attention:
         return _like_input(result, self.inputs[0]), log_sum
 
     def backward(self, outer, result, log_sum):
-        outer, result = (_by_head(one, one.shape[-2]) for one in (outer, result))
+        outer, result = (_by_head(tensor, tensor.shape[-2]) for tensor in (outer, result))
         weights = (self.scores - log_sum[..., None]).exp()
         of_weights = outer @ self.value.mT * self.kept
         of_scores = weights * (of_weights - (outer * result).sum(-1, keepdim=True))

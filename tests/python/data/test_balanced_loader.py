@@ -38,7 +38,9 @@ def make_loader(kind, samples, mesh, batch_size=12, **options):
         return sw.BalancedLoader(own, mesh=mesh, **options)
     if kind == "lengths":
         names = ["input_ids", "patches"]
-        options["lengths"] = {name: [len(one.get(name, ())) for one in samples] for name in names}
+        options["lengths"] = {
+            name: [len(sample.get(name, ())) for sample in samples] for name in names
+        }
     source = iter(samples) if kind == "stream" else samples
     return sw.BalancedLoader(source, batch_size=batch_size, mesh=mesh, **options)
 
@@ -46,7 +48,10 @@ def make_loader(kind, samples, mesh, batch_size=12, **options):
 def rows_of(batch, view=whole):
     """The numbers of the samples in each row. Sample 0 looks like padding, and has no part here."""
     ids, positions = view(batch["input_ids"]), view(batch["position_ids"])
-    return [row[(at == 0) & (row > 0)].tolist() for row, at in zip(ids, positions, strict=True)]
+    return [
+        row[(row_positions == 0) & (row > 0)].tolist()
+        for row, row_positions in zip(ids, positions, strict=True)
+    ]
 
 
 def numbers_in(batch, view=whole):
@@ -65,7 +70,10 @@ def test_each_sample_is_in_its_step_once_and_budgets_hold(kind):
         budgets = {"patches": 6, "samples": 2 + seed}
         loader = make_loader(kind, samples, mesh, max_tokens=40, budgets=budgets, cost=(1, 0.1))
         batches = list(loader)
-        expected = [[one for one in range(37)[at : at + 12] if one] for at in range(0, 37, 12)]
+        expected = [
+            [index for index in range(37)[start : start + 12] if index]
+            for start in range(0, 37, 12)
+        ]
         assert list(map(numbers_in, batches)) == expected
         for batch in batches:
             assert batch["input_ids"].placements[0] == sw.Shard(0)
@@ -76,7 +84,7 @@ def test_each_sample_is_in_its_step_once_and_budgets_hold(kind):
                 assert ((ids == number).sum(), (labels == number).sum()) == (length, length - 1)
             patches = []
             for row in rows_of(batch):
-                own = [samples[one]["patches"] for one in row if "patches" in samples[one]]
+                own = [samples[index]["patches"] for index in row if "patches" in samples[index]]
                 assert len(row) <= 2 + seed
                 assert sum(map(len, own)) <= 6
                 patches += own
@@ -97,7 +105,7 @@ def test_with_known_lengths_each_rank_reads_only_its_own():
     read = []
     with sw.record_collectives() as records:
         batches = list(make_loader("lengths", Watched(make_samples()), data_mesh()))
-    own = [one for batch in batches for one in numbers_in(batch, sw.DTensor.to_local)]
+    own = [number for batch in batches for number in numbers_in(batch, sw.DTensor.to_local)]
     assert sorted(filter(None, read)) == own
     assert not records
 
@@ -112,7 +120,7 @@ def test_a_group_keeps_its_samples_and_messages(options, groups):
     with mock.patch.dict(os.environ, GROUP_RANK=str(groups.index(group))):
         loader = make_loader("loader", make_samples(48), data_mesh(), **options)
     with sw.record_collectives() as records:
-        own = [one for batch in loader for one in numbers_in(batch, sw.DTensor.to_local)]
+        own = [number for batch in loader for number in numbers_in(batch, sw.DTensor.to_local)]
     assert {number % 4 for number in own} <= set(group)
     assert {record.ranks for record in records} == ({group} if len(group) > 1 else set())
     assert loader.report.moved_bytes > 0
@@ -180,7 +188,7 @@ def test_resuming_on_another_rank_count(kind):
     if options:
         next_pass = list(map(numbers_in, second))
         assert next_pass != straight
-        assert sorted(one for step in next_pass for one in step) == list(range(1, 60))
+        assert sorted(number for step in next_pass for number in step) == list(range(1, 60))
 
 
 @on_ranks(4)
@@ -253,8 +261,8 @@ def test_a_stream_that_has_changed_or_moved_on_does_not_resume_silently():
 
 def test_one_process_takes_collated_batches_and_sets_the_epoch():
     rows = [
-        {"input_ids": torch.tensor([0, one, one]), "attention_mask": torch.tensor([0, 1, 1])}
-        for one in range(1, 9)
+        {"input_ids": torch.tensor([0, number, number]), "attention_mask": torch.tensor([0, 1, 1])}
+        for number in range(1, 9)
     ]
     loader = sw.BalancedLoader(DataLoader(rows, 4, sampler=DistributedSampler(rows, 1, 0)))
     first, second = ([batch["input_ids"].tolist() for batch in loader] for _ in range(2))
@@ -321,7 +329,11 @@ def test_the_next_step_is_read_in_the_background():
         (["words"], {}, "sample 0: a sample is a sequence of tokens"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "2 tokens, but 1 of 'labels'"),
         ([{"input_ids": [1], "labels": [1]}, [2]], {}, "some samples have 'labels'"),
-        ([{"input_ids": [1], "position_ids": [at]} for at in (0, 1)], {}, "must begin at 0"),
+        (
+            [{"input_ids": [1], "position_ids": [position]} for position in (0, 1)],
+            {},
+            "must begin at 0",
+        ),
         ([[1]], {"max_tokens": 1, "budgets": {"input_ids": 2}}, "is max_tokens"),
         ([[1]], {"cost": (1, -1)}, "neither negative"),
         ([[1]], {"max_tokens": 0}, "positive whole number"),

@@ -27,7 +27,7 @@ from training import settings
 def make_documents(count, seed=0):
     draw = random.Random(seed)
     lengths = [min(2 + int(draw.lognormvariate(1.5, 1)), 30) for _ in range(count)]
-    return [torch.tensor([draw.randrange(VOCABULARY) for _ in range(one)]) for one in lengths]
+    return [torch.tensor([draw.randrange(VOCABULARY) for _ in range(length)]) for length in lengths]
 
 
 def backward_one_by_one(model, documents):
@@ -40,8 +40,8 @@ def backward_one_by_one(model, documents):
 def check_steps(model, reference, documents, batch_size, micro_batch=None, **options):
     loader = sw.BalancedLoader(documents, model, batch_size=batch_size, **options)
     for start, batch in zip(range(0, len(documents), batch_size), loader, strict=True):
-        for one in (model, reference):
-            one.zero_grad()
+        for network in (model, reference):
+            network.zero_grad()
         loss = sw.forward_backward(model, batch, micro_batch=micro_batch)
         assert_same(loss, backward_one_by_one(reference, documents[start : start + batch_size]))
         assert_same_gradients(model, reference)
@@ -116,7 +116,7 @@ def mean_loss(logits, batch):
 @on_ranks(4)
 def test_micro_batches_get_their_own_patches():
     samples = [
-        {"input_ids": torch.tensor([1 + one % 7] * 2 + [8] * (one % 3))} for one in range(11)
+        {"input_ids": torch.tensor([1 + index % 7] * 2 + [8] * (index % 3))} for index in range(11)
     ]
     for number, sample in enumerate(samples):
         sample |= {"patches": torch.randn(number % 3, 3)} if number % 3 else {}
@@ -167,7 +167,7 @@ def test_attention_by_document_changes_no_result(name, attention, changes, appli
     assert sw.attend_by_document(model) == applies
     for style in ("packed", "padded", "plain"):
         batch = make_batch(6, 20, style=style)
-        losses = [one(**batch).loss for one in (model, reference)]
+        losses = [network(**batch).loss for network in (model, reference)]
         sum(losses).backward()
         assert_same(*losses)
         assert_same_gradients(model, reference)
@@ -218,7 +218,7 @@ def test_an_encoder_keeps_its_labels_and_does_not_see_padding(task):
     total = sum(sample["labels"].numel() for sample in samples)
     model = sw.fully_shard(copy.deepcopy(reference))
     for sample in samples:
-        loss = reference(**{name: one[None] for name, one in sample.items()}).loss
+        loss = reference(**{name: tensor[None] for name, tensor in sample.items()}).loss
         (loss * sample["labels"].numel() / total).backward()
     (batch,) = sw.BalancedLoader(samples, model, batch_size=11)
     sw.forward_backward(model, batch, micro_batch=2)
@@ -239,13 +239,15 @@ def test_a_wrapper_gets_only_what_it_takes_and_keeps_its_modes():
     assert_same(model(**batch).loss, backward_one_by_one(model.inner, documents))
     model.inner.lm_head.eval()
     sw.BalancedLoader(documents, model.inner, batch_size=5)
-    assert [one for one in model.modules() if not one.training] == [model.inner.lm_head]
+    assert [module for module in model.modules() if not module.training] == [model.inner.lm_head]
 
 
 def test_the_cost_follows_the_config():
     config = LlamaConfig(num_key_value_heads=8)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    products = sum(one.weight.numel() for one in model.modules() if isinstance(one, nn.Linear))
+    products = sum(
+        module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear)
+    )
     for given in (None, config, config.to_dict()):
         assert cost_from(given, model) == (1, pytest.approx(32 * 4096 / products))

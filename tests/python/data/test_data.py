@@ -43,7 +43,8 @@ def open_corpus(*words, seq_len=200, source=None):
 def decoded(corpus, field="input_ids"):
     tokenizer = find_model(None).tokenizer
     return [
-        tokenizer.decode(corpus[at][field][corpus[at][field] >= 0]) for at in range(len(corpus))
+        tokenizer.decode(corpus[index][field][corpus[index][field] >= 0])
+        for index in range(len(corpus))
     ]
 
 
@@ -54,7 +55,7 @@ WRITERS = {
     "array.JSON": lambda records: json.dumps(records, indent=1),
     "one-line.json": json.dumps,
     "array.jsonl": json.dumps,
-    "objects.json": lambda records: "".join(json.dumps(one, indent=1) for one in records),
+    "objects.json": lambda records: "".join(json.dumps(record, indent=1) for record in records),
     "wrapped.JSON": lambda records: json.dumps({"version": 1, "data": records}, indent=1),
     "a.csv": table,
     "semicolons.csv": lambda records: "Exported today\n\n" + table(records, ";"),
@@ -77,13 +78,15 @@ def test_files_as_people_save_them(name):
         write(f"wide/{name}.gz", gzip.compress(text.encode("utf-16"))),
         write(f"{name}.gz", gzip.compress(text.encode())),
     ]
-    assert decoded(open_corpus(*files)) == [one + END for one in TEXTS] * len(files)
+    assert decoded(open_corpus(*files)) == [document + END for document in TEXTS] * len(files)
 
 
 def test_parquet_and_named_fields():
-    content = parquet([{"text": "no", "Body": one, "q": "Q"} for one in TEXTS])
+    content = parquet([{"text": "no", "Body": text, "q": "Q"} for text in TEXTS])
     files = write("a.parquet", content), write("a.parquet.GZ", gzip.compress(content))
-    assert decoded(open_corpus(*files, "--text-field", "body")) == [one + END for one in TEXTS] * 2
+    assert (
+        decoded(open_corpus(*files, "--text-field", "body")) == [text + END for text in TEXTS] * 2
+    )
     pairs = open_corpus("a.parquet", "--prompt-field", "q", "--completion-field", "text")
     assert (decoded(pairs)[0], decoded(pairs, "labels")[0]) == (f"Qno{END}", f"no{END}")
 
@@ -183,8 +186,8 @@ def test_a_table_of_several_kinds_of_record(name):
         {"messages": json.dumps(CHAT[:3])},
         {"prompt": json.dumps(CHAT[:4]), "completion": json.dumps(CHAT[4:])},
     ]
-    corpus = open_corpus(write(name, writer([empty | one for one in records])))
-    assert decoded(corpus, "labels") == [one + END for one in ("ab", "A", "Yes", "No")]
+    corpus = open_corpus(write(name, writer([empty | record for record in records])))
+    assert decoded(corpus, "labels") == [text + END for text in ("ab", "A", "Yes", "No")]
     named = open_corpus(write(name, writer([{"chat": json.dumps(CHAT)}])), "--text-field", "chat")
     assert decoded(named, "labels") == [f"Yes{END}No{END}"]
 
@@ -203,7 +206,7 @@ def test_long_documents_are_split_or_cut_and_counted():
 def test_megatron_files(name):
     megatron("set", [[[1, 2], [3]], [], [[4, 5, 6, 7, 8, 9]]])
     corpus = open_corpus(name, seq_len=4)
-    samples = [corpus[at]["labels"].tolist() for at in range(len(corpus))]
+    samples = [corpus[index]["labels"].tolist() for index in range(len(corpus))]
     assert samples == [[1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
 

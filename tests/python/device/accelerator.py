@@ -24,7 +24,9 @@ def rank_count(parallel, **_):
 
 
 def on_device(batch):
-    return {name: one.to(DEVICE) if torch.is_tensor(one) else one for name, one in batch.items()}
+    return {
+        name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()
+    }
 
 
 class Calls(TorchDispatchMode):

@@ -23,7 +23,9 @@ DEVICE = "cuda"
 
 
 def on_device(batch):
-    return {name: one.to(DEVICE) if torch.is_tensor(one) else one for name, one in batch.items()}
+    return {
+        name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()
+    }
 
 
 def check_against(model, reference, batch):
@@ -120,5 +122,7 @@ def test_a_triton_kernel_in_a_model_on_meta(parallel):
     plan = sw.plan_of(sw.parallelize(model, batch, parallel, device_type=DEVICE))
     assert (plan.kernel_functions, plan.mixes_samples) == (("Product",), None)
     reference = GatedModel(torch.mul).to(DEVICE)
-    reference.load_state_dict({name: one.full_tensor() for name, one in model.state_dict().items()})
+    reference.load_state_dict(
+        {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+    )
     check_against(model, reference, batch)

@@ -85,8 +85,8 @@ def test_masked_tiles_are_fused(name, style, method):
 
 def attend_with_dropout(mesh, placement, operands, bias, is_causal):
     leaves = [
-        sw.distribute_tensor(one, mesh, [own], src_data_rank=None).requires_grad_()
-        for one, own in zip(operands, (placement, *[sw.Replicate()] * 3), strict=False)
+        sw.distribute_tensor(operand, mesh, [own], src_data_rank=None).requires_grad_()
+        for operand, own in zip(operands, (placement, *[sw.Replicate()] * 3), strict=False)
     ]
     mask = leaves[3] if bias else None
     sw.manual_seed(3)
@@ -94,7 +94,7 @@ def attend_with_dropout(mesh, placement, operands, bias, is_causal):
         result = F.scaled_dot_product_attention(*leaves[:3], mask, 0.25, is_causal, enable_gqa=True)
     assert set(calls.of_attention()) == {"_efficient_attention_forward"}
     result.square().sum().backward()
-    return [whole(one).cpu() for one in (result, *(leaf.grad for leaf in leaves[: 3 + bias]))]
+    return [whole(tensor).cpu() for tensor in (result, *(leaf.grad for leaf in leaves[: 3 + bias]))]
 
 
 @pytest.mark.parametrize(("bias", "is_causal"), [(False, True), (True, False), (False, False)])
@@ -115,7 +115,7 @@ def test_dropout_is_fused_and_the_same_under_any_split(bias, is_causal):
         actual = attend_with_dropout(mesh, sw.Shard(dim), operands, bias, is_causal)
         assert_same(actual, expected, rtol=1e-4, atol=1e-5)
 
-    query, key, value, mask = leaves = [one.clone().requires_grad_() for one in operands]
+    query, key, value, mask = leaves = [operand.clone().requires_grad_() for operand in operands]
     sees = torch.ones(23, 23).tril(0 if is_causal else 23).bool()
     scores = query @ key.repeat_interleave(2, 1).mT / 12**0.5 + (mask if bias else 0)
     kept = expected[0] != 0

@@ -124,9 +124,9 @@ def test_train_computes_in_bf16_and_exports_the_sources_dtype(here):
     assert metrics_in("default")[0]["loss"] == metrics_in("source")[0]["loss"]
     assert here(*words, "--model", "source/model", "--out", "tuned") == 0
     for run, dtype in (("default", torch.float32), ("tuned", torch.bfloat16)):
-        assert {one.dtype for one in load_file(f"{run}/model/model.safetensors").values()} == {
-            dtype
-        }
+        assert {
+            tensor.dtype for tensor in load_file(f"{run}/model/model.safetensors").values()
+        } == {dtype}
         assert f"torch.{json.loads(Path(run, 'model/config.json').read_text())['dtype']}" == str(
             dtype
         )

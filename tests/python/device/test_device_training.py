@@ -42,8 +42,8 @@ def test_training_matches_one_process(parallel, name, options):
     assert {parameter.device.type for parameter in model.parameters()} == {DEVICE}
     reference = build(name)
     check_step(model, reference, make_batch(style="padded"))
-    for one in (model, reference):
-        one.zero_grad()
+    for network in (model, reference):
+        network.zero_grad()
     train_side_by_side(model, reference, steps=2)
 
 
@@ -89,8 +89,8 @@ def test_a_model_that_branches_on_its_weights_is_captured_on_the_device():
 
     rows, reference = torch.randn(6, 4), Branching()
     model = sw.parallelize(Branching(), {"x": rows}, "tp=2")
-    for one in (model, reference):
-        one(rows).square().mean().backward()
+    for network in (model, reference):
+        network(rows).square().mean().backward()
     assert_same_gradients(model, reference)
 
 
@@ -119,7 +119,9 @@ def test_weights_that_are_gathered_in_bf16():
 @on_ranks(rank_count)
 def test_offload(parallel, name, options):
     model = sw.parallelize(build(name), make_batch(), parallel, **options)
-    assert all(one.is_cpu == ("offload_policy" in options) for one in model.parameters())
+    assert all(
+        parameter.is_cpu == ("offload_policy" in options) for parameter in model.parameters()
+    )
     train_side_by_side(model, build(name), steps=2)
 
 
@@ -180,8 +182,8 @@ def test_checkpoints_and_exports(saved, loaded, tmp_path):
 
     def step(state, reference, seed):
         check_step(state["model"], reference["model"], make_batch(seed=seed))
-        for one in (state, reference):
-            one["optimizer"].step()
+        for holder in (state, reference):
+            holder["optimizer"].step()
 
     first, reference = state_under(saved), state_under(None)
     step(first, reference, 0)

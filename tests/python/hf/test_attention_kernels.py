@@ -96,7 +96,7 @@ def test_context_parallel_is_right_and_warns():
     with without_compiler(), warnings.catch_warnings(record=True) as caught:
         check_step(*parallel_pair("gpt-oss", "blocks", batch, "cp=2"), batch)
     assert dist.get_rank() > 0 or any(
-        "attention_kernel needs" in str(one.message) for one in caught
+        "attention_kernel needs" in str(warning.message) for warning in caught
     )
 
 

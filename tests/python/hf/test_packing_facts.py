@@ -71,8 +71,8 @@ def truth_about(model):
 def test_the_facts_are_true_in_any_precision(name, attention, is_causal, packs):
     model = model_named(name, attention)
     assert truth_about(model) == (is_causal, packs)
-    for one in (copy.deepcopy(model).bfloat16(), model):
-        facts = packing_facts(one, CPU)
+    for network in (copy.deepcopy(model).bfloat16(), model):
+        facts = packing_facts(network, CPU)
         assert (facts.is_causal, facts.allow_packing) == (is_causal, packs)
 
 
@@ -138,8 +138,8 @@ def test_any_layout_gives_the_same_without_communication(parallel, options):
             assert packing_facts(model, CPU) == PackingFacts(True, True, packs), name
         assert not records
         assert torch.equal(state, torch.get_rng_state())
-        assert all(one.grad is None for one in model.parameters())
-        assert all(one.training for one in model.modules())
+        assert all(parameter.grad is None for parameter in model.parameters())
+        assert all(module.training for module in model.modules())
 
 
 @on_ranks(2)

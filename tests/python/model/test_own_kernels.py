@@ -60,7 +60,7 @@ def test_a_model_on_meta(parallel):
         model = ScanModel()
     reference, batch = ScanModel(), make_batch()
     sw.parallelize(model, batch, parallel)
-    reference.load_state_dict({name: whole(one) for name, one in model.state_dict().items()})
+    reference.load_state_dict({name: whole(tensor) for name, tensor in model.state_dict().items()})
     check_step(model, reference, batch)
 
 
@@ -153,7 +153,7 @@ def test_a_stored_plan_names_the_kernels():
 def test_a_plain_call_with_split_rows():
     reference, batch = ScanModel(), make_batch()
     model = sw.parallelize(copy.deepcopy(reference), batch, "dp=2")
-    losses = [one(**batch).loss for one in (model, reference)]
+    losses = [network(**batch).loss for network in (model, reference)]
     for loss in losses:
         loss.backward()
     assert_same(*losses)
@@ -224,7 +224,7 @@ class ReadsFilledArgument(nn.Module):
 def test_a_split_argument_keeps_what_a_kernel_wrote_through_its_address(parallel):
     rows, reference = torch.randn(6, 4), ReadsFilledArgument()
     model = sw.parallelize(ReadsFilledArgument(), {"x": rows}, parallel)
-    for one in (model, reference):
-        mean_square(one(rows)).backward()
+    for network in (model, reference):
+        mean_square(network(rows)).backward()
     assert reference.linear.weight.grad.any()
     assert_same_gradients(model, reference)

@@ -44,7 +44,7 @@ def eager_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield texts
-    texts += [str(one.message) for one in caught if one.category is UserWarning]
+    texts += [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
 def compile_blocks(model, backend):

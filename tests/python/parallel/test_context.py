@@ -52,8 +52,8 @@ def test_with_other_degrees(parallel, options):
     model, reference = _pair("qwen3", make_batch(), parallel, **options)
     for style in STYLES:
         check_step(model, reference, make_batch(3, 11, style=style), micro_batch=1)
-    for one in (model, reference):
-        one.zero_grad()
+    for network in (model, reference):
+        network.zero_grad()
     train_side_by_side(model, reference, steps=2)
 
 
@@ -129,8 +129,8 @@ def test_a_plain_module_with_cross_attention(method):
     reference = _Decoder().double()
     batch = {"x": torch.randn(2, 9, 8).double(), "memory": torch.randn(2, 3, 8).double()}
     model = sw.parallelize(copy.deepcopy(reference), batch, "cp=4", cp_method=method)
-    for one in (model, reference):
-        mean_square(one(**batch)).backward()
+    for network in (model, reference):
+        mean_square(network(**batch)).backward()
     assert_same_gradients(model, reference, 1e-10)
 
 
@@ -143,7 +143,8 @@ def test_the_ring_exchanges_keys_and_gathers_no_activation():
     # For each of two layers and two KV heads: keys forward, and keys and their gradients back.
     assert kinds(records).count("permute") == 2 * 2 * (1 + 1 + 2)
     assert (
-        max(one.bytes for one in records if one.kind == "all_gather") == batch["input_ids"].nbytes
+        max(record.bytes for record in records if record.kind == "all_gather")
+        == batch["input_ids"].nbytes
     )
 
 
@@ -168,7 +169,7 @@ def test_dropout_is_that_of_one_rank():
             models.append(sw.parallelize(build("gpt2", **rates), batch, parallel))
             sw.manual_seed(3)
             sw.forward_backward(models[-1], batch)
-        for ours, theirs in zip(*(one.parameters() for one in models), strict=True):
+        for ours, theirs in zip(*(network.parameters() for network in models), strict=True):
             assert_same(ours.grad, whole(theirs.grad), rtol=1e-3, atol=1e-6)
 
 
@@ -176,8 +177,8 @@ def test_dropout_is_that_of_one_rank():
 def test_calls_generation_and_autocast():
     batch = make_batch(2, 12, style="padded")
     model, reference = _pair("llama", batch, "cp=2", recompute="full")
-    for one in (model, reference):
-        one(**batch).loss.backward()
+    for network in (model, reference):
+        network(**batch).loss.backward()
     assert_same_gradients(model, reference)
     with torch.autocast("cpu", torch.bfloat16):
         assert_same(model(**batch).loss, reference(**batch).loss, rtol=1e-2, atol=0)
@@ -191,7 +192,11 @@ def test_what_cp_cannot_help_is_said():
     with warnings.catch_warnings(record=True) as caught:
         model = sw.parallelize(build("llama", "eager"), batch, "cp=2")
     # The first rank plans.
-    said = [one for one in caught if "bmm needs the tokens of other ranks" in str(one.message)]
+    said = [
+        warning
+        for warning in caught
+        if "bmm needs the tokens of other ranks" in str(warning.message)
+    ]
     assert len(said) == (torch.distributed.get_rank() == 0)
     check_step(model, build("llama", "eager"), batch)
     for parallel, options, message in [

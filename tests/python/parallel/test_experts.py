@@ -24,7 +24,7 @@ def _pair(name, batch, parallel, changes=None, **options):
 
 def _rank_count(parallel, **_):
     degrees = dict(item.split("=") for item in parallel.split(","))
-    return torch.Size(int(one) for key, one in degrees.items() if key != "ep").numel()
+    return torch.Size(int(degree) for key, degree in degrees.items() if key != "ep").numel()
 
 
 MESHES = [
@@ -48,8 +48,8 @@ def test_every_gradient(name, parallel):
     # Some replicas get fewer micro-batches than others, and then no row at all.
     for rows in (8, 5, 1):
         check_step(model, reference, make_batch(rows, style="padded"), micro_batch=1)
-    for one in (model, reference):
-        one.zero_grad()
+    for network in (model, reference):
+        network.zero_grad()
     train_side_by_side(model, reference, steps=2)
 
 
@@ -73,8 +73,8 @@ def test_the_auxiliary_loss_of_each_replica_and_its_weight_under_accumulation():
     rows = [{**batch, "input_ids": batch["input_ids"][[row]], "labels": None} for row in range(4)]
     auxiliary = sum(reference(**row).aux_loss for row in rows) / 4
     expected = reference(**batch | {"output_router_logits": False}).loss + 0.5 * auxiliary
-    for one in (model, reference):
-        one.zero_grad()
+    for network in (model, reference):
+        network.zero_grad()
     expected.backward()
     loss = sw.forward_backward(model, batch | {"num_items_in_batch": count}, micro_batch=1)
     assert_same(loss, expected.detach())
@@ -138,8 +138,8 @@ def test_calls_generation_and_bf16():
     batch = make_batch(3)
     model, reference = _pair("mixtral", batch, "dp=2,ep=2")
     for rows in (3, 1):
-        for one in (model, reference):
-            one(**make_batch(rows)).loss.backward()
+        for network in (model, reference):
+            network(**make_batch(rows)).loss.backward()
     assert_same_gradients(model, reference)
     prompt = {"input_ids": batch["input_ids"][:1], "max_new_tokens": 3, "do_sample": False}
     assert_same(model.eval().generate(**prompt), reference.eval().generate(**prompt))
@@ -188,7 +188,7 @@ def test_a_replica_that_fails_does_not_leave_the_others_waiting():
     with pytest.raises((IndexError, dist.DistError), match="index out of range") as caught:
         sw.forward_backward(model, batch)
     assert isinstance(caught.value, IndexError) == (dist.get_rank() == 1)
-    assert all(one.grad is None for one in model.parameters())
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
@@ -205,9 +205,9 @@ def test_files_of_one_tensor_for_each_expert(name, tmp_path):
     sw.save_pretrained(model, tmp_path / "ours", max_shard_bytes=30_000)
     ours, theirs = (
         {
-            key: one
+            key: tensor
             for file in (tmp_path / folder).glob("*.safetensors")
-            for key, one in load_file(file).items()
+            for key, tensor in load_file(file).items()
         }
         for folder in ("ours", "theirs")
     )

@@ -26,7 +26,9 @@ def sharded_network(**options):
     return shard_blocks(model, model.blocks, **options), Network()
 
 
-def compare_backward(model, reference, run=lambda one, x, rank: mean_square(one(x)), replicas=None):
+def compare_backward(
+    model, reference, run=lambda network, x, rank: mean_square(network(x)), replicas=None
+):
     """`run(model, inputs, replica)` gives a replica's loss."""
     index, count = replicas or (dist.get_rank(), dist.get_world_size())
     inputs = torch.randn(count, 3, 4)
@@ -49,7 +51,9 @@ def compare_backward(model, reference, run=lambda one, x, rank: mean_square(one(
 def test_steps_with_an_optimizer_that_was_built_first(options):
     for mesh in (None, square(), sw.DeviceMesh("cpu", [3, 1, 2, 0])):
         model, reference = Network(), Network()
-        optimizers = [torch.optim.SGD(one.parameters(), 0.1, 0.9) for one in (model, reference)]
+        optimizers = [
+            torch.optim.SGD(network.parameters(), 0.1, 0.9) for network in (model, reference)
+        ]
         shard_blocks(model, model.blocks, mesh=mesh, **options)
         for _ in range(3):
             compare_backward(model, reference)
@@ -104,7 +108,8 @@ def test_a_lone_parameters_gradient_is_not_taken_from_its_other_holders(kind):
 @on_ranks(2)
 def test_ranks_use_different_blocks_and_one_twice():
     compare_backward(
-        *sharded_network(), lambda one, x, rank: mean_square(one(x, [(0, 2, 0), (2,)][rank]))
+        *sharded_network(),
+        lambda network, x, rank: mean_square(network(x, [(0, 2, 0), (2,)][rank])),
     )
 
 
@@ -140,27 +145,31 @@ class StoresALoss(nn.Linear):
 
 @on_ranks(2)
 def test_other_ways_through_the_backward_pass():
-    def with_penalty(one, x, rank):
-        (slope,) = torch.autograd.grad(one(x.requires_grad_()).sum(), x, create_graph=True)
-        return slope.square().sum() + mean_square(one(x))
+    def with_penalty(network, x, rank):
+        (slope,) = torch.autograd.grad(network(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().sum() + mean_square(network(x))
 
-    def two_forwards(one, x, rank):
-        return (one(x).relu_() * one(x + 1)).sum()
+    def two_forwards(network, x, rank):
+        return (network(x).relu_() * network(x + 1)).sum()
 
     for run in (with_penalty, two_forwards):
         compare_backward(
-            *sharded_network(), lambda one, x, rank, run=run: run(one, x.clone(), rank)
+            *sharded_network(), lambda network, x, rank, run=run: run(network, x.clone(), rank)
         )
     for reentrant in (False, True):
 
-        def recomputed(one, x, rank, reentrant=reentrant):
-            return mean_square(checkpoint(one, x.clone().requires_grad_(), use_reentrant=reentrant))
+        def recomputed(network, x, rank, reentrant=reentrant):
+            return mean_square(
+                checkpoint(network, x.clone().requires_grad_(), use_reentrant=reentrant)
+            )
 
         compare_backward(*sharded_network(), recomputed)
     reference = nn.Sequential(StoresALoss(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
     model = copy.deepcopy(reference)
     compare_backward(
-        shard_blocks(model, model), reference, lambda one, x, rank: one(x).sum() + one[0].penalty
+        shard_blocks(model, model),
+        reference,
+        lambda network, x, rank: network(x).sum() + network[0].penalty,
     )
 
 
@@ -185,14 +194,15 @@ def test_with_tensor_parallel_and_clipping_across_meshes():
     shard_blocks(model, model.blocks, mesh=mesh["dp"])
     assert model.head.weight.device_mesh != model.blocks[0].up.weight.device_mesh
     optimizers = [
-        torch.optim.AdamW(one.parameters(), 0.01, foreach=True) for one in (model, reference)
+        torch.optim.AdamW(network.parameters(), 0.01, foreach=True)
+        for network in (model, reference)
     ]
     for foreach in (True, False):
         compare_backward(model, reference, replicas=(mesh.get_local_rank("dp"), 2))
         assert_same(
             *(
-                nn.utils.clip_grad_norm_(one.parameters(), 0.1, foreach=foreach)
-                for one in (model, reference)
+                nn.utils.clip_grad_norm_(network.parameters(), 0.1, foreach=foreach)
+                for network in (model, reference)
             )
         )
         assert_same_gradients(model, reference)
@@ -242,8 +252,8 @@ def test_building_on_meta_loading_and_unsharding():
     model.to_empty(device="cpu").load_state_dict(reference.state_dict())
     compare_backward(model, reference)
     with torch.no_grad():
-        for one in (model, reference):
-            one.head.weight.data.mul_(2)
+        for network in (model, reference):
+            network.head.weight.data.mul_(2)
         model.blocks[0].up.bias.to_local().zero_()
         reference.blocks[0].up.bias.zero_()
     compare_backward(model, reference)
@@ -289,7 +299,9 @@ def test_a_returned_view_of_a_weight_outlives_its_unit():
     with torch.no_grad():
         assert_same(model(2), counting(2, 4))
     compare_backward(
-        nn.ModuleList([model, layer]), reference, lambda one, x, rank: (one[0](3) * one[1](x)).sum()
+        nn.ModuleList([model, layer]),
+        reference,
+        lambda network, x, rank: (network[0](3) * network[1](x)).sum(),
     )
 
 
@@ -310,8 +322,8 @@ def test_state_dicts_while_unsharded(stage):
 def test_gradient_hooks_run_and_other_models_do_not_matter():
     model, reference = sharded_network()
     converted = sharded_network()[0].double()
-    for one in (model, reference):
-        one.head.weight.register_hook(lambda gradient: gradient * counting(2, 4))
+    for network in (model, reference):
+        network.head.weight.register_hook(lambda gradient: gradient * counting(2, 4))
     compare_backward(model, reference)
     with pytest.raises(RuntimeError, match="cannot change its dtype"):
         converted(torch.ones(1, 4).double())
@@ -336,7 +348,9 @@ def test_the_controls_of_a_sharded_module():
         change(model)
         with sw.record_collectives() as records:
             model(torch.ones(2, 4)).sum().backward()
-        return model[0].weight.grad.full_tensor(), [one.kind for one in records].count("all_gather")
+        return model[0].weight.grad.full_tensor(), [record.kind for record in records].count(
+            "all_gather"
+        )
 
     usual, gathers = gradient_and_gathers(lambda model: None)
     kept = gradient_and_gathers(lambda model: model.set_reshard_after_forward(False))

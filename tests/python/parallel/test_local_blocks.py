@@ -67,7 +67,7 @@ def test_gradients_even_where_a_block_writes_to_its_input(parallel, writes):
     assert seen_in_step(model)[0] == PLAIN
     mean_square(reference(**BATCH), None).backward()
     assert_same_gradients(model, reference)
-    assert [isinstance(one, sw.DTensor) for one in hooked] == [True]
+    assert [isinstance(tensor, sw.DTensor) for tensor in hooked] == [True]
 
 
 @on_ranks(2)

@@ -47,9 +47,9 @@ class Watch(TorchDispatchMode):
 def test_the_result_stays_the_same(name, parallel, options):
     model, reference = sw.parallelize(build(name), make_batch(), parallel, **options), build(name)
     train_side_by_side(model, reference, steps=2, micro_batch=2)
-    for one in (model, reference):
-        one.zero_grad()
-        one(**make_batch()).loss.backward()
+    for network in (model, reference):
+        network.zero_grad()
+        network(**make_batch()).loss.backward()
     assert_same_gradients(model, reference, 1e-3)
 
 
@@ -152,7 +152,7 @@ def test_from_pretrained_reads_only_this_ranks_slices(name, parallel, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sw._C, "read_own_slices", lambda *arguments: reads.append(read(*arguments)))
         model = sw.from_pretrained(tmp_path, parallel=parallel)
-    assert sum(reads) < 0.3 * sum(one.nbytes for one in reference.parameters())
+    assert sum(reads) < 0.3 * sum(parameter.nbytes for parameter in reference.parameters())
     train_side_by_side(
         model,
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32),
@@ -203,8 +203,8 @@ def test_recomputation_keeps_a_cache_that_is_wanted():
 def test_a_chunked_loss_leaves_the_last_logits_differentiable():
     model = sw.parallelize(build("llama"), make_batch(), "dp=2", loss_chunk=4)
     reference = build("llama")
-    for one in (model, reference):
-        output = one(**make_batch())
+    for network in (model, reference):
+        output = network(**make_batch())
         (output.loss + output.logits[:, -1].square().mean()).backward()
     assert_same_gradients(model, reference)
 
@@ -214,7 +214,7 @@ def test_meta_initialisation_keeps_given_values_and_misses_no_buffer():
     batch = {"x": torch.ones(2, 4)}
     model = Network()
     model.head = nn.Linear(4, 2, device="meta")
-    model.reset_parameters = lambda: [nn.init.ones_(one) for one in model.parameters()]
+    model.reset_parameters = lambda: [nn.init.ones_(parameter) for parameter in model.parameters()]
     sw.parallelize(model, batch, "fsdp=2")
     assert_same(model.blocks[0].up.weight, Network().blocks[0].up.weight)
     assert_same(model.head.weight, torch.ones(2, 4))
@@ -240,7 +240,7 @@ def test_adapters_are_added_before_loading_and_refused_after(tmp_path):
         model = sw.from_pretrained(tmp_path, parallel=parallel, prepare=with_lora)
         train_side_by_side(model, with_lora(build("llama")), steps=2)
     with pytest.raises(ValueError, match="not read yet"):
-        sw.from_pretrained(tmp_path, prepare=lambda one: with_lora(one, use_dora=True))
+        sw.from_pretrained(tmp_path, prepare=lambda network: with_lora(network, use_dora=True))
     with pytest.raises(RuntimeError, match="prepare"):
         with_lora(sw.from_pretrained(tmp_path, parallel="fsdp=2"))
 

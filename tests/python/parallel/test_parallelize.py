@@ -280,7 +280,7 @@ def test_wrong_arguments():
 @pytest.mark.parametrize("name", ["llama-9-heads", "gpt2"])
 @on_ranks(2)
 def test_every_way_of_generating_under_tp(name):
-    model, reference = (one.eval() for one in prepare(name, "tp=2"))
+    model, reference = (network.eval() for network in prepare(name, "tp=2"))
     batch = make_batch(2, 6, style="padded")
     prompt = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"].flip(1)}
     prompt |= {"max_new_tokens": 4, "pad_token_id": 0}

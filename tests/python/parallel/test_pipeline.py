@@ -103,7 +103,8 @@ def test_masks_need_not_be_in_the_example(style):
 def test_stock_optimizers(options):
     model, reference = pair("llama", "pp=2")
     optimizers = [
-        torch.optim.AdamW(one.parameters(), eps=1e-4, **options) for one in (model, reference)
+        torch.optim.AdamW(network.parameters(), eps=1e-4, **options)
+        for network in (model, reference)
     ]
     for _ in range(2):
         compare_step(model, reference, make_batch())
@@ -118,12 +119,12 @@ def test_stock_optimizers(options):
 def test_clipping_when_one_stage_is_frozen():
     for frozen in (slice(None, 20), slice(-20, None)):
         model, reference = pair("llama", "pp=2", cuts=["model.layers.2"])
-        for one in (model, reference):
-            for parameter in list(one.parameters())[frozen]:
+        for network in (model, reference):
+            for parameter in list(network.parameters())[frozen]:
                 parameter.requires_grad_(False)
         compare_step(model, reference, make_batch(), micro_batch=1)
         ours, theirs = (
-            nn.utils.clip_grad_norm_(one.parameters(), 0.1) for one in (model, reference)
+            nn.utils.clip_grad_norm_(network.parameters(), 0.1) for network in (model, reference)
         )
         assert float(ours) == pytest.approx(float(theirs), rel=1e-5)
         assert_same_gradients(model, reference)

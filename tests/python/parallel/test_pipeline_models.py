@@ -40,7 +40,7 @@ def skipping_stages(model, x):
     return model.layers[3](model.layers[2](second) * first) + second + first
 
 
-def residual_in_the_glue(model, x):
+def residual_between_modules(model, x):
     for layer in model.layers:
         x = x + layer(x).tanh()
     return x
@@ -70,7 +70,7 @@ def adding_to_a_plain_tensor(model, x):
     return total
 
 
-def reading_weights_in_the_glue(model, x):
+def reading_weights_between_modules(model, x):
     scale = model.gain.exp()
     for layer in model.layers:
         x = layer(x * scale)
@@ -101,11 +101,11 @@ def multiplying_two_weights(model, x):
 BODIES = [
     multiplying_two_weights,
     skipping_stages,
-    residual_in_the_glue,
+    residual_between_modules,
     writing_in_place,
     writing_through_views,
     adding_to_a_plain_tensor,
-    reading_weights_in_the_glue,
+    reading_weights_between_modules,
     branching_on_a_value,
     passing_integers_and_transposes,
 ]
@@ -137,10 +137,10 @@ def test_tensors_cross_any_cut(body):
 @on_ranks(2)
 def test_a_residual_sends_no_more_than_it_needs():
     batch = {"x": torch.randn(16, 4)}
-    model = sw.parallelize(Tangle(residual_in_the_glue), batch, "pp=2", cuts=["layers.3"])
+    model = sw.parallelize(Tangle(residual_between_modules), batch, "pp=2", cuts=["layers.3"])
     with sw.record_collectives() as records:
         sw.forward_backward(model, batch, mean_square, micro_batch=16)
-    assert [one.bytes for one in records if one.kind == "send"] == [batch["x"].nbytes]
+    assert [record.bytes for record in records if record.kind == "send"] == [batch["x"].nbytes]
 
 
 class Penalised(nn.Linear):
@@ -157,7 +157,7 @@ class Penalised(nn.Linear):
 def test_the_loss_reads_what_earlier_stages_stored(schedule):
     def loss_of(model, name="penalty"):
         return lambda output, batch: (
-            mean_square(output) + sum(getattr(one, name).mean() for one in model)
+            mean_square(output) + sum(getattr(layer, name).mean() for layer in model)
         )
 
     reference, batch = (
@@ -185,9 +185,9 @@ def test_hooks_at_a_cut_run_once():
     batch = {"x": torch.randn(4, 4)}
     model, reference = sw.parallelize(Tangle(body), batch, "pp=2", cuts=["layers.2"]), Tangle(body)
     compare(model, reference, batch, micro_batch=2)
-    for one in (model, reference):
-        one.layers[0].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
-        one.layers[2].register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 2,))
+    for network in (model, reference):
+        network.layers[0].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
+        network.layers[2].register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 2,))
     compare(model, reference, batch, micro_batch=2)
     model.layers[1].register_full_backward_pre_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="next to a cut"):
@@ -195,7 +195,7 @@ def test_hooks_at_a_cut_run_once():
 
 
 @on_ranks(2)
-def test_the_glue_has_one_buffer_and_one_draw_for_all_stages():
+def test_inter_module_operators_have_one_buffer_and_one_draw_for_all_stages():
     def body(model, x):
         draw = random.random() + np.random.rand()
         for layer in model.layers:

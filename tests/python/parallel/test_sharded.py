@@ -41,9 +41,9 @@ def test_five_clipped_steps_match_one_process(name, parallel, stage):
     model, reference = sharded(name, parallel, zero_stage=stage)
     train_side_by_side(model, reference)
     batch = make_batch(3)
-    for one in (model, reference):
-        one.zero_grad()
-        one(**batch).loss.backward()
+    for network in (model, reference):
+        network.zero_grad()
+        network(**batch).loss.backward()
     assert_same_gradients(model, reference, 1e-3)
     with torch.inference_mode():
         assert_same(model(**batch).logits, reference(**batch).logits, rtol=0, atol=1e-3)
@@ -58,7 +58,7 @@ def test_what_each_stage_sends_for_a_block_in_two_micro_batches(stage, gathers, 
         with sw.record_collectives() as records:
             sw.forward_backward(model, make_batch(), micro_batch=1)
         optimizer.step()
-    block_bytes = sum(one.nbytes for one in model.model.layers[0].parameters())
+    block_bytes = sum(parameter.nbytes for parameter in model.model.layers[0].parameters())
     for_blocks = kinds(record for record in records if record.bytes == block_bytes)
     assert for_blocks.count("all_gather") == 2 * gathers
     assert for_blocks.count("reduce_scatter") == 2 * reductions
@@ -70,16 +70,19 @@ def test_a_block_is_one_flat_buffer_and_its_gradients_another():
     sw.forward_backward(model, make_batch())
     parameters = list(model.model.layers[0].parameters())
     for shards in (
-        [one.to_local() for one in parameters],
-        [one.grad.to_local() for one in parameters],
+        [parameter.to_local() for parameter in parameters],
+        [parameter.grad.to_local() for parameter in parameters],
     ):
         assert len({shard.untyped_storage().data_ptr() for shard in shards}) == 1
-        assert shards[0].untyped_storage().nbytes() == sum(one.nbytes for one in parameters) // 4
+        assert (
+            shards[0].untyped_storage().nbytes()
+            == sum(parameter.nbytes for parameter in parameters) // 4
+        )
         held = [shard for shard in shards if shard.numel()]
         assert [shard.storage_offset() for shard in held[1:]] == [
             shard.storage_offset() + shard.numel() for shard in held[:-1]
         ]
-    assert all(isinstance(one.placements[0], sw.RaggedShard) for one in parameters)
+    assert all(isinstance(parameter.placements[0], sw.RaggedShard) for parameter in parameters)
 
 
 def has_memory(weight):
@@ -118,7 +121,7 @@ class Routed(Network):
     def forward(self, x, paths):
         return torch.cat(
             [
-                super(Routed, self).forward(row[None], [at for at in path if at >= 0])
+                super(Routed, self).forward(row[None], [index for index in path if index >= 0])
                 for row, path in zip(x, paths.tolist(), strict=True)
             ]
         )
@@ -165,7 +168,7 @@ def test_a_failure_on_one_rank_ends_the_step_on_all(where):
         pytest.raises((KeyError, RuntimeError), match=f"in {where}|failed on"),
     ):
         sw.forward_backward(model, make_batch())
-    assert all(one.grad is None for one in model.parameters())
+    assert all(parameter.grad is None for parameter in model.parameters())
     train_side_by_side(model, reference, steps=1)
 
 
@@ -206,18 +209,18 @@ def test_frozen_parameters_and_lora():
     with sw.record_collectives() as records:
         train_side_by_side(model, reference := adapted(), steps=2)
     trained = sum(
-        one.nbytes
-        for one in model.base_model.model.model.layers[0].parameters()
-        if one.requires_grad
+        parameter.nbytes
+        for parameter in model.base_model.model.model.layers[0].parameters()
+        if parameter.requires_grad
     )
     assert {record.bytes for record in records if record.kind == "reduce_scatter"} == {trained}
     prompt = make_batch(1)["input_ids"]
     assert_same(
         model.generate(prompt, max_new_tokens=3), reference.generate(prompt, max_new_tokens=3)
     )
-    for one in (model, reference):
-        one.zero_grad()
-        one.base_model.model.model.norm.requires_grad_(True)
+    for network in (model, reference):
+        network.zero_grad()
+        network.base_model.model.model.norm.requires_grad_(True)
     train_side_by_side(model, reference, steps=1)
 
 
@@ -258,7 +261,7 @@ def test_dropout_does_not_depend_on_the_sharding():
         )
         sw.manual_seed(1)
         sw.forward_backward(model.train(), make_batch(8), micro_batch=1)
-        return [one.grad.full_tensor() for one in model.parameters()]
+        return [parameter.grad.full_tensor() for parameter in model.parameters()]
 
     torch.testing.assert_close(gradients("fsdp=2,tp=2", recompute="full"), gradients("dp=4"))
 

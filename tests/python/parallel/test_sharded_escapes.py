@@ -75,8 +75,8 @@ def test_without_sharding_a_write_through_data_is_kept(way):
     for write in WRITES.values():
         model, reference, batch = touching_network(), touching_network(), {"x": torch.randn(8, 4)}
         sw.parallelize(model, batch, way)
-        for one in (model, reference):
-            one.blocks[1].up.touch = write
+        for network in (model, reference):
+            network.blocks[1].up.touch = write
         for _ in range(2):
             sw.forward_backward(model, batch, mean_square, micro_batch=8)
             mean_square(reference(**batch)).backward()
@@ -90,16 +90,16 @@ def test_a_write_through_data_is_kept_while_unsharded(stage):
     for write in WRITES.values():
         model, reference = sw.fully_shard(Network(), zero_stage=stage), Network()
         model.unshard()
-        for one in (model, reference):
-            write(one.head.weight)
+        for network in (model, reference):
+            write(network.head.weight)
         model.reshard()
         assert_same(model.head.weight, reference.head.weight)
         assert_same(model(torch.ones(1, 4)), reference(torch.ones(1, 4)))
 
 
 def exchange_weights(model, x):
-    one, other = model.blocks[0].up.weight, model.blocks[1].up.weight
-    one.data, other.data = other.data, one.data
+    first, other = model.blocks[0].up.weight, model.blocks[1].up.weight
+    first.data, other.data = other.data, first.data
 
 
 def evaluate_with_other_weights(model, x):
@@ -116,16 +116,18 @@ def evaluate_with_other_weights(model, x):
 @on_ranks(2)
 def test_data_that_was_taken_before_an_assignment_keeps_its_values(stage):
     model, reference, x = sw.fully_shard(Network(), zero_stage=stage), Network(), torch.randn(3, 4)
-    optimizers = {one: torch.optim.SGD(one.parameters(), 0.5) for one in (model, reference)}
+    optimizers = {
+        network: torch.optim.SGD(network.parameters(), 0.5) for network in (model, reference)
+    }
     for change in (exchange_weights, evaluate_with_other_weights):
         model.unshard()
-        outputs = [change(one, x) for one in (model, reference)]
+        outputs = [change(network, x) for network in (model, reference)]
         model.reshard()
         torch.testing.assert_close(*outputs)
         for _ in range(2):
-            for one, optimizer in optimizers.items():
+            for network, optimizer in optimizers.items():
                 optimizer.zero_grad()
-                mean_square(one(x)).backward()
+                mean_square(network(x)).backward()
                 optimizer.step()
             assert_same_gradients(model, reference)
 
@@ -135,10 +137,12 @@ def test_data_that_was_taken_before_an_assignment_keeps_its_values(stage):
 @on_ranks(2)
 def test_a_write_to_an_outdated_copy_does_not_undo_a_step(stage, next_call):
     model, reference, x = sw.fully_shard(Network(), zero_stage=stage), Network(), torch.randn(4, 4)
-    optimizers = {one: torch.optim.SGD(one.parameters(), 0.5) for one in (model, reference)}
+    optimizers = {
+        network: torch.optim.SGD(network.parameters(), 0.5) for network in (model, reference)
+    }
     model.unshard()
-    for one, optimizer in optimizers.items():
-        mean_square(one(x)).backward()
+    for network, optimizer in optimizers.items():
+        mean_square(network(x)).backward()
         optimizer.step()
     model.head.weight.data.clamp_(-9, 9)
     calls = {
@@ -168,8 +172,8 @@ def test_a_write_in_bf16_rounds_no_other_element():
     model = sw.fully_shard(Network(), mp_policy=sw.MixedPrecisionPolicy(torch.bfloat16))
     reference = Network()
     model.unshard()
-    for one in (model, reference):
-        one.head.weight.data[0, 0] = 0.5
+    for network in (model, reference):
+        network.head.weight.data[0, 0] = 0.5
     model.reshard()
     assert torch.equal(model.head.weight.full_tensor(), reference.head.weight)
 
@@ -195,8 +199,8 @@ def test_another_dtype_is_refused_while_unsharded():
     model.double()
     with pytest.raises(RuntimeError, match="cannot change its dtype"):
         model.reshard()
-    for one in (model, reference):
-        mean_square(one(x)).backward()
+    for network in (model, reference):
+        mean_square(network(x)).backward()
     assert_same_gradients(model, reference)
 
 
@@ -205,10 +209,10 @@ def test_another_dtype_is_refused_while_unsharded():
 def test_backward_through_the_caches_of_earlier_calls(way):
     model, reference, batch = build("llama"), build("llama"), make_batch(2, 8)
     shard_in_way(way, model, model.model.layers, batch)
-    for one in (model, reference):
+    for network in (model, reference):
         cache = None
         for piece in batch["input_ids"].split(3, 1):
-            output = one(input_ids=piece, past_key_values=cache, use_cache=True)
+            output = network(input_ids=piece, past_key_values=cache, use_cache=True)
             cache = output.past_key_values
         mean_square(output.logits).backward()
     assert_same_gradients(model, reference)
@@ -229,9 +233,9 @@ def storing_network():
 @on_ranks(2)
 def test_backward_through_what_an_earlier_call_has_stored():
     (model, reference), x = storing_network(), torch.randn(3, 4)
-    for one in (model, reference):
-        one(x)
-        (one[1].penalty * one(x + 1).sum()).backward()
+    for network in (model, reference):
+        network(x)
+        (network[1].penalty * network(x + 1).sum()).backward()
     assert_same_gradients(model, reference)
 
 
@@ -246,7 +250,7 @@ def test_reading_a_weight_that_is_not_gathered_says_so():
     for read in (model[1].penalty.backward, lambda: model[1].row * 2):
         with pytest.raises(RuntimeError, match="while it is not gathered"):
             read()
-    for one in (model, reference):
-        one.zero_grad()
-        mean_square(one(x)).backward()
+    for network in (model, reference):
+        network.zero_grad()
+        mean_square(network(x)).backward()
     assert_same_gradients(model, reference)

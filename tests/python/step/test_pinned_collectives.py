@@ -41,7 +41,7 @@ def test_collectives(name):
     kind, parallel, options = GRID[name]
     batch, reference = make_batch(8), build(kind)
     model = sw.parallelize(build(kind), batch, parallel, **options)
-    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
+    optimizers = [torch.optim.SGD(network.parameters(), 0.1) for network in (model, reference)]
     for _ in range(2):
         check_step(model, reference, batch, micro_batch=1)
         for optimizer in optimizers:

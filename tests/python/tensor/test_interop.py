@@ -37,7 +37,9 @@ def test_meshes_and_their_slices():
 def test_tensors_share_memory_and_gradients():
     mesh, values, weights = their_square(), counting(5, 3), counting(5, 3).cos()
     for ours in itertools.product(PLACEMENTS, repeat=2):
-        theirs = pytorch.distribute_tensor(values, mesh, [PLACEMENTS[one] for one in ours])
+        theirs = pytorch.distribute_tensor(
+            values, mesh, [PLACEMENTS[placement] for placement in ours]
+        )
         converted = sw.from_pytorch(theirs.requires_grad_())
         assert converted.placements == ours
         assert converted.to_local().data_ptr() == theirs.to_local().data_ptr()
@@ -56,8 +58,8 @@ def test_pending_and_ragged_tensors():
         ours = sw.from_pytorch(theirs)
         assert_same(ours, factor * values)
         expected, actual = (
-            torch.autograd.grad(one.full_tensor().square().sum(), local, retain_graph=True)
-            for one in (theirs, ours)
+            torch.autograd.grad(tensor.full_tensor().square().sum(), local, retain_graph=True)
+            for tensor in (theirs, ours)
         )
         torch.testing.assert_close(actual, expected)
     for placement in (P, sw.RaggedShard(dims=(0, 1), local_units=(2, 0, 3, 1))):

@@ -191,7 +191,7 @@ def test_split_batches_are_never_gathered():
             y.softmax(0),
             y.std(0),
         ]
-        sum(each.square().sum() for each in picked).backward()
+        sum(tensor.square().sum() for tensor in picked).backward()
     assert set(kinds(records)) == {"all_reduce"}
     assert max(record.bytes for record in records) <= x[0].numel() * 4
 

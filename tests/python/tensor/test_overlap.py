@@ -38,7 +38,7 @@ def order_of_events(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run()
     letters = ""
-    for event in sorted(profile.events(), key=lambda one: one.time_range.start):
+    for event in sorted(profile.events(), key=lambda recorded: recorded.time_range.start):
         if event.name.startswith(("shardwright::all_gather", "shardwright::reduce_scatter")):
             letters += ">" if event.name.endswith("(start)") else "<"
         letters += "x" * (event.name == "aten::bmm")
@@ -60,7 +60,7 @@ def test_each_product_has_a_transfer_beside_it():
 def test_styles_at_any_shape_and_type(transport):
     for shape in [(1, 8, 6), (3, 10, 6), (2, 7, 2, 6), (2, 3, 6)]:
         for dtype, tolerance in [(torch.float64, 1e-12), (torch.bfloat16, 3e-2)]:
-            model, reference = (one.to(dtype) for one in split_layers(bias=len(shape) == 3))
+            model, reference = (network.to(dtype) for network in split_layers(bias=len(shape) == 3))
             plain = torch.randn(shape, dtype=dtype).requires_grad_()
             rows = sw.distribute_tensor(plain, line(), [S1])
             with overlapping_from(1):

@@ -110,8 +110,8 @@ def test_a_hand_written_transformer_plan(name, sequence_parallel):
         loss.backward()
     assert_same_gradients(model, reference)
     if name == "llama":
-        each = ["reduce_scatter", "all_gather"] if sequence_parallel else ["all_reduce"]
-        assert kinds(forward) == each * 5 + ["all_gather"]
+        per_sum = ["reduce_scatter", "all_gather"] if sequence_parallel else ["all_reduce"]
+        assert kinds(forward) == per_sum * 5 + ["all_gather"]
 
 
 @on_ranks(2)

@@ -80,7 +80,7 @@ def test_evaluating_leaves_dropout_as_it_was(here):
     words = [*RUN, "--data", "a.jsonl", "--steps", 3]
     assert here(*words, "--out", "a") == 0
     assert here(*words, "--eval-data", "a.jsonl", "--eval-every", 1, "--out", "b") == 0
-    assert [one["loss"] for one in metrics_in("a")] == [one["loss"] for one in metrics_in("b")]
+    assert [line["loss"] for line in metrics_in("a")] == [line["loss"] for line in metrics_in("b")]
 
 
 @pytest.mark.parametrize(

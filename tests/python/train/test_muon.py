@@ -14,9 +14,13 @@ from ranks import on_ranks
 @on_ranks(4)
 def test_it_matches_pytorchs_muon_and_adamw(parallel):
     model, reference = sw.parallelize(build("llama"), make_batch(), parallel), build("llama")
-    matrices = [one for one in reference.model.layers.parameters() if one.dim() == 2]
+    matrices = [
+        parameter for parameter in reference.model.layers.parameters() if parameter.dim() == 2
+    ]
     others = [
-        one for one in reference.parameters() if all(one is not matrix for matrix in matrices)
+        parameter
+        for parameter in reference.parameters()
+        if all(parameter is not matrix for matrix in matrices)
     ]
     optimizers = [
         sw.Muon(model, 0.02, adamw_lr=0.003),
@@ -38,8 +42,8 @@ def test_it_matches_pytorchs_muon_and_adamw(parallel):
                 "orthogonalise_each",
                 lambda *arguments: counts.append(orthogonalise(*arguments)),
             )
-            for each in optimizers + schedules:
-                each.step()
+            for stepper in optimizers + schedules:
+                stepper.step()
         optimizers[0].load_state_dict(optimizers[0].state_dict())
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert_same(ours, theirs)

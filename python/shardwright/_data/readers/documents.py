@@ -170,7 +170,9 @@ def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
             if len(lists) == 1:
                 fields.choose(place, list(record))
         except UsageError:
-            yield from ((f"{place}, entry {at}", entry) for at, entry in enumerate(lists[0], 1))
+            yield from (
+                (f"{place}, entry {number}", entry) for number, entry in enumerate(lists[0], 1)
+            )
         else:
             yield place, record
 

@@ -21,12 +21,12 @@ _MOST_PROGRAMS = 8
 
 
 def has_users_hooks(modules: Sequence[nn.Module]) -> bool:
-    """They go on seeing distributed tensors."""
-    for one in modules:
-        if one._backward_hooks or one._backward_pre_hooks:
+    """Returns whether any module has a hook of the user's, which must see distributed tensors."""
+    for module in modules:
+        if module._backward_hooks or module._backward_pre_hooks:
             return True
-        if one._forward_hooks or one._forward_pre_hooks:
-            hooks = (*one._forward_hooks.values(), *one._forward_pre_hooks.values())
+        if module._forward_hooks or module._forward_pre_hooks:
+            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
             if any(
                 not getattr(hook, "__module__", "").startswith("shardwright.") for hook in hooks
             ):
@@ -35,7 +35,7 @@ def has_users_hooks(modules: Sequence[nn.Module]) -> bool:
 
 
 def _describe(value: Any) -> Any:
-    """In facts that all ranks share, since they must trace at the same time."""
+    """Describes a value by facts that all ranks share, since they must trace at the same time."""
     if not isinstance(value, torch.Tensor):
         return type(value), value
     layout = _C.layout_of(value).to_tuple() if _C.is_distributed(value) else None
@@ -47,12 +47,14 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_modules"}
 
 
 def _attributes_of(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
-    configs = {id(own): own for one in modules if (own := vars(one).get("config")) is not None}
+    configs = {
+        id(own): own for module in modules if (own := vars(module).get("config")) is not None
+    }
     return [getattr(holder, "__dict__", {}) for holder in (*modules, *configs.values())]
 
 
 class _Same:
-    """Equal only for the very same object, which it keeps alive."""
+    """Compares equal only for the very same object, which it keeps alive."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -65,21 +67,25 @@ class _Same:
 
 
 def _frozen(value: Any, depth: int = 3) -> Any:
-    """Something hashable that changes when the value does, as far as that can be seen."""
+    """Returns something hashable that changes when the value does, as far as that can be seen."""
     if isinstance(value, dict) and depth:
         return tuple(
-            (key, _frozen(one, depth - 1)) for key, one in value.items() if key not in _BOOKKEEPING
+            (key, _frozen(item, depth - 1))
+            for key, item in value.items()
+            if key not in _BOOKKEEPING
         )
     if isinstance(value, list | tuple | set) and depth:
-        return tuple(_frozen(one, depth - 1) for one in value)
+        return tuple(_frozen(item, depth - 1) for item in value)
     is_compared = is_constant(value) or (callable(value) and isinstance(value, Hashable))
     return value if is_compared else _Same(value)
 
 
 @contextmanager
 def _undoing_changes(attributes: Sequence[dict[str, Any]]) -> Iterator[None]:
-    inner = [one for own in attributes for one in own.values() if isinstance(one, dict | list)]
-    contents = [(one, copy.copy(one)) for one in (*attributes, *inner)]
+    inner = [
+        value for own in attributes for value in own.values() if isinstance(value, dict | list)
+    ]
+    contents = [(original, copy.copy(original)) for original in (*attributes, *inner)]
     try:
         yield
     finally:
@@ -110,12 +116,14 @@ class _Call:
         self.modules = list(block.modules())
         self.leaves, self._outline = tree_flatten((arguments, keywords))
         self._slots = ParameterSlots(self.modules, with_buffers=True)
-        self._given = [at for at, one in enumerate(self.leaves) if isinstance(one, torch.Tensor)]
+        self._given = [
+            position for position, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)
+        ]
         self._state = self._slots.tensors()
-        self.tensors = [self.leaves[at] for at in self._given] + self._state
+        self.tensors = [self.leaves[position] for position in self._given] + self._state
 
     def _settings(self) -> Any:
-        """What the modules' code may branch on."""
+        """Returns the attributes that the modules' code may branch on, in a hashable form."""
         return tuple(map(_frozen, _attributes_of(self.modules)))
 
     def key(self) -> Any:
@@ -132,12 +140,14 @@ class _Call:
             state = zip(map(id, self._state), traced[len(self._given) :], strict=True)
             self._slots.substitute(dict(state))
             changes = dict(zip(self._given, traced, strict=False))
-            leaves = [changes.get(at, one) for at, one in enumerate(self.leaves)]
+            leaves = [changes.get(position, leaf) for position, leaf in enumerate(self.leaves)]
             arguments, keywords = tree_unflatten(leaves, self._outline)
             return forward(*arguments, **keywords)
 
         # What a checkpoint or an offload saves must not depend on whether this call traces.
-        unseen = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda one: one)
+        unseen = torch.autograd.graph.saved_tensors_hooks(
+            torch.Tensor.detach, lambda tensor: tensor
+        )
         with unseen, _undoing_changes(_attributes_of(self.modules)):
             program = trace(call_on, self.tensors)
             return program if self._settings() == settings else "it stores values in attributes"
@@ -167,7 +177,7 @@ class BlockPrograms:
         keywords: Any,
         in_step: _C.Mesh,
     ) -> Any:
-        """`in_step` has the ranks that make this call together."""
+        """Runs the block's program, or else its `forward`. All ranks of `in_step` call this."""
         call = _Call(block, arguments, keywords)
         program = _hindrance(call.modules, call.leaves) or self._program_for(call, forward, in_step)
         if isinstance(program, Program):

@@ -48,10 +48,10 @@ class Program:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         leaves = list(self.leaves)
         inputs = [
-            one
-            if one.stride() == strides and not (is_addressed and one.storage_offset())
-            else one.clone()
-            for one, (strides, is_addressed) in zip(
+            given
+            if given.stride() == strides and not (is_addressed and given.storage_offset())
+            else given.clone()
+            for given, (strides, is_addressed) in zip(
                 map(_shard_of, tensors), self.geometries, strict=True
             )
         ]
@@ -107,8 +107,8 @@ def _end(tracer: Tracer, own: Pass, results: Sequence[fx.Node | None]) -> None:
 
 
 def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
-    """Its backward pass would start another, which `autograd.grad` forbids."""
-    waiting, seen = [one.grad_fn for one in results], set()
+    """Looks for a checkpoint that nests backward passes, which `autograd.grad` forbids."""
+    waiting, seen = [result.grad_fn for result in results], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -117,8 +117,10 @@ def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
 
 
 def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
-    """By their bases, since the shard of a view may be a gathered copy."""
-    return len({id(one if one._base is None else one._base) for one in tensors}) < len(tensors)
+    """Returns whether two tensors have one base. A view's shard may be a gathered copy."""
+    return len({id(tensor if tensor._base is None else tensor._base) for tensor in tensors}) < len(
+        tensors
+    )
 
 
 def trace(
@@ -126,47 +128,53 @@ def trace(
 ) -> Program | str:
     """Runs both passes once, on copies. Returns the program, or why there can be none."""
     shards = [
-        _shard_of(one.detach())
+        _shard_of(tensor.detach())
         .clone()
-        .requires_grad_(one.requires_grad and torch.is_grad_enabled())
-        for one in tensors
+        .requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+        for tensor in tensors
     ]
     tracer = Tracer(shards)
-    states = {one: one.get_state() for one in generators_of(shards[0].device)}
+    states = {rng: rng.get_state() for rng in generators_of(shards[0].device)}
     backward = None
     with _C.MoveRecording() as recording:
         with tracer, ValueWatch(tracer):
             inputs = list(map(_placed, shards, map(_place_of, tensors)))
             leaves, outline = tree_flatten(function(inputs))
-            found = {at: one for at, one in enumerate(leaves) if isinstance(one, torch.Tensor)}
+            found = {
+                position: leaf
+                for position, leaf in enumerate(leaves)
+                if isinstance(leaf, torch.Tensor)
+            }
             results = list(map(_shard_of, found.values()))
         result_nodes = list(map(tracer.node_of, results))
-        differentiable = [one for one in results if one.requires_grad]
+        differentiable = [result for result in results if result.requires_grad]
         if _has_reentrant_checkpoint(differentiable):
             tracer.give_up("it holds a reentrant checkpoint")
         elif differentiable:
-            given = [one.new_zeros(one.shape) for one in differentiable]
+            given = [result.new_zeros(result.shape) for result in differentiable]
             backward = tracer.begin_backward(given)
-            wanted = [one for one in shards if one.requires_grad]
+            wanted = [shard for shard in shards if shard.requires_grad]
             with tracer, torch.autocast(shards[0].device.type, enabled=False):
                 gradients = iter(
                     torch.autograd.grad(differentiable, wanted, given, allow_unused=True)
                 )
-            by_input = [next(gradients) if one.requires_grad else None for one in shards]
+            by_input = [next(gradients) if shard.requires_grad else None for shard in shards]
             _end(
-                tracer, backward, [None if one is None else tracer.node_of(one) for one in by_input]
+                tracer,
+                backward,
+                [None if gradient is None else tracer.node_of(gradient) for gradient in by_input],
             )
         _end(tracer, tracer.forward, result_nodes + tracer.saved)
         has_missed_calls = recording.has_missed_calls()
-    others = [None if at in found else one for at, one in enumerate(leaves)]
+    others = [None if position in found else leaf for position, leaf in enumerate(leaves)]
     problems = [
         (
-            any(not one.get_state().equal(state) for one, state in states.items()),
+            any(not rng.get_state().equal(state) for rng, state in states.items()),
             "it draws random numbers",
         ),
         (has_missed_calls, "it has an operator that talks to other ranks by itself"),
-        (any(one._version for one in shards), "it writes to its inputs or buffers"),
-        (any(one.numel() == 0 for one in shards), "a rank holds nothing of one of its tensors"),
+        (any(shard._version for shard in shards), "it writes to its inputs or buffers"),
+        (any(shard.numel() == 0 for shard in shards), "a rank holds nothing of one of its tensors"),
         (not all(map(is_constant, others)), "it returns objects other than tensors"),
         (_share_memory([*found.values(), *inputs]), "its results share memory with other tensors"),
         (tracer.problem is not None, tracer.problem),
@@ -175,12 +183,16 @@ def trace(
         generator.set_state(state)
     if problem := next((text for holds, text in problems if holds), None):
         return problem
-    run = _runner_for(tracer.forward, backward, tuple(one.requires_grad for one in results))
+    run = _runner_for(tracer.forward, backward, tuple(result.requires_grad for result in results))
     geometries = [
-        (one.stride(), one.untyped_storage().data_ptr() in tracer.addressed) for one in shards
+        (shard.stride(), shard.untyped_storage().data_ptr() in tracer.addressed) for shard in shards
     ]
     return Program(
-        run, geometries, outline, others, {at: _place_of(one) for at, one in found.items()}
+        run,
+        geometries,
+        outline,
+        others,
+        {position: _place_of(tensor) for position, tensor in found.items()},
     )
 
 

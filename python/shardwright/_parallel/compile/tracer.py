@@ -16,7 +16,7 @@ _DEPENDS_ON_VALUES = "it reads a tensor's values in Python"
 
 
 class Pass:
-    """One pass as a graph. It keeps its tensors, so that no other gets the id of one."""
+    """Holds one pass as a graph. It keeps its tensors, so that no other gets the id of one."""
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         self.graph = fx.Graph()
@@ -42,11 +42,14 @@ class Pass:
         if isinstance(results, torch.Tensor):
             self.nodes[id(results)] = results, node
         elif isinstance(results, tuple | list):
-            for index, one in enumerate(results):
-                self.add_results(one, self.graph.call_function(operator.getitem, (node, index)))
+            for index, result in enumerate(results):
+                self.add_results(result, self.graph.call_function(operator.getitem, (node, index)))
 
     def needs_last_step(self, results: Sequence[fx.Node | None]) -> bool:
-        """If not, a compiler could drop it on some ranks only."""
+        """Returns whether the results depend on the last communication, if there is one.
+
+        Otherwise a compiler could drop it on some ranks only.
+        """
         needed = set(results)
         for node in reversed(self.graph.nodes):
             name = getattr(node.target, "_opname", "")
@@ -56,7 +59,10 @@ class Pass:
 
 
 class Tracer(TorchDispatchMode):
-    """It never raises, since the ranks must stay in step. `problem` says why the trace is void."""
+    """Records the operators on this rank's shards as graphs.
+
+    It never raises, since the ranks must stay in step. `problem` says why the trace is void.
+    """
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -110,11 +116,11 @@ class Tracer(TorchDispatchMode):
             return
         step = own.graph.call_function(function, (arguments[0], own.token, *arguments[2:]))
         own.add_results(results, step)
-        own.last_step, own.token = (own.nodes[id(one)][1] for one in results)
+        own.last_step, own.token = (own.nodes[id(result)][1] for result in results)
 
 
 class ValueWatch(TorchFunctionMode):
-    """These reach a tensor's values without an operator."""
+    """Voids the trace when a call such as `tolist` reads values without an operator."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()

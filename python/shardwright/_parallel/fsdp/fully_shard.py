@@ -10,8 +10,8 @@ from shardwright._job.devices import default_device_type
 from shardwright._job.job import current_job
 from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
 from shardwright._parallel.fsdp.units import (
-    Group,
-    Request,
+    ShardGroup,
+    ShardRequest,
     Unit,
     engine_for,
     make_units,
@@ -26,7 +26,7 @@ Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
 class _Gathered:
     def wait(self) -> None:
-        """The parameters are there already."""
+        """Does nothing, because the parameters have been gathered already."""
 
 
 class _Controls:
@@ -42,7 +42,10 @@ class _Controls:
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """While it is False, whole gradients add up on each rank, and `.grad` does not change."""
+        """Turns gradient reduction on or off.
+
+        While it is off, whole gradients add up on each rank, and `.grad` does not change.
+        """
         for site in self._sites(recurse):
             for unit in site.units:
                 unit.handle.synchronises = requires_gradient_sync
@@ -52,7 +55,7 @@ class _Controls:
             site.handle.reshards_after_forward = reshard_after_forward
 
     def set_gradient_divide_factor(self, factor: float) -> None:
-        """What the ranks' summed gradients are divided by, for this module's own parameters."""
+        """Sets what the ranks' summed gradients are divided by, for this module's parameters."""
         if not factor > 0:
             raise ValueError(f"gradients cannot be divided by {factor}")
         for unit in self._site.units:
@@ -70,22 +73,22 @@ class _Controls:
         self._site.engine.hold(self._site.handle, False)
 
     def _before_state_dict(self, *_: object) -> None:
-        """It must get the shards, because gathered parameters lose their memory."""
+        """Reshards before a state dict is taken, because gathered parameters lose their memory."""
         if self._is_unsharded:
             self.reshard()
 
 
 def _own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
-    """Those that no sharded module below this one gathers."""
+    """Yields the parameters that no sharded module below this one gathers."""
     yield from module.named_parameters(prefix, recurse=False)
     for name, child in module.named_children():
         if site_of(child) is None:
             yield from _own_parameters(child, f"{prefix}.{name}" if prefix else name)
 
 
-def _request(name: str, parameter: nn.Parameter, mesh: _C.Mesh) -> Request:
+def _request(name: str, parameter: nn.Parameter, mesh: _C.Mesh) -> ShardRequest:
     if not _C.is_distributed(parameter) or Unit.owning(parameter):
-        return Request(name, parameter, mesh, _C.ShapedLayout.replicated(parameter.shape))
+        return ShardRequest(name, parameter, mesh, _C.ShapedLayout.replicated(parameter.shape))
     own, layout = _C.mesh_of(parameter), _C.layout_of(parameter)
     if own.root is not mesh.root or set(own.root_axes) & set(mesh.root_axes):
         raise ValueError(
@@ -95,7 +98,7 @@ def _request(name: str, parameter: nn.Parameter, mesh: _C.Mesh) -> Request:
         )
     first = len(mesh.root_axes)
     joint = mesh.root.sub_mesh([*mesh.root_axes, *own.root_axes])
-    return Request(
+    return ShardRequest(
         name,
         parameter,
         joint,
@@ -154,26 +157,28 @@ def fully_shard(
         )
     mesh._expect_member()
     policy = ShardingPolicy(mp_policy, offload_policy, zero_stage, divisor=mesh.size())
-    group = Group(mesh._handle, mesh.shape[-1], tuple(range(mesh.ndim)))
+    group = ShardGroup(mesh._handle, mesh.shape[-1], tuple(range(mesh.ndim)))
     engine = engine_for(group)
     ignored = set(map(id, ignored_params or ()))
     named = {
         id(parameter): (name, parameter)
-        for one in modules
-        for name, parameter in _own_parameters(one)
+        for target in modules
+        for name, parameter in _own_parameters(target)
     }
     requests = [_request(*pair, mesh._handle) for key, pair in named.items() if key not in ignored]
     with swappable_parameters(nn.ModuleList(modules)):
         units = make_units(engine, group, requests, policy)
-    for one in modules:
-        register_slots(one)
-        for buffer in one.buffers():
+    for target in modules:
+        register_slots(target)
+        for buffer in target.buffers():
             if not buffer.is_meta and not _C.is_distributed(buffer):
                 buffer.data = buffer.to(mesh._handle.device)
         reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
-        controls = _Controls(Site(one, engine, group, units, mp_policy, reshards), sites_below(one))
-        one.register_state_dict_pre_hook(controls._before_state_dict)
+        controls = _Controls(
+            Site(target, engine, group, units, mp_policy, reshards), sites_below(target)
+        )
+        target.register_state_dict_pre_hook(controls._before_state_dict)
         for name in vars(_Controls):
             if not name.startswith("_"):
-                setattr(one, name, getattr(controls, name))
+                setattr(target, name, getattr(controls, name))
     return module

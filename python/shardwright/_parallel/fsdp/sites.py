@@ -9,7 +9,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.pytree import tree_map_only
-from shardwright._parallel.fsdp.units import Group, Unit
+from shardwright._parallel.fsdp.units import ShardGroup, Unit
 from shardwright._plan.policies import MixedPrecisionPolicy
 from shardwright._tensor.nested import tensors_in
 
@@ -29,7 +29,7 @@ class Site:
         self,
         module: nn.Module,
         engine: _C.ShardingEngine,
-        group: Group,
+        group: ShardGroup,
         units: Sequence[Unit],
         precision: MixedPrecisionPolicy,
         reshards_after_forward: bool | None,

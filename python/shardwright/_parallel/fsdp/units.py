@@ -20,9 +20,12 @@ from shardwright._tensor.parameters import place_tensor, replace_parameter
 
 
 @dataclass(frozen=True)
-class Group:
-    """The ranks that share a model: parameters are cut over blocks of `shard_size` along the last
-    of `data_axes`, and replicated over the rest of them."""
+class ShardGroup:
+    """Names the ranks that share a model.
+
+    Parameters are cut over blocks of `shard_size` along the last of `data_axes`, and replicated
+    over the rest of them.
+    """
 
     mesh: _C.Mesh
     shard_size: int
@@ -31,11 +34,11 @@ class Group:
 
 
 @functools.cache
-def _shared_engine(group: Group) -> _C.ShardingEngine:
+def _shared_engine(group: ShardGroup) -> _C.ShardingEngine:
     return _C.ShardingEngine(group.mesh, group.shard_size, group.data_axes, 1)
 
 
-def engine_for(group: Group) -> _C.ShardingEngine:
+def engine_for(group: ShardGroup) -> _C.ShardingEngine:
     """Returns the group's engine. Models share it, so that a rank in one can serve the other."""
     if group.accumulation_steps == 1:
         return _shared_engine(group)
@@ -45,9 +48,11 @@ def engine_for(group: Group) -> _C.ShardingEngine:
 
 
 @dataclass(frozen=True)
-class Request:
-    """One parameter, and how it lies before it is cut: on `mesh`, whose first axes are the
-    group's."""
+class ShardRequest:
+    """Asks for one parameter to be sharded.
+
+    Until then it lies as `layout` on `mesh`, whose first axes are the group's.
+    """
 
     name: str
     parameter: nn.Parameter
@@ -75,8 +80,8 @@ class Unit:
     def __init__(
         self,
         engine: _C.ShardingEngine,
-        group: Group,
-        requests: Sequence[Request],
+        group: ShardGroup,
+        requests: Sequence[ShardRequest],
         policy: ShardingPolicy,
     ) -> None:
         self.engine = engine
@@ -122,7 +127,9 @@ class Unit:
             known.append(slot)
 
 
-def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPolicy) -> None:
+def _place_alike(
+    group: ShardGroup, requests: Sequence[ShardRequest], policy: ShardingPolicy
+) -> None:
     layouts = [request.layout for request in requests]
     if can_be_cut(requests[0].parameter):
         layouts = _C.flatten_over(layouts, group.data_axes[-1], group.shard_size, group.mesh.device)
@@ -134,9 +141,9 @@ def _place_alike(group: Group, requests: Sequence[Request], policy: ShardingPoli
 
 
 def _by_buffer(
-    group: Group, requests: Iterable[Request], policy: ShardingPolicy
-) -> list[list[Request]]:
-    alike: dict[object, list[Request]] = {}
+    group: ShardGroup, requests: Iterable[ShardRequest], policy: ShardingPolicy
+) -> list[list[ShardRequest]]:
+    alike: dict[object, list[ShardRequest]] = {}
     for request in requests:
         parameter = request.parameter
         # Frozen parameters get a buffer of their own, which needs no gradient.
@@ -153,10 +160,13 @@ def _by_buffer(
 
 
 def make_units(
-    engine: _C.ShardingEngine, group: Group, requests: Iterable[Request], policy: ShardingPolicy
+    engine: _C.ShardingEngine,
+    group: ShardGroup,
+    requests: Iterable[ShardRequest],
+    policy: ShardingPolicy,
 ) -> list[Unit]:
     """Returns the units that hold these parameters. A tied one stays in the unit that has it."""
-    new: list[Request] = []
+    new: list[ShardRequest] = []
     units: dict[Unit, None] = {}
     for request in requests:
         if (owner := Unit.owning(request.parameter)) is None:
@@ -170,7 +180,9 @@ def make_units(
     return [*units, *(Unit(engine, group, same, policy) for same in _by_buffer(group, new, policy))]
 
 
-def place_shards(group: Group, requests: Iterable[Request], policy: ShardingPolicy) -> None:
+def place_shards(
+    group: ShardGroup, requests: Iterable[ShardRequest], policy: ShardingPolicy
+) -> None:
     """Lays plain parameters out as make_units does, for a rank outside the group."""
     new = [request for request in requests if not _C.is_distributed(request.parameter)]
     for same in _by_buffer(group, new, policy):

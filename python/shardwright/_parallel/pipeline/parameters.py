@@ -18,7 +18,13 @@ from shardwright._compat.autograd import has_post_accumulate_hooks
 from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
 from shardwright._model.slots import ParameterSlots, modules_in
-from shardwright._parallel.fsdp.units import Group, Request, Unit, make_units, place_shards
+from shardwright._parallel.fsdp.units import (
+    ShardGroup,
+    ShardRequest,
+    Unit,
+    make_units,
+    place_shards,
+)
 from shardwright._parallel.pipeline.plain_weights import PlainWeights
 from shardwright._plan.plan import Plan, layouts_on
 from shardwright._plan.policies import ShardingPolicy
@@ -107,7 +113,7 @@ class StageParameters:
                 replace_parameter(name, parameter, convert)
 
     def shard(
-        self, engine: _C.ShardingEngine, groups: Sequence[Group], policy: ShardingPolicy
+        self, engine: _C.ShardingEngine, groups: Sequence[ShardGroup], policy: ShardingPolicy
     ) -> dict[str, list[Unit]]:
         """Returns the units that each stage module here gathers, and the rest under ""."""
         units = {}
@@ -117,7 +123,7 @@ class StageParameters:
                 if path and self._place_of_module[path] != place:
                     continue
                 requests = [
-                    Request(name, used[name], mesh, layouts[name], mesh, layouts[name])
+                    ShardRequest(name, used[name], mesh, layouts[name], mesh, layouts[name])
                     for name in names
                     if name in used
                 ]

@@ -14,7 +14,7 @@ from shardwright._hf.output_flags import output_flags
 from shardwright._model.batch import Batch
 from shardwright._model.info import ModelInfo
 from shardwright._parallel.fsdp.sites import Site
-from shardwright._parallel.fsdp.units import Group, engine_for, register_slots
+from shardwright._parallel.fsdp.units import ShardGroup, engine_for, register_slots
 from shardwright._parallel.pipeline.parameters import StageParameters
 from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip
 from shardwright._parallel.placement import mesh_for
@@ -89,7 +89,9 @@ class Pipeline:
     def shard(
         self, model: nn.Module, policy: ShardingPolicy, accumulation_steps: int
     ) -> _C.ShardingEngine:
-        groups = [Group(mesh, self._shard_size, (0,), accumulation_steps) for mesh in self._meshes]
+        groups = [
+            ShardGroup(mesh, self._shard_size, (0,), accumulation_steps) for mesh in self._meshes
+        ]
         group = groups[self.parameters.place]
         engine = engine_for(group)
         for path, units in self.parameters.shard(engine, groups, policy).items():
