@@ -52,6 +52,11 @@ def keeping_gradient_hooks(tensor: torch.Tensor) -> Iterator[None]:
         tensor._post_accumulate_grad_hooks = after
 
 
+def clear_gradient_hooks(tensor: torch.Tensor) -> None:
+    """Removes the hooks that `register_hook` has put on the tensor."""
+    (tensor._backward_hooks or {}).clear()
+
+
 def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 

@@ -8,6 +8,8 @@ from torch import nn
 
 # The entries of `vars(module)` that hold its parameters and buffers.
 TENSOR_TABLES = ("_parameters", "_buffers")
+# Those that hold its hooks for the backward pass.
+BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 
 
 def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
@@ -26,6 +28,24 @@ def has_child(module: nn.Module, name: str) -> bool:
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
     return module._forward_pre_hooks.values()
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Returns whether any of the modules has a hook that is not Shardwright's own."""
+    for module in modules:
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+        if module._forward_hooks or module._forward_pre_hooks:
+            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            if any(
+                not getattr(hook, "__module__", "").startswith("shardwright.") for hook in hooks
+            ):
+                return True
+    return False
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:

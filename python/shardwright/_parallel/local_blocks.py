@@ -10,11 +10,12 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.autograd import base_of
+from shardwright._compat.modules import has_users_hooks
 from shardwright._hf.experts import find_experts
 from shardwright._model.blocks import find_blocks
 from shardwright._model.boundaries import with_tensors_replaced
 from shardwright._model.slots import ParameterSlots, dressed_as, pass_assignment_on, place_in_memory
-from shardwright._parallel.compile.blocks import BlockPrograms, has_users_hooks
+from shardwright._parallel.compile.blocks import BlockPrograms
 from shardwright._parallel.state import ParallelState, Replicas, state_in_step
 from shardwright._tensor.nested import tensors_in
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.modules import forward_pre_hooks
 from shardwright._model.batch import map_tensors
 from shardwright._model.info import ModelInfo
 from shardwright._model.parameters import is_left_out
@@ -193,10 +194,7 @@ def state_in_step() -> ParallelState | None:
 
 
 def find_state(model: nn.Module) -> ParallelState | None:
-    hooks = [
-        *model._forward_pre_hooks.values(),
-        *dynamo.uncompiled(model)._forward_pre_hooks.values(),
-    ]
+    hooks = [*forward_pre_hooks(model), *forward_pre_hooks(dynamo.uncompiled(model))]
     return next((hook for hook in hooks if isinstance(hook, ParallelState)), None)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.modules import has_users_hooks
 from shardwright._compat.pytree import tree_flatten, tree_unflatten
 from shardwright._job.agreement import agree
 from shardwright._model.slots import ParameterSlots
@@ -18,20 +19,6 @@ from shardwright._tensor.nested import is_cache
 
 # As many as torch.compile itself makes of a function.
 _MOST_PROGRAMS = 8
-
-
-def has_users_hooks(modules: Sequence[nn.Module]) -> bool:
-    """Returns whether any module has a hook of the user's, which must see distributed tensors."""
-    for module in modules:
-        if module._backward_hooks or module._backward_pre_hooks:
-            return True
-        if module._forward_hooks or module._forward_pre_hooks:
-            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-            if any(
-                not getattr(hook, "__module__", "").startswith("shardwright.") for hook in hooks
-            ):
-                return True
-    return False
 
 
 def _describe(value: Any) -> Any:
@@ -100,6 +87,7 @@ def _hindrance(modules: Sequence[nn.Module], leaves: Sequence[Any]) -> str | Non
             return f"it is given a {type(leaf).__name__}" + "; pass use_cache=False" * is_cache(
                 leaf
             )
+    # The user's hooks must go on seeing distributed tensors.
     if has_users_hooks(modules[1:]):
         return "one of its modules has a hook"
     if vars(modules[0]).get("gradient_checkpointing") is True and modules[0].training:

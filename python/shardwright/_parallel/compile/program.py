@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.autograd import base_of, version_of
 from shardwright._compat.pytree import TreeSpec, tree_flatten, tree_unflatten
 from shardwright._parallel.compile.tracer import Pass, Tracer, ValueWatch
 from shardwright._tensor.random import generators_of
@@ -73,13 +74,13 @@ class Block(torch.autograd.Function):
     def forward(context, *inputs):
         results = forward(None, *inputs)
         context.save_for_backward(*results[len(has_gradient):])
-        constants = [one for one, has in zip(results, has_gradient) if not has]
+        constants = [result for result, has in zip(results, has_gradient) if not has]
         context.mark_non_differentiable(*constants)
         return results[:len(has_gradient)]
 
     @staticmethod
     def backward(context, *gradients):
-        given = [one.contiguous() for one, has in zip(gradients, has_gradient) if has]
+        given = [gradient.contiguous() for gradient, has in zip(gradients, has_gradient) if has]
         return backward(None, *given, *context.saved_tensors)
 
 def run(*inputs):
@@ -118,9 +119,7 @@ def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
 
 def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
     """Returns whether two tensors have one base. A view's shard may be a gathered copy."""
-    return len({id(tensor if tensor._base is None else tensor._base) for tensor in tensors}) < len(
-        tensors
-    )
+    return len({id(base_of(tensor)) for tensor in tensors}) < len(tensors)
 
 
 def trace(
@@ -173,7 +172,7 @@ def trace(
             "it draws random numbers",
         ),
         (has_missed_calls, "it has an operator that talks to other ranks by itself"),
-        (any(shard._version for shard in shards), "it writes to its inputs or buffers"),
+        (any(map(version_of, shards)), "it writes to its inputs or buffers"),
         (any(shard.numel() == 0 for shard in shards), "a rank holds nothing of one of its tensors"),
         (not all(map(is_constant, others)), "it returns objects other than tensors"),
         (_share_memory([*found.values(), *inputs]), "its results share memory with other tensors"),

@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.modules import forward_pre_hooks
 from shardwright._compat.pytree import tree_map_only
 from shardwright._parallel.fsdp.units import ShardGroup, Unit
 from shardwright._plan.policies import MixedPrecisionPolicy
@@ -82,9 +83,7 @@ class Site:
 
 
 def site_of(module: nn.Module) -> Site | None:
-    return next(
-        (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, Site)), None
-    )
+    return next((hook for hook in forward_pre_hooks(module) if isinstance(hook, Site)), None)
 
 
 def sites_below(module: nn.Module) -> list[Site]:

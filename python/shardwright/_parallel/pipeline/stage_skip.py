@@ -20,7 +20,14 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
-from shardwright._compat.autograd import base_of, is_in_function_forward, swap_contents, version_of
+from shardwright._compat.autograd import (
+    base_of,
+    clear_gradient_hooks,
+    is_in_function_forward,
+    swap_contents,
+    version_of,
+)
+from shardwright._compat.modules import BACKWARD_HOOK_TABLES, has_backward_hooks
 from shardwright._model.calls import InputKey, inputs_of
 from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._plan.stages import Port
@@ -32,7 +39,6 @@ _Inputs: TypeAlias = Mapping[InputKey, torch.Tensor]
 
 # Enough for auxiliary losses and their statistics. Larger tensors stay in their stage.
 _MOST_STORED_ELEMENTS = 4096
-_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 OTHER_PATH = (
     "The model has taken another path than for the example batch. Give parallelize an example with "
@@ -140,7 +146,7 @@ class StagePass:
         """Turns off, during the pass, the backward hooks of the modules of other stages."""
         with self._undoing:
             for skip in skips:
-                for name in _BACKWARD_HOOKS:
+                for name in BACKWARD_HOOK_TABLES:
                     if skip.stage != self._stage and vars(skip.module)[name]:
                         self._override(vars(skip.module), name, OrderedDict())
             yield
@@ -196,7 +202,7 @@ class StagePass:
         return output
 
     def _expect_no_backward_hooks(self, skip: StageSkip) -> None:
-        if self._needs_graph and any(vars(skip.module)[name] for name in _BACKWARD_HOOKS):
+        if self._needs_graph and has_backward_hooks(skip.module):
             raise RuntimeError(
                 f"{skip.path} is next to a cut, where its backward hooks would miss a gradient. "
                 "Use register_hook on a tensor, or cut the model elsewhere."
@@ -221,7 +227,7 @@ class StagePass:
         if position == self._first_own_position:
             # The earlier stages have run the same code, and so have registered the same hooks.
             for tensor in self._placed.values():
-                (tensor._backward_hooks or {}).clear()
+                clear_gradient_hooks(tensor)
         return record
 
     def _fill(self, tensor: torch.Tensor, name: Port) -> None:
