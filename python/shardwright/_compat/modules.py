@@ -18,8 +18,16 @@ def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
         buffer
         for inner in module.modules()
         for name, buffer in inner.named_buffers(recurse=False)
-        if name not in inner._non_persistent_buffers_set
+        if is_stored_buffer(inner, name)
     ]
+
+
+def buffer_table(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def is_stored_buffer(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
 
 
 def has_child(module: nn.Module, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Operators and their dispatch, which are private in torch 2.11 to 2.16."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -14,6 +15,16 @@ DISTRIBUTED_KEY = torch._C.DispatchKey.PrivateUse3
 
 def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:
     return custom_op._opoverload
+
+
+def name_of(operator: object) -> str:
+    """Returns an operator's name without namespace and overload, or "" for anything else."""
+    return getattr(operator, "_opname", "")
+
+
+def call_distributed(operator: OpOverload, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls the operator's kernel for distributed tensors, past any dispatch mode."""
+    return operator._op_dk(DISTRIBUTED_KEY, *arguments, **keywords)
 
 
 def jit_cuda_kernel(source: str) -> Callable[..., torch.Tensor]:

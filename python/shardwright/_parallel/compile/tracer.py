@@ -9,7 +9,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
-from shardwright._compat.operators import DISTRIBUTED_KEY, TorchDispatchMode
+from shardwright._compat.operators import TorchDispatchMode, call_distributed, name_of
 from shardwright._compat.pytree import tree_leaves, tree_map_only
 
 _DEPENDS_ON_VALUES = "it reads a tensor's values in Python"
@@ -52,7 +52,7 @@ class Pass:
         """
         needed = set(results)
         for node in reversed(self.graph.nodes):
-            name = getattr(node.target, "_opname", "")
+            name = name_of(node.target)
             if node in needed and not (name.endswith("_like") or name.startswith("new_")):
                 needed.update(node.all_input_nodes)
         return self.last_step is None or self.last_step in needed
@@ -98,7 +98,7 @@ class Tracer(TorchDispatchMode):
         if any(map(_C.is_distributed, tree_leaves((arguments, keywords)))):
             # Dispatch calls the operators on the shards, which come back here.
             with self:
-                return function._op_dk(DISTRIBUTED_KEY, *arguments, **keywords)
+                return call_distributed(function, *arguments, **keywords)
         results = function(*arguments, **keywords)
         self._record(function, arguments, keywords, results)
         return results

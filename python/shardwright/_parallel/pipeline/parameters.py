@@ -15,6 +15,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat.autograd import has_post_accumulate_hooks
+from shardwright._compat.modules import buffer_table, is_stored_buffer
 from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
 from shardwright._model.slots import ParameterSlots, modules_in
@@ -95,10 +96,10 @@ class StageParameters:
         for path, place in self._place_of_module.items():
             owners.update(dict.fromkeys(model.get_submodule(path).modules(), place))
         self._buffer_owners = [
-            (module._buffers, name, place)
+            (buffer_table(module), name, place)
             for module, place in owners.items()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name in buffer_table(module)
+            if is_stored_buffer(module, name)
         ]
 
     def _buffers(self) -> list[tuple[torch.Tensor, int]]:
