@@ -27,6 +27,7 @@ import torch.testing._internal.distributed.fake_pg
 import transformers
 
 import shardwright as sw
+from checkpoint_scale import LAYOUTS, save_cost
 from shardwright import _C
 from shardwright._compat.process_groups import new_named_group
 from shardwright._data import step_agreement
@@ -223,6 +224,12 @@ def training_step(model: Any, rank_count: int) -> Cost:
     return cost
 
 
+def checkpoint_save(rank_count: int, tp: int, pp: int) -> Cost:
+    cost = save_cost(rank_count, tp, pp)
+    remark = f"it holds {cost.held_bytes:,} bytes, and writes {cost.written_bytes:,}"
+    return Cost(cost.message_bytes, cost.cpu_seconds, remark)
+
+
 def costs_on(model: Any, rank_count: int) -> dict[str, Cost]:
     costs = {"Start-up: rendezvous": rendezvous(rank_count)}
     with first_rank_of(rank_count):
@@ -232,6 +239,8 @@ def costs_on(model: Any, rank_count: int) -> dict[str, Cost]:
         costs["Step: the loader's balancing"] = balancing
         costs["Step: the loader's agreement"] = agreement
         costs["Step: its own two agreements"] = training_step(model, rank_count)
+    for name, (tp, pp) in LAYOUTS.items():
+        costs[f"Save: metadata, {name}"] = checkpoint_save(rank_count, tp, pp)
     return costs
 
 

@@ -1,11 +1,6 @@
 # The shared library, its header and the CMake package: the install component `cpp`.
 
 include(CMakePackageConfigHelpers)
-include(FetchContent)
-# An installed one is used if there is one.
-FetchContent_Declare(nlohmann_json SYSTEM GIT_REPOSITORY https://github.com/nlohmann/json.git
-                     GIT_TAG v3.11.3 GIT_SHALLOW ON FIND_PACKAGE_ARGS 3.11)
-FetchContent_MakeAvailable(nlohmann_json)
 
 # The Python package does not carry it.
 if(SKBUILD)
@@ -14,7 +9,7 @@ endif()
 
 file(GLOB api_sources CONFIGURE_DEPENDS csrc/shardwright/api/*.cpp)
 add_library(shardwright SHARED ${only_on_request} ${api_sources})
-target_link_libraries(shardwright PRIVATE shardwright_runtime nlohmann_json::nlohmann_json)
+target_link_libraries(shardwright PRIVATE shardwright_runtime)
 target_include_directories(shardwright SYSTEM PRIVATE csrc/shardwright/api/declarations)
 target_link_options(shardwright PRIVATE LINKER:--no-undefined)
 get_filename_component(torch_library_folder "${c10_library}" DIRECTORY)

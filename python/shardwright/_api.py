@@ -2,12 +2,11 @@
 
 import torch  # noqa: F401  # its libraries must be loaded before the extension
 
-from shardwright._C import Partial, Placement, RaggedShard, Replicate, Shard
+from shardwright._C import CheckpointError, Partial, Placement, RaggedShard, Replicate, Shard
 from shardwright._checkpoint.export import save_pretrained
 from shardwright._checkpoint.load import load
 from shardwright._checkpoint.pretrained import from_pretrained
 from shardwright._checkpoint.save import save
-from shardwright._checkpoint.team import CheckpointError
 from shardwright._compat.dynamo import keep_tensors_from_tracing as _keep_tensors_from_tracing
 from shardwright._data.balance import balance
 from shardwright._data.loader import BalancedLoader

@@ -68,15 +68,28 @@ void what_splitting_would_undo_is_refused(const sw::Mesh& mesh) {
   expect_refusal("shares its memory", [&] { const sw::ShardedModel sharded(*model, mesh, {}); });
 }
 
+void a_checkpoint_is_checked_as_in_python(const sw::Job& job, const std::string& folder) {
+  const torch::Tensor own = torch::full({2}, 1.0 * job.rank());
+  expect_refusal("x counts as replicated",
+                 [&] { sw::save(job, {.others = {{"x", own}}}, folder); });
+  sw::save(job, {{{"first", torch::ones({2})}, {"second", torch::zeros({2})}}}, folder);
+  expect_refusal("model/second is in", [&] { sw::load(job, {{{"first", own}}}, folder); });
+  expect_refusal("is tied to", [&] { sw::load(job, {{{"first", own}, {"second", own}}}, folder); });
+  TORCH_CHECK(own.eq(job.rank()).all().item<bool>());
+  sw::load(job, {.others = {{"model/first", own}}}, folder);
+  TORCH_CHECK(own.eq(1).all().item<bool>());
+}
+
 }  // namespace
 
-int main() {
+int main(int /*count*/, char** arguments) {
   try {
     const sw::Job job;
     const sw::Mesh mesh(job, {job.size()}, {"all"});
     zero_grad_on_the_model_works(mesh);
     a_sharded_models_own_parameters_are_refused(mesh);
     what_splitting_would_undo_is_refused(mesh);
+    a_checkpoint_is_checked_as_in_python(job, arguments[1]);
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

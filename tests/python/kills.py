@@ -17,7 +17,6 @@ import torch.distributed as dist
 import shardwright as sw
 from ranks import fork_server
 from shardwright import _C
-from shardwright._checkpoint import folders
 
 OLD, NEW = 1.0, 2.0
 ROWS = 512
@@ -38,21 +37,7 @@ def die_at_call(number):
     """Counts the calls that talk to another rank or change the disk."""
     calls = iter(range(number, -1, -1))
 
-    def counted(function):
-        def call(*arguments, **keywords):
-            if next(calls) == 0:
-                die()
-            return function(*arguments, **keywords)
-
-        return call
-
-    for owner, names in [
-        (_C, ["collect_letters", "deal_letters", "write_checked_file"]),
-        (os, ["rename", "unlink", "rmdir", "mkdir"]),
-        (folders, ["sync"]),
-    ]:
-        for name in names:
-            setattr(owner, name, counted(getattr(owner, name)))
+    _C.set_save_probe(lambda: next(calls) or die())
 
 
 def run_rank(rank, port, parent, trial):
@@ -100,7 +85,7 @@ def run_trial(trial):
         other.kill()
         other.join()
         values = []
-        for path in folders.numbered(parent, "step-").values():
+        for path in _C.numbered_folders(parent, "step-").values():
             state = sw.load(state_with(0.0), path, random_state=False)
             values.append(state.pop("step"))
             assert all((tensor == values[-1]).all() for tensor in state.values()), trial

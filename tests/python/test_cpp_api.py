@@ -109,5 +109,5 @@ def test_the_habits_of_libtorchs_users(tmp_path):
     for words in (configure, ["--build"]):
         result = run("cmake", *words, tmp_path)
         assert result.returncode == 0, result.stdout + result.stderr
-    result = train(tmp_path / "habits", 2)
+    result = train(tmp_path / "habits", 2, tmp_path / "checkpoint")
     assert result.returncode == 0, result.stderr

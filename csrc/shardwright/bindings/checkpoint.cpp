@@ -1,11 +1,18 @@
-// The parts of a checkpoint that are bytes and regions.
+// Saving and loading checkpoints.
 
+#include <pybind11/functional.h>
+#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/checkpoint/checksum.h"
-#include "shardwright/runtime/checkpoint/shards.h"
-#include "shardwright/runtime/comm/communicator.h"
+#include "shardwright/core/checkpoint/folders.h"
+#include "shardwright/core/checkpoint/safetensors.h"
+#include "shardwright/core/checkpoint/simulation.h"
+#include "shardwright/core/error.h"
+#include "shardwright/runtime/checkpoint/files.h"
+#include "shardwright/runtime/checkpoint/save.h"
+#include "shardwright/runtime/checkpoint/shard_reader.h"
 
 // A range crosses as a pair.
 template <>
@@ -26,50 +33,132 @@ struct pybind11::detail::type_caster<shardwright::Range> {
 namespace shardwright::bindings {
 namespace {
 
-const Group& host_group_of_all(Communicator& job) {
-  return job.group(Mesh::of_shape({job.rank_count()}).ranks(), true);
+void bind_checkpoint_ranks(py::module_& module) {
+  py::register_local_exception<CheckpointError>(module, "CheckpointError", PyExc_RuntimeError)
+      .doc() =
+      "A checkpoint could not be saved or loaded. Every rank raises it, with the same text.";
+  py::class_<CheckpointRanks>(module, "CheckpointRanks")
+      .def(py::init(&checkpoint_ranks))
+      .def_readonly("rank", &CheckpointRanks::rank)
+      .def_readonly("count", &CheckpointRanks::count)
+      .def(
+          "agree",
+          [](const CheckpointRanks& ranks, const std::string& use, const Shape& maxima,
+             const std::optional<std::string>& failure) {
+            return ranks.agree(use, [&] { return Vote{.maxima = maxima, .failure = failure}; })
+                .maxima;
+          },
+          Unlocked())
+      .def("from_first",
+           [](const CheckpointRanks& ranks, const std::string& use, const std::string& text,
+              const std::optional<std::string>& failure) {
+             std::string first;
+             {
+               const py::gil_scoped_release unlocked;
+               first =
+                   ranks.from_first(use, [&] { return failure ? throw Error(*failure) : text; });
+             }
+             return py::bytes(first);
+           })
+      .def("expect_same_folder", &CheckpointRanks::expect_same_folder, Unlocked())
+      .def("expect_weights_used", &CheckpointRanks::expect_weights_used, Unlocked());
+  module.def("simulated_first_rank", simulated_first_rank);
 }
 
-void bind_files(py::module_& module) {
-  py::class_<CheckedFile>(module, "CheckedFile")
-      .def(py::init<std::string, int64_t, int64_t, std::vector<uint32_t>>())
-      .def_readonly("bytes", &CheckedFile::bytes)
-      .def_readonly("checksums", &CheckedFile::checksums);
-  module.def("write_checked_file", write_checked_file, Unlocked());
-  module.def("checksum_of", checksum_of, Unlocked());
-  module.def("crc32c", [](std::string_view bytes) { return crc32c(bytes); });
-  py::class_<ShardReader::StoredRegion>(module, "StoredRegion")
-      .def(py::init<size_t, int64_t, Region>());
+void bind_checkpoint_folders(py::module_& module) {
+  py::register_local_exception_translator(
+      [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const std::filesystem::filesystem_error& error) {
+          errno = error.code().value();
+          PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
+        }
+      });
+  module.attr("MANIFEST_NAME") = kManifestName;
+  module.def("set_save_probe", set_save_probe);
+  module.def("sync_to_disk", sync_to_disk, Unlocked());
+  module.def("make_staging", make_staging, Unlocked());
+  module.def("numbered_folders", numbered_folders);
+  module.def("remove_checkpoint", remove_checkpoint, Unlocked());
+  module.def("read_manifest_text", [](const std::filesystem::path& folder) {
+    return py::bytes(read_manifest_text(folder));
+  });
+}
+
+void bind_checkpoint_saving(py::module_& module) {
+  py::class_<SavedState>(module, "SavedState")
+      .def(py::init())
+      .def("add_tensor", &SavedState::add_tensor)
+      .def("set_values",
+           [](SavedState& self, std::string_view state, std::string_view about) {
+             self.state = Json::parse(state);
+             self.about = Json::parse(about);
+           })
+      .def_readwrite("random_state", &SavedState::random_state);
+  py::class_<CheckpointSave>(module, "CheckpointSave")
+      .def(py::init([](const CheckpointRanks& ranks, const SavedState& state,
+                       const std::filesystem::path& folder, std::optional<int64_t> keep,
+                       bool copies, bool joins_ragged) {
+        const py::gil_scoped_release unlocked;
+        return std::make_unique<CheckpointSave>(ranks, state, folder,
+                                                SaveOptions{keep, copies, joins_ragged});
+      }))
+      .def("finish", &CheckpointSave::finish, Unlocked());
+  module.def("expect_equal_replicas", expect_equal_replicas, Unlocked());
+}
+
+void bind_checkpoint_loading(py::module_& module) {
+  py::class_<OpenCheckpoint>(module, "OpenCheckpoint")
+      .def(py::init<std::filesystem::path, std::string, int, int>())
+      .def("opened_index_count", &OpenCheckpoint::opened_index_count)
+      .def("rank_count", [](const OpenCheckpoint& self) { return self.manifest().rank_count; })
+      .def("values",
+           [](const OpenCheckpoint& self) {
+             return std::pair(self.manifest().state.dump(), self.manifest().about.dump());
+           })
+      .def("tensors",
+           [](const OpenCheckpoint& self) {
+             std::vector<std::tuple<std::string, at::ScalarType, Shape>> tensors;
+             for (const StoredTensor& tensor : self.manifest().tensors)
+               tensors.emplace_back(tensor.name, dtype_named(tensor.dtype), tensor.shape);
+             return tensors;
+           })
+      .def("piece_count",
+           [](OpenCheckpoint& self, const std::string& name) {
+             return self.all_pieces(self.manifest().tensor(name)).size();
+           })
+      .def("random_state", &OpenCheckpoint::random_state)
+      .def("verify_all", &OpenCheckpoint::verify_all, Unlocked());
   py::class_<ShardReader>(module, "ShardReader")
-      .def(py::init<std::vector<CheckedFile>>())
+      .def(py::init<OpenCheckpoint&>(), py::keep_alive<1, 2>())
       .def("want", &ShardReader::want)
-      .def("want_bytes", &ShardReader::want_bytes)
       .def("verify", &ShardReader::verify, Unlocked())
       .def("read", &ShardReader::read, Unlocked());
+  module.def("expect_fillable", expect_fillable);
+  module.def("needs_region", needs_region);
+  module.def("fill_from_region", fill_from_region, Unlocked());
+  module.def("check_tiling", check_tiling);
 }
 
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  bind_files(module);
-  module.def("regions_to_store", regions_to_store);
-  module.def("data_to_store", data_to_store, Unlocked());
-  module.def("needs_region", needs_region);
-  module.def("fill_from_region", fill_from_region, Unlocked());
-  module.def("check_tiling", check_tiling);
-  module.def("choose_writers", choose_writers);
-  module.def(
-      "collect_letters",
-      [](Communicator& job, const std::string& letter, const std::string& use) {
-        return host_group_of_all(job).collect_letters(letter, use);
-      },
-      Unlocked());
-  module.def(
-      "deal_letters",
-      [](Communicator& job, const std::vector<std::string>& letters, const std::string& use) {
-        return host_group_of_all(job).deal_letters(letters, use);
-      },
-      Unlocked());
+  bind_checkpoint_ranks(module);
+  bind_checkpoint_folders(module);
+  bind_checkpoint_saving(module);
+  bind_checkpoint_loading(module);
+  module.def("checksum_of", [](const at::Tensor& plain) { return checksum_of(plain); }, Unlocked());
+  module.def("crc32c", [](std::string_view bytes) { return crc32c(bytes); });
+  module.def("stored_dtype_names", stored_dtype_names);
+  module.def("safetensors_header",
+             [](const std::vector<std::tuple<std::string, std::string, Shape>>& tensors) {
+               std::vector<SafetensorsEntry> entries;
+               entries.reserve(tensors.size());
+               for (const auto& [key, dtype, shape] : tensors)
+                 entries.push_back({key, dtype, shape});
+               return py::bytes(safetensors_header(entries));
+             });
 }
 
 }  // namespace shardwright::bindings

@@ -1,6 +1,7 @@
 """Hugging Face folders, from a model on many ranks or from a checkpoint."""
 
 import collections
+import functools
 import hashlib
 import os
 import re
@@ -14,10 +15,10 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._checkpoint import folders, objects, sources
-from shardwright._checkpoint.save import expect_one_folder, wait_for_background_save
+from shardwright._checkpoint import objects, sources
+from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_first
+from shardwright._checkpoint.save import wait_for_background_save
 from shardwright._checkpoint.slabs import own_slabs
-from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference
 from shardwright._checkpoint.weight_files import WEIGHTS, WeightFiles
 from shardwright._hf import conversions, model_files
@@ -31,7 +32,7 @@ _EXPORT_DTYPES = (None, "source", torch.float32, torch.bfloat16, torch.float16, 
 def _with_dtypes(
     tensors: Mapping[str, TensorSpec], dtype: ExportDtype, source: Mapping[str, TensorSpec]
 ) -> dict[str, TensorSpec]:
-    """Only floating-point tensors are cast, and only to such a dtype."""
+    """Chooses the exported dtypes. Only floating-point tensors are cast, and only to such."""
     result = {}
     for name, spec in tensors.items():
         wanted = source.get(name, spec).dtype if isinstance(dtype, str) else dtype or spec.dtype
@@ -44,13 +45,18 @@ class _Export:
     """One call of save_pretrained. Each step is done by all ranks, which then agree on it."""
 
     def __init__(
-        self, folder: Path, state: dict[str, torch.Tensor], files: dict[str, bytes]
+        self,
+        ranks: _C.CheckpointRanks,
+        folder: Path,
+        state: dict[str, torch.Tensor],
+        files: dict[str, bytes],
     ) -> None:
-        self._folder, self._state, self._files = folder, state, files
+        self._ranks, self._folder, self._state, self._files = ranks, folder, state, files
+        self._checksums: list[int] = []
         self._staging: Path | None = None
 
-    def plan(self, model: Any, dtype: ExportDtype, most_bytes: int) -> Any:
-        """`model` is None for an adapter. Returns what the ranks compare."""
+    def plan(self, model: Any, dtype: ExportDtype, most_bytes: int) -> bytes:
+        """Lays out the files, and returns a digest of that. `model` is None for an adapter."""
         source = conversions.source_of(model) if model is not None else {}
         stored = conversions.stored_format(
             model_files.if_from_transformers(model), self._state, source
@@ -67,39 +73,42 @@ class _Export:
             )
         self._boxes = stored.boxes
         self._tensors = {name: self._state[name] for name in stored.boxes}
-        checksums = {}
         for name, tensor in self._tensors.items():
             objects.expect_own_memory(tensor, name)
             if tensor.is_meta:
                 raise ValueError(f"{name} is on meta, and has no values")
-            if not _C.is_distributed(tensor):
-                checksums[name] = _C.checksum_of(tensor.detach())
-        layout = repr((tensors, list(self._tensors), most_bytes))
-        return hashlib.sha256(layout.encode()).hexdigest(), checksums
+            is_plain = not _C.is_distributed(tensor)
+            self._checksums.append(_C.checksum_of(tensor.detach()) if is_plain else -1)
+        return hashlib.sha256(repr((tensors, list(self._tensors), most_bytes)).encode()).digest()
 
-    def begin(self, plans: list[Any]) -> list[Any]:
-        """The first rank makes the empty files, and tells the others where they are."""
-        digest, checksums = plans[0]
-        for rank, (other, _) in enumerate(plans):
-            if other != digest:
+    def expect_same_plan(self, digest: bytes) -> None:
+        first = self._ranks.from_first("an export's plan", digest, None)
+
+        def compare() -> None:
+            if digest != first:
                 raise ValueError(
-                    f"rank {rank} has other tensors, another dtype or another max_shard_bytes "
-                    "than rank 0"
+                    f"rank {self._ranks.rank} has other tensors, another dtype or another "
+                    "max_shard_bytes than rank 0"
                 )
-        # Where plain tensors differ, as batch norm's statistics may, the first rank's count.
-        of_first_rank = [
-            name
-            for name, checksum in checksums.items()
-            if any(other.get(name) != checksum for _, other in plans)
-        ]
-        self._staging = folders.make_staging(self._folder)
+
+        run_on_all(self._ranks, "an export's plan", compare)
+
+    def differing_tensors(self) -> set[str]:
+        """Names the plain tensors in which ranks differ, as they may in batch norm's statistics."""
+        bounds = [bound for checksum in self._checksums for bound in (checksum, -checksum)]
+        most = self._ranks.agree("whether an export's replicas are equal", bounds, None)
+        return {name for at, name in enumerate(self._tensors) if most[2 * at] != -most[2 * at + 1]}
+
+    def create_files(self) -> bytes:
+        """Makes the empty files, and returns the path of a new mark beside them."""
+        self._staging = _C.make_staging(self._folder)
         self._weights.create(self._staging)
         mark = self._staging / secrets.token_hex(8)
         mark.touch()
-        return [(str(mark), of_first_rank)] * len(plans)
+        return bytes(mark)
 
-    def write(self, team: Team, mark: Path, of_first_rank: list[str]) -> None:
-        slabs = own_slabs(self._tensors, set(of_first_rank), team.rank, team.size)
+    def write(self, mark: Path, of_first_rank: set[str]) -> None:
+        slabs = own_slabs(self._tensors, of_first_rank, self._ranks.rank, self._ranks.count)
         try:
             if not mark.exists():
                 raise ValueError(
@@ -145,8 +154,8 @@ def save_pretrained(
         raise ValueError(f"dtype is one of {_EXPORT_DTYPES}, not {dtype!r}")
     model = objects.unwrapped(model)
     folder, state = Path(path), objects.state_of_module(model)
-    team = Team(f"save {folder}")
-    team.agree(lambda: str(folder), expect_one_folder)
+    ranks = checkpoint_ranks(f"save {folder}")
+    ranks.expect_same_folder(bytes(folder))
     if is_adapted := hasattr(type(model), "active_peft_config"):
         state, files = model_files.adapter_of(model, state)
     elif not (
@@ -156,16 +165,19 @@ def save_pretrained(
             "save_pretrained takes a Hugging Face model without adapters, or one from "
             f"peft.get_peft_model, not this {type(model).__name__}"
         )
-    export = _Export(folder, state, files)
+    export = _Export(ranks, folder, state, files)
+    plan = functools.partial(export.plan, None if is_adapted else model, dtype, max_shard_bytes)
+    export.expect_same_plan(run_on_all(ranks, "an export's plan", plan))
+    of_first_rank = export.differing_tensors()
     try:
-        mark, of_first_rank = team.agree(
-            lambda: export.plan(None if is_adapted else model, dtype, max_shard_bytes), export.begin
-        )
-        team.agree(lambda: export.write(team, Path(mark), of_first_rank))
-        team.from_first(
+        mark = Path(os.fsdecode(run_on_first(ranks, "an export's folder", export.create_files)))
+        run_on_all(ranks, "an export's written files", lambda: export.write(mark, of_first_rank))
+        run_on_first(
+            ranks,
+            "an export's commit",
             lambda: export.commit(
-                Path(mark), model_files.own_tokenizer(model) if tokenizer is None else tokenizer
-            )
+                mark, model_files.own_tokenizer(model) if tokenizer is None else tokenizer
+            ),
         )
     finally:
         export.clean_up()
@@ -184,25 +196,27 @@ def export_checkpoint(
     complete: Callable[[Mapping[str, torch.Tensor]], dict[str, bytes]],
     model_for: Callable[[bytes], Any],
 ) -> int:
-    """`key` is the model's place in the state. `complete` is shown the weights' shapes, and gives
-    further files. `model_for` builds a config's model without weights, or gives None. Returns the
-    number of tensors."""
+    """Writes the model at `key` of a checkpoint as a folder, and returns its number of tensors.
+
+    `complete` is shown the weights' shapes, and gives further files. `model_for` builds a config's
+    model without weights, or gives None.
+    """
     contents = source.contents
     try:
         stored = {
-            name: one.name
-            for name, one in _at(contents.state, key).items()
-            if isinstance(one, Reference)
+            name: value.name
+            for name, value in _at(contents.state, key).items()
+            if isinstance(value, Reference)
         }
         files = {
             name: text.encode()
             for name, text in contents.about.get(key, {}).get("files", {}).items()
         }
         for path, about in contents.about.items():
-            for name, one in (
+            for name, reference in (
                 _at(contents.state, path).items() if about.get("kind") == "tokenizer" else ()
             ):
-                files[name] = sources.read_whole(source, one.name).numpy().tobytes()
+                files[name] = sources.read_whole(source, reference.name).numpy().tobytes()
     except (LookupError, AttributeError, TypeError):
         stored = {}
     if not stored:
@@ -227,7 +241,7 @@ def export_checkpoint(
         raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
     exported = conversions.stored_format(model_for(files["config.json"]), state, origin)
     weights = WeightFiles(exported.tensors, SHARD_BYTES, "model")
-    staging = folders.make_staging(folder)
+    staging = _C.make_staging(folder)
     try:
         weights.create(staging)
         for name, boxes in exported.boxes.items():

@@ -13,8 +13,8 @@ from torch import nn
 from shardwright import _C
 from shardwright._checkpoint import objects, sources
 from shardwright._checkpoint.objects import join
+from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_first
 from shardwright._checkpoint.save import wait_for_background_save
-from shardwright._checkpoint.team import Team
 from shardwright._checkpoint.values import Reference, Unreadable
 from shardwright._hf.model_files import is_tokenizer
 
@@ -30,7 +30,7 @@ class _Matching:
 
     def __init__(self, source: sources.Source, state: Mapping[str, Any], strict: bool) -> None:
         contents = self._contents = source.contents
-        self._source, self._strict = source, strict
+        self._source, self._strict, self.path = source, strict, contents.path
         self._modules = dict(objects.modules_in(state))
         # By the stored tensor's name, those to fill from it: the models' own, and the others.
         self.weights: dict[str, list[torch.Tensor]] = {}
@@ -42,7 +42,7 @@ class _Matching:
         self.match(state, contents.state, "")
 
     def _refuse(self, path: str, problem: str) -> ValueError:
-        return ValueError(f"{path} {problem} in {self._contents.path}")
+        return ValueError(f"{path} {problem} in {self.path}")
 
     def fill(
         self, target: torch.Tensor, stored: Any, path: str, is_weight: bool = False
@@ -50,14 +50,8 @@ class _Matching:
         if not isinstance(stored, Reference):
             raise self._refuse(path, "is a tensor here, but not")
         own = self._contents.tensors[stored.name]
-        if (own.dtype, own.shape) != (target.dtype, target.shape):
-            raise self._refuse(
-                path,
-                f"is {target.dtype} {list(target.shape)} here, but {own.dtype} {list(own.shape)}",
-            )
         objects.expect_own_memory(target, path)
-        if target.is_meta:
-            raise ValueError(f"{path} is on meta; call parallelize or to_empty before loading")
+        _C.expect_fillable(target, path, own.dtype, own.shape, str(self.path))
         if id(target) not in self._source_of:
             self._source_of[id(target)] = stored.name
             (self.weights if is_weight else self.targets).setdefault(stored.name, []).append(target)
@@ -83,7 +77,7 @@ class _Matching:
         return tensor.numpy() if stored.is_array else tensor
 
     def _rebuild(self, stored: Any, current: Any, path: str) -> Any:
-        """The stored value, with new tensors that lie as those in their places in `current` do."""
+        """Rebuilds a stored value, with new tensors that lie as those in `current` do."""
         if isinstance(stored, Reference):
             return self._new_tensor(stored, current, path)
         if isinstance(stored, Unreadable):
@@ -94,22 +88,22 @@ class _Matching:
             by_text = {str(key): key for key in known}
             keys = [key if key in known else by_text.get(key, key) for key in stored]
             rebuilt = {
-                key: self._rebuild(one, known.get(key), join(path, key))
-                for key, one in zip(keys, stored.values(), strict=True)
+                key: self._rebuild(item, known.get(key), join(path, key))
+                for key, item in zip(keys, stored.values(), strict=True)
             }
             if isinstance(current, collections.Counter):
                 return collections.Counter(
                     {
-                        int(str(key)) if str(key).isdigit() else key: one
-                        for key, one in rebuilt.items()
+                        int(str(key)) if str(key).isdigit() else key: count
+                        for key, count in rebuilt.items()
                     }
                 )
             return rebuilt
         if isinstance(stored, list | tuple):
             known = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
             return type(stored)(
-                self._rebuild(one, known.get(index), join(path, index))
-                for index, one in enumerate(stored)
+                self._rebuild(item, known.get(index), join(path, index))
+                for index, item in enumerate(stored)
             )
         return stored
 
@@ -208,10 +202,10 @@ class _Matching:
         stored_names = [str(name) for group in groups for name in group["params"]]
         names = objects.parameter_names(optimizer, self._modules)
         if len(names) == len(stored_names) and any(
-            all(map(str.isdigit, one)) for one in (names, stored_names)
+            all(map(str.isdigit, side)) for side in (names, stored_names)
         ):
             names = stored_names
-        states = {str(name): one for name, one in stored.get("state", {}).items()}
+        states = {str(name): state for name, state in stored.get("state", {}).items()}
         loaded: dict[str, Any] = {"state": {}, "param_groups": []}
         index = 0
         for number, (group, stored_group) in enumerate(
@@ -233,9 +227,9 @@ class _Matching:
                     )
                     loaded["state"][index] = {
                         key: self._state_for(
-                            parameter, key, one, current.get(key), join(where, key)
+                            parameter, key, item, current.get(key), join(where, key)
                         )
-                        for key, one in states[names[index]].items()
+                        for key, item in states[names[index]].items()
                     }
                 index += 1
         self.afterwards.append(functools.partial(optimizer.load_state_dict, loaded))
@@ -243,7 +237,7 @@ class _Matching:
     def _state_for(
         self, parameter: torch.Tensor, key: str, stored: Any, current: Any, path: str
     ) -> Any:
-        """A fresh optimizer has no state to go by, so it lies as its parameter does."""
+        """Returns one entry of a parameter's state. A new tensor lies as the parameter does."""
         if not isinstance(stored, Reference):
             return self._rebuild(stored, current, path)
         if isinstance(current, torch.Tensor):
@@ -253,7 +247,7 @@ class _Matching:
             return self._new_tensor(stored, None, path)
         # Adafactor keeps one row and one column.
         if len(shape) == parameter.dim() and any(
-            one not in (1, own) for one, own in zip(shape, parameter.shape, strict=True)
+            extent not in (1, own) for extent, own in zip(shape, parameter.shape, strict=True)
         ):
             raise self._refuse(
                 path, f"is for a parameter of shape {list(parameter.shape)} here, but {list(shape)}"
@@ -261,11 +255,14 @@ class _Matching:
         return self._new_tensor(stored, parameter.detach(), path)
 
     def match_random_state(self, rank: int) -> None:
-        if states := self._contents.random_states:
-            own = states[rank % len(states)]
-            for name, generator in objects.generators().items():
-                if name in own:
-                    self.match(generator, own[name], f"the random state of {name}")
+        stored = self._source.random_state(rank)
+        for name, generator in objects.generators().items():
+            if name not in stored:
+                continue
+            if (size := len(generator.get_state())) != len(stored[name]):
+                problem = f"has {size} bytes here, but {len(stored[name])}"
+                raise self._refuse(f"the random state of {name}", problem)
+            self.afterwards.append(functools.partial(generator.set_state, stored[name]))
 
 
 def load(
@@ -280,34 +277,24 @@ def load(
     """
     wait_for_background_save()
     folder = Path(path)
-    team = Team(f"load {folder}")
+    ranks = checkpoint_ranks(f"load {folder}")
     # One rank reads it, so that all see the same one.
-    text = team.from_first(lambda: sources.manifest_text(folder))
-    changes: list[Callable[[], object]] = []
-    weights: list[Callable[[], object]] = []
+    text = run_on_first(ranks, "a checkpoint's manifest", lambda: sources.manifest_text(folder))
 
-    def check() -> list[str]:
-        if not isinstance(state, MutableMapping):
-            raise ValueError(
-                f"the state is a dict such as {{'model': model}}, not a {type(state).__name__}"
-            )
-        source = sources.open_source(folder, text, slice(team.rank, None, team.size))
+    def check() -> tuple[_Matching, Callable[[], None], Callable[[], None]]:
+        objects.expect_dict(state, MutableMapping)
+        source = sources.open_source(folder, text, ranks.rank, ranks.count)
         matching = _Matching(source, state, strict)
         if random_state:
-            matching.match_random_state(team.rank)
-        changes.extend([source.verify(matching.targets)[0], *matching.afterwards])
-        weights.append(source.verify(matching.weights)[0])
-        return [f"{name} is in {source.contents.path}" for name in matching.unused if strict]
+            matching.match_random_state(ranks.rank)
+        return matching, source.verify(matching.targets)[0], source.verify(matching.weights)[0]
 
-    def expect_all_used(unused: list[list[str]]) -> list[None]:
-        if left := set(unused[0]).intersection(*unused):
-            raise ValueError(f"{min(left)}, but not in the model")
-        return [None] * team.size
-
-    team.agree(check, expect_all_used)
+    matching, read_others, read_weights = run_on_all(ranks, "whether a checkpoint fits", check)
+    ranks.expect_weights_used(matching.unused if strict else [], str(matching.path))
     # The weights come last, because an object may still refuse its state.
-    team.agree(functools.partial(_call_all, changes))
-    team.agree(functools.partial(_call_all, weights))
+    use = "the loading of a checkpoint"
+    run_on_all(ranks, use, functools.partial(_call_all, [read_others, *matching.afterwards]))
+    run_on_all(ranks, use, read_weights)
     return state
 
 

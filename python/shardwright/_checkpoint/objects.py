@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.operators import dispatches_in_python
 from shardwright._hf.conversions import source_of, source_to_text
 from shardwright._hf.model_files import config_files
-from shardwright._job.job import place_in_job
 
 # Among a model's files in a checkpoint: the names, dtypes and shapes that it was loaded from.
 SOURCE_FILE = "source_tensors.json"
+
+
+def expect_dict(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise ValueError(
+            f"the state is a dict such as {{'model': model}}, not a {type(state).__name__}"
+        )
 
 
 def is_stateful(value: Any) -> bool:
@@ -23,23 +30,23 @@ def join(path: str, key: object) -> str:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Without torch.compile and DistributedDataParallel, which would change the names."""
+    """Takes off torch.compile and DistributedDataParallel, which would change the names."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     return unwrapped(inner) if (inner := module._modules.get("_orig_mod")) is not None else module
 
 
 def stored_name(name: str) -> str:
-    """Blocks may have been compiled one by one."""
+    """Removes from a name what compiling single blocks has added."""
     return name.replace("_orig_mod.", "")
 
 
 def state_of_module(module: nn.Module) -> dict[str, Any]:
-    return {stored_name(name): one for name, one in module.state_dict(keep_vars=True).items()}
+    return {stored_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
 
 
 def expect_own_memory(tensor: torch.Tensor, path: str) -> None:
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if dispatches_in_python(tensor):
         kind = f"{type(tensor).__module__}.{type(tensor).__name__}"
         raise ValueError(f"{path} is a {kind}; only plain tensors and Shardwright's are supported")
 
@@ -55,28 +62,27 @@ def modules_in(value: Any, path: str = "") -> Iterator[tuple[str, nn.Module]]:
 def parameter_names(
     optimizer: torch.optim.Optimizer, modules: Mapping[str, nn.Module]
 ) -> list[str]:
-    """In the optimizer's order. They are numbers unless the state holds the parameters' models."""
-    parameters = [id(one) for group in optimizer.param_groups for one in group["params"]]
+    """Names the optimizer's parameters in order, by number unless the state holds their models."""
+    ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     joint: dict[int, str] = {}
     for path, module in modules.items():
-        own = {id(one): stored_name(name) for name, one in module.named_parameters()}
-        if all(one in own for one in parameters):
-            return [own[one] for one in parameters]
-        joint = {one: join(path, name) for one, name in own.items()} | joint
-    return [joint.get(one, str(index)) for index, one in enumerate(parameters)]
+        own = {id(parameter): stored_name(name) for name, parameter in module.named_parameters()}
+        if all(key in own for key in ids):
+            return [own[key] for key in ids]
+        joint = {key: join(path, name) for key, name in own.items()} | joint
+    return [joint.get(key, str(index)) for index, key in enumerate(ids)]
 
 
 def configs_of(module: Any) -> dict[str, str]:
-    """The files that a checkpoint keeps of a model, so that it can be exported later."""
+    """Returns the files that a checkpoint keeps of a model, so that it can be exported later."""
     texts = config_files(module)
-    # With an entry for each expert it is long, so only one rank brings it to the manifest.
-    if texts and source_of(module) and place_in_job()[0] == 0:
+    if texts and source_of(module):
         texts[SOURCE_FILE] = source_to_text(source_of(module))
     return texts
 
 
 def generators() -> dict[str, torch.Generator]:
-    """PyTorch's default ones, by the type of their device."""
+    """Returns PyTorch's default generators, by the type of their device."""
     found = {"cpu": torch.default_generator}
     if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
         module = torch.get_device_module(accelerator)

@@ -6,19 +6,27 @@ import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardwright import _C
-from shardwright._checkpoint.manifest import Contents, Piece, StoredTensor, parse_tensor, shape_of
+from shardwright._checkpoint.contents import Contents
 from shardwright._checkpoint.values import Reference, Unreadable
+from shardwright._hf.safetensors import TensorSpec
 
 NAME = ".metadata"
 
 
+class _Piece(NamedTuple):
+    """A region of a tensor, as a list of one range for each dim, and the record that holds it."""
+
+    record: int
+    region: list[list[tuple[int, int]]]
+
+
 class _Record:
-    """Stands in for any class or function that the metadata names. It only keeps the fields."""
+    """Substitutes for any class or function that the metadata names. It only keeps the fields."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -40,7 +48,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _nest(flat: Mapping[tuple[Any, ...], Any]) -> dict[Any, Any]:
-    """An integer in a path is a position in a list."""
+    """Builds nested dicts from paths. An integer in a path is a position in a list."""
     root: dict[Any, Any] = {}
     for path, value in flat.items():
         parent = root
@@ -60,11 +68,12 @@ def _nest(flat: Mapping[tuple[Any, ...], Any]) -> dict[Any, Any]:
 
 
 class PyTorchSource:
-    """A piece's `file` counts into its records: each a file's name, an offset and a length."""
+    """Reads such a folder. A record is a file's name, an offset and a length."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._records: list[tuple[str, int, int]] = []
+        self._pieces: dict[str, list[_Piece]] = {}
         try:
             self.contents = self._parse(_Unpickler(io.BytesIO((folder / NAME).read_bytes())).load())
         except Exception as error:  # A damaged pickle can raise anything.
@@ -88,17 +97,16 @@ class PyTorchSource:
             for index, info in metadata.storage_data.items()
         }
         paths = metadata.planner_data or {}
-        tensors: dict[str, StoredTensor] = {}
+        tensors: dict[str, TensorSpec] = {}
         flat: dict[tuple[Any, ...], Any] = {}
         for name, entry in metadata.state_dict_metadata.items():
             path = tuple(paths.get(name, (name,)))
             if not hasattr(entry, "chunks"):
                 flat[path] = self._load(self._add_record(infos[name, None]))
                 continue
-            pieces = [
-                Piece(
+            pieces = self._pieces[name] = [
+                _Piece(
                     self._add_record(infos[name, chunk.offsets]),
-                    0,
                     [
                         [(begin, begin + size)]
                         for begin, size in zip(chunk.offsets, chunk.sizes, strict=True)
@@ -107,11 +115,15 @@ class PyTorchSource:
                 for chunk in entry.chunks
                 if 0 not in chunk.sizes
             ]
-            tensors[name] = parse_tensor(name, entry.properties.dtype, entry.size, pieces)
-            if tensors[name].nbytes > sum(self._records[piece.file][2] for piece in pieces):
+            tensors[name] = TensorSpec(entry.properties.dtype, tuple(entry.size))
+            try:
+                _C.check_tiling(tensors[name].shape, [piece.region for piece in pieces])
+            except ValueError as error:
+                raise ValueError(f"{name} is not whole: {error}") from error
+            if tensors[name].nbytes > sum(self._records[piece.record][2] for piece in pieces):
                 raise ValueError(f"{name} is larger than its files")
             flat[path] = Reference(name)
-        return Contents(self._folder / NAME, _nest(flat), tensors, {}, [])
+        return Contents(self._folder / NAME, _nest(flat), tensors, {}, None)
 
     def _load(self, record: int) -> Any:
         name, offset, length = self._records[record]
@@ -121,7 +133,7 @@ class PyTorchSource:
                 data = io.BytesIO(file.read(length))
             # torch.load itself does not compare the archive's checksums.
             with zipfile.ZipFile(data) as archive:
-                if any(one.CRC for one in archive.infolist()) and archive.testzip():
+                if any(member.CRC for member in archive.infolist()) and archive.testzip():
                     raise ValueError("it does not match its checksum")
             data.seek(0)
             return torch.load(data, map_location="cpu", weights_only=True)
@@ -132,13 +144,13 @@ class PyTorchSource:
                 f"{self._folder / name} is damaged at byte {offset}: {str(error)[:300]}"
             ) from error
 
-    def _load_piece(self, name: str, piece: Piece) -> torch.Tensor:
-        data = self._load(piece.file)
-        expected = self.contents.tensors[name].dtype, math.prod(shape_of(piece.region))
+    def _load_piece(self, name: str, piece: _Piece) -> torch.Tensor:
+        data = self._load(piece.record)
+        count = math.prod(end - begin for ((begin, end),) in piece.region)
+        expected = self.contents.tensors[name].dtype, count
         if not isinstance(data, torch.Tensor) or (data.dtype, data.numel()) != expected:
-            raise ValueError(
-                f"{self._folder / self._records[piece.file][0]} does not hold {name} as {NAME} says"
-            )
+            path = self._folder / self._records[piece.record][0]
+            raise ValueError(f"{path} does not hold {name} as {NAME} says")
         return data
 
     def verify(self, targets: Mapping[str, list[torch.Tensor]]) -> tuple[Callable[[], None], int]:
@@ -146,7 +158,7 @@ class PyTorchSource:
             (name, piece, target)
             for name, tensors in targets.items()
             for target in tensors
-            for piece in self.contents.tensors[name].pieces
+            for piece in self._pieces[name]
             if _C.needs_region(target, piece.region)
         ]
 
@@ -156,8 +168,15 @@ class PyTorchSource:
 
         return read, sum(self._load_piece(name, piece).nbytes for name, piece, _ in wanted)
 
-    def verify_all(self, share: slice = slice(None)) -> int:  # it is immutable
-        tensors = list(self.contents.tensors.items())[share]
+    def verify_all(self) -> int:
         return sum(
-            self._load_piece(name, piece).nbytes for name, one in tensors for piece in one.pieces
+            self._load_piece(name, piece).nbytes
+            for name, pieces in self._pieces.items()
+            for piece in pieces
         )
+
+    def piece_count(self, name: str) -> int:
+        return len(self._pieces[name])
+
+    def random_state(self, rank: int) -> dict[str, torch.Tensor]:
+        return {}

@@ -28,7 +28,7 @@ def _byte_count(tensor: torch.Tensor) -> int:
 
 
 def _shares(tensor: torch.Tensor, rank_count: int, turn: int) -> list[int]:
-    """How many rows each rank takes, if it is the turn of the rank at the position `turn`."""
+    """Says how many rows each rank takes, beginning with the rank at the position `turn`."""
     row_count = tensor.shape[0] if tensor.dim() else 1
     count = min(rank_count, row_count, -(-_byte_count(tensor) // SLAB_BYTES))
     shares = [0] * rank_count
@@ -38,7 +38,7 @@ def _shares(tensor: torch.Tensor, rank_count: int, turn: int) -> list[int]:
 
 
 def _exchanged(tensor: torch.Tensor, shares: list[int]) -> torch.Tensor:
-    """This rank's rows. The tensor stays on its mesh, whose groups exist already."""
+    """Returns this rank's rows. The tensor stays on its mesh, whose groups exist already."""
     mesh = _C.mesh_of(tensor)
     rows = Factor(axes=tuple(range(len(mesh.grid.shape))), sizes=shares)
     dims = [rows, *[None] * (tensor.dim() - 1)] if tensor.dim() else []
@@ -49,7 +49,7 @@ def _exchanged(tensor: torch.Tensor, shares: list[int]) -> torch.Tensor:
 def own_slabs(
     tensors: Mapping[str, torch.Tensor], of_first_rank: Collection[str], rank: int, rank_count: int
 ) -> Iterator[Slab]:
-    """What this rank writes. Every rank must take all of its slabs, since they come by collectives.
+    """Yields what this rank writes. It must take all of them, since they come by collectives.
 
     Plain tensors count as replicated, but for those `of_first_rank`.
     """

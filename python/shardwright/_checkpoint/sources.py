@@ -1,5 +1,6 @@
-"""Checkpoints that are open for reading."""
+"""Checkpoints that are open for reading, in Shardwright's format or PyTorch's."""
 
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -7,8 +8,10 @@ from typing import Protocol
 import torch
 
 from shardwright import _C
-from shardwright._checkpoint import manifest, pytorch_format
-from shardwright._checkpoint.manifest import Contents
+from shardwright._checkpoint import pytorch_format
+from shardwright._checkpoint.contents import Contents
+from shardwright._checkpoint.values import decode
+from shardwright._hf.safetensors import TensorSpec
 
 
 class Source(Protocol):
@@ -19,52 +22,46 @@ class Source(Protocol):
         """Checks what this rank needs of the named tensors. Returns the function that then fills
         the targets, and the number of bytes that it has checked."""
 
-    def verify_all(self, share: slice = slice(None)) -> int:  # it is immutable
-        """Checks every byte of a share of its files."""
+    def verify_all(self) -> int:
+        """Checks every byte, and returns how many there are."""
+
+    def piece_count(self, name: str) -> int: ...
+
+    def random_state(self, rank: int) -> dict[str, torch.Tensor]:
+        """Reads the states of a rank's generators, by device type."""
 
 
-class OwnSource:
-    def __init__(self, folder: Path, text: str) -> None:
-        self.contents, self._files = manifest.parse(folder, text)
-
-    def _new_reader(self) -> _C.ShardReader:
-        return _C.ShardReader([file.handle for file in self._files])
+class OwnSource(_C.OpenCheckpoint):
+    def __init__(self, folder: Path, text: bytes, rank: int, rank_count: int) -> None:
+        super().__init__(folder, text, rank, rank_count)
+        path = folder / _C.MANIFEST_NAME
+        try:
+            state, about = (decode(json.loads(value)) for value in self.values())
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {repr(error)[:200]}") from error
+        tensors = {name: TensorSpec(dtype, tuple(shape)) for name, dtype, shape in self.tensors()}
+        self.contents = Contents(path, state, tensors, about, self.rank_count())
 
     def verify(self, targets: Mapping[str, list[torch.Tensor]]) -> tuple[Callable[[], None], int]:
-        reader = self._new_reader()
+        reader = _C.ShardReader(self)
         for name, tensors in targets.items():
-            regions = [_C.StoredRegion(*piece) for piece in self.contents.tensors[name].pieces]
             for tensor in tensors:
-                reader.want(tensor, regions)
+                reader.want(name, tensor)
         return reader.read, reader.verify()
 
-    def verify_all(self, share: slice = slice(None)) -> int:
-        return self._verify_files(share, whole=True)
 
-    def verify_headers(self, share: slice) -> int:
-        """And so that the files are there, with their sizes."""
-        return self._verify_files(share, whole=False)
-
-    def _verify_files(self, share: slice, whole: bool) -> int:
-        reader = self._new_reader()
-        for index, file in list(enumerate(self._files))[share]:
-            reader.want_bytes(index, (0, file.handle.bytes if whole else file.header_bytes))
-        return reader.verify()
+def manifest_text(folder: Path) -> bytes:
+    """Reads the manifest. It is empty for a checkpoint of torch.distributed.checkpoint."""
+    if (folder / pytorch_format.NAME).is_file() and not (folder / _C.MANIFEST_NAME).exists():
+        return b""
+    return _C.read_manifest_text(folder) or b" "
 
 
-def manifest_text(folder: Path) -> str | None:
-    """None for a checkpoint of torch.distributed.checkpoint."""
-    is_pytorchs = (folder / pytorch_format.NAME).is_file() and not (folder / manifest.NAME).exists()
-    return None if is_pytorchs else manifest.read_text(folder)
-
-
-def open_source(folder: Path, text: str | None, share: slice = slice(None)) -> Source:
-    """`share` is the part of the files that this rank looks for."""
-    if text is None:
+def open_source(folder: Path, text: bytes, rank: int = 0, rank_count: int = 1) -> Source:
+    """Opens a checkpoint. The ranks share the work of checking that all its files are there."""
+    if not text:
         return pytorch_format.PyTorchSource(folder)
-    source = OwnSource(folder, text)
-    source.verify_headers(share)
-    return source
+    return OwnSource(folder, text, rank, rank_count)
 
 
 def read_whole(source: Source, name: str) -> torch.Tensor:

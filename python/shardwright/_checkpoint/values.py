@@ -12,7 +12,7 @@ import torch
 from shardwright._checkpoint.objects import join
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
-_DTYPES = {str(one): one for one in vars(torch).values() if isinstance(one, torch.dtype)}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Unreadable:
 
 
 def encode(value: Any, path: str, special: Callable[[Any, str], Any]) -> Any:
-    """`special` encodes tensors and objects, and returns None for what it does not know."""
+    """Turns a value into JSON. `special` does tensors and objects, and gives None for the rest."""
 
     def inner(item: Any, key: object) -> Any:
         return encode(item, join(path, key), special)
@@ -64,7 +64,7 @@ def encode(value: Any, path: str, special: Callable[[Any, str], Any]) -> Any:
 
 
 def decode(encoded: Any) -> Any:
-    """Tensors become References. Anything malformed raises a built-in error."""
+    """Undoes `encode`, with References for tensors. Anything malformed raises a built-in error."""
     if isinstance(encoded, list):
         return [decode(item) for item in encoded]
     if not isinstance(encoded, dict):
@@ -91,38 +91,3 @@ def map_references(value: Any, change: Callable[[Reference], Any]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map_references(item, change) for item in value)
     return value
-
-
-def merge(first: Any, second: Any, path: str, rank: int) -> Any:
-    """Two ranks' encoded states as one. Dicts may have different keys, as hand-cut stages do."""
-    if first == second:
-        return first
-    if (
-        isinstance(first, dict)
-        and isinstance(second, dict)
-        and "dict" in first
-        and "dict" in second
-    ):
-        merged = dict(first["dict"])
-        for key, item in second["dict"].items():
-            merged[key] = merge(merged.get(key, item), item, join(path, key), rank)
-        return {"dict": merged}
-    if (
-        isinstance(first, dict)
-        and isinstance(second, dict)
-        and "pairs" in first
-        and "pairs" in second
-    ):
-        by_key = {repr(key): [key, item] for key, item in first["pairs"]}
-        for key, item in second["pairs"]:
-            by_key[repr(key)] = merge(
-                by_key.get(repr(key), [key, item]), [key, item], f"{path}/{key}", rank
-            )
-        return {"pairs": list(by_key.values())}
-    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
-        pairs = enumerate(zip(first, second, strict=True))
-        return [merge(*pair, f"{path}/{index}", rank) for index, pair in pairs]
-    raise ValueError(
-        f"{path} is {str(first)[:80]} on one rank, but {str(second)[:80]} on rank {rank}. Store "
-        "what each rank has its own of under a key with the rank in it."
-    )

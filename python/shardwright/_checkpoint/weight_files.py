@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright._checkpoint import folders
+from shardwright import _C
 from shardwright._hf.boxes import Box, narrowed
 from shardwright._hf.safetensors import Stored, TensorSpec, header_for
 
@@ -44,7 +44,7 @@ def _write_at(descriptor: int, offset: int, values: torch.Tensor) -> None:
 
 
 class WeightFiles:
-    """Every byte's place follows from the shapes, so ranks write without asking each other."""
+    """Lays out and fills the files. Each byte's place follows from the shapes, so no rank asks."""
 
     def __init__(self, tensors: Mapping[str, TensorSpec], most_bytes: int, stem: str) -> None:
         self._headers: dict[str, bytes] = {}
@@ -65,7 +65,7 @@ class WeightFiles:
         for file, header in self._headers.items():
             (staging / file).write_bytes(header)
             os.truncate(staging / file, self._sizes[file])
-            folders.sync(staging / file)
+            _C.sync_to_disk(staging / file)
 
     def write(
         self, staging: Path, boxes: Sequence[Box], first_row: int, rows: torch.Tensor
@@ -110,9 +110,9 @@ class WeightFiles:
             os.close(descriptor)
 
     def sync(self) -> None:
-        """Makes what this process has written last."""
+        """Syncs what this process has written to the disk."""
         for path in self._written:
-            folders.sync(path)
+            _C.sync_to_disk(path)
 
     def commit(self, folder: Path, staging: Path, files: Mapping[str, bytes]) -> None:
         """Adds `files`, and puts everything in the place of a model that `folder` may have."""
@@ -123,7 +123,7 @@ class WeightFiles:
             files = {**files, _INDEX: json.dumps(index, indent=2).encode()}
         for name, data in files.items():
             (staging / name).write_bytes(data)
-            folders.sync(staging / name)
+            _C.sync_to_disk(staging / name)
         if staging.parent != folder:
             os.rename(staging, folder)
             return

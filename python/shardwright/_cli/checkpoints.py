@@ -3,7 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from shardwright._checkpoint.manifest import Contents
+from shardwright._checkpoint import sources
+from shardwright._checkpoint.contents import Contents
 from shardwright._checkpoint.values import map_references
 from shardwright._job.errors import UsageError
 from shardwright._train.run_checkpoints import export, open_newest
@@ -26,14 +27,15 @@ def _summary(contents: Contents, key: str, value: Any) -> str:
     return f"{kind}, " * bool(kind) + f"{len(names)} tensor{'s' * (len(names) > 1)}, {size}"
 
 
-def _inspect(contents: Contents, lists_tensors: bool) -> None:
-    count = len(contents.random_states)
+def _inspect(source: sources.Source, lists_tensors: bool) -> None:
+    contents = source.contents
+    count = contents.rank_count
     writer = f"{count} rank{'s' * (count > 1)}" if count else "torch.distributed.checkpoint"
     print(f"{contents.path.parent}, written by {writer}:")
     for key, value in contents.state.items():
         print(f"  {key}: {_summary(contents, key, value)}")
     for name, tensor in contents.tensors.items() if lists_tensors else ():
-        print(f"{name}\t{tensor.dtype}\t{list(tensor.shape)}\tpieces: {len(tensor.pieces)}")
+        print(f"{name}\t{tensor.dtype}\t{list(tensor.shape)}\tpieces: {source.piece_count(name)}")
 
 
 def run_checkpoint_command(options: Namespace) -> int:
@@ -43,7 +45,7 @@ def run_checkpoint_command(options: Namespace) -> int:
         if options.action == "verify":
             print(f"{folder} is whole: {_size(source.verify_all())} match their checksums.")
         elif options.action == "inspect":
-            _inspect(source.contents, options.tensors)
+            _inspect(source, options.tensors)
         else:
             count = export(source, options.out, options.key, options.model, options.overwrite)
             print(f"Wrote {count} tensors of {folder} to {options.out}.")

@@ -10,6 +10,8 @@ from torch import nn
 TENSOR_TABLES = ("_parameters", "_buffers")
 # Those that hold its hooks for the backward pass.
 BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
+# The base of the batch norms and instance norms, which keep running statistics.
+NormBase = nn.modules.batchnorm._NormBase
 
 
 def stored_buffers(module: nn.Module) -> list[torch.Tensor]:

@@ -27,6 +27,11 @@ def call_distributed(operator: OpOverload, /, *arguments: Any, **keywords: Any) 
     return operator._op_dk(DISTRIBUTED_KEY, *arguments, **keywords)
 
 
+def dispatches_in_python(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass with __torch_dispatch__, whose memory may be anywhere."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def jit_cuda_kernel(source: str) -> Callable[..., torch.Tensor]:
     """Returns a pointwise CUDA kernel, which is compiled when it is first called."""
     return torch.cuda.jiterator._create_jit_fn(source)

@@ -1,5 +1,6 @@
 """The safetensors format: a length, a JSON header, and each tensor's bytes in row-major order."""
 
+import itertools
 import json
 import math
 import os
@@ -9,28 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-_TRAINED = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-DTYPES = {
-    **_TRAINED,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+from shardwright import _C
+
+DTYPE_NAMES = _C.stored_dtype_names()
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_TRAINED = DTYPES.keys() - {"C64", "F8_E4M3", "F8_E5M2", "U16", "U32", "U64"}
 _LENGTH_BYTES = 8
 _COMPARED_BYTES = 1 << 22
 
@@ -71,7 +55,7 @@ def read_index(path: str) -> dict[str, Stored]:
                 continue
             if entry["dtype"] not in _TRAINED:
                 raise ValueError(f"{name} has the dtype {entry['dtype']}, which cannot be trained")
-            (begin, end), dtype = entry["data_offsets"], _TRAINED[entry["dtype"]]
+            (begin, end), dtype = entry["data_offsets"], DTYPES[entry["dtype"]]
             if (
                 not 0 <= begin <= end <= size - start
                 or end - begin != math.prod(entry["shape"]) * dtype.itemsize
@@ -94,18 +78,9 @@ def are_equal(first: Stored, second: Stored) -> bool:
         return all(first_file.read(count) == second_file.read(count) for count in counts)
 
 
-def header_for(like: Mapping[str, torch.Tensor | TensorSpec]) -> tuple[bytes, list[int]]:
-    """Returns a file's header for these tensors, and where in the file each of them begins."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    bounds = [0]
-    for name, tensor in like.items():
-        bounds.append(bounds[-1] + math.prod(tensor.shape) * tensor.dtype.itemsize)
-        header[name] = {
-            "dtype": DTYPE_NAMES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": bounds[-2:],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    start = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    return start, [len(start) + begin for begin in bounds[:-1]]
+def header_for(tensors: Mapping[str, TensorSpec]) -> tuple[bytes, list[int]]:
+    """Returns the start of a file of these tensors, and the byte at which each then begins."""
+    entries = [(name, DTYPE_NAMES[dtype], shape) for name, (dtype, shape) in tensors.items()]
+    header = _C.safetensors_header(entries)
+    sizes = (spec.nbytes for spec in tensors.values())
+    return header, list(itertools.accumulate(sizes, initial=len(header)))[:-1]

@@ -1,5 +1,6 @@
 """Saving, resuming and stopping a training run."""
 
+import json
 import math
 import signal
 from collections.abc import Iterator
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 
 import shardwright as sw
-from shardwright._checkpoint.listing import expect_equal_replicas
-from shardwright._checkpoint.team import Team
+from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_first
+from shardwright._checkpoint.saved_state import expect_equal_replicas
 from shardwright._job.agreement import agree
 from shardwright._job.errors import RunError, UsageError
 from shardwright._parallel.state import state_of
@@ -58,11 +59,13 @@ class Recovery:
 
     def resume(self) -> Path | None:
         """Loads the newest checkpoint that is whole, if one was asked for."""
-        paths = Team("resume").from_first(
-            lambda: list(map(str, run_folder.starting_points(self._options)))
+        listed = run_on_first(
+            checkpoint_ranks("resume"),
+            "the checkpoints to resume from",
+            lambda: json.dumps(list(map(str, run_folder.starting_points(self._options)))).encode(),
         )
         problems = []
-        for path in paths:
+        for path in json.loads(listed):
             try:
                 self.saved_step = sw.load(self._state(0), path)["step"]
             except sw.CheckpointError as error:

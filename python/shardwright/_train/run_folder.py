@@ -5,7 +5,8 @@ import math
 import os
 from pathlib import Path
 
-from shardwright._checkpoint import folders, manifest, pytorch_format
+from shardwright import _C
+from shardwright._checkpoint import pytorch_format
 from shardwright._job.errors import UsageError
 from shardwright._job.local_ranks import is_restart, job_name
 from shardwright._train.options import RunOptions
@@ -19,9 +20,9 @@ _OWNER = ".job"
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Lists a run's checkpoints, the newest first. A checkpoint gives only itself."""
-    if any((folder / name).exists() for name in (manifest.NAME, pytorch_format.NAME)):
+    if any((folder / name).exists() for name in (_C.MANIFEST_NAME, pytorch_format.NAME)):
         return [folder]
-    series = folders.numbered(folder / CHECKPOINTS, STEP) or folders.numbered(folder, STEP)
+    series = _C.numbered_folders(folder / CHECKPOINTS, STEP) or _C.numbered_folders(folder, STEP)
     return list(series.values())[::-1]
 
 
@@ -65,7 +66,7 @@ def check_folders(options: RunOptions, steps: int) -> None:
         return
     if resume is not None and not checkpoints_in(resume):
         problem = (
-            f"it holds neither {manifest.NAME} nor {CHECKPOINTS}/{STEP}N"
+            f"it holds neither {_C.MANIFEST_NAME} nor {CHECKPOINTS}/{STEP}N"
             if resume.is_dir()
             else "there is no such folder"
         )
@@ -95,9 +96,9 @@ def begin_run(options: RunOptions, start: Path | None, step: int) -> None:
     out.mkdir(parents=True, exist_ok=True)
     goes_on = start is not None and _is_in(start, out)
     if options.overwrite and not restarts_here(out):
-        for number, path in folders.numbered(out / CHECKPOINTS, STEP).items():
+        for number, path in _C.numbered_folders(out / CHECKPOINTS, STEP).items():
             if number > step or not goes_on:
-                folders.remove(path)
+                _C.remove_checkpoint(path)
     (out / _OWNER).write_text(job_name())
     lines = _metrics_in(out) if goes_on else []
     staged = metrics.with_name(f".{METRICS}")

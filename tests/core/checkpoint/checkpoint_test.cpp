@@ -3,6 +3,8 @@
 #include <random>
 
 #include "shardwright/core/checkpoint/checksum.h"
+#include "shardwright/core/checkpoint/json.h"
+#include "shardwright/core/checkpoint/layout_json.h"
 #include "shardwright/core/checkpoint/regions.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/layout/placement.h"
@@ -25,6 +27,7 @@ TEST(Regions, OfAllRanksTileTheTensorAndTheirShards) {
   for (const Placements& placements : std::vector<Placements>{
            {Shard{0}, Shard{1}}, {Shard{1}, Shard{1}}, {Shard{2}, RaggedShard{2, {2, 0, 3}}}}) {
     const LayoutRef layout = layout_from(placements, mesh, shape);
+    EXPECT_EQ(layout_from_json(layout_to_json(*layout), shape, mesh.shape()), layout);
     for (const int64_t most : {1, 4, 1000}) {
       std::vector<Region> regions;
       for (int rank = 0; rank < mesh.size(); ++rank) {
@@ -54,8 +57,15 @@ TEST(Regions, ThatDoNotTileAreRefused) {
   EXPECT_THROW(check_tiling({1'000'000'000'000, 1'000'000'000'000}, {}), Error);
 }
 
-TEST(Writers, ShareTheWork) {
-  EXPECT_EQ(choose_writers({4, 4, 3, 1}, {{0, 1}, {0}, {0, 1}, {1}}), (std::vector{1, 0, 0, 1}));
+TEST(Json, KeepsWhatPythonWrote) {
+  const std::string text = R"({"b":[-1208925819614629174706176,1e-08,true,null],)"
+                           R"("a":"\u00e9\ud800\ud83d\ude00\n\"\\\u007f","":{}})";
+  EXPECT_EQ(Json::parse(text).dump(), text);
+  EXPECT_EQ(Json::parse(R"( "\u00e9\ud83d\ude00\/" )").string(), "é😀/");
+  for (size_t size = 0; size < text.size(); ++size)
+    EXPECT_THROW(Json::parse(text.substr(0, size)), Error);
+  EXPECT_THROW(Json::parse(std::string(100'000, '[')), Error);
+  EXPECT_THROW(Json(std::string("\xff")).dump(), Error);
 }
 
 }  // namespace

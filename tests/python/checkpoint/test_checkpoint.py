@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import json
 import random
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from shardwright._checkpoint import sources
 from training import Network, mean_square, settings
 
 LAYOUTS = ["one process", "dp=4", "fsdp=4", "tp=4", "pp=4", "fsdp=2,tp=2", "pp=2,fsdp=2"]
-EXAMPLE = Path(__file__).parents[1] / "stored" / "checkpoint-version-1"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def start(parallel, dropout=0.0, scale=1.0, **options):
@@ -143,15 +142,43 @@ def test_each_element_is_written_once_and_read_only_where_needed(tmp_path):
 
 
 @on_ranks(4)
+def test_a_rank_reads_only_the_indexes_that_it_needs(tmp_path):
+    steps = {str(index): torch.tensor(index) for index in range(50)}
+    sw.save({"x": sw.distribute_tensor(counting(8, 3), line(), [S0]), **steps}, tmp_path)
+    grid = sw.init_device_mesh("cpu", (2, 2))
+    for targets, count in [
+        ({"x": [sw.distribute_tensor(torch.zeros(8, 3), grid, [S0, S1])]}, 2),
+        ({name: [step.clone()] for name, step in steps.items()}, 1),
+    ]:
+        source = sources.open_source(tmp_path, sources.manifest_text(tmp_path))
+        source.verify(targets)
+        assert source.opened_index_count() == count
+
+
+@on_ranks(4)
+def test_copies_on_several_meshes_are_compared_and_share_the_work(tmp_path):
+    mesh = sw.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]
+    state = {name: sw.distribute_tensor(counting(1024, 512), mesh, [S0]) for name in "ab"}
+    sw.save(state, tmp_path)
+    assert all(path.stat().st_size > 2**20 for path in tmp_path.glob("shard-*"))
+    assert_same(sw.load({"b": None}, tmp_path)["b"], counting(1024, 512))
+    if dist.get_rank() == 2:
+        state["b"].to_local()[0, 0] = -1
+    with pytest.raises(sw.CheckpointError, match=r"b counts .*\[0\] than on ranks \[2\]"):
+        sw.save(state, tmp_path)
+    with pytest.raises(sw.CheckpointError, match="a is not whole"):
+        sw.save({} if dist.get_rank() % 2 else {"a": state["a"]}, tmp_path)
+
+
+@on_ranks(4)
 def test_aggregated_save_joins_only_the_optimizers_split(tmp_path):
     with settings(optimizer_weight_shard_aggregated_save=True):
         state = start("fsdp=2,tp=2")
         weights = run_until(state, 1)
         sw.save(state, tmp_path)
-    tensors = json.loads((tmp_path / "manifest.json").read_text())["tensors"]
-    for name, fields in tensors.items():
-        if "mlp.c_fc.weight" in name and not name.endswith("step"):
-            assert len(fields["pieces"]) == 2, name
+    source = sources.open_source(tmp_path, sources.manifest_text(tmp_path))
+    names = [name for name in source.contents.tensors if "mlp.c_fc.weight" in name]
+    assert [source.piece_count(name) for name in names if not name.endswith("step")] == [2] * 9
     assert all(map(torch.equal, run_until(sw.load(start("tp=4"), tmp_path), 1), weights))
 
 
@@ -233,14 +260,20 @@ def test_keeping_the_last_ones(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"step-0", "step-2", "step-10", "step-11"}
 
 
-def test_the_stored_example_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_example_opens(version):
+    example = STORED / f"checkpoint-version-{version}"
     model = nn.Linear(4, 3)
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 1.0), "step": 0}
-    sw.load(state, EXAMPLE, random_state=False)
+    sw.load(state, example, random_state=False)
     assert_same(model.weight, counting(3, 4) - 0.5)
     assert_same(state["optimizer"].state[model.bias]["momentum_buffer"], torch.ones(3))
     assert (state["step"], state["optimizer"].param_groups[0]["lr"]) == (1, 0.5)
-    assert sources.open_source(EXAMPLE, sources.manifest_text(EXAMPLE)).verify_all() > 0
+    source = sources.open_source(example, sources.manifest_text(example))
+    assert source.verify_all() == sum(path.stat().st_size for path in example.glob("shard-*"))
+    states = [source.random_state(rank)["cpu"] for rank in range(3)]
+    assert torch.equal(states[0], states[2])
+    torch.Generator().set_state(states[1])
 
 
 @pytest.mark.parametrize("parallel", ["fsdp=2,tp=2", "pp=2,tp=2"])

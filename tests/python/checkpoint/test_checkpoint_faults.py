@@ -5,7 +5,9 @@ import json
 import pickle
 import random
 import resource
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,9 +20,12 @@ import shardwright as sw
 from checks import S0, assert_same, counting, line
 from fuzzing import flip, mutated
 from ranks import on_ranks
-from shardwright._checkpoint import manifest
+from shardwright import _C
 from shardwright._hf.safetensors import read_index
 from training import Network
+
+MANIFEST = "manifest.json"
+VERSION_1 = Path(__file__).parents[1] / "stored" / "checkpoint-version-1"
 
 
 def split(value):
@@ -34,13 +39,14 @@ def on_first_rank(work):
     dist.barrier()
 
 
-@pytest.mark.parametrize("damage", ["flipped", "cut", "longer", "missing"])
+@pytest.mark.parametrize("damage", ["flipped", "index", "cut", "longer", "missing"])
 @on_ranks(2)
 def test_a_damaged_shard_is_named_on_every_rank_and_nothing_changes(damage, tmp_path):
     sw.save({"first": split(counting(4)), "weight": split(counting(400_000)), "step": 1}, tmp_path)
     path = max(tmp_path.glob("*.safetensors"))
     data = path.read_bytes()
     changed = {"flipped": flip(data, 8 * 600_000), "cut": data[:-1], "longer": data + b"0"}
+    changed["index"] = data.replace(b"first[2:4]", b"first[0:2]")
     on_first_rank(lambda: path.write_bytes(changed[damage]) if damage in changed else path.unlink())
     state = {"first": split(torch.zeros(4)), "weight": split(torch.zeros(400_000)), "step": 0}
     with pytest.raises(sw.CheckpointError, match=path.name):
@@ -141,33 +147,74 @@ def small_state():
 
 def reseal(folder, document):
     fields = {key: value for key, value in document.items() if key != "checksum"}
-    (folder / manifest.NAME).write_text(manifest.to_text(fields))
+    checksum = _C.crc32c(json.dumps(fields, separators=(",", ":")).encode())
+    (folder / MANIFEST).write_text(json.dumps({**fields, "checksum": f"{checksum:08x}"}))
+
+
+def expect_lies_found(folder, state, lies):
+    text = json.dumps(json.loads((folder / MANIFEST).read_text()))
+    name = next(iter(json.loads(text)["files"]))
+    for old, new, message in [
+        ('"version": ', '"version": 3', "format version 3., and this Shardwright reads 1 and 2"),
+        (name, f"../{name}", "not the name of a shard"),
+        (name, str(folder / name), "not the name of a shard"),
+        ('"shape": [3]', f'"shape": [{2**61}]', "no tensor has the shape"),
+        *lies,
+    ]:
+        reseal(folder, json.loads(text.replace(old, new)))
+        with pytest.raises(sw.CheckpointError, match=f"manifest.json.*{message}"):
+            sw.load(state, folder)
 
 
 def test_manifests_that_lie(tmp_path):
-    sw.save({"x": counting(4)}, tmp_path)
-    text = (tmp_path / manifest.NAME).read_text()
-    (name,) = json.loads(text)["files"]
-    for old, new, message in [
-        ('"version": 1', '"version": 2', "format version 2, and this Shardwright reads 1"),
-        (name, f"../{name}", "not the name of a shard"),
-        (name, str(tmp_path / name), "not the name of a shard"),
-        ('"shape": [4]', f'"shape": [{2**61}]', "no tensor has the shape"),
-        ('"shape": [4]', '"shape": [5]', "hold 4 of its 5"),
-        ('"F32"', '"F64"', "do not fill"),
-    ]:
-        reseal(tmp_path, json.loads(text.replace(old, new)))
-        with pytest.raises(sw.CheckpointError, match=f"manifest.json.*{message}"):
-            sw.load({"x": None}, tmp_path)
+    sw.save({"x": counting(3)}, tmp_path)
+    lies = [
+        ('"shape": [3]', '"shape": [5]', "hold 3 of its 5"),
+        ('"shape": [3]', f'"shape": [{2**40}]', "larger than its files"),
+        ('"F32"', '"I32"', "another dtype or size"),
+        ('"ranks": [0]', '"ranks": [1]', "hold 0 of its 3"),
+    ]
+    expect_lies_found(tmp_path, {"x": None}, lies)
+
+
+def test_manifests_of_version_1_that_lie(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    lies = [('"shape": [3]', '"shape": [5]', "hold 3 of its 5"), ('"F32"', '"F64"', "do not fill")]
+    expect_lies_found(tmp_path, {"model": None}, lies)
+
+
+@on_ranks(2)
+def test_a_damaged_file_that_no_rank_needs_is_found(tmp_path):
+    sw.save({"x": split(counting(4)), "step": 1}, tmp_path)
+    path = max(tmp_path.glob("*.safetensors"))
+    on_first_rank(lambda: path.write_bytes(flip(path.read_bytes(), 8 * 20)))
+    with pytest.raises(sw.CheckpointError, match=f"{path.name} is damaged"):
+        sw.load({"step": 0}, tmp_path, random_state=False)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fuzzed_manifests_of_split_tensors(version, tmp_path):
+    shutil.copytree(VERSION_1.with_name(f"checkpoint-version-{version}"), tmp_path / "copy")
+    generator, document = random.Random(3), json.loads((tmp_path / "copy" / MANIFEST).read_text())
+    for _ in range(1000):
+        key = generator.choice([key for key in ("meshes", "layouts", "tensors") if key in document])
+        reseal(tmp_path / "copy", {**document, key: mutated(document[key], generator)})
+        weight = torch.zeros(3, 4)
+        try:
+            sw.load({"model": {"weight": weight}}, tmp_path / "copy", random_state=False)
+        except sw.CheckpointError:
+            assert not weight.any()
+        else:
+            assert torch.equal(weight, counting(3, 4) - 0.5)
 
 
 def test_fuzzed_manifests(tmp_path):
     generator, state = random.Random(0), small_state()
     sw.save(state, tmp_path)
-    data = (tmp_path / manifest.NAME).read_bytes()
+    data = (tmp_path / MANIFEST).read_bytes()
     for _ in range(300):
         changed = flip(data, generator.randrange(8 * len(data)))
-        (tmp_path / manifest.NAME).write_bytes(changed)
+        (tmp_path / MANIFEST).write_bytes(changed)
         # The case of an exponent's letter means nothing.
         if changed.replace(b"E-", b"e-") != data:
             with pytest.raises(sw.CheckpointError, match=r"manifest\.json"):

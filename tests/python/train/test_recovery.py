@@ -19,7 +19,7 @@ import shardwright as sw
 from commands import launch, metrics_in
 from models import build, make_batch
 from ranks import on_ranks
-from shardwright._checkpoint.listing import expect_equal_replicas
+from shardwright._checkpoint.saved_state import expect_equal_replicas
 from shardwright._train import trainer
 
 RUN = [

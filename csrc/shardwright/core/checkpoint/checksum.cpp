@@ -1,8 +1,11 @@
 #include "shardwright/core/checkpoint/checksum.h"
 
 #include <array>
+#include <charconv>
 #include <cstring>
 #include <string>
+
+#include "shardwright/core/error.h"
 
 #ifdef __x86_64__
 #include <nmmintrin.h>
@@ -93,6 +96,24 @@ uint32_t crc32c(std::string_view bytes, uint32_t before) {
   return crc32c_by_words(bytes, before);
 #endif
   return crc32c_portable(bytes, before);
+}
+
+std::string checksums_to_hex(const std::vector<uint32_t>& checksums) {
+  std::string digits;
+  for (const uint32_t checksum : checksums) {
+    for (uint32_t shift = 32; shift > 0; shift -= 4)
+      digits += "0123456789abcdef"[checksum >> (shift - 4) & 15U];
+  }
+  return digits;
+}
+
+std::vector<uint32_t> checksums_from_hex(std::string_view digits) {
+  if (digits.size() % 8 != 0 || digits.find_first_not_of("0123456789abcdef") != std::string::npos)
+    fail("a checksum is not 8 hex digits");
+  std::vector<uint32_t> checksums(digits.size() / 8);
+  for (size_t index = 0; index < checksums.size(); ++index)
+    std::from_chars(&digits[8 * index], &digits[8 * index] + 8, checksums[index], 16);
+  return checksums;
 }
 
 }  // namespace shardwright

@@ -1,8 +1,6 @@
 #include "shardwright/core/checkpoint/regions.h"
 
 #include <algorithm>
-#include <map>
-#include <numeric>
 #include <utility>
 
 #include "shardwright/core/error.h"
@@ -38,19 +36,6 @@ void add_slabs(const HeldRegion& whole, int64_t most_elements, std::vector<HeldR
     HeldRegion slab{whole.region, whole.offset + first * row};
     slab.region[dim] = ranges_at(whole.region[dim], {first, first + rows});
     add_slabs(slab, most_elements, slabs);
-  }
-}
-
-void check_within(const Shape& shape, const Region& region) {
-  if (region.size() != shape.size()) fail("a piece has ", region.size(), " dimensions");
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    int64_t end = 0;
-    for (const Range& range : region[dim]) {
-      if (range.begin < std::exchange(end, range.end) || range.end <= range.begin ||
-          range.end > shape[dim])
-        fail("a piece has the indices ", range.begin, " to ", range.end, " in dimension ", dim);
-    }
-    if (region[dim].empty()) fail("a piece is empty");
   }
 }
 
@@ -91,52 +76,59 @@ std::vector<HeldRegion> regions_held(const Layout& layout, const Coordinate& coo
   return slabs;
 }
 
-void check_tiling(const Shape& shape, const std::vector<Region>& regions) {
-  int64_t total = 1;
+int64_t checked_element_count(const Shape& shape) {
+  // Far beyond any real tensor, and small enough to count its bytes.
+  constexpr int64_t kMostElements = INT64_MAX >> 8U;
+  int64_t bound = 1;
   for (const int64_t extent : shape) {
-    // Far beyond any real tensor, and small enough to count its bytes.
-    constexpr int64_t kMostElements = INT64_MAX >> 8U;
-    if (extent < 0 || extent > kMostElements / std::max<int64_t>(total, 1))
+    if (extent < 0 || extent > kMostElements / bound)
       fail("no tensor has the shape ", bracketed(shape));
-    total *= extent;
+    bound *= std::max<int64_t>(extent, 1);
   }
+  return element_count(shape);
+}
+
+void check_region(const Shape& shape, const Region& region) {
+  if (region.size() != shape.size()) fail("a piece has ", region.size(), " dimensions");
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    int64_t end = 0;
+    for (const Range& range : region[dim]) {
+      if (range.begin < std::exchange(end, range.end) || range.end <= range.begin ||
+          range.end > shape[dim])
+        fail("a piece has the indices ", range.begin, " to ", range.end, " in dimension ", dim);
+    }
+    if (region[dim].empty()) fail("a piece is empty");
+  }
+}
+
+void check_cover(const Footprint& wanted, const std::vector<Region>& regions) {
   std::vector<Footprint> footprints;
   int64_t covered = 0;
   for (const Region& region : regions) {
-    check_within(shape, region);
-    covered += footprints.emplace_back(footprint_of_region(region)).count;
-    if (covered > total) fail("its pieces overlap");
+    covered += common_count(footprints.emplace_back(footprint_of_region(region)), wanted);
+    if (covered > wanted.count) fail("its pieces overlap");
   }
-  if (covered < total) fail("its pieces hold ", covered, " of its ", total, " elements");
-  if (shape.empty()) return;
+  if (covered < wanted.count)
+    fail("its pieces hold ", covered, " of its ", wanted.count, " elements");
+  if (wanted.strides.empty()) return;
   // Only pieces whose rows meet are compared.
   const auto rows = [](const Footprint& footprint) -> Range {
     const Footprint::Runs& runs = footprint.patches[0][0];
     return {runs[0].begin, runs.back().begin + runs.back().size};
   };
-  std::ranges::sort(footprints, {}, [&](const Footprint& one) { return rows(one).begin; });
-  for (auto one = footprints.begin(); one != footprints.end(); ++one) {
-    for (auto other = one + 1; other != footprints.end() && rows(*other).begin < rows(*one).end;
-         ++other) {
-      if (common_count(*one, *other) > 0) fail("its pieces overlap");
+  std::ranges::sort(footprints, {}, [&](const Footprint& piece) { return rows(piece).begin; });
+  for (auto piece = footprints.begin(); piece != footprints.end(); ++piece) {
+    for (auto later = piece + 1; later != footprints.end() && rows(*later).begin < rows(*piece).end;
+         ++later) {
+      if (common_count(*piece, *later) > 0) fail("its pieces overlap");
     }
   }
 }
 
-std::vector<int> choose_writers(const Shape& bytes,
-                                const std::vector<std::vector<int>>& candidates) {
-  std::vector<size_t> order(bytes.size());
-  std::iota(order.begin(), order.end(), 0);
-  // Those without a choice first, and then the largest.
-  std::ranges::stable_sort(
-      order, {}, [&](size_t job) { return std::pair(candidates[job].size(), -bytes[job]); });
-  std::map<int, int64_t> loads;
-  std::vector<int> writers(bytes.size());
-  for (const size_t job : order) {
-    writers[job] = std::ranges::min(candidates[job], {}, [&](int rank) { return loads[rank]; });
-    loads[writers[job]] += bytes[job];
-  }
-  return writers;
+void check_tiling(const Shape& shape, const std::vector<Region>& regions) {
+  checked_element_count(shape);
+  for (const Region& region : regions) check_region(shape, region);
+  check_cover(footprint_of(*Layout::replicated(shape), {}), regions);
 }
 
 }  // namespace shardwright

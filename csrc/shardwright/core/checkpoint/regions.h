@@ -19,15 +19,17 @@ struct HeldRegion {
   int64_t offset = 0;
 };
 
-// All that a rank holds. A region of more than `most_elements` is cut between its rows.
+// Lists all that a rank holds. A region of more than `most_elements` is cut between its rows.
 std::vector<HeldRegion> regions_held(const Layout& layout, const Coordinate& coordinate,
                                      int64_t most_elements);
 
-// Fails unless the regions lie within the shape, and hold each of its elements exactly once.
+// Counts the elements of a shape that was read from a file, and fails if no tensor could have it.
+int64_t checked_element_count(const Shape& shape);
+// Fails unless the region lies within the shape, and is not empty.
+void check_region(const Shape& shape, const Region& region);
+// Fails unless such regions hold each element of `wanted`, and no element twice.
+void check_cover(const Footprint& wanted, const std::vector<Region>& regions);
+// Does all three checks for a whole tensor.
 void check_tiling(const Shape& shape, const std::vector<Region>& regions);
-
-// For each job, which of its `candidates` does it, so that all ranks have about as many bytes.
-std::vector<int> choose_writers(const Shape& bytes,
-                                const std::vector<std::vector<int>>& candidates);
 
 }  // namespace shardwright

@@ -4,41 +4,42 @@
 
 #include <span>
 
-// Files with a checksum for each block, so that a rank can check just what it reads.
+#include "shardwright/core/checkpoint/manifest.h"
+
+// A rank's file has a checksum for each block, so that a reader can check just what it reads.
 
 namespace shardwright {
 
-struct CheckedFile {
-  std::string path;
-  int64_t bytes = 0;
-  int64_t block_bytes = 0;
-  std::vector<uint32_t> checksums;
-};
+// Writes the tensors to a new file under their keys, and syncs it to the disk. Without
+// `writes_values` it leaves a hole in their place.
+ShardFile write_shard_file(const std::filesystem::path& path,
+                           std::vector<std::pair<std::string, at::Tensor>> tensors,
+                           int64_t block_bytes, bool writes_values);
 
-// Writes the header and then each tensor's elements to a new file, and syncs it to the disk.
-CheckedFile write_checked_file(const std::string& path, std::string_view header,
-                               const std::vector<at::Tensor>& tensors, int64_t block_bytes);
-
-// Every failure names the file.
+// Reads one file. Every failure names it.
 class FileReader {
  public:
-  // Fails unless the file has the right size.
-  explicit FileReader(const CheckedFile& file);
+  // Fails unless the file has the listed size.
+  FileReader(const std::filesystem::path& folder, const ShardFile& file);
   ~FileReader();
   FileReader(const FileReader&) = delete;
   FileReader& operator=(const FileReader&) = delete;
 
   void read(int64_t offset, std::span<char> bytes) const;
-  // Fails if the block is not as it was written. Returns its size.
-  int64_t verify_block(int64_t block);
+  // Fails unless the bytes have this checksum. They stay valid until the next call.
+  std::string_view read_checked(Range bytes, uint32_t checksum);
 
  private:
-  const CheckedFile& file_;
+  std::string path_;
   int descriptor_;
-  std::vector<char> buffer_;
+  std::string buffer_;
 };
 
-// Of a tensor's elements in row-major order.
-uint32_t checksum_of(const at::Tensor& plain);
+// Computes the CRC-32C of a tensor's elements in row-major order, going on from `before`.
+uint32_t checksum_of(const at::Tensor& plain, uint32_t before = 0);
+
+// The dtypes that can be stored, with safetensors' names for them.
+const std::map<at::ScalarType, std::string>& stored_dtype_names();
+at::ScalarType dtype_named(const std::string& name);
 
 }  // namespace shardwright

@@ -1,29 +1,15 @@
-#include "shardwright/runtime/checkpoint/shards.h"
+#include "shardwright/runtime/checkpoint/shard_reader.h"
 
 #include <ATen/Functions.h>
 #include <ATen/core/grad_mode.h>
 
-#include "shardwright/runtime/comm/purpose.h"
-#include "shardwright/runtime/tensor/alias_group.h"
+#include "shardwright/core/error.h"
+#include "shardwright/runtime/checkpoint/files.h"
 #include "shardwright/runtime/tensor/convert.h"
 #include "shardwright/runtime/tensor/packing.h"
 
 namespace shardwright {
 namespace {
-
-LayoutRef stored_layout(const at::Tensor& tensor, bool joins_ragged) {
-  const LayoutRef layout = layout_of(tensor);
-  return joins_ragged ? Layout::make(layout->dims()) : layout->with_pending({});
-}
-
-std::vector<HeldRegion> held_regions(const at::Tensor& tensor, int64_t most_bytes,
-                                     bool joins_ragged) {
-  const DistributedImpl* impl = distributed_impl(tensor);
-  if (impl != nullptr && !impl->mesh().is_member()) return {};
-  return regions_held(*stored_layout(tensor, joins_ragged),
-                      impl != nullptr ? impl->mesh().coordinate() : Coordinate{},
-                      most_bytes / tensor.element_size());
-}
 
 Footprint footprint_to_fill(const at::Tensor& target) {
   const DistributedImpl* impl = distributed_impl(target);
@@ -50,31 +36,14 @@ void write_on_host(const at::Tensor& target, bool keeps_the_rest, const Write& w
 
 }  // namespace
 
-std::vector<Region> regions_to_store(const at::Tensor& tensor, int64_t most_bytes,
-                                     bool joins_ragged) {
-  std::vector<Region> regions;
-  for (HeldRegion& held : held_regions(tensor, most_bytes, joins_ragged))
-    regions.push_back(std::move(held.region));
-  return regions;
-}
-
-std::vector<at::Tensor> data_to_store(const at::Tensor& tensor, int64_t most_bytes,
-                                      bool joins_ragged) {
-  const at::NoGradGuard no_grad;
-  const PurposeScope purpose({"a checkpoint"});
-  const DistributedImpl* impl = distributed_impl(tensor);
-  const at::Tensor shard =
-      (impl != nullptr
-           ? read_shard(tensor, impl->mesh(), stored_layout(tensor, joins_ragged), Reduced::kForget)
-           : tensor.detach())
-          .contiguous()
-          .view(-1);
-  std::vector<at::Tensor> data;
-  for (const HeldRegion& held : held_regions(tensor, most_bytes, joins_ragged)) {
-    const Shape shape = shape_of_region(held.region);
-    data.push_back(shard.narrow(0, held.offset, element_count(shape)).view(shape));
+void expect_fillable(const at::Tensor& target, const std::string& path, at::ScalarType dtype,
+                     const Shape& shape, const std::string& manifest) {
+  if (target.scalar_type() != dtype || target.sizes() != shape) {
+    fail(path, " is torch.", c10::getDtypeNames(target.scalar_type()).first, " ", target.sizes(),
+         " here, but torch.", c10::getDtypeNames(dtype).first, " ", bracketed(shape), " in ",
+         manifest);
   }
-  return data;
+  if (target.is_meta()) fail(path, " is on meta; call parallelize or to_empty before loading");
 }
 
 bool needs_region(const at::Tensor& target, const Region& region) {
@@ -88,10 +57,14 @@ void fill_from_region(const at::Tensor& target, const Region& region, const at::
   });
 }
 
-void ShardReader::want(const at::Tensor& target, const std::vector<StoredRegion>& regions) {
+void ShardReader::want(const std::string& name, const at::Tensor& target) {
   const Footprint own = footprint_to_fill(target);
+  if (own.count == 0) return;
+  const DistributedImpl* impl = distributed_impl(target);
   std::vector<Stretch> stretches;
-  for (const StoredRegion& stored : regions) {
+  for (const StoredPiece& stored :
+       checkpoint_.pieces_for(checkpoint_.manifest().tensor(name), layout_of(target),
+                              impl != nullptr ? impl->mesh().coordinate() : Coordinate{})) {
     Overlaps overlaps = intersect(footprint_of_region(stored.region), own);
     if (overlaps.empty()) continue;
     Range elements{INT64_MAX, 0};
@@ -105,27 +78,19 @@ void ShardReader::want(const at::Tensor& target, const std::vector<StoredRegion>
     for (Overlap& overlap : overlaps) overlap.source.offset -= elements.begin;
     const Range bytes{stored.offset + elements.begin * target.element_size(),
                       stored.offset + elements.end * target.element_size()};
-    want_bytes(stored.file, bytes);
     stretches.push_back({stored.file, bytes, std::move(overlaps)});
   }
-  if (!stretches.empty()) targets_.emplace_back(target, std::move(stretches));
-}
-
-void ShardReader::want_bytes(size_t file, Range bytes) {
-  const CheckedFile& checked = files_.at(file);
-  std::vector<bool>& needs = needs_block_.try_emplace(file, checked.checksums.size()).first->second;
-  for (int64_t block = bytes.begin / checked.block_bytes; block * checked.block_bytes < bytes.end;
-       ++block)
-    needs.at(block) = true;
+  targets_.emplace_back(target, std::move(stretches));
 }
 
 int64_t ShardReader::verify() const {
-  int64_t bytes = 0;
-  for (const auto& [file, needs] : needs_block_) {
-    FileReader reader(files_[file]);
-    for (int64_t block = 0; block < std::ssize(needs); ++block)
-      bytes += needs[block] ? reader.verify_block(block) : 0;
+  std::map<size_t, std::vector<Range>> spans_by_file;
+  for (const auto& [target, stretches] : targets_) {
+    for (const Stretch& stretch : stretches) spans_by_file[stretch.file].push_back(stretch.bytes);
   }
+  int64_t bytes = 0;
+  for (auto& [file, spans] : spans_by_file)
+    bytes += checkpoint_.verify_bytes(file, std::move(spans));
   return bytes;
 }
 
@@ -143,7 +108,7 @@ void ShardReader::read() const {
         const bool goes_straight = place && stretch_of(overlaps, &Overlap::source);
         const at::Tensor buffer = goes_straight ? view_of_stretch(shard, *place)
                                                 : scratch_for(bytes, shard.scalar_type());
-        FileReader(files_[file])
+        FileReader(checkpoint_.folder(), checkpoint_.manifest().files[file])
             .read(bytes.begin, {static_cast<char*>(buffer.data_ptr()), buffer.nbytes()});
         if (!goes_straight) copy_overlaps(shard, buffer, overlaps);
       }
