@@ -5,6 +5,7 @@ One process runs the product's code as the first rank of the job. The rest is si
 - Process groups are PyTorch's fake ones, so Gloo's and NCCL's own handshakes are not counted.
 - An agreement runs for all ranks in one thread, with the real tree and the real messages.
 - The store answers at once, so a rank never has to ask twice.
+- checkpoint_scale.py says how a save is simulated.
 
 Times are CPU times, and leave the network out. No weight or activation is computed or sent.
 """
@@ -214,7 +215,7 @@ def loader_step(planned: Planned, rank_count: int) -> tuple[Cost, Cost]:
 
 
 def training_step(model: Any, rank_count: int) -> Cost:
-    """Measures votes of the largest size that a step's two agreements have."""
+    """Measures made-up votes of about the size of a step's two agreements."""
     mesh = sw.init_device_mesh("cpu", (rank_count,))._handle
     units = [1] * (LLAMA_405B["num_hidden_layers"] + 2)
     gradients = [1] * (3 * len(list(model.parameters())))

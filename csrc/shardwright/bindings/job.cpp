@@ -110,12 +110,6 @@ void bind_mesh(py::module_& module) {
       .def_property_readonly("context_size",
                              [](const DeviceMesh& mesh) { return mesh.context().size; })
       .def(
-          "unite",
-          [](const DeviceMesh& mesh, std::vector<uint8_t> flags, const std::string& use) {
-            return agree(*mesh.communicator(), mesh.grid().ranks(), {std::move(flags)}, use).flags;
-          },
-          Unlocked())
-      .def(
           "shares_memory",
           [](const DeviceMesh& mesh) {
             return mesh.group_along(mesh.grid().all_axes()).shares_memory();

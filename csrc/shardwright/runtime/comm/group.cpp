@@ -42,22 +42,6 @@ void Group::add_message(std::vector<Message>& messages, int peer, at::Tensor dat
   if (data.numel() > 0) messages.push_back({peer, std::move(data)});
 }
 
-// After round k a rank knows the bits of the 2^k ranks before it. Hearing of one twice does no
-// harm.
-void Group::unite(std::span<uint8_t> bits, const char* use) const {
-  if (size() == 1) return;
-  const Call call{"agreement", std::string("the agreement on ") + use + " (" + name_ + ")",
-                  static_cast<int>(hash_bytes(bits.size(), use) >> 33U)};
-  const at::Tensor own = at::from_blob(bits.data(), {std::ssize(bits)}, at::kByte);
-  const at::Tensor other = at::empty_like(own);
-  monitor_.expect_alive();
-  for (int64_t distance = 1; distance < size(); distance *= 2) {
-    deliver(call, {{ranks_[(own_index_ + distance) % size()], own}},
-            {{ranks_[(own_index_ + size() - distance) % size()], other}});
-    own.bitwise_or_(other);
-  }
-}
-
 at::Tensor Group::stack_of(const Call& call, const at::Tensor& tensor) const {
   at::Tensor stack = empty_stack(tensor, size());
   if (!prefers_messages(call.device)) {

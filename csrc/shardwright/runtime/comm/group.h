@@ -82,8 +82,6 @@ class Group {
   // Says whether `exchange` is as fast as `all_gather`, which needs an even split and more memory.
   bool prefers_messages(c10::Device device) const;
 
-  // Sets each bit that any member has set. It is for a host group, and is not recorded.
-  void unite(std::span<uint8_t> bits, const char* use) const;
   // Gathers each member's text, cut to a fixed length. It is not recorded.
   std::vector<std::string> gather_texts(const std::string& text, c10::Device device) const;
   // Fails on every member, with `complaint` and each one's text, unless all have the same `hash`.
@@ -94,10 +92,6 @@ class Group {
   // hold them back, and they are not recorded.
   std::vector<Wait> start_transfers(const std::vector<PointToPoint>& transfers,
                                     bool as_batch) const;
-  // For a host group, and safe beside its other calls on another thread. The first member gets all
-  // members' letters, and then gives each its own.
-  std::vector<std::string> collect_letters(const std::string& letter, const std::string& use) const;
-  std::string deal_letters(const std::vector<std::string>& letters, const std::string& use) const;
 
   void abort() const;
   void close() { transport_.close(); }
