@@ -218,7 +218,7 @@ def state_of(model: nn.Module) -> ParallelState:
     lockstep = mesh.root.sub_mesh(others).grid.ranks if has_others else [mesh.rank]
     replicas = Replicas(mesh, data_mesh, True, lockstep, compute_plain=True)
     # It is kept, since its executor learns the model's path.
-    state: ParallelState = sites[0].states.setdefault(
+    kept: ParallelState = sites[0].states.setdefault(
         mesh, ParallelState(None, replicas, sites[0].engine)
     )
-    return state
+    return kept

@@ -111,7 +111,7 @@ class MicroBatches:
         self._slices = slices + [slice(0, 0)] * (count - len(slices))
         self._shared = {name: batch[name] for name in batch if name in state.shared_inputs}
         self.host_copies = HostCopies()
-        own_rows = [share.rows[rows] for rows in self._slices]
+        own_rows = [cast(range, share.rows[rows]) for rows in self._slices]
         self.is_filler = [not rows and state.replicas.share_experts for rows in own_rows]
         self.rows = [
             range(1) if is_filler else rows

@@ -47,15 +47,15 @@ class Step:
         micro_batch: int | None,
     ) -> None:
         self._model, self._state, self._batch, self._loss_fn = model, state, batch, loss_fn
-        share = own_share(state, batch)
+        pipeline, share = state.pipeline, own_share(state, batch)
         slices = slices_of(state, share, micro_batch)
         self._opening = opening = state.executor.open(
             draw_seed(state.job_mesh),
             len(slices),
             share.total_rows * state.replicas.have_own_batches,
             share.total_labels * state.replicas.have_own_batches,
-            state.pipeline is None
-            or (not state.pipeline.info.path_depends_on_data and bool(share.rows)),
+            # The replicas of a pipeline's stage can leave its program only all together.
+            not pipeline or (not pipeline.info.path_depends_on_data and bool(share.rows)),
             state.gradient_sync,
         )
         if state.replicas.have_own_batches:
@@ -63,25 +63,30 @@ class Step:
             share = replace(share, rows=rows, total_rows=opening.rows, total_labels=opening.labels)
         self._share = share
         self._micro_batches = MicroBatches(state, batch, share, slices, opening.micro_batch_count)
-        self._seeds_python = state.pipeline is not None and state.pipeline.info.draws_in_python
+        self._seeds_python = pipeline is not None and pipeline.info.draws_in_python
 
     def _estimated_weight(self) -> torch.Tensor | None:
         """Guesses that of a causal language model. If it is right, no gradient needs scaling."""
         if is_already_normalized(self._batch, self._loss_fn):
             return None
         labels = self._batch.get("labels")
-        is_whole = isinstance(labels, torch.Tensor) and not _C.is_distributed(labels)
-        if is_whole and not self._state.replicas.have_own_batches:
-            assert labels is not None
-            if labels.dtype == torch.long and labels.dim() == 2 and labels.shape[1] > 1:
-                return (labels[:, 1:] != IGNORED_LABEL).sum()
+        if (
+            isinstance(labels, torch.Tensor)
+            and not (_C.is_distributed(labels) or self._state.replicas.have_own_batches)
+            and labels.dtype == torch.long
+            and labels.dim() == 2
+        ):
+            return (labels[:, 1:] != IGNORED_LABEL).sum()
         return torch.tensor(self._share.total_labels, device="cpu")
 
     def run(self) -> torch.Tensor:
         """Runs this rank's program, and returns the whole batch's loss."""
         state, pipeline, replicas = self._state, self._state.pipeline, self._state.replicas
         count, has_backward = self._opening.micro_batch_count, torch.is_grad_enabled()
-        order = (pipeline.order_for if pipeline else _single_stage_order)(count, has_backward)
+        if pipeline:
+            order = pipeline.order_for(count, has_backward)
+        else:
+            order = _single_stage_order(count, has_backward)
         rows = zip(self._micro_batches.rows, self._micro_batches.is_filler, strict=True)
         state.expert_loads = {}
         with restoring_generators(replicas.mesh.device, self._seeds_python):

@@ -169,6 +169,8 @@ at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool no
     source_stream.wait_for(target_stream.mark());
     return target;
   }
+  // CUDA returns at once too.
+  if (target.numel() == 0) return target;
   const at::Tensor& host = source.is_cpu() ? source : target;
   const bool is_direct = is_pinned(host.const_data_ptr()) && host.is_non_overlapping_and_dense();
   Stream& stream = Stream::current((source.is_cpu() ? target : source).device());
