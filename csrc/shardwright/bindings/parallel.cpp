@@ -111,7 +111,7 @@ void bind_capture(py::module_& module) {
       .def(py::init<const DeviceMesh&>())
       .def("tracing_tensor",
            [](Scope<Capture>& self, const at::Tensor& tensor, Capture::Role role, bool keep_data) {
-             return self.get().stand_in(tensor, role, keep_data);
+             return self.get().tracing_tensor(tensor, role, keep_data);
            })
       .def("value_of", [](Scope<Capture>& self,
                           const at::Tensor& tensor) { return self.get().known_value_of(tensor); })

@@ -40,9 +40,9 @@ void move_to(Coordinate& coordinate, const Parts& parts, int position) {
 }
 
 bool overlap(const Parts& first, const Parts& second) {
-  for (const AxisPart& one : first) {
+  for (const AxisPart& part : first) {
     for (const AxisPart& other : second) {
-      if (share_digits(one, other)) return true;
+      if (share_digits(part, other)) return true;
     }
   }
   return false;

@@ -55,14 +55,14 @@ std::vector<Patch> cover_flat_range(Range range, const Patch& block, const Shape
 // Calls `visit(size, index in the first block, index in the second)` for each common run.
 template <typename Visit>
 void for_each_common_run(const Runs& first, const Runs& second, const Visit& visit) {
-  for (auto one = first.begin(), other = second.begin();
-       one != first.end() && other != second.end();) {
-    const int64_t begin = std::max(one->begin, other->begin);
-    const int64_t end = std::min(one->begin + one->size, other->begin + other->size);
+  for (auto run = first.begin(), other = second.begin();
+       run != first.end() && other != second.end();) {
+    const int64_t begin = std::max(run->begin, other->begin);
+    const int64_t end = std::min(run->begin + run->size, other->begin + other->size);
     if (begin < end) {
-      visit(end - begin, one->at + begin - one->begin, other->at + begin - other->begin);
+      visit(end - begin, run->at + begin - run->begin, other->at + begin - other->begin);
     }
-    ++(end == one->begin + one->size ? one : other);
+    ++(end == run->begin + run->size ? run : other);
   }
 }
 
@@ -180,11 +180,11 @@ std::vector<Overlap> intersect(const Footprint& source, const Footprint& target)
 
 int64_t common_count(const Footprint& first, const Footprint& second) {
   int64_t total = 0;
-  for (const Patch& one : first.patches) {
+  for (const Patch& patch : first.patches) {
     for (const Patch& other : second.patches) {
       int64_t count = 1;
-      for (size_t dim = 0; dim < one.size() && count > 0; ++dim) {
-        count *= common_length(one[dim], other[dim]);
+      for (size_t dim = 0; dim < patch.size() && count > 0; ++dim) {
+        count *= common_length(patch[dim], other[dim]);
       }
       total += count;
     }
@@ -208,8 +208,8 @@ std::optional<Shape> start_within(const Footprint& outer, const Footprint& inner
 
 bool contains_everywhere(const Layout& outer, const Layout& inner, const Mesh& mesh) {
   if (!outer.is_split()) return true;
-  const auto keeps_or_splits = [](const DimLayout& one, const DimLayout& other) {
-    return !is_split(one) || one == other;
+  const auto keeps_or_splits = [](const DimLayout& outer_dim, const DimLayout& inner_dim) {
+    return !is_split(outer_dim) || outer_dim == inner_dim;
   };
   if (!outer.ragged() && std::ranges::equal(outer.dims(), inner.dims(), keeps_or_splits))
     return true;

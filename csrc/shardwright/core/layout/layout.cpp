@@ -63,8 +63,8 @@ class InternTable {
     const std::unique_ptr<const Layout> owner(dead);
     const std::scoped_lock lock(mutex_);
     const auto [first, end] = entries_.equal_range(hash);
-    const auto entry =
-        std::find_if(first, end, [&](const auto& one) { return one.second.address == dead; });
+    const auto entry = std::find_if(
+        first, end, [&](const auto& candidate) { return candidate.second.address == dead; });
     if (entry != end) entries_.erase(entry);
   }
 

@@ -19,11 +19,12 @@ namespace {
 std::vector<Pending> common_ending(const std::vector<Pending>& from,
                                    const std::vector<Pending>& to) {
   std::vector<Pending> kept;
-  for (auto one = from.rbegin(), other = to.rbegin();
-       one != from.rend() && other != to.rend() && one->reduce == other->reduce; ++one, ++other) {
-    const std::optional<Parts> common = shared(one->parts, other->parts);
-    if (common && !common->empty()) kept.insert(kept.begin(), {one->reduce, *common});
-    if (*one != *other) break;
+  for (auto source = from.rbegin(), target = to.rbegin();
+       source != from.rend() && target != to.rend() && source->reduce == target->reduce;
+       ++source, ++target) {
+    const std::optional<Parts> common = shared(source->parts, target->parts);
+    if (common && !common->empty()) kept.insert(kept.begin(), {source->reduce, *common});
+    if (*source != *target) break;
   }
   return kept;
 }

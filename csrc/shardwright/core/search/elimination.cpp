@@ -215,9 +215,9 @@ class Elimination {
   Frontier all_sums(const Frontier& first, const Frontier& second) {
     Frontier points;
     points.reserve(first.size() * second.size());
-    for (const Point& one : first) {
+    for (const Point& point : first) {
       for (const Point& other : second)
-        points.push_back({one.price + other.price, one.origin, other.origin});
+        points.push_back({point.price + other.price, point.origin, other.origin});
     }
     prune(points);
     for (Point& point : points) {

@@ -51,21 +51,21 @@ void FactorClasses::unify(const Product& first, const Product& second) {
   Product left(first.rbegin(), first.rend());
   Product right(second.rbegin(), second.rend());
   while (expose_next(left) && expose_next(right)) {
-    const int one = left.back();
-    const int other = right.back();
-    if (extent(one) == extent(other)) {
+    const int left_factor = left.back();
+    const int right_factor = right.back();
+    if (extent(left_factor) == extent(right_factor)) {
       // The older member stays the root, which keeps paths short in a graph read front to back.
-      const auto [kept, joined] = std::minmax(one, other);
-      members_[kept].whole = is_whole(one) || is_whole(other);
+      const auto [kept, joined] = std::minmax(left_factor, right_factor);
+      members_[kept].whole = is_whole(left_factor) || is_whole(right_factor);
       if (kept != joined) members_[joined].parent = kept;
       left.pop_back();
       right.pop_back();
       continue;
     }
-    const int64_t common = std::gcd(extent(one), extent(other));
+    const int64_t common = std::gcd(extent(left_factor), extent(right_factor));
     if (common == 1) break;
-    refine(one, common);
-    refine(other, common);
+    refine(left_factor, common);
+    refine(right_factor, common);
   }
   keep_whole(left);
   keep_whole(right);

@@ -9,7 +9,7 @@ namespace shardwright {
 // Whether the queries' tokens are split over their mesh's cp ranks, and the rest suits too.
 bool is_in_context(const QueryKeyValue& inputs);
 
-// As scaled_dot_product_attention with grouped heads.
+// Computes scaled_dot_product_attention with grouped heads.
 at::Tensor attend_in_context(const QueryKeyValue& inputs, AttentionMask& mask, double dropout,
                              std::optional<double> scale);
 

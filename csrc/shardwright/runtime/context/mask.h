@@ -23,8 +23,8 @@ struct Tile {
 // By the place on the ring that the keys come from.
 using Tiling = std::vector<std::vector<Tile>>;
 
-// Which keys each query sees. It is never held whole: a rank asks for its own queries, a strip at a
-// time, and keeps only the tiles that are partly hidden.
+// Says which keys each query sees. It is never held whole: a rank asks for its own queries, a strip
+// at a time, and keeps only the tiles that are partly hidden.
 class AttentionMask {
  public:
   // Gives booleans as (rows or 1, 1, queries, keys).
@@ -42,11 +42,11 @@ class AttentionMask {
       : block_(std::move(block)), spans_(std::move(spans)) {}
 
   bool hides_nothing() const { return !is_causal_ && !block_; }
-  // As `Block` gives it, for some rows of the batch.
+  // Returns a block of the mask, as `Block` gives it, for some rows of the batch.
   at::Tensor block(Range rows, Range queries, Range keys, c10::Device device) const;
 
-  // `queries` are this rank's runs of tokens, and `keys` those of each place on the ring. Layers
-  // that share a mask share its tiling.
+  // Cuts the mask into tiles. `queries` are this rank's runs of tokens, and `keys` those of each
+  // place on the ring. Layers that share a mask share its tiling.
   std::shared_ptr<const Tiling> tiling(Range rows, const std::vector<Range>& queries,
                                        const std::vector<std::vector<Range>>& keys,
                                        c10::Device device);

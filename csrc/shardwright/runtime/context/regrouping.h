@@ -22,9 +22,10 @@ class Regrouping {
   const std::vector<std::vector<Range>>& runs() const { return runs_; }
   int64_t token_count(int place) const;
 
-  // `heads` are by way.
+  // Starts to move a tensor into attention. `heads` are by way.
   Arriving start_in(const at::Tensor& outside, const std::vector<Range>& heads) const;
-  // Adds to `outside`, because several ways may have the same head.
+  // Starts to move a tensor back. It adds to `outside`, because several ways may have the same
+  // head.
   Wait start_out(const at::Tensor& inside, const std::vector<Range>& heads,
                  const at::Tensor& outside) const;
 

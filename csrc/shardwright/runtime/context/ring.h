@@ -5,8 +5,8 @@
 
 namespace shardwright {
 
-// Attention among the ranks that have the same heads and different tokens. Each keeps its queries,
-// and passes keys on to the next while it attends to them.
+// Runs attention among the ranks that have the same heads and different tokens. Each keeps its
+// queries, and passes keys on to the next while it attends to them.
 //
 // Tensors are (tokens, rows, heads, features). `keys` have the values behind their own features.
 class Ring {
@@ -15,10 +15,10 @@ class Ring {
   Ring(const DeviceMesh& mesh, Shape key_counts, std::shared_ptr<const Tiling> tiling,
        double scale);
 
-  // Its `log_sum` is (tokens, rows, heads).
+  // Attends to the keys of every place. The result's `log_sum` is (tokens, rows, heads).
   Attended attend(const at::Tensor& queries, const at::Tensor& keys) const;
 
-  // Those of the queries and of the keys, in full precision.
+  // Returns the gradients of the queries and of the keys, in full precision.
   std::pair<at::Tensor, at::Tensor> gradients(const at::Tensor& queries, const at::Tensor& keys,
                                               const Attended& total,
                                               const at::Tensor& result_gradient) const;

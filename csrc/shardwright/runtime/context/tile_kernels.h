@@ -8,8 +8,8 @@
 
 namespace shardwright {
 
-// `inputs` hold all of a rank's tokens, and `total` what earlier tiles have given, in full
-// precision.
+// Merges a tile's attention into `total`. `inputs` hold all of a rank's tokens, and `total` what
+// earlier tiles have given, in full precision.
 void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, double scale,
                     const Attended& total);
 

@@ -15,8 +15,9 @@ class PackedDocuments {
   PackedDocuments(Shape lengths, std::vector<std::optional<at::Tensor>> masks,
                   std::optional<int64_t> window, c10::Device device);
 
-  // Attention within each document, at the sum of their squares, as (rows, tokens, heads,
-  // features). On an accelerator it is one call, or nothing if no fused kernel suits.
+  // Attends within each document, at a cost of the sum of their squared lengths, and returns (rows,
+  // tokens, heads, features). On an accelerator it is one call, or nothing if no fused kernel
+  // suits.
   std::optional<at::Tensor> attend(const QueryKeyValue& inputs, double dropout,
                                    std::optional<double> scale) const;
 

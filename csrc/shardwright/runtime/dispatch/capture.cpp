@@ -16,7 +16,7 @@ Capture::~Capture() { current_capture = previous_; }
 
 Capture* Capture::current() { return current_capture; }
 
-at::Tensor Capture::stand_in(const at::Tensor& tensor, Role role, bool keep_data) {
+at::Tensor Capture::tracing_tensor(const at::Tensor& tensor, Role role, bool keep_data) {
   // A copy, because a forward pass may write to anything, even a weight.
   at::Tensor local = keep_data ? tensor.detach().clone()
                                : at::empty_like(tensor, tensor.options().device(at::kMeta));

@@ -5,9 +5,9 @@
 
 namespace shardwright {
 
-// Records the operators that this thread runs on stand-ins, for as long as it lives.
+// Records the operators that this thread runs on tracing tensors, for as long as it lives.
 //
-// A stand-in is a distributed tensor on a mesh of this rank alone. A parameter's stand-in needs no
+// A tracing tensor is a distributed tensor on a mesh of this rank alone. A parameter's needs no
 // data, while token ids and masks keep theirs, so a model's branches on them still work.
 class Capture {
  public:
@@ -19,8 +19,8 @@ class Capture {
   static Capture* current();
 
   enum class Role : uint8_t { kParameter, kBatch, kOther };
-  // Returns the stand-in. Parameters must come first: they are numbered from 0 in the graph.
-  at::Tensor stand_in(const at::Tensor& tensor, Role role, bool keep_data);
+  // Parameters must come first: they are numbered from 0 in the graph.
+  at::Tensor tracing_tensor(const at::Tensor& tensor, Role role, bool keep_data);
 
   // Adds the call to the graph, and runs it.
   void record(Invocation& call, void (*run)(Invocation&));

@@ -22,15 +22,15 @@ Invocation::Invocation(const OperatorInfo& operator_info, torch::jit::Stack& sta
 }
 
 void Invocation::check_use_of_flat_shards() const {
-  const Operand& shard = *std::ranges::find_if(operands, [](const Operand& one) {
-    return one.impl != nullptr && one.impl->is_flat_shard();
+  const Operand& shard = *std::ranges::find_if(operands, [](const Operand& operand) {
+    return operand.impl != nullptr && operand.impl->is_flat_shard();
   });
   // Loading, comparing and updating weights take tensors of their own shape, and activations
   // differ.
   const bool meets_activations =
-      !info.writes && std::ranges::any_of(operands, [&](const Operand& one) {
-        return one.impl == nullptr && one.tensor.dim() > 0 &&
-               one.tensor.sizes() != shard.tensor.sizes();
+      !info.writes && std::ranges::any_of(operands, [&](const Operand& operand) {
+        return operand.impl == nullptr && operand.tensor.dim() > 0 &&
+               operand.tensor.sizes() != shard.tensor.sizes();
       });
   TORCH_CHECK(!ShardedCompute::is_running() &&
                   (!meets_activations || info.kind == OperatorInfo::Kind::kEach),

@@ -6,7 +6,7 @@
 
 namespace shardwright {
 
-// What a result is a view of. Without an alias group it is none.
+// What a result is a view of. A result without an alias group is no view.
 struct Viewed {
   const DistributedImpl* base = nullptr;
   const std::shared_ptr<AliasGroup>* alias_group = nullptr;

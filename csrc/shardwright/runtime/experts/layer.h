@@ -26,8 +26,8 @@ struct ExpertsResult {
   at::Tensor load;
 };
 
-// `operands` are those of `experts_rule`, and may be plain. Where the weights are split by expert,
-// tokens travel to them, so all those ranks must call this together.
+// Runs the layer. `operands` are those of `experts_rule`, and may be plain. Where the weights are
+// split by expert, tokens travel to them, so all those ranks must call this together.
 ExpertsResult run_experts(const ExpertLayer& layer, const std::vector<at::Tensor>& operands);
 
 }  // namespace shardwright

@@ -27,9 +27,10 @@ class Routing {
   // How many tokens come to each of this rank's experts.
   const Shape& own_counts() const { return own_counts_; }
 
-  // Both are differentiable. The rows for and from this rank's experts are in the experts' order.
+  // Sends tokens to their experts, and returns the rows for this rank's, in the experts' order.
   at::Tensor dispatch(const at::Tensor& tokens) const;
-  // Each token's results, times its `weights`, added up.
+  // Brings back rows in that order, and sums each token's by its `weights`. Both are
+  // differentiable.
   at::Tensor combine(const at::Tensor& rows, const at::Tensor& weights) const;
 
  private:

@@ -68,8 +68,9 @@ class RowChunks {
     if (mesh_ == nullptr) return at::cat(chunks);
     const std::vector<Pending> pending = layout_of(chunks[0])->pending();
     const LayoutRef layout = laid_out(chunks[0], rows_)->with_pending(pending);
-    for (at::Tensor& one : chunks)
-      one = to_local(one, *mesh_, laid_out(one, layout_of(one)->dims()[0])->with_pending(pending));
+    for (at::Tensor& part : chunks)
+      part =
+          to_local(part, *mesh_, laid_out(part, layout_of(part)->dims()[0])->with_pending(pending));
     return from_local(at::cat(chunks), *mesh_, layout);
   }
 

@@ -32,7 +32,7 @@ class GradientFactor {
 void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
                        const at::Tensor& factor);
 
-// The leaves that would get a gradient from this loss, other than those with the given
+// Returns the leaves that would get a gradient from this loss, other than those with the given
 // accumulators.
 std::vector<at::Tensor> leaves_besides(
     const std::vector<const torch::autograd::Node*>& accumulators, const at::Tensor& loss);

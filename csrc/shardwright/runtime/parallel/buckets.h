@@ -11,8 +11,8 @@ namespace shardwright {
 // A parameter's index, and its summed gradient shard.
 using Summed = std::vector<std::pair<size_t, at::Tensor>>;
 
-// For ranks that run one program, and so see the same gradients in the same order. A bucket leaves
-// as soon as it is full.
+// Sums gradients for ranks that run one program, and so see the same gradients in the same order. A
+// bucket leaves as soon as it is full.
 class ArrivalBuckets {
  public:
   ArrivalBuckets(const DeviceMesh& mesh, int64_t bucket_bytes)
@@ -40,8 +40,8 @@ class ArrivalBuckets {
   Summed launched_;
 };
 
-// For replicas that each run their own program, and may use different parameters. Buckets are laid
-// out in advance and leave in that order, so replicas cannot get out of step.
+// Sums gradients for replicas that each run their own program, and may use different parameters.
+// Buckets are laid out in advance and leave in that order, so replicas cannot get out of step.
 class FixedBuckets {
  public:
   struct Slot {
@@ -67,7 +67,7 @@ class FixedBuckets {
   // Sets this rank's flags, by parameter. The replicas join them before `finish`.
   enum Flag : uint8_t { kIsUsed = 1, kIsLate = 2 };
   void write_flags(std::span<uint8_t> flags) const;
-  // Leaves out the parameters that no replica used.
+  // Returns the sums, without the parameters that no replica used.
   Summed finish(std::span<const uint8_t> joined_flags);
   void wait() const;
   void clear();

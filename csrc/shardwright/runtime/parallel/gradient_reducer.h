@@ -30,7 +30,8 @@ class GradientReducer final : public GradientSync,
 
   GradientReducer(const DeviceMesh& mesh, const Parts& data_parts, Options options);
 
-  // Call before every forward pass: parameters may have been replaced, frozen or converted.
+  // Hooks the parameters. Call it before every forward pass: they may have been replaced, frozen or
+  // converted.
   void watch(const std::vector<at::Tensor>& parameters);
 
   std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const override;

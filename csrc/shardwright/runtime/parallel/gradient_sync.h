@@ -51,12 +51,12 @@ class GradientSync {
   // Adds the paths and the units to `outline`, if it is going to follow the program.
   virtual void begin_step(const Step& step, StepOutline& outline) = 0;
 
-  // Around each pass, also one that is skipped.
+  // Begin and end each pass, also one that is skipped.
   virtual void begin_pass(const Instruction& /*instruction*/) {}
   virtual PassPath end_pass() { return {}; }
   // Makes those gathers and reductions of a pass that this rank has not made yet.
   virtual void run_rest_of(const Instruction& /*instruction*/) {}
-  // From now on, ranks negotiate each gather.
+  // Leaves the program. From now on, ranks negotiate each gather.
   virtual void stop_following() {}
   // Comes before any other collective of the replicas: one that is ahead must serve the others.
   virtual void wait_for_replicas() {}

@@ -25,16 +25,16 @@ struct PackedStageMessage {
   int64_t payload_bytes = 0;
 };
 
-// Pending reductions are carried out. The payload has at least `capacity` bytes.
+// Packs a message, after its pending reductions. The payload has at least `capacity` bytes.
 PackedStageMessage pack_stage_message(const StageMessage& message, c10::Device device,
                                       int64_t capacity);
 
-// A distributed tensor arrives on the ranks that are `rank_offset` beyond those that it was on.
-// That is on `own_mesh` itself, if the grid is the same.
+// Unpacks a message. A distributed tensor arrives on the ranks that are `rank_offset` beyond those
+// that it was on. That is on `own_mesh` itself, if the grid is the same.
 StageMessage unpack_stage_message(const std::string& header, const at::Tensor& payload,
                                   const DeviceMesh& own_mesh, int rank_offset);
 
-// The payload of the gradients for this message, if they lie as its tensors do.
+// Returns the payload size of this message's gradients, if they lie as its tensors do.
 int64_t gradient_bytes_of(const StageMessage& message);
 
 }  // namespace shardwright

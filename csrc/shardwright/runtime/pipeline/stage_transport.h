@@ -60,7 +60,7 @@ class StageTransport {
   using Payloads = std::vector<std::pair<PointToPoint, int>>;
 
   void start_payloads(const Payloads& payloads);
-  // Those up to the transfer `last`, or all. Nothing later may start before them.
+  // Starts the receives up to the transfer `last`, or all. Nothing later may start before them.
   void start_unsized_receives(std::optional<int> last);
   void make_edge_groups(const std::vector<int>& ranks, const std::vector<int>& rank_of_stage);
   void send_on_host(const Posting& posting, const PackedStageMessage& packed);

@@ -34,7 +34,7 @@ class ActivationOffload {
 
   std::shared_ptr<Saved> save(const at::Tensor& tensor);
   at::Tensor load(Saved& saved);
-  // At the end of a forward pass. Nothing of it then stays on the device.
+  // Ends a forward pass, after which nothing that it has saved stays on the device.
   void finish_saving();
 
  private:

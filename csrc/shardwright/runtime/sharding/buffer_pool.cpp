@@ -60,8 +60,8 @@ bool BufferPool::is_hollow(const at::Tensor& buffer) {
 void BufferPool::fill(const at::Tensor& buffer) {
   if (!is_hollow(buffer)) return;
   const size_t bytes = buffer.nbytes();
-  const auto spare = std::ranges::find_if(spares_, [&](const Spare& one) {
-    return one.bytes == bytes && one.memory.device() == buffer.device();
+  const auto spare = std::ranges::find_if(spares_, [&](const Spare& candidate) {
+    return candidate.bytes == bytes && candidate.memory.device() == buffer.device();
   });
   at::DataPtr memory;
   if (spare != spares_.end()) {

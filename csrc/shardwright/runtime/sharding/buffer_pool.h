@@ -10,11 +10,11 @@ namespace shardwright {
 // its storage object throughout, so the views that autograd has saved come back to life with it.
 class BufferPool {
  public:
-  // A flat tensor without memory.
+  // Makes a flat tensor without memory.
   static at::Tensor make_hollow(int64_t count, const at::TensorOptions& options);
   static bool is_hollow(const at::Tensor& buffer);
 
-  // The content is arbitrary.
+  // Gives a hollow buffer memory, with arbitrary content.
   void fill(const at::Tensor& buffer);
   void empty(const at::Tensor& buffer);
   // Fills a hollow buffer with the memory, and so the content, of a tensor that is about to die.

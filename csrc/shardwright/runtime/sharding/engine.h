@@ -25,12 +25,12 @@ class ShardingEngine final : public GradientSync,
   ShardingEngine(const DeviceMesh& mesh, const AxisPart& shard_part, const Parts& data_parts,
                  int64_t accumulation_steps);
 
-  // Every rank adds the same units in the same order. The engine does not keep them alive.
+  // Adds a unit, without keeping it alive. Every rank adds the same units in the same order.
   std::shared_ptr<Unit> add_unit(const std::vector<Unit::Member>& members,
                                  const UnitOptions& options);
   void bind_unit(const std::shared_ptr<Unit>& unit, const std::vector<at::Tensor>& leaves);
 
-  // Around each call of a site's module.
+  // Begin and end each call of a site's module.
   void enter(const std::shared_ptr<Site>& site);
   void leave(const std::shared_ptr<Site>& site, const std::vector<at::Tensor>& outputs);
   // Keeps a site gathered and in its module outside any call, or stops doing so.
@@ -102,7 +102,7 @@ class ShardingEngine final : public GradientSync,
   void begin_backward();
   void finish_backward();
   void finish_plain_backward();
-  // A pass that has raised never gets to its end.
+  // Drops the calls of a pass that has raised, which never get to their end.
   void forget_running_calls();
   void end_step();
   void update_guard();

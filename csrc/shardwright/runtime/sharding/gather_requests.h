@@ -14,9 +14,9 @@ enum class Arrival : uint8_t {
   kAfterBackward = 8,
 };
 
-// What ranks ask of their group, by unit. Without a program, replicas may take different paths
-// through a model. So before any gather or reduction they join their requests, and all carry out
-// the same ones in the same order. That costs one agreement of a few bytes.
+// Holds what ranks ask of their group, by unit. Without a program, replicas may take different
+// paths through a model. So before any gather or reduction they join their requests, and all carry
+// out the same ones in the same order. That costs one agreement of a few bytes.
 class GatherRequests {
  public:
   enum Kind : uint8_t { kGatherNow = 1, kGatherAhead = 2, kReduce = 4 };

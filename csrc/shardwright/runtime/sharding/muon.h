@@ -13,8 +13,8 @@ struct NewtonSchulz {
   double epsilon = 0;
 };
 
-// Muon's orthogonalisation, in bf16. Each distributed matrix is worked on by one rank of its mesh,
-// and comes back in its own layout. Ranks work side by side, on one matrix each at a time.
+// Runs Muon's orthogonalisation, in bf16. Each distributed matrix is worked on by one rank of its
+// mesh, and comes back in its own layout. Ranks work side by side, on one matrix each at a time.
 //
 // `make(i)` gives the matrix that lies as `like[i]`, and `use(i, result)` takes it back, so that no
 // more than a few exist at once. Returns how many this rank has worked on.

@@ -55,7 +55,7 @@ class LivingPasses : public std::enable_shared_from_this<LivingPasses> {
 
  private:
   void add(const std::shared_ptr<Pass>& pass);
-  // The last one that began on the node's thread before the node was made.
+  // Returns the last pass that began on the node's thread before the node was made.
   std::shared_ptr<Pass> pass_before(const torch::autograd::Node& node) const;
   void hook_every_node(Pass& reached, const EnterSpan& enter);
 

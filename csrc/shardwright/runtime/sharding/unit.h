@@ -45,17 +45,17 @@ class Unit {
   bool is_shared() const { return shards_.size() > 1; }
   bool is_trained() const;
 
-  // Views of the gathered buffer. The caller makes leaves of them, and hands those back.
+  // Returns views of the gathered buffer. The caller makes leaves of them, and hands those back.
   std::vector<at::Tensor> gathered_views() const;
-  // `on_gradient` is called after each gradient has been added to the whole.
+  // Takes those leaves. `on_gradient` is called after each gradient has been added to the whole.
   void bind(const std::vector<at::Tensor>& leaves, const std::function<void()>& on_gradient);
   // Follows what the user may have done to the shards since the last pass: frozen, written,
   // replaced.
   void catch_up();
   // False if a shard has been given another dtype or shape.
   bool is_intact() const;
-  // A gathered leaf that has been written to, if any has. They must be in their modules, and are
-  // then gathered anew.
+  // Drops writes to the gathered leaves, and returns a leaf that had one, if any. The leaves must
+  // be in their modules, and are then gathered anew.
   at::Tensor drop_writes();
   // Copies what the user has written to the gathered leaves into the shards. It drops values of
   // another dtype or shape, and all writes if the shards have changed since they were gathered.
@@ -83,7 +83,7 @@ class Unit {
   void take_gradient_back();
   void drop_gradients();
 
-  // One flag for each parameter: whether this rank has had a gradient for it.
+  // Writes a flag for each parameter: whether this rank has had a gradient for it.
   void write_usage(std::span<uint8_t> flags) const;
   void add_used_shards_to(std::vector<at::Tensor>& shards) const;
   // Sums the reduced shards over the replicas of the group, and then adds them to `.grad`.

@@ -8,10 +8,10 @@
 namespace shardwright {
 namespace {
 
-bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
-  return one.has_storage() && one.is_alias_of(other) && one.dtype() == other.dtype() &&
-         one.storage_offset() == other.storage_offset() && one.sizes() == other.sizes() &&
-         one.strides() == other.strides();
+bool is_same_view(const at::Tensor& first, const at::Tensor& second) {
+  return first.has_storage() && first.is_alias_of(second) && first.dtype() == second.dtype() &&
+         first.storage_offset() == second.storage_offset() && first.sizes() == second.sizes() &&
+         first.strides() == second.strides();
 }
 
 // The gathered copy may be of a coarser type, so only what differs from the shard is taken.

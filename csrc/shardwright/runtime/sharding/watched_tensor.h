@@ -4,8 +4,9 @@
 
 namespace shardwright {
 
-// An alias of a plain tensor whose `.data` counts its writes on `writes`, as does that of each
-// detached copy. PyTorch gives `.data` a counter that nobody else holds, so its writes go unseen.
+// Returns an alias of a plain tensor whose `.data` counts its writes on `writes`, as does that of
+// each detached copy. PyTorch gives `.data` a counter that nobody else holds, so its writes go
+// unseen.
 at::Tensor watched_alias(const at::Tensor& tensor, const c10::VariableVersion& writes);
 
 }  // namespace shardwright

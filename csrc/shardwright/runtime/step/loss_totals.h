@@ -30,7 +30,7 @@ class LossTotals {
   // Sums over the group, and returns the factor for the gradients so far. If any rank still has
   // micro-batches to count, that factor is one, and all must sum again.
   at::Tensor sum_over(const Group& group, bool is_complete);
-  // The whole batch's, as of the last sum. Without any weight it is NaN.
+  // Returns the whole batch's loss, as of the last sum. Without any weight it is NaN.
   at::Tensor loss() const;
 
  private:

@@ -90,8 +90,8 @@ at::Tensor shape_only_shard(const Layout& layout, const DeviceMesh& mesh, const 
 at::Tensor receive_shard(const at::Tensor& whole, const DeviceMesh& source_mesh, int source_index,
                          const DeviceMesh& mesh, const LayoutRef& layout) {
   if (whole.dim() == 0) {
-    const LayoutRef one = Layout::make({{whole_factor(1)}}, layout->pending());
-    return receive_shard(whole.view(1), source_mesh, source_index, mesh, one).squeeze(0);
+    const LayoutRef as_vector = Layout::make({{whole_factor(1)}}, layout->pending());
+    return receive_shard(whole.view(1), source_mesh, source_index, mesh, as_vector).squeeze(0);
   }
   const LayoutRef held = held_by_one(layout->shape(), source_mesh, source_index);
   const at::Tensor own =

@@ -27,8 +27,8 @@ class DistributedImpl final : public c10::TensorImpl {
       await_pending_gather();
     return local_;
   }
-  // It does not wait for rows that are still being gathered. `pending gather` is null once none
-  // are.
+  // Returns the shard without waiting for rows that are still being gathered. `pending_gather` is
+  // null once none are.
   const at::Tensor& local_so_far() const { return local_; }
   PendingGather* pending_gather() const {
     return pending_gather_ ? unfinished_pending_gather() : nullptr;
