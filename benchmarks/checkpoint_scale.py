@@ -83,7 +83,8 @@ def _first_ranks_state(rank_count: int, tp: int, pp: int) -> tuple[Any, list[tor
         _C.Grid([size // tp, tp], range(stage * size, (stage + 1) * size), ["dp", "tp"])
         for stage in range(pp)
     ]
-    model, moments, units = nn.Module(), {}, _units()
+    model, units = nn.Module(), _units()
+    moments: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
     for number, unit in enumerate(units):
         grid = grids[number * pp // len(units)]
         mesh = _C.Mesh.get(job, grid, _CPU)

@@ -43,7 +43,6 @@ class Grid:
 
 class ShapedLayout:
     largest_local_count: int
-    shard_count: int
     def __init__(self, grid: Grid, description: tuple[Any, Any, Any]) -> None: ...
     @staticmethod
     def replicated(shape: Sequence[int]) -> ShapedLayout: ...

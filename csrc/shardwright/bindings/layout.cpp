@@ -225,9 +225,6 @@ void bind_layout(py::module_& module) {
            [](const LayoutHandle& self, const std::vector<int>& axes) {
              return LayoutHandle{on_axes(*self.layout, axes)};
            })
-      .def_property_readonly(
-          "shard_count",
-          [](const LayoutHandle& self) { return position_count(self.layout->split_parts()); })
       .def("to_tuple", layout_to_tuple)
       .def_property_readonly(
           "largest_local_count",

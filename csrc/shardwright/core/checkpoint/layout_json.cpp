@@ -29,6 +29,7 @@ Shape from_run_lengths(const Json& runs, int64_t count, int64_t total) {
 
 Json parts_to_json(const Parts& parts) {
   Json::List list;
+  list.reserve(parts.size());
   for (const auto& [axis, size, stride] : parts) list.push_back(Json::list({axis, size, stride}));
   return Json::list(std::move(list));
 }

@@ -204,7 +204,6 @@ bool is_shard_file_name(std::string_view name) {
 }
 
 std::string manifest_to_text(const Manifest& manifest) {
-  // Each entry is printed and dropped at once, since that of the files grows with the job.
   std::string text = "{\n";
   std::string compact = "{";
   const auto add_entry = [&](const std::string& key, const std::string& value) {

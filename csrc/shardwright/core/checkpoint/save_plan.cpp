@@ -54,6 +54,7 @@ bool are_descriptions_equal(const CheckpointRanks& ranks, const StateDescription
 // Each entry is a rank, followed by the three parts of its description, or null for no news.
 void merge_descriptions_into(StateDescription& known, const std::vector<std::string>& entries) {
   Json::List parsed;
+  parsed.reserve(entries.size());
   for (const std::string& entry : entries) parsed.push_back(Json::parse(entry));
   for (size_t part = 0; part < known.size(); ++part) {
     std::vector<RankValue> values;

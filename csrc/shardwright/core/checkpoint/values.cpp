@@ -39,6 +39,7 @@ Container container_of(const Json& value) {
 Json container_value(const std::string& kind, Json::Members entries) {
   if (kind == "dict") return dict_value(std::move(entries));
   Json::List items;
+  items.reserve(entries.size());
   for (auto& [key, entry] : entries)
     items.push_back(kind == "pairs" ? Json::list({Json::parse(key), entry}) : std::move(entry));
   Json list = Json::list(std::move(items));
@@ -86,6 +87,7 @@ Json merge_values(const std::vector<RankValue>& values, const std::string& path)
   }
   if (own.kind.empty()) return first;
   Json::Members merged;
+  merged.reserve(keys.size());
   for (const std::string& key : keys)
     merged.emplace_back(key, merge_values(by_key[key], path_below(path, key)));
   return container_value(own.kind, std::move(merged));
