@@ -109,6 +109,7 @@ kills: setup
 
 draws: setup
 	$(VENV)/bin/python tests/python/draws.py $(OPTIONS)
+	$(VENV)/bin/python tests/python/priced_draws.py $(OPTIONS)
 
 clean:
 	rm -rf build .venv/built

@@ -512,12 +512,13 @@ class JobRequest:
     zero_stage: int
     micro_batch: int
     takes_usual_micro_batch: bool
+    main_value: int
     schedules: list[str]
     own_schedule: Schedule | None
     stages_per_rank: int
     takes_usual_stage_count: bool
     cuts: list[str] | None
-    pieces: set[str]
+    stage_modules: set[str]
     recomputed: set[str]
     is_selective: bool | None
     may_recompute: bool
@@ -558,7 +559,13 @@ class Answer:
     def constraints(self) -> list[Constraint]: ...
     def stages(self) -> list[ModelStage]: ...
     def operators(self) -> list[str]: ...
-    def collectives(self, rank: int) -> list[tuple[str, tuple[int, ...], int, int, str]]: ...
+    def collectives(
+        self,
+        rank: int,
+        sites: Sequence[tuple[str, Sequence[int]]],
+        by_stage: Sequence[set[int]],
+        settings: Settings,
+    ) -> list[tuple[str, tuple[int, ...], int, int, str]]: ...
 
 class PlannedModel:
     def __init__(
@@ -571,18 +578,18 @@ class PlannedModel:
     def search(self, request: JobRequest) -> Answer: ...
 
 class Port:
-    piece: int
+    stage_module: int
     is_output: bool
     index: int
 
 class ModelStage:
-    pieces: list[str]
+    modules: list[str]
     recomputed: list[str]
     sent: list[Port]
     parameters_read: set[int]
     fixed_bytes: float
 
-def calls_of_pieces(calls: Sequence[ModuleCall], paths: set[str]) -> list[int]: ...
+def calls_of_stage_modules(calls: Sequence[ModuleCall], paths: set[str]) -> list[int]: ...
 
 class PipelineTransport(Enum):
     plain = 0

@@ -43,7 +43,7 @@ def _divisors(number):
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def _degrees(generator, rank_count, has_experts):
+def draw_degrees(generator, rank_count, has_experts):
     degrees = dict.fromkeys(["dp", "fsdp", "tp", "pp", "cp"], 1)
     while rank_count > 1:
         prime = _divisors(rank_count)[1]
@@ -54,7 +54,7 @@ def _degrees(generator, rank_count, has_experts):
     return degrees | {"ep": generator.choice(choices + choices[1:] * 2)}
 
 
-def _changes(generator, name, stage_count):
+def draw_changes(generator, name, stage_count):
     blocks = max(generator.randint(1, 3), stage_count - 2, 2 * (name == "deepseek"))
     key_heads, group = generator.choice([1, 2, 3, 4]), generator.choice([1, 2, 3])
     if name == "gpt2":
@@ -76,7 +76,7 @@ def _changes(generator, name, stage_count):
     return changes
 
 
-def _options(generator, degrees):
+def draw_options(generator, degrees):
     cp = degrees["cp"]
     choices = {
         "recompute": [None, None, "full", "selective"],
@@ -94,8 +94,8 @@ def _options(generator, degrees):
 def draw(seed):
     generator = random.Random(seed)
     name = generator.choice([*DENSE, *ROUTED])
-    degrees = _degrees(generator, generator.choice(RANK_COUNTS), name in ROUTED)
-    options = _options(generator, degrees)
+    degrees = draw_degrees(generator, generator.choice(RANK_COUNTS), name in ROUTED)
+    options = draw_options(generator, degrees)
     stage_count = degrees["pp"] * (2 if options.get("schedule") in SCHEDULES[3:] else 1)
     has_auxiliary_loss = name in ROUTED and name != "deepseek" and generator.random() < 0.5
     style = generator.choice(["plain", "packed", "padded"])
@@ -112,7 +112,7 @@ def draw(seed):
         for _ in range(2)
     ]
     flags = {"output_router_logits": True} if has_auxiliary_loss else {}
-    return Draw(name, _changes(generator, name, stage_count), degrees, options, flags, steps)
+    return Draw(name, draw_changes(generator, name, stage_count), degrees, options, flags, steps)
 
 
 def rank_count_of(seed):
@@ -135,17 +135,18 @@ def run_draw(seed):
 on_own_ranks = on_ranks(rank_count_of)(run_draw)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_on_pools(description, rank_count_of, describe, request_for):
+    """Runs the seeds that the command line names. `request_for` says what a seed's ranks run."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=300)
     options, started, failed, pools = parser.parse_args(), time.monotonic(), [], {}
     for seed in range(options.first, options.first + options.count):
         job = Job(rank_count_of(seed))
         pools[job] = pools.get(job) or Pool(job)
-        if failures := pools[job].run(("draws", "on_own_ranks", {"seed": seed})):
+        if failures := pools[job].run(request_for(seed)):
             failed.append(seed)
-            print(f"seed {seed}: {draw(seed)}\n{next(iter(failures.values()))}", flush=True)
+            print(f"seed {seed}: {describe(seed)}\n{next(iter(failures.values()))}", flush=True)
             pools.pop(job).close()
     for pool in pools.values():
         pool.close()
@@ -154,4 +155,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_on_pools(
+        __doc__, rank_count_of, draw, lambda seed: ("draws", "on_own_ranks", {"seed": seed})
+    )

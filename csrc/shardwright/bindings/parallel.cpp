@@ -21,7 +21,7 @@ namespace {
 std::shared_ptr<GradientReducer> make_reducer(const DeviceMesh& mesh, const Settings& settings,
                                               bool has_own_batches) {
   const AxisPart replicas = mesh.grid().whole_axis(0);
-  const char* const main_axis = replicas.size > 1 || mesh.grid().size() == 1 ? "dp" : "tp";
+  const char* const main_axis = main_fusion_axis(mesh.grid());
   return std::make_shared<GradientReducer>(
       mesh, Parts{replicas},
       GradientReducer::Options{

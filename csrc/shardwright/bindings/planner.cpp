@@ -1,7 +1,8 @@
-// The whole-job planner: what it is asked, and what it answers.
+// Binds the planner of whole jobs: its requests and its answers.
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/planner/describe.h"
+#include "shardwright/core/planner/pricer.h"
 #include "shardwright/core/planner/search.h"
 
 namespace shardwright::bindings {
@@ -58,6 +59,7 @@ void bind_request(py::module_& module) {
            })
       .def_readwrite("cluster", &JobRequest::cluster)
       .def_readwrite("row_count", &JobRequest::row_count)
+      .def_readwrite("main_value", &JobRequest::main_value)
       .def_readwrite("memory_limit", &JobRequest::memory_limit)
       .def_readwrite("splitter", &JobRequest::splitter)
       .def_readwrite("sequence_parallel", &JobRequest::sequence_parallel)
@@ -72,7 +74,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("stages_per_rank", &JobRequest::stages_per_rank)
       .def_readwrite("takes_usual_stage_count", &JobRequest::takes_usual_stage_count)
       .def_readwrite("cuts", &JobRequest::cuts)
-      .def_readwrite("pieces", &JobRequest::pieces)
+      .def_readwrite("stage_modules", &JobRequest::stage_modules)
       .def_readwrite("recomputed", &JobRequest::recomputed)
       .def_readwrite("is_selective", &JobRequest::is_selective)
       .def_readwrite("may_recompute", &JobRequest::may_recompute)
@@ -98,7 +100,7 @@ void bind_model_parts(py::module_& module) {
                           is_block,
                           is_checkpointed};
       }));
-  module.def("calls_of_pieces", calls_of_pieces);
+  module.def("calls_of_stage_modules", calls_of_stage_modules);
   py::class_<Constraint>(module, "Constraint")
       .def(py::init([](int value, std::pair<int64_t, int64_t> nodes, const LayoutHandle& layout,
                        int call, bool is_output, int index) {
@@ -119,11 +121,11 @@ void bind_model_parts(py::module_& module) {
             return annotations;
           }));
   py::class_<Port>(module, "Port")
-      .def_readonly("piece", &Port::piece)
+      .def_readonly("stage_module", &Port::stage_module)
       .def_readonly("is_output", &Port::is_output)
       .def_readonly("index", &Port::index);
   py::class_<ModelStage>(module, "ModelStage")
-      .def_readonly("pieces", &ModelStage::pieces)
+      .def_readonly("modules", &ModelStage::modules)
       .def_readonly("recomputed", &ModelStage::recomputed)
       .def_readonly("sent", &ModelStage::sent)
       .def_readonly("parameters_read", &ModelStage::parameters_read)
@@ -207,12 +209,13 @@ void bind_answers(py::module_& module) {
            [](const Answer& self) {
              return operators_of(self.model->usage(), *self.best().candidate.split);
            })
-      .def("collectives", [](const Answer& self, int rank) {
+      .def("collectives", [](const Answer& self, int rank, const decltype(Holdings::sites)& sites,
+                             const decltype(Holdings::by_stage)& by_stage,
+                             const Settings& settings) {
         py::list all;
-        for (const PlannedCollective& one :
-             collectives_of(self.model->usage(), self.request, self.best(), rank))
-          all.append(py::make_tuple(one.kind, py::tuple(py::cast(one.ranks)), one.bytes, one.count,
-                                    one.axis));
+        for (const auto& [kind, ranks, bytes, count, degree] : price_collectives(
+                 self.model->usage(), self.request, self.best(), {sites, by_stage}, settings, rank))
+          all.append(py::make_tuple(kind, py::tuple(py::cast(ranks)), bytes, count, degree));
         return all;
       });
 }

@@ -7,6 +7,7 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/layout/constraint.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/kernels/counter_random.h"
@@ -93,17 +94,9 @@ at::Tensor constrain(const at::Tensor& tensor, const DeviceMesh& mesh, const Lay
   const DistributedImpl* impl = distributed_impl(tensor);
   if (impl != nullptr && &impl->mesh() != &mesh) return tensor;
   const LayoutRef now = impl != nullptr ? impl->distribution() : Layout::replicated(tensor.sizes());
-  std::vector<DimLayout> dims = wanted.layout->dims();
-  const Parts others = mesh.grid().parts_besides({mesh.grid().whole_axis(0)});
-  for (size_t dim = 0; dim < dims.size(); ++dim) {
-    const DimLayout kept = split_before(now->dims()[dim], others);
-    if (!is_split(kept)) continue;
-    // A replica's rows are as they are, but the tokens of a cp rank may be cut further.
-    const bool has_tokens = overlap(kept.back().parts, mesh.context().parts());
-    dims[dim] = has_tokens ? split_further(kept, parts_of(dims[dim])) : kept;
-  }
-  if (dims == now->dims()) return tensor;
-  const LayoutRef layout = Layout::make(std::move(dims));
+  const LayoutRef layout =
+      constrained_layout(*now, *wanted.layout, mesh.grid(), mesh.context().parts());
+  if (layout->dims() == now->dims()) return tensor;
   const py::gil_scoped_release unlocked;
   const PurposeScope purpose({"a layout that the plan or sw.shard has set"});
   return redistribute(tensor, mesh, layout, Neighbour::kProduct);

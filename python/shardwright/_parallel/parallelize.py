@@ -115,8 +115,7 @@ def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
         batch, rows = dataset.example_for_planning(batch)
         task = replace(task, rows=rows)
     planned, answer = Planning(model, batch, task).run()
-    assert planned.explanation is not None
-    rehearsed = dry_run.rehearse(planned.explanation, answer, settings["global_rank"] or 0)
+    rehearsed = dry_run.price_rank(planned, answer, settings["global_rank"] or 0)
     dry_run.become_rank(model, dry_run.DryState(planned, rehearsed), local_device(task.device_type))
     _save_plan(planned.plan, settings)
     if path := settings["group_ckpt_save_file"]:
@@ -160,7 +159,7 @@ class _Parallelization:
         example = self.dataset.whole_batch(batch) if self.dataset else batch
         self.planned = decision.decide(model, example, task, everyone._handle)
         self.plan = plan = self.planned.plan
-        self.is_sharded = plan.degrees["fsdp"] > 1 or options.is_always_sharded
+        self.is_sharded = options.is_sharded(plan.degrees)
         self.pipeline: Pipeline | None = None
         if self.planned.split:
             meshes = stage_meshes(device_type, plan)

@@ -89,7 +89,7 @@ def _without_search(model: nn.Module, task: Task, degrees: modes.Degrees) -> Pla
     )
     if options.mixes_samples is not None:
         plan = replace(plan, mixes_samples="the model" if options.mixes_samples else None)
-    if (degrees["fsdp"] > 1 or options.is_always_sharded) and not plan.gathered_by:
+    if options.is_sharded(degrees) and not plan.gathered_by:
         sites = {
             path: [name for name in names if name in shapes]
             for path, names in find_sites(model).items()

@@ -1,4 +1,4 @@
-"""One rank of a job of any size, in a process that runs alone."""
+"""Shows what one rank of a job of any size would hold and send, in a process that runs alone."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from shardwright import _C
 from shardwright._job.record import Collective, note_collective
 from shardwright._model.boundaries import AXES
 from shardwright._model.parameters import can_be_cut
-from shardwright._plan.explanation import Explanation
 from shardwright._plan.forecast import as_table, in_bytes
 from shardwright._plan.plan import layouts_on, ranks_of, shard_count
 from shardwright._plan.planner import Planned
 from shardwright._tensor.parameters import replace_parameter, swappable_parameters
 
 
-class Repeated(NamedTuple):
+class PricedCollective(NamedTuple):
+    """A record of `record_collectives`, how often a step has it, and the degree that needs it."""
+
     kind: str
     ranks: tuple[int, ...]
     bytes: int
     times: int
-    """In a step."""
     degree: str
 
 
@@ -41,7 +41,7 @@ class DryRun:
 
     rank: int
     memory: Mapping[str, int]
-    collectives: Sequence[Repeated]
+    collectives: Sequence[PricedCollective]
 
     @property
     def peak_memory_bytes(self) -> int:
@@ -51,14 +51,8 @@ class DryRun:
         held = ", ".join(f"{name} {in_bytes(size)}" for name, size in self.memory.items() if size)
         rows = [["Degree", "Collective", "Times", "Size", "Ranks"]]
         rows += [
-            [
-                one.degree,
-                one.kind,
-                f"{one.times:,}",
-                in_bytes(one.bytes),
-                _ranks_in_words(one.ranks),
-            ]
-            for one in self.collectives
+            [degree, kind, f"{times:,}", in_bytes(size), _ranks_in_words(ranks)]
+            for kind, ranks, size, times, degree in self.collectives
         ]
         lines = [f"Rank {self.rank} holds at most {in_bytes(self.peak_memory_bytes)}: {held}."]
         return "\n".join(lines + (as_table(rows, right=(2, 3)) if self.collectives else []))
@@ -66,10 +60,18 @@ class DryRun:
     __repr__ = __str__
 
 
-def rehearse(explanation: Explanation, answer: _C.Answer, rank: int) -> DryRun:
-    place = int((ranks_of(explanation._plan) == rank).nonzero()[0, 0])
+def price_rank(planned: Planned, answer: _C.Answer, rank: int) -> DryRun:
+    """Lowers the plan to the program that a rank would run, and prices that program."""
+    plan, explanation = planned.plan, planned.explanation
+    assert explanation is not None
+    place = int((ranks_of(plan) == rank).nonzero()[0, 0])
     memory = {name: round(size) for name, size in explanation._forecasts[0].memory[place].items()}
-    return DryRun(rank, memory, [Repeated(*one) for one in answer.collectives(rank)])
+    values = {name: value for value, name in enumerate(plan.shapes)}
+    sites = [(path, [values[name] for name in names]) for path, names in plan.gathered_by.items()]
+    held = planned.split.parameters if planned.split else [set(values)]
+    by_stage = [{values[name] for name in names} for names in held]
+    collectives = answer.collectives(rank, sites, by_stage, _C.Settings())
+    return DryRun(rank, memory, [PricedCollective(*fields) for fields in collectives])
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -81,7 +83,7 @@ def _refuse(*_: Any) -> NoReturn:
 
 @dataclass(frozen=True)
 class DryState:
-    """What the model of a dry run carries. It is also its forward pre-hook."""
+    """Holds a model's dry run. As its forward pre-hook, it refuses every call."""
 
     planned: Planned
     dry_run: DryRun
@@ -90,9 +92,9 @@ class DryState:
         _refuse()
 
     def step(self) -> torch.Tensor:
-        for one in self.dry_run.collectives:
-            for _ in range(one.times):
-                note_collective(Collective(*one[:3]))
+        for kind, ranks, size, times, _ in self.dry_run.collectives:
+            for _ in range(times):
+                note_collective(Collective(kind, ranks, size))
         return torch.tensor(torch.nan)
 
 

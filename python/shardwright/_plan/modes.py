@@ -210,9 +210,7 @@ def degrees_for(
         try:
             degrees = _with_settings(found, parallel, settings)
             _check_options(degrees, options)
-            _check_buckets_apply(
-                settings, degrees, degrees["fsdp"] > 1 or options.is_always_sharded, trained
-            )
+            _check_buckets_apply(settings, degrees, options.is_sharded(degrees), trained)
             allowed.append(degrees)
         except ValueError as error:
             errors.append(error)

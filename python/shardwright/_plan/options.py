@@ -1,7 +1,7 @@
 """The keyword arguments of parallelize."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwright import _C
@@ -74,6 +74,10 @@ class Options:
     @property
     def offloads_parameters(self) -> bool:
         return isinstance(self.offload_policy, CPUOffloadPolicy)
+
+    def is_sharded(self, degrees: Mapping[str, int]) -> bool:
+        """Returns whether parameters go through flat buffers under these degrees."""
+        return degrees["fsdp"] > 1 or self.is_always_sharded
 
     def sharding_policy(
         self, settings: _C.Settings, zero_stage: int = 3, rank_count: int = 1

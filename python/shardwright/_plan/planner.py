@@ -161,7 +161,7 @@ class Planning:
         request.takes_usual_stage_count = not self.searches
         if stages:
             cuts = [own[0] for own in stages.modules[1:]]
-            request.pieces = {path for own in stages.modules for path in own}
+            request.stage_modules = {path for own in stages.modules for path in own}
         request.cuts = None if cuts is None else list(cuts)
 
     def _add_recomputation(self, request: _C.JobRequest) -> None:
@@ -197,6 +197,7 @@ class Planning:
         request.memory_limit = options.memory_limit or (
             task.cluster.device["memory_bytes"] if self.searches else math.inf
         )
+        request.main_value = self.captured.main_value
         request.splitter = self._splitter()
         request.sequence_parallel = options.sequence_parallel
         request.context_method = options.cp_method or ""
@@ -226,7 +227,8 @@ class Planning:
         freed.context_method, freed.is_context_open = "", True
         freed.may_recompute = not self.info.updates_buffers
         freed.takes_usual_micro_batch = self.needs_one_pass
-        freed.cuts, freed.pieces, freed.own_schedule, freed.schedules = None, set(), None, ["1f1b"]
+        freed.cuts, freed.stage_modules = None, set()
+        freed.own_schedule, freed.schedules = None, ["1f1b"]
         least = leanest.peak_bytes
         while count <= MOST_RANKS and not self.task.stored:
             try:
@@ -298,7 +300,7 @@ class Planning:
         own = stored.activations if stored else self.annotated.boundaries(best.degrees["tp"])
         boundaries = {boundary[:3]: boundary for boundary in (*found, *own)}
         stage_modules = (
-            [path for stage in stages for path in stage.pieces] if len(stages) > 1 else []
+            [path for stage in stages for path in stage.modules] if len(stages) > 1 else []
         )
         # A module that is cut is recomputed one stage module at a time.
         recomputed = {
@@ -322,7 +324,7 @@ class Planning:
             best.zero_stage,
             stages=Stages(
                 best.schedule if schedule == "auto" else schedule,
-                tuple(tuple(dict.fromkeys(stage.pieces)) for stage in stages),
+                tuple(tuple(dict.fromkeys(stage.modules)) for stage in stages),
             )
             if stage_modules
             else None,
@@ -355,7 +357,7 @@ class Planning:
             raise ValueError(
                 "the plan is for another model: this one calls its modules in another order"
             )
-        is_sharded = best.degrees["fsdp"] > 1 or self.options.is_always_sharded
+        is_sharded = self.options.is_sharded(best.degrees)
         if plan.stages:
             limit = self.options.memory_limit or math.inf
             split, sites = describe_split(

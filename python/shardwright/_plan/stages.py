@@ -57,8 +57,12 @@ def _ports_by_stage(
         counts[call.path] += 1
 
     def name_of(port: _C.Port) -> Port:
-        key = port.index if port.is_output else list(module_calls[port.piece].inputs)[port.index]
-        return (*places[port.piece], key)
+        key = (
+            port.index
+            if port.is_output
+            else list(module_calls[port.stage_module].inputs)[port.index]
+        )
+        return (*places[port.stage_module], key)
 
     # The graph does not follow plain tensors, so any may be needed.
     plain = {
@@ -95,7 +99,7 @@ def _parameters_by_stage(
 ) -> list[set[str]]:
     used = [
         {names[value] for value in stage.parameters_read}.union(
-            *(sites[path] for path in stage.pieces)
+            *(sites[path] for path in stage.modules)
         )
         for stage in stages
     ]
@@ -114,9 +118,9 @@ def describe_split(
     memory_limit: float,
 ) -> tuple[Split, dict[str, list[str]]]:
     """Returns what the stages need, and the parameters that each stage module would gather."""
-    degrees, paths = plan.degrees, {path for stage in stages for path in stage.pieces}
+    degrees, paths = plan.degrees, {path for stage in stages for path in stage.modules}
     calls = [call.to_handle() for call in captured.calls]
-    module_calls = [captured.calls[index] for index in _C.calls_of_pieces(calls, paths)]
+    module_calls = [captured.calls[index] for index in _C.calls_of_stage_modules(calls, paths)]
     sites = _sites(model, captured.graph, module_calls)
     is_whole = (
         not is_sharded

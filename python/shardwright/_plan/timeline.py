@@ -1,4 +1,4 @@
-"""When each rank of a pipeline does what, as numbers and as pictures."""
+"""Shows when each rank of a pipeline does what, as numbers and as pictures."""
 
 import json
 import os

@@ -12,7 +12,7 @@ from shardwright._hf.empty_model import build_without_weights
 from shardwright._job.errors import UsageError
 from shardwright._plan import decision
 from shardwright._plan.clusters import Cluster, find_cluster
-from shardwright._plan.dry_run import DryRun, rehearse
+from shardwright._plan.dry_run import DryRun, price_rank
 from shardwright._plan.explanation import Explanation
 from shardwright._plan.options import Options
 from shardwright._plan.planner import Planning, Task
@@ -62,7 +62,7 @@ def _search(
     task = replace(decision.checked_task(model, task)[0], always_searches=True)
     planned, answer = Planning(model, example_for(2, job.seq_len), task).run()
     assert planned.explanation is not None
-    dry_run = None if rank is None else rehearse(planned.explanation, answer, rank)
+    dry_run = None if rank is None else price_rank(planned, answer, rank)
     return planned.explanation, dry_run
 
 

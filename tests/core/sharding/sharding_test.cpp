@@ -2,6 +2,7 @@
 
 #include "../support.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/sharding/buckets.h"
 #include "shardwright/core/sharding/flat.h"
 #include "shardwright/core/sharding/fusion.h"
 
@@ -57,6 +58,19 @@ TEST(Fusion, PositionsNameEachBucketsLastGradient) {
   EXPECT_EQ(assign_buckets({true, {}, {25, 25}}, bytes), (std::vector{0, 0, 1, 1, 2}));
   EXPECT_TRUE(assign_buckets({}, bytes).empty());
   EXPECT_THROW(assign_buckets({true, {5}, {}}, bytes), Error);
+}
+
+TEST(Buckets, CloseAtTheirLimitAndKeepGroupsLabelsAndLateGradientsApart) {
+  const Parts all{{0, 4, 1}};
+  const std::vector<BucketSlot> slots{
+      {all, 0, 4, 3}, {all, 0, 4, 1, -1, true}, {all, 0, 4, 5},     {{{0, 2, 2}}, 0, 4, 1},
+      {all, 0, 4, 5}, {all, 0, 4, 99, 0},       {all, 0, 4, 99, 0}, {all, 0, 4, 2}};
+  std::vector<std::vector<std::pair<size_t, int64_t>>> found;
+  for (const BucketLayout& bucket : lay_out_buckets(slots, 12, 48, 4))
+    found.push_back(bucket.slots);
+  EXPECT_EQ(found,
+            (decltype(found){
+                {{0, 0}}, {{2, 0}, {4, 8}}, {{3, 0}}, {{5, 0}, {6, 100}}, {{7, 0}}, {{1, 0}}}));
 }
 
 }  // namespace

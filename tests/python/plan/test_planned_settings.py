@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -134,50 +133,12 @@ def test_a_dry_run_of_a_large_job(tmp_path):
         assert sw.forward_backward(model, make_batch(3000)).isnan()
     assert {record.ranks for record in records} == {
         (2998, 2999),
-        (1499, 2999),
+        (2999, 1499),
         tuple(range(1501, 3000, 2)),
+        tuple(range(3000)),
     }
     assert "Rank 2999 holds at most" in str(dry_run)
     with pytest.raises(RuntimeError, match="this is a dry run"):
         model(**make_batch())
     with settings(device_num=4, global_rank=4), pytest.raises(ValueError, match="device_num is 4"):
         sw.parallelize(Network(), {"x": torch.ones(2, 4)})
-
-
-def traffic(records):
-    """Without the few bytes of agreements."""
-    totals = Counter()
-    for kind, ranks, size in records:
-        totals[kind, tuple(ranks)] += size if size > 100 and kind != "send" else 0
-    return +totals
-
-
-CASES = [
-    ("dp=2,tp=2", {}),
-    ("fsdp=2,tp=2", {"micro_batch": 1, "recompute": "full"}),
-    ("dp=2,fsdp=2", {"zero_stage": 1}),
-    ("tp=4", {"sequence_parallel": True}),
-    ("pp=2,fsdp=2", {"zero_stage": 2}),
-]
-
-
-@on_ranks(4)
-def compare_with_a_real_step(case, expected):
-    parallel, options = CASES[case]
-    model = sw.parallelize(build("llama"), make_batch(8, 12), parallel, **options)
-    with sw.record_collectives() as records:
-        sw.forward_backward(model, make_batch(8, 12))
-    real, planned = dict(traffic(records)), expected[dist.get_rank()]
-    assert real == pytest.approx(planned, rel=0.05), (real, planned)
-
-
-@pytest.mark.parametrize("case", range(len(CASES)))
-def test_a_dry_run_has_the_collectives_of_a_real_one(case):
-    (parallel, options), expected = CASES[case], []
-    for rank in range(4):
-        with settings(device_num=4, global_rank=rank):
-            model = sw.parallelize(build("llama"), make_batch(8, 12), parallel, **options)
-        with sw.record_collectives() as records:
-            sw.forward_backward(model, make_batch(8, 12))
-        expected.append(dict(traffic(records)))
-    compare_with_a_real_step(case=case, expected=expected)

@@ -58,7 +58,9 @@ def test_experts_too_large_for_a_host_are_planned(plan):
     assert found["fits"]
     assert found["degrees"]["ep"] > 1
     routed = [one for one in found["dry_run"]["collectives"] if one["degree"] == "ep"]
-    assert [len(one["ranks"]) for one in routed] == [found["degrees"]["ep"]]
+    assert {entry["kind"]: len(entry["ranks"]) for entry in routed} == dict.fromkeys(
+        ["all_gather", "all_to_all"], found["degrees"]["ep"]
+    )
 
 
 @on_ranks(2)
@@ -74,31 +76,33 @@ def test_auto_splits_a_lone_row():
 CASES = [
     ("llama", "cp=4", {"cp_method": "ring"}),
     ("llama", "cp=4", {"cp_method": "ulysses", "recompute": "full"}),
-    ("llama", "fsdp=2,cp=2", {"cp_method": "ring", "micro_batch": 2}),
     ("llama", "cp=4", {"cp_method": "hybrid"}),
+    ("llama", "fsdp=2,cp=2", {"cp_method": "ring", "micro_batch": 2}),
     ("qwen3-moe", "dp=4,ep=2", {}),
     ("qwen3-moe", "fsdp=4,ep=2", {}),
 ]
 
 
-def _traffic(records):
-    """Without agreements, counts of tokens, and the ids that every rank checks."""
-    totals = Counter()
-    for kind, ranks, size in records:
-        totals[kind, tuple(ranks)] += size
-    return {key: size for key, size in totals.items() if size > 5000}
+def _tokens_apart(records):
+    """Returns the bytes of the all-to-alls, and how often each record occurs without those."""
+    tokens = sum(record.bytes for record in records if record.kind == "all_to_all")
+    return tokens, Counter(
+        record[:2] if record.kind == "all_to_all" else record for record in records
+    )
 
 
 @on_ranks(4)
 def compare_with_a_real_step(case, planned, held):
     name, parallel, options = CASES[case]
     model = sw.parallelize(build(name), make_batch(8, 32), parallel, **options)
+    sw.forward_backward(model, make_batch(8, 32))
     with sw.record_collectives() as records:
         sw.forward_backward(model, make_batch(8, 32))
+    (tokens, others), (priced_tokens, priced) = _tokens_apart(records), planned[dist.get_rank()]
+    assert others == priced
     # Experts are not chosen equally often.
-    error = 0.05 if name == "llama" else 0.2
-    assert _traffic(records) == pytest.approx(planned[dist.get_rank()], rel=error)
-    own = sum(one.to_local().numel() for one in model.parameters())
+    assert tokens == pytest.approx(priced_tokens, rel=0 if name == "llama" else 0.2)
+    own = sum(parameter.to_local().numel() for parameter in model.parameters())
     assert own == pytest.approx(held[dist.get_rank()], rel=0.01)
 
 
@@ -110,8 +114,8 @@ def test_a_dry_run_has_the_collectives_and_the_shards_of_a_real_one(case):
             model = sw.parallelize(build(name), make_batch(8, 32), parallel, **options)
         with sw.record_collectives() as records:
             sw.forward_backward(model, make_batch(8, 32))
-        planned.append(_traffic(records))
-        held.append(sum(one.to_local().numel() for one in model.parameters()))
+        planned.append(_tokens_apart(records))
+        held.append(sum(parameter.to_local().numel() for parameter in model.parameters()))
     compare_with_a_real_step(case=case, planned=planned, held=held)
 
 

@@ -4,7 +4,8 @@
 #include "shardwright/core/reshard/step.h"
 #include "shardwright/core/schedule/schedule.h"
 
-// The pieces of work that a step is made of, for a micro-batch of any size, and their time.
+// The kernels and collectives that a step is made of, for a micro-batch of any size, and their
+// time.
 
 namespace shardwright {
 
@@ -43,13 +44,17 @@ double device_seconds(const Kernel& kernel, double rows, const Device& device);
 // To read and write this much memory in all.
 double stream_seconds(double bytes, const Device& device);
 
-// One among the ranks along some parts of the tensor-parallel axis.
+// A collective among the ranks along some parts of the tensor-parallel axis.
 struct Collective {
   StepKind kind = StepKind::kAllReduce;
   Work pass = Work::kForward;
   Parts parts;
   // The larger of a rank's input and output.
   Amount bytes;
+  // The value that it moves, or whose gradient. One that a kernel starts itself has -1.
+  int value = -1;
+  // Whether a micro-batch of one row does without it.
+  bool needs_several_rows = false;
 };
 
 // How the ranks of one axis lie in a job.

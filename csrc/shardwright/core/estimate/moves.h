@@ -7,7 +7,7 @@
 
 namespace shardwright {
 
-// The collectives that the reshard planner would run. Each pair of layouts is planned once.
+// Lists the collectives that the reshard planner would run. Each pair of layouts is planned once.
 class Moves {
  public:
   Moves(const Shards& shards, Mesh mesh, Network network)
@@ -28,6 +28,9 @@ class Moves {
   Network network_;
   std::map<std::pair<LayoutRef, LayoutRef>, ReshardPlan> plans_;
 };
+
+// Returns the ranks of a step's collective, and the elements that `rank` records for it.
+std::pair<std::vector<int>, int64_t> recorded_size(const Step& step, int rank);
 
 inline Parts both_parts(const Parts& first, const Parts& second) {
   return united(first, second).value_or(first);

@@ -12,6 +12,7 @@ class Shards {
       : usage_(usage), coordinate_(std::move(coordinate)) {}
 
   const Usage& usage() const { return usage_; }
+  const std::optional<Coordinate>& coordinate() const { return coordinate_; }
   Shape shape(const Layout& layout) const;
   // `size` was measured on the captured batch.
   Amount scaled(int value, double size) const;

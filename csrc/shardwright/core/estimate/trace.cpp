@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "shardwright/core/layout/constraint.h"
+#include "shardwright/core/rules/loss_statistics.h"
+
 namespace shardwright {
 namespace {
 
@@ -32,10 +35,29 @@ class ForwardTrace {
     }
   }
 
-  Trace run() && {
+  Trace run(const TraceSetting& setting) && {
+    const std::vector<Crossing>& crossings = setting.crossings;
+    if (const int input = setting.split_input; input >= 0) {
+      std::vector<DimLayout> dims = layouts_[input]->dims();
+      dims[1] = split_further(dims[1], {plan_.mesh.whole_axis(0)});
+      layouts_[input] = Layout::make(std::move(dims));
+    }
+    trace_.crossings.resize(crossings.size());
     for (int index = 0; index < std::ssize(graph_.nodes); ++index) {
-      apply_constraints(index);
+      end_constraints(index);
+      begin_constraints(index, true);
+      for (size_t crossing = 0; crossing < crossings.size(); ++crossing) {
+        if (crossings[crossing].node == index)
+          send(crossings[crossing].value, trace_.crossings[crossing][0]);
+      }
+      begin_constraints(index, false);
       run_node(index);
+    }
+    // A step reads its loss.
+    for (const int value : usage_.calls[0].outputs) {
+      if (value < 0 || !graph_.values[value].type.shape.empty() || graph_.nodes.empty()) continue;
+      moves_.add(trace_.nodes.back().collectives, value, layout_now(value), Layout::replicated({}),
+                 Work::kForward);
     }
     add_lifetimes();
     return std::move(trace_);
@@ -49,23 +71,57 @@ class ForwardTrace {
     return is_known ? layout->with_pending({}) : layout;
   }
 
-  void apply_constraints(int node) {
+  void send(int value, TransferTrace& transfer) {
+    const LayoutRef from = layout_now(value);
+    layouts_[value] = from->with_pending({});
+    moves_.add(transfer.collectives, value, from, layouts_[value], Work::kForward);
+    transfer.bytes = shards_.bytes(value, *layouts_[value]);
+  }
+
+  void end_constraints(int node) {
     for (auto [entry, end] = ending_.equal_range(node); entry != end; ++entry) {
       if (const LayoutRef& from = trace_.constrained_from[entry->second])
         layouts_[plan_.constraints[entry->second].value] = from;
     }
+  }
+
+  void begin_constraints(int node, bool of_results) {
     for (auto [entry, end] = beginning_.equal_range(node); entry != end; ++entry) {
       const Constraint& constraint = plan_.constraints[entry->second];
+      if (ends_module(constraint) != of_results) continue;
+      NodeTrace& own = trace_.nodes[of_results ? node - 1 : node];
       const int value = constraint.value;
       const LayoutRef from = trace_.constrained_from[entry->second] = layout_now(value);
       if (!changes_split(trace_, plan_, entry->second)) continue;
-      moves_.add(trace_.nodes[node].collectives, value, from, constraint.layout, Work::kForward);
-      layouts_[value] = constraint.layout;
-      const Amount bytes = shards_.bytes(value, *constraint.layout);
+      layouts_[value] =
+          constrained_layout(*from, *constraint.layout, plan_.mesh, {plan_.mesh.whole_axis(0)});
+      moves_.add(own.collectives, value, from, layouts_[value], Work::kForward);
+      const Amount bytes = shards_.bytes(value, *layouts_[value]);
       if (!usage_.regathers_inputs || !from->is_split())
         trace_.bytes[value] = trace_.bytes[usage_.values[value].storage] = bytes;
-      trace_.nodes[node].kernels.push_back(constraint_kernel(bytes, Work::kForward));
+      own.kernels.push_back(constraint_kernel(bytes, Work::kForward));
     }
+  }
+
+  // Under cp, attention leaves the tokens where they are. `Spreading` has its exchanges.
+  Strategy strategy_at(int index, std::vector<LayoutRef> layouts) const {
+    const Graph::Node& node = graph_.nodes[index];
+    const Parts context = simplified({plan_.mesh.whole_axis(0)});
+    if (usage_.nodes[index].derivative.family != Derivative::Family::kAttention ||
+        node.call.dim_count(0) != 4 || !overlap(parts_of(layouts[0]->dims()[2]), context))
+      return strategy_for(graph_, node, layouts, moves_);
+    const auto split_tokens = [](LayoutRef& layout, const Parts& parts) {
+      std::vector<DimLayout> dims = layout->dims();
+      dims[2] = {whole_factor(layout->shape()[2])};
+      if (!parts.empty()) dims[2] = split_further(dims[2], parts);
+      layout = Layout::make(std::move(dims), layout->pending());
+    };
+    for (size_t operand = 0; operand < 3; ++operand) split_tokens(layouts[operand], {});
+    Strategy strategy = strategy_for(graph_, node, layouts, moves_);
+    for (size_t operand = 0; operand < 3; ++operand)
+      split_tokens(strategy.operands[operand], context);
+    split_tokens(strategy.results[0], context);
+    return strategy;
   }
 
   void run_node(int index) {
@@ -74,8 +130,7 @@ class ForwardTrace {
     for (const int value : node.operands) own.arrivals.push_back(layout_now(value));
     std::shared_ptr<const Strategy>& known =
         strategies_[{usage_.folding.nodes[index], own.arrivals}];
-    if (!known)
-      known = std::make_shared<const Strategy>(strategy_for(graph_, node, own.arrivals, moves_));
+    if (!known) known = std::make_shared<const Strategy>(strategy_at(index, own.arrivals));
     own.strategy = known;
 
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
@@ -178,7 +233,9 @@ Strategy strategy_for(const Graph& graph, const Graph::Node& node,
 
 bool changes_split(const Trace& trace, const TensorPlan& plan, size_t constraint) {
   const LayoutRef& from = trace.constrained_from[constraint];
-  return from && from->dims() != plan.constraints[constraint].layout->dims();
+  return from && from->dims() != constrained_layout(*from, *plan.constraints[constraint].layout,
+                                                    plan.mesh, {plan.mesh.whole_axis(0)})
+                                     ->dims();
 }
 
 std::optional<Collective> own_collective(const Shards& shards, int index,
@@ -187,11 +244,11 @@ std::optional<Collective> own_collective(const Shards& shards, int index,
   if (!node.signature || node.signature->finished_factor < 0 || strategy.factors.empty()) return {};
   const DimLayout& classes = strategy.factors[node.signature->finished_factor];
   if (!is_split(classes)) return {};
-  constexpr double kStatisticsOfRow = 4;
   const Parts parts = parts_of(classes);
-  const double rows = static_cast<double>(strategy.operands[0]->largest_local_count()) /
-                      static_cast<double>(largest_local_extent(classes));
-  const double bytes = rows * kStatisticsOfRow * sizeof(float) * position_count(parts);
+  Shape others = shards.shape(*strategy.operands[0]);
+  others.erase(others.begin() + node.signature->finished_factor);
+  const auto rows = static_cast<double>(element_count(others));
+  const double bytes = rows * kLossStatisticCount * sizeof(float) * position_count(parts);
   return Collective{StepKind::kAllGather, Work::kForward, parts,
                     shards.scaled(node.operands[0], bytes)};
 }
@@ -203,10 +260,11 @@ Parts working_parts(const Strategy& strategy) {
   return as_set(parts);
 }
 
-Trace trace_step(const Shards& shards, const TensorPlan& plan, const Network& network) {
+Trace trace_step(const Shards& shards, const TensorPlan& plan, const Network& network,
+                 const TraceSetting& setting) {
   Moves moves(shards, plan.mesh, network);
-  Trace trace = ForwardTrace(shards, plan, moves).run();
-  trace_backward(trace, shards, plan, moves);
+  Trace trace = ForwardTrace(shards, plan, moves).run(setting);
+  trace_backward(trace, shards, plan, moves, setting);
   return trace;
 }
 

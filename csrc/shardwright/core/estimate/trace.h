@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
+
 #include "shardwright/core/estimate/moves.h"
 #include "shardwright/core/rules/strategy.h"
 
-// What one rank does in both passes under a tensor plan. Layouts flow as they would at run time:
-// dispatch's own `choose_strategy` decides each operator, and the reshard planner each move.
+// Traces what one rank does in both passes under a tensor plan. Layouts flow as they would at run
+// time: dispatch's own `choose_strategy` decides each operator, and the reshard planner each move.
 
 namespace shardwright {
 
@@ -26,6 +28,25 @@ struct NodeTrace {
   Amount backward_scratch;
 };
 
+// A value that a pipeline sends on before a node, and whose gradient it sends back.
+struct Crossing {
+  int value = 0;
+  int node = 0;
+};
+
+// What a trace needs to know to show all that one rank of a job sends. The search does without.
+struct TraceSetting {
+  std::vector<Crossing> crossings;
+  // The input whose tokens are split over the first axis of the plan's mesh, or -1.
+  int split_input = -1;
+};
+
+// A tensor travels with nothing pending, so its sender may first have to reduce it.
+struct TransferTrace {
+  std::vector<Collective> collectives;
+  Amount bytes;
+};
+
 struct Trace {
   std::vector<NodeTrace> nodes;
   // By value, as it was made or last moved by a constraint.
@@ -34,12 +55,16 @@ struct Trace {
   std::vector<Parts> pending_gradients;
   // By constraint: the layout that it found.
   std::vector<LayoutRef> constrained_from;
+  // By crossing: the value's transfer, and its gradient's.
+  std::vector<std::array<TransferTrace, 2>> crossings;
 };
 
-Trace trace_step(const Shards& shards, const TensorPlan& plan, const Network& network);
+Trace trace_step(const Shards& shards, const TensorPlan& plan, const Network& network,
+                 const TraceSetting& setting = {});
 
-// The second half of `trace_step`.
-void trace_backward(Trace& trace, const Shards& shards, const TensorPlan& plan, Moves& moves);
+// Adds the backward pass to the trace of a forward pass.
+void trace_backward(Trace& trace, const Shards& shards, const TensorPlan& plan, Moves& moves,
+                    const TraceSetting& setting);
 
 // How dispatch runs a node whose operands come in these layouts.
 Strategy strategy_for(const Graph& graph, const Graph::Node& node,
@@ -48,6 +73,12 @@ Strategy strategy_for(const Graph& graph, const Graph::Node& node,
 // The copy that a constraint makes, and the Python around it.
 inline Kernel constraint_kernel(const Amount& bytes, Work pass) {
   return {.pass = pass, .operator_count = 4, .bytes = bytes * 2};
+}
+
+// Whether a constraint stands at a module's results. It then runs in that module's stage, after the
+// node before its own first one.
+inline bool ends_module(const Constraint& constraint) {
+  return constraint.call >= 0 && constraint.is_output && constraint.nodes.begin > 0;
 }
 
 // Whether a constraint did more than dispatch would have done without it.

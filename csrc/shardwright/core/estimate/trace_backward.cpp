@@ -2,6 +2,7 @@
 // of that value. It stays pending until it meets an operator that is split over the same ranks.
 
 #include <algorithm>
+#include <set>
 
 #include "shardwright/core/estimate/trace.h"
 
@@ -34,11 +35,15 @@ class BackwardTrace {
     }
   }
 
-  void run() {
+  void run(const std::vector<Crossing>& crossings) {
     for (int index = static_cast<int>(usage_.nodes.size()); index-- > 0;) {
       if (usage_.nodes[index].has_gradient) run_node(index);
-      for (auto [first, entry] = beginning_.equal_range(index); entry != first;)
-        undo_constraint(trace_.nodes[index], (--entry)->second);
+      undo_constraints(index, false);
+      for (size_t crossing = 0; crossing < crossings.size(); ++crossing) {
+        if (crossings[crossing].node == index)
+          send_back(crossings[crossing].value, trace_.crossings[crossing][1]);
+      }
+      undo_constraints(index, true);
       for (const int value : usage_.graph.nodes[index].operands) {
         if (value < std::ssize(first_use_) && first_use_[value] == index)
           deliver(trace_.nodes[index], value);
@@ -56,7 +61,11 @@ class BackwardTrace {
   }
 
   void move_gradient(NodeTrace& own, int value, const LayoutRef& to) {
+    const size_t before = own.collectives.size();
     moves_.add(own.collectives, value, gradients_[value], to, Work::kInputGradient);
+    if (own.collectives.size() == before + 1 &&
+        own.collectives[before].kind == StepKind::kAllReduce)
+      own.collectives[before].needs_several_rows = added_to_rows_.contains(value);
     set_gradient(value, to);
   }
 
@@ -88,6 +97,20 @@ class BackwardTrace {
     return passing;
   }
 
+  // Whether a pending tensor is added to each row of another, as learned positions are. With one
+  // row, both get the same gradient tensor, which remembers its reduced sum.
+  bool is_added_to_rows(int index, size_t operand) const {
+    const Graph::Node& node = usage_.graph.nodes[index];
+    if (node.operands.size() != 2 || usage_.values[node.operands[operand]].has_samples ||
+        node.operator_name() != "add")
+      return false;
+    const LayoutRef& other = trace_.nodes[index].arrivals[1 - operand];
+    return !other->pending().empty() && usage_.values[node.operands[1 - operand]].has_gradient &&
+           element_count(node.call.shape(static_cast<int>(operand))) *
+                   static_cast<int64_t>(usage_.row_count) ==
+               element_count(other->shape());
+  }
+
   void run_node(int index) {
     const Graph::Node& node = usage_.graph.nodes[index];
     NodeTrace& own = trace_.nodes[index];
@@ -95,18 +118,31 @@ class BackwardTrace {
     const Parts working = working_parts(strategy);
     const Parts passing = take_gradients(node, own, working);
     const Amount before = live_;
+    // These run above autograd, which thus keeps their operands as they were moved.
+    using enum Derivative::Family;
+    const Derivative::Family family = usage_.nodes[index].derivative.family;
+    const bool keeps_shards = family == kAttention || family == kExperts || family == kLoss;
+    const bool is_product = usage_.nodes[index].derivative.keeps == Derivative::Keeps::kFactors;
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
       const int value = node.operands[operand];
-      // Autograd has kept the operand as it came, so it moves again.
-      if (own.arrivals[operand]->is_split() &&
+      // Autograd has kept the operand as it came, so it moves again. Its sum is remembered.
+      if (!keeps_shards && own.arrivals[operand]->is_split() &&
           std::ranges::count(usage_.nodes[index].kept, value)) {
-        moves_.add(own.collectives, value, own.arrivals[operand], strategy.operands[operand],
+        const LayoutRef& to = strategy.operands[operand];
+        moves_.add(own.collectives, value, own.arrivals[operand]->with_pending(to->pending()), to,
                    Work::kInputGradient);
       }
       if (!usage_.values[value].has_gradient) continue;
       const bool is_bias =
           node.signature && node.signature->operands[operand].linearity == Linearity::kBias;
-      const Parts& shared = is_bias ? strategy.results[0]->split_parts() : working;
+      Parts shared = is_bias ? strategy.results[0]->split_parts() : working;
+      // A factor's gradient is made from the other factor, which may be pending.
+      for (size_t other = 0; !is_bias && is_product && other < node.operands.size(); ++other) {
+        if (other != operand &&
+            !(node.signature && node.signature->operands[other].linearity == Linearity::kBias))
+          shared = both_parts(shared, pending_parts(*strategy.operands[other]));
+      }
+      if (is_added_to_rows(index, operand)) added_to_rows_.insert(value);
       add_gradient(own, value,
                    summed_over(*strategy.operands[operand], both_parts(shared, passing)));
     }
@@ -116,12 +152,24 @@ class BackwardTrace {
     }
   }
 
-  void undo_constraint(NodeTrace& own, size_t constraint) {
-    const int value = plan_.constraints[constraint].value;
+  void send_back(int value, TransferTrace& transfer) {
     if (!gradients_[value]) return;
-    move_gradient(own, value, trace_.constrained_from[constraint]->with_pending({}));
-    own.kernels.push_back(
-        constraint_kernel(shards_.bytes(value, *gradients_[value]), Work::kInputGradient));
+    const LayoutRef sent = gradients_[value]->with_pending({});
+    moves_.add(transfer.collectives, value, gradients_[value], sent, Work::kInputGradient);
+    set_gradient(value, sent);
+    transfer.bytes = shards_.bytes(value, *sent);
+  }
+
+  void undo_constraints(int node, bool of_results) {
+    for (auto [first, entry] = beginning_.equal_range(node); entry != first;) {
+      const size_t index = (--entry)->second;
+      const int value = plan_.constraints[index].value;
+      if (ends_module(plan_.constraints[index]) != of_results || !gradients_[value]) continue;
+      NodeTrace& own = trace_.nodes[of_results ? node - 1 : node];
+      move_gradient(own, value, trace_.constrained_from[index]->with_pending({}));
+      own.kernels.push_back(
+          constraint_kernel(shards_.bytes(value, *gradients_[value]), Work::kInputGradient));
+    }
   }
 
   // What is pending waits for a bucket.
@@ -141,13 +189,15 @@ class BackwardTrace {
   std::vector<LayoutRef> gradients_;
   std::vector<int> first_use_;
   std::multimap<int64_t, size_t> beginning_;
+  std::set<int> added_to_rows_;
   Amount live_;
 };
 
 }  // namespace
 
-void trace_backward(Trace& trace, const Shards& shards, const TensorPlan& plan, Moves& moves) {
-  BackwardTrace(trace, shards, plan, moves).run();
+void trace_backward(Trace& trace, const Shards& shards, const TensorPlan& plan, Moves& moves,
+                    const TraceSetting& setting) {
+  BackwardTrace(trace, shards, plan, moves).run(setting.crossings);
 }
 
 }  // namespace shardwright

@@ -77,7 +77,7 @@ class Cutter {
         places_.push_back(index);
         seconds_before_.push_back(seconds);
       }
-      if (!is_end) seconds += seconds_of(segments_[index].plain.cost);
+      if (!is_end) seconds += segments_[index].plain.cost.both_passes();
     }
     if (last_place() < stage_count_) {
       fail("this model can be cut into at most ", last_place(), " stages, not ", stage_count_,
@@ -95,10 +95,6 @@ class Cutter {
   }
 
  private:
-  static double seconds_of(const StageCost& cost) {
-    return cost.forward + cost.time_of(Work::kBackward);
-  }
-
   int last_place() const { return static_cast<int>(places_.size()) - 1; }
 
   StageChoice stage_with(int first, int last, int recomputed_end) const {
@@ -255,16 +251,14 @@ class Cutter {
                          });
       staging.peak_bytes.push_back(rank_peak(rank, bounds, ends[needed], staging.stages));
     }
-    StageCosts costs;
-    for (const StageChoice& choice : staging.stages) costs.push_back(choice.cost);
-    staging.ends = request_.schedule.ends(costs);
+    staging.ends = request_.schedule.ends(staging.costs());
     return staging;
   }
 
   Staging fastest() {
     const Measure seconds = [&](int stage, int first, int last) {
       const StageChoice choice = stage_between(stage, first, last);
-      return rank_bytes_with(stage, choice) > rank_bytes_ ? kNever : seconds_of(choice.cost);
+      return rank_bytes_with(stage, choice) > rank_bytes_ ? kNever : choice.cost.both_passes();
     };
     if (const std::optional<Bounds> bounds = balanced(seconds))
       return refined(evened(seconds, *bounds));
@@ -310,6 +304,12 @@ class Cutter {
 };
 
 }  // namespace
+
+StageCosts Staging::costs() const {
+  StageCosts all(stages.size());
+  std::ranges::transform(stages, all.begin(), &StageChoice::cost);
+  return all;
+}
 
 double Staging::makespan() const { return std::ranges::max(ends); }
 double Staging::most_bytes() const { return std::ranges::max(peak_bytes); }

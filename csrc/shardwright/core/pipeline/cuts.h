@@ -9,7 +9,7 @@
 
 namespace shardwright {
 
-// One piece, and the glue after it.
+// One stage module, and the inter-module operators after it.
 struct Segment {
   struct Way {
     StageCost cost;
@@ -49,6 +49,7 @@ struct Staging {
   std::vector<double> ends;
   std::vector<double> peak_bytes;
 
+  StageCosts costs() const;
   double makespan() const;
   double most_bytes() const;
 };

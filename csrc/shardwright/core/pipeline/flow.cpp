@@ -17,21 +17,21 @@ std::vector<int> written_values(const Graph::Node& node) {
 
 }  // namespace
 
-Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::string>& piece_paths)
+Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::string>& module_paths)
     : graph_(graph),
       calls_(calls),
-      pieces_(calls_of_pieces(calls, piece_paths)),
-      piece_of_(graph.nodes.size(), -1),
+      modules_(calls_of_stage_modules(calls, module_paths)),
+      module_of_(graph.nodes.size(), -1),
       must_run_(graph.nodes.size()),
       maker_(graph.values.size(), -1),
       is_staged_(graph.values.size()),
       overwriter_(graph.values.size(), -1),
-      values_at_cut_(pieces_.size()),
-      divides_module_(pieces_.size()),
-      first_shared_glue_(std::ssize(graph.nodes)) {
-  for (int index = 0; index < piece_count(); ++index) {
-    const Range nodes = piece(index).nodes;
-    std::fill(piece_of_.begin() + nodes.begin, piece_of_.begin() + nodes.end, index);
+      values_at_cut_(modules_.size()),
+      divides_module_(modules_.size()),
+      first_shared_operator_(std::ssize(graph.nodes)) {
+  for (int index = 0; index < module_count(); ++index) {
+    const Range nodes = stage_module(index).nodes;
+    std::fill(module_of_.begin() + nodes.begin, module_of_.begin() + nodes.end, index);
   }
   for (size_t value = 0; value < graph.values.size(); ++value)
     is_staged_[value] = graph.values[value].is_parameter;
@@ -39,7 +39,7 @@ Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::str
   std::iota(base.begin(), base.end(), 0);
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     const Graph::Node& node = graph.nodes[index];
-    const int own = piece_of_[index];
+    const int own = module_of_[index];
     const bool is_staged = own >= 0 || std::ranges::any_of(node.operands, [&](int value) {
                              return is_staged_[value];
                            });
@@ -50,17 +50,18 @@ Flow::Flow(const Graph& graph, const ModuleCalls& calls, const std::set<std::str
       if (node.is_view) base[value] = base[node.operands[0]];
     }
     for (const int value : written_values(node)) {
-      if (own >= 0 && maker_[base[value]] < piece(own).nodes.begin) overwriter_[base[value]] = own;
+      if (own >= 0 && maker_[base[value]] < stage_module(own).nodes.begin)
+        overwriter_[base[value]] = own;
     }
   }
-  mark_glue_that_needs_data();
+  mark_inter_module_operators_that_need_data();
   find_values_at_cuts();
 }
 
 void Flow::find_values_at_cuts() {
   // By value: the first cut after its making, and the last before a use. A parameter counts as made
-  // by the first piece that returns it.
-  std::vector<int> first_cut(graph_.values.size(), piece_count());
+  // by the first module that returns it.
+  std::vector<int> first_cut(graph_.values.size(), module_count());
   std::vector<int> last_cut(graph_.values.size(), -1);
   const auto note = [](std::vector<int>& cuts, const std::vector<int>& values, int cut,
                        bool keeps_first) {
@@ -69,18 +70,18 @@ void Flow::find_values_at_cuts() {
     }
   };
   std::map<std::string, int> last_call;
-  for (int index = 0; index < piece_count(); ++index) {
+  for (int index = 0; index < module_count(); ++index) {
     const Range nodes = nodes_between(index, index + 1);
     for (int64_t node = nodes.begin; node < nodes.end; ++node) {
       note(last_cut, graph_.nodes[node].operands, index, false);
       note(first_cut, graph_.nodes[node].results, index + 1, true);
     }
-    note(last_cut, piece(index).inputs, index, false);
-    note(first_cut, piece(index).outputs, index + 1, true);
-    int& last = last_call.try_emplace(piece(index).path, index).first->second;
+    note(last_cut, stage_module(index).inputs, index, false);
+    note(first_cut, stage_module(index).outputs, index + 1, true);
+    int& last = last_call.try_emplace(stage_module(index).path, index).first->second;
     while (last < index) divides_module_[++last] = true;
   }
-  note(last_cut, calls_[0].outputs, piece_count() - 1, false);
+  note(last_cut, calls_[0].outputs, module_count() - 1, false);
   for (int value = 0; value < std::ssize(graph_.values); ++value) {
     for (int cut = first_cut[value]; cut <= last_cut[value]; ++cut)
       values_at_cut_[cut].push_back(value);
@@ -89,17 +90,17 @@ void Flow::find_values_at_cuts() {
 
 // A branch on a value must go the same way in every stage. So must a write that the graph cannot
 // follow: one to a plain tensor, or to memory that a view shares.
-void Flow::mark_glue_that_needs_data() {
+void Flow::mark_inter_module_operators_that_need_data() {
   std::vector<bool> is_shared(graph_.values.size());
   for (size_t index = 0; index < graph_.nodes.size(); ++index) {
     const Graph::Node& node = graph_.nodes[index];
-    if (piece_of_[index] >= 0) continue;
+    if (module_of_[index] >= 0) continue;
     const bool writes_unseen = std::ranges::any_of(
         written_values(node), [&](int value) { return is_shared[value] || maker_[value] < 0; });
     must_run_[index] = node.needs_data || writes_unseen;
     if (must_run_[index] &&
         std::ranges::any_of(node.operands, [&](int value) { return is_staged_[value]; }))
-      first_shared_glue_ = std::min(first_shared_glue_, static_cast<int64_t>(index));
+      first_shared_operator_ = std::min(first_shared_operator_, static_cast<int64_t>(index));
     if (!node.is_view && !writes_unseen) continue;
     is_shared[node.operands[0]] = true;
     for (const int value : node.results) {
@@ -108,18 +109,19 @@ void Flow::mark_glue_that_needs_data() {
   }
 }
 
-int Flow::piece_at(const std::string& path) const {
-  return static_cast<int>(std::ranges::lower_bound(pieces_, first_call_under(calls_, path)) -
-                          pieces_.begin());
+int Flow::module_at(const std::string& path) const {
+  return static_cast<int>(std::ranges::lower_bound(modules_, first_call_under(calls_, path)) -
+                          modules_.begin());
 }
 
 Range Flow::nodes_between(int first, int last) const {
-  return {first == 0 ? 0 : piece(first).nodes.begin,
-          last == piece_count() ? std::ssize(graph_.nodes) : piece(last).nodes.begin};
+  return {first == 0 ? 0 : stage_module(first).nodes.begin,
+          last == module_count() ? std::ssize(graph_.nodes) : stage_module(last).nodes.begin};
 }
 
 int Flow::value_at(const Port& port) const {
-  return (port.is_output ? piece(port.piece).outputs : piece(port.piece).inputs)[port.index];
+  return (port.is_output ? stage_module(port.stage_module).outputs
+                         : stage_module(port.stage_module).inputs)[port.index];
 }
 
 void Flow::need_operands_of(int first, int last, Needs& needs) const {
@@ -129,35 +131,36 @@ void Flow::need_operands_of(int first, int last, Needs& needs) const {
       if (maker_[value] < nodes.begin) needs.values.insert(value);
     }
   }
-  // Even those that it does not read, so that a piece which is given a ghost can be refused.
+  // Even those that it does not read, so that a module can refuse a shape-only tensor.
   for (int index = first; index < last; ++index) {
-    for (const int value : piece(index).inputs) {
+    for (const int value : stage_module(index).inputs) {
       if (value >= 0 && maker_[value] < nodes.begin) needs.values.insert(value);
     }
   }
-  if (last < piece_count()) return;
+  if (last < module_count()) return;
   for (const int value : calls_[0].outputs) {
     if (value >= 0 && maker_[value] < nodes.begin) needs.values.insert(value);
   }
 }
 
-// A piece's result is caught where it is made. Only what the glue made is caught as an argument.
-void Flow::take_ports(int piece_index, bool of_outputs, Needs& needs) const {
+// A module's result is caught where it is made. Only what an inter-module operator made is caught
+// as an argument.
+void Flow::take_ports(int module_index, bool of_outputs, Needs& needs) const {
   const std::vector<int>& values =
-      of_outputs ? piece(piece_index).outputs : piece(piece_index).inputs;
+      of_outputs ? stage_module(module_index).outputs : stage_module(module_index).inputs;
   for (int index = 0; index < std::ssize(values); ++index) {
     const int value = values[index];
     if (value < 0) continue;
-    const bool is_argument = std::ranges::count(piece(piece_index).inputs, value) > 0;
-    const bool is_from_glue = maker_[value] >= 0 && piece_of_[maker_[value]] < 0;
-    const bool belongs_here = of_outputs ? !is_argument : is_from_glue && is_staged_[value];
+    const bool is_argument = std::ranges::count(stage_module(module_index).inputs, value) > 0;
+    const bool is_inter_module = maker_[value] >= 0 && module_of_[maker_[value]] < 0;
+    const bool belongs_here = of_outputs ? !is_argument : is_inter_module && is_staged_[value];
     if (belongs_here && needs.values.erase(value) > 0)
-      needs.ports.push_back({piece_index, of_outputs, index});
+      needs.ports.push_back({module_index, of_outputs, index});
   }
 }
 
-bool Flow::may_lead_to_ports(int piece_index, const Needs& needs) const {
-  return first_shared_glue_ < piece(piece_index).nodes.begin ||
+bool Flow::may_lead_to_ports(int module_index, const Needs& needs) const {
+  return first_shared_operator_ < stage_module(module_index).nodes.begin ||
          std::ranges::any_of(needs.values, [&](int value) { return is_staged_[value]; });
 }
 
@@ -167,14 +170,14 @@ void Flow::trace_back(int cut, Needs& needs) const {
     if (own < cut) {
       take_ports(own, true, needs);
       for (const int value : needs.values) {
-        const bool is_made_here = maker_[value] >= piece(own).nodes.begin;
+        const bool is_made_here = maker_[value] >= stage_module(own).nodes.begin;
         if (is_made_here || (overwriter_[value] == own && is_staged_[value]))
           needs.is_possible = false;
       }
     }
     if (cut > 0) take_ports(own, false, needs);
-    const int64_t glue_begin = own == 0 ? 0 : piece(own - 1).nodes.end;
-    for (int64_t index = piece(own).nodes.begin; index-- > glue_begin;) {
+    const int64_t first_operator = own == 0 ? 0 : stage_module(own - 1).nodes.end;
+    for (int64_t index = stage_module(own).nodes.begin; index-- > first_operator;) {
       const Graph::Node& node = graph_.nodes[index];
       bool is_needed = must_run_[index];
       for (const int value : node.results) is_needed = needs.values.erase(value) > 0 || is_needed;
@@ -197,9 +200,9 @@ std::set<int> Flow::parameters_read(int first, int last) const {
   Needs needs;
   const Range nodes = nodes_between(first, last);
   need_operands_of(first, last, needs);
-  if (last < piece_count()) {
+  if (last < module_count()) {
     for (const Port& port : crossing(last).value_or(std::vector<Port>{})) {
-      if (port.piece >= first && maker_[value_at(port)] < nodes.begin)
+      if (port.stage_module >= first && maker_[value_at(port)] < nodes.begin)
         needs.values.insert(value_at(port));
     }
   }

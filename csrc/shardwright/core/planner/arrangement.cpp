@@ -38,12 +38,13 @@ std::vector<int> Arrangement::ranks_along(int rank, Axis axis) const {
   return ranks;
 }
 
-std::vector<int> Arrangement::ranks_along(int rank, const Parts& parts) const {
-  std::vector<int> axis;
-  for (const int copy : ranks_along(rank, Axis::kData))
-    std::ranges::copy(ranks_along(copy, Axis::kShard), std::back_inserter(axis));
-  const Coordinate own{static_cast<int>(std::ranges::find(axis, rank) - axis.begin())};
-  return Mesh({static_cast<int>(axis.size())}, axis).ranks_along(parts, own);
+Mesh Arrangement::mesh_at(int place) const {
+  std::vector<int> ranks;
+  for (const int copy : ranks_along(place * place_of(Axis::kPipeline).stride, Axis::kData)) {
+    for (const int shard : ranks_along(copy, Axis::kShard))
+      std::ranges::copy(ranks_along(shard, Axis::kTensor), std::back_inserter(ranks));
+  }
+  return {{degrees.dp * degrees.shard_count(), degrees.tp}, std::move(ranks)};
 }
 
 std::vector<Arrangement> arrangements_of(const Degrees& degrees, const Network& network) {

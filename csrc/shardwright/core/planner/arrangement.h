@@ -4,6 +4,7 @@
 
 #include "shardwright/core/context/split.h"
 #include "shardwright/core/estimate/kernel.h"
+#include "shardwright/core/layout/mesh.h"
 #include "shardwright/core/search/degrees.h"
 
 namespace shardwright {
@@ -32,8 +33,8 @@ struct Arrangement {
   double share_of_experts(int64_t count) const;
   int position_of(int rank, Axis axis) const;
   std::vector<int> ranks_along(int rank, Axis axis) const;
-  // `parts` are those of the first axis of the rank's mesh.
-  std::vector<int> ranks_along(int rank, const Parts& parts) const;
+  // Returns the mesh of the ranks at one place in the pipeline.
+  Mesh mesh_at(int place) const;
 };
 
 // One for each way in which the axes can meet the network's levels. The usual order is first.

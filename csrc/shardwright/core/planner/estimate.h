@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-// All that the search enumerates. Cuts and recomputation follow from it.
+// The choices that the search enumerates. Cuts and recomputation follow from it.
 struct Candidate {
   Arrangement arrangement;
   PlannedModel::SplitRef split;
@@ -15,11 +15,8 @@ struct Candidate {
   // Empty without a pipeline, and for the user's own.
   std::string schedule;
   int stage_count = 1;
+  bool splits_backward = false;
 };
-
-inline bool puts_off_weights(const std::string& schedule) {
-  return schedule.find("zb") != std::string::npos;
-}
 
 // How well a plan does. One that fits beats any that does not.
 struct Score {
@@ -31,7 +28,7 @@ struct Score {
 
 struct Estimate {
   Candidate candidate;
-  PlannedModel::PiecesRef pieces;
+  PlannedModel::ModulesRef modules;
   bool is_selective = false;
   Staging staging;
   std::vector<int> rank_of_stage;
@@ -41,11 +38,17 @@ struct Estimate {
   std::vector<Seconds> seconds;
   std::vector<Memory> memory;
   Score score;
+  // Whether its gathers and reductions are counted in its own programs, and not as is usual.
+  bool is_lowered = false;
 
   double step_seconds() const { return seconds[0].total(); }
 };
 
-// The candidates of one request. It borrows the model and the request.
+// By kind of segment, and by Replay.
+using Prices = std::vector<std::array<ReplicaCosts::Priced, 3>>;
+
+// Predicts the time and the memory of one request's candidates. It borrows the model and the
+// request.
 class Estimator {
  public:
   Estimator(PlannedModel& model, const JobRequest& request) : model_(model), request_(request) {}
@@ -68,10 +71,13 @@ class Estimator {
   // Fails if the model cannot be cut as asked. A refined estimate may also cut within blocks.
   Estimate estimate(const Candidate& candidate, bool refines);
 
-  // For a search of splits that would replace the candidate's.
+  // Lowers each rank's program, and prices the gathers and reductions that it really has.
+  Estimate lowered(Estimate estimate);
+
+  // Returns the prices for a search of splits that would replace the candidate's.
   Pricing pricing_for(const Candidate& candidate) const;
 
-  // Among those that the request allows, by the model's first attention.
+  // Picks the fastest way that the request allows to split the model's first attention over cp.
   int best_head_ways(const Candidate& candidate) const;
 
   // How many stages the model's blocks allow.
@@ -80,12 +86,11 @@ class Estimator {
  private:
   // By kind of segment, and by Replay.
   using Works = std::vector<std::array<SegmentWork, 3>>;
-  using Prices = std::vector<std::array<ReplicaCosts::Priced, 3>>;
 
-  const Profile& profile_of(const Candidate& candidate, const PlannedModel::PiecesRef& pieces);
+  const Profile& profile_of(const Candidate& candidate, const PlannedModel::ModulesRef& modules);
   Prices prices_of(const Candidate& candidate, const Profile& profile, const ReplicaCosts& costs);
   const LongSchedule& schedule_of(const Candidate& candidate);
-  Estimate estimate_with(const Candidate& candidate, const PlannedModel::PiecesRef& pieces,
+  Estimate estimate_with(const Candidate& candidate, const PlannedModel::ModulesRef& modules,
                          const std::vector<std::string>& cuts, bool refines);
   Estimate with_blocks_cut(Estimate coarse);
   double tensor_limit() const;
@@ -93,7 +98,7 @@ class Estimator {
 
   PlannedModel& model_;
   const JobRequest& request_;
-  std::map<std::pair<PlannedModel::SplitRef, PlannedModel::PiecesRef>, Profile> profiles_;
+  std::map<std::pair<PlannedModel::SplitRef, PlannedModel::ModulesRef>, Profile> profiles_;
   // By micro-batch, and by how tp, cp and ep lie.
   std::map<std::tuple<const Profile*, int64_t, Reach, std::array<int, 4>>, Works> works_;
   std::map<std::tuple<std::string, int, int, int64_t>, LongSchedule> schedules_;

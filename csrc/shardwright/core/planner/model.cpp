@@ -74,26 +74,26 @@ PlannedModel::SplitRef PlannedModel::sequence_parallel(int tp, const Network& ne
   });
 }
 
-PlannedModel::PiecesRef PlannedModel::pieces_named(const std::set<std::string>& paths,
-                                                   bool is_cut) {
-  PiecesRef& known = pieces_[{paths, is_cut}];
-  if (!known) known = std::make_shared<const ModelPieces>(usage_, paths, is_cut);
+PlannedModel::ModulesRef PlannedModel::modules_named(const std::set<std::string>& paths,
+                                                     bool is_cut) {
+  ModulesRef& known = modules_[{paths, is_cut}];
+  if (!known) known = std::make_shared<const StageModules>(usage_, paths, is_cut);
   return known;
 }
 
-PlannedModel::PiecesRef PlannedModel::pieces_for(int stage_count,
-                                                 const std::vector<std::string>& cuts,
-                                                 const Cluster& cluster) {
+PlannedModel::ModulesRef PlannedModel::modules_for(int stage_count,
+                                                   const std::vector<std::string>& cuts,
+                                                   const Cluster& cluster) {
   if (node_seconds_.empty()) {
     const Pricing pricing{cluster, {}, usage_.row_count};
     for (const NodeTrace& node : annotated(1, cluster.network)->trace.nodes)
       node_seconds_.push_back(pricing.seconds_of(node.kernels));
   }
-  PiecesRef& known = chosen_pieces_[{stage_count, cuts}];
+  ModulesRef& known = chosen_modules_[{stage_count, cuts}];
   if (!known) {
-    known =
-        pieces_named(choose_pieces(usage_.graph, usage_.calls, node_seconds_, stage_count, cuts),
-                     stage_count > 1);
+    known = modules_named(
+        choose_stage_modules(usage_.graph, usage_.calls, node_seconds_, stage_count, cuts),
+        stage_count > 1);
   }
   return known;
 }

@@ -9,7 +9,7 @@ namespace shardwright {
 class PlannedModel {
  public:
   using SplitRef = std::shared_ptr<const TensorSplit>;
-  using PiecesRef = std::shared_ptr<const ModelPieces>;
+  using ModulesRef = std::shared_ptr<const StageModules>;
 
   // `annotations` are by tp degree.
   PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
@@ -27,9 +27,9 @@ class PlannedModel {
   SplitRef megatron(int tp, const Network& network);
   SplitRef sequence_parallel(int tp, const Network& network);
 
-  PiecesRef pieces_named(const std::set<std::string>& paths, bool is_cut);
-  PiecesRef pieces_for(int stage_count, const std::vector<std::string>& cuts,
-                       const Cluster& cluster);
+  ModulesRef modules_named(const std::set<std::string>& paths, bool is_cut);
+  ModulesRef modules_for(int stage_count, const std::vector<std::string>& cuts,
+                         const Cluster& cluster);
 
  private:
   const Ties& ties();
@@ -43,8 +43,8 @@ class PlannedModel {
   std::optional<ParameterSplitter> splitter_;
   std::optional<Places> places_;
   std::map<std::tuple<std::string, int, bool>, SplitRef> splits_;
-  std::map<std::pair<std::set<std::string>, bool>, PiecesRef> pieces_;
-  std::map<std::pair<int, std::vector<std::string>>, PiecesRef> chosen_pieces_;
+  std::map<std::pair<std::set<std::string>, bool>, ModulesRef> modules_;
+  std::map<std::pair<int, std::vector<std::string>>, ModulesRef> chosen_modules_;
   std::vector<double> node_seconds_;
 };
 

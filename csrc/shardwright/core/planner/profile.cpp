@@ -18,6 +18,7 @@ class WorkCounter {
         trace_(trace),
         request_(request),
         spreading_(usage, trace, arrangement, request.cluster),
+        whole_rows_(rows),
         rows_(spreading_.own_rows(rows)),
         axis_(arrangement.place_of(Axis::kTensor)) {}
 
@@ -73,7 +74,7 @@ class WorkCounter {
       return pass == Work::kWeightGradient ? for_weights : work_.input_gradient;
     };
     for (const Work pass : {Work::kForward, Work::kInputGradient, Work::kWeightGradient})
-      effort_of(pass) += spreading_.effort_of(index, pass, rows_);
+      effort_of(pass) += spreading_.effort_of(index, pass, whole_rows_);
     for (const Collective& collective : trace_.nodes[index].collectives)
       effort_of(collective.pass) +=
           {0, 0, collective_seconds(collective, rows_, axis_, request_.cluster.network), 1};
@@ -82,7 +83,7 @@ class WorkCounter {
   }
 
   double kept_by(int index) const {
-    return trace_.nodes[index].kept.at(rows_) + spreading_.kept_bytes(index, rows_);
+    return trace_.nodes[index].kept.at(rows_) + spreading_.kept_bytes(index, whole_rows_);
   }
 
   void note_peak(int index, double kept) {
@@ -90,7 +91,7 @@ class WorkCounter {
     Amount backward = node.backward_scratch;
     backward.fixed *= spreading_.own_share(index);
     const double scratch = std::max(node.forward_scratch.at(rows_), backward.at(rows_)) +
-                           spreading_.scratch_bytes(index, rows_);
+                           spreading_.scratch_bytes(index, whole_rows_);
     work_.peak_bytes = std::max(work_.peak_bytes, kept + scratch);
   }
 
@@ -98,6 +99,7 @@ class WorkCounter {
   const Trace& trace_;
   const JobRequest& request_;
   Spreading spreading_;
+  double whole_rows_;
   double rows_;
   AxisPlace axis_;
   SegmentWork work_;
@@ -105,33 +107,43 @@ class WorkCounter {
 
 }  // namespace
 
-ModelPieces::ModelPieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut)
+StageModules::StageModules(const Usage& usage, std::set<std::string> own_paths, bool is_cut)
     : paths(std::move(own_paths)), flow(usage.graph, usage.calls, paths), ports(segment_count()) {
-  for (int cut = 1; is_cut && cut < flow.piece_count(); ++cut) ports[cut] = flow.crossing(cut);
+  for (int cut = 1; is_cut && cut < flow.module_count(); ++cut) ports[cut] = flow.crossing(cut);
 }
 
-Range ModelPieces::nodes_of(int segment) const {
-  return flow.nodes_between(segment, std::min(segment + 1, flow.piece_count()));
+Range StageModules::nodes_of(int segment) const {
+  return flow.nodes_between(segment, std::min(segment + 1, flow.module_count()));
 }
 
-void Weights::add(const Graph::Value& value, double own_elements, bool is_pending) {
-  const double own_bytes = own_elements * value.type.element_size;
-  count += 1;
-  elements += own_elements;
-  bytes += own_bytes;
+void Profile::add_weight(Weights& weights, int parameter) const {
+  const Graph::Value& value = usage_.graph.values[parameter];
+  const auto elements =
+      static_cast<double>(split_.plan.parameters[parameter]->largest_local_count());
+  const double bytes = elements * value.type.element_size;
+  weights.count += 1;
+  weights.elements += elements;
+  weights.bytes += bytes;
   if (!value.is_trained) return;
-  trained_elements += own_elements;
-  trained_bytes += own_bytes;
-  pending_bytes += is_pending ? own_bytes : 0;
+  weights.trained_elements += elements;
+  weights.trained_bytes += bytes;
+  if (!split_.trace.pending_gradients[parameter].empty()) weights.pending_bytes += bytes;
 }
 
-Profile::Profile(const Usage& usage, const TensorSplit& split, const ModelPieces& pieces,
+Weights Profile::weights_of(const std::vector<int>& parameters) const {
+  Weights weights;
+  for (const int parameter : parameters) add_weight(weights, parameter);
+  if (usage_.values[parameters.at(0)].is_expert) weights.expert_count = usage_.expert_count;
+  return weights;
+}
+
+Profile::Profile(const Usage& usage, const TensorSplit& split, const StageModules& modules,
                  const JobRequest& request)
     : usage_(usage),
       split_(split),
-      pieces_(pieces),
+      modules_(modules),
       request_(request),
-      segments_(pieces.segment_count()) {
+      segments_(modules.segment_count()) {
   find_asked_calls();
   std::vector<int> first_reader(split.plan.parameters.size(), -1);
   std::map<uint64_t, int> known;
@@ -139,20 +151,20 @@ Profile::Profile(const Usage& usage, const TensorSplit& split, const ModelPieces
     add_segment(segment, first_reader, known);
 }
 
-// A module that is cut is recomputed piece by piece.
+// A module that is cut is recomputed one stage module at a time.
 void Profile::find_asked_calls() {
   const ModuleCalls& calls = usage_.calls;
-  const std::vector<int>& pieces = pieces_.flow.piece_calls();
+  const std::vector<int>& modules = modules_.flow.module_calls();
   std::vector<bool> is_asked(calls.size());
   std::vector<bool> is_covered(calls.size());
   size_t begun = 0;
   for (int call = 1; call < std::ssize(calls); ++call) {
     const ModuleCall& own = calls[call];
-    if (begun < pieces.size() && pieces[begun] == call) ++begun;
+    if (begun < modules.size() && modules[begun] == call) ++begun;
     is_asked[call] = is_asked[own.parent] || request_.recomputed.contains(own.path) ||
                      (own.is_block && own.is_checkpointed);
     const int segment = std::max(static_cast<int>(begun), 1) - 1;
-    const bool fits = own.nodes.end <= pieces_.nodes_of(segment).end;
+    const bool fits = own.nodes.end <= modules_.nodes_of(segment).end;
     is_covered[call] = is_covered[own.parent] || (is_asked[call] && fits);
     if (is_covered[call] && !is_covered[own.parent]) segments_[segment].asked.push_back(call);
   }
@@ -162,7 +174,7 @@ void Profile::add_segment(int segment, std::vector<int>& first_reader,
                           std::map<uint64_t, int>& known) {
   Member& member = segments_[segment];
   const Trace& trace = split_.trace;
-  const Range nodes = pieces_.nodes_of(segment);
+  const Range nodes = modules_.nodes_of(segment);
   Kind kind{segment};
   kind.experts.expert_count = usage_.expert_count;
   uint64_t hash = member.asked.size();
@@ -181,15 +193,12 @@ void Profile::add_segment(int segment, std::vector<int>& first_reader,
       if (is_own) first_reader[value] = segment;
       if (!is_own) member.shares_with = first_reader[value];
       Weights& first = usage_.values[value].is_expert ? kind.experts : kind.own;
-      (is_own ? first : kind.shared)
-          .add(usage_.graph.values[value],
-               static_cast<double>(split_.plan.parameters[value]->largest_local_count()),
-               !trace.pending_gradients[value].empty());
+      add_weight(is_own ? first : kind.shared, value);
     }
   }
-  for (const Port& port : pieces_.ports[segment].value_or(std::vector<Port>{}))
-    member.sent_bytes += trace.bytes[pieces_.flow.value_at(port)];
-  kind.is_block = pieces_.flow.piece_count() > 0 && pieces_.flow.piece(segment).is_block;
+  for (const Port& port : modules_.ports[segment].value_or(std::vector<Port>{}))
+    member.sent_bytes += trace.bytes[modules_.flow.value_at(port)];
+  kind.is_block = modules_.flow.module_count() > 0 && modules_.flow.stage_module(segment).is_block;
   kind.may_be_recomputed = request_.may_recompute && member.asked.empty() && kind.is_block;
   hash = mix_hash(hash, std::bit_cast<uint64_t>(kind.own.bytes + kind.experts.bytes));
   const auto [entry, is_new] = known.try_emplace(hash, kinds_.size());
@@ -199,7 +208,7 @@ void Profile::add_segment(int segment, std::vector<int>& first_reader,
 
 std::vector<int> Profile::recomputed_calls(int segment, Replay replay) const {
   if (replay == Replay::kAsAsked) return segments_[segment].asked;
-  return {pieces_.flow.piece_calls()[segment]};
+  return {modules_.flow.module_calls()[segment]};
 }
 
 // PyTorch stops as soon as it has all that the backward pass needs.
@@ -223,7 +232,7 @@ SegmentWork Profile::work_of(int segment, Replay replay, double rows,
                              const Arrangement& arrangement) const {
   const bool is_selective =
       replay == Replay::kAsAsked ? request_.is_selective == true : replay == Replay::kSelective;
-  const Range nodes = pieces_.nodes_of(segment);
+  const Range nodes = modules_.nodes_of(segment);
   WorkCounter counter(usage_, split_.trace, request_, rows, arrangement);
   int64_t next = nodes.begin;
   for (const int index : recomputed_calls(segment, replay)) {

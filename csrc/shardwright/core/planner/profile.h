@@ -5,7 +5,7 @@
 #include "shardwright/core/planner/request.h"
 #include "shardwright/core/planner/spreading.h"
 
-// A traced step, summed up piece by piece.
+// Sums up a traced step by segment: a stage module, and the inter-module operators after it.
 
 namespace shardwright {
 
@@ -17,12 +17,12 @@ struct TensorSplit {
   Trace trace;
 };
 
-// A model's pieces, and what crosses each cut between them.
-struct ModelPieces {
-  ModelPieces(const Usage& usage, std::set<std::string> own_paths, bool is_cut);
+// A model's stage modules, and what crosses each cut between them.
+struct StageModules {
+  StageModules(const Usage& usage, std::set<std::string> own_paths, bool is_cut);
 
-  // A model without pieces is one segment.
-  int segment_count() const { return std::max(flow.piece_count(), 1); }
+  // A model without stage modules is one segment.
+  int segment_count() const { return std::max(flow.module_count(), 1); }
   Range nodes_of(int segment) const;
 
   std::set<std::string> paths;
@@ -52,13 +52,12 @@ struct Weights {
   double pending_bytes = 0;
   // If they are experts', how many of those a layer has. They then count as before ep.
   int64_t expert_count = 0;
-
-  void add(const Graph::Value& value, double own_elements, bool is_pending);
 };
 
 enum class Replay : uint8_t { kAsAsked, kSelective, kFull };
 
-// It borrows all that it is given.
+// Sorts a model's segments into kinds, and sums up the work of each. It borrows all that it is
+// given.
 class Profile {
  public:
   // Segments that do the same are priced once.
@@ -82,18 +81,21 @@ class Profile {
     Amount sent_bytes;
   };
 
-  Profile(const Usage& usage, const TensorSplit& split, const ModelPieces& pieces,
+  Profile(const Usage& usage, const TensorSplit& split, const StageModules& modules,
           const JobRequest& request);
 
   const std::vector<Kind>& kinds() const { return kinds_; }
   const std::vector<Member>& segments() const { return segments_; }
 
+  // Sums up the parameters of one flat buffer.
+  Weights weights_of(const std::vector<int>& parameters) const;
   SegmentWork work_of(int segment, Replay replay, double rows,
                       const Arrangement& arrangement) const;
   // The nodes that run again in the backward pass.
   std::vector<Range> replayed_nodes(int segment, Replay replay) const;
 
  private:
+  void add_weight(Weights& weights, int parameter) const;
   void find_asked_calls();
   void add_segment(int segment, std::vector<int>& first_reader, std::map<uint64_t, int>& known);
   std::vector<int> recomputed_calls(int segment, Replay replay) const;
@@ -101,7 +103,7 @@ class Profile {
 
   const Usage& usage_;
   const TensorSplit& split_;
-  const ModelPieces& pieces_;
+  const StageModules& modules_;
   const JobRequest& request_;
   std::vector<Kind> kinds_;
   std::vector<Member> segments_;

@@ -44,9 +44,10 @@ ReplicaCosts::ReplicaCosts(const JobRequest& request, const Arrangement& arrange
       arrangement_(arrangement),
       degrees_(arrangement.degrees),
       zero_stage_(zero_stage),
+      counts_(usual_counts(zero_stage, degrees_.pp > 1)),
       accumulates_(micro_batch_count > 1),
       has_several_stages_(stage_count > degrees_.pp),
-      is_sharded_(degrees_.fsdp > 1 || request.is_always_sharded),
+      is_sharded_(request.is_sharded(degrees_)),
       seconds_per_operator_(software_.seconds_per_operator) {
   const Network& network = request.cluster.network;
   // A pipeline that splits no parameter computes on plain tensors.
@@ -138,6 +139,21 @@ double ReplicaCosts::buffer_bytes(const Weights& own, const Weights& usual) cons
   return gathered + (summed_bytes(own) == own.trained_bytes ? 0 : summed_bytes(own));
 }
 
+StageCost ReplicaCosts::traffic_of(const Weights& given, const UnitCounts& counts,
+                                   const StageCost& beside) const {
+  const Weights weights = held(given);
+  // The gathers and the reductions of a backward pass share its time.
+  const double backward = beside.time_of(Work::kBackward) / 2;
+  StageCost cost{0, 0, 0};
+  if (counts.forward_gathers > 0)
+    cost.forward = counts.forward_gathers * gather_seconds(weights, beside.forward);
+  if (counts.backward_gathers > 0)
+    cost.input_gradient = counts.backward_gathers * gather_seconds(weights, backward);
+  if (counts.reductions > 0)
+    cost.input_gradient += counts.reductions * scatter_seconds(weights, backward);
+  return cost;
+}
+
 ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile::Kind& kind,
                                          const Profile::Kind& usual) const {
   Priced priced{{{seconds_of(work.forward), seconds_of(work.input_gradient),
@@ -153,8 +169,7 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
     seconds.computation += seconds_of({effort->operator_count, effort->device_seconds});
     all += *effort;
   }
-  const double waiting =
-      std::max(cost.forward + cost.time_of(Work::kBackward) - seconds.computation, 0.0);
+  const double waiting = std::max(cost.both_passes() - seconds.computation, 0.0);
   if (all.network_seconds > 0) {
     seconds.context_parallel = waiting * all.context_seconds / all.network_seconds;
     seconds.expert_parallel = waiting * all.expert_seconds / all.network_seconds;
@@ -162,26 +177,28 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
   seconds.tensor_parallel =
       std::max(waiting - seconds.context_parallel - seconds.expert_parallel, 0.0);
   cost.input_gradient += seconds.recomputation = seconds_of(work.replay);
+  priced.work = cost;
   const auto add = [](double& pass, double& purpose, double amount) {
     pass += amount;
     purpose += amount;
   };
-  for (const Weights& weights : {kind.own, kind.shared, held(kind.experts)}) {
-    if (weights.count == 0) continue;
+  for (const Weights* given : {&kind.own, &kind.shared, &kind.experts}) {
+    if (given->count == 0) continue;
+    const Weights weights = held(*given);
     // Each micro-batch's gradients are added to those before, or copied into a flat buffer.
     const double traffic = weights.trained_bytes + summed_bytes(weights) * (accumulates_ ? 2 : 1);
-    if (accumulates_ || is_sharded_)
-      add(cost.input_gradient, seconds.computation, stream_seconds(traffic, device_));
+    const double copying = accumulates_ || is_sharded_ ? stream_seconds(traffic, device_) : 0;
+    add(cost.input_gradient, seconds.computation, copying);
+    priced.work.input_gradient += copying;
     if (!is_sharded_) continue;
     // Experts are gathered and reduced in the same rounds as the rest of their block.
     const bool are_experts = weights.expert_count > 0;
     const double visit = are_experts && kind.own.count > 0 ? 0 : software_.seconds_per_gather;
-    const double backward = cost.time_of(Work::kBackward);
-    const double gathers = zero_stage_ == 3 ? gather_seconds(weights, backward / 2) : 0;
-    const double scatters = zero_stage_ >= 2 ? scatter_seconds(weights, backward / 2) : 0;
-    add(cost.input_gradient, seconds.data_parallel, visit + gathers + scatters);
-    add(cost.forward, seconds.data_parallel,
-        visit + (zero_stage_ == 3 ? gather_seconds(weights, cost.forward) : 0));
+    const StageCost usual_traffic = traffic_of(*given, counts_.unit, priced.work);
+    add(cost.forward, seconds.data_parallel, visit + usual_traffic.forward);
+    add(cost.input_gradient, seconds.data_parallel, visit + usual_traffic.input_gradient);
+    priced.traffic.forward += usual_traffic.forward;
+    priced.traffic.input_gradient += usual_traffic.input_gradient;
     priced.way.peak_bytes += buffer_bytes(weights, are_experts ? held(usual.experts) : usual.own);
   }
   if (request_.offloads_activations) {
@@ -229,16 +246,15 @@ Seconds ReplicaCosts::once_for(const Weights& given, const StageCost& cost) cons
   const Weights weights = held(given);
   const Sharing& sharing = sharing_of(weights);
   Seconds seconds;
-  // Only without a pipeline do the sums begin during the last backward pass.
-  const bool overlaps = software_.overlaps_all_sums || degrees_.pp == 1;
+  const bool overlaps = software_.overlaps_all_sums || counts_.sums_early;
   const double backward = overlaps ? cost.time_of(Work::kBackward) : 0;
   const double own = summed_bytes(weights) / sharing.shards;
   const double sum =
       sharing.sum.latency_seconds * own / kBucketBytes + sharing.sum.transfer_seconds * own;
   if (is_sharded_) {
-    if (zero_stage_ < 3) seconds.data_parallel += gather_seconds(weights, cost.forward);
-    if (zero_stage_ == 1) seconds.data_parallel += scatter_seconds(weights, backward);
-    seconds.data_parallel += exposed(sum, software_.overlaps_all_sums ? backward : 0);
+    seconds.data_parallel = counts_.unit.step_gathers * gather_seconds(weights, cost.forward) +
+                            counts_.unit.step_reductions * scatter_seconds(weights, backward) +
+                            exposed(sum, software_.overlaps_all_sums ? backward : 0);
   } else if (sharing.copies > 1) {
     seconds.data_parallel =
         exposed(sum, backward) + stream_seconds(weights.trained_bytes + own, device_);
@@ -264,11 +280,11 @@ double ReplicaCosts::transfer_seconds(double bytes) const {
   return send_.seconds(bytes / degrees_.tp) + tensor_sum_.seconds(bytes / 2);
 }
 
-// Ranks agree on a seed and on the loss, and the last sums are waited for.
 double ReplicaCosts::agreement_seconds() const {
-  return 3 * (std::max({of_others_.gather.latency_seconds, of_others_.sum.latency_seconds,
-                        tensor_sum_.latency_seconds, send_.latency_seconds}) +
-              (degrees_ == Degrees{} ? 0 : software_.seconds_per_collective));
+  return counts_.agreements *
+         (std::max({of_others_.gather.latency_seconds, of_others_.sum.latency_seconds,
+                    tensor_sum_.latency_seconds, send_.latency_seconds}) +
+          (degrees_ == Degrees{} ? 0 : software_.seconds_per_collective));
 }
 
 }  // namespace shardwright

@@ -2,6 +2,7 @@
 
 #include "shardwright/core/pipeline/cuts.h"
 #include "shardwright/core/planner/profile.h"
+#include "shardwright/core/planner/program_counts.h"
 
 namespace shardwright {
 
@@ -37,7 +38,8 @@ struct Memory {
   void add(const Memory& other);
 };
 
-// What data parallel, sharding, offload and the optimizer add to a segment's own work.
+// Prices what data parallel, sharding, offload and the optimizer add to a segment's own work. How
+// often each collective runs is read off lowered programs.
 class ReplicaCosts {
  public:
   ReplicaCosts(const JobRequest& request, const Arrangement& arrangement, int zero_stage,
@@ -47,10 +49,18 @@ class ReplicaCosts {
     Segment::Way way;
     // For one micro-batch.
     Seconds seconds;
+    // The segment's passes without its collectives of parameters, and what the usual gathers and
+    // reductions add.
+    StageCost work;
+    StageCost traffic{0, 0, 0};
   };
   // `usual` is the most common kind of segment.
   Priced price(const SegmentWork& work, const Profile::Kind& kind,
                const Profile::Kind& usual) const;
+
+  // Returns what a unit's gathers and reductions add to the passes that they run `beside`.
+  StageCost traffic_of(const Weights& given, const UnitCounts& counts,
+                       const StageCost& beside) const;
 
   Memory state_of(const Weights& given) const;
   // Of those that it is the first to read.
@@ -67,8 +77,6 @@ class ReplicaCosts {
   double agreement_seconds() const;
 
   double seconds_of(const Effort& effort) const;
-  bool is_sharded() const { return is_sharded_; }
-  double summed_bytes(const Weights& weights) const;
 
  private:
   // How the ranks that have the same weights share them.
@@ -86,6 +94,7 @@ class ReplicaCosts {
   }
   // What ep leaves a rank of them.
   Weights held(Weights weights) const;
+  double summed_bytes(const Weights& weights) const;
   double stored_bytes(double elements, double bytes) const;
   // Otherwise weights that stay gathered hold the rank's own shard.
   bool is_shard_apart() const { return request_.stored_size > 0 || request_.offloads_parameters; }
@@ -101,6 +110,7 @@ class ReplicaCosts {
   Arrangement arrangement_;
   Degrees degrees_;
   int zero_stage_;
+  const UsualCounts& counts_;
   bool accumulates_;
   bool has_several_stages_;
   bool is_sharded_;

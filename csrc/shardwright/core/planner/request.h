@@ -19,6 +19,8 @@ struct JobRequest {
   Cluster cluster;
   // In a step, over all replicas.
   int64_t row_count = 1;
+  // The graph's value for the input whose tokens cp splits, or -1.
+  int main_value = -1;
   double memory_limit = std::numeric_limits<double>::infinity();
 
   // The candidates, all for the same number of ranks.
@@ -41,9 +43,9 @@ struct JobRequest {
   std::optional<Schedule> own_schedule;
   int stages_per_rank = 0;
   bool takes_usual_stage_count = false;
-  // The module that begins each stage but the first, and the pieces of a stored plan.
+  // The module that begins each stage but the first, and the stage modules of a stored plan.
   std::optional<std::vector<std::string>> cuts;
-  std::set<std::string> pieces;
+  std::set<std::string> stage_modules;
 
   // The modules that are recomputed whatever the memory, and whether further blocks may be.
   std::set<std::string> recomputed;
@@ -59,6 +61,8 @@ struct JobRequest {
   bool offloads_parameters = false;
   bool offloads_activations = false;
   int64_t loss_chunk = 0;
+
+  bool is_sharded(const Degrees& chosen) const { return chosen.fsdp > 1 || is_always_sharded; }
 };
 
 // With this many micro-batches for each rank, 1F1B's bubble is under a fifth of a step.

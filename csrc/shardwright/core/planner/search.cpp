@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <span>
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/schedule/patterns.h"
@@ -156,7 +157,7 @@ class JobSearch {
     if (request_.cuts) return {static_cast<int>(request_.cuts->size()) + 1};
     if (request_.stages_per_rank > 0) return {ranks * request_.stages_per_rank};
     std::vector<int> counts{ranks * usual_stages_per_rank(name)};
-    if (request_.takes_usual_stage_count || !name.starts_with("interleaved")) return counts;
+    if (request_.takes_usual_stage_count || !pattern_named(name).loops) return counts;
     for (const int chunks : {3, 4, 6, 8}) {
       if (ranks * chunks <= place_count()) counts.push_back(ranks * chunks);
     }
@@ -173,13 +174,12 @@ class JobSearch {
     const bool has_places = request_.cuts || candidate.stage_count <= place_count();
     if (is_first) return has_places || degrees.pp == least_pipeline();
     // Putting off weight gradients would keep a sharded stage's gradients whole.
-    const bool is_sharded =
-        (degrees.fsdp > 1 || request_.is_always_sharded) && candidate.zero_stage > 1;
-    const bool is_interleaved = candidate.schedule.starts_with("interleaved");
+    const bool is_sharded = request_.is_sharded(degrees) && candidate.zero_stage > 1;
+    const bool is_interleaved = pattern_named(candidate.schedule).loops;
     const bool suits = is_interleaved ? candidate.stage_count > degrees.pp
                                       : candidate.stage_count ==
                                             degrees.pp * usual_stages_per_rank(candidate.schedule);
-    return has_places && suits && !(is_sharded && puts_off_weights(candidate.schedule));
+    return has_places && suits && !(is_sharded && candidate.splits_backward);
   }
 
   int least_pipeline() {
@@ -202,6 +202,7 @@ class JobSearch {
     }
     for (const std::string& name : request_.schedules) {
       candidate.schedule = name;
+      candidate.splits_backward = pattern_named(name).splits_backward;
       for (const int count : stage_counts_for(name, ranks)) {
         candidate.stage_count = count;
         if (is_worth_trying(candidate, name == request_.schedules[0])) add();
@@ -219,9 +220,9 @@ class JobSearch {
     if (best.size() > kKeptCandidates) best.pop_back();
     // A rough score may hold that a plan fits when it does not, so a leaner one is kept too.
     Scored& lean = leanest_.try_emplace(key_of(candidate), scored).first->second;
-    const auto leanness = [](const Scored& one) {
-      return std::tuple(one.candidate.micro_batch, -one.candidate.zero_stage,
-                        one.candidate.stage_count, one.score);
+    const auto leanness = [](const Scored& other) {
+      return std::tuple(other.candidate.micro_batch, -other.candidate.zero_stage,
+                        other.candidate.stage_count, other.score);
     };
     if (leanness(scored) < leanness(lean)) lean = scored;
   }
@@ -274,7 +275,14 @@ class JobSearch {
       Estimate refined = estimator_.estimate(estimates_[index].candidate, true);
       if (refined.score < estimates_[index].score) estimates_[index] = std::move(refined);
     }
-    std::ranges::stable_sort(estimates_, {}, &Estimate::score);
+    // Lowering changes a score, so another estimate may come to the front.
+    while (true) {
+      std::ranges::stable_sort(estimates_, {}, &Estimate::score);
+      const auto best = std::span(estimates_).first(std::min(kRefined, estimates_.size()));
+      const auto next = std::ranges::find(best, false, &Estimate::is_lowered);
+      if (next == best.end()) break;
+      *next = estimator_.lowered(std::move(*next));
+    }
     const Degrees winner = key_of(estimates_[0].candidate);
     std::set<std::tuple<Degrees, std::string, std::string, int>> seen;
     std::vector<Estimate> shown;

@@ -9,6 +9,22 @@ namespace {
 constexpr double kOperatorsPerStep = 24;
 constexpr double kOperatorsPerMessage = 6;
 
+Shape bounds_of_tokens(int64_t length, const Arrangement& arrangement) {
+  return split_further({whole_factor(length)}, arrangement.context().parts())[0].bounds;
+}
+
+// Joins messages of one size, since the search prices each entry.
+void add_messages(std::vector<Traffic>& all, const Traffic& traffic) {
+  for (Traffic& known : all) {
+    if (known.among != traffic.among || known.pass != traffic.pass || known.bytes != traffic.bytes)
+      continue;
+    known.count += traffic.count;
+    known.bare_count += traffic.bare_count;
+    return;
+  }
+  all.push_back(traffic);
+}
+
 }  // namespace
 
 Effort& Effort::operator+=(const Effort& other) {
@@ -22,8 +38,35 @@ Effort& Effort::operator+=(const Effort& other) {
 }
 
 Spreading::Spreading(const Usage& usage, const Trace& trace, const Arrangement& arrangement,
-                     const Cluster& cluster)
-    : usage_(usage), trace_(trace), arrangement_(arrangement), cluster_(cluster) {}
+                     const Cluster& cluster, std::optional<Coordinate> coordinate)
+    : usage_(usage),
+      trace_(trace),
+      arrangement_(arrangement),
+      cluster_(cluster),
+      shards_(usage, std::move(coordinate)) {
+  if (arrangement.degrees.cp == 1) return;
+  for (int node = 0; token_bounds_.empty() && node < std::ssize(usage.nodes); ++node) {
+    const Graph::Node& own = usage.graph.nodes[node];
+    if (lookup_ < 0 && usage.nodes[node].derivative.family == Derivative::Family::kLookup &&
+        usage.graph.values[usage.values[own.operands[1]].storage].is_batch)
+      lookup_ = node;
+    if (attends_in_context(node))
+      token_bounds_ = bounds_of_tokens(own.call.shape(0)[2], arrangement);
+  }
+}
+
+double Spreading::share_of_tokens(const std::optional<Coordinate>& coordinate) const {
+  if (!coordinate || token_bounds_.empty()) return 1.0 / arrangement_.degrees.cp;
+  const int position = position_in(arrangement_.context().parts(), *coordinate);
+  return static_cast<double>(token_bounds_[position + 1] - token_bounds_[position]) /
+         static_cast<double>(token_bounds_.back());
+}
+
+Parts Spreading::parts_of(Traffic::Among among) const {
+  if (among == Traffic::Among::kExperts) return arrangement_.degrees.expert_parts();
+  const ContextSplit context = arrangement_.context();
+  return among == Traffic::Among::kRing ? context.ring_parts() : context.parts();
+}
 
 bool Spreading::routes_tokens(int node) const {
   return arrangement_.degrees.ep > 1 &&
@@ -37,72 +80,143 @@ bool Spreading::attends_in_context(int node) const {
 }
 
 double Spreading::own_share(int node) const {
-  return routes_tokens(node) ? arrangement_.share_of_experts(usage_.expert_count) : 1;
+  if (!routes_tokens(node)) return 1;
+  const std::optional<Coordinate>& coordinate = shards_.coordinate();
+  if (!coordinate) return arrangement_.share_of_experts(usage_.expert_count);
+  const int64_t count = usage_.graph.nodes[node].call.shape(3)[0];
+  const DimLayout experts =
+      split_further({whole_factor(count)}, arrangement_.degrees.expert_parts());
+  return static_cast<double>(local_extent(experts, *coordinate)) / static_cast<double>(count);
+}
+
+// Hugging Face's models repeat their KV heads beside a dense mask. Under cp they get no such mask.
+int64_t Spreading::key_heads_at(int node) const {
+  const Graph::Node& own = usage_.graph.nodes[node];
+  int maker = own.operands.size() > 3 ? usage_.values[own.operands[1]].maker : -1;
+  while (maker >= 0) {
+    const Graph::Node& earlier = usage_.graph.nodes[maker];
+    const std::string_view name = earlier.operator_name();
+    if (name == "expand" && earlier.call.dim_count(0) == 5)
+      return shards_.shape(*trace_.nodes[maker].arrivals[0])[1];
+    const bool copies =
+        name == "clone" || usage_.nodes[maker].derivative.family == Derivative::Family::kView;
+    maker = copies ? usage_.values[earlier.operands[0]].maker : -1;
+  }
+  return shards_.shape(*trace_.nodes[node].strategy->operands[1])[1];
 }
 
 Spreading::Attention Spreading::attention_at(int node, double rows) const {
   const Graph::Node& own = usage_.graph.nodes[node];
-  const std::vector<LayoutRef>& layouts = trace_.nodes[node].strategy->operands;
-  const Shards shards(usage_);
-  const auto bytes_of = [&](int operand) {
-    return shards.bytes(own.operands[operand], *layouts[operand]).at(rows);
-  };
-  const int64_t query_heads = std::max<int64_t>(shards.shape(*layouts[0])[1], 1);
-  const int64_t key_heads = std::clamp<int64_t>(shards.shape(*layouts[1])[1], 1, query_heads);
+  const Shape query = shards_.shape(*trace_.nodes[node].strategy->operands[0]);
   const ContextSplit split = arrangement_.context();
-  const auto rounds = rounds_of_heads(query_heads, key_heads, split);
-  int64_t queries = 0;
-  int64_t keys = 0;
-  const size_t key_rounds = share_keys(rounds.front(), rounds.back()) ? 1 : rounds.size();
-  // The last way has the most.
-  for (size_t round = 0; round < rounds.size(); ++round) {
-    queries += rounds[round].back().query.size();
-    keys += round < key_rounds ? rounds[round].back().key.size() : 0;
-  }
-  if (key_heads < split.head_ways) queries = std::max(queries, rounds[0][0].query.size());
-  const auto over_even = [&](int64_t count, int64_t all) {
-    return static_cast<double>(count * split.head_ways) / static_cast<double>(all);
+  Attention attention{rounds_of_heads(query[1], std::min(key_heads_at(node), query[1]), split)};
+  const auto queries_of = [&](int way) {
+    int64_t count = 0;
+    for (const std::vector<Heads>& round : attention.rounds) count += round[way].query.size();
+    return static_cast<double>(count);
   };
-  const double imbalance = over_even(queries, query_heads);
-  const double query_bytes = bytes_of(0) * imbalance / static_cast<double>(rounds.size());
-  return {
-      query_bytes,
-      (bytes_of(1) + bytes_of(2)) * over_even(keys, key_heads) / static_cast<double>(key_rounds),
-      query_bytes * static_cast<double>(own.call.shape(2).back()) /
-          static_cast<double>(own.call.shape(0).back()),
-      static_cast<int>(rounds.size()),
-      static_cast<int>(key_rounds),
-      imbalance,
-      own.call.operands[0].element_size};
+  for (int way = 0; way < split.head_ways; ++way) {
+    if (queries_of(way) >= queries_of(attention.position)) attention.position = way;
+  }
+  if (const std::optional<Coordinate>& coordinate = shards_.coordinate())
+    attention.position = position_in(split.parts(), *coordinate);
+  const auto bytes_of = [&](int operand) {
+    const int64_t bytes =
+        query[0] * own.call.shape(operand).back() * own.call.operands[0].element_size;
+    return shards_.scaled(own.operands[0], static_cast<double>(bytes)).at(rows);
+  };
+  attention.query_bytes = bytes_of(0);
+  attention.key_bytes = bytes_of(1) + bytes_of(2);
+  attention.result_bytes = bytes_of(2);
+  const int way = attention.position % split.head_ways;
+  const double tokens = static_cast<double>(own.call.shape(0)[2]) / split.ring_size();
+  attention.query_count = tokens * queries_of(way);
+  attention.key_count = tokens * static_cast<double>(attention.rounds.back()[way].key.size());
+  if (query[1] > 0)
+    attention.imbalance = queries_of(way) * split.head_ways / static_cast<double>(query[1]);
+  return attention;
 }
 
-std::vector<Traffic> Spreading::traffic_of(int node, double rows) const {
+void Spreading::add_attention_traffic(std::vector<Traffic>& all, int node, double rows) const {
   using enum Traffic::Among;
-  constexpr Work kBack = Work::kInputGradient;
-  std::vector<Traffic> all;
-  if (routes_tokens(node)) {
-    const Graph::Node& own = usage_.graph.nodes[node];
-    const double bytes =
-        Shards(usage_).bytes(own.operands[0], *trace_.nodes[node].strategy->operands[0]).at(rows) *
-        static_cast<double>(own.call.shape(1).back()) * own_share(node) * arrangement_.degrees.ep;
-    all = {{kExperts, Work::kForward, bytes, 2, 2}, {kExperts, kBack, bytes, 2, 2}};
-  } else if (attends_in_context(node)) {
-    const Attention one = attention_at(node, rows);
-    for (const Work pass : {Work::kForward, kBack}) {
-      all.push_back({kContext, pass, one.query_bytes, one.rounds});
-      all.push_back({kContext, pass, one.key_bytes, one.key_rounds});
-      all.push_back({kContext, pass, one.result_bytes, one.rounds});
-    }
-    if (const int size = arrangement_.context().ring_size(); size > 1) {
-      for (const Work pass : {Work::kForward, kBack})
-        all.push_back({kRing, pass, one.key_bytes, one.rounds * (size - 1), 0});
-      // The keys' gradients follow them in full precision, and take one more step to get home.
-      all.push_back({kRing, kBack, one.key_bytes * std::max(4 / one.element_size, 1),
-                     one.rounds * size, static_cast<double>(one.rounds)});
+  const Graph::Node& own = usage_.graph.nodes[node];
+  const Attention attention = attention_at(node, rows);
+  const ContextSplit split = arrangement_.context();
+  const int ring_size = split.ring_size();
+  const int place = attention.position / split.head_ways;
+  const int way = attention.position % split.head_ways;
+  const Shape bounds = bounds_of_tokens(own.call.shape(0)[2], arrangement_);
+  const bool is_zigzag = own.call.flag("is_causal") || own.operands.size() > 3;
+  // By place on the ring.
+  Shape tokens(ring_size);
+  for (int other = 0; other < split.size; ++other)
+    tokens[other / split.head_ways] += is_zigzag ? 0 : bounds[other + 1] - bounds[other];
+  for (int other = 0; is_zigzag && other < ring_size; ++other) {
+    for (const Range run : zigzag_runs(bounds.back(), ring_size, other))
+      tokens[other] += run.size();
+  }
+  const auto add_regrouping = [&](const std::vector<Heads>& round, Range Heads::* kind,
+                                  double bytes) {
+    int64_t heads = 0;
+    for (const Heads& other : round) heads += (other.*kind).size();
+    const int64_t outside = heads * (bounds[attention.position + 1] - bounds[attention.position]);
+    const auto larger =
+        static_cast<double>(std::max(outside, (round[way].*kind).size() * tokens[place]));
+    for (const Work pass : {Work::kForward, Work::kInputGradient})
+      add_messages(all, {StepKind::kAllToAll, kContext, pass, larger * bytes});
+  };
+  // The keys' gradients follow them in full precision, and take one more step to get home.
+  const int widening = std::max(4 / own.call.operands[0].element_size, 1);
+  for (size_t index = 0; index < attention.rounds.size(); ++index) {
+    const std::vector<Heads>& round = attention.rounds[index];
+    add_regrouping(round, &Heads::query, attention.query_bytes);
+    add_regrouping(round, &Heads::query, attention.result_bytes);
+    if (index == 0 || !share_keys(attention.rounds[index - 1], round))
+      add_regrouping(round, &Heads::key, attention.key_bytes);
+    for (int step = 0; ring_size > 1 && step < ring_size; ++step) {
+      const int64_t larger = std::max(tokens[(place + ring_size - step) % ring_size],
+                                      tokens[(place + 2 * ring_size - step - 1) % ring_size]);
+      const double bytes =
+          attention.key_bytes * static_cast<double>(larger * round[way].key.size());
+      const bool is_last = step + 1 == ring_size;
+      add_messages(all, {StepKind::kPermute, kRing, Work::kInputGradient, bytes * widening, 1,
+                         is_last ? 1.0 : 0.0});
+      if (is_last) continue;
+      for (const Work pass : {Work::kForward, Work::kInputGradient})
+        add_messages(all, {StepKind::kPermute, kRing, pass, bytes, 1, 0});
     }
   }
+}
+
+// A token travels once for each expert that it has chosen.
+double Spreading::routed_bytes(int node, double own_rows) const {
+  const Graph::Node& own = usage_.graph.nodes[node];
+  return shards_.bytes(own.operands[0], *trace_.nodes[node].strategy->operands[0]).at(own_rows) *
+         static_cast<double>(own.call.shape(1).back());
+}
+
+std::vector<Traffic> Spreading::traffic_of(int node, double rows, double routed_rows) const {
+  using enum Traffic::Among;
+  const Graph::Node& own = usage_.graph.nodes[node];
+  std::vector<Traffic> all;
+  if (routes_tokens(node)) {
+    const double bytes =
+        routed_bytes(node, std::max(own_rows(rows), routed_rows * own_share(node)));
+    // The counts are gathered first, with two for choices out of range and a mark of the layer.
+    const int64_t counts = (own.call.shape(3)[0] + 3) * arrangement_.degrees.ep;
+    all = {{StepKind::kAllToAll, kExperts, Work::kForward, bytes, 2, 2},
+           {StepKind::kAllToAll, kExperts, Work::kInputGradient, bytes, 2, 2},
+           {StepKind::kAllGather, kExperts, Work::kForward,
+            static_cast<double>(counts * sizeof(int64_t))}};
+  } else if (attends_in_context(node)) {
+    add_attention_traffic(all, node, rows);
+  } else if (node == lookup_) {
+    // Every rank checks all ids, so that all refuse a bad one together.
+    const Amount ids = shards_.bytes(own.operands[1], *Layout::replicated(own.call.shape(1)));
+    all = {{StepKind::kAllGather, kContext, Work::kForward, ids.at(rows)}};
+  }
   if (!usage_.nodes[node].has_gradient)
-    std::erase_if(all, [](const Traffic& one) { return one.pass != Work::kForward; });
+    std::erase_if(all, [](const Traffic& traffic) { return traffic.pass != Work::kForward; });
   return all;
 }
 
@@ -128,12 +242,13 @@ Effort Spreading::effort_of(int node, Work pass, double rows) const {
     if (kernel.pass != pass) continue;
     kernel.bytes.fixed *= own_share(node);
     kernel.elements.fixed *= own_share(node);
-    effort += {kernel.operator_count, device_seconds(kernel, rows * load, cluster_.device)};
+    effort +=
+        {kernel.operator_count, device_seconds(kernel, own_rows(rows) * load, cluster_.device)};
   }
-  if (!attends && !routes) return effort;
+  if (!attends && !routes && node != lookup_) return effort;
   const double computing = effort.device_seconds;
   double hideable = 0;
-  for (const Traffic& traffic : traffic_of(node, rows)) {
+  for (const Traffic& traffic : traffic_of(node, rows, own_rows(rows) * arrangement_.degrees.ep)) {
     if (traffic.pass != pass) continue;
     const double seconds = seconds_of(traffic);
     hideable += seconds * (traffic.count - traffic.bare_count);
@@ -144,28 +259,31 @@ Effort Spreading::effort_of(int node, Work pass, double rows) const {
   }
   effort.network_seconds -= cluster_.software.overlap * std::min(hideable, computing);
   if (attends && computing > 0) {
-    const double steps = attention.rounds * arrangement_.context().ring_size();
-    effort += {kOperatorsPerStep * steps,
-               steps * stream_seconds(3 * attention.result_bytes, cluster_.device)};
+    const auto rounds = static_cast<double>(attention.rounds.size());
+    const double steps = rounds * arrangement_.context().ring_size();
+    const double results = attention.result_bytes * attention.query_count / rounds;
+    effort += {kOperatorsPerStep * steps, steps * stream_seconds(3 * results, cluster_.device)};
   }
-  // The counts are gathered first, and the host waits for them.
-  if (routes && pass == Work::kForward) effort += {0, 0, seconds_of({Traffic::Among::kExperts}), 1};
-  (attends ? effort.context_seconds : effort.expert_seconds) = effort.network_seconds;
+  (routes ? effort.expert_seconds : effort.context_seconds) = effort.network_seconds;
   return effort;
 }
 
 // The result is kept twice: as attention has made it, and as the next product reads it.
 double Spreading::kept_bytes(int node, double rows) const {
   if (!attends_in_context(node) || !usage_.nodes[node].has_gradient) return 0;
-  const Attention one = attention_at(node, rows);
-  return one.result_bytes * one.rounds;
+  const Attention attention = attention_at(node, rows);
+  return attention.result_bytes * attention.query_count;
 }
 
 double Spreading::scratch_bytes(int node, double rows) const {
-  if (routes_tokens(node)) return 2 * traffic_of(node, rows)[0].bytes;
+  if (routes_tokens(node))
+    return 2 * routed_bytes(node, own_rows(rows) * arrangement_.degrees.ep * own_share(node));
   if (!attends_in_context(node)) return 0;
-  const Attention one = attention_at(node, rows);
-  return 4 * (one.query_bytes + one.key_bytes) * std::max(4 / one.element_size, 1);
+  const Attention attention = attention_at(node, rows);
+  const double round =
+      attention.query_bytes * attention.query_count / static_cast<double>(attention.rounds.size()) +
+      attention.key_bytes * attention.key_count;
+  return 4 * round * std::max(4 / usage_.graph.nodes[node].call.operands[0].element_size, 1);
 }
 
 }  // namespace shardwright

@@ -3,7 +3,7 @@
 #include "shardwright/core/estimate/trace.h"
 #include "shardwright/core/planner/arrangement.h"
 
-// What cp and ep add to a trace, which knows of tp alone.
+// Adds the work of cp and ep to a trace of tp alone.
 //
 // Under cp, a rank does the traced work for its share of a micro-batch's rows, however small, and
 // attention exchanges data. Under ep, it has a share of the experts, and tokens travel to them.
@@ -27,6 +27,7 @@ struct Effort {
 struct Traffic {
   enum class Among : uint8_t { kContext, kRing, kExperts };
 
+  StepKind kind = StepKind::kAllToAll;
   Among among = Among::kContext;
   Work pass = Work::kForward;
   // The larger of a rank's input and output.
@@ -36,20 +37,23 @@ struct Traffic {
   double bare_count = 1;
 };
 
-// It borrows all that it is given.
+// It prices the rank at `coordinate`, or else the busiest one, and borrows all that it is given.
 class Spreading {
  public:
   Spreading(const Usage& usage, const Trace& trace, const Arrangement& arrangement,
-            const Cluster& cluster);
+            const Cluster& cluster, std::optional<Coordinate> coordinate = {});
 
-  // Of a micro-batch with so many.
-  double own_rows(double rows) const { return rows / arrangement_.degrees.cp; }
-  // Of what does not grow with the rows in a node, such as its weights' gradients.
+  double share_of_tokens(const std::optional<Coordinate>& coordinate) const;
+  // Returns the rows that the trace is priced at, for a micro-batch with so many.
+  double own_rows(double rows) const { return rows * share_of_tokens(shards_.coordinate()); }
+  // Returns the rank's share of what does not grow with the rows in a node, such as its weights.
   double own_share(int node) const;
   bool attends_in_context(int node) const;
+  Parts parts_of(Traffic::Among among) const;
 
-  // The rest take `own_rows`. Experts are taken to be chosen equally often.
-  std::vector<Traffic> traffic_of(int node, double rows) const;
+  // The rest take the rows of a micro-batch. `routed_rows` adds up the `own_rows` of all ranks that
+  // share experts with this one. Experts are taken to be chosen equally often.
+  std::vector<Traffic> traffic_of(int node, double rows, double routed_rows) const;
   // With its kernels and its traffic, for the forward pass or for its operands' gradients.
   Effort effort_of(int node, Work pass, double rows) const;
   // Beyond what the trace has.
@@ -58,18 +62,26 @@ class Spreading {
 
  private:
   struct Attention {
-    // Of the busiest rank in one round.
+    // By round, and then by way.
+    std::vector<std::vector<Heads>> rounds;
+    // Among the ranks of cp.
+    int position = 0;
+    // For one head and one token of each row. The keys include their values.
     double query_bytes = 0;
     double key_bytes = 0;
     double result_bytes = 0;
-    int rounds = 1;
-    int key_rounds = 1;
+    // The tokens inside attention times the rank's query heads in all rounds, and its KV heads in
+    // one.
+    double query_count = 0;
+    double key_count = 0;
     // Its work over an even share.
     double imbalance = 1;
-    int element_size = 4;
   };
 
+  int64_t key_heads_at(int node) const;
   Attention attention_at(int node, double rows) const;
+  void add_attention_traffic(std::vector<Traffic>& all, int node, double rows) const;
+  double routed_bytes(int node, double own_rows) const;
   bool routes_tokens(int node) const;
   double seconds_of(const Traffic& traffic) const;
 
@@ -77,6 +89,10 @@ class Spreading {
   const Trace& trace_;
   const Arrangement& arrangement_;
   const Cluster& cluster_;
+  Shards shards_;
+  // Under cp: the node that looks up the main input, and where each rank's tokens begin.
+  int lookup_ = -1;
+  Shape token_bounds_;
 };
 
 }  // namespace shardwright

@@ -25,7 +25,7 @@ std::vector<double> LongSchedule::ends(const StageCosts& costs) const {
     std::vector<double> busy(sample_.rank_count());
     for (int stage = 0; stage < sample_.stage_count(); ++stage) {
       double& own = busy[sample_.rank_of_stage[stage]];
-      own += (costs[stage].forward + costs[stage].time_of(Work::kBackward)) * sample_.rank_count();
+      own += costs[stage].both_passes() * sample_.rank_count();
       round = std::max(round, own);
     }
     further = round * further_rounds_;

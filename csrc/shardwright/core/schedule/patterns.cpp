@@ -1,6 +1,7 @@
 #include "shardwright/core/schedule/patterns.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 
@@ -114,16 +115,29 @@ Schedule v_schedule(int rank_count, int micro_batch_count) {
   return schedule;
 }
 
+constexpr std::array<Pattern, 6> kPatterns{{{"gpipe"},
+                                            {"1f1b"},
+                                            {"zb-h1", 1, false, true},
+                                            {"interleaved", 2, true},
+                                            {"interleaved-zb", 2, true, true},
+                                            {"zb-v", 2, false, true}}};
+
 }  // namespace
 
 const std::vector<std::string>& schedule_names() {
-  static const std::vector<std::string> names{"gpipe",       "1f1b",           "zb-h1",
-                                              "interleaved", "interleaved-zb", "zb-v"};
+  static const auto names = [] {
+    std::vector<std::string> all(kPatterns.size());
+    std::ranges::transform(kPatterns, all.begin(), &Pattern::name);
+    return all;
+  }();
   return names;
 }
 
-int usual_stages_per_rank(const std::string& name) {
-  return name.starts_with("interleaved") || name == "zb-v" ? 2 : 1;
+const Pattern& pattern_named(const std::string& name) {
+  for (const Pattern& pattern : kPatterns) {
+    if (name == pattern.name) return pattern;
+  }
+  fail("there is no schedule '", name, "'; there are ", bracketed(schedule_names()));
 }
 
 Schedule alternating_schedule(const std::vector<int>& leads, int micro_batch_count) {
@@ -143,17 +157,16 @@ Schedule alternating_schedule(const std::vector<int>& leads, int micro_batch_cou
 
 Schedule named_schedule(const std::string& name, int rank_count, int stage_count,
                         int micro_batch_count) {
-  if (std::ranges::count(schedule_names(), name) == 0)
-    fail("there is no schedule '", name, "'; there are ", bracketed(schedule_names()));
+  const Pattern& pattern = pattern_named(name);
   if (rank_count < 1 || micro_batch_count < 1) {
     fail("a schedule needs at least one rank and one micro-batch, not ", rank_count, " and ",
          micro_batch_count);
   }
-  const bool loops = name.starts_with("interleaved");
+  const bool loops = pattern.loops;
   if (loops ? stage_count < 1 || stage_count % rank_count != 0
-            : stage_count != rank_count * usual_stages_per_rank(name)) {
+            : stage_count != rank_count * pattern.stages_per_rank) {
     fail("the schedule '", name, "' on ", rank_count, " ranks takes ",
-         loops ? "a multiple of " : "", rank_count * (loops ? 1 : usual_stages_per_rank(name)),
+         loops ? "a multiple of " : "", rank_count * (loops ? 1 : pattern.stages_per_rank),
          " stages, not ", stage_count);
   }
   if (name == "zb-v") return v_schedule(rank_count, micro_batch_count);
@@ -162,7 +175,7 @@ Schedule named_schedule(const std::string& name, int rank_count, int stage_count
   // The longer lead of plain interleaving hides its transfers.
   Schedule schedule =
       looped_schedule(rank_count, stage_count, micro_batch_count, name == "interleaved" ? 2 : 1);
-  if (name == "zb-h1" || name == "interleaved-zb") {
+  if (pattern.splits_backward) {
     for (int rank = 0; rank < rank_count; ++rank)
       schedule.actions[rank] = with_late_weights(schedule.actions[rank], rank);
   }

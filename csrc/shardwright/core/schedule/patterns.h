@@ -6,11 +6,24 @@
 
 namespace shardwright {
 
+struct Pattern {
+  const char* name;
+  // How many stages a rank has unless the cuts say otherwise, and whether any number will do.
+  int stages_per_rank = 1;
+  bool loops = false;
+  // Whether it puts off the gradients of weights.
+  bool splits_backward = false;
+};
+
+// Fails for an unknown name.
+const Pattern& pattern_named(const std::string& name);
+
 // "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb" and "zb-v".
 const std::vector<std::string>& schedule_names();
 
-// How many stages a rank has under this schedule unless the cuts say otherwise.
-int usual_stages_per_rank(const std::string& name);
+inline int usual_stages_per_rank(const std::string& name) {
+  return pattern_named(name).stages_per_rank;
+}
 
 Schedule named_schedule(const std::string& name, int rank_count, int stage_count,
                         int micro_batch_count);

@@ -16,6 +16,7 @@ struct StageCost {
   double weight_activations = 1;
 
   double time_of(Work work) const;
+  double both_passes() const { return forward + time_of(Work::kBackward); }
   double memory_change_of(Work work) const;
 };
 using StageCosts = std::vector<StageCost>;

@@ -6,6 +6,13 @@
 
 namespace shardwright {
 
+// In elements, for the tensors within a flat buffer. Tensor cores need operands that start at a
+// multiple of 16 bytes.
+inline int64_t flat_alignment(bool is_on_accelerator) { return is_on_accelerator ? 16 : 1; }
+
+// Scalars and empty tensors stay whole on every rank.
+inline bool can_be_cut(const Shape& shape) { return !shape.empty() && element_count(shape) > 0; }
+
 // The largest stretch of `shards` that `taken` leaves. A ragged split has only one.
 AxisPart free_part_of(const AxisPart& shards, const Parts& taken);
 

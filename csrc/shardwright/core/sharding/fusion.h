@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwright/core/layout/mesh.h"
 #include "shardwright/core/settings/settings.h"
 
 namespace shardwright {
@@ -17,6 +18,11 @@ struct Fusion {
   std::vector<double> last_positions;
   std::vector<double> percentages;
 };
+
+// `mesh` has the replicas and their ranks of cp on its first axis.
+inline const char* main_fusion_axis(const Mesh& mesh) {
+  return mesh.shape()[0] > 1 || mesh.size() == 1 ? "dp" : "tp";
+}
 
 // A list that names no axis is for `main_axis`.
 Fusion fusion_along(const std::string& axis, const std::string& main_axis,

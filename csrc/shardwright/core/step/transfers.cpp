@@ -73,7 +73,7 @@ std::vector<Instructions> order_transfers(const Schedule& schedule, const StageC
   StageCosts positive = costs;
   double longest = 0;
   for (const StageCost& cost : costs)
-    longest = std::max(longest, cost.forward + cost.time_of(Work::kBackward) + cost.transfer);
+    longest = std::max(longest, cost.both_passes() + cost.transfer);
   for (StageCost& cost : positive) {
     for (double* time : {&cost.forward, &cost.input_gradient, &cost.weight_gradient})
       *time += longest > 0 ? longest * 1e-6 : 1;

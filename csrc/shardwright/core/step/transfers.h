@@ -7,6 +7,9 @@
 
 namespace shardwright {
 
+// Each tensor of a payload begins at a multiple of so many bytes, which kernels may expect.
+constexpr int64_t kPayloadAlignment = 64;
+
 // Fails unless every micro-batch passes through every stage once, and back unless there is no
 // backward pass at all, with each stage on one rank and its actions in a possible order.
 void check_complete(const Schedule& schedule);

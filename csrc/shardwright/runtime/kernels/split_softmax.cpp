@@ -38,11 +38,9 @@ Normalizer merge(const at::Tensor& peaks, const at::Tensor& masses) {
   return {peak, (masses * (peaks - peak).exp_()).sum(0).log_()};
 }
 
-// With few classes, what PyTorch's lanes lose is not worth a second collective.
 bool follows_cpu_lanes(const at::Tensor& scores, const ClassShard& classes) {
-  constexpr int64_t kManyClasses = 1024;
   return scores.is_cpu() && scores.scalar_type() == at::kFloat && scores.size(2) == 1 &&
-         classes.count >= kManyClasses;
+         classes.count >= kFewestClassesForLanes;
 }
 
 // Each rank's message ends with its first class and its lane sums. See softmax_lanes.h.
@@ -93,7 +91,7 @@ struct SplitCrossEntropy : torch::autograd::Function<SplitCrossEntropy> {
                      {at::full_like(peak, classes.first), sum_by_lane(terms, classes.first)});
     }
     const at::Tensor messages = group->all_gather(at::cat(message, 1).contiguous());
-    const auto all = messages.narrow(2, 0, 4).split(1, 2);
+    const auto all = messages.narrow(2, 0, kLossStatisticCount).split(1, 2);
     Normalizer normalizer = merge(all[0], all[1]);
     if (follows_lanes) {
       normalizer.log_mass = mass_as_in_one_process(terms, peak, messages, classes, *group).log();

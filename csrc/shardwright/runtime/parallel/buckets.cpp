@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/sharding/buckets.h"
 #include "shardwright/runtime/comm/buffers.h"
 
 namespace shardwright {
@@ -63,27 +64,21 @@ void ArrivalBuckets::clear() {
 FixedBuckets::FixedBuckets(const DeviceMesh& mesh, const std::vector<Slot>& slots,
                            int64_t bucket_bytes, bool leave_early)
     : leave_early_(leave_early) {
-  // A small first bucket gets the network going early.
-  constexpr int64_t kFirstBucketBytes = 1U << 20U;
-  for (const bool last : {false, true}) {
-    std::map<std::tuple<const Group*, at::ScalarType, int>, size_t> open;
-    for (const Slot& slot : slots) {
-      if ((slot.comes_last && slot.label < 0) != last) continue;
-      const Group* const group = &mesh.group_along(slot.parts);
-      const auto [entry, is_new] = open.try_emplace(
-          {group, slot.options.dtype().toScalarType(), slot.label}, buckets_.size());
-      if (is_new) buckets_.push_back({group, slot.options});
-      const size_t index = entry->second;
-      Bucket& bucket = buckets_[index];
-      const int64_t offset = round_up(bucket.size, flat_alignment_on(slot.options.device()));
-      bucket.has_padding = bucket.has_padding || offset > bucket.size;
-      places_[slot.parameter] = {index, offset, slot.shape, false, {}};
-      bucket.size = offset + element_count(slot.shape);
-      ++bucket.place_count;
-      const int64_t limit = index == 0 ? std::min(kFirstBucketBytes, bucket_bytes) : bucket_bytes;
-      const auto element_size = static_cast<int64_t>(slot.options.dtype().itemsize());
-      if (slot.label < 0 && bucket.size * element_size >= limit) open.erase(entry);
-    }
+  std::vector<BucketSlot> plain;
+  plain.reserve(slots.size());
+  for (const Slot& slot : slots) {
+    const at::ScalarType type = slot.options.dtype().toScalarType();
+    plain.push_back({slot.parts, static_cast<int>(type),
+                     static_cast<int64_t>(c10::elementSize(type)), element_count(slot.shape),
+                     slot.label, slot.comes_last});
+  }
+  for (const BucketLayout& layout :
+       lay_out_buckets(plain, kFirstBucketBytes, bucket_bytes, flat_alignment_on(mesh.device()))) {
+    for (const auto& [index, offset] : layout.slots)
+      places_[slots[index].parameter] = {buckets_.size(), offset, slots[index].shape, false, {}};
+    const Slot& first = slots[layout.slots[0].first];
+    buckets_.push_back({&mesh.group_along(first.parts), first.options, layout.size,
+                        layout.has_padding, layout.slots.size()});
   }
 }
 

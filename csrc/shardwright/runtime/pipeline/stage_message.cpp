@@ -4,16 +4,14 @@
 
 #include <cstring>
 
+#include "shardwright/core/step/transfers.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
 
 namespace shardwright {
 namespace {
 
-// Kernels may expect this of a tensor's first element.
-constexpr int64_t kAlignment = 64;
-
-int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+int64_t aligned(int64_t bytes) { return round_up(bytes, kPayloadAlignment); }
 
 class HeaderWriter {
  public:

@@ -1,4 +1,4 @@
-#include "shardwright/core/pipeline/pieces.h"
+#include "shardwright/core/pipeline/stage_modules.h"
 
 #include <algorithm>
 
@@ -7,10 +7,10 @@
 namespace shardwright {
 namespace {
 
-class PieceChooser {
+class StageModuleChooser {
  public:
-  PieceChooser(const Graph& graph, const ModuleCalls& calls,
-               const std::vector<double>& node_seconds)
+  StageModuleChooser(const Graph& graph, const ModuleCalls& calls,
+                     const std::vector<double>& node_seconds)
       : graph_(graph),
         calls_(calls),
         last_use_(graph.values.size(), -1),
@@ -87,7 +87,7 @@ class PieceChooser {
     for (const ModuleCall& call : calls_) {
       if (call.has_state && !opened_.contains(call.path)) closed.insert(call.path);
     }
-    return calls_of_pieces(calls_, closed);
+    return calls_of_stage_modules(calls_, closed);
   }
 
   const Graph& graph_;
@@ -107,35 +107,36 @@ int first_call_under(const ModuleCalls& calls, const std::string& path) {
   fail("cannot cut before '", path, "': the model calls no module of that name");
 }
 
-std::set<std::string> choose_pieces(const Graph& graph, const ModuleCalls& calls,
-                                    const std::vector<double>& node_seconds, int stage_count,
-                                    const std::vector<std::string>& cuts) {
-  PieceChooser chooser(graph, calls, node_seconds);
+std::set<std::string> choose_stage_modules(const Graph& graph, const ModuleCalls& calls,
+                                           const std::vector<double>& node_seconds, int stage_count,
+                                           const std::vector<std::string>& cuts) {
+  StageModuleChooser chooser(graph, calls, node_seconds);
   if (stage_count > 1) chooser.open_leaking_calls();
   for (const std::string& path : cuts) chooser.open_callers_of(first_call_under(calls, path));
   return chooser.choose(stage_count, cuts.empty());
 }
 
-std::set<std::string> parts_of_blocks(const ModuleCalls& calls, std::set<std::string> pieces) {
-  const std::set<std::string> whole = pieces;
+std::set<std::string> parts_of_blocks(const ModuleCalls& calls, std::set<std::string> modules) {
+  const std::set<std::string> whole = modules;
   for (size_t call = 1; call < calls.size(); ++call) {
     const ModuleCall& parent = calls[calls[call].parent];
     if (!calls[call].has_state || !parent.is_block || !whole.contains(parent.path)) continue;
-    pieces.erase(parent.path);
-    pieces.insert(calls[call].path);
+    modules.erase(parent.path);
+    modules.insert(calls[call].path);
   }
-  return pieces;
+  return modules;
 }
 
-std::vector<int> calls_of_pieces(const ModuleCalls& calls, const std::set<std::string>& paths) {
-  std::vector<int> pieces;
-  std::vector<bool> is_in_piece(calls.size());
+std::vector<int> calls_of_stage_modules(const ModuleCalls& calls,
+                                        const std::set<std::string>& paths) {
+  std::vector<int> modules;
+  std::vector<bool> is_in_module(calls.size());
   for (int call = 1; call < std::ssize(calls); ++call) {
-    const bool is_inner = is_in_piece[calls[call].parent];
-    is_in_piece[call] = is_inner || paths.contains(calls[call].path);
-    if (is_in_piece[call] && !is_inner) pieces.push_back(call);
+    const bool is_inner = is_in_module[calls[call].parent];
+    is_in_module[call] = is_inner || paths.contains(calls[call].path);
+    if (is_in_module[call] && !is_inner) modules.push_back(call);
   }
-  return pieces;
+  return modules;
 }
 
 }  // namespace shardwright

@@ -1,0 +1,48 @@
+"""The recorded collectives of a warm step equal the priced ones. `make draws` runs many more."""
+
+import pytest
+import torch
+
+import shardwright as sw
+from draws import SCHEDULES
+from priced_draws import PricedDraw, arguments_for, compare_with_a_warm_step, draw
+
+SEEDS = [0, 1, 4, 10, 26, 33, 42, 53, 81, 103, 107, 108]
+
+
+def test_the_seeds_reach_every_kind_of_parallelism():
+    draws = [draw(seed) for seed in SEEDS]
+    degrees = {key for drawn in draws for key, degree in drawn.degrees.items() if degree > 1}
+    assert degrees == {"dp", "fsdp", "tp", "pp", "cp", "ep"}
+    assert {drawn.rank_count for drawn in draws} == {2, 4, 8}
+    assert {drawn.options.get("zero_stage") for drawn in draws} >= {1, 2, 3}
+    assert {drawn.options["recompute"] for drawn in draws} == {None, "full", "selective"}
+    assert len({drawn.options.get("schedule") for drawn in draws} & set(SCHEDULES)) >= 3
+    assert any(
+        drawn.changes.get("tie_word_embeddings") and drawn.degrees["pp"] > 1 for drawn in draws
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_plan(seed):
+    compare_with_a_warm_step(**arguments_for(draw(seed)))
+
+
+BF16 = sw.MixedPrecisionPolicy(torch.bfloat16)
+OWN_SCHEDULE = ["0F0 0F1 0B0 0F2 0B1 0B2", "1F0 1B0 1F1 1B1 1F2 1B2"]
+# What no draw has: degrees, options and settings.
+CASES = {
+    "mixed precision": ({"pp": 2, "fsdp": 2}, {"mp_policy": BF16}, {}),
+    "own schedule": ({"pp": 2, "dp": 2}, {"schedule": OWN_SCHEDULE}, {}),
+    "given buckets": ({"dp": 2, "tp": 2}, {}, {"all_reduce_fusion_config": [3, 8]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_chosen_plan(case):
+    degrees, options, settings = CASES[case]
+    if "schedule" in options:
+        options = {"schedule": sw.PipelineSchedule(options["schedule"])}
+    changes, batch = {"tie_word_embeddings": True}, {"rows": 7, "length": 12}
+    drawn = PricedDraw("llama", changes, degrees, options, batch, settings=settings)
+    compare_with_a_warm_step(**arguments_for(drawn))
