@@ -7,7 +7,7 @@ import shardwright as sw
 from draws import SCHEDULES
 from priced_draws import PricedDraw, arguments_for, compare_with_a_warm_step, draw
 
-SEEDS = [0, 1, 4, 10, 26, 33, 42, 53, 81, 103, 107, 108]
+SEEDS = [0, 1, 4, 10, 26, 33, 42, 53, 81, 103, 107, 108, 214, 271]
 
 
 def test_the_seeds_reach_every_kind_of_parallelism():

@@ -63,9 +63,11 @@ class BackwardTrace {
   void move_gradient(NodeTrace& own, int value, const LayoutRef& to) {
     const size_t before = own.collectives.size();
     moves_.add(own.collectives, value, gradients_[value], to, Work::kInputGradient);
-    if (own.collectives.size() == before + 1 &&
-        own.collectives[before].kind == StepKind::kAllReduce)
-      own.collectives[before].needs_several_rows = added_to_rows_.contains(value);
+    if (second_lookups_.contains(value) && own.collectives.size() == before + 1 &&
+        own.collectives.back().kind == StepKind::kAllReduce) {
+      own.collectives.back().needs_several_rows = true;
+      if (usage_.values[value].has_samples) own.collectives.pop_back();
+    }
     set_gradient(value, to);
   }
 
@@ -97,18 +99,18 @@ class BackwardTrace {
     return passing;
   }
 
-  // Whether a pending tensor is added to each row of another, as learned positions are. With one
-  // row, both get the same gradient tensor, which remembers its reduced sum.
-  bool is_added_to_rows(int index, size_t operand) const {
+  // Whether a node adds one pending lookup to another, as learned positions are added to tokens.
+  // Unless it repeats the second for each row, both get the same gradient tensor, which remembers
+  // its reduced sum.
+  bool adds_lookups(int index) const {
     const Graph::Node& node = usage_.graph.nodes[index];
-    if (node.operands.size() != 2 || usage_.values[node.operands[operand]].has_samples ||
-        node.operator_name() != "add")
-      return false;
-    const LayoutRef& other = trace_.nodes[index].arrivals[1 - operand];
-    return !other->pending().empty() && usage_.values[node.operands[1 - operand]].has_gradient &&
-           element_count(node.call.shape(static_cast<int>(operand))) *
-                   static_cast<int64_t>(usage_.row_count) ==
-               element_count(other->shape());
+    const auto is_lookup = [&](int value) {
+      const int maker = usage_.values[value].maker;
+      return maker >= 0 && usage_.values[value].has_gradient &&
+             usage_.nodes[maker].derivative.family == Derivative::Family::kLookup;
+    };
+    return node.operands.size() == 2 && std::ranges::all_of(node.operands, is_lookup) &&
+           node.operator_name() == "add" && !trace_.nodes[index].arrivals[0]->pending().empty();
   }
 
   void run_node(int index) {
@@ -118,6 +120,7 @@ class BackwardTrace {
     const Parts working = working_parts(strategy);
     const Parts passing = take_gradients(node, own, working);
     const Amount before = live_;
+    if (adds_lookups(index)) second_lookups_.insert(node.operands[1]);
     // These run above autograd, which thus keeps their operands as they were moved.
     using enum Derivative::Family;
     const Derivative::Family family = usage_.nodes[index].derivative.family;
@@ -142,7 +145,6 @@ class BackwardTrace {
             !(node.signature && node.signature->operands[other].linearity == Linearity::kBias))
           shared = both_parts(shared, pending_parts(*strategy.operands[other]));
       }
-      if (is_added_to_rows(index, operand)) added_to_rows_.insert(value);
       add_gradient(own, value,
                    summed_over(*strategy.operands[operand], both_parts(shared, passing)));
     }
@@ -189,7 +191,7 @@ class BackwardTrace {
   std::vector<LayoutRef> gradients_;
   std::vector<int> first_use_;
   std::multimap<int64_t, size_t> beginning_;
-  std::set<int> added_to_rows_;
+  std::set<int> second_lookups_;
   Amount live_;
 };
 

@@ -195,6 +195,7 @@ class Pricer {
         }
       }
       if (pass.is_forward) add_error_flag(node, count, is_replay);
+      add_softmax_statistics(node, pass, count);
       for (const Traffic& traffic : spreading_.traffic_of(node, pass.rows, pass.routed_rows)) {
         if ((traffic.pass == Work::kForward) != pass.is_forward) continue;
         list_.add(to_string(traffic.kind), spreading_.parts_of(traffic.among), traffic.bytes,
@@ -229,6 +230,24 @@ class Pricer {
       list_.add("all_reduce", parts, 1, degree_along(parts), count);
       return;
     }
+  }
+
+  // A softmax over a split dimension reduces its peaks and its sums, and its backward pass one sum.
+  void add_softmax_statistics(int index, const Pass& pass, int64_t count) {
+    const Graph::Node& node = usage_.graph.nodes[index];
+    if (node.operator_name() != "_softmax" ||
+        !(pass.is_forward || usage_.nodes[index].has_gradient))
+      return;
+    if (node.call.dim_count(0) == 0) return;
+    const Layout& scores = *trace_.nodes[index].arrivals[0];
+    const auto dim = wrap_dim(required(node.call.integer("dim")), node.call.dim_count(0));
+    Shape shape = scores.local_shape({list_.coordinate()[0] % degrees_.cp, list_.coordinate()[1]});
+    shape[dim] = std::max(node.call.operands[0].element_size, 4);
+    const Parts parts = parts_of(scores.dims()[dim]);
+    const Amount bytes =
+        Shards(usage_).scaled(node.operands[0], static_cast<double>(element_count(shape)));
+    list_.add("all_reduce", parts, bytes.at(pass.rows), degree_along(parts),
+              pass.is_forward ? 2 * count : count);
   }
 
   // With many classes, a loss on a CPU also passes on the sums of its SIMD lanes, so that it rounds
