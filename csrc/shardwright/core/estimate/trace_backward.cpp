@@ -77,6 +77,7 @@ class BackwardTrace {
       set_gradient(value, layout);
       return;
     }
+    residuals_.erase(value);
     const LayoutRef sum = summed_over(known->is_split() ? *known : *layout,
                                       both_parts(pending_parts(*known), pending_parts(*layout)));
     moves_.add(own.collectives, value, layout, sum, Work::kInputGradient);
@@ -145,6 +146,12 @@ class BackwardTrace {
             !(node.signature && node.signature->operands[other].linearity == Linearity::kBias))
           shared = both_parts(shared, pending_parts(*strategy.operands[other]));
       }
+      if (!gradients_[value] && node.operands.size() == 2 && node.operator_name() == "add" &&
+          own.arrivals[operand]->pending().empty() &&
+          !own.arrivals[1 - operand]->pending().empty() &&
+          node.call.shape(0) == node.call.shape(1) &&
+          usage_.values[node.operands[1 - operand]].has_gradient)
+        residuals_.insert(value);
       add_gradient(own, value,
                    summed_over(*strategy.operands[operand], both_parts(shared, passing)));
     }
@@ -157,7 +164,8 @@ class BackwardTrace {
   void send_back(int value, TransferTrace& transfer) {
     if (!gradients_[value]) return;
     const LayoutRef sent = gradients_[value]->with_pending({});
-    moves_.add(transfer.collectives, value, gradients_[value], sent, Work::kInputGradient);
+    if (!residuals_.contains(value))
+      moves_.add(transfer.collectives, value, gradients_[value], sent, Work::kInputGradient);
     set_gradient(value, sent);
     transfer.bytes = shards_.bytes(value, *sent);
   }
@@ -192,6 +200,8 @@ class BackwardTrace {
   std::vector<int> first_use_;
   std::multimap<int64_t, size_t> beginning_;
   std::set<int> second_lookups_;
+  // Values whose gradient is the very tensor that a pending branch beside them has had to reduce.
+  std::set<int> residuals_;
   Amount live_;
 };
 
