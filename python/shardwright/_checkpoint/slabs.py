@@ -23,14 +23,10 @@ class Slab(NamedTuple):
     rows: torch.Tensor
 
 
-def _byte_count(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def _shares(tensor: torch.Tensor, rank_count: int, turn: int) -> list[int]:
     """Says how many rows each rank takes, beginning with the rank at the position `turn`."""
     row_count = tensor.shape[0] if tensor.dim() else 1
-    count = min(rank_count, row_count, -(-_byte_count(tensor) // SLAB_BYTES))
+    count = min(rank_count, row_count, -(-tensor.nbytes // SLAB_BYTES))
     shares = [0] * rank_count
     for index in range(count):
         shares[(turn + index) % rank_count] = (row_count + index) // count
@@ -57,7 +53,7 @@ def own_slabs(
     waiting: list[Slab] = []
     everyone = tuple(range(rank_count))
     # Neighbours in this order take about as long to write.
-    for name in sorted(tensors, key=lambda name: -_byte_count(tensors[name])):
+    for name in sorted(tensors, key=lambda name: -tensors[name].nbytes):
         tensor = tensors[name].detach()
         is_distributed = _C.is_distributed(tensor)
         plain_ranks = (0,) if name in of_first_rank else everyone

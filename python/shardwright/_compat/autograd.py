@@ -15,11 +15,6 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_in_backward_pass() -> bool:
-    """Returns whether autograd's engine has called this code, as it does to recompute."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def is_in_function_forward() -> bool:
     """Returns whether the `forward` of an `autograd.Function` is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

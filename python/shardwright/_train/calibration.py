@@ -67,7 +67,7 @@ def _layouts(rank_count: int) -> list[str]:
     if rank_count == 1:
         return ["dp=1"]
     layouts = [f"dp={rank_count}", f"fsdp={rank_count}"]
-    # The smallest probe has too degree modules for a longer pipeline.
+    # The smallest probe has too few modules for a longer pipeline.
     for degree in (size for size in (2, 3) if rank_count % size == 0 and len(layouts) == 2):
         layouts += [f"{key}={degree},dp={rank_count // degree}" for key in ("tp", "pp")]
     return layouts
