@@ -4,8 +4,9 @@ import copy
 import functools
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,13 @@ from shardwright._tensor.random import generators_of
 
 
 def _identities(container: Any) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))
+    return list(map(id, chain(*container.items()) if isinstance(container, dict) else container))
 
 
 @contextmanager
-def _restoring_attributes(model: nn.Module) -> Iterator[None]:
-    containers: list[Any] = [vars(module) for module in modules_in(model)]
+def restoring_attributes(tables: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Gives objects' attribute tables back their entries, and the containers in them theirs."""
+    containers: list[Any] = list(tables)
     containers += [
         value
         for attributes in containers
@@ -65,7 +67,7 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
     """
     with (
         dynamo.without_compiling(),
-        _restoring_attributes(model),
+        restoring_attributes(map(vars, modules_in(model))),
         restoring_generators(device, with_python=True),
         warnings.catch_warnings(),
     ):

@@ -1,8 +1,6 @@
 """The programs of a block whose tensors are split, one for each kind of call."""
 
-import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from shardwright._compat import dynamo
 from shardwright._compat.modules import has_users_hooks
 from shardwright._compat.pytree import tree_flatten, tree_unflatten
 from shardwright._job.agreement import agree
+from shardwright._model.isolation import restoring_attributes
 from shardwright._model.slots import ParameterSlots
 from shardwright._parallel.compile.program import Program, is_constant, trace
 from shardwright._tensor.nested import is_cache
@@ -65,20 +64,6 @@ def _frozen(value: Any, depth: int = 3) -> Any:
         return tuple(_frozen(item, depth - 1) for item in value)
     is_compared = is_constant(value) or (callable(value) and isinstance(value, Hashable))
     return value if is_compared else _Same(value)
-
-
-@contextmanager
-def _undoing_changes(attributes: Sequence[dict[str, Any]]) -> Iterator[None]:
-    inner = [
-        value for own in attributes for value in own.values() if isinstance(value, dict | list)
-    ]
-    contents = [(original, copy.copy(original)) for original in (*attributes, *inner)]
-    try:
-        yield
-    finally:
-        for container, content in contents:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
 
 
 def _hindrance(modules: Sequence[nn.Module], leaves: Sequence[Any]) -> str | None:
@@ -136,7 +121,7 @@ class _Call:
         unseen = torch.autograd.graph.saved_tensors_hooks(
             torch.Tensor.detach, lambda tensor: tensor
         )
-        with unseen, _undoing_changes(_attributes_of(self.modules)):
+        with unseen, restoring_attributes(_attributes_of(self.modules)):
             program = trace(call_on, self.tensors)
             return program if self._settings() == settings else "it stores values in attributes"
 
