@@ -18,6 +18,8 @@ from shardwright._compat.modules import hook_tables
 from shardwright._model.slots import modules_in
 from shardwright._tensor.random import generators_of
 
+GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
+
 
 def _identities(container: Any) -> list[int]:
     return list(map(id, chain(*container.items()) if isinstance(container, dict) else container))
@@ -43,13 +45,21 @@ def restoring_attributes(tables: Iterable[dict[str, Any]]) -> Iterator[None]:
                 (container.extend if isinstance(container, list) else container.update)(content)
 
 
+def generator_states(device: torch.device) -> GeneratorStates:
+    return [(generator, generator.get_state()) for generator in generators_of(device)]
+
+
+def have_advanced(states: GeneratorStates) -> bool:
+    return not all(generator.get_state().equal(state) for generator, state in states)
+
+
 @contextmanager
-def restoring_generators(device: torch.device, with_python: bool) -> Iterator[None]:
+def restoring_generators(device: torch.device, with_python: bool) -> Iterator[GeneratorStates]:
     """Gives torch's generators back their states, and if asked those of Python and NumPy."""
     others = (random.getstate(), np.random.get_state()) if with_python else None
-    states = [(generator, generator.get_state()) for generator in generators_of(device)]
+    states = generator_states(device)
     try:
-        yield
+        yield states
     finally:
         if others:
             random.setstate(others[0])

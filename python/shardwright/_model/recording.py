@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
+from shardwright._model.isolation import generator_states, have_advanced
 from shardwright._tensor.nested import tensors_in
-from shardwright._tensor.random import generators_of
 
 # The functions that hand a tensor's values to Python. Operators on tracing tensors that do so,
 # or whose shapes depend on values, are also marked in the graph.
@@ -50,14 +49,12 @@ class Recording:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Notes what the code in it reads on the host, and which generators it draws from."""
-        python_states, torch_states = _python_states(), _torch_states(self.mesh.device)
+        python_states, torch_states = _python_states(), generator_states(self.mesh.device)
         with _HostWatcher():
             yield
         self.draws_in_python = _python_states() != python_states
         self.draws_random_numbers |= (
-            self.draws_in_python
-            or self.draws_plain_tensors
-            or _have_advanced(torch_states, self.mesh.device)
+            self.draws_in_python or self.draws_plain_tensors or have_advanced(torch_states)
         )
 
 
@@ -97,14 +94,6 @@ def _python_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _torch_states(device: torch.device) -> list[torch.Tensor]:
-    return [generator.get_state() for generator in generators_of(device)]
-
-
-def _have_advanced(states: list[torch.Tensor], device: torch.device) -> bool:
-    return not all(map(torch.equal, states, _torch_states(device)))
-
-
 class _HostWatcher(TorchFunctionMode):
     """Sees the calls that dispatch does not: those on plain tensors, and `tolist`."""
 
@@ -118,8 +107,8 @@ class _HostWatcher(TorchFunctionMode):
         recording._reads_on_host |= name in _HOST_READS
         if any(map(_C.is_distributed, tensors_in(arguments))):
             return function(*arguments, **keywords)
-        states = _torch_states(recording.mesh.device)
+        states = generator_states(recording.mesh.device)
         result = function(*arguments, **keywords)
-        if keywords.get("generator") is not None or _have_advanced(states, recording.mesh.device):
+        if keywords.get("generator") is not None or have_advanced(states):
             recording.draws_plain_tensors = True
         return result

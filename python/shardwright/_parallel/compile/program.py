@@ -11,8 +11,8 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.autograd import base_of, version_of
 from shardwright._compat.pytree import TreeSpec, tree_flatten, tree_unflatten
+from shardwright._model.isolation import have_advanced, restoring_generators
 from shardwright._parallel.compile.tracer import Pass, Tracer, ValueWatch
-from shardwright._tensor.random import generators_of
 
 # None for a plain tensor.
 _Place = tuple[_C.Mesh, _C.ShapedLayout, torch.Size] | None
@@ -133,9 +133,8 @@ def trace(
         for tensor in tensors
     ]
     tracer = Tracer(shards)
-    states = {rng: rng.get_state() for rng in generators_of(shards[0].device)}
     backward = None
-    with _C.MoveRecording() as recording:
+    with restoring_generators(shards[0].device, False) as states, _C.MoveRecording() as recording:
         with tracer, ValueWatch(tracer):
             inputs = list(map(_placed, shards, map(_place_of, tensors)))
             leaves, outline = tree_flatten(function(inputs))
@@ -164,13 +163,10 @@ def trace(
                 [None if gradient is None else tracer.node_of(gradient) for gradient in by_input],
             )
         _end(tracer, tracer.forward, result_nodes + tracer.saved)
-        has_missed_calls = recording.has_missed_calls()
+        has_missed_calls, has_drawn = recording.has_missed_calls(), have_advanced(states)
     others = [None if position in found else leaf for position, leaf in enumerate(leaves)]
     problems = [
-        (
-            any(not rng.get_state().equal(state) for rng, state in states.items()),
-            "it draws random numbers",
-        ),
+        (has_drawn, "it draws random numbers"),
         (has_missed_calls, "it has an operator that talks to other ranks by itself"),
         (any(map(version_of, shards)), "it writes to its inputs or buffers"),
         (any(shard.numel() == 0 for shard in shards), "a rank holds nothing of one of its tensors"),
@@ -178,8 +174,6 @@ def trace(
         (_share_memory([*found.values(), *inputs]), "its results share memory with other tensors"),
         (tracer.problem is not None, tracer.problem),
     ]
-    for generator, state in states.items():
-        generator.set_state(state)
     if problem := next((text for holds, text in problems if holds), None):
         return problem
     run = _runner_for(tracer.forward, backward, tuple(result.requires_grad for result in results))
