@@ -21,7 +21,7 @@ from shardwright._model.blocks import find_blocks
 from shardwright._model.kernel_trials import RowDim, RowTrial, sample_operands
 from shardwright._model.kernels import KernelCall
 from shardwright._model.recording import record
-from shardwright._tensor.nested import is_cache, tensors_in
+from shardwright._tensor.nested import tensors_in, without_cache
 
 
 @dataclass
@@ -123,11 +123,8 @@ class KernelRecorder:
                 if self._may_search and not self._has_explained_failure:
                     # A cache would keep what each trial puts in it.
                     call = describe(
-                        tuple(None if is_cache(value) else value for value in arguments),
-                        {
-                            name: None if is_cache(value) else value
-                            for name, value in keywords.items()
-                        },
+                        tuple(map(without_cache, arguments)),
+                        {name: without_cache(value) for name, value in keywords.items()},
                     )
                     if self._works_distributed(call):
                         self._has_explained_failure = self._found.blames_values = True

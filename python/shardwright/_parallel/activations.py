@@ -13,7 +13,7 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.autograd import base_of
 from shardwright._parallel.state import state_in_step
-from shardwright._tensor.nested import is_cache
+from shardwright._tensor.nested import is_cache, without_cache
 
 
 def _costly_operators() -> list[Any]:
@@ -29,11 +29,6 @@ def _costly_operators() -> list[Any]:
         )
     ]
     return [getattr(torch.ops.aten, name).default for name in names]
-
-
-def _without_cache(value: Any) -> Any:
-    """Replaces a Hugging Face cache with None, since recomputing would add its keys again."""
-    return None if is_cache(value) else value
 
 
 def _needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:
@@ -63,7 +58,7 @@ class _Recomputed:
             self.module, [*arguments, *keywords.values()]
         ):
             return self.__wrapped__(*arguments, **keywords)
-        keywords = {name: _without_cache(value) for name, value in keywords.items()}
+        keywords = {name: without_cache(value) for name, value in keywords.items()}
         contexts: Any = checkpoint.noop_context_fn
         if self.is_selective:
             contexts = functools.partial(
@@ -72,7 +67,7 @@ class _Recomputed:
         forward = dynamo.as_asked_now(functools.partial(self.__wrapped__, **keywords))
         return checkpoint.checkpoint(
             forward,
-            *map(_without_cache, arguments),
+            *map(without_cache, arguments),
             use_reentrant=False,
             context_fn=contexts,
             **(_RESPECTING_HOOKS if self.is_selective else {}),

@@ -68,3 +68,8 @@ def from_outline(outline: bytes, make: Callable[[Any], torch.Tensor]) -> Any:
     unpickler = _Unpickler(io.BytesIO(outline))
     unpickler.make = make
     return unpickler.load()
+
+
+def without_cache(value: Any) -> Any:
+    """Replaces a Hugging Face cache with None, since a repeated call would add its keys again."""
+    return None if is_cache(value) else value
