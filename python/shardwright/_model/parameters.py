@@ -20,3 +20,8 @@ def find_ties(model: nn.Module) -> tuple[tuple[str, ...], ...]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     return tuple(tuple(tied) for tied in names.values() if len(tied) > 1)
+
+
+def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns by name the parameters that the ranks share, which are all but those left out."""
+    return {name: weight for name, weight in model.named_parameters() if not is_left_out(weight)}

@@ -26,7 +26,7 @@ from shardwright._model import initialize
 from shardwright._model.batch import Batch, count_rows
 from shardwright._model.boundaries import install_boundaries
 from shardwright._model.kernels import localize_functions, localize_modules
-from shardwright._model.parameters import is_left_out
+from shardwright._model.parameters import is_left_out, shared_parameters
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.fsdp.units import ShardGroup
@@ -133,11 +133,7 @@ class _Parallelization:
         self.model, self.options = model, task.options
         self.settings, self.mode = task.settings, task.settings["parallel_mode"]
         options, settings, device_type = task.options, task.settings, task.device_type
-        self.parameters = {
-            name: parameter
-            for name, parameter in model.named_parameters()
-            if not is_left_out(parameter)
-        }
+        self.parameters = shared_parameters(model)
         self.job = job = current_job(device_type)
         self.is_planned = self.mode in modes.PLANNED_MODES
         self.chunked_loss = (

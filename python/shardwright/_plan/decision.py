@@ -12,7 +12,7 @@ from shardwright._job.agreement import agree, from_first, gather_json
 from shardwright._model.batch import Batch, map_tensors
 from shardwright._model.blocks import find_sites
 from shardwright._model.info import ModelInfo, info_without_capture
-from shardwright._model.parameters import is_left_out
+from shardwright._model.parameters import shared_parameters
 from shardwright._plan import modes
 from shardwright._plan.clusters import Cluster, cluster_at_hand, find_cluster
 from shardwright._plan.options import Options
@@ -52,11 +52,7 @@ def stored_plan(
 
 
 def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
-    shapes = [
-        (name, tuple(parameter.shape))
-        for name, parameter in model.named_parameters()
-        if not is_left_out(parameter)
-    ]
+    shapes = [(name, tuple(weight.shape)) for name, weight in shared_parameters(model).items()]
     text = repr((shapes, task.stored.to_json() if task.stored else task.parallel.replace(" ", "")))
     voters, digest = (job.communicator, job.grid, "the request"), b"%d" % zlib.crc32(text.encode())
     differs = agree(*voters, text=digest).text != digest
@@ -70,11 +66,7 @@ def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
 def _without_search(model: nn.Module, task: Task, degrees: modes.Degrees) -> Plan:
     """Returns the stored plan with the options applied, or else one that splits nothing."""
     options = task.options
-    shapes = {
-        name: tuple(parameter.shape)
-        for name, parameter in model.named_parameters()
-        if not is_left_out(parameter)
-    }
+    shapes = {name: tuple(weight.shape) for name, weight in shared_parameters(model).items()}
     plan = task.stored or Plan(
         degrees, shapes, {name: Layout(*[None] * len(shape)) for name, shape in shapes.items()}
     )

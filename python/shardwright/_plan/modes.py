@@ -6,7 +6,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._job.job import place_in_job
-from shardwright._model.parameters import is_left_out
+from shardwright._model.parameters import shared_parameters
 from shardwright._plan.options import PIPELINE_OPTIONS, Options
 from shardwright._plan.schedules import PipelineSchedule
 
@@ -201,9 +201,7 @@ def degrees_for(
     is_searched = settings["parallel_mode"] == "auto_parallel"
     most = {"cp": rank_count if options.cp_method else most_cp if is_searched else 1, "ep": most_ep}
     trained = [
-        parameter.nbytes
-        for parameter in model.parameters()
-        if parameter.requires_grad and not is_left_out(parameter)
+        weight.nbytes for weight in shared_parameters(model).values() if weight.requires_grad
     ]
     allowed, errors = [], []
     for found in _matching(parallel, settings, rank_count, most):
