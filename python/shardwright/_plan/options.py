@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwright import _C
+from shardwright._plan.plan_fields import check_micro_batch
 from shardwright._plan.policies import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -38,7 +39,7 @@ class Options:
     cp_method: str | None = None
 
     def __post_init__(self) -> None:
-        cuts, limit, size, schedule = self.cuts, self.memory_limit, self.micro_batch, self.schedule
+        cuts, limit, schedule = self.cuts, self.memory_limit, self.schedule
         if cuts is not None and (
             not isinstance(cuts, list | tuple) or not all(isinstance(cut, str) for cut in cuts)
         ):
@@ -47,8 +48,7 @@ class Options:
             isinstance(limit, bool) or not (isinstance(limit, int | float) and limit > 0)
         ):
             raise ValueError(f"memory_limit is a positive number of bytes, not {limit!r}")
-        if size is not None and (type(size) is not int or not 1 <= size < 2**62):
-            raise ValueError(f"micro_batch is a positive number of samples, not {size!r}")
+        check_micro_batch(self.micro_batch)
         if self.loss_chunk is not None and (
             type(self.loss_chunk) is not int or self.loss_chunk < 1
         ):

@@ -95,6 +95,11 @@ def _check_spreading(plan: PlanFields) -> None:
             raise ValueError(f"ep needs {name} to be a parameter whose first dimension is whole")
 
 
+def check_micro_batch(size: int | None) -> None:
+    if size is not None and (type(size) is not int or not 1 <= size < 2**62):
+        raise ValueError(f"micro_batch is a positive number of samples, not {size!r}")
+
+
 def check_plan(plan: PlanFields) -> None:
     listed = {name for names in plan.gathered_by.values() for name in names}
     if plan.gathered_by and (odd := listed ^ set(plan.shapes)):
@@ -106,10 +111,7 @@ def check_plan(plan: PlanFields) -> None:
     if sorted(plan.order) != sorted(ORDER):
         raise ValueError(f"order must name each of {ORDER} once, but is {plan.order}")
     _check_spreading(plan)
-    if plan.micro_batch is not None and (
-        type(plan.micro_batch) is not int or not 1 <= plan.micro_batch < 2**62
-    ):
-        raise ValueError(f"micro_batch is a positive number of samples, not {plan.micro_batch!r}")
+    check_micro_batch(plan.micro_batch)
     grid = tp_grid(plan.degrees["tp"])
     for name, shape in plan.shapes.items():
         to_shaped(plan.layouts[name], grid, shape)
