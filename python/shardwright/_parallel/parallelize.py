@@ -40,6 +40,7 @@ from shardwright._parallel.state import (
     make_reducer,
 )
 from shardwright._plan import decision, dry_run, modes
+from shardwright._plan.clusters import chosen_cluster, cluster_at_hand
 from shardwright._plan.groups_file import save_groups
 from shardwright._plan.options import Options
 from shardwright._plan.plan import Plan, ranks_of, shard_count
@@ -97,7 +98,7 @@ def _task_for(model: nn.Module, parallel: str | Plan, options: Options) -> Task:
         )
     rank_count = settings["device_num"] or job.rank_count
     stored = decision.stored_plan(model, parallel, settings, rank_count)
-    cluster = decision.cluster_for(options, device_type, job.ranks_per_host)
+    cluster = chosen_cluster(options.cluster) or cluster_at_hand(device_type, job.ranks_per_host)
     return Task(
         stored.parallel if stored else str(parallel),
         stored,

@@ -235,6 +235,12 @@ def find_cluster(spec: str | os.PathLike[str]) -> Cluster:
     return replace(cluster, rank_count=int(count)) if count else cluster
 
 
+def chosen_cluster(spec: str | os.PathLike[str] | None) -> Cluster | None:
+    """Reads the cluster that is given, or else the one that SHARDWRIGHT_CLUSTER names, if any."""
+    spec = spec or os.environ.get("SHARDWRIGHT_CLUSTER")
+    return find_cluster(spec) if spec else None
+
+
 def host_memory_bytes() -> float:
     """Returns the host's memory, or a container's limit if that is less."""
     total = float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

@@ -1,6 +1,5 @@
 """How all ranks come to have the same plan: rank 0 makes it, and tells the others."""
 
-import os
 import zlib
 from dataclasses import replace
 
@@ -14,8 +13,6 @@ from shardwright._model.blocks import find_sites
 from shardwright._model.info import ModelInfo, info_without_capture
 from shardwright._model.parameters import shared_parameters
 from shardwright._plan import modes
-from shardwright._plan.clusters import Cluster, cluster_at_hand, find_cluster
-from shardwright._plan.options import Options
 from shardwright._plan.pins import Annotated
 from shardwright._plan.plan import Plan, check_plan_fits
 from shardwright._plan.plan_fields import check_plan
@@ -23,11 +20,6 @@ from shardwright._plan.planner import Planned, Planning, Task, capture_for
 from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._tensor.layout import Layout
 from shardwright._tensor.tensor import whole
-
-
-def cluster_for(options: Options, device_type: str, ranks_per_host: int) -> Cluster:
-    spec = options.cluster or os.environ.get("SHARDWRIGHT_CLUSTER")
-    return find_cluster(spec) if spec else cluster_at_hand(device_type, ranks_per_host)
 
 
 def stored_plan(

@@ -8,7 +8,7 @@ import torch
 import shardwright as sw
 from shardwright import _C
 from shardwright._job.errors import UsageError
-from shardwright._plan.clusters import find_cluster
+from shardwright._plan.clusters import chosen_cluster
 from shardwright._plan.modes import is_automatic
 from shardwright._train.options import ParallelOptions
 
@@ -52,8 +52,7 @@ def check_parallel(options: ParallelOptions, count: int, is_count_given: bool) -
                 f"{flag} needs a {key} degree, such as --parallel {key}={max(count, 2)}."
             )
     try:
-        if spec := options.cluster or os.environ.get("SHARDWRIGHT_CLUSTER"):
-            find_cluster(spec)
+        chosen_cluster(options.cluster)
     except ValueError as error:
         raise UsageError(f"{error}.") from error
 
