@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.dynamo import uncompiled
 from shardwright._compat.operators import dispatches_in_python
 from shardwright._hf.conversions import source_of, source_to_text
 from shardwright._hf.model_files import config_files
@@ -33,7 +34,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """Takes off torch.compile and DistributedDataParallel, which would change the names."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    return unwrapped(inner) if (inner := module._modules.get("_orig_mod")) is not None else module
+    return module if (inner := uncompiled(module)) is module else unwrapped(inner)
 
 
 def stored_name(name: str) -> str:
