@@ -218,7 +218,7 @@ def test_stages_cut_by_hand_join_up(tmp_path):
     reference = Network().blocks[:2]
     stage = nn.ModuleDict({str(dist.get_rank()): copy.deepcopy(reference[dist.get_rank()])})
     state = state_of(stage)
-    sum(one.sum() for one in stage.parameters()).backward()
+    sum(weight.sum() for weight in stage.parameters()).backward()
     state["optimizer"].step()
     sw.save(state, tmp_path)
     joined = sw.load(state_of(Network(1).blocks[:2]), tmp_path)

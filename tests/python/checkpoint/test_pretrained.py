@@ -86,7 +86,9 @@ def saved(model, folder, change=None):
     if not dist.is_initialized() or dist.get_rank() == 0:
         model.save_pretrained(folder, max_shard_size="1GB" if change else "30KB")
         if change:
-            tensors = {name: one.contiguous() for name, one in change(tensors_in(folder)).items()}
+            tensors = {
+                name: weight.contiguous() for name, weight in change(tensors_in(folder)).items()
+            }
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     if dist.is_initialized():
         dist.barrier()
@@ -95,7 +97,7 @@ def saved(model, folder, change=None):
 
 def tensors_in(folder):
     files = folder.glob("*.safetensors")
-    return {name: one.clone() for file in files for name, one in load_file(file).items()}
+    return {name: weight.clone() for file in files for name, weight in load_file(file).items()}
 
 
 def assert_identical(actual, expected):
@@ -164,7 +166,7 @@ def test_a_model_from_a_config_is_written_as_transformers_would(name, tmp_path):
 @on_ranks(2)
 def test_a_text_model_takes_its_part_of_a_vision_language_folder(tmp_path):
     source = saved(shrunk("qwen3.5-moe-vision"), tmp_path / "source")
-    text = {name: one for name, one in tensors_in(source).items() if ".visual." not in name}
+    text = {name: weight for name, weight in tensors_in(source).items() if ".visual." not in name}
     for model_class in (transformers.AutoModelForCausalLM, transformers.Qwen3_5MoeForCausalLM):
         model = sw.from_pretrained(source, EXAMPLE, "fsdp=2,ep=2", model_class=model_class)
         sw.save_pretrained(model, tmp_path / "out")
@@ -177,7 +179,7 @@ def test_a_text_model_takes_its_part_of_a_vision_language_folder(tmp_path):
 def test_a_tied_weight_keeps_the_names_that_it_was_stored_under(names, tmp_path):
     def without_prefix(tensors):
         tied = tensors.pop("model.embed_tokens.weight")
-        renamed = {name.removeprefix("model."): one for name, one in tensors.items()}
+        renamed = {name.removeprefix("model."): weight for name, weight in tensors.items()}
         return renamed | {name: tied.clone() for name in names}
 
     source = saved(build("llama-9-heads"), tmp_path / "source", without_prefix)
@@ -234,8 +236,8 @@ def test_any_registered_conversion_is_followed(parallel, tmp_path):
         del conversion_mapping._checkpoint_conversion_mapping_cache["LlamaForCausalLM"]
     # What was computed cannot be put back, and goes under its name in memory.
     expected = {
-        name.replace("negated", "v_proj"): -one if "negated" in name else one
-        for name, one in tensors_in(source).items()
+        name.replace("negated", "v_proj"): -weight if "negated" in name else weight
+        for name, weight in tensors_in(source).items()
     }
     assert_identical(tensors_in(tmp_path / "out"), expected)
 
@@ -286,7 +288,7 @@ def test_a_write_through_a_view_leaves_no_boxes():
 
 def test_a_missing_expert_is_refused(tmp_path):
     def without_one(tensors):
-        return {name: one for name, one in tensors.items() if "experts.1.w1" not in name}
+        return {name: weight for name, weight in tensors.items() if "experts.1.w1" not in name}
 
     with pytest.raises(ValueError, match=r"make no model\.layers\.0\.mlp\.experts\.gate_up_proj"):
         sw.from_pretrained(saved(build("mixtral"), tmp_path, without_one))
@@ -301,24 +303,28 @@ def test_weights_that_prepare_adds_or_resizes_are_written_too(tmp_path):
     sw.save_pretrained(model, tmp_path / "out")
     stored = tensors_in(tmp_path / "out")
     assert len(stored) == len(tensors_in(source)) + 1
-    assert any(torch.equal(one, model.lm_head.weight.full_tensor()) for one in stored.values())
+    assert any(
+        torch.equal(weight, model.lm_head.weight.full_tensor()) for weight in stored.values()
+    )
 
 
 def in_mixed_dtypes(tensors):
-    return {name: one if "A_log" in name else one.bfloat16() for name, one in tensors.items()}
+    return {
+        name: weight if "A_log" in name else weight.bfloat16() for name, weight in tensors.items()
+    }
 
 
 def test_the_dtype_of_an_export(tmp_path):
     source = saved(shrunk("qwen3.5-vision"), tmp_path / "source", in_mixed_dtypes)
     stored = tensors_in(source)
-    assert {one.dtype for one in stored.values()} == {torch.float32, torch.bfloat16}
+    assert {weight.dtype for weight in stored.values()} == {torch.float32, torch.bfloat16}
     model = sw.from_pretrained(source, EXAMPLE)
     model.counts = torch.nn.Buffer(counts := torch.tensor([70_001]))
     for dtype, name in [(None, "float32"), ("source", "bfloat16"), (torch.float16, "float16")]:
         sw.save_pretrained(model, tmp_path / "out", dtype=dtype)
         expected = {
-            key: one if dtype == "source" else one.to(getattr(torch, name))
-            for key, one in stored.items()
+            key: weight if dtype == "source" else weight.to(getattr(torch, name))
+            for key, weight in stored.items()
         }
         assert_identical(tensors_in(tmp_path / "out"), expected | {"counts": counts})
         config = json.loads((tmp_path / "out/config.json").read_text())
@@ -394,7 +400,7 @@ def test_a_checkpoint_remembers_the_stored_names(tmp_path):
     out = tmp_path / f"out-{dist.get_rank()}"
     words = ["checkpoint", "export", str(tmp_path / "saved"), "--out", str(out)]
     assert checkpoints.run_checkpoint_command(arguments.parse_arguments(words)) == 0
-    text = {name: one for name, one in tensors_in(source).items() if ".visual." not in name}
+    text = {name: weight for name, weight in tensors_in(source).items() if ".visual." not in name}
     assert_identical(tensors_in(out), text)
     assert_loads_as(out, model)
     assert sorted(os.listdir(out)) == ["config.json", "generation_config.json", "model.safetensors"]

@@ -45,7 +45,7 @@ def hosts():
 
 @contextlib.contextmanager
 def running(host, words, log, **variables):
-    environment = {name: one for name, one in os.environ.items() if "SOCKET_IFNAME" not in name}
+    environment = {name: value for name, value in os.environ.items() if "SOCKET_IFNAME" not in name}
     with log.open("w") as file:
         process = subprocess.Popen(
             ["ip", "netns", "exec", host, sys.executable, "-m", *map(str, words)],

@@ -113,10 +113,10 @@ def test_one_rank_can_turn_it_off_for_all():
 def test_the_memory_has_no_name_and_a_forked_child_leaves_it_alone():
     mesh = line()
     ours = [
-        one for one in Path("/proc/self/maps").read_text().splitlines() if "shardwright-" in one
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "shardwright-" in line
     ]
     assert ours
-    assert all("/memfd:" in one for one in ours)
+    assert all("/memfd:" in line for line in ours)
     if (child := os.fork()) == 0:
         job.current_job("cpu").communicator.close()
         os._exit(0)
