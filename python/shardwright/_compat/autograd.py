@@ -64,3 +64,8 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     """Swaps the data and the history of two tensors, even while others refer to them."""
     torch._C._swap_tensor_impl(first, second)
+
+
+def function_of(node: object) -> type | None:
+    """Returns the `autograd.Function` that has made a node of the graph, if any has."""
+    return getattr(node, "_forward_cls", None)

@@ -11,9 +11,9 @@ from shardwright._tensor.random import generators_of
 
 
 def draw_seed(mesh: _C.Mesh) -> int:
-    """Returns this rank's term of a step's seed, which is that of the mesh's first rank."""
+    """Returns this rank's term of a step's seed, which is that of the mesh's lowest rank."""
     seed = int(torch.randint(2**62, (), device="cpu"))
-    return seed if mesh.rank == mesh.grid.ranks[0] else 0
+    return seed if mesh.rank == min(mesh.grid.ranks) else 0
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Finding and replacing the tensors in a module's arguments and results."""
 
 import dataclasses
-import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -22,17 +22,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(object.__getattribute__(value, field.name))
 
 
-@functools.cache
-def _is_cache_class(kind: type) -> bool:
-    return any(
-        base.__name__ == "Cache" and base.__module__.startswith("transformers")
-        for base in kind.__mro__
-    )
-
-
 def is_cache(value: Any) -> bool:
     """Returns whether the value holds a Hugging Face model's past keys and values."""
-    return _is_cache_class(type(value))  # type: ignore[arg-type]
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
 class _Pickler(pickle.Pickler):

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from shardwright import _C
 from shardwright._compat import dynamo
-from shardwright._compat.autograd import base_of, version_of
+from shardwright._compat.autograd import base_of, function_of, version_of
 from shardwright._compat.pytree import TreeSpec, tree_flatten, tree_unflatten
 from shardwright._model.isolation import have_advanced, restoring_generators
 from shardwright._parallel.compile.tracer import Pass, Tracer, ValueWatch
@@ -114,7 +115,7 @@ def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in seen)
+    return any(function_of(node) is CheckpointFunction for node in seen)
 
 
 def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
