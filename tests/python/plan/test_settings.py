@@ -170,6 +170,8 @@ def reductions(model, parallel="auto", batch=EXAMPLE, **values):
         sw.parallelize(model, batch, parallel)
     with sw.record_collectives() as records:
         sw.forward_backward(model, batch, mean_square)
+    # The sum of the loss comes before the backward pass.
+    records.remove(next(record for record in records if record.kind == "all_reduce"))
     return [record for record in records if record.kind in ("all_reduce", "reduce_scatter")]
 
 

@@ -198,8 +198,9 @@ class Executor::Run {
     links_.finish_step();
     if (sync_ != nullptr && is_complete) sync_->wait_for_replicas();
     {
-      const WaitLedger::Entry idle(is_pipeline() ? &WaitLedger::Seconds::bubbles
-                                                 : &WaitLedger::Seconds::communication);
+      // Here a pipeline's ranks wait for the one that ends last.
+      std::optional<WaitLedger::Entry> idle;
+      if (is_pipeline()) idle.emplace(&WaitLedger::Seconds::bubbles);
       factor_ = totals_->sum_over(job_.group(step_.loss_ranks), is_complete);
     }
     if (sync_ == nullptr || !is_complete || !has_backward_) return;
