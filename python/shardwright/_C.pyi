@@ -626,7 +626,7 @@ class Executor:
         micro_batch_count: int = 1,
         rows: int = 0,
         labels: int = 0,
-        may_follow_program: bool = True,
+        path_key: int | None = None,
         sync: GradientSync | None = None,
     ) -> Opening: ...
     def run(

@@ -66,15 +66,14 @@ void bind_checkpoint_ranks(py::module_& module) {
 }
 
 void bind_checkpoint_folders(py::module_& module) {
-  py::register_local_exception_translator(
-      [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
-        try {
-          std::rethrow_exception(thrown);
-        } catch (const std::filesystem::filesystem_error& error) {
-          errno = error.code().value();
-          PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
-        }
-      });
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const std::filesystem::filesystem_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
+    }
+  });
   module.attr("MANIFEST_NAME") = kManifestName;
   module.def("set_save_probe", set_save_probe);
   module.def("sync_to_disk", sync_to_disk, Unlocked());

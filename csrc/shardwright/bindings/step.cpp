@@ -17,11 +17,11 @@ using namespace py::literals;
 // Makes a Python function, which may be None, callable from a thread without the interpreter's
 // lock. The function must outlive the result.
 template <typename Result, typename... Arguments>
-std::function<Result(Arguments...)> as_callback(py::handle function) {
+std::function<Result(const Arguments&...)> as_callback(py::handle function) {
   if (function.is_none()) return nullptr;
-  return [function](Arguments... arguments) {
+  return [function](const Arguments&... arguments) {
     const py::gil_scoped_acquire lock;
-    return function(std::move(arguments)...).template cast<Result>();
+    return function(arguments...).template cast<Result>();
   };
 }
 
@@ -109,11 +109,10 @@ void bind_executor(py::module_& module) {
       .def(
           "open",
           [](Executor& self, int64_t seed, int64_t count, int64_t rows, int64_t labels,
-             bool may_follow_program, GradientSync* sync) {
-            return self.open({seed, count, rows, labels, may_follow_program}, sync);
-          },
+             std::optional<int64_t> path_key,
+             GradientSync* sync) { return self.open({seed, count, rows, labels, path_key}, sync); },
           "seed"_a, "micro_batch_count"_a = 1, "rows"_a = 0, "labels"_a = 0,
-          "may_follow_program"_a = true, "sync"_a = py::none(), Unlocked())
+          "path_key"_a = py::none(), "sync"_a = py::none(), Unlocked())
       .def("run", run_step, "order"_a, "forward"_a, "lockstep_ranks"_a, "opening"_a = py::none(),
            "micro_batches"_a = py::tuple(), "owner"_a = py::none(), "sync"_a = py::none(),
            "replicas_run_apart"_a = false, "loss"_a = py::none(), "closing_flags"_a = py::none(),

@@ -42,6 +42,10 @@ class Bins(dict[str, Any]):
             tensor is self._tensors.get(name) for name, tensor in current.items()
         )
 
+    def sizes(self) -> tuple[tuple[int, ...], ...]:
+        """Returns the lengths of this replica's bins, and where they end in its other fields."""
+        return tuple(map(tuple, [self._lengths, *self._ends.values()]))
+
     def padding(self) -> dict[str, Any]:
         """Returns a row of padding, for a replica that has no bin."""
         tensors = self._current_tensors()

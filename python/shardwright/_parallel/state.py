@@ -217,8 +217,4 @@ def state_of(model: nn.Module) -> ParallelState:
     has_others = others and mesh.root.same_as(data_mesh.root)
     lockstep = mesh.root.sub_mesh(others).grid.ranks if has_others else [mesh.rank]
     replicas = Replicas(mesh, data_mesh, True, lockstep, compute_plain=True)
-    # It is kept, since its executor learns the model's path.
-    kept: ParallelState = sites[0].states.setdefault(
-        mesh, ParallelState(None, replicas, sites[0].engine)
-    )
-    return kept
+    return ParallelState(None, replicas, sites[0].engine)

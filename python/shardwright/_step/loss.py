@@ -84,8 +84,13 @@ def _tied_to(output: Any, constant: torch.Tensor) -> torch.Tensor:
 
     The replicas that share this one's experts wait for that pass.
     """
-    first = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), None)
-    return constant if first is None else constant + first.nan_to_num().mul(0).sum()
+    # A single number may be the model's own mean of nothing.
+    largest = max(
+        (tensor for tensor in tensors_in(output) if tensor.requires_grad),
+        key=torch.numel,
+        default=None,
+    )
+    return constant if largest is None else constant + largest.nan_to_num().mul(0).sum()
 
 
 def _run(
@@ -101,6 +106,12 @@ def _run(
     return loss, output
 
 
+def _live_labels(arguments: Batch, rows: int) -> torch.Tensor | int:
+    labels = arguments.get("labels")
+    are_classes = isinstance(labels, torch.Tensor) and labels.dtype == torch.long
+    return (arguments["labels"] != IGNORED_LABEL).sum() if are_classes else rows
+
+
 def weighted_loss(
     model: Callable[..., Any],
     arguments: dict[str, Any],
@@ -109,7 +120,7 @@ def weighted_loss(
     loss_fn: LossFunction | None,
     shares_experts: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns a micro-batch's loss and its weight, without reading either from the device."""
+    """Returns a micro-batch's loss and its weight. For one class loss it reads neither."""
     share = rows / total_rows
     if is_normalized := is_already_normalized(arguments, loss_fn):
         # The labels' term comes out the same. Any other, such as a router's, would otherwise count
@@ -122,22 +133,23 @@ def weighted_loss(
     loss, weight = result if isinstance(result, tuple) else (result, None)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise ValueError(f"the loss must be one number, not {getattr(loss, 'shape', loss)!r}")
-    if shares_experts and not loss.requires_grad:
-        loss = _tied_to(output, loss)
-    if weight is not None:
-        return loss, _as_weight(weight)
-    if is_normalized:
-        return loss * share, _as_weight(1)
-    if share < 1 and (not are_means or any(count != counts[0] for count in counts[1:])):
+    if weight is None and is_normalized:
+        loss, weight = loss * share, 1
+    is_ambiguous = weight is None and share < 1
+    if is_ambiguous and (not are_means or any(count != counts[0] for count in counts[1:])):
         warnings.warn(
             "the loss is not one mean over labels, so what it divides by cannot be seen. "
             "Micro-batches and replicas are weighted by the live labels of its first term. If it "
             "divides by something else, return (loss, divisor) from loss_fn.",
             stacklevel=2,
         )
-    if counts:
-        return loss, counts[0]
-    labels = arguments.get("labels")
-    if isinstance(labels, torch.Tensor) and labels.dtype == torch.long:
-        return loss, (labels != IGNORED_LABEL).sum()
-    return loss, _as_weight(rows)
+    if weight is None and counts:
+        weight = counts[0]
+    else:
+        weight = _as_weight(_live_labels(arguments, rows) if weight is None else weight)
+        # Unlike a class loss, one that has divided by zero itself has NaN as its gradient.
+        if share < 1 and weight == 0:
+            loss = loss.detach()
+    if shares_experts and not loss.requires_grad:
+        loss = _tied_to(output, loss)
+    return loss, weight

@@ -22,7 +22,7 @@ from shardwright._step.loss import (
     weighted_loss,
     with_countable_labels,
 )
-from shardwright._step.micro_batches import MicroBatches, own_share, slices_of
+from shardwright._step.micro_batches import MicroBatches, Share, own_share, slices_of
 
 # The tensors and the note for the next stage, or the loss and its weight.
 _Forward = tuple[list[torch.Tensor], bytes, torch.Tensor | None]
@@ -33,6 +33,20 @@ def _single_stage_order(count: int, has_backward: bool) -> _C.RankOrder:
     schedule = _C.single_stage_schedule(count)
     costs = [_C.StageCost(1, 1, 1, 0, 1, 1)]
     return _C.RankOrder(schedule if has_backward else schedule.without_backward(), costs, 0)
+
+
+def _path_key(state: ParallelState, share: Share, slices: list[slice]) -> int | None:
+    """Returns a number that replicas must share to gather by a program, or None if they never may.
+
+    A replica that leaves the program needs the others to get to the end of the step without it.
+    Where they wait for its messages or its experts, they must all have the same shapes instead.
+    """
+    if state.info is None or state.info.path_depends_on_data:
+        return None
+    if state.pipeline is None and not state.replicas.share_experts:
+        return 0
+    rows = tuple(len(share.rows[own]) for own in slices)
+    return hash((rows, share.bins.sizes() if share.bins else ())) % 2**61
 
 
 class Step:
@@ -54,8 +68,7 @@ class Step:
             len(slices),
             share.total_rows * state.replicas.have_own_batches,
             share.total_labels * state.replicas.have_own_batches,
-            # The replicas of a pipeline's stage can leave its program only all together.
-            not pipeline or (not pipeline.info.path_depends_on_data and bool(share.rows)),
+            _path_key(state, share, slices),
             state.gradient_sync,
         )
         if state.replicas.have_own_batches:

@@ -64,6 +64,30 @@ LoweredStep random_step(int seed) {
 
 constexpr int kRandomSteps = 2000;
 
+// Checks one pass, and updates which units are held.
+void follow_pass(const Instruction& instruction, const StepOutline& outline, int zero_stage,
+                 const std::set<int>& kept, std::set<int>& held) {
+  const StagePath& path = outline.paths.at(instruction.action.stage);
+  std::vector<UnitList> needs =
+      instruction.action.work == Work::kForward ? path.forward : path.backward;
+  if (instruction.action.work == Work::kWeightGradient) needs.clear();
+  ASSERT_EQ(instruction.visits->size(), needs.size() + 1);
+  for (size_t index = 0; index <= needs.size(); ++index) {
+    const Visit& visit = (*instruction.visits)[index];
+    for (const int unit : visit.freed) ASSERT_EQ(held.erase(unit), 1);
+    for (const int unit : visit.gathered) ASSERT_TRUE(held.insert(unit).second);
+    if (index == needs.size()) continue;
+    ASSERT_EQ(visit.needed, needs[index]);
+    std::set<int> wanted(visit.needed.begin(), visit.needed.end());
+    // What comes next is the first visit that needs anything more.
+    for (size_t next = index; next < needs.size() && wanted.size() == visit.needed.size(); ++next)
+      wanted.insert(needs[next].begin(), needs[next].end());
+    ASSERT_TRUE(std::ranges::includes(held, wanted));
+    wanted.insert(kept.begin(), kept.end());
+    ASSERT_TRUE(zero_stage < 3 || std::ranges::includes(wanted, held));
+  }
+}
+
 TEST(Lowering, HoldsWhatIsNeededAndAtMostWhatIsNextOrKept) {
   for (int seed = 0; seed < kRandomSteps; ++seed) {
     SCOPED_TRACE(seed);
@@ -76,45 +100,31 @@ TEST(Lowering, HoldsWhatIsNeededAndAtMostWhatIsNextOrKept) {
     for (const auto& [stage, path] : outline.paths) kept.insert(path.kept.begin(), path.kept.end());
     for (const Instruction& instruction : program.instructions) {
       if (instruction.kind != InstructionKind::kCompute) continue;
-      const StagePath& path = outline.paths.at(instruction.action.stage);
-      std::vector<UnitList> needs =
-          instruction.action.work == Work::kForward ? path.forward : path.backward;
-      if (instruction.action.work == Work::kWeightGradient) needs.clear();
-      ASSERT_EQ(instruction.visits->size(), needs.size() + 1);
-      for (size_t index = 0; index <= needs.size(); ++index) {
-        const Visit& visit = (*instruction.visits)[index];
-        for (const int unit : visit.freed) ASSERT_EQ(held.erase(unit), 1);
-        for (const int unit : visit.gathered) ASSERT_TRUE(held.insert(unit).second);
-        if (index == needs.size()) continue;
-        ASSERT_EQ(visit.needed, needs[index]);
-        std::set<int> wanted(visit.needed.begin(), visit.needed.end());
-        // What comes next is the first visit that needs anything more.
-        for (size_t next = index; next < needs.size() && wanted.size() == visit.needed.size();
-             ++next)
-          wanted.insert(needs[next].begin(), needs[next].end());
-        ASSERT_TRUE(std::ranges::includes(held, wanted));
-        wanted.insert(kept.begin(), kept.end());
-        ASSERT_TRUE(zero_stage < 3 || std::ranges::includes(wanted, held));
-      }
+      ASSERT_NO_FATAL_FAILURE(follow_pass(instruction, outline, zero_stage, kept, held));
     }
     EXPECT_TRUE(zero_stage < 3 || held.empty());
   }
+}
+
+// Returns by unit the stages whose backward pass uses it.
+std::map<int, std::set<int>> users_of_trained_units(const StepOutline& outline) {
+  std::map<int, std::set<int>> users;
+  for (const auto& [stage, path] : outline.paths) {
+    for (const UnitList& units : path.backward) {
+      for (const int unit : units) {
+        if (outline.units[unit].reduction != UnitPolicy::Reduction::kNone)
+          users[unit].insert(stage);
+      }
+    }
+  }
+  return users;
 }
 
 TEST(Lowering, ReducesEachGradientAfterItsLastUseAndAsOftenAsItsZeroStageSays) {
   for (int seed = 0; seed < kRandomSteps; ++seed) {
     SCOPED_TRACE(seed);
     const auto [zero_stage, outline, program] = random_step(seed);
-    // By unit, the stages whose backward pass uses it.
-    std::map<int, std::set<int>> users;
-    for (const auto& [stage, path] : outline.paths) {
-      for (const UnitList& units : path.backward) {
-        for (const int unit : units) {
-          if (outline.units[unit].reduction != UnitPolicy::Reduction::kNone)
-            users[unit].insert(stage);
-        }
-      }
-    }
+    const std::map<int, std::set<int>> users = users_of_trained_units(outline);
     std::set<int> unreduced;
     std::map<int, int64_t> reductions;
     for (const Instruction& instruction : program.instructions) {

@@ -13,6 +13,7 @@ import shardwright as sw
 from checks import assert_same, assert_same_gradients, kinds, may_gather
 from ranks import on_ranks
 from regression import check_step, mlp, prepare, regression_batch, squared_error
+from training import Network
 
 
 @on_ranks(4)
@@ -276,3 +277,21 @@ def test_weights_that_a_hook_derives(parallel):
     for _ in range(2):
         with may_gather():
             check_step(model, reference, regression_batch(), micro_batch=2)
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "pp=2", "tp=2"])
+@on_ranks(2)
+def test_a_micro_batch_whose_divisor_is_zero(parallel):
+    def masked_mean(output, batch):
+        live = batch["labels"]
+        return (output.square().sum(1) * live).sum() / live.sum(), live.sum()
+
+    model, reference = Network(), Network()
+    batch = {"x": torch.randn(4, 4), "labels": torch.tensor([1.0, 0, 0, 1])}
+    sw.parallelize(model, batch, parallel)
+    for _ in range(2):
+        loss = sw.forward_backward(model, batch, masked_mean, 1)
+        expected, _ = masked_mean(reference(batch["x"]), batch)
+        expected.backward()
+        assert_same(loss, expected.detach())
+        assert_same_gradients(model, reference)

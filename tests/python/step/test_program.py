@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from checks import assert_same, assert_same_gradients
 from models import build, make_batch
 from ranks import on_ranks
 from shardwright import _C
+from shardwright._parallel.state import state_of
 from training import Network, mean_square, settings
 
 USUAL = [0, 1, 2, -1]
@@ -31,10 +33,10 @@ def routed_batch(paths):
     return {"x": torch.randn(len(paths), 4).double(), "paths": torch.tensor(paths)}
 
 
-def agreements_of_step(model, reference, batch, micro_batch=1):
+def agreements_of_step(model, reference, batch, micro_batch=1, loss_fn=mean_square, update=True):
     """Also compares the step with one process's, row by row."""
     before = _C.agreement_count()
-    loss = sw.forward_backward(model, batch, mean_square, micro_batch)
+    loss = sw.forward_backward(model, batch, loss_fn, micro_batch)
     count = _C.agreement_count() - before
     rows = [
         {name: value[[row]] if torch.is_tensor(value) else value for name, value in batch.items()}
@@ -45,22 +47,18 @@ def agreements_of_step(model, reference, batch, micro_batch=1):
     assert_same(loss, expected.detach())
     assert_same_gradients(model, reference)
     for each in (model, reference):
-        torch.optim.SGD(each.parameters(), 0.1).step()
+        if update:
+            torch.optim.SGD(each.parameters(), 0.1).step()
         each.zero_grad()
     return count
 
 
 def routed(parallel, **options):
-    model, reference, batch = (
-        RoutedByRow().double(),
-        RoutedByRow().double(),
-        routed_batch([USUAL] * 8),
-    )
-    if parallel == "by hand":
-        for module in (*model.blocks, model):
-            sw.fully_shard(module)
-    else:
-        sw.parallelize(model, batch, parallel, mixes_samples=False, **options)
+    """Returns a warm model, whose capture is taken to have missed that it branches on the data."""
+    model, reference = RoutedByRow().double(), RoutedByRow().double()
+    batch = routed_batch([USUAL] * 8)
+    sw.parallelize(model, batch, parallel, mixes_samples=False, **options)
+    state_of(model).info = replace(state_of(model).info, path_depends_on_data=False)
     assert agreements_of_step(model, reference, batch) > 2
     assert agreements_of_step(model, reference, batch) == 2
     return model, reference
@@ -81,7 +79,7 @@ def test_replicas_that_skip_blocks_or_micro_batches_need_not_negotiate(parallel,
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("parallel", "zero_stage"),
-    [("fsdp=4", 3), ("fsdp=4", 1), ("dp=2,fsdp=2", 3), ("fsdp=2,tp=2", 3), ("by hand", 3)],
+    [("fsdp=4", 3), ("fsdp=4", 1), ("dp=2,fsdp=2", 3), ("fsdp=2,tp=2", 3)],
 )
 @on_ranks(4)
 def test_replicas_that_leave_the_program(parallel, zero_stage, seed):
@@ -113,19 +111,62 @@ def test_a_new_path_for_all_is_learnt(parallel):
 
 
 @on_ranks(2)
-def test_freezing_and_holding_between_steps():
-    model, reference = routed("by hand")
-    batch = routed_batch([USUAL] * 4)
+def test_freezing_between_steps():
+    model, reference = routed("fsdp=2")
     for trains in (False, True):
-        for each in (model, reference):
-            each.blocks[:2].requires_grad_(trains)
+        for network in (model, reference):
+            network.blocks[:2].requires_grad_(trains)
         for _ in range(2):
-            agreements_of_step(model, reference, batch)
-    model.blocks[1].unshard()
-    sw.forward_backward(model, batch, mean_square)
-    model.blocks[1].reshard()
-    mean_square(reference(**batch)).backward()
-    assert_same_gradients(model, reference)
+            agreements_of_step(model, reference, routed_batch([USUAL] * 4))
+
+
+@pytest.mark.parametrize("zero_stage", [1, 2])
+@on_ranks(2)
+def test_one_ranks_write_reaches_a_unit_that_the_program_leaves_out(zero_stage):
+    model, reference = routed("fsdp=2", zero_stage=zero_stage)
+    # The optimizer then leaves the last block alone, after one more gather of it.
+    agreements_of_step(model, reference, routed_batch([USUAL] * 2), update=False)
+    agreements_of_step(model, reference, routed_batch([[0, 1]] * 2))
+    with torch.no_grad():
+        if dist.get_rank() == 0:
+            model.blocks[2].up.weight.to_local().mul_(2)
+        reference.blocks[2].up.weight.copy_(model.blocks[2].up.weight.full_tensor())
+    agreements_of_step(model, reference, routed_batch([USUAL] * 2))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@on_ranks(2)
+def test_paths_that_depend_on_the_data_beside_a_collective_of_the_users(by_hand):
+    model, reference = RoutedByRow().double(), RoutedByRow().double()
+    if by_hand:
+        for module in (*model.blocks, model):
+            sw.fully_shard(module)
+    else:
+        sw.parallelize(model, routed_batch([USUAL] * 2), "fsdp=2", mixes_samples=False)
+
+    def with_metric(output, batch):
+        dist.all_reduce(output.detach().sum())
+        return mean_square(output)
+
+    for paths in ([[0, 1]] * 2, [[0, 1]] * 2, [[0, 1], [0, 2]]):
+        agreements_of_step(model, reference, routed_batch(paths), loss_fn=with_metric)
+
+
+class RoutedBySize(Network):
+    def forward(self, x):
+        again = 0 * self.blocks[0](self.blocks[1](x)) if len(x) == 1 else 0
+        return super().forward(x + again)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", ["0F0 0F1 0B0 0B1", "1F0 1B0 1F1 1B1"]])
+@on_ranks(4)
+def test_a_pipelines_replicas_with_other_shapes_take_other_paths(schedule):
+    model, reference = RoutedBySize().double(), RoutedBySize().double()
+    schedule = schedule if isinstance(schedule, str) else sw.PipelineSchedule(schedule)
+    example = {"x": torch.randn(8, 4).double()}
+    sw.parallelize(model, example, "pp=2,fsdp=2", cuts=["blocks.2"], schedule=schedule)
+    for rows in (8, 8, 7, 3):
+        agreements_of_step(model, reference, {"x": torch.randn(rows, 4).double()}, 2)
 
 
 class FailsInBackward(torch.autograd.Function):

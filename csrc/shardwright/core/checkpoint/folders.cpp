@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <fstream>
+#include <ranges>
 #include <set>
 
 #include "shardwright/core/error.h"
@@ -184,9 +185,9 @@ std::map<int64_t, fs::path> numbered_folders(const fs::path& parent, const std::
 void keep_last_checkpoints(const fs::path& folder, int64_t count) {
   const auto [prefix, own] = split_series_name(folder);
   const std::map<int64_t, fs::path> series = numbered_folders(folder.parent_path(), prefix);
-  for (auto entry = series.rbegin(); entry != series.rend(); ++entry) {
-    if (entry->first < own && is_checkpoint(entry->second) && --count < 1)
-      remove_checkpoint(entry->second);
+  for (const auto& [number, path] : std::views::reverse(series)) {
+    if (number >= own || !is_checkpoint(path)) continue;
+    if (--count < 1) remove_checkpoint(path);
   }
   for (const fs::path& path : folder_entries(folder.parent_path())) {
     if (number_between(path.filename(), "." + prefix, kUnfinished).value_or(own) < own)

@@ -189,7 +189,9 @@ class SavePlanner {
       }
       tensor.first_writer = static_cast<int>(turn / copies % replicas);
       tensor.writer_count = static_cast<int>(std::min((bytes - 1) / piece_bytes_ + 1, replicas));
-      if (copies * replicas == 1 || (bytes_of_turn += bytes) < kLeastBytesOfTurn) continue;
+      if (copies * replicas == 1) continue;
+      bytes_of_turn += bytes;
+      if (bytes_of_turn < kLeastBytesOfTurn) continue;
       turn += copies > 1 ? 1 : tensor.writer_count;
       bytes_of_turn = 0;
     }

@@ -1,6 +1,7 @@
 #include "shardwright/core/planner/parameter_traffic.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "shardwright/core/sharding/flat.h"
 #include "shardwright/core/sharding/fusion.h"
@@ -139,10 +140,10 @@ void ParameterTraffic::add_sums(const Arrivals& arrivals, const Settings& settin
   add_buckets(slots, kBucketBytes);
   if (!has_replicas) return;
   slots.clear();
-  for (auto parameter = trained.rbegin(); parameter != trained.rend(); ++parameter) {
-    slots.push_back(slot_for(*parameter, copies_of(*parameter), label_of(*parameter, false)));
+  for (const int parameter : std::views::reverse(trained)) {
+    slots.push_back(slot_for(parameter, copies_of(parameter), label_of(parameter, false)));
     slots.back().comes_last =
-        !includes(computed_layout(*parameter)->split_parts(), mesh.parts_besides(data));
+        !includes(computed_layout(parameter)->split_parts(), mesh.parts_besides(data));
   }
   add_buckets(slots, kFirstBucketBytes);
 }

@@ -258,8 +258,10 @@ class Pricer {
                                scores.element_size == 4 && scores.shape.size() == 2 &&
                                scores.shape[1] >= kFewestClassesForLanes;
     const double column = gather.bytes.at(rows) / kLossStatisticCount;
-    list_.add("all_gather", gather.parts,
-              column * (kLossStatisticCount + (follows_lanes ? 1 + kLaneCount : 0)), "tp", count);
+    list_.add(
+        "all_gather", gather.parts,
+        column * static_cast<double>(kLossStatisticCount + (follows_lanes ? 1 + kLaneCount : 0)),
+        "tp", count);
     if (follows_lanes)
       list_.add("all_reduce", gather.parts, column / position_count(gather.parts), "tp", count);
   }

@@ -10,7 +10,7 @@
 namespace shardwright {
 namespace {
 
-struct Outcome {
+struct Solved {
   // By place.
   std::vector<Option> options;
   Price price;
@@ -43,14 +43,14 @@ class SplitSearcher {
 
   // Gives the whole axis out at once.
   template <typename Solver>
-  Outcome solve(const Solver& solver) {
+  Solved solve(const Solver& solver) {
     return solve_cut(cut_, solver);
   }
 
   // One prime factor of the axis at a time, from its major end.
-  Outcome cut_recursively(double byte_price) {
+  Solved cut_recursively(double byte_price) {
     AxisCut cut = cut_;
-    Outcome outcome;
+    Solved outcome;
     for (int rest = plan_.axis().size, prime = 2; rest > 1;) {
       if (rest % prime != 0) {
         ++prime;
@@ -66,17 +66,17 @@ class SplitSearcher {
   }
 
   // Memory gets dearer until the plan fits.
-  Outcome cut_recursively_within(double byte_limit) {
+  Solved cut_recursively_within(double byte_limit) {
     // Each try prices all places again, and a model whose blocks all differ has very many.
     const int64_t tries =
         std::clamp<int64_t>(20000 / std::max<int64_t>(std::ssize(places_.places), 1), 2, 9);
-    Outcome best = cut_recursively(0);
+    Solved best = cut_recursively(0);
     if (best.price.bytes <= byte_limit) return best;
     double too_low = best.price.seconds / best.price.bytes / 64;
     std::optional<double> enough;
     for (int64_t attempt = 0; attempt < tries; ++attempt) {
       const double byte_price = enough ? std::sqrt(too_low * *enough) : too_low * 4;
-      Outcome outcome = cut_recursively(byte_price);
+      Solved outcome = cut_recursively(byte_price);
       const bool fits = outcome.price.bytes <= byte_limit;
       if (fits) enough = byte_price;
       if (!fits) too_low = byte_price;
@@ -88,7 +88,7 @@ class SplitSearcher {
     return best;
   }
 
-  TensorPlan plan_for(const Outcome& outcome) const {
+  TensorPlan plan_for(const Solved& outcome) const {
     TensorPlan plan = plan_;
     for (size_t value = 0; value < plan.parameters.size(); ++value)
       plan.parameters[value] = outcome.options[places_.place_of[value]].layout;
@@ -115,10 +115,10 @@ class SplitSearcher {
 
  private:
   template <typename Solver>
-  Outcome solve_cut(const AxisCut& cut, const Solver& solver) {
+  Solved solve_cut(const AxisCut& cut, const Solver& solver) {
     const PricedOptions priced = price_options(places_, cut, search_.pricing, moves_);
     const Picks picks = solver(priced.choices);
-    Outcome outcome{{}, priced.choices.price_of(picks)};
+    Solved outcome{{}, priced.choices.price_of(picks)};
     for (size_t place = 0; place < picks.size(); ++place)
       outcome.options.push_back(priced.options[place][picks[place]]);
     return outcome;

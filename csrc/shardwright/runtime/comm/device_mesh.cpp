@@ -78,9 +78,9 @@ bool DeviceMesh::runs_apart() const {
 }
 
 const Parts& DeviceMesh::independent_parts() const {
-  static const Parts kNone;
+  static const Parts none;
   const StepContext* step = StepContext::current();
-  return step != nullptr && step->data_mesh == this ? step->independent_parts : kNone;
+  return step != nullptr && step->data_mesh == this ? step->independent_parts : none;
 }
 
 const DeviceMesh& DeviceMesh::sub_mesh(const std::vector<int>& axes) const {

@@ -120,6 +120,22 @@ void AttentionMask::add_tiles(std::vector<Tile>& tiles, const Tile& tile, Range 
   }
 }
 
+void AttentionMask::add_masked_tiles(std::vector<Tile>& tiles, const Tile& place,
+                                     const Strip& strip) const {
+  const Range diagonal = moved_by(strip.queries, -strip.keys.begin);
+  const auto mask_of = [&](Range part) {
+    return block(strip.rows, strip.queries, moved_by(part, strip.keys.begin), strip.device);
+  };
+  if (spans_) {
+    add_strip(tiles, place, summary_of(*spans_, strip.rows, strip.queries, strip.keys), strip.side,
+              diagonal, mask_of);
+    return;
+  }
+  const at::Tensor whole = mask_of({0, strip.keys.size()});
+  add_strip(tiles, place, summary_of(whole, diagonal), strip.side, diagonal,
+            [&](Range part) { return whole.slice(3, part.begin, part.end); });
+}
+
 std::shared_ptr<const Tiling> AttentionMask::tiling(Range rows, const std::vector<Range>& queries,
                                                     const std::vector<std::vector<Range>>& keys,
                                                     c10::Device device) {
@@ -141,15 +157,8 @@ std::shared_ptr<const Tiling> AttentionMask::tiling(Range rows, const std::vecto
         if (!block_) add_tiles(tiles, {query_place, key_place}, query_run, key_run);
         for (int64_t first = 0; block_ && first < query_run.size(); first += side) {
           const Range within{first, std::min(first + side, query_run.size())};
-          const Range own = moved_by(within, query_run.begin);
-          const Range diagonal = moved_by(own, -key_run.begin);
-          const at::Tensor strip = spans_ ? at::Tensor() : block(rows, own, key_run, device);
-          add_strip(tiles, {moved_by(within, query_place.begin), key_place},
-                    spans_ ? summary_of(*spans_, rows, own, key_run) : summary_of(strip, diagonal),
-                    side, diagonal, [&](Range part) {
-                      return spans_ ? block(rows, own, moved_by(part, key_run.begin), device)
-                                    : strip.slice(3, part.begin, part.end);
-                    });
+          add_masked_tiles(tiles, {moved_by(within, query_place.begin), key_place},
+                           {rows, moved_by(within, query_run.begin), key_run, side, device});
         }
       });
     });

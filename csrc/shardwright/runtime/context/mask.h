@@ -54,6 +54,15 @@ class AttentionMask {
  private:
   // `tile` has the runs' places within their ranks.
   void add_tiles(std::vector<Tile>& tiles, const Tile& tile, Range queries, Range keys) const;
+  // Some queries against a whole run of keys, which are cut into tiles of `side`.
+  struct Strip {
+    Range rows;
+    Range queries;
+    Range keys;
+    int64_t side;
+    c10::Device device;
+  };
+  void add_masked_tiles(std::vector<Tile>& tiles, const Tile& place, const Strip& strip) const;
 
   bool is_causal_ = false;
   Block block_;

@@ -49,6 +49,7 @@ void ShardingEngine::begin_step(const Step& step, StepOutline& outline) {
     UnitPolicy& policy = policies_[index];
     policy = {unit.options().keeps_whole_gradients ? Reduction::kOnce : Reduction::kEachMicroBatch,
               unit.options().stays_gathered, (flags & kHasChanged) != 0};
+    if (policy.has_changed) unit.mark_stale();
     // An earlier step's gradient joins only once this step is known to have succeeded.
     if ((flags & kHasEarlierGradient) != 0 || accumulation_steps_ > 1 || !unit.is_shared())
       policy.reduction = Reduction::kAfterStep;

@@ -67,6 +67,8 @@ class Unit {
 
   // Gathering. Every member of the group must start it together.
   bool needs_gather() const { return !is_current_; }
+  // For a unit whose shard another member has changed.
+  void mark_stale() { is_current_ = false; }
   void start_gather();
   void finish_gather();
   void release();

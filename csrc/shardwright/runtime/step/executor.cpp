@@ -212,8 +212,8 @@ class Executor::Run {
   // that. So this rank first makes all the collectives that they will, and meets them in the second
   // agreement. From there on they serve it.
   //
-  // In a pipeline they might wait for this rank's messages meanwhile. There, a program is followed
-  // only if the path cannot depend on the data, so that all replicas leave it at the same point.
+  // In a pipeline they might wait for this rank's messages meanwhile. There, the path's key makes
+  // all replicas leave the program at the same point, so that they can negotiate at once.
   void leave_program() {
     known_paths_.note_leaving();
     if (!is_pipeline()) {
@@ -342,16 +342,18 @@ Flags Executor::of_own_place(const Flags& all, size_t shared_count, size_t count
 
 Executor::Opening Executor::open(const Share& share, GradientSync* sync) {
   const Flags own = sync != nullptr ? sync->opening_flags() : Flags{};
-  const Outcome outcome =
-      agree(*setup_.own_mesh->communicator(), setup_.step_ranks,
-            {with_own_place({static_cast<uint8_t>(share.may_follow_program ? 0 : 1)}, own),
-             {share.seed, share.rows, share.labels},
-             {share.micro_batch_count}},
-            "the start of a step");
-  return {
-      {outcome.sums[0], outcome.maxima[0], outcome.sums[1], outcome.sums[2], outcome.flags[0] == 0},
-      outcome.sums_before.at(1),
-      of_own_place(outcome.flags, 1, own.size())};
+  // The largest key and the largest complement add up to this only if all keys are the same.
+  constexpr int64_t kKeyLimit = 1LL << 61U;
+  const Outcome outcome = agree(*setup_.own_mesh->communicator(), setup_.step_ranks,
+                                {with_own_place({}, own),
+                                 {share.seed, share.rows, share.labels},
+                                 {share.micro_batch_count, share.path_key.value_or(kKeyLimit),
+                                  kKeyLimit - share.path_key.value_or(0)}},
+                                "the start of a step");
+  return {{outcome.sums[0], outcome.maxima[0], outcome.sums[1], outcome.sums[2]},
+          outcome.maxima[1] + outcome.maxima[2] == kKeyLimit,
+          outcome.sums_before.at(1),
+          of_own_place(outcome.flags, 0, own.size())};
 }
 
 const StepProgram& Executor::program_for(const Step& step, const StepOutline& outline) {

@@ -41,11 +41,13 @@ class Executor {
     // Those of ranks that have batches of their own.
     int64_t rows = 0;
     int64_t labels = 0;
-    // False if replicas might leave a pipeline's program at different points.
-    bool may_follow_program = true;
+    // Stands for whatever may decide this rank's path through the model. Gathers follow a program
+    // only if all ranks give one, and the same. It has 61 bits.
+    std::optional<int64_t> path_key;
   };
   // The shares of all ranks: the largest count, and the sums of the other numbers.
   struct Opening : Share {
+    bool may_follow_program = false;
     int64_t rows_before = 0;
     Flags sync_flags;
   };

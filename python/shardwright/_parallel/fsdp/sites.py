@@ -36,8 +36,6 @@ class Site:
         reshards_after_forward: bool | None,
     ) -> None:
         self.engine, self.group, self.units, self.precision = engine, group, units, precision
-        # By mesh, what forward_backward keeps for a model that only fully_shard has sharded.
-        self.states: dict[_C.Mesh, Any] = {}
         dynamo.keep_package_from_tracing()
         self.handle = _C.Site()
         self.handle.units = [unit.handle for unit in units]
