@@ -64,8 +64,8 @@ def test_the_best_plan_fits_and_keeps_what_is_given(plan):
     # Six operations for each parameter and token, at 30% to 70% of an H100's peak.
     assert 0.3 < 6 * 17.4e9 * best["tokens_per_second"] / 32 / 989e12 < 0.7
     assert all(
-        not one["fits"] or one["step_seconds"] > 0.98 * best["step_seconds"]
-        for one in best["runners_up"]
+        not other["fits"] or other["step_seconds"] > 0.98 * best["step_seconds"]
+        for other in best["runners_up"]
     )
     fixed = plan(
         "h100:32",
@@ -98,7 +98,7 @@ def test_a_saved_plan_gets_the_same_figures(plan):
     assert first["recomputed_modules"] > 0
     for key in ("step_seconds", "peak_memory_bytes"):
         assert again[key] == pytest.approx(first[key], rel=1e-3)
-    assert {one["degree"] for one in again["dry_run"]["collectives"]} == {"pp", "fsdp", "tp"}
+    assert {entry["degree"] for entry in again["dry_run"]["collectives"]} == {"pp", "fsdp", "tp"}
 
 
 def test_the_report_keeps_names_as_text(plan, tmp_path):

@@ -127,7 +127,7 @@ def test_a_dry_run_of_a_large_job(tmp_path):
     assert model.model.layers[0].mlp.up_proj.weight.to_local().numel() == 0
     dry_run = sw.dry_run_of(model)
     assert dry_run.memory["weights"] == pytest.approx(
-        sum(one.to_local().nbytes for one in model.parameters()), rel=0.01
+        sum(shard.to_local().nbytes for shard in model.parameters()), rel=0.01
     )
     with sw.record_collectives() as records:
         assert sw.forward_backward(model, make_batch(3000)).isnan()

@@ -46,7 +46,7 @@ def test_long_rows_get_cp(plan):
 def test_the_method_is_the_fastest_of_those_allowed(plan):
     methods = ("ring", "ulysses", "hybrid")
     words = (_long_llama(), "h100:64", 131072, 1, "--parallel", "cp=64")
-    times = {one: plan(*words, "--cp-method", one)["step_seconds"] for one in methods}
+    times = {method: plan(*words, "--cp-method", method)["step_seconds"] for method in methods}
     # Half of the ranks would get no head under Ulysses.
     assert times["hybrid"] < min(times["ring"], times["ulysses"])
     assert plan(*words)["step_seconds"] == times["hybrid"]
@@ -57,7 +57,7 @@ def test_experts_too_large_for_a_host_are_planned(plan):
     found = plan(config, "h100:32", 2048, 64, "--parallel", "auto,pp=1,tp=1", "--rank", 9)
     assert found["fits"]
     assert found["degrees"]["ep"] > 1
-    routed = [one for one in found["dry_run"]["collectives"] if one["degree"] == "ep"]
+    routed = [entry for entry in found["dry_run"]["collectives"] if entry["degree"] == "ep"]
     assert {entry["kind"]: len(entry["ranks"]) for entry in routed} == dict.fromkeys(
         ["all_gather", "all_to_all"], found["degrees"]["ep"]
     )

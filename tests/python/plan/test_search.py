@@ -128,7 +128,9 @@ def test_sequence_parallel(parallel, options):
         model = sw.parallelize(
             build(name), make_batch(), parallel, sequence_parallel=True, **options
         )
-        assert sw.Layout(None, "tp", None) in [one.layout for one in sw.plan_of(model).activations]
+        assert sw.Layout(None, "tp", None) in [
+            edge.layout for edge in sw.plan_of(model).activations
+        ]
         with sw.record_collectives() as records:
             check_step(model, reference, make_batch(5, 7))
         assert "reduce_scatter" in kinds(records)
@@ -149,8 +151,8 @@ def test_any_order_of_the_axes(parallel):
     )
     assert_same(model(**make_batch()).logits, reference(**make_batch()).logits)
     samples = [{"input_ids": row} for row in make_batch(8)["input_ids"]]
-    for one in (model, reference):
-        one.zero_grad()
+    for network in (model, reference):
+        network.zero_grad()
     sw.forward_backward(model, next(iter(sw.BalancedLoader(samples, model, batch_size=8))))
     reference(make_batch(8)["input_ids"], labels=make_batch(8)["input_ids"]).loss.backward()
     assert_same_gradients(model, reference)
@@ -246,7 +248,7 @@ def test_annotations_hold(mode):
         sw.parallelize(model, make_batch())
     assert sw.plan_of(model).degrees["tp"] == 2
     check_step(model, reference, make_batch())
-    assert [sw.layout_of(one) for one in seen[-2:]] == [
+    assert [sw.layout_of(output) for output in seen[-2:]] == [
         sw.Layout(None, "tp", None),
         sw.Layout(None, None, "tp"),
     ]

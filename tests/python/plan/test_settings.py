@@ -162,7 +162,7 @@ def test_hybrid_parallel_leaves_marked_parameters_out():
         sw.parallelize(model, EXAMPLE)
     model(EXAMPLE["x"]).sum().backward()
     assert_same(model.head.weight.grad, references[rank].head.weight.grad)
-    assert_same(model.blocks[0].scale.grad, sum(one.blocks[0].scale.grad for one in references))
+    assert_same(model.blocks[0].scale.grad, sum(plain.blocks[0].scale.grad for plain in references))
 
 
 def reductions(model, parallel="auto", batch=EXAMPLE, **values):

@@ -46,10 +46,10 @@ def agreements_of_step(model, reference, batch, micro_batch=1, loss_fn=mean_squa
     expected.backward()
     assert_same(loss, expected.detach())
     assert_same_gradients(model, reference)
-    for each in (model, reference):
+    for network in (model, reference):
         if update:
-            torch.optim.SGD(each.parameters(), 0.1).step()
-        each.zero_grad()
+            torch.optim.SGD(network.parameters(), 0.1).step()
+        network.zero_grad()
     return count
 
 
