@@ -70,6 +70,8 @@ def draw(seed):
     replicas = degrees["dp"] * degrees["fsdp"]
     while degrees["fsdp"] > 1 and (replicas - 1) * -(-batch["rows"] // replicas) >= batch["rows"]:
         batch["rows"] += 1
+    if degrees["fsdp"] > 1 and degrees["pp"] * degrees["ep"] > 1:
+        batch["rows"] += -batch["rows"] % replicas
     frozen = generator.choice([None] * 4 + ["norm", "embed_tokens"])
     return PricedDraw(name, changes, degrees, options, batch, frozen)
 

@@ -43,6 +43,8 @@ def test_a_chosen_plan(case):
     degrees, options, settings = CASES[case]
     if "schedule" in options:
         options = {"schedule": sw.PipelineSchedule(options["schedule"])}
-    changes, batch = {"tie_word_embeddings": True}, {"rows": 7, "length": 12}
+    # A sharded pipeline follows its program only if its replicas have the same shapes.
+    rows = 8 if "fsdp" in degrees else 7
+    changes, batch = {"tie_word_embeddings": True}, {"rows": rows, "length": 12}
     drawn = PricedDraw("llama", changes, degrees, options, batch, settings=settings)
     compare_with_a_warm_step(**arguments_for(drawn))
