@@ -1,6 +1,6 @@
 """What one capture has shown about a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import nn
@@ -10,6 +10,7 @@ from shardwright._model import batch as batches
 from shardwright._model.annotations import Use
 from shardwright._model.blocks import find_blocks
 from shardwright._model.calls import Call
+from shardwright._model.loss_facts import LossFacts
 from shardwright._model.parameters import find_ties
 
 
@@ -62,6 +63,8 @@ class ModelInfo:
     kernel_functions: tuple[str, ...] = ()
     kernel_modules: tuple[str, ...] = ()
     """What launches the model's own kernels, as in a Plan."""
+    loss: LossFacts = field(default_factory=LossFacts)
+    """About the `loss_fn` that parallelize was given, or else the model's own loss."""
 
 
 def info_without_capture(model: nn.Module, example: batches.Batch) -> ModelInfo:

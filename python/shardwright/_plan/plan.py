@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._model.boundaries import AXES
+from shardwright._model.loss_facts import LossFacts
 from shardwright._plan.plan_fields import (
     DEGREES,
     ORDER,
@@ -59,7 +60,12 @@ class Plan(PlanFields):
     The model's own kernels run on whole local tensors. `kernel_functions` has the qualified names
     of the `autograd.Function`s that launch them, and `kernel_modules` the modules that do so
     without one.
+
+    `loss` says how the loss that was seen last depends on the batch's rows. It is neither compared
+    nor stored, because one plan serves any loss.
     """
+
+    loss: LossFacts = field(default_factory=LossFacts, compare=False)
 
     def to_json(self) -> str:
         return encode_plan(self)

@@ -340,6 +340,7 @@ class Planning:
             else self.extra_degrees.experts * (best.degrees["ep"] > 1),
             kernel_functions=self.info.kernel_functions,
             kernel_modules=self.info.kernel_modules,
+            loss=self.info.loss,
         )
 
     def run(self) -> tuple[Planned, _C.Answer]:
