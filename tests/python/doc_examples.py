@@ -18,8 +18,11 @@ def write_files(folder):
     import pyarrow
     import pyarrow.parquet
 
+    from shardwright._hf.causal_lm import byte_tokenizer
+
     model = build("llama", vocab_size=257, max_position_embeddings=8192)
     model.save_pretrained(folder / "my-model")
+    byte_tokenizer(257).save_pretrained(folder / "my-model")
     model.config.to_json_file(folder / "config.json")
     build("mixtral").save_pretrained(folder / "path" / "to" / "mixtral")
     records = [{"text": f"Document {index} is short. " * (index % 7 + 1)} for index in range(60)]

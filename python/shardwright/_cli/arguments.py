@@ -34,6 +34,12 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         help="a TOML or YAML file of these options, which the command line overrides",
     )
     add_model(parser)
+    add(
+        "--tokenizer",
+        metavar="NAME|DIR|bytes",
+        help="take it from this model, or make each byte a token (default: the model's own, or "
+        "bytes for random weights that have none)",
+    )
     add_data_arguments(parser)
     add_ranks(parser)
     add("--steps", metavar="N", type=count, default=steps, help="(default: %(default)s)")

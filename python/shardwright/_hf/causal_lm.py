@@ -108,11 +108,19 @@ def takes_positions(config: Any) -> bool:
     return "position_ids" in inspect.signature(model_class.forward).parameters
 
 
-def read_tokenizer(place: str, model_name: str) -> Any:
+def read_tokenizer(place: str) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     except Exception as error:
-        raise UsageError(f"cannot read {model_name}'s tokenizer: {_first_line(error)}") from error
+        raise UsageError(f"cannot read the tokenizer in {place}: {_first_line(error)}") from error
+    # Without its vocabulary's file, transformers makes one of special tokens and at most a space.
+    ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+    if len(ordinary) < 2 and not has_any_file(place, ("tokenizer.json",)):
+        raise UsageError(
+            f"the tokenizer in {place} has no vocabulary. Add its tokenizer.json, or name a whole "
+            "one in --tokenizer."
+        )
+    return tokenizer
 
 
 def load_whole(config: Any, weights: str | None) -> Any:

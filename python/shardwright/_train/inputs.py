@@ -94,7 +94,7 @@ def check_inputs(
     fields = options.corpus.fields
     if fields.text and (fields.prompt or fields.completion):
         raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
-    source = find_model(options.model)
+    source = find_model(options.model, options.tokenizer)
     try:
         choose_attention(source.config, options.attn_implementation, device_type)
     except ValueError as error:

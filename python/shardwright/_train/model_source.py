@@ -72,27 +72,49 @@ def example_for(rows: int, length: int) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids, "use_cache": False}
 
 
-def find_model(name: str | None) -> ModelSource:
+def _folder_of(name: str) -> str:
+    return str(Path(name).parent) if os.path.isfile(name) else name
+
+
+def _find_tokenizer(model: str | None, given: str | None, is_trained: bool, room: int) -> Any:
+    """Reads the tokenizer that is given, or else the model's. Random weights may do with bytes."""
+    if given == "bytes":
+        return causal_lm.byte_tokenizer(room)
+    if given is not None:
+        if not causal_lm.has_any_file(given, TOKENIZER_FILES):
+            raise UsageError(
+                f"cannot find the tokenizer {given}: --tokenizer takes a folder or a Hub name "
+                "that has a tokenizer's files, or the word bytes."
+            )
+        return causal_lm.read_tokenizer(given)
+    if model is not None and causal_lm.has_any_file(_folder_of(model), TOKENIZER_FILES):
+        return causal_lm.read_tokenizer(_folder_of(model))
+    if is_trained:
+        raise UsageError(
+            f"{model} has trained weights, but no tokenizer. Name the one that they were trained "
+            "with in --tokenizer, or pass --tokenizer bytes if each byte is a token."
+        )
+    return causal_lm.byte_tokenizer(room)
+
+
+def find_model(name: str | None, tokenizer_name: str | None = None) -> ModelSource:
     """Resolves a Hub name, a folder or a config file. None gives a small Llama."""
     config = causal_lm.find_config(name)
-    vocabulary_size = config.get_text_config().vocab_size
+    room = config.get_text_config().vocab_size
     weights = None
-    tokenizer = causal_lm.byte_tokenizer(vocabulary_size)
-    if name is not None:
-        is_config = os.path.isfile(name)
-        place = str(Path(name).parent) if is_config else name
-        if not is_config and causal_lm.has_any_file(place, causal_lm.WEIGHT_FILES):
+    if name is not None and not os.path.isfile(name):
+        if causal_lm.has_any_file(name, causal_lm.WEIGHT_FILES):
             weights = name
-        elif not is_config and any(Path(name).glob("*.safetensors")):
+        elif any(Path(name).glob("*.safetensors")):
             expected = " nor ".join(causal_lm.WEIGHT_FILES[:2])
             raise UsageError(f"{name} has weights, but neither {expected}.")
         elif not os.path.exists(name):
             raise UsageError(f"the model {name} has no PyTorch weights that could be downloaded.")
-        if causal_lm.has_any_file(place, TOKENIZER_FILES):
-            tokenizer = causal_lm.read_tokenizer(place, name)
-    if len(tokenizer) > vocabulary_size:
+    tokenizer = _find_tokenizer(name, tokenizer_name, weights is not None, room)
+    if len(tokenizer) > room:
         raise UsageError(
-            f"the tokenizer has {len(tokenizer)} tokens, but {name} has room for {vocabulary_size}."
+            f"the tokenizer has {len(tokenizer)} tokens, but {name or 'the default model'} has "
+            f"room for {room}."
         )
     return ModelSource(config, tokenizer, weights)
 
@@ -114,9 +136,9 @@ def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[st
                 f"the checkpoint has no {key} of shape {list(parameter.shape)}, as {name} does."
             )
     files = {"config.json": config.to_json_string().encode()}
-    place = str(Path(name).parent) if os.path.isfile(name) else name
+    place = _folder_of(name)
     return files | (
-        tokenizer_files(find_model(name).tokenizer)
+        tokenizer_files(causal_lm.read_tokenizer(place))
         if causal_lm.has_any_file(place, TOKENIZER_FILES)
         else {}
     )

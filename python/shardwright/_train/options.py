@@ -35,6 +35,7 @@ class TrainerOptions:
     """What decides the steps, which train and verify share."""
 
     model: str | None
+    tokenizer: str | None
     attn_implementation: str | None
     data: Sequence[Path] | None
     eval_data: Sequence[Path] | None

@@ -395,7 +395,7 @@ def test_a_checkpoint_remembers_the_stored_names(tmp_path):
     from shardwright._cli import arguments, checkpoints
 
     source = saved(shrunk("qwen3.5-moe-vision"), tmp_path / "source")
-    model = find_model(str(source)).load_in_shards(EXAMPLE, "fsdp=2")
+    model = find_model(str(source), "bytes").load_in_shards(EXAMPLE, "fsdp=2")
     sw.save({"model": model}, tmp_path / "saved")
     out = tmp_path / f"out-{dist.get_rank()}"
     words = ["checkpoint", "export", str(tmp_path / "saved"), "--out", str(out)]
@@ -411,6 +411,6 @@ def test_pickled_weights_keep_their_names_and_dtype(tmp_path):
     for path in source.glob("model*"):
         path.unlink()
     torch.save(stored, source / "pytorch_model.bin")
-    found = find_model(str(source))
+    found = find_model(str(source), "bytes")
     sw.save_pretrained(found.load_in_shards(EXAMPLE, "auto"), tmp_path / "out", dtype="source")
     assert_identical(tensors_in(tmp_path / "out"), stored)

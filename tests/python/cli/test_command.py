@@ -14,6 +14,7 @@ from shardwright._cli import train
 from shardwright._train import trainer
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
+BYTES = ["--tokenizer", "bytes"]
 SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "cpu"]
 
 
@@ -27,7 +28,7 @@ SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "
 )
 def test_parallel_training_equals_one_rank(here, parallel, flags):
     build("gpt2", vocab_size=257, resid_pdrop=0.1).save_pretrained("start")
-    arguments = ["train", "--model", "start", "--lr", "1e-3", *SHORT]
+    arguments = ["train", "--model", "start", *BYTES, "--lr", "1e-3", *SHORT]
     assert here(*arguments, "--out", "alone") == 0
     arguments += ["--nproc", 4, "--parallel", parallel, "--micro-batch", 2, *flags.split()]
     result = launch(*arguments, "--out", "run")
@@ -60,7 +61,8 @@ def test_mfu_counts_the_operations_of_a_step(here, name):
     with FlopCounterMode(display=False) as counter:
         model(input_ids=ids, labels=ids).loss.backward()
     model.save_pretrained("start")
-    assert here("train", "--model", "start", "--peak-flops", 1e9, *SHORT, "--out", "run") == 0
+    words = ["--model", "start", *BYTES, "--peak-flops", 1e9]
+    assert here("train", *words, *SHORT, "--out", "run") == 0
     for line in metrics_in("run"):
         per_token = line["mfu"] * 1e9 * line["seconds"] / line["tokens"]
         assert per_token == pytest.approx(counter.get_total_flops() / 24, rel=1e-3)
@@ -108,7 +110,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(here, capsys):
     with torch.no_grad():
         model.lm_head.weight[7] = torch.inf
     model.save_pretrained("broken")
-    assert here("train", "--model", "broken", "--out", "run", *SHORT) == 1
+    assert here("train", "--model", "broken", *BYTES, "--out", "run", *SHORT) == 1
     assert "step 1 gave the loss nan" in capsys.readouterr().err
     assert not Path("run/model").exists()
 

@@ -143,7 +143,7 @@ def test_training_resuming_and_exporting(here, has_auxiliary_loss):
     start = build("mixtral", vocab_size=257, output_router_logits=has_auxiliary_loss)
     start.save_pretrained("start")
     arguments = ["train", "--model", "start", "--lr", "1e-3", "--steps", 3, "--seq-len", 40]
-    arguments += ["--global-batch", 3, "--device", "cpu", "--save-every", 2]
+    arguments += ["--global-batch", 3, "--device", "cpu", "--save-every", 2, "--tokenizer", "bytes"]
     assert here(*arguments, "--out", "alone") == 0
     launch(*arguments, "--nproc", 4, "--parallel", "fsdp=2,cp=2,ep=4", "--out", "run")
     assert here(*arguments, "--resume", "run/checkpoints/step-2", "--out", "resumed") == 0

@@ -14,7 +14,7 @@ from models import SMALL, build
 from shardwright._data import corpus
 from shardwright._train import trainer
 
-RUN = ["train", "--model", "start", "--device", "cpu", "--lr", "1e-3"]
+RUN = ["train", "--model", "start", "--tokenizer", "bytes", "--device", "cpu", "--lr", "1e-3"]
 
 
 def write_texts(name, texts):

@@ -26,6 +26,8 @@ RUN = [
     "train",
     "--model",
     "start",
+    "--tokenizer",
+    "bytes",
     "--lr",
     "1e-3",
     "--seq-len",
