@@ -19,7 +19,8 @@ from shardwright._plan.cluster_fit import Figure, scaled
 from shardwright._plan.clusters import Cluster, preset
 from shardwright._plan.forecast import Forecast
 from shardwright._plan.options import Options
-from shardwright._plan.planner import Planning, Task
+from shardwright._plan.planner import Planning
+from shardwright._plan.task import Task
 
 # By stack: the factors that fit_published.py has found, and the groups that it saw.
 FITS = Path(__file__).with_name("published_fits.json")

@@ -39,7 +39,8 @@ from shardwright._plan.clusters import find_cluster
 from shardwright._plan.decision import decide
 from shardwright._plan.options import Options
 from shardwright._plan.plan import layouts_on, ranks_of
-from shardwright._plan.planner import Planned, Task
+from shardwright._plan.planner import Planned
+from shardwright._plan.task import Task
 
 RANK_COUNTS = (1024, 16384)
 RANKS_PER_HOST, TP, PP = 8, 8, 16

@@ -512,6 +512,8 @@ class JobRequest:
     zero_stage: int
     micro_batch: int
     takes_usual_micro_batch: bool
+    keeps_share_whole: bool
+    loss_row_bytes: float | None
     main_value: int
     schedules: list[str]
     own_schedule: Schedule | None
@@ -577,16 +579,23 @@ class PlannedModel:
     ) -> None: ...
     def search(self, request: JobRequest) -> Answer: ...
 
-class Port:
-    stage_module: int
+class CallPort:
+    call: int
     is_output: bool
     index: int
+
+class Crossings:
+    sent: list[list[CallPort]]
+    parameters_read: list[set[int]]
+    inner_calls: dict[int, int]
+
+def crossings_of(
+    graph: Graph, calls: Sequence[ModuleCall], stages: Sequence[set[str]], storing: set[str]
+) -> Crossings: ...
 
 class ModelStage:
     modules: list[str]
     recomputed: list[str]
-    sent: list[Port]
-    parameters_read: set[int]
     fixed_bytes: float
 
 def calls_of_stage_modules(calls: Sequence[ModuleCall], paths: set[str]) -> list[int]: ...

@@ -69,6 +69,8 @@ void bind_request(py::module_& module) {
       .def_readwrite("zero_stage", &JobRequest::zero_stage)
       .def_readwrite("micro_batch", &JobRequest::micro_batch)
       .def_readwrite("takes_usual_micro_batch", &JobRequest::takes_usual_micro_batch)
+      .def_readwrite("keeps_share_whole", &JobRequest::keeps_share_whole)
+      .def_readwrite("loss_row_bytes", &JobRequest::loss_row_bytes)
       .def_readwrite("schedules", &JobRequest::schedules)
       .def_readwrite("own_schedule", &JobRequest::own_schedule)
       .def_readwrite("stages_per_rank", &JobRequest::stages_per_rank)
@@ -120,15 +122,18 @@ void bind_model_parts(py::module_& module) {
               annotations.parameters[value] = handle.layout;
             return annotations;
           }));
-  py::class_<Port>(module, "Port")
-      .def_readonly("stage_module", &Port::stage_module)
-      .def_readonly("is_output", &Port::is_output)
-      .def_readonly("index", &Port::index);
+  py::class_<CallPort>(module, "CallPort")
+      .def_readonly("call", &CallPort::call)
+      .def_readonly("is_output", &CallPort::is_output)
+      .def_readonly("index", &CallPort::index);
+  py::class_<Crossings>(module, "Crossings")
+      .def_readonly("sent", &Crossings::sent)
+      .def_readonly("parameters_read", &Crossings::parameters_read)
+      .def_readonly("inner_calls", &Crossings::inner_calls);
+  module.def("crossings_of", crossings_of);
   py::class_<ModelStage>(module, "ModelStage")
       .def_readonly("modules", &ModelStage::modules)
       .def_readonly("recomputed", &ModelStage::recomputed)
-      .def_readonly("sent", &ModelStage::sent)
-      .def_readonly("parameters_read", &ModelStage::parameters_read)
       .def_readonly("fixed_bytes", &ModelStage::fixed_bytes);
 }
 
@@ -141,11 +146,12 @@ py::dict summary_of(const Estimate& estimate) {
     order.append(kAxisNames[static_cast<size_t>(axis)]);
   py::list seconds;
   for (const Seconds& own : estimate.seconds) {
-    seconds.append(py::dict(
-        "computation"_a = own.computation, "recomputation"_a = own.recomputation,
-        "tensor_parallel"_a = own.tensor_parallel, "context_parallel"_a = own.context_parallel,
-        "expert_parallel"_a = own.expert_parallel, "data_parallel"_a = own.data_parallel,
-        "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
+    seconds.append(
+        py::dict("computation"_a = own.computation, "recomputation"_a = own.recomputation,
+                 "first_pass"_a = own.first_pass, "tensor_parallel"_a = own.tensor_parallel,
+                 "context_parallel"_a = own.context_parallel,
+                 "expert_parallel"_a = own.expert_parallel, "data_parallel"_a = own.data_parallel,
+                 "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
   }
   py::list memory;
   for (const Memory& own : estimate.memory) {

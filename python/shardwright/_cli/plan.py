@@ -43,6 +43,12 @@ def _as_json(options: Namespace, explanation: Explanation, dry_run: DryRun | Non
         if plan.recomputes_selectively
         else "full",
         "recomputed_modules": len(plan.recomputed),
+        "loss": {
+            "kind": plan.loss.kind.value,
+            "reason": plan.loss.reason or None,
+            "forward_passes": explanation._pass_count(),
+            "bytes_per_row": plan.loss.bytes_per_row,
+        },
         "seconds": best.mean_seconds,
         "memory_bytes": {name: round(size) for name, size in best.peak_memory.items()},
         "memory_limit_bytes": round(explanation._memory_limit),

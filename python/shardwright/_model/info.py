@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat.modules import stored_buffers
 from shardwright._model import batch as batches
 from shardwright._model.annotations import Use
 from shardwright._model.blocks import find_blocks
@@ -75,6 +76,7 @@ def info_without_capture(model: nn.Module, example: batches.Batch) -> ModelInfo:
         frozenset(batches.per_sample_inputs(example)),
         frozenset(batches.shared_inputs(example)),
         batches.choose_main_input(model, example),
+        updates_buffers=bool(stored_buffers(model)),
     )
 
 

@@ -44,10 +44,11 @@ from shardwright._plan.clusters import chosen_cluster, cluster_at_hand
 from shardwright._plan.groups_file import save_groups
 from shardwright._plan.options import Options
 from shardwright._plan.plan import Plan, ranks_of, shard_count
-from shardwright._plan.planner import Planning, Task
+from shardwright._plan.planner import Planning
 from shardwright._plan.policies import MixedPrecisionPolicy, OffloadPolicy
 from shardwright._plan.recomputation import Recompute
 from shardwright._plan.schedules import PipelineSchedule, transport_named
+from shardwright._plan.task import Task
 from shardwright._tensor.mesh import DeviceMesh, init_device_mesh
 from shardwright._tensor.parameters import swappable_parameters
 

@@ -1,5 +1,7 @@
 """What can be asked of a parallelized model."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from shardwright._parallel.state import find_state
@@ -20,14 +22,16 @@ def plan_of(model: nn.Module) -> Plan:
 
 def explain(model: nn.Module) -> Explanation:
     """Returns what the planner expects of a parallelized model's plan, and why other plans lost."""
-    plan_of(model)
+    loss = plan_of(model).loss
     dry, state = find_dry_state(model), find_state(model)
     explanation = dry.planned.explanation if dry else state.explanation if state else None
     if explanation is None:
         raise ValueError(
             "nothing was priced for this model: its plan was given, or its parallel_mode has none"
         )
-    return explanation
+    priced = explanation._plan.loss
+    # The bytes change with the length of a row, as everything else that was priced does.
+    return explanation if loss.kind is priced.kind else replace(explanation, _later_loss=loss)
 
 
 def dry_run_of(model: nn.Module) -> DryRun:

@@ -16,8 +16,9 @@ from shardwright._plan import modes
 from shardwright._plan.pins import Annotated
 from shardwright._plan.plan import Plan, check_plan_fits
 from shardwright._plan.plan_fields import check_plan
-from shardwright._plan.planner import Planned, Planning, Task, capture_for
+from shardwright._plan.planner import Planned, Planning, capture_for
 from shardwright._plan.recomputation import asked_to_recompute
+from shardwright._plan.task import Task, with_facts
 from shardwright._tensor.layout import Layout
 from shardwright._tensor.tensor import whole
 
@@ -55,7 +56,9 @@ def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
         )
 
 
-def _without_search(model: nn.Module, task: Task, degrees: modes.Degrees) -> Plan:
+def _without_search(
+    model: nn.Module, task: Task, degrees: modes.Degrees, info: ModelInfo
+) -> Planned:
     """Returns the stored plan with the options applied, or else one that splits nothing."""
     options = task.options
     shapes = {name: tuple(weight.shape) for name, weight in shared_parameters(model).items()}
@@ -67,19 +70,16 @@ def _without_search(model: nn.Module, task: Task, degrees: modes.Degrees) -> Pla
         plan,
         degrees=degrees,
         zero_stage=options.zero_stage or plan.zero_stage,
-        micro_batch=options.micro_batch or plan.micro_batch,
         recomputed=tuple(recomputed),
         recomputes_selectively=is_selective,
     )
-    if options.mixes_samples is not None:
-        plan = replace(plan, mixes_samples="the model" if options.mixes_samples else None)
     if options.is_sharded(degrees) and not plan.gathered_by:
         sites = {
             path: [name for name in names if name in shapes]
             for path, names in find_sites(model).items()
         }
         plan = replace(plan, gathered_by=sites)
-    return plan
+    return Planned(with_facts(plan, info, task), info)
 
 
 def checked_task(model: nn.Module, task: Task) -> tuple[Task, modes.Degrees]:
@@ -132,10 +132,10 @@ def decide(model: nn.Module, batch: Batch, task: Task, job: _C.Mesh) -> Planned:
     )
     if task.settings["parallel_mode"] not in modes.PLANNED_MODES:
         # The model may hold collectives, so one rank cannot run it alone.
-        return Planned(_without_search(model, task, degrees), info_without_capture(model, batch))
+        return _without_search(model, task, degrees, info_without_capture(model, batch))
     example = map_tensors(batch, whole)
     voters = job.communicator, job.grid.ranks, "the plan"
     if needs_graph:
         return from_first(*voters, lambda: fitting(Planning(model, example, task).run()[0]))
-    plan = _without_search(model, task, degrees)
-    return Planned(plan, from_first(*voters, lambda: _info_for_stored_plan(model, example, task)))
+    info = from_first(*voters, lambda: _info_for_stored_plan(model, example, task))
+    return _without_search(model, task, degrees, info)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwright._model.loss_facts import LossFacts
 from shardwright._plan.clusters import Cluster
 from shardwright._plan.forecast import TIME_NAMES, Forecast, as_table, counted, in_bytes, in_seconds
+from shardwright._plan.loss_cases import describe_case, may_take_two_passes
 from shardwright._plan.plan import Plan
 from shardwright._plan.report import report_page
 
@@ -26,6 +28,8 @@ class Explanation:
     _candidate_count: int
     _advice: str
     search_seconds: float
+    # What the model's steps have used since, if that is not the loss that was priced.
+    _later_loss: LossFacts | None = None
 
     @property
     def step_seconds(self) -> float:
@@ -49,11 +53,32 @@ class Explanation:
             title=title,
             summary=self._heading(),
             table=self._table(),
+            loss=self._loss_in_words(),
             advice=self._advice,
             memory_limit=self._memory_limit,
             ranks_per_host=self._cluster.network[0].ranks,
         )
         Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+    def _pass_count(self) -> int:
+        """Returns how many forward passes each row takes."""
+        is_cut = self._forecasts[0].micro_batch_count > 1
+        return 2 if is_cut and may_take_two_passes(self._plan.loss) else 1
+
+    def _loss_in_words(self) -> str:
+        loss, cost = self._plan.loss, "It takes one pass."
+        if self._pass_count() == 2:
+            seconds = max(own["first_pass"] for own in self._forecasts[0].seconds)
+            cost = (
+                f"It takes one more forward pass, of {in_seconds(seconds)}, and keeps "
+                f"{in_bytes(loss.bytes_per_row * self._rows)} between the two."
+            )
+        if self._later_loss is None:
+            return f"{describe_case(loss)} {cost}"
+        return (
+            f"{describe_case(self._later_loss)} These figures were made for another loss; give "
+            "this one to parallelize, as loss_fn or through the example, to have it priced."
+        )
 
     def _shown(self) -> list[Forecast]:
         """Returns the best of each pp, tp, cp and ep, a few more like the winner, and those with
@@ -107,6 +132,7 @@ class Explanation:
         )
         lines = [self._heading(), "", *as_table(self._table(), right=(1, 2, 3)), ""]
         lines += [f"Time of {best.parallel}: {time}.", f"Memory of its fullest rank: {memory}."]
+        lines.append(self._loss_in_words())
         if (replicas := best.degrees["dp"] * best.degrees["fsdp"]) > self._rows:
             lines.append(
                 f"Only {self._rows:,} of its {replicas:,} replicas get a row; use fewer ranks."

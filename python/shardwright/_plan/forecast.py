@@ -11,6 +11,7 @@ from shardwright._plan.plan import describe_context, unusual_order
 TIME_NAMES = {
     "computation": "computation",
     "recomputation": "recomputation",
+    "first_pass": "the loss's first pass",
     "tensor_parallel": "tensor-parallel traffic",
     "context_parallel": "context-parallel traffic",
     "expert_parallel": "expert-parallel traffic",

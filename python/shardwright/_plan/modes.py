@@ -214,6 +214,11 @@ def degrees_for(
             errors.append(error)
     if not allowed:
         raise errors[0]
+    if not settings["loss_repeated_mean"] and len({degrees["tp"] for degrees in allowed}) > 1:
+        raise ValueError(
+            "loss_repeated_mean=False multiplies the gradients by the degree of tp, which the "
+            "search would choose. Give that degree, as in parallel='auto,tp=2'."
+        )
     sharding = ("enable_parallel_optimizer", "optimizer_weight_shard_aggregated_save")
     if options.zero_stage is not None or any(settings[name] for name in sharding):
         return [degrees for degrees in allowed if degrees["fsdp"] > 1] or allowed

@@ -16,6 +16,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._model.boundaries import AXES
 from shardwright._model.loss_facts import LossFacts
+from shardwright._plan.loss_cases import describe_loss, why_share_stays_whole
 from shardwright._plan.plan_fields import (
     DEGREES,
     ORDER,
@@ -61,11 +62,14 @@ class Plan(PlanFields):
     of the `autograd.Function`s that launch them, and `kernel_modules` the modules that do so
     without one.
 
-    `loss` says how the loss that was seen last depends on the batch's rows. It is neither compared
-    nor stored, because one plan serves any loss.
+    `loss` says how the loss that was seen last depends on the batch's rows. `accumulates` says that
+    the user has asked for micro-batches, which then stand even where they change the result. These
+    two and `updates_buffers` are only printed, and neither compared nor stored.
     """
 
     loss: LossFacts = field(default_factory=LossFacts, compare=False)
+    updates_buffers: bool = field(default=False, compare=False)
+    accumulates: bool = field(default=False, compare=False)
 
     def to_json(self) -> str:
         return encode_plan(self)
@@ -105,7 +109,7 @@ class Plan(PlanFields):
                 f"Plan {self.parallel} for {total:,} parameters.",
                 *self.stages.describe(self.recomputed),
             ]
-        lines += self._notes()
+        lines += [*self._notes(), *micro_batch_notes(self), _loss_note(self)]
         rows = layout_rows(self) if self.degrees["tp"] > 1 else []
         width = max((len(name) for name, _ in rows), default=0)
         return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])
@@ -131,10 +135,6 @@ class Plan(PlanFields):
                 f"Each layer's {' or '.join(map(str, counts))} experts are dealt out over "
                 f"{degrees['ep']} ranks.",
             ),
-            (
-                self.micro_batch,
-                f"Micro-batches have {self.micro_batch} row{'s' * (self.micro_batch != 1)}.",
-            ),
             (kernels, f"The model's own kernels run on whole tensors: {', '.join(kernels)}."),
             (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
             (
@@ -146,11 +146,28 @@ class Plan(PlanFields):
                 f"Replicas run as one program: {self.mixes_samples} may mix samples.",
             ),
         ]
-        if self.mixes_samples and (self.stages or self.micro_batch):
-            notes.append(
-                (True, f"Results depend on the micro-batch: {self.mixes_samples} may mix samples.")
-            )
         return [text for applies, text in notes if applies]
+
+
+def micro_batch_notes(plan: Plan) -> list[str]:
+    """Says how a step cuts its batch, and whether that changes the result."""
+    reason = why_share_stays_whole(plan.mixes_samples, plan.updates_buffers, plan.loss)
+    if reason and not plan.accumulates:
+        return [f"Each replica's share runs as one micro-batch, since {reason}."]
+    notes = [
+        (
+            plan.micro_batch,
+            f"Micro-batches have {plan.micro_batch} row{'s' * (plan.micro_batch != 1)}.",
+        ),
+        (reason, f"The result is that of accumulating the given micro-batches, since {reason}."),
+    ]
+    return [text for applies, text in notes if applies]
+
+
+def _loss_note(plan: Plan) -> str:
+    reason = why_share_stays_whole(plan.mixes_samples, plan.updates_buffers, plan.loss)
+    is_cut = plan.accumulates or (not reason and bool(plan.stages or plan.micro_batch))
+    return describe_loss(plan.loss, is_cut, plan.degrees["dp"] * plan.degrees["fsdp"] > 1)
 
 
 def layout_rows(plan: Plan) -> list[tuple[str, str]]:

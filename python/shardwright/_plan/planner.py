@@ -15,38 +15,20 @@ from shardwright._model.blocks import find_sites, with_stray_uses
 from shardwright._model.boundaries import Boundary
 from shardwright._model.info import CapturedModel, ModelInfo
 from shardwright._plan import modes
-from shardwright._plan.clusters import MOST_RANKS, Cluster
+from shardwright._plan.clusters import MOST_RANKS
 from shardwright._plan.context_and_experts import ContextAndExperts
 from shardwright._plan.explanation import Explanation
 from shardwright._plan.forecast import Forecast, in_bytes
+from shardwright._plan.loss_cases import may_take_two_passes
 from shardwright._plan.modes import Degrees
-from shardwright._plan.options import Options
 from shardwright._plan.pins import Annotated, pins_for
 from shardwright._plan.plan import Plan
 from shardwright._plan.plan_fields import Stages, tp_grid
 from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._plan.schedules import PipelineSchedule
 from shardwright._plan.stages import Split, describe_split, is_within
+from shardwright._plan.task import Task, with_facts
 from shardwright._tensor.layout import from_shaped
-
-
-@dataclass(frozen=True)
-class Task:
-    """Everything that the planner is given, but for the model and its example."""
-
-    parallel: str
-    stored: Plan | None
-    options: Options
-    settings: _C.Settings
-    cluster: Cluster
-    rank_count: int
-    device_type: str
-    # If the example stands for a batch of another size, that size.
-    rows: int | None = None
-    # The example then only shows the model's inputs, and says nothing about later batches.
-    is_example_guessed: bool = False
-    # Otherwise degrees that are all given mean the usual plan, with nothing searched.
-    always_searches: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,11 +60,8 @@ class Planning:
         self.extra_degrees = ContextAndExperts(model, self.captured)
         self.annotated = Annotated(model, self.captured.uses)
         self.annotated.check_shapes(self.captured)
-        self.mixing = stored.mixes_samples if stored else self.info.mixes_samples
-        if options.mixes_samples is not None:
-            self.mixing = "the model" if options.mixes_samples else None
         # Its results then depend on how often it runs, and on what, so the search must not choose.
-        self.needs_one_pass = bool(self.mixing) or self.info.updates_buffers
+        self.why_whole = task.why_share_stays_whole(self.info)
         self.is_semi_automatic = settings["parallel_mode"] == "semi_auto_parallel"
         if settings["sharding_propagation"] and not self.annotated and not stored:
             raise ValueError(
@@ -113,7 +92,7 @@ class Planning:
         )
         self.extra_degrees.expect_usable(found)
         # Stages run micro-batches, and give a call no graph and no cache.
-        if self.needs_one_pass or task.is_example_guessed:
+        if self.why_whole or task.is_example_guessed:
             found = [degrees for degrees in found if degrees["pp"] == 1] or found
         return self.annotated.allowed(found, self.is_semi_automatic)
 
@@ -144,12 +123,8 @@ class Planning:
             settings["auto_parallel_search_mode"] if self.searches else "megatron"
         ]
 
-    def _schedule(self) -> str | PipelineSchedule:
-        stages = self.task.stored and self.task.stored.stages
-        return self.options.schedule or (stages.schedule if stages else "auto")
-
     def _add_pipeline(self, request: _C.JobRequest) -> None:
-        schedule, cuts = self._schedule(), self.options.cuts
+        schedule, cuts = self.task.schedule, self.options.cuts
         stages = self.task.stored and self.task.stored.stages
         if isinstance(schedule, PipelineSchedule):
             request.own_schedule = schedule._handle
@@ -207,8 +182,11 @@ class Planning:
         request.zero_stage = options.zero_stage or (
             stored.zero_stage if stored else 0 if is_open else 3
         )
-        request.micro_batch = options.micro_batch or (stored and stored.micro_batch) or 0
-        request.takes_usual_micro_batch = not is_open or self.needs_one_pass
+        request.micro_batch = task.given_micro_batch(self.info) or 0
+        request.takes_usual_micro_batch = not is_open
+        request.keeps_share_whole = bool(self.why_whole) and not task.accumulates
+        if may_take_two_passes(self.info.loss):
+            request.loss_row_bytes = self.info.loss.bytes_per_row
         if not is_open:
             request.set_order(stored.order if stored else Plan.order)
         self._add_pipeline(request)
@@ -226,7 +204,7 @@ class Planning:
         freed.zero_stage = freed.micro_batch = 0
         freed.context_method, freed.is_context_open = "", True
         freed.may_recompute = not self.info.updates_buffers
-        freed.takes_usual_micro_batch = self.needs_one_pass
+        freed.takes_usual_micro_batch = False
         freed.cuts, freed.stage_modules = None, set()
         freed.own_schedule, freed.schedules = None, ["1f1b"]
         least = leanest.peak_bytes
@@ -235,7 +213,7 @@ class Planning:
                 allowed = [
                     degrees
                     for degrees in _C.degrees_matching("auto", count, *self._open_degrees())
-                    if degrees["pp"] == 1 or not self.needs_one_pass
+                    if degrees["pp"] == 1 or not self.why_whole
                 ]
                 degrees = self.annotated.allowed(allowed, False)
                 found = Forecast(**self.search(freed, degrees).summaries()[0])
@@ -260,25 +238,26 @@ class Planning:
     def _advice(self, request: _C.JobRequest, best: Forecast) -> str:
         if best.excess_bytes == 0:
             return ""
+        accumulation = (
+            f" A replica's share is not cut, since {self.why_whole}. micro_batch= would cut it, "
+            "but means gradient accumulation, whose result is not the whole batch's."
+        )
         return (
             f"Nothing fits in {in_bytes(request.memory_limit)}: even under {best.parallel}, "
             f"a rank needs about "
             f"{math.ceil(best.peak_bytes)} bytes ({in_bytes(best.peak_bytes)}), "
             f"{in_bytes(best.excess_bytes)} too many. "
-            f"{self._what_would_fit(request, best)}"
+            f"{self._what_would_fit(request, best)}{accumulation * request.keeps_share_whole}"
         )
 
-    def _micro_batch(self, best: Forecast) -> int | None:
+    def _chosen_micro_batch(self, best: Forecast) -> int | None:
         """Returns the size to fix in the plan, or None if each batch may be cut as suits it."""
-        given = self.options.micro_batch or (self.task.stored and self.task.stored.micro_batch)
-        if given or not self.searches or self.task.stored or self.needs_one_pass:
-            return given or None
+        if not self.searches or self.task.stored or self.task.accumulates or self.why_whole:
+            return None
+        # Left to itself, a pipeline would cut the share, and so take two passes.
+        spares_pass = best.degrees["pp"] > 1 and may_take_two_passes(self.info.loss)
         matters = best.micro_batch_count > 1 or self.options.memory_limit is not None
-        return (
-            best.micro_batch
-            if matters and not isinstance(self._schedule(), PipelineSchedule)
-            else None
-        )
+        return best.micro_batch if matters or spares_pass else None
 
     def _plan_from(
         self, answer: _C.Answer, best: Forecast, stages: Sequence[_C.ModelStage], asked: set[str]
@@ -310,8 +289,8 @@ class Planning:
         }
         recomputed |= {path for path in stage_modules if is_within(path, asked - recomputed)}
         recomputed |= {path for stage in stages for path in stage.recomputed}
-        schedule = self._schedule()
-        return Plan(
+        schedule = self.task.schedule
+        plan = Plan(
             best.degrees,
             {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()},
             stored.layouts
@@ -320,8 +299,7 @@ class Planning:
                 name: from_shaped(layout, grid)
                 for name, layout in zip(names, answer.layouts(), strict=True)
             },
-            self.mixing,
-            best.zero_stage,
+            zero_stage=best.zero_stage,
             stages=Stages(
                 best.schedule if schedule == "auto" else schedule,
                 tuple(tuple(dict.fromkeys(stage.modules)) for stage in stages),
@@ -329,7 +307,6 @@ class Planning:
             if stage_modules
             else None,
             order=tuple(best.order),
-            micro_batch=self._micro_batch(best),
             recomputed=tuple(path for path, _ in self.model.named_modules() if path in recomputed),
             recomputes_selectively=best.is_selective and bool(recomputed),
             activations=tuple(boundaries.values()) if best.degrees["tp"] > 1 else (),
@@ -340,8 +317,9 @@ class Planning:
             else self.extra_degrees.experts * (best.degrees["ep"] > 1),
             kernel_functions=self.info.kernel_functions,
             kernel_modules=self.info.kernel_modules,
-            loss=self.info.loss,
         )
+        plan = with_facts(plan, self.info, self.task)
+        return replace(plan, micro_batch=plan.micro_batch or self._chosen_micro_batch(best))
 
     def run(self) -> tuple[Planned, _C.Answer]:
         task, captured, request = self.task, self.captured, self.request()

@@ -9,6 +9,7 @@ from shardwright._plan.forecast import TIME_NAMES, Forecast, in_bytes, in_second
 from shardwright._plan.plan import (
     Plan,
     layout_rows,
+    micro_batch_notes,
     ranks_by_degree,
     ranks_of,
     shard_count,
@@ -16,7 +17,17 @@ from shardwright._plan.plan import (
 )
 from shardwright._plan.schedules import PipelineSchedule, StageCost
 
-_COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#bab0ac", "#76b7b2", "#edc948")
+_COLOURS = (
+    "#4e79a7",
+    "#f28e2b",
+    "#9c755f",
+    "#59a14f",
+    "#e15759",
+    "#b07aa1",
+    "#bab0ac",
+    "#76b7b2",
+    "#edc948",
+)
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2129; background: #fff; margin: 2em auto;
   max-width: 68em; padding: 0 1em }
@@ -162,6 +173,7 @@ def report_page(
     title: str,
     summary: str,
     table: Sequence[Sequence[str]],
+    loss: str,
     advice: str,
     memory_limit: float,
     ranks_per_host: int,
@@ -185,6 +197,7 @@ def report_page(
     ]
     is_limited = limit < float("inf") and fits
     sections = {
+        "The loss": "".join(f"<p>{escape(note)}</p>" for note in [*micro_batch_notes(plan), loss]),
         "Runners-up": _table(table, "plans"),
         "Time in a step": _bars(times, max(sum(parts.values()) for _, parts in times), True),
         "Memory at the peak": _bars(memory, limit if is_limited else best.peak_bytes, False)

@@ -20,12 +20,27 @@ Port: TypeAlias = tuple[str, int, InputKey | int | str]
 
 
 @dataclass(frozen=True)
+class Crossings:
+    """What crosses the cuts in one way of calling the model."""
+
+    # By stage. The last has none.
+    ports: list[frozenset[Port]]
+    # A stage module that hands on tensors other than by returning them, as to a hook, is run again
+    # by later stages, which skip these modules in it.
+    inner_modules: dict[str, set[str]]
+    # By stage module or inner module, the modules' attributes that it stores tensors in.
+    stored: dict[str, list[tuple[str, str]]]
+    # By stage, the parameters that it computes with.
+    parameters_read: list[set[str]]
+
+
+@dataclass(frozen=True)
 class Split:
     """What the stages of a plan need to run, by stage."""
 
     rank_of_stage: list[int]
-    # The last stage has none.
-    ports: list[frozenset[Port]]
+    # Those of the example.
+    crossings: Crossings
     parameters: list[set[str]]
     stage_costs: Sequence[tuple[float, ...]]
     # What the memory limit leaves for activations.
@@ -35,8 +50,6 @@ class Split:
     # The loss must be distributed, to tell what it divides by. So the last module's parameters stay
     # distributed, unless it is this simple head, whose result is wrapped.
     wrapped_head: str | None
-    # By stage module, the modules' attributes that it stores tensors in.
-    stored: dict[str, list[tuple[str, str]]]
 
     @property
     def costs(self) -> list[_C.StageCost]:
@@ -48,30 +61,54 @@ def is_within(path: str, modules: Collection[str]) -> bool:
 
 
 def _ports_by_stage(
-    stages: Sequence[_C.ModelStage], module_calls: Sequence[Call]
+    sent: Sequence[Sequence[_C.CallPort]], calls: Mapping[int, Call]
 ) -> list[frozenset[Port]]:
+    """Names the ports of `calls`, which are those that a stage may skip, in their order."""
     counts: Counter[str] = Counter()
-    places = []
-    for call in module_calls:
-        places.append((call.path, counts[call.path]))
+    places = {}
+    for index, call in calls.items():
+        places[index] = call.path, counts[call.path]
         counts[call.path] += 1
 
-    def name_of(port: _C.Port) -> Port:
-        key = (
-            port.index
-            if port.is_output
-            else list(module_calls[port.stage_module].inputs)[port.index]
-        )
-        return (*places[port.stage_module], key)
+    def name_of(port: _C.CallPort) -> Port:
+        key = port.index if port.is_output else list(calls[port.call].inputs)[port.index]
+        return (*places[port.call], key)
 
     # The graph does not follow plain tensors, so any may be needed.
     plain = {
-        (*place, index)
-        for place, call in zip(places, module_calls, strict=True)
-        for index, value in enumerate(call.outputs)
+        (*places[index], position)
+        for index, call in calls.items()
+        for position, value in enumerate(call.outputs)
         if value < 0
     }
-    return [frozenset([*map(name_of, stage.sent), *plain]) for stage in stages[:-1]]
+    return [
+        frozenset(plain | {name_of(port) for port in own if port.call in calls}) for own in sent
+    ]
+
+
+def crossings_of(captured: CapturedModel, stages: Sequence[Collection[str]]) -> Crossings:
+    """Works out what must cross the cuts between these stages for the captured call."""
+    calls, handles = captured.calls, [call.to_handle() for call in captured.calls]
+    storing = {
+        call.path
+        for call in calls
+        if any(is_within(key[0], [call.path]) for key in captured.stored)
+    }
+    found = _C.crossings_of(captured.graph, handles, list(map(set, stages)), storing)
+    inner_modules: dict[str, set[str]] = {}
+    for inner, outer in found.inner_calls.items():
+        inner_modules.setdefault(calls[outer].path, set()).add(calls[inner].path)
+    paths = set[str]().union(*stages)
+    skipped = sorted([*_C.calls_of_stage_modules(handles, paths), *found.inner_calls])
+    return Crossings(
+        _ports_by_stage(found.sent, {index: calls[index] for index in skipped}),
+        inner_modules,
+        {
+            path: [key for key in captured.stored if is_within(key[0], [path])]
+            for path in paths.union(*inner_modules.values())
+        },
+        [{captured.parameter_names[value] for value in own} for own in found.parameters_read],
+    )
 
 
 def _sites(model: nn.Module, graph: _C.Graph, module_calls: Sequence[Call]) -> dict[str, list[str]]:
@@ -95,13 +132,14 @@ def _sites(model: nn.Module, graph: _C.Graph, module_calls: Sequence[Call]) -> d
 
 
 def _parameters_by_stage(
-    names: Sequence[str], stages: Sequence[_C.ModelStage], sites: Mapping[str, list[str]]
+    names: Sequence[str],
+    stages: Sequence[_C.ModelStage],
+    crossings: Crossings,
+    sites: Mapping[str, list[str]],
 ) -> list[set[str]]:
     used = [
-        {names[value] for value in stage.parameters_read}.union(
-            *(sites[path] for path in stage.modules)
-        )
-        for stage in stages
+        read.union(*(sites[path] for path in stage.modules))
+        for stage, read in zip(stages, crossings.parameters_read, strict=True)
     ]
     # What the example batch does not use is most likely a further head.
     used[-1] |= set(names).difference(*used)
@@ -130,14 +168,14 @@ def describe_split(
     runs_plain = is_whole and not captured.graph.needs_dispatch_before(module_calls[-1].nodes.start)
     last = module_calls[-1].path
     has_head = type(model.get_submodule(last)) is nn.Linear
+    crossings = crossings_of(captured, [stage.modules for stage in stages])
     split = Split(
         list(forecast.rank_of_stage),
-        _ports_by_stage(stages, module_calls),
-        _parameters_by_stage(list(plan.shapes), stages, sites),
+        crossings,
+        _parameters_by_stage(list(plan.shapes), stages, crossings, sites),
         forecast.stage_costs,
         [memory_limit - stage.fixed_bytes for stage in stages],
         set(plan.shapes).difference(() if has_head else sites[last]) if runs_plain else set(),
         last if has_head and runs_plain else None,
-        {path: [key for key in captured.stored if is_within(key[0], [path])] for path in paths},
     )
     return split, sites

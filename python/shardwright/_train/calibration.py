@@ -20,7 +20,8 @@ from shardwright._plan.clusters import Cluster, cluster_at_hand
 from shardwright._plan.forecast import Forecast
 from shardwright._plan.machine_rates import Stopwatch, measure_device, measure_network
 from shardwright._plan.options import Options
-from shardwright._plan.planner import Planning, Task
+from shardwright._plan.planner import Planning
+from shardwright._plan.task import Task
 from shardwright._train.options import Notify
 
 # Heads of 64 features, tokens in a row, and blocks: from steps that are all overhead, for the step

@@ -15,7 +15,8 @@ from shardwright._plan.clusters import Cluster, find_cluster
 from shardwright._plan.dry_run import DryRun, price_rank
 from shardwright._plan.explanation import Explanation
 from shardwright._plan.options import Options
-from shardwright._plan.planner import Planning, Task
+from shardwright._plan.planner import Planning
+from shardwright._plan.task import Task
 from shardwright._train.model_source import example_for
 from shardwright._train.options import ParallelOptions, Precision
 from shardwright._train.parallel_options import given_plan, parallelize_arguments

@@ -26,6 +26,13 @@ def test_a_repeated_loss_counts_once_for_each_holder(parallel):
     assert_same_gradients(model, reference)
 
 
+def test_the_search_may_not_choose_how_often_a_loss_counts():
+    with settings(loss_repeated_mean=False, device_num=4):
+        with pytest.raises(ValueError, match="Give that degree"):
+            sw.parallelize(Network(), {"x": torch.ones(2, 4)})
+        sw.parallelize(Network(), {"x": torch.ones(2, 4)}, "auto,tp=2")
+
+
 def own_block(batch):
     rows, columns = divmod(dist.get_rank(), 2)
     return {

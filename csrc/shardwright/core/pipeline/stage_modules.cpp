@@ -11,18 +11,9 @@ class StageModuleChooser {
  public:
   StageModuleChooser(const Graph& graph, const ModuleCalls& calls,
                      const std::vector<double>& node_seconds)
-      : graph_(graph),
-        calls_(calls),
-        last_use_(graph.values.size(), -1),
-        can_open_(calls.size()),
-        seconds_before_{0} {
-    for (int node = 0; node < std::ssize(graph.nodes); ++node) {
-      for (const int value : graph.nodes[node].operands) last_use_[value] = node;
-      seconds_before_.push_back(seconds_before_.back() + node_seconds[node]);
-    }
-    for (const int value : calls[0].outputs) {
-      if (value >= 0) last_use_[value] = std::ssize(graph.nodes);
-    }
+      : graph_(graph), calls_(calls), can_open_(calls.size()), seconds_before_{0} {
+    for (const double seconds : node_seconds)
+      seconds_before_.push_back(seconds_before_.back() + seconds);
     opened_.insert(calls[0].path);
     for (int call = 1; call < std::ssize(calls); ++call) {
       if (!calls[call].has_state) continue;
@@ -32,8 +23,9 @@ class StageModuleChooser {
   }
 
   void open_leaking_calls() {
+    const std::vector<std::vector<int>> leaked = leaked_values(graph_, calls_);
     for (int call = 1; call < std::ssize(calls_); ++call) {
-      if (can_open_[call] && leaks(calls_[call])) opened_.insert(calls_[call].path);
+      if (can_open_[call] && !leaked[call].empty()) opened_.insert(calls_[call].path);
     }
   }
 
@@ -70,18 +62,6 @@ class StageModuleChooser {
     return seconds_before_[calls_[call].nodes.end] - seconds_before_[calls_[call].nodes.begin];
   }
 
-  // As a router does whose logits a hook collects.
-  bool leaks(const ModuleCall& call) const {
-    for (int64_t node = call.nodes.begin; node < call.nodes.end; ++node) {
-      for (const int value : graph_.nodes[node].results) {
-        if (value >= 0 && last_use_[value] >= call.nodes.end &&
-            std::ranges::count(call.outputs, value) == 0)
-          return true;
-      }
-    }
-    return false;
-  }
-
   std::vector<int> outermost_closed_calls() const {
     std::set<std::string> closed;
     for (const ModuleCall& call : calls_) {
@@ -92,7 +72,6 @@ class StageModuleChooser {
 
   const Graph& graph_;
   const ModuleCalls& calls_;
-  std::vector<int64_t> last_use_;
   std::vector<bool> can_open_;
   std::vector<double> seconds_before_;
   std::set<std::string> opened_;
@@ -105,6 +84,28 @@ int first_call_under(const ModuleCalls& calls, const std::string& path) {
     if (calls[call].path == path || calls[call].path.starts_with(path + ".")) return call;
   }
   fail("cannot cut before '", path, "': the model calls no module of that name");
+}
+
+std::vector<std::vector<int>> leaked_values(const Graph& graph, const ModuleCalls& calls) {
+  std::vector<int64_t> last_use(graph.values.size(), -1);
+  for (int node = 0; node < std::ssize(graph.nodes); ++node) {
+    for (const int value : graph.nodes[node].operands) last_use[value] = node;
+  }
+  for (const int value : calls[0].outputs) {
+    if (value >= 0) last_use[value] = std::ssize(graph.nodes);
+  }
+  std::vector<std::vector<int>> leaked(calls.size());
+  for (size_t index = 1; index < calls.size(); ++index) {
+    const ModuleCall& call = calls[index];
+    for (int64_t node = call.nodes.begin; node < call.nodes.end; ++node) {
+      for (const int value : graph.nodes[node].results) {
+        if (value >= 0 && last_use[value] >= call.nodes.end &&
+            std::ranges::count(call.outputs, value) == 0)
+          leaked[index].push_back(value);
+      }
+    }
+  }
+  return leaked;
 }
 
 std::set<std::string> choose_stage_modules(const Graph& graph, const ModuleCalls& calls,

@@ -13,6 +13,10 @@ namespace shardwright {
 // Finds the first call of a module, or of any module in it. Fails if there is none.
 int first_call_under(const ModuleCalls& calls, const std::string& path);
 
+// Returns by call the values that it hands on other than by returning them, as a block does whose
+// router's logits a hook collects.
+std::vector<std::vector<int>> leaked_values(const Graph& graph, const ModuleCalls& calls);
+
 // Returns the paths of the stage modules: the blocks, and the largest modules beside them. A module
 // gives way to those in it if it hands on values other than by returning them, if it holds a module
 // that `cuts` names, or if `stage_count` stages could not be balanced otherwise. One stage has no

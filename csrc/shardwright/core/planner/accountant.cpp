@@ -20,7 +20,8 @@ double caution_for(const Candidate& candidate) {
          (candidate.arrangement.order == kUsualOrder ? 0 : 2e-3);
 }
 
-std::vector<Segment> Accountant::segments(const StageModules& modules, double rows) const {
+std::vector<Segment> Accountant::segments(const StageModules& modules,
+                                          const Candidate& candidate) const {
   std::vector<Segment> segments;
   for (const Profile::Member& member : profile_.segments()) {
     const Profile::Kind& kind = profile_.kinds()[member.kind];
@@ -30,10 +31,11 @@ std::vector<Segment> Accountant::segments(const StageModules& modules, double ro
     const Segment::Way& recomputed = priced(member, true).way;
     segments.push_back({plain, recomputed, state.tensors() - late, late,
                         costs_.state_of(kind.shared).tensors(), member.shares_with,
-                        costs_.transfer_seconds(member.sent_bytes.at(rows)),
+                        costs_.transfer_seconds(member.sent_bytes.at(candidate.own_rows())),
                         modules.ports[segments.size()].has_value(),
                         recomputed.cost.activations < plain.cost.activations});
   }
+  segments.back().state_bytes += request_.loss_bytes(candidate.micro_batch_count);
   return segments;
 }
 
@@ -88,6 +90,8 @@ void Accountant::settle(Estimate& estimate, const std::vector<Segment>& segments
   for (size_t stage = 0; stage < estimate.staging.stages.size(); ++stage)
     add_stage(estimate, segments, stage, once[estimate.rank_of_stage[stage]]);
 
+  const double first_pass = add_first_pass(estimate);
+
   // Ranks wait for each other before they update.
   double last_sum = 0;
   double longest_update = 0;
@@ -102,7 +106,7 @@ void Accountant::settle(Estimate& estimate, const std::vector<Segment>& segments
   for (size_t rank = 0; rank < rank_count; ++rank) {
     Seconds& seconds = estimate.seconds[rank];
     seconds.add(once[rank]);
-    seconds.bubble = std::max(last_sum + longest_update - seconds.total(), 0.0);
+    seconds.bubble = std::max(first_pass + last_sum + longest_update - seconds.total(), 0.0);
     Memory& memory = estimate.memory[rank];
     split_peak(memory, estimate.staging.peak_bytes[rank]);
     memory.reserved = software.reserved_bytes + (software.allocator_factor - 1) * memory.tensors();
@@ -141,6 +145,26 @@ void Accountant::add_stage(Estimate& estimate, const std::vector<Segment>& segme
   estimate.seconds[rank].add(own, count);
   memory.scratch = std::max(memory.scratch, choice.scratch_bytes);
   memory.activations += choice.cost.activations;
+}
+
+double Accountant::add_first_pass(Estimate& estimate) const {
+  const int64_t count = estimate.candidate.micro_batch_count;
+  if (!request_.takes_first_pass(count)) return 0;
+  // The first micro-batch goes through all stages, and the others follow at the busiest rank's
+  // pace.
+  double through_all = 0;
+  std::vector<double> busy(estimate.seconds.size());
+  for (size_t stage = 0; stage < estimate.staging.stages.size(); ++stage) {
+    const StageCost& cost = estimate.staging.stages[stage].cost;
+    through_all += cost.forward + cost.transfer;
+    busy[estimate.rank_of_stage[stage]] += cost.forward;
+  }
+  for (size_t rank = 0; rank < busy.size(); ++rank)
+    estimate.seconds[rank].first_pass = static_cast<double>(count) * busy[rank];
+  const int last_rank = estimate.rank_of_stage.back();
+  const double exchange = costs_.loss_exchange_seconds(request_.loss_bytes(count));
+  estimate.seconds[last_rank].first_pass += exchange;
+  return through_all + static_cast<double>(count - 1) * std::ranges::max(busy) + exchange;
 }
 
 // Gradients that come late are there at the peak only as far as the activations have gone.

@@ -15,7 +15,7 @@ class Accountant {
              const Prices& prices, Replay replay)
       : request_(request), profile_(profile), costs_(costs), prices_(prices), replay_(replay) {}
 
-  std::vector<Segment> segments(const StageModules& modules, double rows) const;
+  std::vector<Segment> segments(const StageModules& modules, const Candidate& candidate) const;
   // Replaces the usual gathers and reductions in a settled estimate's stages with those of each
   // rank's program. The estimate must then be settled again.
   void walk_programs(Estimate& estimate, const Usage& usage, const LongSchedule& schedule);
@@ -28,6 +28,8 @@ class Accountant {
   }
   void add_stage(Estimate& estimate, const std::vector<Segment>& segments, size_t stage,
                  Seconds& once) const;
+  // Returns how long all ranks take for it.
+  double add_first_pass(Estimate& estimate) const;
   void split_peak(Memory& memory, double peak_bytes) const;
 
   const JobRequest& request_;

@@ -11,16 +11,36 @@ struct ModelStage {
   std::vector<std::string> modules;
   // Those that are recomputed to save memory.
   std::vector<std::string> recomputed;
-  // What it hands to the next stage, for that one or a later one. Its ports count the stage
-  // modules of the whole model.
-  std::vector<Port> sent;
-  std::set<int> parameters_read;
   StageCost cost;
   // Held however many micro-batches are in flight.
   double fixed_bytes = 0;
 };
 
 std::vector<ModelStage> stages_of(const Estimate& estimate);
+
+// An argument or a result of a module's call.
+struct CallPort {
+  int call = 0;
+  bool is_output = false;
+  int index = 0;
+};
+
+// What given stages need from each other for one way of calling the model.
+struct Crossings {
+  // By cut, what the stage before it hands on, for the next one or a later one.
+  std::vector<std::vector<CallPort>> sent;
+  // By stage.
+  std::vector<std::set<int>> parameters_read;
+  // A stage module that hands on values other than by returning them is run again by later stages,
+  // without the modules in it. These are the calls of those, each with that of its stage module.
+  std::map<int, int> inner_calls;
+};
+
+// `stages` has the paths of each stage's modules. What the modules in `storing` do not return is
+// taken to cross in their attributes. Fails if this call cannot pass through these stages.
+Crossings crossings_of(const Graph& graph, const ModuleCalls& calls,
+                       const std::vector<std::set<std::string>>& stages,
+                       const std::set<std::string>& storing);
 
 // A line for each operator whose ranks do different work, in the first of the blocks that are
 // alike: "model.layers.0.mlp.down_proj: mm of [16, 56 over tp], [56 over tp, 32] gives [16, 32],

@@ -11,10 +11,6 @@ namespace {
 // Estimates are rough, and a stage of whole blocks is simpler.
 constexpr double kClearlyFaster = 0.98;
 
-double own_rows(const Candidate& candidate) {
-  return static_cast<double>(candidate.micro_batch) / candidate.arrangement.degrees.cp;
-}
-
 std::vector<int> cuts_before(const StageModules& modules, const std::vector<std::string>& paths) {
   std::vector<int> cuts;
   for (const std::string& path : paths) {
@@ -127,6 +123,7 @@ Estimator::Sketch Estimator::sketch(const Candidate& candidate) {
     const Segment::Way& plain = prices[index][0].way;
     const Memory state = costs.state_of(kind);
     sketch.seconds += kind.count * plain.cost.both_passes();
+    sketch.forward_seconds += kind.count * plain.cost.forward;
     sketch.weight_seconds += kind.count * plain.cost.weight_gradient;
     sketch.largest_seconds = std::max(sketch.largest_seconds, plain.cost.both_passes());
     sketch.once_seconds += kind.count * costs.once_for(kind, plain.cost).total();
@@ -151,7 +148,8 @@ Score Estimator::rough_score(const Sketch& sketch, const Candidate& candidate) c
   const double lead = candidate.schedule == "interleaved" ? ranks + (ranks - 1) / chunks : ranks;
   const double in_flight = candidate.schedule == "gpipe" ? count : std::min(count, lead);
   const double excess = (sketch.state_bytes + in_flight * sketch.kept_bytes) / ranks +
-                        sketch.peak_bytes / (ranks > 1 ? 2 : 1) - tensor_limit();
+                        sketch.peak_bytes / (ranks > 1 ? 2 : 1) +
+                        request_.loss_bytes(candidate.micro_batch_count) - tensor_limit();
   Score replay{std::max(excess, 0.0), 0};
   for (const Price& saving : sketch.savings) {
     const double saved = in_flight * saving.bytes / ranks;
@@ -165,8 +163,12 @@ Score Estimator::rough_score(const Sketch& sketch, const Candidate& candidate) c
       candidate.splits_backward && replay.seconds == 0 ? 2 * sketch.weight_seconds : 0;
   const double waiting = std::max((ranks - 1) / ranks * (sketch.seconds - filled) / chunks,
                                   sketch.seconds - filled / 2 - count * busy);
-  return {replay.excess_bytes * request_.cluster.software.allocator_factor,
-          (count * busy + waiting + sketch.once_seconds / ranks) * caution_for(candidate)};
+  const double first_pass = request_.takes_first_pass(candidate.micro_batch_count)
+                                ? sketch.forward_seconds * (1 + (count - 1) / ranks)
+                                : 0;
+  return {
+      replay.excess_bytes * request_.cluster.software.allocator_factor,
+      (first_pass + count * busy + waiting + sketch.once_seconds / ranks) * caution_for(candidate)};
 }
 
 Pricing Estimator::pricing_for(const Candidate& candidate) const {
@@ -185,7 +187,7 @@ Pricing Estimator::pricing_for(const Candidate& candidate) const {
       count * costs.price({}, {.own = weights}, {.own = weights}).seconds.total();
   return {request_.cluster,
           candidate.arrangement.place_of(Axis::kTensor),
-          own_rows(candidate),
+          candidate.own_rows(),
           count,
           costs.state_of(weights).tensors() / kBytes,
           std::min(count, ranks),
@@ -216,7 +218,7 @@ Estimate Estimator::estimate_with(const Candidate& candidate,
   const auto with = [&](bool is_selective) {
     const Accountant accountant(request_, profile, costs, prices,
                                 is_selective ? Replay::kSelective : Replay::kFull);
-    const std::vector<Segment> segments = accountant.segments(*modules, own_rows(candidate));
+    const std::vector<Segment> segments = accountant.segments(*modules, candidate);
     Estimate estimate{candidate, modules, is_selective,
                       choose_stages({segments, schedule, cuts_before(*modules, cuts),
                                      tensor_limit(), action_seconds(candidate), refines}),
@@ -283,7 +285,7 @@ Estimate Estimator::lowered(Estimate estimate) {
   Accountant accountant(request_, profile, costs, prices,
                         estimate.is_selective ? Replay::kSelective : Replay::kFull);
   accountant.walk_programs(estimate, model_.usage(), schedule_of(candidate));
-  accountant.settle(estimate, accountant.segments(*estimate.modules, own_rows(candidate)));
+  accountant.settle(estimate, accountant.segments(*estimate.modules, candidate));
   return estimate;
 }
 

@@ -16,6 +16,9 @@ struct Candidate {
   std::string schedule;
   int stage_count = 1;
   bool splits_backward = false;
+
+  // A rank's part of a micro-batch, which under cp may be less than a row.
+  double own_rows() const { return static_cast<double>(micro_batch) / arrangement.degrees.cp; }
 };
 
 // How well a plan does. One that fits beats any that does not.
@@ -56,6 +59,7 @@ class Estimator {
   // A candidate's totals, from which any schedule is judged in constant time, a little too kindly.
   struct Sketch {
     double seconds = 0;
+    double forward_seconds = 0;
     double weight_seconds = 0;
     double largest_seconds = 0;
     double once_seconds = 0;

@@ -78,6 +78,7 @@ class Pricer {
         profile_(usage, *estimate.candidate.split, *estimate.modules, request) {}
 
   std::vector<PricedCollective> run(const Settings& settings) && {
+    if (request_.takes_first_pass(estimate_.candidate.micro_batch_count)) add_first_pass();
     const StepProgram program =
         lower_step(schedule_, order_transfers(schedule_, estimate_.staging.costs())[place_],
                    parameters_.outline());
@@ -117,6 +118,26 @@ class Pricer {
 
     auto operator<=>(const Pass&) const = default;
   };
+
+  // Lists the forward passes that a loss which joins rows adds to a step, and its exchange.
+  void add_first_pass() {
+    const Schedule schedule = without_backward(schedule_);
+    const StepProgram program =
+        lower_step(schedule, order_transfers(schedule, estimate_.staging.costs())[place_],
+                   parameters_.outline());
+    for (const Instruction& instruction : program.instructions) {
+      // Weights that stay gathered are listed with the second pass.
+      if (instruction.visits && estimate_.candidate.zero_stage == 3)
+        parameters_.add_visits(*instruction.visits);
+      if (instruction.kind == Instruction::Kind::kCompute) note_pass(instruction.action);
+      if (instruction.kind == Instruction::Kind::kSend) add_send(instruction);
+    }
+    if (place_ != estimate_.rank_of_stage.back()) return;
+    list_.add("all_gather", replica_parts(),
+              request_.loss_bytes(estimate_.candidate.micro_batch_count), "dp");
+  }
+
+  Parts replica_parts() const { return simplified({{0, degrees_.replica_count(), degrees_.cp}}); }
 
   // The last replicas may get fewer rows, and the last micro-batch too. A replica that has none
   // left runs one all the same if others need its experts.
@@ -289,8 +310,7 @@ class Pricer {
       list_.add_among("all_reduce", Mesh::of_shape({arrangement_.rank_count()}).ranks(), kBytes,
                       "pp");
     } else {
-      list_.add("all_reduce", simplified({{0, degrees_.replica_count(), degrees_.cp}}), kBytes,
-                "dp");
+      list_.add("all_reduce", replica_parts(), kBytes, "dp");
     }
   }
 

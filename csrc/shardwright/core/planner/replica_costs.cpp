@@ -15,13 +15,14 @@ Cost cost_along(StepKind kind, const AxisPlace& place, const Network& network) {
 }  // namespace
 
 double Seconds::total() const {
-  return computation + recomputation + tensor_parallel + context_parallel + expert_parallel +
-         data_parallel + bubble + optimizer;
+  return computation + recomputation + first_pass + tensor_parallel + context_parallel +
+         expert_parallel + data_parallel + bubble + optimizer;
 }
 
 void Seconds::add(const Seconds& other, double times) {
   computation += times * other.computation;
   recomputation += times * other.recomputation;
+  first_pass += times * other.first_pass;
   tensor_parallel += times * other.tensor_parallel;
   context_parallel += times * other.context_parallel;
   expert_parallel += times * other.expert_parallel;
@@ -278,6 +279,12 @@ double ReplicaCosts::exchange_seconds(const Weights& weights) const {
 double ReplicaCosts::transfer_seconds(double bytes) const {
   if (!software_.splits_transfers) return send_.seconds(bytes);
   return send_.seconds(bytes / degrees_.tp) + tensor_sum_.seconds(bytes / 2);
+}
+
+double ReplicaCosts::loss_exchange_seconds(double bytes) const {
+  const AxisPlace replicas =
+      arrangement_.place_in_shard_axis(degrees_.replica_count(), degrees_.cp);
+  return cost_along(StepKind::kAllGather, replicas, request_.cluster.network).seconds(bytes);
 }
 
 double ReplicaCosts::agreement_seconds() const {

@@ -10,6 +10,8 @@ namespace shardwright {
 struct Seconds {
   double computation = 0;
   double recomputation = 0;
+  // The forward passes without a graph that a loss which joins rows needs, and its exchange.
+  double first_pass = 0;
   // Communication that the computation waits for.
   double tensor_parallel = 0;
   double context_parallel = 0;
@@ -75,6 +77,8 @@ class ReplicaCosts {
   double exchange_seconds(const Weights& weights) const;
   double transfer_seconds(double bytes) const;
   double agreement_seconds() const;
+  // Returns the time in which the replicas give each other what the loss reads.
+  double loss_exchange_seconds(double bytes) const;
 
   double seconds_of(const Effort& effort) const;
 

@@ -37,6 +37,10 @@ struct JobRequest {
   int64_t micro_batch = 0;
   // If so, an open micro-batch is a replica's whole share, or few enough rows to fill a pipeline.
   bool takes_usual_micro_batch = false;
+  // If so, it is the whole share even in a pipeline, because a smaller one would change the result.
+  bool keeps_share_whole = false;
+  // For a loss that joins rows, what is kept for each row between a step's two passes.
+  std::optional<double> loss_row_bytes;
 
   // Names, of which the first is kept unless another is faster; or else the user's own.
   std::vector<std::string> schedules;
@@ -63,6 +67,13 @@ struct JobRequest {
   int64_t loss_chunk = 0;
 
   bool is_sharded(const Degrees& chosen) const { return chosen.fsdp > 1 || is_always_sharded; }
+  // Whether a step first runs all forward passes without a graph, to get the loss's gradient.
+  bool takes_first_pass(int64_t micro_batch_count) const {
+    return loss_row_bytes && micro_batch_count > 1;
+  }
+  double loss_bytes(int64_t micro_batch_count) const {
+    return micro_batch_count > 1 ? loss_row_bytes.value_or(0) * static_cast<double>(row_count) : 0;
+  }
 };
 
 // With this many micro-batches for each rank, 1F1B's bubble is under a fifth of a step.

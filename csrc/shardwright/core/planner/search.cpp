@@ -51,8 +51,8 @@ class JobSearch {
   Pricing first_pricing(int tp) const {
     const Degrees degrees = *std::ranges::find(request_.degrees, tp, &Degrees::tp);
     const int64_t rows = ceiling_of(request_.row_count, degrees.replica_count());
-    const int64_t size = request_.micro_batch > 0 ? std::min(request_.micro_batch, rows)
-                                                  : usual_micro_batch(rows, degrees.pp);
+    const int64_t usual = request_.keeps_share_whole ? rows : usual_micro_batch(rows, degrees.pp);
+    const int64_t size = request_.micro_batch > 0 ? std::min(request_.micro_batch, rows) : usual;
     return estimator_.pricing_for({{degrees}, nullptr, 3, size, ceiling_of(rows, size)});
   }
 
@@ -114,6 +114,7 @@ class JobSearch {
   std::vector<int64_t> micro_batches_for(int64_t rows, const Degrees& degrees) const {
     if (request_.micro_batch > 0) return {std::min(request_.micro_batch, rows)};
     if (request_.own_schedule) return {ceiling_of(rows, request_.own_schedule->micro_batch_count)};
+    if (request_.keeps_share_whole) return {rows};
     if (request_.takes_usual_micro_batch) return {usual_micro_batch(rows, degrees.pp)};
     if (degrees.cp > 1 && request_.is_context_open) return {1};
     std::set<int64_t> sizes;

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -16,13 +17,13 @@ from shardwright._model.info import ModelInfo
 from shardwright._parallel.fsdp.sites import Site
 from shardwright._parallel.fsdp.units import ShardGroup, engine_for, register_slots
 from shardwright._parallel.pipeline.parameters import StageParameters
-from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip
+from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip, override
 from shardwright._parallel.placement import mesh_for
 from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._plan.plan import Plan, ranks_of, shard_count
 from shardwright._plan.policies import ShardingPolicy
 from shardwright._plan.schedules import PipelineSchedule
-from shardwright._plan.stages import Split
+from shardwright._plan.stages import Crossings, Split
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.nested import is_cache
 
@@ -83,6 +84,10 @@ class Pipeline:
         self._callers: dict[str, _Caller] = {}
         self._activity = Activity(mesh)
         self._skips: list[StageSkip] = []
+        self._own_forwards = {
+            path: model.get_submodule(path).forward for path in chain(*plan.stages.modules)
+        }
+        self._crossings = split.crossings
         self._orders: dict[tuple[int | None, bool], _C.RankOrder] = {}
         self._example_flags = output_flags(example)
 
@@ -109,11 +114,35 @@ class Pipeline:
                 skip.run = self._gathering(path, skip.run)
                 if path == self.split.wrapped_head:
                     skip.run = functools.partial(_distributing, self.mesh, skip.run)
-                skip.stores = [
-                    (vars(model.get_submodule(inner)), name)
-                    for inner, name in self.split.stored[path]
-                ]
                 self._skips.append(skip)
+        self._use(model, self._crossings)
+
+    def _use(self, model: nn.Module, crossings: Crossings) -> None:
+        """Prepares the stage modules for one way of calling the model."""
+        self._crossings = crossings
+        for skip in self._skips:
+            skip.stores = self._stores_of(model, skip.path)
+            is_opened = skip.path in crossings.inner_modules
+            skip.rerun = self._own_forwards[skip.path] if is_opened else None
+
+    def _stores_of(self, model: nn.Module, path: str) -> list[tuple[dict[str, Any], str]]:
+        stored = self._crossings.stored[path]
+        return [(vars(model.get_submodule(inner)), name) for inner, name in stored]
+
+    @contextmanager
+    def _with_inner_skips(self, model: nn.Module) -> Iterator[None]:
+        """Lets stages skip inner modules, for one step alone, since other calls have no need."""
+        count = len(self._skips)
+        with ExitStack() as undoing:
+            undoing.callback(self._skips.__delitem__, slice(count, None))
+            for outer in self._skips[:count]:
+                for path in self._crossings.inner_modules.get(outer.path, ()):
+                    module = model.get_submodule(path)
+                    skip = StageSkip(module, path, outer.stage, self._activity, is_inner=True)
+                    skip.stores = self._stores_of(model, path)
+                    override(vars(module), "forward", skip, undoing)
+                    self._skips.append(skip)
+            yield
 
     def _gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """Has the sharded parameters of a stage module, or with "" the others, gathered for it."""
@@ -127,7 +156,10 @@ class Pipeline:
         if _C.running_stage(self.mesh) is not None:
             raise RuntimeError("a pipelined model cannot be called while it runs")
         self.parameters.send_tied_weights()
-        with self.parameters.of_own_stages(model, torch.is_grad_enabled()) as own:
+        with (
+            self._with_inner_skips(model) if self._crossings.inner_modules else nullcontext(),
+            self.parameters.of_own_stages(model, torch.is_grad_enabled()) as own,
+        ):
             yield own
 
     @contextmanager
@@ -140,7 +172,7 @@ class Pipeline:
     ) -> Iterator[StagePass]:
         """Yields a forward pass, within which the model skips the modules of other stages."""
         call = self._gathering("", functools.partial(call_with_hooks, model))
-        ports = self.split.ports[stage] if stage < len(self.split.ports) else None
+        ports = self._crossings.ports[stage] if stage < len(self._crossings.ports) else None
         self._activity.forward = own = StagePass(call, stage, ports, self.mesh, seed, received)
         try:
             with own.among(self._skips):

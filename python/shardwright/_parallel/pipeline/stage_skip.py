@@ -3,6 +3,9 @@
 A `StageSkip` replaces the `forward` of each stage module. That of an earlier stage returns what the
 stage got, by the record of calls that it sent: the tensors that came with it, and shape-only
 tensors for the rest. The first one of a later stage ends the pass.
+
+A module may also hand on tensors without returning them, as a block does whose router's logits a
+hook collects. Later stages then run its own code again, and skip the *inner* modules in it.
 """
 
 from __future__ import annotations
@@ -56,6 +59,8 @@ class _CallRecord(NamedTuple):
     key_count: int = 0
     # The outline of what it has stored in attributes.
     stored: bytes | None = None
+    # The calls of its inner modules.
+    inner: tuple[_CallRecord, ...] = ()
 
 
 class _EndOfStageError(Exception):
@@ -70,12 +75,27 @@ class Activity:
     forward: StagePass | None = None
 
 
+def override(
+    attributes: dict[str, Any], name: str, value: Any, undoing: contextlib.ExitStack
+) -> None:
+    """Sets an attribute until `undoing` closes."""
+    if name in attributes:
+        undoing.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undoing.callback(attributes.pop, name, None)
+    attributes[name] = value
+
+
 class StageSkip:
     """Replaces a stage module's `forward`, and runs it only in its own stage."""
 
-    def __init__(self, module: nn.Module, path: str, stage: int, activity: Activity) -> None:
+    def __init__(
+        self, module: nn.Module, path: str, stage: int, activity: Activity, is_inner: bool = False
+    ) -> None:
         self.__wrapped__ = module.forward
-        self.module, self.path, self.stage = module, path, stage
+        self.module, self.path, self.stage, self.is_inner = module, path, stage, is_inner
+        # Its own `forward` without our wrappers, if later stages must run that again.
+        self.rerun: Callable[..., Any] | None = None
         # Each a module's own dict, and a name in it that the module stores tensors under.
         self.stores: list[tuple[dict[str, Any], str]] = []
         self.run: Callable[..., Any] = self.__wrapped__
@@ -130,16 +150,9 @@ class StagePass:
         self._position = 0
         self._first_own_position = len(records) - 1
         self._is_in_module = False
+        self._is_among_inner = False
         self._has_ended = False
         self._needs_graph = torch.is_grad_enabled()
-
-    def _override(self, attributes: dict[str, Any], name: str, value: Any) -> None:
-        """Sets an attribute for this pass alone, since the rank may have the module's stage too."""
-        if name in attributes:
-            self._undoing.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            self._undoing.callback(attributes.pop, name, None)
-        attributes[name] = value
 
     @contextlib.contextmanager
     def among(self, skips: Sequence[StageSkip]) -> Iterator[None]:
@@ -148,7 +161,7 @@ class StagePass:
             for skip in skips:
                 for name in BACKWARD_HOOK_TABLES:
                     if skip.stage != self._stage and vars(skip.module)[name]:
-                        self._override(vars(skip.module), name, OrderedDict())
+                        override(vars(skip.module), name, OrderedDict(), self._undoing)
             yield
         for port in self._aliased:
             if port in self._placed and version_of(self._placed[port]) > 0:
@@ -167,7 +180,7 @@ class StagePass:
         return list(self._sent.values()), note
 
     def call(self, skip: StageSkip, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        if self._is_in_module:
+        if self._is_in_module or skip.is_inner != self._is_among_inner:
             return skip.__wrapped__(*arguments, **keywords)
         if self._has_ended:
             raise _EndOfStageError
@@ -181,6 +194,9 @@ class StagePass:
         if self._has_ended:
             raise _EndOfStageError
         if record.outline is not None:
+            if skip.rerun:
+                with self._among_inner(list(record.inner)):
+                    skip.rerun(*arguments, **keywords)
             output = self._replay(record.outline, inputs)
             _C.set_random_key_count(record.key_count)
             if record.stored is not None:
@@ -189,17 +205,31 @@ class StagePass:
             output = self._run_module(skip, inputs, lambda: skip.run(*arguments, **keywords))
         else:
             versions = {id(tensor): (key, version_of(tensor)) for key, tensor in inputs.items()}
-            output = self._run_module(skip, inputs, lambda: skip.run(*arguments, **keywords))
+            inner: list[_CallRecord] = []
+            with self._among_inner(inner) if skip.rerun else contextlib.nullcontext():
+                output = self._run_module(skip, inputs, lambda: skip.run(*arguments, **keywords))
             count = len(self._sent)
             self._records[position] = record._replace(
                 outline=self._describe(place, output, versions),
                 key_count=_C.random_key_count(),
                 stored=self._describe_stores(skip, place) if skip.stores else None,
+                inner=tuple(inner),
             )
             if len(self._sent) > count:
                 self._expect_no_backward_hooks(skip)
-        self._seed.reseed(self._position)
+        if not skip.is_inner:
+            self._seed.reseed(self._position)
         return output
+
+    @contextlib.contextmanager
+    def _among_inner(self, records: list[_CallRecord]) -> Iterator[None]:
+        """Has `call` take the inner modules of one stage module, with records of their own."""
+        outer = self._records, self._position
+        self._records, self._position, self._is_among_inner = records, 0, True
+        try:
+            yield
+        finally:
+            (self._records, self._position), self._is_among_inner = outer, False
 
     def _expect_no_backward_hooks(self, skip: StageSkip) -> None:
         if self._needs_graph and has_backward_hooks(skip.module):
@@ -224,7 +254,7 @@ class StagePass:
                 if skip.stage == self._stage:
                     self._expect_no_backward_hooks(skip)
                 self._fill(tensor, name)
-        if position == self._first_own_position:
+        if position == self._first_own_position and not skip.is_inner:
             # The earlier stages have run the same code, and so have registered the same hooks.
             for tensor in self._placed.values():
                 clear_gradient_hooks(tensor)
@@ -274,7 +304,7 @@ class StagePass:
                 "reentrant checkpointing cannot run in a pipeline; pass use_reentrant=False, or "
                 "use parallelize's recompute"
             )
-        self._is_in_module = True
+        self._is_in_module = skip.rerun is None
         try:
             return run()
         finally:
@@ -317,7 +347,8 @@ class StagePass:
 
     def _replay_stores(self, skip: StageSkip, outline: bytes) -> None:
         for (attributes, name), value in zip(skip.stores, self._replay(outline, {}), strict=True):
-            self._override(attributes, name, value)
+            # For this pass alone, since the rank may have the module's stage too.
+            override(attributes, name, value, self._undoing)
 
     def _replay(self, outline: _Outline, inputs: _Inputs) -> Any:
         def make(description: Any) -> torch.Tensor:
