@@ -1,5 +1,6 @@
 """Running stages that the user has cut, with the classes of torch.distributed.pipelining."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -10,11 +11,11 @@ from shardwright import _C
 from shardwright._compat.pytree import tree_map
 from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
-from shardwright._model.batch import IGNORED_LABEL
 from shardwright._parallel.pipeline.stage import PipelineStage, Ties
 from shardwright._plan.schedules import PipelineSchedule, transport_named
+from shardwright._step.stage_shares import Shares
 from shardwright._tensor.mesh import DeviceMesh
-from shardwright._tensor.nested import from_outline, outline_of, tensors_in
+from shardwright._tensor.nested import from_outline, outline_of
 
 
 def _dims_of(value: Any, spec: Any) -> Any:
@@ -52,14 +53,6 @@ def _merged(outputs: Sequence[Any], spec: Any) -> Any:
     )
 
 
-def _weight_of(target: Any) -> float:
-    """Returns what a mean over this target divides by, up to a factor that is always the same."""
-    first = next(tensors_in(target), None)
-    if first is None:
-        return 1
-    return float((first != IGNORED_LABEL).sum()) if first.dtype == torch.long else first.numel()
-
-
 @dataclass
 class _Forward:
     """Runs the forward passes of one step for the executor."""
@@ -68,7 +61,8 @@ class _Forward:
     arguments: Sequence[Any]
     keywords: Sequence[Any]
     loss_of: Callable[[Any, int], torch.Tensor] | None
-    shares: Sequence[float]
+    # Without them, the losses just add up.
+    shares: Shares | None
     keeps_outputs: bool
     outputs: dict[int, Any] = field(default_factory=dict)
     losses: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -100,17 +94,19 @@ class _Forward:
             )
         if self.loss_of is None:
             return [], b"", None
-        loss = self.loss_of(output, index)
+        loss_of = functools.partial(self.loss_of, output, index)
+        loss, share = self.shares.loss_and_share(loss_of, index) if self.shares else (loss_of(), 1)
         self.losses[index] = loss.detach()
-        return [loss * self.shares[index]], b"", None
+        return [loss * share], b"", None
 
 
 class ScheduleCustom:
     """Runs this rank's stages by any PipelineSchedule. All ranks of the pipeline construct it.
 
-    With `scale_grads`, `loss_fn(output, target)` must be a mean, and micro-batches are weighted by
-    their targets: integer ones by how many are not -100, and others by their size. `transport` is
-    "plain", "batched" or "edges"; the last needs every rank of the job to construct a schedule.
+    With `scale_grads`, each micro-batch's `loss_fn(output, target)` counts alike, as in PyTorch.
+    One that is a mean over the target's labels or rows counts in proportion to those, which gives
+    the whole batch's gradient. `transport` is "plain", "batched" or "edges"; the last needs every
+    rank of the job to construct a schedule.
     """
 
     def __init__(
@@ -140,7 +136,8 @@ class ScheduleCustom:
         if (given := sorted(stage.stage_index for stage in listed)) != wanted:
             raise ValueError(f"the schedule has stages {wanted} on rank {job.rank}, not {given}")
         self._stages = {stage.stage_index: stage for stage in listed}
-        self._count, self._loss_fn, self._scales = handle.micro_batch_count, loss_fn, scale_grads
+        self._count, self._loss_fn = handle.micro_batch_count, loss_fn
+        self._shares = Shares() if scale_grads else None
         self._specs = args_chunk_spec, kwargs_chunk_spec, output_merge_spec
         costs = [_C.StageCost(1, 1, 1, 0, 1, 1)] * first.num_stages
         self._training = _C.RankOrder(handle, costs, place)
@@ -184,17 +181,16 @@ class ScheduleCustom:
         loss_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> Any:
-        forward = _Forward(self._stages, [], [], None, [], return_outputs)
+        forward = _Forward(self._stages, [], [], None, None, return_outputs)
         try:
             forward.arguments = _chunks(
                 arguments, self._specs[0] if arguments else None, self._count
             )
             forward.keywords = _chunks(keywords, self._specs[1] if keywords else None, self._count)
             targets = _chunks(target, None, self._count)
-            weights = list(map(_weight_of, targets))
-            forward.shares = [
-                weight / (sum(weights) or 1) if self._scales else 1 for weight in weights
-            ]
+            if self._shares and order is self._training:
+                forward.shares = self._shares
+                self._shares.begin_step(targets)
             if (loss_fn := self._loss_fn) and (target is not None or order is self._training):
                 forward.loss_of = lambda output, index: loss_fn(
                     output, targets[index], **loss_kwargs or {}

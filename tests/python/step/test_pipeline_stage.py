@@ -77,6 +77,65 @@ def test_ties_and_live_labels():
         sw.Schedule1F1B(stage, 2, F.cross_entropy)
 
 
+def token_losses(output, labels):
+    return F.cross_entropy(output.transpose(1, 2), labels, reduction="none")
+
+
+def token_mean(output, labels):
+    return F.cross_entropy(output.flatten(0, 1), labels.flatten())
+
+
+def masked_by(mask_of):
+    def loss(output, labels):
+        mask = mask_of(labels)
+        return (token_losses(output, labels) * mask).sum() / mask.sum().clamp(min=1)
+
+    return loss
+
+
+MEANS = [
+    token_mean,
+    lambda output, labels: 0.5 * token_mean(output, labels).float() / 3,
+    lambda output, labels: token_mean(output[:, :-1], labels[:, 1:]),
+    lambda output, labels: token_losses(output, labels)[labels != -100].mean(),
+    lambda output, labels: (token_losses(output, labels).sum(1) / (labels >= 0).sum(1)).mean(),
+    lambda output, labels: output.square().mean() + output.abs().sum() / len(output),
+    masked_by(lambda labels: labels != -100),
+]
+OTHER_LOSSES = [
+    lambda output, labels: token_losses(output, labels).sum(),
+    lambda output, labels: token_mean(output, labels).sqrt(),
+    lambda output, labels: token_mean(output, labels) + output.square().mean(),
+    lambda output, labels: F.cross_entropy(output.transpose(1, 2), labels, torch.arange(1.0, 5)),
+    masked_by(lambda labels: labels > 1),
+]
+N = -100
+LABELS = torch.tensor(
+    [[N, N, 2, 3, 1], [N, 0, 1, 2, N], [N, N, N, N, 3], [1, 2, 3, 0, 2], [2, 2, N, N, N]]
+)
+
+
+@on_ranks(2)
+def test_a_loss_gives_the_whole_batchs_gradient_or_pytorchs():
+    x = torch.linspace(-2, 2, 100).sin().view(5, 5, 4)
+    for loss_fn in MEANS + OTHER_LOSSES:
+        model, reference = layers(2), layers(2)
+        schedule = sw.Schedule1F1B(own_stage(model), 2, loss_fn)
+        for labels in (LABELS, LABELS.flip(0), LABELS[1:]):
+            inputs, count = x[: len(labels)], 1 if loss_fn in MEANS else 2
+            schedule.step(inputs, target=labels)
+            parts = zip(inputs.tensor_split(count), labels.tensor_split(count), strict=True)
+            (sum(loss_fn(reference(rows), own) for rows, own in parts) / count).backward()
+            assert_same_gradients(model[dist.get_rank()], reference[dist.get_rank()])
+
+
+@on_ranks(2)
+def test_a_mean_whose_mask_shows_only_later_is_refused():
+    schedule = sw.Schedule1F1B(own_stage(layers(2)), 2, masked_by(lambda labels: labels > 0))
+    with pytest.raises(Exception, match="Pass scale_grads=False"):
+        schedule.step(torch.ones(3, 2, 4), target=torch.tensor([[1, 2], [3, 1], [0, 2]]))
+
+
 class Several(nn.Linear):
     def forward(self, x, kept=None, *, scale):
         if kept is None:
