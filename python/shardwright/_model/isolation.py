@@ -90,13 +90,19 @@ def _is_ours(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).partition(".")[0] == "shardwright"
 
 
+def without_wrappers(function: Any) -> Any:
+    """Returns what Shardwright's wrappers around a function call in the end."""
+    while _is_ours(function) and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return function
+
+
 def remove_parallelism(model: nn.Module) -> None:
     """Takes Shardwright's wrappers and hooks off an `isolated` model, so one rank can run it."""
     for module in modules_in(model):
         dynamo.undo_compile(module)
         for name, value in list(vars(module).items()):
-            while _is_ours(value) and hasattr(value, "__wrapped__"):
-                value = vars(module)[name] = value.__wrapped__
+            value = vars(module)[name] = without_wrappers(value)
             if _is_ours(value):
                 del vars(module)[name]
         for hooks in hook_tables(module):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -84,9 +83,6 @@ class Pipeline:
         self._callers: dict[str, _Caller] = {}
         self._activity = Activity(mesh)
         self._skips: list[StageSkip] = []
-        self._own_forwards = {
-            path: model.get_submodule(path).forward for path in chain(*plan.stages.modules)
-        }
         self._crossings = split.crossings
         self._orders: dict[tuple[int | None, bool], _C.RankOrder] = {}
         self._example_flags = output_flags(example)
@@ -122,12 +118,11 @@ class Pipeline:
         self._crossings = crossings
         for skip in self._skips:
             skip.stores = self._stores_of(model, skip.path)
-            is_opened = skip.path in crossings.inner_modules
-            skip.rerun = self._own_forwards[skip.path] if is_opened else None
+            skip.has_inner = skip.path in crossings.inner_modules
 
-    def _stores_of(self, model: nn.Module, path: str) -> list[tuple[dict[str, Any], str]]:
+    def _stores_of(self, model: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
         stored = self._crossings.stored[path]
-        return [(vars(model.get_submodule(inner)), name) for inner, name in stored]
+        return [(model.get_submodule(inner), name) for inner, name in stored]
 
     @contextmanager
     def _with_inner_skips(self, model: nn.Module) -> Iterator[None]:

@@ -32,6 +32,7 @@ from shardwright._compat.autograd import (
 )
 from shardwright._compat.modules import BACKWARD_HOOK_TABLES, has_backward_hooks
 from shardwright._model.calls import InputKey, inputs_of
+from shardwright._model.isolation import without_wrappers
 from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._plan.stages import Port
 from shardwright._tensor.nested import from_outline, outline_of, tensors_in
@@ -94,10 +95,10 @@ class StageSkip:
     ) -> None:
         self.__wrapped__ = module.forward
         self.module, self.path, self.stage, self.is_inner = module, path, stage, is_inner
-        # Its own `forward` without our wrappers, if later stages must run that again.
-        self.rerun: Callable[..., Any] | None = None
-        # Each a module's own dict, and a name in it that the module stores tensors under.
-        self.stores: list[tuple[dict[str, Any], str]] = []
+        # Whether later stages run its own code again.
+        self.has_inner = False
+        # Each a module, and an attribute that it stores tensors in.
+        self.stores: list[tuple[nn.Module, str]] = []
         self.run: Callable[..., Any] = self.__wrapped__
         self._activity = activity
 
@@ -194,9 +195,9 @@ class StagePass:
         if self._has_ended:
             raise _EndOfStageError
         if record.outline is not None:
-            if skip.rerun:
+            if skip.has_inner:
                 with self._among_inner(list(record.inner)):
-                    skip.rerun(*arguments, **keywords)
+                    without_wrappers(skip)(*arguments, **keywords)
             output = self._replay(record.outline, inputs)
             _C.set_random_key_count(record.key_count)
             if record.stored is not None:
@@ -206,7 +207,7 @@ class StagePass:
         else:
             versions = {id(tensor): (key, version_of(tensor)) for key, tensor in inputs.items()}
             inner: list[_CallRecord] = []
-            with self._among_inner(inner) if skip.rerun else contextlib.nullcontext():
+            with self._among_inner(inner) if skip.has_inner else contextlib.nullcontext():
                 output = self._run_module(skip, inputs, lambda: skip.run(*arguments, **keywords))
             count = len(self._sent)
             self._records[position] = record._replace(
@@ -304,7 +305,7 @@ class StagePass:
                 "reentrant checkpointing cannot run in a pipeline; pass use_reentrant=False, or "
                 "use parallelize's recompute"
             )
-        self._is_in_module = skip.rerun is None
+        self._is_in_module = not skip.has_inner
         try:
             return run()
         finally:
@@ -343,12 +344,12 @@ class StagePass:
                 self._catch_output(name, tensor)
             return name, None, (tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
-        return outline_of([attributes.get(name) for attributes, name in skip.stores], describe)
+        return outline_of([vars(module).get(name) for module, name in skip.stores], describe)
 
     def _replay_stores(self, skip: StageSkip, outline: bytes) -> None:
-        for (attributes, name), value in zip(skip.stores, self._replay(outline, {}), strict=True):
+        for (module, name), value in zip(skip.stores, self._replay(outline, {}), strict=True):
             # For this pass alone, since the rank may have the module's stage too.
-            override(attributes, name, value, self._undoing)
+            override(vars(module), name, value, self._undoing)
 
     def _replay(self, outline: _Outline, inputs: _Inputs) -> Any:
         def make(description: Any) -> torch.Tensor:
