@@ -12,6 +12,7 @@ import automatic
 import balance
 import checkpoints
 import data_memory
+import data_time
 import operators
 import overlap
 import pipelines
@@ -38,6 +39,7 @@ SECTIONS = {
     "automatic": automatic.automatic_plans,
     "checkpoint": checkpoints.save_and_load,
     "data-memory": data_memory.tenfold_data,
+    "data-time": data_time.tenfold_chats,
 }
 # These take the folder of --data.
 DATA_SECTIONS = {

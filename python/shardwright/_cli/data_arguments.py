@@ -26,11 +26,17 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-field", metavar="KEY", help="what is read but not learned (default: prompt)")
     add("--completion-field", metavar="KEY", help="what follows it (default: completion)")
     add(
+        "--chat-template",
+        metavar="FILE",
+        type=Path,
+        help="render chats with this Jinja template, and export it (default: the tokenizer's)",
+    )
+    add(
         "--long-documents",
         choices=["split", "cut"],
         default="split",
-        help="split a document that exceeds --seq-len into several, or keep only its beginning "
-        "(default: %(default)s)",
+        help="split a document that exceeds --seq-len into several, a chat between its "
+        "exchanges, or keep only its beginning (default: %(default)s)",
     )
     add(
         "--max-record",

@@ -6,19 +6,23 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from shardwright._data import summary
+from shardwright._data.chats.chat import REPLYING_ROLE, Chat
+from shardwright._data.chats.splitting import split_chat
+from shardwright._data.cutting import DOCUMENT, PARTS, SAMPLE, TOKEN, Counts, Kind, SampleWriter
 from shardwright._data.readers.data_files import find_files, is_megatron
 from shardwright._data.readers.documents import Document, Fields, documents_in, help_topics
 from shardwright._data.readers.megatron import MegatronIndex
 from shardwright._data.readers.text_files import reading
 from shardwright._data.token_cache import cached, default_cache
-from shardwright._data.tokens import NOT_LEARNED, tokenise
+from shardwright._data.tokens import NOT_LEARNED, Encoder, Tokens, tokenise
 from shardwright._hf.model_files import tokenizer_files
 from shardwright._job.errors import UsageError
 from shardwright._model.batch import IGNORED_LABEL
@@ -26,10 +30,6 @@ from shardwright._model.batch import IGNORED_LABEL
 # It is entered if files have to be tokenised, and gives a function to call with each token count.
 TokenProgress: TypeAlias = Callable[[], AbstractContextManager[Callable[[int], object]]]
 
-_TOKEN = np.dtype("<u4")
-# `labels` counts the tokens that are predicted. Starts count tokens in their file.
-_DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("labels", "<i8")])
-_SAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("file", "<i4")])
 _DOCUMENTS_AT_ONCE = 1 << 10
 # Megatron's files are too large to read through, and another tokenizer shows early.
 _TOKENS_CHECKED_AHEAD = 1 << 20
@@ -58,7 +58,7 @@ class _Lengths:
         return self._count
 
     def __getitem__(self, indices: Any) -> Any:
-        return _read_runs(self._path, _SAMPLE, indices, 1)["length"]
+        return _read_runs(self._path, SAMPLE, indices, 1)["length"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class CorpusOptions:
     max_record: int = 10_000_000
     """The most characters that a record may have."""
     data_cache: Path | None = None
+    chat_template: Path | None = None
 
 
 class Corpus:
@@ -84,7 +85,8 @@ class Corpus:
     ) -> None:
         self._given, self._seq_len, self._policy = given or [], seq_len, options.long_documents
         self._options, self._vocabulary_size = options, vocabulary_size
-        files = find_files(self._given)
+        self._tokenizer, self._found = tokenizer, find_files(self._given, options.max_record)
+        files = self._found.taken
         self._text_files = [path for path in files if not is_megatron(path)]
         self._indexes = [MegatronIndex(path) for path in files if is_megatron(path)]
         for index in self._indexes:
@@ -99,10 +101,13 @@ class Corpus:
             list(map(_identity_of, self._text_files)) if given else list(map(repr, help_topics()))
         )
         inputs: list[Any] = [texts, repr(options.fields), checksums, version("transformers")]
+        # A tokenizer with several templates keeps them in a folder of their own.
+        inputs.append(tokenizer.chat_template)
         self._folder, facts = cached(
-            cache, "tokens", inputs, lambda folder: self._write_tokens(folder, tokenizer, progress)
+            cache, "tokens", inputs, lambda folder: self._write_tokens(folder, progress)
         )
-        self._files = [(self._folder / "tokens.bin", _TOKEN)]
+        self._notes: dict[str, int] = facts["notes"]
+        self._files = [(self._folder / "tokens.bin", TOKEN)]
         self._files += [(index.tokens_path, index.dtype) for index in self._indexes]
         megatron = [
             _identity_of(path)
@@ -110,96 +115,109 @@ class Corpus:
             for path in (index.path, index.tokens_path)
         ]
         inputs = [self._folder.name, facts, megatron, seq_len, self._policy]
-        folder, self._counts = cached(cache, "samples", inputs, self._write_samples)
-        if not self._counts["samples"]:
+        folder, counts = cached(cache, "samples", inputs, self._write_samples)
+        self._counts = Counts(**counts)
+        if not self._counts.samples:
             raise UsageError(
                 f"there is nothing to predict in {', '.join(map(str, self._given))}: no document "
                 f"has two tokens, or a reply, within --seq-len {seq_len}."
             )
+        if self._counts.reply_labels and not self._counts.learned_reply_labels:
+            raise UsageError(
+                f"no token of '{REPLYING_ROLE}' would be learned: in each chat, what comes before "
+                f"a reply fills --seq-len {seq_len}. Raise it."
+            )
+        self._files.append((folder / PARTS, TOKEN))
         self._samples_path = folder / "samples.bin"
         self.lengths = _Lengths(self._samples_path, len(self))
         # It goes by the content, so files may be moved between a save and a resume.
-        self.fingerprint = f"{len(self)}:{facts['checksum']:08x}:{self._counts['checksum']:08x}"
+        self.fingerprint = f"{len(self)}:{facts['checksum']:08x}:{self._counts.checksum:08x}"
 
     def _documents(self) -> Iterator[Document]:
         if not self._given:
             yield from help_topics()
+        named = set(self._given)
         for path in self._text_files:
             document = None
             for document in documents_in(path, self._options.fields, self._options.max_record):
-                yield document
+                yield replace(document, file=path)
             # A folder may well have an empty file.
-            if document is None and path in self._given:
+            if document is None and path in named:
                 raise UsageError(f"{path} holds no text.")
 
-    def _write_tokens(
-        self, folder: Path, tokenizer: Any, progress: TokenProgress
-    ) -> dict[str, Any]:
+    def _write_tokens(self, folder: Path, progress: TokenProgress) -> dict[str, Any]:
         start = length = labels = checksum = 0
+        encoder, chat_labels = Encoder(self._tokenizer), collections.Counter[Path | None]()
         with (
             (folder / "tokens.bin").open("wb") as tokens_file,
             (folder / "documents.bin").open("wb") as documents_file,
             progress() as advance,
         ):
-            for tokens, ends in tokenise(tokenizer, self._documents()):
-                tokens_file.write(data := tokens.astype(_TOKEN).tobytes())
+            for document, tokens in tokenise(encoder, self._documents()):
+                tokens_file.write(data := tokens.astype(TOKEN).tobytes())
                 checksum = zlib.crc32(data, checksum)
                 labels += int((tokens[length == 0 :] < NOT_LEARNED).sum())
                 length += len(tokens)
                 advance(len(tokens))
-                if ends:
-                    documents_file.write(struct.pack("<3q", start, length, labels))
+                if not document.goes_on:
+                    kind = Kind.of(document)
+                    documents_file.write(struct.pack("<4q", start, length, labels, kind))
+                    if kind == Kind.CHAT:
+                        chat_labels[document.file] += labels
                     start, length, labels = start + length, 0, 0
-        return {"checksum": checksum}
+        if silent := next((path for path, count in chat_labels.items() if not count), None):
+            raise UsageError(
+                f"there is nothing to predict in the chats of {silent}: no message of "
+                f"'{REPLYING_ROLE}' yields a token. A reply must follow a prompt, have no 'weight' "
+                "of 0, and lie within the template's {% generation %} marks if it has any."
+            )
+        return {"checksum": checksum, "notes": dict(encoder.notes)}
 
-    def _tables(self) -> Iterator[tuple[int, Any, Any, Any]]:
-        """Yields documents in batches: their file's number, starts, lengths and label counts."""
+    def _tables(self) -> Iterator[tuple[int, Any]]:
+        """Yields documents in batches, each with the number of the file that has their tokens."""
         with (self._folder / "documents.bin").open("rb") as file:
-            while len(table := np.fromfile(file, _DOCUMENT, _DOCUMENTS_AT_ONCE)):
-                yield 0, table["start"], table["length"], table["labels"]
+            while len(table := np.fromfile(file, DOCUMENT, _DOCUMENTS_AT_ONCE)):
+                yield 0, table
         for number, index in enumerate(self._indexes, 1):
             for starts, lengths in index.documents():
-                yield number, starts, lengths, lengths - 1
+                table = np.full(len(starts), Kind.TEXT, DOCUMENT)
+                table["start"], table["length"], table["labels"] = starts, lengths, lengths - 1
+                yield number, table
 
     def _write_samples(self, folder: Path) -> dict[str, Any]:
-        counts, most = collections.Counter[str](samples=0, checksum=0), self._seq_len
-        with (folder / "samples.bin").open("wb") as file:
-            for number, starts, lengths, labels in self._tables():
-                kept = lengths if self._policy == "split" else np.minimum(lengths, most)
-                part_counts = -(-kept // most) * (labels > 0)
-                owners = np.repeat(np.arange(len(part_counts)), part_counts)
-                offsets = most * (
-                    np.arange(len(owners)) - (part_counts.cumsum() - part_counts)[owners]
-                )
-                samples = np.empty(len(owners), _SAMPLE)
-                samples["start"], samples["file"] = starts[owners] + offsets, number
-                samples["length"] = np.minimum(kept[owners] - offsets, most)
-                has_labels = samples["length"] > 1
-                # A part of a long chat may be all prompt.
-                for index in np.flatnonzero(((lengths > most) & (labels < lengths - 1))[owners]):
-                    has_labels[index] = (self._tokens_of(samples[index])[1:] < NOT_LEARNED).any()
-                file.write(data := samples[has_labels].tobytes())
-                counts["checksum"] = zlib.crc32(data, counts["checksum"])
-                counts.update(
-                    documents=len(lengths),
-                    tokens=int(lengths.sum()),
-                    long=int((lengths > most).sum()),
-                    cut_off=int((lengths - kept).sum()),
-                    unused=int(kept.sum() - samples["length"][has_labels].sum()),
-                    samples=int(has_labels.sum()),
-                )
-        return dict(counts)
+        encoder = Encoder(self._tokenizer)
+        # The files are read again only as far as they have a long chat.
+        chats = enumerate((entry.place, entry.chat) for entry in self._documents() if entry.chat)
+
+        def parts_of(number: int, length: int) -> Iterator[Tokens]:
+            place, whole = next(entry for index, entry in chats if index == number)
+
+            def encode(chat: Chat) -> Tokens:
+                text = encoder.text_of(Document(place, chat=chat), True, takes_notes=False)
+                return encoder.encode([text])[0]
+
+            return split_chat(whole, length, self._seq_len, encode)
+
+        with (folder / "samples.bin").open("wb") as samples, (folder / PARTS).open("wb") as parts:
+            splits = self._policy == "split"
+            writer = SampleWriter(samples, parts, self._seq_len, splits, self._tokens_of, parts_of)
+            for number, table in self._tables():
+                writer.add(number, table)
+        return asdict(writer.counts)
 
     def describe(self) -> str:
-        counts = self._counts
-        text = f"{counts['documents']:,} documents of {counts['tokens']:,} tokens"
-        if counts["long"]:
-            text += f"; {counts['long']:,} longer than {self._seq_len:,} are {self._policy}"
-        if counts["cut_off"]:
-            text += f", which loses {counts['cut_off']:,} tokens"
-        if counts["unused"]:
-            text += f"; {counts['unused']:,} tokens are left out with nothing to predict"
-        return text
+        """Says what is learned, from which files, and what is not. It has several lines."""
+        _, ids, is_learned = self._sample_at(self._counts.shown)
+        # A token that the model lacks is reported when a step meets it.
+        is_known = (ids >= 0) & (ids < self._vocabulary_size)
+        lines = [
+            summary.describe_lengths(self._counts, self._seq_len, self._policy),
+            *summary.describe_files(self._found),
+            summary.describe_share(self._counts),
+            *summary.describe_notes(self._notes),
+            summary.describe_sample(self._tokenizer, ids[is_known], is_learned[is_known]),
+        ]
+        return "\n  ".join(lines)
 
     def _tokens_of(self, sample: Any) -> Any:
         path, dtype = self._files[sample["file"]]
@@ -214,12 +232,17 @@ class Corpus:
         )
 
     def __len__(self) -> int:
-        return int(self._counts["samples"])
+        return self._counts.samples
+
+    def _sample_at(self, index: int) -> tuple[Path, Any, Any]:
+        """Returns a sample's file, its ids, and whether each is learned."""
+        (sample,) = _read_runs(self._samples_path, SAMPLE, [range(len(self))[index]], 1)
+        tokens = self._tokens_of(sample)
+        ids = tokens if sample["file"] > 0 else tokens % NOT_LEARNED
+        return self._files[sample["file"]][0], ids, tokens == ids
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        (sample,) = _read_runs(self._samples_path, _SAMPLE, [range(len(self))[index]], 1)
-        tokens = self._tokens_of(sample)
-        ids = tokens if sample["file"] else tokens % NOT_LEARNED
-        if problem := self._unknown_token_message(ids, self._files[sample["file"]][0]):
+        path, ids, is_learned = self._sample_at(index)
+        if problem := self._unknown_token_message(ids, path):
             raise ValueError(problem)
-        return {"input_ids": ids, "labels": np.where(tokens == ids, ids, IGNORED_LABEL)}
+        return {"input_ids": ids, "labels": np.where(is_learned, ids, IGNORED_LABEL)}

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import shutil
+import socket
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,9 @@ import filelock
 from shardwright._job.errors import UsageError
 
 # Part of every entry's name, so versions can share a cache. Raise it when tokens or files change.
-VERSION = 2
+VERSION = 3
 _ABOUT = "about.json"
+_BYTES_AT_ONCE = 1 << 20
 
 
 def default_cache() -> Path:
@@ -22,33 +25,52 @@ def default_cache() -> Path:
     return Path(os.environ.get("SHARDWRIGHT_CACHE") or usual)
 
 
-def _sizes_in(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _ABOUT}
+def _checksum_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while data := file.read(_BYTES_AT_ONCE):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _description(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
+    """Returns what an entry's about.json must say, from the files as they are now."""
+    paths = [path for path in folder.iterdir() if path.name != _ABOUT]
+    return {
+        "version": VERSION,
+        "files": {path.name: [path.stat().st_size, _checksum_of(path)] for path in paths},
+        "facts": facts,
+        "checksum_of_facts": zlib.crc32(json.dumps(facts).encode()),
+    }
 
 
 def _facts_in(folder: Path) -> dict[str, Any] | None:
-    """Returns the facts stored with an entry, or None unless the entry is whole."""
+    """Returns the facts stored with an entry, or None unless all its bytes are as written."""
     try:
         about = json.loads((folder / _ABOUT).read_text())
-        is_whole = about["version"] == VERSION and about["files"] == _sizes_in(folder)
-        return dict(about["facts"]) if is_whole else None
+        return dict(about["facts"]) if about == _description(folder, about["facts"]) else None
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
 
 def _make(folder: Path, make: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    staged = folder.with_suffix(".part")
+    # The locks of some network file systems hold only within a host.
+    staged = folder.with_name(f"{folder.name}.{socket.gethostname()}.part")
     for leftover in (staged, folder):
         shutil.rmtree(leftover, ignore_errors=True)
     staged.mkdir()
     try:
         facts = make(staged)
-        about = {"version": VERSION, "files": _sizes_in(staged), "facts": facts}
-        (staged / _ABOUT).write_text(json.dumps(about))
+        (staged / _ABOUT).write_text(json.dumps(_description(staged, facts)))
         for path in staged.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        staged.rename(folder)
+        try:
+            staged.rename(folder)
+        except OSError:
+            if (theirs := _facts_in(folder)) is None:
+                raise
+            return theirs
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     return facts

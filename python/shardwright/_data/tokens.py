@@ -1,27 +1,30 @@
 """Documents as tokens, each marked as learned or not."""
 
-import os
+import collections
+import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright._data.readers.documents import REPLYING_ROLE, Document
+from shardwright._data.chats.renderer import TEMPLATE_FAILURES
+from shardwright._data.chats.template import ChatTemplate
+from shardwright._data.chats.tracing import Span
+from shardwright._data.readers.documents import Document
 from shardwright._job.errors import UsageError
+
+Tokens: TypeAlias = NDArray[np.uint32]
 
 # Set in a token that is read but not predicted, as a prompt's are.
 NOT_LEARNED = 1 << 31
 # A tokenizer takes a few hundred bytes for each token of the texts that it is given together.
 _CHARACTERS_AT_ONCE = 1 << 17
 _LONGEST_PART = 1 << 15
-_PLAIN_CHAT = (
-    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' and eos_token else '' }}\n{% endfor %}"
-    "{{ 'assistant:\n' if add_generation_prompt else '' }}"
-)
+# Records may each have fields of their own.
+_MOST_NOTES = 200
 
 
 @dataclass
@@ -30,42 +33,8 @@ class _Text:
     text: str
     is_start: bool
     """Whether the tokenizer should add what a text begins with. A chat's template has done so."""
-    learned: list[tuple[int, int]] | None = None
-    """Ranges of characters, or None for all."""
-
-
-def _render_chat(tokenizer: Any, document: Document) -> _Text:
-    """Renders a chat, and marks each reply from the end of its prompt to its closing token."""
-    messages = list(document.messages)
-
-    def render(count: int, prompts: bool = False) -> str:
-        text: str = tokenizer.apply_chat_template(
-            messages[:count],
-            chat_template=None if tokenizer.chat_template else _PLAIN_CHAT,
-            add_generation_prompt=prompts,
-            tokenize=False,
-        )
-        return text
-
-    text, replies = render(len(messages)), [(0, 0)]
-    for index, message in enumerate(messages):
-        # Nothing asks for a reply that opens the chat.
-        if message["role"] != REPLYING_ROLE or index < max(document.prompt_messages, 1):
-            continue
-        asked = os.path.commonprefix([render(index, True), text])  # noqa: RUF071
-        begin = max(len(asked), replies[-1][1])
-        end = len(through := render(index + 1).rstrip())
-        if not text.startswith(through):
-            # Some templates rewrite earlier replies, as by leaving out their reasoning.
-            content = message["content"].rpartition("</think>")[2].strip()
-            if (begin := text.find(content, begin)) < 0:
-                raise ValueError(f"it changes message {index + 1}, which then cannot be found")
-            end = begin + len(content)
-            rest = text[end:].lstrip()
-            marks = [token for token in tokenizer.added_tokens_encoder if rest.startswith(token)]
-            end = len(text) - len(rest) + max(map(len, marks)) if marks else end
-        replies.append((begin, end))
-    return _Text(document, text, not tokenizer.chat_template, replies[1:])
+    learned: list[Span] | None = None
+    """Ranges of characters, in order and apart, or None for all."""
 
 
 def _in_parts(documents: Iterable[Document]) -> Iterator[Document]:
@@ -81,70 +50,119 @@ def _in_parts(documents: Iterable[Document]) -> Iterator[Document]:
         yield replace(document, text=text[begin:]) if begin else document
 
 
-def _text_of(tokenizer: Any, document: Document, is_start: bool) -> _Text:
-    if document.messages:
+def count_labels(tokens: Any) -> int:
+    """Counts the tokens that a sample predicts, which its first never is."""
+    return int((tokens[1:] < NOT_LEARNED).sum())
+
+
+def _overlap(offsets: Any, spans: list[Span]) -> NDArray[np.bool_]:
+    """Says for each token whether it has a character in one of the spans."""
+    starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
+    never = np.iinfo(np.int64).max
+    begins, ends = np.array([*spans, (never, never)], np.int64).T
+    overlaps: NDArray[np.bool_] = begins[np.searchsorted(ends, starts, "right")] < stops
+    return overlaps
+
+
+class Encoder:
+    """Turns documents into tokens, and notes what of their records is not used."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
+        self.notes = collections.Counter[str]()
+
+    @functools.cached_property
+    def _added(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer adds before a text, and after it."""
+        encoded = self._tokenizer("a", return_special_tokens_mask=True)
+        ids, mask = encoded["input_ids"], encoded["special_tokens_mask"]
+        before, after = (len(list(itertools.takewhile(bool, side))) for side in (mask, mask[::-1]))
+        return ids[:before], ids[max(len(ids) - after, before) :]
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) >= _MOST_NOTES:
+            text = "further fields are not used"
+        self.notes[text] += 1
+
+    def text_of(self, document: Document, is_start: bool, takes_notes: bool = True) -> _Text:
+        for name in document.unused_fields:
+            self._note(f"the field {name[:60]!r} is not used")
+        if document.chat is None:
+            text = document.prompt + document.text
+            learned = [(len(document.prompt), len(text))] if document.prompt else None
+            return _Text(document, text, is_start, learned)
         try:
-            return _render_chat(tokenizer, document)
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            rendered = self._template.render(document.chat, self._note if takes_notes else None)
+            if takes_notes and getattr(self._tokenizer, "sanitize_control_tokens", False):
+                self._expect_no_control_tokens(document)
+        except TEMPLATE_FAILURES as error:
             raise UsageError(f"{document.place}: the chat template fails: {error}") from error
-    text = document.prompt + document.text
-    learned = [(len(document.prompt), len(text))] if document.prompt else None
-    return _Text(document, text, is_start, learned)
+        return _Text(document, rendered.text, not self._tokenizer.chat_template, rendered.learned)
 
-
-def _finish(tokenizer: Any, text: _Text, ids: list[int], offsets: Any) -> NDArray[np.uint32]:
-    end, document = tokenizer.eos_token_id, text.document
-    has_end = end is not None and not document.messages
-    # Some tokenizers add it themselves, and one that is written within a text must stay.
-    is_written = document.goes_on and text.text.endswith(tokenizer.eos_token or "")
-    if has_end and ids[-1:] == [end] and not is_written:
-        ids = ids[:-1]
-    tokens = np.array(ids, np.uint32)
-    if text.learned is not None:
-        spans = np.array(offsets[: len(ids)], np.int64).reshape(-1, 2)
-        is_learned = np.zeros(len(ids), bool)
-        for begin, stop in text.learned:
-            is_learned |= (spans[:, 1] > begin) & (spans[:, 0] < stop)
-        tokens[~is_learned] |= NOT_LEARNED
-    return np.append(tokens, np.uint32(end)) if has_end and not document.goes_on else tokens
-
-
-def _encode(tokenizer: Any, texts: list[_Text]) -> list[NDArray[np.uint32]]:
-    results = {}
-    for is_start in {text.is_start for text in texts}:
-        places = [place for place, text in enumerate(texts) if text.is_start == is_start]
-        marked = next((texts[place] for place in places if texts[place].learned is not None), None)
-        if marked and not getattr(tokenizer, "is_fast", False):
-            raise UsageError(
-                f"{marked.document.place}: this tokenizer cannot tell where a reply begins. Use "
-                "one that has a tokenizer.json, or plain text."
-            )
-        encoded = tokenizer(
-            [texts[place].text for place in places],
-            add_special_tokens=is_start,
-            return_offsets_mapping=marked is not None,
-            return_attention_mask=False,
-            verbose=False,
+    def _expect_no_control_tokens(self, document: Document) -> None:
+        """Refuses a chat in which this tokenizer would spell out a control token, as plain text."""
+        if document.chat is None or not self._tokenizer.chat_template:
+            return
+        chat = self._template.as_given(document.chat)
+        apply = functools.partial(
+            self._tokenizer.apply_chat_template, chat.messages, return_dict=False, **chat.variables
         )
-        for row, place in enumerate(places):
-            offsets = marked and encoded["offset_mapping"][row]
-            results[place] = _finish(tokenizer, texts[place], encoded["input_ids"][row], offsets)
-    return [results[place] for place in range(len(texts))]
+        if apply() != apply(sanitize_control_tokens=False):
+            raise UsageError(
+                f"{document.place}: a message holds one of the template's control tokens, which "
+                "this tokenizer treats apart. Remove it."
+            )
+
+    def encode(self, texts: list[_Text]) -> list[Tokens]:
+        results = {}
+        for is_start in {text.is_start for text in texts}:
+            places = [place for place, text in enumerate(texts) if text.is_start == is_start]
+            marked = [texts[place] for place in places if texts[place].learned is not None]
+            if marked and not getattr(self._tokenizer, "is_fast", False):
+                raise UsageError(
+                    f"{marked[0].document.place}: this tokenizer cannot tell where a reply begins. "
+                    "Use one that has a tokenizer.json, or plain text."
+                )
+            encoded = self._tokenizer(
+                [texts[place].text for place in places],
+                add_special_tokens=is_start,
+                return_offsets_mapping=bool(marked),
+                return_attention_mask=False,
+                verbose=False,
+            )
+            for row, place in enumerate(places):
+                tokens = np.array(encoded["input_ids"][row], np.uint32)
+                if (learned := texts[place].learned) is not None:
+                    tokens[~_overlap(encoded["offset_mapping"][row], learned)] |= NOT_LEARNED
+                results[place] = self._with_one_of_each_end(texts[place], tokens)
+        return [results[place] for place in range(len(texts))]
+
+    def _with_one_of_each_end(self, text: _Text, tokens: Tokens) -> Tokens:
+        """Leaves one first and one last token, whether the text or the tokenizer has brought it."""
+        before, after = self._added if text.is_start else ([], [])
+        if before and (tokens[len(before) : 2 * len(before)] % NOT_LEARNED).tolist() == before:
+            tokens = tokens[len(before) :]
+        end, document = self._tokenizer.eos_token_id, text.document
+        if end is None or document.chat:
+            return tokens
+        if after[-1:] == [end]:
+            tokens = tokens[:-1]
+        if document.goes_on:
+            return tokens
+        is_written = len(tokens) > 0 and tokens[-1] % NOT_LEARNED == end
+        return np.append(tokens[:-1] if is_written else tokens, np.uint32(end))
 
 
-def tokenise(
-    tokenizer: Any, documents: Iterable[Document]
-) -> Iterator[tuple[NDArray[np.uint32], bool]]:
-    """Yields arrays of tokens, each with whether its document ends there."""
+def tokenise(encoder: Encoder, documents: Iterable[Document]) -> Iterator[tuple[Document, Tokens]]:
+    """Yields documents with their tokens. A long text comes in parts."""
     texts: list[_Text] = []
     size, is_start = 0, True
 
-    def flush() -> Iterator[tuple[NDArray[np.uint32], bool]]:
-        ends = [not text.document.goes_on for text in texts]
-        return zip(_encode(tokenizer, texts), ends, strict=True)
+    def flush() -> Iterator[tuple[Document, Tokens]]:
+        return zip([text.document for text in texts], encoder.encode(texts), strict=True)
 
     for document in _in_parts(documents):
-        texts.append(_text_of(tokenizer, document, is_start))
+        texts.append(encoder.text_of(document, is_start))
         size, is_start = size + len(texts[-1].text) + 64, not document.goes_on
         if size >= _CHARACTERS_AT_ONCE:
             yield from flush()

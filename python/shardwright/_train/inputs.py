@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from shardwright._data.chats.template import set_chat_template
 from shardwright._data.corpus import Corpus, TokenProgress
 from shardwright._hf.attention_choice import choose_attention
 from shardwright._hf.causal_lm import position_limit
@@ -99,6 +100,9 @@ def check_inputs(
         choose_attention(source.config, options.attn_implementation, device_type)
     except ValueError as error:
         raise UsageError(str(error)) from error
+    if options.corpus.chat_template is not None:
+        # The tokenizer takes it into the checkpoints and the export.
+        set_chat_template(source.tokenizer, options.corpus.chat_template)
     seq_len = _seq_len(options, source)
     vocabulary_size = source.config.get_text_config().vocab_size
 

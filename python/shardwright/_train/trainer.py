@@ -100,10 +100,10 @@ class Trainer:
             self.notify(
                 "This model cannot keep packed documents apart, so each row holds one document."
             )
-        self.notify(f"Data: {inputs.corpus.describe()}.")
+        self.notify(f"Data: {inputs.corpus.describe()}")
         evaluation = None
         if inputs.eval_corpus is not None:
-            self.notify(f"Evaluation: {inputs.eval_corpus.describe()}.")
+            self.notify(f"Evaluation: {inputs.eval_corpus.describe()}")
             evaluation = Batches(inputs.eval_corpus, model, options, inputs, shares_rows)
         return TrainingBatches(model, options, inputs, shares_rows), evaluation
 

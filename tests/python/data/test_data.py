@@ -3,18 +3,21 @@
 import gzip
 import json
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
+from corpora import decoded, open_corpus, tokenizer_with
 from data_files import json_lines, megatron, parquet, table, write
-from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.typed_options import corpus_options
 from shardwright._data import corpus as corpora
+from shardwright._data import token_cache
 from shardwright._data.passes import Passes
 from shardwright._job.errors import UsageError
-from shardwright._train.model_source import find_model
 
 TEXTS = ['caf\u00e9\u2028one, "two"; three\nfour', "five\tsix"]
 END = "<|end|>"
@@ -30,22 +33,6 @@ CHAT = [
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def open_corpus(*words, seq_len=200, source=None):
-    options = parse_arguments(["verify", "--data-cache", ".cache", "--data", *map(str, words)])
-    source = source or find_model(None)
-    return corpora.Corpus(
-        options.data, corpus_options(options), source.tokenizer, source.config.vocab_size, seq_len
-    )
-
-
-def decoded(corpus, field="input_ids"):
-    tokenizer = find_model(None).tokenizer
-    return [
-        tokenizer.decode(corpus[index][field][corpus[index][field] >= 0])
-        for index in range(len(corpus))
-    ]
 
 
 WRITERS = {
@@ -120,6 +107,77 @@ def test_folders_and_patterns():
         open_corpus("data")
 
 
+@pytest.mark.parametrize("given", ["data", "data/*", "data/README.txt data/a.csv data/b.csv"])
+def test_notes_about_the_data_are_skipped_and_listed(given):
+    write("data/README.txt", "About this set")
+    for name in "ab":
+        write(f"data/{name}.csv", table([{"text": name}]))
+    corpus = open_corpus(*given.split())
+    assert decoded(corpus) == [f"a{END}", f"b{END}"]
+    assert "Files taken: data/a.csv, data/b.csv\n" in corpus.describe()
+    assert "Files skipped (about the data): data/README.txt\n" in corpus.describe()
+    assert decoded(open_corpus("data/README.txt")) == [f"About this set{END}"]
+
+
+def test_a_folder_gives_its_data_and_nothing_else():
+    write("data/readme_examples.jsonl", json_lines([{"text": "a"}]))
+    write("data/lines.txt", json_lines([{"text": "b"}]))
+    others = ["LICENSE", "licence.txt", "Readme.TXT.gz", "card.md", "load.py", ".gitattributes"]
+    others += ["dataset_info.json", "lines.txt.xz"]
+    for name in others:
+        write(f"data/{name}", "not data")
+    write("data/_SUCCESS", "")
+    corpus = open_corpus("data")
+    assert decoded(corpus) == [f"b{END}", f"a{END}"]
+    skipped = "".join(line for line in corpus.describe().splitlines() if "Files skipped" in line)
+    assert all(f"data/{name}" in skipped for name in [*others, "_SUCCESS"])
+
+
+@pytest.mark.parametrize(
+    "name", ["b.dat", "part-0001", "b.xlsx", "b.bin", "b.csv.zip", "notes.txt"]
+)
+def test_a_file_that_may_or_may_not_be_data_is_an_error(name):
+    write("data/a.csv", table([{"text": "a"}]))
+    write(f"data/{name}", "text\nb\n")
+    with pytest.raises(UsageError, match=f"data/{name}.* a pattern for each kind"):
+        open_corpus("data")
+    assert decoded(open_corpus("data/*.csv")) == [f"a{END}"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_an_instruction_keeps_its_input(name):
+    records = [
+        {"instruction": "Add.", "input": "1 2", "output": "3", "source": "school"},
+        {"instruction": "Greet.", "input": "", "output": "Hi", "source": "home"},
+    ]
+    write(name, WRITERS.get(name, parquet)(records))
+    for field in ("instruction", "input"):
+        corpus = open_corpus(name, "--prompt-field", field, "--completion-field", "output")
+        assert decoded(corpus) == [f"Add.\n\n1 23{END}", f"Greet.Hi{END}"]
+        assert decoded(corpus, "labels") == [f"3{END}", f"Hi{END}"]
+        notes = [line.strip() for line in corpus.describe().splitlines() if "Note" in line]
+        assert notes == ["Note: the field 'source' is not used (2 times)."]
+
+
+def test_fields_beside_wrapped_records_are_named():
+    path = write("a.json", json.dumps({"system": "Be brief.", "data": [{"text": "ab"}]}))
+    assert "'system, beside the records' is not used" in open_corpus(path).describe()
+
+
+@pytest.mark.parametrize("form", ["<s> $A", "<s> $A <|end|>", "<s> <t> $A"])
+def test_the_tokens_around_a_text_are_there_once(form):
+    tokenizer = tokenizer_with(None, ["<s>", "<t>"])
+    special = [(token, tokenizer.convert_tokens_to_ids(token)) for token in ("<s>", "<t>", END)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(form, special_tokens=special)
+    first = form.partition("$A")[0].replace(" ", "")
+    records = [{"text": text} for text in ("ab", f"{first}ab", f"{first}ab{END}")]
+    records.append({"prompt": f"{first}a", "completion": f"b{END}"})
+    files = write("a.jsonl", json_lines(records)), write("a.txt", f"{first}ab")
+    corpus = open_corpus(*files, tokenizer=tokenizer)
+    assert decoded(corpus, tokenizer=tokenizer) == [f"{first}ab{END}"] * 5
+    assert decoded(corpus, "labels", tokenizer)[3] == f"b{END}"
+
+
 def test_links_do_not_repeat_a_file():
     write("data/a.txt", "a")
     write("data/v1/b.txt", "b")
@@ -156,14 +214,12 @@ REWRITING = TEMPLATE.replace("MIDDLE", "{{ '~' if loop.last and one.role == 'ass
     ],
 )
 def test_only_replies_are_learned(template, learned):
-    source = find_model(None)
-    source.tokenizer.chat_template = template
     files = [
         write("a.jsonl", json_lines([{"messages": CHAT}, {"messages": CHAT[:2]}])),
         write("a.parquet", parquet([{"messages": CHAT}])),
         write("a.csv", table([{"Messages": json.dumps(CHAT)}])),
     ]
-    corpus = open_corpus(*files, source=source)
+    corpus = open_corpus(*files, tokenizer=tokenizer_with(template))
     assert decoded(corpus, "labels") == [learned] * 3
     assert "Be brief." in decoded(corpus)[0]
     assert "left out with nothing to predict" in corpus.describe()
@@ -195,8 +251,9 @@ def test_a_table_of_several_kinds_of_record(name):
 def test_long_documents_are_split_or_cut_and_counted():
     records = [{"text": "abcdefghi"}, {"text": "j"}, {"prompt": "PPPPP", "completion": "c"}]
     split = open_corpus(write("a.jsonl", json_lines(records)), seq_len=4)
-    assert decoded(split) == ["abcd", "efgh", f"i{END}", f"j{END}", f"Pc{END}"]
-    assert "3 documents of 19 tokens; 2 longer than 4 are split; 4 tokens" in split.describe()
+    assert decoded(split) == ["abcd", "efgh", f"i{END}", f"j{END}"]
+    assert "3 documents of 19 tokens; 2 longer than 4 are split, which loses 3" in split.describe()
+    assert "4 tokens are left out" in split.describe()
     cut = open_corpus("a.jsonl", "--long-documents", "cut", seq_len=4)
     assert decoded(cut) == ["abcd", f"j{END}"]
     assert "2 longer than 4 are cut, which loses 9 tokens" in cut.describe()
@@ -284,6 +341,86 @@ def test_files_are_tokenised_once(monkeypatch):
     assert changed.fingerprint != first.fingerprint
     with pytest.raises(UsageError, match="Choose another --data-cache"):
         open_corpus("a.txt", "--data-cache", "a.txt/cache")
+
+
+@pytest.mark.parametrize(
+    ("template", "fingerprint"),
+    [(None, "6:d7cc2497:a799e83f"), (TEMPLATE.replace("MIDDLE", ""), "6:e86b17fc:a0394358")],
+)
+def test_data_that_was_read_rightly_keeps_its_position_in_old_checkpoints(template, fingerprint):
+    records = [{"messages": CHAT}, {"prompt": "Q", "completion": "A"}, {"text": "x" * 500}]
+    records.append({"prompt": CHAT[:4], "completion": CHAT[4:]})
+    corpus = open_corpus(write("a.jsonl", json_lines(records)), tokenizer=tokenizer_with(template))
+    assert corpus.fingerprint == fingerprint
+
+
+def test_an_entry_of_an_earlier_version_is_not_used(monkeypatch):
+    def made_by(version):
+        return token_cache.cached(Path(".cache"), "tokens", [], lambda _: {"by": version})[1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(token_cache, "VERSION", 2)
+        assert made_by(2) == made_by("again") == {"by": 2}
+    assert made_by("now") == {"by": "now"}
+
+
+def zeroed(data):
+    third = len(data) // 3
+    return data[:third] + bytes(third) + data[2 * third :]
+
+
+DAMAGES = {
+    "zeroed": lambda data: bytes(len(data)),
+    "zeroed in the middle": zeroed,
+    "truncated": lambda data: data[: len(data) // 2],
+    "one bit": lambda data: data[:-2] + bytes([data[-2] ^ 1]) + data[-1:],
+    "another count": lambda data: data.replace(b'"samples": ', b'"samples": 1'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
+def test_a_damaged_cache_is_made_again(damage):
+    path = write("a.jsonl", json_lines([{"text": "abc" * 20}, {"messages": CHAT + CHAT[1:]}] * 3))
+    first = open_corpus(path, seq_len=60)
+    expected = decoded(first)
+    files = {file: file.read_bytes() for file in Path(".cache").glob("*/*")}
+    assert len(files) == 6
+    assert all(files.values())
+    for file, data in files.items():
+        file.write_bytes(damage(data))
+        again = open_corpus(path, seq_len=60)
+        assert (decoded(again), again.fingerprint) == (expected, first.fingerprint)
+        assert file.read_bytes() == data
+
+
+@pytest.mark.parametrize("locks_hold", [True, False])
+def test_two_jobs_fill_one_cache(monkeypatch, locks_hold):
+    if not locks_hold:
+        # As on two hosts whose shared folder has only local locks.
+        monkeypatch.setattr(token_cache.filelock, "FileLock", lambda path: nullcontext())
+        monkeypatch.setattr(token_cache.socket, "gethostname", threading.get_ident)
+    both_asked, both_write = threading.Barrier(2), threading.Barrier(1 if locks_hold else 2)
+    writers = []
+
+    def job(name):
+        def make(folder):
+            writers.append(name)
+            with (folder / "tokens.bin").open("w") as file:
+                file.write(name * 10)
+                file.flush()
+                both_write.wait(60)
+                file.write(name * 10)
+            return {"writer": name}
+
+        both_asked.wait(60)
+        return token_cache.cached(Path(".cache"), "tokens", [], make)
+
+    with ThreadPoolExecutor(2) as pool:
+        (folder, facts), other = pool.map(job, "ab")
+    assert (folder, facts) == other
+    assert (folder / "tokens.bin").read_text() == facts["writer"] * 20
+    assert len(writers) == (1 if locks_hold else 2)
+    assert not list(Path(".cache").glob("*.part"))
 
 
 def test_each_pass_has_every_sample_in_an_order_of_its_own():

@@ -4,11 +4,19 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwright._data.chats.chat import (
+    CHAT_FIELDS,
+    Chat,
+    chat_of,
+    is_filled,
+    normalised,
+    without_surrogates,
+)
 from shardwright._data.readers import records
 from shardwright._data.readers.data_files import kind_of
 from shardwright._data.readers.text_files import chunks_of, too_large
@@ -17,7 +25,8 @@ from shardwright._job.errors import UsageError
 # A text file is tokenised in parts of about this many characters.
 _PART = 1 << 16
 _MESSAGES = "messages"
-REPLYING_ROLE = "assistant"
+# Data in the manner of Alpaca and Dolly spreads one prompt over these.
+_PROMPT_PARTS = ("instruction", "input", "context")
 
 
 @dataclass(frozen=True)
@@ -26,22 +35,15 @@ class Document:
     text: str = ""
     prompt: str = ""
     """It comes before the text, and is not learned."""
-    messages: Sequence[Mapping[str, Any]] = ()
-    prompt_messages: int = 0
-    """How many of the first messages are a prompt, whose replies are not learned."""
+    chat: Chat | None = None
     goes_on: bool = False
     """Whether the next Document continues this one."""
+    unused_fields: tuple[str, ...] = ()
+    """The fields of its record that hold something, and are no part of it."""
+    file: Path | None = None
 
     def size(self) -> int:
-        return (
-            len(self.text)
-            + len(self.prompt)
-            + sum(len(message["content"]) for message in self.messages)
-        )
-
-
-def _normalised(name: object) -> str:
-    return str(name).strip().casefold()
+        return self.chat.size() if self.chat else len(self.text) + len(self.prompt)
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,11 @@ class Fields:
         return [["text"], [_MESSAGES], pair]
 
     def candidates(self, place: str, names: Sequence[str]) -> list[str]:
-        """Returns the columns that any row of a table may keep its document in."""
+        """Returns the columns that any row of a table may keep a part of its document in."""
         self.choose(place, names)
-        wanted = {_normalised(name) for option in self._options() for name in option}
-        return [name for name in names if _normalised(name) in wanted]
+        wanted = {normalised(name) for option in self._options() for name in option}
+        wanted.update(CHAT_FIELDS, _PROMPT_PARTS)
+        return [name for name in names if normalised(name) in wanted]
 
     def choose(self, place: str, names: Sequence[str]) -> list[str]:
         """Returns one name for a text or a chat, or two for a prompt and its completion."""
@@ -71,7 +74,7 @@ class Fields:
         for option in options:
             found = [
                 [name for name in names if name == wanted]
-                or [name for name in names if _normalised(name) == _normalised(wanted)]
+                or [name for name in names if normalised(name) == normalised(wanted)]
                 for wanted in option
             ]
             if clashing := next((matches for matches in found if len(matches) > 1), None):
@@ -93,25 +96,7 @@ def _as_text(place: str, name: str, value: Any) -> str:
     if not isinstance(value, str):
         shown = json.dumps(value, default=str)[:40]
         raise UsageError(f"{place}: '{name}' is {shown}, not a string.")
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _as_message(place: str, given: Any) -> dict[str, Any]:
-    fields = given.items() if isinstance(given, dict) else ()
-    # Parquet gives every message the fields that any has.
-    message = {_normalised(name): value for name, value in fields if value is not None}
-    if "role" not in message or not ("content" in message or "tool_calls" in message):
-        raise UsageError(
-            f'{place}: expected messages such as {{"role": "user", "content": "..."}}.'
-        )
-    content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        content = "".join(_as_text(place, "text", part.get("text")) for part in content)
-    return message | {
-        "role": _normalised(message["role"]),
-        "content": _as_text(place, "content", content),
-    }
+    return without_surrogates(value)
 
 
 def _fields_in_use(place: str, record: dict[str, Any], fields: Fields) -> list[str]:
@@ -129,7 +114,7 @@ def _decoded_if_chat(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             listed = json.loads(value)
             if any(
-                isinstance(message, dict) and "role" in map(_normalised, message)
+                isinstance(message, dict) and "role" in map(normalised, message)
                 for message in listed
             ):
                 return listed
@@ -141,19 +126,39 @@ def _document_of(place: str, record: Any, fields: Fields) -> Document:
         raise UsageError(
             f'{place}: expected an object such as {{"{fields.text or "text"}": "..."}}.'
         )
-    *prompt, name = _fields_in_use(place, record, fields)
-    value = record[name] if _normalised(name) == "text" else _decoded_if_chat(record[name])
-    asked = _decoded_if_chat(record[prompt[0]]) if prompt else None
-    if isinstance(asked, list) and isinstance(value, list):
-        messages = [_as_message(place, message) for message in asked + value]
-        return Document(place, messages=messages, prompt_messages=len(asked))
-    if prompt:
-        before = _as_text(place, prompt[0], record[prompt[0]])
-        return Document(place, _as_text(place, name, record[name]), before)
-    if isinstance(value, list) or _normalised(name) == _MESSAGES:
-        listed = value if isinstance(value, list) else [value]
-        return Document(place, messages=[_as_message(place, message) for message in listed])
-    return Document(place, _as_text(place, name, value))
+    chosen = *prompt, name = _fields_in_use(place, record, fields)
+    others = [other for other in record if other not in chosen and is_filled(record[other])]
+
+    def take(wanted: str) -> Any:
+        """Returns another field's value, and counts the field as used."""
+        found = next((other for other in others if normalised(other) == wanted), None)
+        return None if found is None else record[others.pop(others.index(found))]
+
+    def whole_prompt() -> str:
+        own = _as_text(place, prompt[0], record[prompt[0]])
+        if normalised(prompt[0]) not in _PROMPT_PARTS:
+            return own
+        parts = {part: take(part) for part in _PROMPT_PARTS} | {normalised(prompt[0]): own}
+        filled = {part: value for part, value in parts.items() if value not in (None, "")}
+        return "\n\n".join(_as_text(place, part, value) for part, value in filled.items())
+
+    value = record[name] if normalised(name) == "text" else _decoded_if_chat(record[name])
+    asked = _decoded_if_chat(record[prompt[0]]) if prompt else []
+    if prompt and not isinstance(asked, list):
+        asked = whole_prompt()
+    is_chat = isinstance(asked, list) if prompt else normalised(name) == _MESSAGES
+    if not (is_chat or isinstance(value, list)):
+        text = _as_text(place, name, value)
+        return Document(place, text, str(asked or ""), unused_fields=tuple(others))
+    if isinstance(asked, str):
+        asked = [{"role": "user", "content": asked}]
+    if not isinstance(value, list):
+        is_reply = prompt and isinstance(value, str)
+        value = [{"role": "assistant", "content": value} if is_reply else value]
+    if not asked + value:
+        return Document(place)
+    chat = chat_of(place, asked, value, {field: take(field) for field in CHAT_FIELDS})
+    return Document(place, chat=chat, unused_fields=tuple(others))
 
 
 def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
@@ -170,9 +175,14 @@ def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
             if len(lists) == 1:
                 fields.choose(place, list(record))
         except UsageError:
-            yield from (
-                (f"{place}, entry {number}", entry) for number, entry in enumerate(lists[0], 1)
-            )
+            # Under these names they are reported as not used.
+            beside = {
+                f"{name}, beside the records": value
+                for name, value in record.items()
+                if value is not lists[0]
+            }
+            for number, entry in enumerate(lists[0], 1):
+                yield f"{place}, entry {number}", entry | beside if type(entry) is dict else entry
         else:
             yield place, record
 
@@ -209,7 +219,7 @@ def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
         document = _document_of(place, record, fields)
         if document.size() > limit:
             raise too_large(place, limit)
-        if document.messages or document.text.strip() or document.prompt.strip():
+        if document.chat or document.text.strip() or document.prompt.strip():
             yield document
 
 

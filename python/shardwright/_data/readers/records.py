@@ -23,6 +23,8 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
 _PARQUET_ROWS = 64
+# The value of a column that no document needs, and that may be large.
+_UNREAD = "..."
 
 
 def json_lines(path: Path, limit: int) -> Records:
@@ -157,6 +159,18 @@ def table_rows(path: Path, limit: int, choose: Choose) -> Records:
         raise UsageError(f"{path}, line {start}: {reason}. {advice}") from error
 
 
+def _as_written(value: Any) -> Any:
+    """Drops the nulls with which Parquet gives each object the keys that any in its column has."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        # A map comes as pairs, and has only its own keys.
+        return {key: _as_written(item) for key, item in value}
+    if isinstance(value, list):
+        return list(map(_as_written, value))
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    return value
+
+
 def parquet_rows(path: Path, choose: Choose) -> Records:
     # It takes a while to import, and most runs do not need it.
     import pyarrow
@@ -169,10 +183,12 @@ def parquet_rows(path: Path, choose: Choose) -> Records:
             source = pyarrow.BufferReader(raw.read()) if is_compressed else raw
             file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             columns = choose(str(path), file.schema_arrow.names)
+            unread = dict.fromkeys(file.schema_arrow.names, _UNREAD)
             for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
                 for record in batch.to_pylist():
                     number += 1
-                    yield f"{path}, row {number}", record
+                    values = {name: _as_written(value) for name, value in record.items()}
+                    yield f"{path}, row {number}", unread | values
     except (pyarrow.ArrowException, UnicodeError) as error:
         after = f" after row {number}" if number else ""
         raise UsageError(f"cannot read {path}{after}: {str(error).splitlines()[0]}") from error
