@@ -33,7 +33,7 @@ from shardwright import _C
 from shardwright._compat.process_groups import new_named_group
 from shardwright._data import step_agreement
 from shardwright._job import job as jobs
-from shardwright._job.agreement import agree
+from shardwright._job.agreement import agree, make_vote
 from shardwright._parallel.pipeline.pipeline import stage_meshes
 from shardwright._plan.clusters import find_cluster
 from shardwright._plan.decision import decide
@@ -63,12 +63,6 @@ class Cost:
     """Sent and received."""
     cpu_seconds: float = 0
     remark: str = ""
-
-
-def vote_of(
-    flags: Any = (), sums: Any = (), maxima: Any = (), text: bytes = b"", failure: Any = None
-) -> _C.Vote:
-    return _C.Vote(flags, sums, maxima, text, failure, ())
 
 
 @dataclass
@@ -158,7 +152,7 @@ def planning(model: Any, rank_count: int) -> tuple[Planned, Cost]:
     parallel, tokens = f"pp={PP},fsdp={replicas},tp={TP}", torch.zeros(2, ROW_TOKENS).long()
     task = Task(parallel, None, Options(), _C.Settings(), cluster, rank_count, "cpu", rows)
     everyone = sw.init_device_mesh("cpu", (rank_count,))._handle
-    with measured(lambda vote: [vote] + [vote_of()] * (rank_count - 1)) as cost:
+    with measured(lambda vote: [vote] + [make_vote()] * (rank_count - 1)) as cost:
         planned = decide(model, {"input_ids": tokens, "labels": tokens}, task, everyone)
     start = time.process_time()
     pickle.loads(text := pickle.dumps(planned))
@@ -205,7 +199,7 @@ def loader_step(planned: Planned, rank_count: int) -> tuple[Cost, Cost]:
     with measured() as balancing:
         prepared = step_agreement.prepare(loader._dealer, loader._feed.steps(0, 0), loader._pack)
     # All replicas vote as the first does.
-    other = vote_of(**step_agreement.step_vote(prepared, 0, TP * PP, is_reader=False))
+    other = make_vote(**step_agreement.step_vote(prepared, 0, TP * PP, is_reader=False))
     readers = set(ranks[0, :, 0].tolist())
     with measured(
         lambda own: [own if rank in readers else other for rank in range(rank_count)]

@@ -43,10 +43,10 @@ void bind_checkpoint_ranks(py::module_& module) {
       .def_readonly("count", &CheckpointRanks::count)
       .def(
           "agree",
-          [](const CheckpointRanks& ranks, const std::string& use, const Shape& maxima,
+          [](const CheckpointRanks& ranks, const std::string& use, const Shape& values,
              const std::optional<std::string>& failure) {
-            return ranks.agree(use, [&] { return Vote{.maxima = maxima, .failure = failure}; })
-                .maxima;
+            Vote vote{.failure = failure, .compared = {values.begin(), values.end()}};
+            return ranks.agree(use, [&] { return vote; }).differs;
           },
           Unlocked())
       .def("from_first",

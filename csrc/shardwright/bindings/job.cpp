@@ -40,12 +40,13 @@ void connect(const DeviceMesh& mesh) {
 void bind_agreement(py::module_& module) {
   py::class_<Vote>(module, "Vote")
       .def(py::init<std::vector<uint8_t>, Shape, Shape, std::string, std::optional<std::string>,
-                    std::vector<std::string>>());
+                    std::vector<std::string>, std::vector<std::optional<int64_t>>>());
   py::class_<Outcome>(module, "Outcome")
       .def_readonly("flags", &Outcome::flags)
       .def_readonly("sums", &Outcome::sums)
       .def_readonly("sums_before", &Outcome::sums_before)
       .def_readonly("maxima", &Outcome::maxima)
+      .def_readonly("differs", &Outcome::differs)
       .def_property_readonly("text", [](const Outcome& self) { return py::bytes(self.text); })
       .def_readonly("failure", &Outcome::failure)
       .def_readonly("failed_rank", &Outcome::failed_rank)

@@ -81,6 +81,19 @@ Executor::Result run_step(Executor& executor, const std::shared_ptr<RankOrder>& 
   }
 }
 
+void bind_batch_digest(py::module_& module) {
+  py::register_local_exception<BatchesDiffer>(module, "BatchesDifferError", PyExc_ValueError);
+  py::class_<BatchDigest, std::shared_ptr<BatchDigest>>(module, "BatchDigest")
+      .def(py::init([](const DeviceMesh& job, const std::string& outline,
+                       const std::vector<at::Tensor>& tensors) {
+        const py::gil_scoped_release unlocked;
+        return std::make_shared<BatchDigest>(job, outline, tensors);
+      }))
+      .def("is_ready", &BatchDigest::is_ready)
+      .def("wait", &BatchDigest::wait, Unlocked())
+      .def("differs_between_ranks", &BatchDigest::differs_between_ranks, Unlocked());
+}
+
 void bind_executor(py::module_& module) {
   py::class_<RankOrder, std::shared_ptr<RankOrder>>(module, "RankOrder")
       .def(py::init([](const Schedule& schedule, const StageCosts& costs, int place) {
@@ -109,10 +122,14 @@ void bind_executor(py::module_& module) {
       .def(
           "open",
           [](Executor& self, int64_t seed, int64_t count, int64_t rows, int64_t labels,
-             std::optional<int64_t> path_key,
-             GradientSync* sync) { return self.open({seed, count, rows, labels, path_key}, sync); },
+             std::optional<int64_t> path_key, GradientSync* sync,
+             std::shared_ptr<BatchDigest> batch, std::optional<std::string> refusal) {
+            return self.open(
+                {seed, count, rows, labels, path_key, std::move(batch), std::move(refusal)}, sync);
+          },
           "seed"_a, "micro_batch_count"_a = 1, "rows"_a = 0, "labels"_a = 0,
-          "path_key"_a = py::none(), "sync"_a = py::none(), Unlocked())
+          "path_key"_a = py::none(), "sync"_a = py::none(), "batch"_a = py::none(),
+          "refusal"_a = py::none(), Unlocked())
       .def("run", run_step, "order"_a, "forward"_a, "lockstep_ranks"_a, "opening"_a = py::none(),
            "micro_batches"_a = py::tuple(), "owner"_a = py::none(), "sync"_a = py::none(),
            "replicas_run_apart"_a = false, "loss"_a = py::none(), "closing_flags"_a = py::none(),
@@ -157,6 +174,7 @@ void bind_step(py::module_& module) {
   py::class_<GradientSync, std::shared_ptr<GradientSync>>(module, "GradientSync")
       .def("foreign_leaves", &GradientSync::foreign_leaves, Unlocked())
       .def("parameters_with_gradients", &GradientSync::parameters_with_gradients);
+  bind_batch_digest(module);
   bind_executor(module);
   bind_step_context(module);
   module.def("check_pipeline_ranks", check_pipeline_ranks);

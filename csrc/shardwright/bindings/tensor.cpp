@@ -182,12 +182,6 @@ void bind_conversions(py::module_& module) {
              });
   module.def("constrain", constrain);
   module.def("describe_redistribution", describe_redistribution);
-  module.def(
-      "expect_replicated",
-      [](const at::Tensor& plain, const DeviceMesh& mesh, const std::string& use) {
-        expect_replicated(plain, mesh, mesh.grid().all_axes(), use);
-      },
-      Unlocked());
   module.def("fingerprint", fingerprint, Unlocked());
   module.def("unset_tensor", [](const LayoutHandle& handle, const DeviceMesh& mesh,
                                 at::ScalarType type, c10::Device device) {

@@ -95,9 +95,8 @@ class _Export:
 
     def differing_tensors(self) -> set[str]:
         """Names the plain tensors in which ranks differ, as they may in batch norm's statistics."""
-        bounds = [bound for checksum in self._checksums for bound in (checksum, -checksum)]
-        most = self._ranks.agree("whether an export's replicas are equal", bounds, None)
-        return {name for at, name in enumerate(self._tensors) if most[2 * at] != -most[2 * at + 1]}
+        differ = self._ranks.agree("whether an export's replicas are equal", self._checksums, None)
+        return {name for name, differs in zip(self._tensors, differ, strict=True) if differs}
 
     def create_files(self) -> bytes:
         """Makes the empty files, and returns the path of a new mark beside them."""

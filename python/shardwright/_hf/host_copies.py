@@ -7,7 +7,7 @@ the host wait for all the work that it has queued.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -68,6 +68,9 @@ class HostCopies:
             for name in _READ_BY_MASKS
             if _is_read(batch.get(name))
         ]
+        for batch, name in places:
+            if (known := self.find(batch[name])) is not None:
+                batch[name] = known
         away = [(batch, name) for batch, name in places if not batch[name].is_cpu]
         if away:
             flat = [batch[name].flatten().to(device, torch.long) for batch, name in away]
@@ -76,6 +79,16 @@ class HostCopies:
                 batch[name] = values.view(batch[name].shape).to(batch[name].dtype)
         for batch, name in places:
             batch[name] = self.upload(batch[name], device)
+
+    def read_masks(self, batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+        """Makes that read for a whole batch, and returns what replaces the tensors concerned."""
+        away = {
+            name: batch[name]
+            for name in _READ_BY_MASKS
+            if _is_read(batch.get(name)) and not batch[name].is_cpu
+        }
+        self.move_masks([away], device)
+        return away
 
     def __bool__(self) -> bool:
         return bool(self._known)

@@ -1,5 +1,6 @@
 """How ranks agree on the host: votes are joined up a tree, and the outcome comes back down."""
 
+import hashlib
 import json
 import pickle
 from collections.abc import Callable, Sequence
@@ -13,6 +14,26 @@ Ranks = Sequence[int] | _C.Grid
 """A mesh's grid stands for its ranks, and saves converting a long list in each call."""
 
 
+def _as_number(value: bytes | None) -> int | None:
+    if value is None:
+        return None
+    return int.from_bytes(hashlib.blake2b(value, digest_size=8).digest(), "little", signed=True)
+
+
+def make_vote(
+    flags: Sequence[int] = (),
+    sums: Sequence[int] = (),
+    maxima: Sequence[int] = (),
+    text: bytes = b"",
+    failure: str | None = None,
+    gathered: Sequence[bytes] = (),
+    compared: Sequence[bytes | None] = (),
+) -> _C.Vote:
+    # A path in an error's text may hold bytes that are not UTF-8.
+    reason = None if failure is None else failure.encode(errors="backslashreplace")
+    return _C.Vote(flags, sums, maxima, text, reason, gathered, list(map(_as_number, compared)))
+
+
 def agree(
     communicator: _C.Communicator,
     ranks: Ranks,
@@ -24,19 +45,20 @@ def agree(
     text: bytes = b"",
     failure: str | None = None,
     gathered: Sequence[bytes] = (),
+    compared: Sequence[bytes | None] = (),
 ) -> Outcome:
     """Joins the votes of `ranks`, which all call it with the same `use`.
 
     Flags are bytes, joined by bitwise or. Sums and maxima have 64 bits, and an entry that a rank
     leaves out counts as zero. The lowest rank's text and failure reach all; a failure is returned,
-    not raised. `gathered` is joined end to end, so it alone grows with the job.
+    not raised. `gathered` is joined end to end, so it alone grows with the job. For each of
+    `compared`, the outcome's `differs` says whether two ranks gave different ones, other than None.
 
     Threads may agree at the same time if their uses differ. The first agreement among some ranks
     makes process groups, so it must come from the thread that trains.
     """
-    # A path in an error's text may hold bytes that are not UTF-8.
-    reason = None if failure is None else failure.encode(errors="backslashreplace")
-    return _C.agree(communicator, ranks, _C.Vote(flags, sums, maxima, text, reason, gathered), use)
+    vote = make_vote(flags, sums, maxima, text, failure, gathered, compared)
+    return _C.agree(communicator, ranks, vote, use)
 
 
 def gather_json(
@@ -84,7 +106,8 @@ def expect_same(
     Its message is `complain(first)` on the lowest rank whose text is not the first. A rank whose
     text is empty is not compared.
     """
+    if not agree(communicator, ranks, use, compared=[own.encode() or None]).differs[0]:
+        return
     first = agree(communicator, ranks, use, text=own.encode()).text.decode()
     complaint = complain(first) if own and own != first else None
-    if (failure := agree(communicator, ranks, use, failure=complaint).failure) is not None:
-        raise ValueError(failure)
+    raise ValueError(agree(communicator, ranks, use, failure=complaint).failure)

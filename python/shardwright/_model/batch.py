@@ -1,11 +1,16 @@
-"""A batch is a dict of a model's keyword arguments. Its tensors' first dimension counts samples."""
+"""A batch is a dict of a model's keyword arguments. Its entries' first dimension counts samples."""
 
+import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from shardwright._compat.pytree import tree_leaves, tree_map
+from shardwright._compat.pytree import tree_map
+from shardwright._model.entries import find_entries, is_array, is_list, map_entries
 
 Batch: TypeAlias = Mapping[str, Any]
 # The label of a token that counts in no loss.
@@ -14,28 +19,149 @@ IGNORED_LABEL = -100
 _SIDE_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
 
 
+@dataclass(frozen=True)
+class Samples:
+    """Where a batch has its samples."""
+
+    rows: int
+    names: frozenset[str]
+    """The tensors, NumPy arrays, lists and tuples that have an entry for each row."""
+    ambiguous: tuple[str, ...] = ()
+    """The lists that have a tensor for each row, and whose tensors each have the rows too.
+    `names` has their tensors."""
+
+    def expect_unambiguous(self) -> None:
+        if self.ambiguous and self.rows > 1:
+            raise ValueError(
+                f"{self.ambiguous[0]} has {self.rows} items, and so has the first dimension of "
+                f"each, so either could count the batch's {self.rows} rows. Give parallelize an "
+                "example batch that has this entry and another number of rows, or stack the items "
+                "into one tensor whose first dimension counts the rows."
+            )
+
+
 def _has_rows(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def count_rows(batch: Batch) -> int:
+def _array_lengths(value: Any) -> list[int]:
+    return [len(array) for _, array in find_entries([value], lambda _, part: is_array(part), "")]
+
+
+def _lengths_in_each_item(items: Any) -> list[int]:
+    """Returns the lengths for which every item that holds arrays has one."""
+    each = [lengths for lengths in map(_array_lengths, items) if lengths]
+    return [length for length in each[0] if all(length in own for own in each)] if each else []
+
+
+def _readings_of(entry: Any) -> list[int]:
+    """Returns the numbers of rows that an array or a list could have, the likeliest first."""
+    if is_array(entry):
+        return [len(entry)]
+    return [*(length for length in _lengths_in_each_item(entry) if length != 1), len(entry)]
+
+
+def _guess_rows(entries: Mapping[str, Any]) -> int:
+    """Returns the rows of the ids, or of the labels if another entry agrees, or of the first."""
+    for name in ("input_ids", "inputs_embeds"):
+        if _has_rows(entries.get(name)):
+            return len(entries[name])
+    readings = {name: _readings_of(entry) for name, entry in entries.items()}
+
+    def support(name: str, rows: int) -> int:
+        return sum(rows in own for other, own in readings.items() if other != name)
+
+    if is_array(entries.get("labels")) and support("labels", len(entries["labels"])):
+        return len(entries["labels"])
+    counts = [
+        max([*readings[name], *lengths], key=functools.partial(support, name))
+        for name, entry in entries.items()
+        if (lengths := _array_lengths(entry))
+    ]
+    # A tensor of one row, such as shared position_ids, is broadcast against the others.
+    return next((rows for rows in counts if rows != 1), min(len(counts), 1))
+
+
+def find_samples(
+    batch: Batch,
+    per_sample: Collection[str] = (),
+    shared: Collection[str] = (),
+    rows: int | None = None,
+) -> Samples:
+    """Finds the entries that are as long as the batch. It has no rows if it holds no array.
+
+    `per_sample` and `shared` are what the example batch has shown, which goes before any length.
+    """
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"a batch is a dict of the model's keyword arguments, not a {type(batch).__name__}"
         )
-    sizes = [len(value) for value in tree_leaves(dict(batch)) if _has_rows(value)]
-    if not sizes or sizes[0] == 0:
+    if rows is None:
+        known = {
+            name: entry if is_array(entry) else np.empty((len(entry), 0))
+            for name, entry in find_entries(batch, lambda name, _: name in per_sample)
+        }
+        entries = find_entries(batch, lambda _, __: True)
+        rows = _guess_rows(known or {name: entry for name, entry in entries if name not in shared})
+    ambiguous = []
+
+    def is_settled(name: str, entry: Any) -> bool:
+        if name in shared or len(entry) != rows or is_array(entry) or name in per_sample:
+            return name in shared or len(entry) == rows
+        if any(other.startswith(f"{name}[") for other in per_sample):
+            return False
+        if is_ambiguous := rows in _lengths_in_each_item(entry):
+            ambiguous.append(name)
+        return not is_ambiguous
+
+    names = frozenset(name for name, _ in find_entries(batch, is_settled) if name not in shared)
+    return Samples(rows, names, tuple(ambiguous))
+
+
+def expect_rows(samples: Samples) -> int:
+    if samples.rows == 0:
         raise ValueError("the batch holds no tensor with at least one row")
-    if _has_rows(batch.get("input_ids")):
-        return len(batch["input_ids"])
-    # A tensor of one row, such as shared position_ids, is broadcast against the others.
-    return next((size for size in sizes if size != 1), 1)
+    return samples.rows
+
+
+def count_rows(batch: Batch) -> int:
+    return expect_rows(find_samples(batch))
+
+
+def with_samples_first(model: torch.nn.Module, example: Batch) -> dict[str, Any]:
+    """Puts the entries that have samples first, so that no table is taken for the batch.
+
+    Where the lengths leave it open, the rows are those of the first argument of `forward`.
+    """
+    arguments = inspect.signature(model.forward).parameters
+    order = [getattr(model, "main_input_name", None), *arguments, *example]
+    samples = find_samples({name: example[name] for name in order if name in example})
+    holders = {name.partition("[")[0] for name in samples.names}
+    return dict(sorted(example.items(), key=lambda item: item[0] not in holders))
 
 
 def per_sample_inputs(batch: Batch) -> list[str]:
-    """Returns the arguments that are tensors with a row for each sample."""
-    rows = count_rows(batch)
-    return [name for name, value in batch.items() if _has_rows(value) and len(value) == rows]
+    """Returns the entries that this batch shows to have a row for each sample."""
+    samples = find_samples(batch)
+    open_questions = tuple(f"{name}[" for name in samples.ambiguous)
+    return sorted(name for name in samples.names if not name.startswith(open_questions))
+
+
+def shared_inputs(batch: Batch) -> set[str]:
+    """Returns the entries that this batch shows to have no row for each sample."""
+    samples = find_samples(batch)
+
+    def is_settled(name: str, entry: Any) -> bool:
+        if name in samples.names or is_array(entry):
+            return True
+        holds_samples = any(other.startswith(f"{name}[") for other in samples.names)
+        return len(entry) > 0 and not holds_samples and 1 not in _array_lengths(entry)
+
+    return {
+        name
+        for name, entry in find_entries(batch, is_settled)
+        if name not in samples.names and (is_list(entry) or len(entry) != 1)
+    }
 
 
 def choose_main_input(
@@ -46,7 +172,8 @@ def choose_main_input(
 
     `find_embedded` returns the inputs that a capture has seen meet a weight on their own.
     """
-    names = [name for name in per_sample_inputs(batch) if name != "labels"]
+    per_sample = find_samples(batch).names - {"labels"}
+    names = [name for name, value in batch.items() if name in per_sample and _has_rows(value)]
     for declared in (getattr(model, "main_input_name", None), "inputs_embeds"):
         if declared in names:
             return declared
@@ -56,19 +183,43 @@ def choose_main_input(
     return next((name for name in names if name in embedded), largest)
 
 
-def shared_inputs(batch: Batch) -> set[str]:
-    """Returns the arguments that this batch shows to have no row for each sample."""
-    rows = count_rows(batch)
-    return {
-        name for name, value in batch.items() if _has_rows(value) and len(value) not in (1, rows)
-    }
+def map_samples(
+    batch: Batch,
+    rows: int,
+    pick: Callable[[torch.Tensor], torch.Tensor],
+    names: Collection[str] | None = None,
+) -> dict[str, Any]:
+    """Has `pick` choose rows from each entry that has one for each sample.
+
+    A list or a NumPy array gets the items whose positions `pick` chooses. `names` are those of the
+    whole batch's `Samples`, since a part of it may be as long as a table.
+    """
+
+    @functools.cache
+    def positions() -> list[int]:
+        return pick(torch.arange(rows, device="cpu")).tolist()
+
+    def change(_: str, entry: Any) -> Any:
+        if isinstance(entry, torch.Tensor):
+            return pick(entry)
+        if isinstance(entry, np.ndarray):
+            return entry[positions()]
+        items = [entry[position] for position in positions()]
+        return tuple(items) if isinstance(entry, tuple) else items
+
+    names = find_samples(batch, rows=rows).names if names is None else names
+    changed: dict[str, Any] = map_entries(dict(batch), names, change)
+    return changed
 
 
-def map_samples(batch: Batch, rows: int, change: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+def map_sample_tensors(
+    batch: Batch, rows: int, change: Callable[[torch.Tensor], Any]
+) -> dict[str, Any]:
     """Applies `change` to the tensors that have one row for each sample."""
-    changed: dict[str, Any] = tree_map(
-        lambda value: change(value) if _has_rows(value) and len(value) == rows else value,
+    changed: dict[str, Any] = map_entries(
         dict(batch),
+        find_samples(batch, rows=rows).names,
+        lambda _, entry: change(entry) if isinstance(entry, torch.Tensor) else entry,
     )
     return changed
 

@@ -21,7 +21,14 @@ from shardwright._compat.modules import stored_buffers
 from shardwright._job.devices import local_device
 from shardwright._job.job import Job
 from shardwright._model.annotations import recording_uses
-from shardwright._model.batch import Batch, choose_main_input, count_rows, map_samples, map_tensors
+from shardwright._model.batch import (
+    Batch,
+    choose_main_input,
+    count_rows,
+    map_sample_tensors,
+    map_samples,
+    map_tensors,
+)
 from shardwright._model.blocks import find_sites
 from shardwright._model.calls import Call, follow_calls, tensor_attributes
 from shardwright._model.info import CapturedModel, ModelInfo, TokenFlops, info_without_capture
@@ -169,7 +176,7 @@ class _Tracer:
             }
             calls = follow_calls(model, capture, lambda: recorder.is_apart)
             state = self._tracing_state(recording)
-            inputs = map_samples(
+            inputs = map_sample_tensors(
                 arguments,
                 rows,
                 lambda tensor: capture.tracing_tensor(

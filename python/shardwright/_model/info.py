@@ -41,7 +41,7 @@ class ModelInfo:
     ties: tuple[tuple[str, ...], ...]
     """All the names of each parameter that has several."""
     per_sample_inputs: frozenset[str]
-    """The example's tensors that have a row for each sample."""
+    """The example's entries that have a row for each sample, at any depth."""
     shared_inputs: frozenset[str]
     """Those that never have, such as a square mask. One of a single row is in neither set."""
     main_input: str | None

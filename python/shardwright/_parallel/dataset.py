@@ -1,21 +1,37 @@
 """dataset_strategy: batches of which each rank passes only its part."""
 
-import hashlib
 import math
-from collections.abc import Sequence
+import pickle
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwright import _C
 from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
-from shardwright._model.batch import Batch, count_rows, map_tensors
+from shardwright._model.batch import (
+    Batch,
+    count_rows,
+    find_samples,
+    map_tensors,
+    per_sample_inputs,
+    shared_inputs,
+)
+from shardwright._model.entries import find_entries, map_entries
 from shardwright._parallel.bins import Bins
 from shardwright._tensor.mesh import init_device_mesh
 from shardwright._tensor.nested import tensors_in
+
+
+def _concatenated(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    items = [item for part in parts for item in part]
+    return tuple(items) if isinstance(parts[0], tuple) else items
 
 
 @dataclass(frozen=True)
@@ -29,17 +45,9 @@ class DatasetStrategy:
     device_type: str
     rank_count: int
     parts: Sequence[Sequence[int]] | None
-    # The arguments that had no row for each sample in the example.
+    # The entries that had a row for each sample in the example, and those that had not.
+    per_sample: frozenset[str]
     shared: frozenset[str]
-
-    def _have_same_shapes(self, batch: Batch) -> bool:
-        """Returns whether all ranks' parts have one shape, so that none need hear each other's."""
-        shapes = [tuple(tensor.shape) for tensor in tensors_in(dict(batch))]
-        digest = hashlib.blake2b(repr(shapes).encode(), digest_size=8).digest()
-        # Any bit in which ranks differ ends up set in both halves.
-        own = [*digest, *(255 - byte for byte in digest)]
-        job = current_job(self.device_type).communicator
-        return list(agree(job, range(self.rank_count), "the batch's parts", flags=own).flags) == own
 
     def _joined(self, tensor: torch.Tensor, parts: Sequence[int], is_even: bool) -> torch.Tensor:
         if _C.is_distributed(tensor) or math.prod(parts) == 1:
@@ -61,18 +69,64 @@ class DatasetStrategy:
         tiled = map_tensors(batch, lambda tensor: tensor.tile(tuple(next(waiting, ())[1:])))
         return tiled, count_rows(batch) * self.parts[0][0]
 
+    def _own_entries(self, batch: Batch) -> dict[str, Any]:
+        """Returns the entries that have this rank's rows, but for tensors that have `parts`."""
+        plain = batch
+        if isinstance(batch, Mapping):
+            plain = {name: value for name, value in batch.items() if not _C.is_distributed(value)}
+        samples = find_samples(plain, self.per_sample, self.shared)
+        if self.parts is None:
+            samples.expect_unambiguous()
+        entries = find_entries(plain, lambda name, _: name in samples.names)
+        return {
+            name: entry
+            for name, entry in entries
+            if self.parts is None or next(tensors_in(entry), None) is None
+        }
+
+    def _exchange(self, batch: Batch) -> tuple[dict[str, Any], bool]:
+        """Returns the own entries, with those joined that are no tensors, and whether all ranks'
+        tensors have the same shapes, so that none need hear each other's."""
+        job = current_job(self.device_type).communicator
+        voters = job, range(self.rank_count), "the batch's parts"
+        try:
+            own = self._own_entries(batch)
+            others = {name: entry for name, entry in own.items() if not torch.is_tensor(entry)}
+            message = pickle.dumps(map_tensors(others, torch.Tensor.cpu)) if others else None
+        except Exception as error:
+            agree(*voters, failure=f"{type(error).__name__}: {error}")
+            raise
+        names = repr(sorted(own)) + repr(sorted(batch))
+        shapes = repr([tuple(tensor.shape) for tensor in tensors_in(batch)])
+        begins_rows = self.parts is None or job.rank % (self.rank_count // self.parts[0][0]) == 0
+        outcome = agree(
+            *voters,
+            gathered=[message] if message and begins_rows else [],
+            compared=[names.encode(), shapes.encode()],
+        )
+        if outcome.failure is not None:
+            raise ValueError(f"rank {outcome.failed_rank} refused the call: {outcome.failure}")
+        if outcome.differs[0]:
+            raise ValueError(
+                "the ranks' parts of the batch must have the same keys, and rows in the same "
+                f"entries. Rank {job.rank} has {sorted(batch)}, with rows in {sorted(own)}."
+            )
+        parts = list(map(pickle.loads, outcome.gathered))
+        joined = {name: _concatenated([part[name] for part in parts]) for name in others}
+        return own | joined, not outcome.differs[1]
+
     def whole_batch(self, batch: Batch) -> Batch:
         """Returns the batch with distributed tensors. A loader's batch is distributed already."""
         if isinstance(batch, Bins):
             return batch
-        is_even = self._have_same_shapes(batch)
+        entries, is_even = self._exchange(batch)
+        # Ranks may list their keys in different orders.
+        for name in sorted(entries):
+            if torch.is_tensor(entries[name]):
+                entries[name] = self._joined(entries[name], [self.rank_count], is_even)
+        joined: Batch = map_entries(dict(batch), entries, lambda name, _: entries[name])
         if self.parts is None:
-            own = {name: value for name, value in batch.items() if name not in self.shared}
-            by_row = [self.rank_count]
-            joined = map_tensors(
-                own, lambda part: self._joined(part, by_row[: part.dim()], is_even)
-            )
-            return {**batch, **joined}
+            return joined
         waiting = list(self.parts)
 
         def join(tensor: torch.Tensor) -> Any:
@@ -83,7 +137,7 @@ class DatasetStrategy:
                 )
             return self._joined(tensor, waiting.pop(0), is_even)
 
-        return map_tensors(batch, join)
+        return map_tensors(joined, join)
 
 
 def dataset_strategy_of(
@@ -107,5 +161,6 @@ def dataset_strategy_of(
         device_type,
         rank_count,
         None if strategy == "data_parallel" else strategy,
-        frozenset(shared),
+        frozenset(per_sample_inputs(example)),
+        frozenset({*shared, *shared_inputs(example)}),
     )

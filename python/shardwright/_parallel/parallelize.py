@@ -23,7 +23,7 @@ from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.job import current_job, place_in_job
 from shardwright._model import initialize
-from shardwright._model.batch import Batch, count_rows
+from shardwright._model.batch import Batch, count_rows, with_samples_first
 from shardwright._model.boundaries import install_boundaries
 from shardwright._model.kernels import localize_functions, localize_modules
 from shardwright._model.parameters import is_left_out, shared_parameters
@@ -251,7 +251,6 @@ class _Parallelization:
             gradient_sync,
             settings,
             self.planned.info.main_input,
-            self.planned.info.shared_inputs,
             pipeline,
             self.planned.explanation,
             self.dataset,
@@ -322,6 +321,9 @@ def parallelize_and_fill(
         raise ValueError("this model is already distributed")
     count_rows(example_batch)  # Every rank refuses what is no batch, not only the one that plans.
     task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
+    # A strategy of parts counts the batch's tensors in their order.
+    if isinstance(task.settings["dataset_strategy"], str):
+        example_batch = with_samples_first(model, example_batch)
     if task.rank_count > place_in_job()[1]:
         _dry_run(model, example_batch, task)
     else:

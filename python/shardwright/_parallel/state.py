@@ -13,13 +13,15 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.modules import forward_pre_hooks
-from shardwright._model.batch import map_tensors
+from shardwright._model.batch import Batch, map_tensors
 from shardwright._model.info import ModelInfo
 from shardwright._model.parameters import is_left_out
+from shardwright._model.recording import current_recording
 from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._parallel.dataset import DatasetStrategy
 from shardwright._parallel.fsdp.sites import sites_below
 from shardwright._parallel.pipeline.pipeline import Pipeline
+from shardwright._parallel.same_batch import expect_same_arguments
 from shardwright._plan.explanation import Explanation
 from shardwright._plan.plan import Plan
 from shardwright._tensor.layout import AxisPart, Layout, to_shaped
@@ -71,7 +73,6 @@ class ParallelState:
     gradient_sync: _C.GradientSync
     settings: _C.Settings | None = None
     main_input: str | None = None
-    shared_inputs: frozenset[str] = frozenset()
     pipeline: Pipeline | None = None
     explanation: Explanation | None = None
     dataset: DatasetStrategy | None = None
@@ -94,9 +95,10 @@ class ParallelState:
         if self.pipeline is None:
             inputs, keywords = self.whole_arguments(inputs, keywords)
             inputs, keywords = self.on_own_device(inputs, keywords)
-        if self.replicas.mesh.context_size > 1:
-            # A loader's batch lies on a mesh of its own.
-            keywords = map_tensors(keywords, self._on_own_mesh)
+        # A loader's batch lies on a mesh of its own, and so may one that the ranks have joined.
+        if any(map(self._is_on_other_mesh, tensors_in((inputs, keywords)))):
+            moved = map_tensors({"": inputs, **keywords}, self._on_own_mesh)
+            inputs, keywords = moved.pop(""), moved
         # Masks and labels stay plain. Operators slice them to fit what the main input leads to.
         if self.main_input in keywords:
             return inputs, {**keywords, self.main_input: self.split(keywords[self.main_input])}
@@ -115,18 +117,31 @@ class ParallelState:
         moved = map_tensors({"": tuple(inputs), **keywords}, lambda tensor: tensor.to(device))
         return moved.pop(""), moved
 
+    def _is_on_other_mesh(self, tensor: torch.Tensor) -> bool:
+        if not _C.is_distributed(tensor) or current_recording() is not None:
+            return False
+        mesh, own = _C.mesh_of(tensor), self.replicas.mesh
+        if own.context_size > 1:
+            return not mesh.same_as(own)
+        return (mesh.grid.shape, mesh.grid.ranks) != (own.grid.shape, own.grid.ranks)
+
     def _on_own_mesh(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_own = _C.is_distributed(tensor) and _C.mesh_of(tensor).same_as(self.replicas.mesh)
-        return tensor if is_own else whole(tensor)
+        return whole(tensor) if self._is_on_other_mesh(tensor) else tensor
 
     def whole_arguments(
         self, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Joins the arguments of a call, to which each rank may have passed only its part."""
-        if self.dataset is None:
+        """Joins the arguments of a call, to which each rank may have passed only its part, and
+        raises on every rank if they differ."""
+        # Only one rank captures.
+        if current_recording() is not None:
             return inputs, keywords
-        joined = map_tensors(self.dataset.whole_batch({"": inputs, **keywords}), whole)
-        return joined.pop(""), joined
+        positional = {f"argument {index}": value for index, value in enumerate(inputs)}
+        given: Batch = positional | keywords
+        given = self.dataset.whole_batch(given) if self.dataset else given
+        expect_same_arguments(self.job_mesh, given)
+        joined = map_tensors(given, whole) if self.dataset else dict(given)
+        return tuple(map(joined.pop, positional)), joined
 
     @property
     def job_mesh(self) -> _C.Mesh:

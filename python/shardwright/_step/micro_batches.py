@@ -8,7 +8,7 @@ import torch
 
 from shardwright import _C
 from shardwright._hf.host_copies import HostCopies
-from shardwright._model.batch import Batch, count_rows, map_samples, map_tensors
+from shardwright._model.batch import Batch, Samples, map_samples, map_tensors
 from shardwright._parallel.bins import Bins
 from shardwright._parallel.state import ParallelState, Replicas
 from shardwright._tensor.tensor import whole
@@ -28,15 +28,17 @@ class Share:
     """A loader's batch cuts its own micro-batches."""
     spare: dict[str, Any] | None = None
     """A row for fillers, if some replica has none of its own."""
+    names: frozenset[str] = frozenset()
+    """The entries of `arguments` that have the samples."""
 
 
-def _own_rows(replicas: Replicas, batch: Batch) -> Share:
-    rows = count_rows(batch)
+def _own_rows(replicas: Replicas, batch: Batch, samples: Samples) -> Share:
+    rows, names = samples.rows, samples.names
     labels = batch["labels"].numel() if isinstance(batch.get("labels"), torch.Tensor) else rows
     if replicas.have_own_batches:
-        return Share(dict(batch), range(rows), rows, labels)
+        return Share(dict(batch), range(rows), rows, labels, names=names)
     if not replicas.run_apart:
-        return Share(map_tensors(batch, whole), range(rows), rows, labels)
+        return Share(map_tensors(batch, whole), range(rows), rows, labels, names=names)
     size = -(-rows // replicas.count)
     own = range(rows)[replicas.index * size :][:size]
 
@@ -45,9 +47,9 @@ def _own_rows(replicas: Replicas, batch: Batch) -> Share:
             return _C.local_of(replicas.deal_out(tensor), False, None)
         return whole(tensor)[own.start : own.stop]
 
-    share = Share(map_samples(batch, rows, take), own, rows, labels)
+    share = Share(map_samples(batch, rows, take, names), own, rows, labels, names=names)
     if replicas.share_experts and (replicas.count - 1) * size >= rows:
-        share.spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1])
+        share.spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1], names)
     return share
 
 
@@ -58,13 +60,11 @@ def bins_for(replicas: Replicas, batch: Batch) -> Bins | None:
     return cast(Bins, batch) if is_dealt else None
 
 
-def own_share(state: ParallelState, batch: Batch) -> Share:
+def own_share(state: ParallelState, batch: Batch, samples: Samples) -> Share:
     """Takes this replica's samples. If ranks have batches of their own, it counts only this one."""
     if bins := bins_for(state.replicas, batch):
         return Share({}, bins.own_rows, len(bins["input_ids"]), bins["input_ids"].numel(), bins)
-    return _own_rows(
-        state.replicas, {name: batch[name] for name in batch if name not in state.shared_inputs}
-    )
+    return _own_rows(state.replicas, batch, samples)
 
 
 def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slice]:
@@ -105,12 +105,16 @@ class MicroBatches:
     """
 
     def __init__(
-        self, state: ParallelState, batch: Batch, share: Share, slices: list[slice], count: int
+        self,
+        state: ParallelState,
+        share: Share,
+        slices: list[slice],
+        count: int,
+        host_copies: HostCopies,
     ) -> None:
         self._state, self._share = state, share
         self._slices = slices + [slice(0, 0)] * (count - len(slices))
-        self._shared = {name: batch[name] for name in batch if name in state.shared_inputs}
-        self.host_copies = HostCopies()
+        self.host_copies = host_copies
         own_rows = [cast(range, share.rows[rows]) for rows in self._slices]
         self.is_filler = [not rows and state.replicas.share_experts for rows in own_rows]
         self.rows = [
@@ -144,6 +148,5 @@ class MicroBatches:
         if share.bins:
             return share.bins.cut(rows) if rows else share.bins.padding()
         if rows is None:
-            return (share.spare or {}) | self._shared
-        own = map_samples(share.arguments, len(share.rows), lambda tensor: tensor[rows])
-        return own | self._shared
+            return dict(share.spare or {})
+        return map_samples(share.arguments, len(share.rows), lambda own: own[rows], share.names)

@@ -14,6 +14,7 @@ from shardwright._model.batch import IGNORED_LABEL, Batch
 from shardwright._model.isolation import restoring_generators
 from shardwright._parallel.randomness import MicroBatchSeed, draw_seed
 from shardwright._parallel.state import ParallelState
+from shardwright._step.checked_batch import CheckedBatch
 from shardwright._step.loss import (
     LossFunction,
     expect_own_leaves,
@@ -59,23 +60,25 @@ class Step:
         batch: Batch,
         loss_fn: LossFunction | None,
         micro_batch: int | None,
+        checked: CheckedBatch,
     ) -> None:
         self._model, self._state, self._batch, self._loss_fn = model, state, batch, loss_fn
-        pipeline, share = state.pipeline, own_share(state, batch)
+        pipeline, share = state.pipeline, own_share(state, batch, checked.samples)
         slices = slices_of(state, share, micro_batch)
-        self._opening = opening = state.executor.open(
+        self._opening = opening = checked.open(
             draw_seed(state.job_mesh),
             len(slices),
             share.total_rows * state.replicas.have_own_batches,
             share.total_labels * state.replicas.have_own_batches,
             _path_key(state, share, slices),
-            state.gradient_sync,
         )
         if state.replicas.have_own_batches:
             rows = range(opening.rows_before, opening.rows_before + len(share.rows))
             share = replace(share, rows=rows, total_rows=opening.rows, total_labels=opening.labels)
         self._share = share
-        self._micro_batches = MicroBatches(state, batch, share, slices, opening.micro_batch_count)
+        self._micro_batches = MicroBatches(
+            state, share, slices, opening.micro_batch_count, checked.host_copies
+        )
         self._seeds_python = pipeline is not None and pipeline.info.draws_in_python
 
     def _estimated_weight(self) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "shardwright/core/voting/simulation.h"
 #include "shardwright/core/voting/tally.h"
@@ -22,6 +23,10 @@ Vote random_vote(std::mt19937& random) {
   if (random() % 9 == 0) vote.text.assign(random() % 2000, static_cast<char>(random() % 100));
   if (random() % 9 == 0) vote.failure = std::string(random() % 3, 'x');
   vote.gathered.resize(random() % 3, std::to_string(random()));
+  vote.compared.resize(random() % 4);
+  for (std::optional<int64_t>& value : vote.compared) {
+    if (random() % 3 != 0) value = random() % 30 == 0 ? 0 : -7;
+  }
   return vote;
 }
 
@@ -48,13 +53,21 @@ Outcome joined_directly(std::vector<Vote> votes, int own) {
     }
     all.gathered.insert(all.gathered.end(), vote.gathered.begin(), vote.gathered.end());
   }
+  std::map<size_t, std::set<int64_t>> given;
+  for (const Vote& vote : votes) {
+    all.differs.resize(std::max(all.differs.size(), vote.compared.size()));
+    for (size_t at = 0; at < vote.compared.size(); ++at) {
+      if (const std::optional<int64_t> value = vote.compared[at]) given[at].insert(*value);
+      all.differs[at] = given[at].size() > 1;
+    }
+  }
   return all;
 }
 
 auto fields_of(const Outcome& outcome) {
   return std::tuple(outcome.flags, outcome.sums, outcome.maxima, outcome.text, outcome.failure,
                     outcome.gathered, outcome.sums_before, outcome.failed_rank,
-                    outcome.failure_count);
+                    outcome.failure_count, outcome.differs);
 }
 
 TEST(Voting, EveryRankGetsTheJoinedVotes) {

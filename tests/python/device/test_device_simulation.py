@@ -207,3 +207,39 @@ def test_offload_makes_no_blocking_copies():
     # The host scales the gradients that it holds, and reads the factor.
     assert waits_with() == (0, 0)
     assert waits_with(**offloads) == (1, 0)
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
+@on_ranks(2)
+def test_batches_on_the_device_are_compared(parallel):
+    model, batch = sw.parallelize(build("llama"), make_batch(), parallel), make_batch()
+    reference = build("llama")
+    check_step(model, reference, batch)
+    for style in ("plain", "padded"):
+        other = make_batch(style=style)
+        other["input_ids"][-1, -1] = 3 + dist.get_rank()
+        with pytest.raises(ValueError, match="different values for the batch's 'input_ids'"):
+            sw.forward_backward(model, on_device(other))
+    with pytest.raises(ValueError, match="different values"):
+        model(**on_device(other))
+    assert_same_gradients(model, reference)
+    reference(**batch).loss.backward()
+    sw.forward_backward(model, on_device(batch) if dist.get_rank() else batch)
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_the_device_digests_any_tensor_as_the_host_does():
+    job = sw.init_device_mesh("sim", (2,))._handle
+    whole = [torch.randn(5, 3), torch.rand(13) < 0.5, torch.arange(9).short(), torch.tensor(2j)]
+
+    def differs(tensors):
+        moved = [
+            tensor.to("sim") if dist.get_rank() and index != 2 else tensor
+            for index, tensor in enumerate(tensors)
+        ]
+        views = [moved[0].t(), moved[1][3:11], moved[2], moved[3].conj(), moved[0][:0]]
+        return _C.BatchDigest(job, b"", views).differs_between_ranks("a test")
+
+    assert not differs(whole)
+    assert differs([whole[0].flip(0) if dist.get_rank() else whole[0], *whole[1:]])

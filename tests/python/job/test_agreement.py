@@ -85,6 +85,10 @@ def test_the_forms_built_on_it():
     with pytest.raises((TypeError, pickle.PicklingError), match="pickle"):
         from_first(job, ranks, "a test", threading.Lock)
     assert gather_json(job, ranks, "a test", [[rank]] * (rank % 2)) == [[1], [3]]
+    compared = [b"same", b"%d" % (rank == 4), None if rank % 2 else b"even", None][
+        : 4 - (rank == 0)
+    ]
+    assert agree(job, ranks, "a test", compared=compared).differs == [False, True, False, False]
     expect_same(job, ranks, "a test", "same" * (rank > 0), str)
     with pytest.raises(ValueError, match=r"^3 is not 2$"):
         expect_same(job, ranks, "a test", str(max(rank, 2)), lambda first: f"{rank} is not {first}")

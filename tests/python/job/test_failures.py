@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -13,8 +15,13 @@ import shardwright as sw
 from checks import S0, S1, P, R, assert_same, assert_same_gradients, counting, line, spread, square
 from models import build, make_batch
 from ranks import on_ranks
+from shardwright._job.agreement import agree
+from shardwright._job.job import current_job
+from training import Network, mean_square
 
 TIMEOUT = 3
+# Longer than a test may take, so only a deadlock that is noticed passes.
+LONG_TIMEOUT = 1800
 
 
 def on_both_transports(size, **options):
@@ -66,6 +73,69 @@ def test_a_mesh_that_one_member_never_makes():
     if dist.get_rank() == 0:
         with pytest.raises(dist.DistBackendError, match=r"rank 0: in the making of .*\[0, 2\]"):
             sw.DeviceMesh("cpu", [0, 2])
+
+
+@pytest.mark.parametrize(
+    ("transport", "next_call"),
+    [("auto", "step"), ("c10d", "step"), ("auto", "sum"), ("auto", "save")],
+)
+@on_ranks(2, breaks_after=LONG_TIMEOUT, transport=lambda transport, **_: transport)
+def test_a_read_on_one_rank_ends_in_an_error_on_all(transport, next_call, tmp_path):
+    batch, pending = {"x": torch.ones(4, 4)}, spread(counting(4), line(), [P]).sum()
+    model = sw.parallelize(Network(), batch, "fsdp=2") if next_call == "step" else None
+    split = sw.distribute_tensor(counting(4), line(), [S0])
+    calls = {
+        "step": lambda: sw.forward_backward(model, batch, mean_square),
+        "sum": split.full_tensor,
+        "save": lambda: sw.save({"split": split}, tmp_path / "saved"),
+    }
+    with pytest.raises(RuntimeError, match=r"(?s)print on one.*rank 0: in all_reduce.*rank 1: in"):
+        pending.item() if dist.get_rank() == 0 else calls[next_call]()
+
+
+@on_ranks(3, breaks_after=LONG_TIMEOUT)
+def test_a_wait_for_a_rank_that_has_finished():
+    line()
+    if dist.get_rank() == 0:
+        with pytest.raises(dist.DistBackendError, match=r"(?s)can never end.*in the making of"):
+            sw.DeviceMesh("cpu", [0, 2])
+    else:
+        current_job("cpu").close()
+
+
+@on_ranks(4)
+def test_a_slow_rank_is_not_accused():
+    job, rank = current_job("cpu").communicator, dist.get_rank()
+    tensor = sw.distribute_tensor(counting(4, 2), square(), [R, S0])
+    agree(job, range(4), "a step")
+    # The slow rank has a thread that waits for the others, as a loader's may.
+    reader = threading.Thread(target=agree, args=(job, range(4), "the data"))
+    if rank == 3:
+        reader.start()
+        time.sleep(3.5)
+    assert_same(tensor, counting(4, 2))
+    agree(job, range(4), "a step")
+    if rank != 3:
+        reader.start()
+    reader.join()
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
+@on_ranks(2)
+def test_one_rank_may_read_the_loss_and_the_norm(parallel):
+    model, reference, batch = build("llama"), build("llama"), make_batch()
+    sw.parallelize(model, batch, parallel)
+    expected = reference(**batch).loss
+    expected.backward()
+    loss = sw.forward_backward(model, batch)
+    norm, whole = (
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 1) for net in (model, reference)
+    )
+    with sw.record_collectives() as records:
+        found = [loss.item(), norm.item(), float(f"{norm:.6f}"), float(norm), norm.tolist()]
+        repr(norm), bool(norm.isfinite()), norm.full_tensor()
+    assert not records
+    assert found == pytest.approx([expected.item(), *[whole.item()] * 4], rel=1e-4)
 
 
 SCRIPT = """
@@ -135,7 +205,7 @@ def test_plain_operands_that_differ():
 
 
 @on_ranks(4, checks=True)
-def test_the_check_accepts_replicas_with_their_own_samples_and_refuses_different_batches():
+def test_the_check_accepts_replicas_with_their_own_samples_and_batches_must_be_equal():
     model, reference = build("llama"), build("llama")
     batch = make_batch(5)
     sw.parallelize(model, batch, parallel="dp=2,tp=2")
@@ -145,5 +215,5 @@ def test_the_check_accepts_replicas_with_their_own_samples_and_refuses_different
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     torch.optim.AdamW(model.parameters()).step()
     batch["input_ids"][0, 0] = dist.get_rank() // 3
-    with pytest.raises(RuntimeError, match="rank 3: forward_backward with a plain Long tensor"):
+    with pytest.raises(ValueError, match="different values for the batch's 'input_ids'"):
         sw.forward_backward(model, batch)

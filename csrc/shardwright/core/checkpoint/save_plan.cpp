@@ -45,10 +45,9 @@ bool are_descriptions_equal(const CheckpointRanks& ranks, const StateDescription
     for (const Json& value : own) {
       for (const char letter : value.dump()) hash = mix_hash(hash, static_cast<uint8_t>(letter));
     }
-    const auto number = static_cast<int64_t>(hash >> 1U);
-    return Vote{.maxima = {number, -number}};
+    return Vote{.compared = {static_cast<int64_t>(hash)}};
   });
-  return outcome.maxima[0] == -outcome.maxima[1];
+  return !outcome.differs[0];
 }
 
 // Each entry is a rank, followed by the three parts of its description, or null for no news.

@@ -17,6 +17,12 @@ struct MessageHeader {
   uint64_t gathered_count = 0;
 };
 
+struct ComparedEntry {
+  int64_t value = 0;
+  int32_t is_given = 0;
+  int32_t differs = 0;
+};
+
 template <typename List>
 void append_list(std::string& message, const List& list) {
   const uint64_t count = list.size();
@@ -48,6 +54,12 @@ std::string encode_outcome(uint64_t key, const Outcome& outcome,
   append_list(message, outcome.sums);
   append_list(message, outcome.maxima);
   append_list(message, sums_before);
+  std::vector<ComparedEntry> compared(outcome.compared.size());
+  for (size_t index = 0; index < compared.size(); ++index) {
+    const std::optional<int64_t> given = outcome.compared[index];
+    compared[index] = {given.value_or(0), given ? 1 : 0, outcome.differs[index] ? 1 : 0};
+  }
+  append_list(message, compared);
   if (outcome.failure) append_list(message, *outcome.failure);
   for (const std::string& entry : outcome.gathered) append_list(message, entry);
   append_list(message, outcome.text);
@@ -69,6 +81,12 @@ Outcome decode_outcome(uint64_t key, std::string_view message) {
   read_list(message, outcome.sums);
   read_list(message, outcome.maxima);
   read_list(message, outcome.sums_before);
+  std::vector<ComparedEntry> compared;
+  read_list(message, compared);
+  for (const auto& [value, is_given, differs] : compared) {
+    outcome.compared.push_back(is_given != 0 ? std::optional(value) : std::nullopt);
+    outcome.differs.push_back(differs != 0);
+  }
   if (header.failure_count > 0) read_list(message, outcome.failure.emplace());
   for (uint64_t index = 0; index < header.gathered_count; ++index)
     read_list(message, outcome.gathered.emplace_back());
@@ -84,6 +102,17 @@ void join_lists(std::vector<Value>& joined, std::vector<Value> other, const Join
   std::ranges::transform(joined, other, joined.begin(), join);
 }
 
+void join_compared(Outcome& joined, const Outcome& other) {
+  joined.compared.resize(std::max(joined.compared.size(), other.compared.size()));
+  joined.differs.resize(joined.compared.size());
+  for (size_t index = 0; index < other.compared.size(); ++index) {
+    std::optional<int64_t>& first = joined.compared[index];
+    if (!first) first = other.compared[index];
+    if (other.differs[index] || (other.compared[index] && other.compared[index] != first))
+      joined.differs[index] = true;
+  }
+}
+
 int64_t wrapping_sum(int64_t first, int64_t second) {
   return static_cast<int64_t>(static_cast<uint64_t>(first) + static_cast<uint64_t>(second));
 }
@@ -97,6 +126,7 @@ size_t message_size(std::string_view head) {
 }
 
 Tally::Tally(int rank, uint64_t key, Vote vote) : key_(key), joined_{std::move(vote)} {
+  joined_.differs.resize(joined_.compared.size());
   if (!joined_.failure) return;
   joined_.failed_rank = rank;
   joined_.failure_count = 1;
@@ -108,6 +138,7 @@ void Tally::add_child(std::string_view message) {
   join_lists(joined_.flags, std::move(child.flags), std::bit_or<uint8_t>());
   join_lists(joined_.sums, std::move(child.sums), wrapping_sum);
   join_lists(joined_.maxima, std::move(child.maxima), std::ranges::max);
+  join_compared(joined_, child);
   if (joined_.text.empty()) joined_.text = std::move(child.text);
   if (!joined_.failure) {
     joined_.failure = std::move(child.failure);

@@ -22,6 +22,8 @@ struct Vote {
   // Those of all ranks reach all, in the order of the ranks. This alone grows with the job, so it
   // is for start-up and for error reports.
   std::vector<std::string> gathered;
+  // The outcome says for each whether all ranks gave the same. One that gives none is not compared.
+  std::vector<std::optional<int64_t>> compared;
 };
 
 // The joined votes of all ranks.
@@ -31,6 +33,8 @@ struct Outcome : Vote {
   // The rank whose failure this is, and how many gave one.
   int failed_rank = -1;
   int64_t failure_count = 0;
+  // For each of `compared`, whether two ranks gave different values.
+  std::vector<bool> differs;
 };
 
 }  // namespace shardwright

@@ -114,6 +114,7 @@ AgreementTree::AgreementTree(Communicator& job, std::vector<int> ranks)
     }
     for (const int child : std::span(branch).subspan(1)) children_.push_back({group, child});
   }
+  ranks_ = std::move(ranks);
 }
 
 Outcome AgreementTree::agree(Vote vote, std::string_view use) const {
@@ -126,7 +127,8 @@ Outcome AgreementTree::agree(Vote vote, std::string_view use) const {
   Round round(*this, use, {});
   Outcome outcome;
   try {
-    monitor_.watch(call, [&] { outcome = round.run(std::move(vote)); });
+    const CallMark mark = monitor_.mark(hash_bytes(ranks_hash_, use), ranks_);
+    monitor_.watch(call, [&] { outcome = round.run(std::move(vote)); }, {}, mark);
   } catch (const std::exception&) {
     // Only this rank's neighbours can pass the failure on to the rest of the tree.
     abort();

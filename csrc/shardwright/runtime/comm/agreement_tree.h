@@ -27,6 +27,7 @@ class AgreementTree {
 
   int rank_;
   const Monitor& monitor_;
+  std::vector<int> ranks_;
   std::string name_;
   uint64_t ranks_hash_ = 0;
   std::vector<const Group*> branches_;

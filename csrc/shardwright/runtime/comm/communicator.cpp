@@ -15,7 +15,8 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
     return *known->second;
   // The factory waits for other ranks, and may need Python's interpreter lock.
   lock.unlock();
-  const Group::Surroundings surroundings{rank_, network_, monitor_, limiter_};
+  const uint64_t channel = hash_bytes(on_host ? 1 : 2, describe_ranks(ranks));
+  const Group::Surroundings surroundings{rank_, network_, monitor_, limiter_, channel};
   std::unique_ptr<Group> made;
   if (ranks.size() == 1) {
     made = std::make_unique<Group>(ranks, c10::intrusive_ptr<c10d::ProcessGroup>(), surroundings);
@@ -24,10 +25,13 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
     for (const std::string_view part : {current_purpose().step, current_purpose().operation}) {
       if (!part.empty()) call.append(", for ").append(part);
     }
-    monitor_.watch(call, [&] {
+    const CallMark mark = monitor_.mark(hash_bytes(channel, "making"), ranks);
+    const auto make = [&] {
+      monitor_.meet(mark);
       made = std::make_unique<Group>(ranks, factory_(ranks, on_host), surroundings);
       made->share_memory(shared_memory_options_);
-    });
+    };
+    monitor_.watch(call, make, {}, mark);
   }
   lock.lock();
   return *groups_.emplace(std::pair(ranks, on_host), std::move(made)).first->second;

@@ -36,8 +36,11 @@ class Communicator {
         network_(job.network),
         shared_memory_options_{job.rank / job.network.levels[0].rank_count, job.shares_memory,
                                job.timeout},
-        monitor_(job.rank, job.status_board, job.timeout),
+        monitor_(job.rank, job.status_board, job.timeout, [this] { abort(); }),
         factory_(std::move(factory)) {}
+  ~Communicator() { monitor_.close(); }
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
 
   int rank() const { return rank_; }
   int rank_count() const { return rank_count_; }

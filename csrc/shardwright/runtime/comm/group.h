@@ -29,6 +29,8 @@ class Group {
     const Network& network;
     const Monitor& monitor;
     ConcurrencyLimiter& limiter;
+    // Names the group on all its members. Without it, the monitor finds no deadlock in its calls.
+    std::optional<uint64_t> channel;
   };
 
   // `ranks` ascend, and hold the own rank.
@@ -104,7 +106,10 @@ class Group {
     std::string text;
     int tag = 0;
     c10::Device device = at::kCPU;
+    CallMark mark;
   };
+
+  CallMark mark(int tag) const;
 
   // `count` is the same on every member, or -1. `largest` is this rank's input or output.
   Call begin(const char* kind, const at::Tensor& like, int64_t count, int64_t largest) const;
@@ -126,6 +131,7 @@ class Group {
   const Monitor& monitor_;
   ConcurrencyLimiter& limiter_;
   bool is_within_host_;
+  std::optional<uint64_t> channel_;
   mutable std::atomic<uint64_t> call_count_ = 0;
 };
 

@@ -43,7 +43,12 @@ Group::Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup
       transport_(ranks_, process_group),
       monitor_(surroundings.monitor),
       limiter_(surroundings.limiter),
-      is_within_host_(surroundings.network.share_host(ranks_.front(), ranks_.back())) {}
+      is_within_host_(surroundings.network.share_host(ranks_.front(), ranks_.back())),
+      channel_(surroundings.channel) {}
+
+CallMark Group::mark(int tag) const {
+  return channel_ ? monitor_.mark(*channel_, ranks_, tag) : CallMark{};
+}
 
 bool Group::prefers_messages(c10::Device device) const {
   monitor_.expect_alive();
@@ -72,7 +77,8 @@ Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count
                 "ranks are in different calls, or in the same call on different tensors",
                 like.device());
   }
-  return {kind, std::move(text), static_cast<int>(hash >> 33U), like.device()};
+  const int tag = static_cast<int>(hash >> 33U);
+  return {kind, std::move(text), tag, like.device(), mark(tag)};
 }
 
 void Group::complete(const Call& call, const std::function<Requests()>& start) const {
@@ -97,7 +103,7 @@ void Group::complete(const Call& call, const std::function<Requests()>& start) c
     const c10::DeviceGuard guard(device);
     return event->query();
   };
-  monitor_.watch(call.text, wait, event ? is_done : std::function<bool()>());
+  monitor_.watch(call.text, wait, event ? is_done : std::function<bool()>(), call.mark);
 }
 
 void Group::deliver(const Call& call, const std::vector<Message>& sent,
@@ -110,7 +116,8 @@ std::vector<std::string> Group::gather_texts(const std::string& text, c10::Devic
   const at::Tensor own = at::zeros({kTextBytes}, at::kByte);
   std::memcpy(own.data_ptr(), text.data(), std::min(text.size(), kTextBytes - 1));
   const std::string shown = text.starts_with('#') ? text.substr(kHashDigits + 1) : text;
-  const at::Tensor stack = stack_of({"agreement", shown, kTextTag, device}, own.to(device)).cpu();
+  const at::Tensor stack =
+      stack_of({"agreement", shown, kTextTag, device, mark(kTextTag)}, own.to(device)).cpu();
   std::vector<std::string> texts;
   texts.reserve(size());
   for (int64_t member = 0; member < size(); ++member) {

@@ -1,10 +1,12 @@
 #include "shardwright/runtime/comm/monitor.h"
 
 #include <c10/util/Exception.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdlib>
+#include <ctime>
 #include <future>
 #include <iostream>
 #include <list>
@@ -12,6 +14,7 @@
 #include <thread>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/voting/deadlock.h"
 
 namespace shardwright {
 namespace {
@@ -26,6 +29,12 @@ constexpr milliseconds kGrace = kPatience + 2 * kTick;
 constexpr milliseconds kLongWait{120'000};
 constexpr milliseconds kWaitWithoutStore{5000};
 constexpr milliseconds kStoreLimit = 4 * kGrace;
+constexpr milliseconds kLongestMeetingPause{50};
+
+constexpr const char* kDeadlock =
+    "its ranks are in different calls, which can never end. If only some ranks read a distributed "
+    "tensor or call the model, as in `if rank == 0: print(x.item())`, do that on all ranks, and "
+    "print on one.";
 
 // Gives nothing if the store fails, or does not answer.
 std::optional<std::string> ask_store(std::function<std::string()> question) {
@@ -40,6 +49,11 @@ std::optional<std::string> ask_store(std::function<std::string()> question) {
   return std::nullopt;
 }
 
+std::string headline_for(const std::string& cause) {
+  return "The job cannot go on: " + cause +
+         "\nEvery rank must make the same calls in the same order. The ranks were here:";
+}
+
 std::string first_line_of(const std::exception& error) {
   const std::string text = error.what();
   return text.substr(0, text.find('\n'));
@@ -51,6 +65,8 @@ struct Monitor::State {
   struct Waiting {
     std::string call;
     Clock::time_point since;
+    CallMark mark;
+    std::thread::id thread;
     // Set once the caller has moved on.
     std::function<bool()> is_done;
     bool has_warned = false;
@@ -62,18 +78,64 @@ struct Monitor::State {
       waiting.pop_front();
   }
 
+  // Only the thread that trains and the device count as waiting. While another thread waits, as a
+  // loader's does, this rank may still come to the call that the others are in.
+  std::string progress_while_waiting() const {
+    RankProgress progress;
+    bool has_device_call = false;
+    for (const Waiting& entry : waiting) {
+      const auto& [channel, number, tag, members] = entry.mark;
+      if (members == nullptr || Clock::now() - entry.since < patience()) continue;
+      if (entry.is_done ? !std::exchange(has_device_call, true) : entry.thread == training_thread)
+        progress.awaited.push_back({channel, number, tag, as_rank_runs(*members)});
+    }
+    if (progress.awaited.empty()) return "";
+    progress.started = started;
+    return encode_progress(progress);
+  }
+
+  std::string final_progress() {
+    const std::scoped_lock lock(mutex);
+    return encode_progress({.started = started, .has_finished = true});
+  }
+
+  milliseconds patience() const { return std::min(kPatience, timeout / 4); }
+
+  // In each second, one of the waiting ranks reads all posts.
+  bool finds_deadlock() {
+    const int64_t second = std::time(nullptr);
+    if (std::exchange(last_search, second) == second) return false;
+    if (status_board->has_deadlock()) return true;
+    if (!status_board->claim(concatenate("search ", second))) return false;
+    std::vector<RankProgress> ranks;
+    for (const std::string& post : status_board->progress_of_all())
+      ranks.push_back(decode_progress(post));
+    if (!is_deadlock(ranks)) return false;
+    status_board->post_deadlock();
+    return true;
+  }
+
   // Returns the report if the job has failed. It throws if the store is gone.
-  std::optional<std::string> report_waiting(const std::string& status, Clock::duration waited,
-                                            bool warns) {
-    if (status != posted) status_board->post(posted = status);
+  std::optional<std::string> report_waiting(const std::string& status, const std::string& progress,
+                                            Clock::duration waited, bool warns) {
+    if (is_reporting) return std::nullopt;
+    if (std::exchange(posted, status + progress) != status + progress)
+      status_board->post(status, progress);
     if (warns && status_board->claim(status)) {
       std::cerr << concatenate("shardwright: rank ", rank, " has waited for ",
                                std::chrono::duration_cast<std::chrono::seconds>(waited).count(),
                                " seconds, and gives up after ", timeout.count() / 1000, ".",
                                status_board->summary(), "\n");
     }
-    if (!guards_accelerator || status.empty() || !status_board->has_any_exit()) return std::nullopt;
-    return "another rank has failed. The ranks were here:" + status_board->summary();
+    if (guards_accelerator && !status.empty() && status_board->has_any_exit())
+      return "another rank has failed. The ranks were here:" + status_board->summary();
+    if (progress.empty() || !finds_deadlock()) return std::nullopt;
+    if (guards_accelerator)
+      return concatenate(kDeadlock, " The ranks were here:", status_board->summary());
+    is_deadlocked = true;
+    const std::scoped_lock lock(abort_mutex);
+    if (abort) std::exchange(abort, {})();
+    return std::nullopt;
   }
 
   void patrol() {
@@ -83,15 +145,15 @@ struct Monitor::State {
       forget_finished();
       const auto waited =
           waiting.empty() ? Clock::duration{} : Clock::now() - waiting.front().since;
-      const std::string status =
-          waited > std::min(kPatience, timeout / 4) ? "in " + waiting.front().call : "";
+      const std::string status = waited > patience() ? "in " + waiting.front().call : "";
+      const std::string progress = progress_while_waiting();
       // On an accelerator the backend ends the process at the time-out, so this is the only report.
       const bool warns = waited > std::clamp(timeout / 2, kGrace, kLongWait) &&
                          !std::exchange(waiting.front().has_warned, true);
       lock.unlock();
       std::optional<std::string> failure;
       try {
-        if (has_store) failure = report_waiting(status, waited, warns);
+        if (has_store) failure = report_waiting(status, progress, waited, warns);
       } catch (const std::exception&) {
         has_store = false;
       }
@@ -120,22 +182,32 @@ struct Monitor::State {
   int rank = 0;
   std::shared_ptr<StatusBoard> status_board;
   milliseconds timeout{};
+  std::thread::id training_thread = std::this_thread::get_id();
+  pid_t process = getpid();
+
+  std::mutex abort_mutex;
+  std::function<void()> abort;
 
   std::mutex mutex;
   std::condition_variable wake;
   std::list<Waiting> waiting;
+  std::map<uint64_t, StartedCalls> started;
+  std::atomic<bool> is_deadlocked = false;
   std::atomic<bool> has_ended = false;
   std::atomic<bool> guards_accelerator = false;
   std::atomic<bool> is_reporting = false;
   std::string posted;
+  int64_t last_search = 0;
   std::string ending;
 };
 
-Monitor::Monitor(int rank, std::shared_ptr<StatusBoard> status_board, milliseconds timeout)
+Monitor::Monitor(int rank, std::shared_ptr<StatusBoard> status_board, milliseconds timeout,
+                 std::function<void()> abort)
     : state_(std::make_shared<State>()) {
   state_->rank = rank;
   state_->status_board = std::move(status_board);
   state_->timeout = timeout;
+  state_->abort = std::move(abort);
   if (!state_->status_board) return;
   std::thread([state = state_] {
     try {
@@ -150,7 +222,39 @@ Monitor::Monitor(int rank, std::shared_ptr<StatusBoard> status_board, millisecon
 Monitor::~Monitor() { close(); }
 
 void Monitor::close() {
+  // A forked child has this object, but is not the rank.
+  if (state_->process != getpid()) return;
+  const bool has_ended = state_->has_ended;
   state_->end("this mesh belongs to a process group that has been destroyed; make a new mesh");
+  if (state_->status_board && !has_ended) {
+    ask_store([status_board = state_->status_board, progress = state_->final_progress()] {
+      status_board->post("", progress);
+      return progress;
+    });
+  }
+  const std::scoped_lock lock(state_->abort_mutex);
+  state_->abort = nullptr;
+}
+
+CallMark Monitor::mark(uint64_t channel, const std::vector<int>& members, int tag) const {
+  const std::scoped_lock lock(state_->mutex);
+  return {channel, state_->started[channel].add(tag), tag, &members};
+}
+
+void Monitor::meet(const CallMark& mark) const {
+  if (!state_->status_board) return;
+  const std::string place = std::to_string(mark.channel);
+  const Clock::time_point start = Clock::now();
+  for (int added = 1;
+       state_->status_board->count_arrivals(place, added) < std::ssize(*mark.members); added = 0) {
+    const Clock::duration waited = Clock::now() - start;
+    if (state_->is_deadlocked || waited > state_->timeout) {
+      throw std::runtime_error(
+          concatenate("Timed out waiting ", state_->timeout.count(), "ms for the other members"));
+    }
+    std::this_thread::sleep_for(
+        std::clamp<Clock::duration>(waited / 4, milliseconds(1), kLongestMeetingPause));
+  }
 }
 
 bool Monitor::has_ended() const { return state_->has_ended; }
@@ -166,25 +270,30 @@ void Monitor::expect_alive() const {
 }
 
 void Monitor::watch(const std::string& call, const std::function<void()>& wait,
-                    std::function<bool()> is_done) const {
+                    std::function<bool()> is_done, const CallMark& mark) const {
   expect_alive();
   std::unique_lock lock(state_->mutex);
   state_->forget_finished();
-  const auto entry = state_->waiting.insert(state_->waiting.end(), {call, Clock::now()});
+  const auto entry = state_->waiting.insert(state_->waiting.end(),
+                                            {call, Clock::now(), mark, std::this_thread::get_id()});
   lock.unlock();
   try {
     wait();
   } catch (const std::exception& error) {
     state_->is_reporting = true;
-    const std::string headline = concatenate(
-        "The job cannot go on: a call failed on rank ", state_->rank, " (", first_line_of(error),
-        ").\nEvery rank must make the same calls in the same order. The ranks were here:");
-    const auto report = ask_store([status_board = state_->status_board, call, headline] {
+    // The caller's list of members may not outlive the error.
+    lock.lock();
+    entry->mark = {};
+    lock.unlock();
+    const std::string cause =
+        concatenate("a call failed on rank ", state_->rank, " (", first_line_of(error), ").");
+    const auto report = ask_store([status_board = state_->status_board, call, cause] {
       TORCH_CHECK(status_board, "no store");
       status_board->post_exit("in " + call);
-      return status_board->agree_on_report(headline, kGrace);
+      return status_board->agree_on_report(
+          headline_for(status_board->has_deadlock() ? kDeadlock : cause), kGrace);
     });
-    state_->end(report.value_or(headline + list_by_rank({state_->rank}, {"in " + call}) +
+    state_->end(report.value_or(headline_for(cause) + list_by_rank({state_->rank}, {"in " + call}) +
                                 "\n  the others: unknown, because the job's store is gone too"));
     expect_alive();
   }
@@ -199,8 +308,8 @@ void Monitor::watch(const std::string& call, const std::function<void()>& wait,
 void Monitor::post_exit(const std::string& reason) const {
   if (!state_->status_board || state_->has_ended) return;
   state_->end(reason);
-  ask_store([status_board = state_->status_board, reason] {
-    status_board->post_exit(reason);
+  ask_store([status_board = state_->status_board, reason, progress = state_->final_progress()] {
+    status_board->post_exit(reason, progress);
     return reason;
   });
 }

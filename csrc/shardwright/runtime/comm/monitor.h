@@ -9,21 +9,40 @@
 
 namespace shardwright {
 
+// A call's place on its channel, by which other ranks can tell whether it will ever end.
+// core/voting/deadlock.h has the terms.
+struct CallMark {
+  uint64_t channel = 0;
+  int64_t number = 0;
+  int tag = 0;
+  // They ascend, and outlive the call. Null for a call that other ranks know nothing of.
+  const std::vector<int>* members = nullptr;
+};
+
 // Knows which call this rank waits in, and turns a backend's failure into an error that says which
 // ranks were in which call. A healthy job costs it no message: a thread of its own posts a call
-// only once it has been waiting for a while.
+// only once it has been waiting for a while. From those posts it finds ranks that wait for each
+// other, which would otherwise do so until the time-out.
 class Monitor {
  public:
   // `status_board` is null in a process that runs alone. `timeout` is that of the process groups.
-  Monitor(int rank, std::shared_ptr<StatusBoard> status_board, std::chrono::milliseconds timeout);
+  // Until `close`, another thread may call `abort`, which must make this rank's waits fail.
+  Monitor(int rank, std::shared_ptr<StatusBoard> status_board, std::chrono::milliseconds timeout,
+          std::function<void()> abort);
   ~Monitor();
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
 
+  // Counts a call that this rank is about to start.
+  CallMark mark(uint64_t channel, const std::vector<int>& members, int tag = 0) const;
+  // Waits, through the store, for all members to come to a channel's only call. It is for within
+  // `watch`, before a wait that `abort` could not end.
+  void meet(const CallMark& mark) const;
+
   // Runs `wait`, which may block on other ranks. If it throws, this and every later call raise the
   // job's report. `is_done` is for a call that goes on after `wait`, as on an accelerator.
   void watch(const std::string& call, const std::function<void()>& wait,
-             std::function<bool()> is_done = {}) const;
+             std::function<bool()> is_done = {}, const CallMark& mark = {}) const;
 
   // Fails if the job has failed, or has been closed.
   void expect_alive() const;

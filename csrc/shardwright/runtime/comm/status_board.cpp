@@ -9,6 +9,9 @@
 namespace shardwright {
 namespace {
 
+// It ends a status, and the progress follows.
+constexpr char kEndOfStatus = '\0';
+
 std::string status_key(int rank) { return "status/" + std::to_string(rank); }
 
 }  // namespace
@@ -59,29 +62,49 @@ StatusBoard::StatusBoard(int rank, int rank_count, const c10::intrusive_ptr<c10d
 
 StatusBoard::~StatusBoard() = default;
 
-void StatusBoard::post(const std::string& status) {
-  connection_->store->set(status_key(rank_), status);
+void StatusBoard::post(const std::string& status, const std::string& progress) {
+  connection_->store->set(status_key(rank_), status + kEndOfStatus + progress);
 }
 
-void StatusBoard::post_exit(const std::string& reason) {
-  post(reason);
+void StatusBoard::post_exit(const std::string& reason, const std::string& progress) {
+  post(reason, progress);
   connection_->store->set("exit", "");
 }
 
 bool StatusBoard::has_any_exit() { return connection_->store->check({"exit"}); }
 
+void StatusBoard::post_deadlock() { connection_->store->set("deadlock", ""); }
+
+bool StatusBoard::has_deadlock() { return connection_->store->check({"deadlock"}); }
+
+int64_t StatusBoard::count_arrivals(const std::string& place, int added) {
+  return connection_->store->add("arrivals/" + place, added);
+}
+
 bool StatusBoard::claim(const std::string& topic) {
   return connection_->store->add("claim/" + topic, 1) == 1;
+}
+
+std::vector<std::string> StatusBoard::read_posts() {
+  std::vector<std::string> keys(rank_count_);
+  for (int rank = 0; rank < rank_count_; ++rank) keys[rank] = status_key(rank);
+  std::vector<std::string> posts;
+  connection_->read_all(keys, posts);
+  return posts;
+}
+
+std::vector<std::string> StatusBoard::progress_of_all() {
+  std::vector<std::string> posts = read_posts();
+  for (std::string& post : posts) post.erase(0, post.rfind(kEndOfStatus) + 1);
+  return posts;
 }
 
 std::string StatusBoard::summary() {
   std::vector<int> ranks(rank_count_);
   std::iota(ranks.begin(), ranks.end(), 0);
-  std::vector<std::string> keys(ranks.size());
-  std::ranges::transform(ranks, keys.begin(), status_key);
-  std::vector<std::string> statuses;
-  connection_->read_all(keys, statuses);
+  std::vector<std::string> statuses = read_posts();
   for (std::string& status : statuses) {
+    status.resize(std::min(status.size(), status.rfind(kEndOfStatus)));
     if (status.empty()) status = "not in a Shardwright call: busy elsewhere, finished, or killed";
   }
   return list_by_rank(ranks, statuses);

@@ -27,21 +27,28 @@ class StatusBoard {
   StatusBoard(const StatusBoard&) = delete;
   StatusBoard& operator=(const StatusBoard&) = delete;
 
-  // An empty status withdraws the last one.
-  void post(const std::string& status);
+  // An empty status withdraws the last one. `progress` is for other ranks, and not for people.
+  void post(const std::string& status, const std::string& progress = "");
   // Posts the status of a rank that is ending with an error.
-  void post_exit(const std::string& reason);
+  void post_exit(const std::string& reason, const std::string& progress = "");
   bool has_any_exit();
+  void post_deadlock();
+  bool has_deadlock();
+  // Counts `added` more ranks as having come to `place`, and returns how many have.
+  int64_t count_arrivals(const std::string& place, int added);
   // True for the first rank of the job that asks about `topic`.
   bool claim(const std::string& topic);
   // Lists what every rank has posted.
   std::string summary();
+  std::vector<std::string> progress_of_all();
 
   // Gives the job's one account of its failure, which the first rank to ask writes after `grace`.
   std::string agree_on_report(const std::string& headline, std::chrono::milliseconds grace);
 
  private:
   struct Connection;
+
+  std::vector<std::string> read_posts();
 
   int rank_;
   int rank_count_;

@@ -233,7 +233,8 @@ class Executor::Run {
     Flags own = sync_ != nullptr ? sync_->closing_flags(has_stopped_) : Flags{};
     own_flag_count_ = own.size();
     // Ranks that compute in lockstep have had the same errors, and have the same gradients.
-    if (own.empty() && shared.empty() && !is_pipeline() && step_.lockstep_ranks &&
+    if (own.empty() && shared.empty() && !is_pipeline() && late_batch() == nullptr &&
+        step_.lockstep_ranks &&
         step_.lockstep_ranks->size() == executor_.setup_.step_ranks.size()) {
       return {{.flags = {0}, .failure = context_->failure}};
     }
@@ -241,10 +242,15 @@ class Executor::Run {
     shared.insert(shared.begin(), 0);
     const Flags paths = known_paths_.flags();
     own.insert(own.end(), paths.begin(), paths.end());
-    return agree(
-        job_, executor_.setup_.step_ranks,
-        {.flags = executor_.with_own_place(std::move(shared), own), .failure = context_->failure},
-        kClosing);
+    Vote vote{.flags = executor_.with_own_place(std::move(shared), own),
+              .failure = context_->failure};
+    if (late_batch() != nullptr) late_batch()->add_to(vote, true);
+    return agree(job_, executor_.setup_.step_ranks, std::move(vote), kClosing);
+  }
+
+  // Returns the batch's digest if the opening could not compare its values.
+  const BatchDigest* late_batch() const {
+    return step_.opening ? step_.opening->batch.get() : nullptr;
   }
 
   Flags callers_flags() {
@@ -268,6 +274,7 @@ class Executor::Run {
       outcome = agree_on_outcome({});
     }
     has_closed_ = true;
+    if (late_batch() != nullptr && BatchDigest::differs_in(outcome, true)) throw BatchesDiffer();
     if (context_->error) std::rethrow_exception(context_->error);
     TORCH_CHECK(!outcome.failure, "the step failed on rank ", outcome.failed_rank, ", where ",
                 outcome.failure.value_or(""));
@@ -342,18 +349,25 @@ Flags Executor::of_own_place(const Flags& all, size_t shared_count, size_t count
 
 Executor::Opening Executor::open(const Share& share, GradientSync* sync) {
   const Flags own = sync != nullptr ? sync->opening_flags() : Flags{};
-  // The largest key and the largest complement add up to this only if all keys are the same.
-  constexpr int64_t kKeyLimit = 1LL << 61U;
+  const bool is_late = share.batch && !share.batch->is_ready();
+  Vote vote{.flags = with_own_place({static_cast<uint8_t>(is_late)}, own),
+            .sums = {share.seed, share.rows, share.labels},
+            .maxima = {share.micro_batch_count},
+            .failure = share.refusal,
+            .compared = {share.path_key.value_or(-1)}};
+  if (share.batch) share.batch->add_to(vote, !is_late);
   const Outcome outcome = agree(*setup_.own_mesh->communicator(), setup_.step_ranks,
-                                {with_own_place({}, own),
-                                 {share.seed, share.rows, share.labels},
-                                 {share.micro_batch_count, share.path_key.value_or(kKeyLimit),
-                                  kKeyLimit - share.path_key.value_or(0)}},
-                                "the start of a step");
-  return {{outcome.sums[0], outcome.maxima[0], outcome.sums[1], outcome.sums[2]},
-          outcome.maxima[1] + outcome.maxima[2] == kKeyLimit,
-          outcome.sums_before.at(1),
-          of_own_place(outcome.flags, 0, own.size())};
+                                std::move(vote), "the start of a step");
+  if (share.refusal) return {};
+  if (outcome.failure) fail("rank ", outcome.failed_rank, " refused the call: ", *outcome.failure);
+  const bool is_any_late = outcome.flags[0] != 0;
+  if (share.batch && BatchDigest::differs_in(outcome, !is_any_late)) throw BatchesDiffer();
+  Opening opening{{outcome.sums[0], outcome.maxima[0], outcome.sums[1], outcome.sums[2]},
+                  share.path_key && !outcome.differs[0],
+                  outcome.sums_before.at(1),
+                  of_own_place(outcome.flags, 1, own.size())};
+  if (is_any_late) opening.batch = share.batch;
+  return opening;
 }
 
 const StepProgram& Executor::program_for(const Step& step, const StepOutline& outline) {

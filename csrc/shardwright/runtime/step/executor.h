@@ -4,6 +4,7 @@
 #include "shardwright/core/step/transfers.h"
 #include "shardwright/runtime/parallel/gradient_sync.h"
 #include "shardwright/runtime/pipeline/stage_links.h"
+#include "shardwright/runtime/step/batch_digest.h"
 #include "shardwright/runtime/step/loss_totals.h"
 
 namespace shardwright {
@@ -42,8 +43,13 @@ class Executor {
     int64_t rows = 0;
     int64_t labels = 0;
     // Stands for whatever may decide this rank's path through the model. Gathers follow a program
-    // only if all ranks give one, and the same. It has 61 bits.
+    // only if all ranks give one, and the same. It is not negative.
     std::optional<int64_t> path_key;
+    // All ranks give one, or none does. An opening keeps it if some rank's device has yet to digest
+    // its values, and the second agreement then compares those.
+    std::shared_ptr<const BatchDigest> batch;
+    // Why this rank cannot run the step.
+    std::optional<std::string> refusal;
   };
   // The shares of all ranks: the largest count, and the sums of the other numbers.
   struct Opening : Share {
@@ -99,6 +105,7 @@ class Executor {
 
   explicit Executor(Setup setup);
 
+  // Throws on the other ranks if one has a refusal, and on all if their batches differ.
   Opening open(const Share& share, GradientSync* sync);
   Result run(const Step& step);
 

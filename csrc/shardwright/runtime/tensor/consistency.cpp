@@ -5,14 +5,10 @@
 #include <iomanip>
 
 #include "shardwright/core/error.h"
+#include "shardwright/runtime/tensor/digest.h"
 
 namespace shardwright {
 namespace {
-
-bool has_readable_elements(const at::Tensor& plain) {
-  return !plain.is_meta() && plain.layout() == at::kStrided && !plain.is_quantized() &&
-         !plain._is_zerotensor();
-}
 
 uint64_t hash_shape(uint64_t hash, at::IntArrayRef shape) {
   for (const int64_t extent : shape) hash = mix_hash(hash, extent);
@@ -24,8 +20,9 @@ uint64_t hash_shape(uint64_t hash, at::IntArrayRef shape) {
 uint64_t fingerprint(const at::Tensor& plain) {
   const uint64_t hash = hash_shape(static_cast<uint64_t>(plain.scalar_type()), plain.sizes());
   if (!has_readable_elements(plain)) return hash;
-  const at::Tensor elements = plain.detach().resolve_conj().resolve_neg().cpu().contiguous();
-  return hash_bytes(hash, {static_cast<const char*>(elements.const_data_ptr()), elements.nbytes()});
+  ElementDigest digest;
+  digest.add(plain.detach().cpu());
+  return mix_hash(hash, digest.on_host());
 }
 
 std::string describe_plain(const at::Tensor& plain) {
