@@ -13,7 +13,7 @@ import shardwright as sw
 from data_files import json_lines, write
 from shardwright._cli.arguments import parse_arguments
 from shardwright._cli.typed_options import trainer_options
-from shardwright._compat.toml import read_toml
+from shardwright._compat.toml import parse_toml
 from shardwright._plan.clusters import find_cluster
 from shardwright._train.inputs import check_inputs
 from shardwright._train.trainer import Trainer
@@ -36,7 +36,7 @@ def test_a_plan(name):
 
 def test_a_cluster():
     path = STORED / "cluster-version-1.toml"
-    stored, cluster = read_toml(path), find_cluster(path)
+    stored, cluster = parse_toml(path.read_bytes()), find_cluster(path)
     assert (cluster.name, cluster.rank_count) == ("Our racks", 512)
     for section in ("device", "software"):
         assert stored[section].items() <= getattr(cluster, section).items()
@@ -51,7 +51,10 @@ def test_an_option_file():
         return str(value) if isinstance(value, Path) else value
 
     path = STORED / "options-version-1.toml"
-    stored, arguments = read_toml(path), parse_arguments(["train", "--config", str(path)])
+    stored, arguments = (
+        parse_toml(path.read_bytes()),
+        parse_arguments(["train", "--config", str(path)]),
+    )
     del stored["version"]
     assert {key: plain(getattr(arguments, key.replace("-", "_"))) for key in stored} == stored
 

@@ -22,7 +22,9 @@ from shardwright._checkpoint.slabs import own_slabs
 from shardwright._checkpoint.values import Reference
 from shardwright._checkpoint.weight_files import WEIGHTS, WeightFiles
 from shardwright._hf import conversions, model_files
+from shardwright._hf.boxes import whole_box
 from shardwright._hf.safetensors import TensorSpec
+from shardwright._hf.untrained import Untrained, untrained_of
 
 SHARD_BYTES = 5 * 10**9
 ExportDtype: TypeAlias = torch.dtype | Literal["source"] | None
@@ -61,7 +63,16 @@ class _Export:
         stored = conversions.stored_format(
             model_files.if_from_transformers(model), self._state, source
         )
-        tensors = _with_dtypes(stored.tensors, dtype, source)
+        untrained = Untrained() if model is None else untrained_of(model)
+        kept = {
+            name: spec for name, spec in untrained.tensors.items() if name not in stored.tensors
+        }
+        # A lone number among them is a constant, such as a mask's -1e9, which fp16 cannot hold.
+        tensors = _with_dtypes(stored.tensors | kept, dtype, source) | {
+            name: spec for name, spec in kept.items() if not spec.shape
+        }
+        self._untrained = {name: values for name, values in untrained.held.items() if name in kept}
+        self._files |= {name: text.encode() for name, text in untrained.files.items()}
         if model is None:
             self._weights = WeightFiles(tensors, 2**62, "adapter_model")
         else:
@@ -116,6 +127,8 @@ class _Export:
             for name, first_row, rows in slabs:
                 self._weights.write(mark.parent, self._boxes[name], first_row, rows)
                 del rows
+            for name, values in self._untrained.items():
+                self._weights.write(mark.parent, [whole_box(name, values.shape)], 0, values)
         finally:
             # The other ranks need this one's shards even if it has failed.
             collections.deque(slabs, maxlen=0)
@@ -143,8 +156,9 @@ def save_pretrained(
 
     The weights get the names and shapes that they were loaded from, and all ranks write them at
     once. They keep the model's dtypes, unless `dtype` is a floating-point dtype, or "source" for
-    the one that each was stored in. The tokenizer defaults to the one that came with the model. Of
-    a peft model, the active adapter is written.
+    the one that each was stored in. What the model's folder held beside it is written too. The
+    tokenizer defaults to the one that came with the model. Of a peft model, the active adapter is
+    written.
     """
     wait_for_background_save()
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
@@ -211,6 +225,9 @@ def export_checkpoint(
             name: text.encode()
             for name, text in contents.about.get(key, {}).get("files", {}).items()
         }
+        untrained = contents.about.get(key, {}).get("untrained", {})
+        kept = {name: value.name for name, value in untrained.get("tensors", {}).items()}
+        kept_files = {name: text.encode() for name, text in untrained.get("files", {}).items()}
         for path, about in contents.about.items():
             for name, reference in (
                 _at(contents.state, path).items() if about.get("kind") == "tokenizer" else ()
@@ -235,10 +252,20 @@ def export_checkpoint(
     if "config.json" not in files:
         raise ValueError(f"{contents.path} holds no Hugging Face config; give one with --model")
     if odd := [
-        name for name in files if not re.fullmatch(r"\w[\w.-]*", name) or WEIGHTS.fullmatch(name)
+        name
+        for name in files | kept_files
+        if not re.fullmatch(r"\w[\w.-]*", name) or WEIGHTS.fullmatch(name)
     ]:
         raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
     exported = conversions.stored_format(model_for(files["config.json"]), state, origin)
+    for name in sorted(kept.keys() - exported.tensors.keys()):
+        spec = exported.tensors[name] = contents.tensors[kept[name]]
+        # Under a key that no weight of the model has.
+        exported.boxes[f"/{name}"], stored[f"/{name}"] = [whole_box(name, spec.shape)], kept[name]
+    files |= kept_files
+    if "config.json" in kept_files:
+        dtype = conversions.main_dtype(exported.tensors)
+        files["config.json"] = model_files.config_with_dtype(files["config.json"], dtype)
     weights = WeightFiles(exported.tensors, SHARD_BYTES, "model")
     staging = _C.make_staging(folder)
     try:

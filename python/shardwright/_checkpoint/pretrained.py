@@ -2,46 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardwright import _C
+from shardwright._checkpoint.preparation import Prepare, prepared
 from shardwright._hf.empty_model import build_pretrained_without_weights
+from shardwright._hf.model_files import read_config
+from shardwright._hf.new_weights import added_by_class
 from shardwright._hf.stored_weights import StoredWeights
+from shardwright._hf.weight_folder import refuse_adapter
 from shardwright._job.job import place_in_job
 from shardwright._model.batch import Batch
 from shardwright._parallel.parallelize import parallelize_and_fill
 from shardwright._plan.options import Options
 from shardwright._plan.plan import Plan
-from shardwright._tensor.parameters import replace_parameter
-
-
-def _prepared(model: nn.Module, prepare: Callable[[Any], nn.Module | None]) -> nn.Module:
-    """Calls `prepare` with the stored parameters on the host, as one NaN each. New modules follow
-    the old ones' device, and on meta would lose their initial values."""
-    stored = dict(model.named_parameters())
-    for name, parameter in stored.items():
-        replace_parameter(
-            name,
-            parameter,
-            lambda old: torch.full((), torch.nan, dtype=old.dtype).expand(old.shape),
-        )
-    model = prepare(model) or model
-    known = set(map(id, stored.values()))
-    for name, parameter in model.named_parameters():
-        if id(parameter) in known:
-            replace_parameter(
-                name, parameter, lambda old: torch.empty(old.shape, dtype=old.dtype, device="meta")
-            )
-        elif parameter.isnan().any():
-            raise ValueError(
-                f"prepare made {name} from stored weights, which are not read yet. Load the model "
-                "with transformers, change it, and call parallelize."
-            )
-    return model
 
 
 def _example_for(model: Any) -> Batch:
@@ -72,7 +49,7 @@ def from_pretrained(
     model_class: Any = None,
     config: Any = None,
     dtype: torch.dtype = torch.float32,
-    prepare: Callable[[Any], nn.Module | None] | None = None,
+    prepare: Prepare | None = None,
     **options: Any,
 ) -> Any:
     """A parallelized model from a Hub name or a folder, in evaluation mode as transformers gives
@@ -83,6 +60,9 @@ def from_pretrained(
     Language models need no `example_batch`, but only with one can "auto" plan for its size.
     `prepare` may add to the model, or wrap it, before it is split, as `peft.get_peft_model` does.
     Other keywords go to parallelize.
+
+    A weight that the files lack is an error, unless `prepare` or `model_class` has added it. The
+    first rank prints which weights are new, and which stored tensors are not used.
     """
     name = os.fspath(name)
     if unknown := set(options) - {field.name for field in dataclasses.fields(Options)}:
@@ -94,11 +74,23 @@ def from_pretrained(
         raise TypeError(f"dtype is a torch.dtype, not {dtype!r}")
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise FileNotFoundError(f"there is no folder {name}")
+    if prepare is None:  # Otherwise that may be what loads the adapter.
+        refuse_adapter(name)
+    is_config_given, config = config is not None, config or read_config(name)
     model = build_pretrained_without_weights(name, config, model_class, dtype)
     weights = StoredWeights(model, name)
+    if model_class is None or type(model).__name__ in (config.architectures or ()):
+        # Another config may have left out layers on purpose.
+        if not (is_config_given and weights.unused):
+            weights.keep_untrained(config)
+    elif weights.missing:
+        weights.new |= added_by_class(model, config, weights.missing)
     batch = _example_for(model) if example_batch is None else example_batch
     if prepare is not None:
-        model = _prepared(model, prepare)
+        model = prepared(model, weights, prepare)
+    for line in weights.account_for(model):
+        if place_in_job()[0] == 0:
+            print(f"shardwright: {line}", file=sys.stderr, flush=True)
     fill = weights.reader_for(model)
     parallelize_and_fill(model, batch, parallel, Options(**options), fill, example_batch is None)
     return model.eval()

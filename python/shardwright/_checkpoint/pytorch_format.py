@@ -14,6 +14,7 @@ from shardwright import _C
 from shardwright._checkpoint.contents import Contents
 from shardwright._checkpoint.values import Reference, Unreadable
 from shardwright._hf.safetensors import TensorSpec
+from shardwright._job.file_limits import read_limited
 
 NAME = ".metadata"
 
@@ -75,7 +76,10 @@ class PyTorchSource:
         self._records: list[tuple[str, int, int]] = []
         self._pieces: dict[str, list[_Piece]] = {}
         try:
-            self.contents = self._parse(_Unpickler(io.BytesIO((folder / NAME).read_bytes())).load())
+            # It lists every piece, each of which takes more room in the other files.
+            room = sum(path.stat().st_size for path in folder.glob("*.distcp"))
+            text = read_limited(folder / NAME, "a manifest", room)
+            self.contents = self._parse(_Unpickler(io.BytesIO(text)).load())
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(
                 f"{folder / NAME} cannot be read: {str(error)[:300] or repr(error)}"

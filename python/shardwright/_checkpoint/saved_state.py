@@ -14,6 +14,7 @@ from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all
 from shardwright._checkpoint.values import encode
 from shardwright._compat.modules import NormBase
 from shardwright._hf.model_files import is_tokenizer, tokenizer_files
+from shardwright._hf.untrained import untrained_of
 
 
 class _StateEncoder:
@@ -41,6 +42,12 @@ class _StateEncoder:
         if isinstance(value, nn.Module):
             module = objects.unwrapped(value)
             self.about[path] = {"kind": "model", "files": objects.configs_of(module)}
+            if (untrained := untrained_of(module)).tensors or untrained.files:
+                # Each rank gives its share of the tensors, and the shares are merged.
+                self.about[path]["untrained"] = {
+                    "files": untrained.files,
+                    "tensors": untrained.held,
+                }
             norms = (inner for inner in module.modules() if isinstance(inner, NormBase))
             self._statistics.update(id(buffer) for norm in norms for buffer in norm.buffers())
             return self.encode(objects.state_of_module(module), path)

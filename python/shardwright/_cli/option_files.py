@@ -5,8 +5,9 @@ import difflib
 from pathlib import Path
 from typing import Any
 
-from shardwright._compat.toml import read_toml
+from shardwright._compat.toml import parse_toml
 from shardwright._job.errors import UsageError
+from shardwright._job.file_limits import read_limited
 
 VERSION = 1
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -32,10 +33,10 @@ def _from_yaml(data: bytes) -> list[tuple[str, Any]]:
 
 def _entries_in(path: Path) -> list[tuple[str, Any]]:
     if path.suffix.lower() == ".toml":
-        return list(read_toml(path).items())
+        return list(parse_toml(read_limited(path, "an option file")).items())
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise ValueError("its name must end in .toml, .yaml or .yml")
-    return _from_yaml(path.read_bytes())
+    return _from_yaml(read_limited(path, "an option file"))
 
 
 def _words_for(action: argparse.Action, flag: str, value: Any) -> list[str]:

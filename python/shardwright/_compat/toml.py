@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 if sys.version_info >= (3, 11):
@@ -12,7 +11,6 @@ else:
     import tomli as tomllib
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def parse_toml(data: bytes) -> dict[str, Any]:
     """Parses a file in any Unicode encoding that JSON may have, and with any line endings."""
-    data = path.read_bytes()
     return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())

@@ -3,7 +3,7 @@
 Only the commands import this module, because the library must work without transformers.
 """
 
-import contextlib
+import copy
 import inspect
 import json
 import os
@@ -13,18 +13,17 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import hub
+from transformers.quantizers import AutoQuantizationConfig
 
+from shardwright._hf import model_files, weight_folder
+from shardwright._hf.conversions import remember_source
+from shardwright._hf.empty_model import build_pretrained_without_weights
+from shardwright._hf.model_files import has_any_file
+from shardwright._hf.safetensors import spec_of
+from shardwright._hf.stored_weights import listed
 from shardwright._job.errors import UsageError
 
 MODEL_CLASS: Any = transformers.AutoModelForCausalLM
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _SMALL_LLAMA = {
     "vocab_size": 257,
     "hidden_size": 128,
@@ -68,7 +67,7 @@ def read_config(name: str) -> Any:
     if os.path.isdir(name) and not Path(name, "config.json").is_file():
         raise UsageError(f"the folder {name} is not a model: it has no config.json.")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = model_files.read_config(name)
     except Exception as error:
         if os.path.exists(name):
             raise UsageError(f"cannot read the model {name}: {_first_line(error)}") from error
@@ -79,14 +78,6 @@ def read_config(name: str) -> Any:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UsageError(f"{name} is a '{config.model_type}' model, not a causal language model.")
     return config
-
-
-def has_any_file(place: str, files: tuple[str, ...]) -> bool:
-    for file in files:
-        with contextlib.suppress(OSError):
-            if hub.cached_file(place, file):
-                return True
-    return False
 
 
 def find_config(name: str | None) -> Any:
@@ -123,13 +114,37 @@ def read_tokenizer(place: str) -> Any:
     return tokenizer
 
 
-def load_whole(config: Any, weights: str | None) -> Any:
-    """Builds the plain model in fp32, with random weights unless `weights` says where some are."""
+def can_dequantize(config: Any) -> bool:
+    """Returns whether transformers can make plain weights of those that the config says are
+    quantized. A text part alone does not count, since its export would lack the rest."""
+    try:
+        settings = AutoQuantizationConfig.from_dict(config.quantization_config)
+    except (ValueError, ImportError, TypeError):
+        return False
+    return hasattr(settings, "dequantize") and config.get_text_config() is config
+
+
+def load_whole(config: Any, weights: str | None) -> tuple[Any, list[str]]:
+    """Has transformers build the plain model in fp32, with random weights unless `weights` says
+    where some are. Also returns the names of the stored tensors that it has not used."""
+    config = copy.deepcopy(config)
     if weights is None:
-        return MODEL_CLASS.from_config(config, dtype=torch.float32)
-    return MODEL_CLASS.from_pretrained(weights, config=config, dtype=torch.float32)
-
-
-def meta_tensors_in(path: str) -> dict[str, torch.Tensor]:
-    """Reads the names, shapes and dtypes in a file of weights, which may be a pickle."""
-    return load_state_dict(path, map_location="meta")
+        return MODEL_CLASS.from_config(config, dtype=torch.float32), []
+    if quantization := getattr(config, "quantization_config", None):
+        config.quantization_config = {**quantization, "dequantize": True}
+    empty = build_pretrained_without_weights(weights, config, MODEL_CLASS, torch.float32)
+    stored = {
+        weight_folder.without_wrappers(name): tensor
+        for path in weight_folder.weight_files(weights)
+        for name, tensor in weight_folder.load_file(path).items()
+    }
+    specs = {name: spec_of(tensor) for name, tensor in stored.items()}
+    model, report = type(empty).from_pretrained(
+        None, config=empty.config, state_dict=stored, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{weights} stores no {listed(missing, 8)}. Check that it is complete")
+    model.generation_config = empty.generation_config
+    remember_source(model, specs)
+    # A quantizer may have chosen another dtype.
+    return model.float(), sorted(report["unexpected_keys"])

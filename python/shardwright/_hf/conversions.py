@@ -45,6 +45,8 @@ class Conversion:
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Converts whole tensors, which have `dtype`."""
+        if self.converter is None:
+            return {self.target: tensors[self.sources[0]]}
         converter = copy.deepcopy(self.converter)
         for name, pattern in self.patterns.items():
             converter.add_tensor(self.target, name, pattern, tensors[name])

@@ -1,10 +1,11 @@
 """Hugging Face models whose parameters have shapes, but no values yet."""
 
-import contextlib
 from typing import Any
 
 import torch
 
+from shardwright._hf.model_files import find_file
+from shardwright._job.file_limits import read_limited
 from shardwright._model.initialize import parameters_on_meta
 
 
@@ -33,9 +34,8 @@ def build_pretrained_without_weights(
     """Builds the model of a folder or a Hub name, with its generation config."""
     import transformers
 
-    config = config or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     model = build_without_weights(config, model_class, dtype)
-    if model.can_generate():
-        with contextlib.suppress(OSError):  # Not every model has one.
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    if model.can_generate() and (path := find_file(name, "generation_config.json")):
+        read_limited(path, "a config")
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model

@@ -1,7 +1,9 @@
 """The files of a Hugging Face folder besides its weights: configs, tokenizers and adapters."""
 
+import contextlib
 import copy
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,44 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._job.file_limits import read_limited
+
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+def find_file(place: str, name: str) -> str | None:
+    """Returns the path of a folder's file, or downloads that of a Hub name. None if it has none."""
+    from transformers.utils import hub
+
+    return hub.cached_file(place, name, _raise_exceptions_for_missing_entries=False)
+
+
+def has_any_file(place: str, names: tuple[str, ...]) -> bool:
+    for name in names:
+        with contextlib.suppress(OSError):
+            if find_file(place, name):
+                return True
+    return False
+
+
+def read_config(name: str) -> Any:
+    """Reads the config of a Hub name, a folder or a file."""
+    import transformers
+
+    if path := name if os.path.isfile(name) else find_file(name, "config.json"):
+        read_limited(path, "a config")
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def processor_files(place: str) -> dict[str, str]:
+    """Returns the files that say how images, video or sound become a model's inputs."""
+    paths = {name: find_file(place, name) for name in _PROCESSOR_FILES}
+    return {name: read_limited(path, "a config").decode() for name, path in paths.items() if path}
 
 
 def config_files(module: Any) -> dict[str, str]:

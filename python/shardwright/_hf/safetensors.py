@@ -1,7 +1,6 @@
 """The safetensors format: a length, a JSON header, and each tensor's bytes in row-major order."""
 
 import itertools
-import json
 import math
 import os
 from collections.abc import Mapping
@@ -15,8 +14,8 @@ from shardwright import _C
 DTYPE_NAMES = _C.stored_dtype_names()
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TRAINED = DTYPES.keys() - {"C64", "F8_E4M3", "F8_E5M2", "U16", "U32", "U64"}
-_LENGTH_BYTES = 8
 _COMPARED_BYTES = 1 << 22
+DEQUANTIZE = "Use the unquantized model, or dequantize this one with transformers and save it"
 
 
 class TensorSpec(NamedTuple):
@@ -40,31 +39,34 @@ def spec_of(tensor: torch.Tensor | Stored) -> TensorSpec:
     return TensorSpec(tensor.dtype, tuple(tensor.shape))
 
 
+def expect_trainable(path: str, name: str, dtype_name: str | None) -> None:
+    if dtype_name not in _TRAINED:
+        raise ValueError(
+            f"{name} in {path} has the dtype {dtype_name or 'of a quantizer'}, which cannot be "
+            f"trained. {DEQUANTIZE}"
+        )
+
+
 def read_index(path: str) -> dict[str, Stored]:
-    """Reads where each tensor lies in the file."""
-    size = os.path.getsize(path)
+    """Reads where each tensor lies in the file, once the safetensors library has checked it."""
+    import safetensors
+
     try:
-        with open(path, "rb") as file:
-            start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            if start > size:
-                raise ValueError("its header is longer than the file")
-            header = json.loads(file.read(start - _LENGTH_BYTES))
-        index = {}
-        for name, entry in header.items():
-            if name == "__metadata__":
-                continue
-            if entry["dtype"] not in _TRAINED:
-                raise ValueError(f"{name} has the dtype {entry['dtype']}, which cannot be trained")
-            (begin, end), dtype = entry["data_offsets"], DTYPES[entry["dtype"]]
-            if (
-                not 0 <= begin <= end <= size - start
-                or end - begin != math.prod(entry["shape"]) * dtype.itemsize
-            ):
-                raise ValueError(f"{name} does not fit in it")
-            index[name] = Stored(path, start + begin, dtype, tuple(entry["shape"]))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
-    return index
+        # For torch, the library would also ask for a private copy of the whole file's pages.
+        with safetensors.safe_open(path, "numpy") as file:
+            slices = ((name, file.get_slice(name)) for name in file.offset_keys())
+            entries = [(name, own.get_dtype(), tuple(own.get_shape())) for name, own in slices]
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). Download or save it again"
+        ) from error
+    # The library has seen to it that the tensors follow each other up to the file's end.
+    index, offset = {}, os.path.getsize(path)
+    for name, dtype_name, shape in reversed(entries):
+        expect_trainable(path, name, dtype_name)
+        offset -= TensorSpec(DTYPES[dtype_name], shape).nbytes
+        index[name] = Stored(path, offset, DTYPES[dtype_name], shape)
+    return dict(reversed(index.items()))
 
 
 def are_equal(first: Stored, second: Stored) -> bool:

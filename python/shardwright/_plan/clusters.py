@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright import _C
-from shardwright._compat.toml import read_toml
+from shardwright._compat.toml import parse_toml
 from shardwright._job.devices import device_name_and_memory, ranks_per_device
+from shardwright._job.file_limits import read_limited
 
 VERSION = 1
 MOST_RANKS = 2**20
@@ -204,7 +205,7 @@ def _decode(document: dict[str, Any], fallback_name: str) -> Cluster:
 
 def _load(path: Path) -> Cluster:
     try:
-        return _decode(read_toml(path), path.name)
+        return _decode(parse_toml(read_limited(path, "a cluster file")), path.name)
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot read the cluster file {path}: {reason}") from error

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._job.file_limits import read_limited
 from shardwright._model.boundaries import AXES
 from shardwright._model.loss_facts import LossFacts
 from shardwright._plan.loss_cases import describe_loss, why_share_stays_whole
@@ -83,8 +84,9 @@ class Plan(PlanFields):
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
+        text = read_limited(path, "a plan")
         try:
-            return Plan.from_json(Path(path).read_bytes())
+            return Plan.from_json(text)
         except ValueError as error:
             raise ValueError(f"{path} is {error}") from error
 

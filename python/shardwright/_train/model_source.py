@@ -1,5 +1,6 @@
 """The model that a command names: its config, its tokenizer and where its weights are."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,17 +9,31 @@ from typing import Any
 
 import torch
 
-from shardwright._checkpoint.pretrained import from_pretrained
-from shardwright._hf import causal_lm
-from shardwright._hf.conversions import remember_source
-from shardwright._hf.empty_model import build_without_weights
-from shardwright._hf.model_files import TOKENIZER_FILES, tokenizer_files
-from shardwright._hf.safetensors import TensorSpec, spec_of
-from shardwright._hf.stored_weights import NotSliceableError, weight_files
+from shardwright._hf import causal_lm, weight_folder
+from shardwright._hf.empty_model import build_pretrained_without_weights, build_without_weights
+from shardwright._hf.model_files import TOKENIZER_FILES, has_any_file, tokenizer_files
+from shardwright._hf.stored_weights import PackedWeightsError, StoredWeights, listed
 from shardwright._job.errors import UsageError
+from shardwright._job.launcher import is_in_job
 from shardwright._model.batch import Batch
-from shardwright._parallel.parallelize import parallelize
+from shardwright._parallel.parallelize import parallelize, parallelize_and_fill
+from shardwright._plan.options import Options
 from shardwright._plan.plan import Plan
+from shardwright._train.options import Notify
+
+
+def _match_weights(name: str, config: Any) -> tuple[Any, StoredWeights] | None:
+    """Builds the model without weights, and matches it with its files. Returns None if only
+    transformers can read those, by dequantizing them."""
+    model = build_pretrained_without_weights(
+        name, copy.deepcopy(config), causal_lm.MODEL_CLASS, torch.float32
+    )
+    try:
+        return model, StoredWeights(model, name)
+    except PackedWeightsError:
+        if causal_lm.can_dequantize(config):
+            return None
+        raise
 
 
 @dataclass(frozen=True)
@@ -26,41 +41,31 @@ class ModelSource:
     config: Any
     tokenizer: Any
     weights: str | None
-    """Where from_pretrained finds them. None for random weights."""
+    """The folder or the Hub name that has them. None for random weights."""
 
     def load(self) -> Any:
-        return causal_lm.load_whole(self.config, self.weights)
+        return causal_lm.load_whole(self.config, self.weights)[0]
 
-    def load_in_shards(self, example: Batch, parallel: str | Plan, **options: Any) -> Any:
-        """Loads and parallelizes the model. No rank holds all of it, unless its files are pickles,
-        or transformers must make up for weights that they lack."""
-        model_class = causal_lm.MODEL_CLASS
+    def load_in_shards(
+        self, example: Batch, parallel: str | Plan, notify: Notify = print, **options: Any
+    ) -> Any:
+        """Loads and parallelizes the model. No rank holds all of it, unless it is dequantized."""
         if self.weights is None:
-            model = build_without_weights(self.config, model_class, torch.float32)
+            model = build_without_weights(self.config, causal_lm.MODEL_CLASS, torch.float32)
             return parallelize(model, example, parallel, **options)
-        try:
-            return from_pretrained(
-                self.weights,
-                example,
-                parallel,
-                model_class=model_class,
-                config=self.config,
-                **options,
-            )
-        except NotSliceableError:
-            model = self.load()
-            remember_source(model, self._stored_tensors())
+        if (matched := _match_weights(self.weights, self.config)) is None:
+            model, unused = causal_lm.load_whole(self.config, self.weights)
+            notify(f"The weights of {self.weights} are dequantized.")
+            if unused:
+                notify(f"In {self.weights}, but not used or exported: {listed(unused)}.")
             return parallelize(model, example, parallel, **options)
-
-    def _stored_tensors(self) -> dict[str, TensorSpec]:
-        if self.weights is None:
-            return {}
-        paths = weight_files(self.weights) or weight_files(self.weights, "pytorch_model.bin")
-        return {
-            name: spec_of(tensor)
-            for path in paths
-            for name, tensor in causal_lm.meta_tensors_in(path).items()
-        }
+        model, weights = matched
+        weights.keep_untrained(self.config)
+        for line in weights.account_for(model):
+            notify(line)
+        fill = weights.reader_for(model)
+        parallelize_and_fill(model, example, parallel, Options(**options), fill)
+        return model.eval()
 
     def takes_positions(self) -> bool:
         return causal_lm.takes_positions(self.config)
@@ -81,13 +86,13 @@ def _find_tokenizer(model: str | None, given: str | None, is_trained: bool, room
     if given == "bytes":
         return causal_lm.byte_tokenizer(room)
     if given is not None:
-        if not causal_lm.has_any_file(given, TOKENIZER_FILES):
+        if not has_any_file(given, TOKENIZER_FILES):
             raise UsageError(
                 f"cannot find the tokenizer {given}: --tokenizer takes a folder or a Hub name "
                 "that has a tokenizer's files, or the word bytes."
             )
         return causal_lm.read_tokenizer(given)
-    if model is not None and causal_lm.has_any_file(_folder_of(model), TOKENIZER_FILES):
+    if model is not None and has_any_file(_folder_of(model), TOKENIZER_FILES):
         return causal_lm.read_tokenizer(_folder_of(model))
     if is_trained:
         raise UsageError(
@@ -97,19 +102,38 @@ def _find_tokenizer(model: str | None, given: str | None, is_trained: bool, room
     return causal_lm.byte_tokenizer(room)
 
 
+def _has_weights(name: str, config: Any) -> bool:
+    """Returns whether a folder or a Hub name has weights. Raises if they are not the model's."""
+    if weight_folder.weight_files(name):
+        # Ranks find the same when they load, but a launcher says it before it starts any.
+        if not is_in_job() and (matched := _match_weights(name, config)):
+            matched[1].account_for(matched[0])
+        return True
+    if not os.path.exists(name):
+        raise ValueError(f"the model {name} has no PyTorch weights that could be downloaded")
+    if others := weight_folder.what_looks_like_weights(name):
+        raise ValueError(
+            f"{name} has {others[0]}, but no readable {' or '.join(weight_folder.WEIGHT_FILES)}. "
+            "Save the model with save_pretrained, or pass its config.json for random weights"
+        )
+    return False
+
+
 def find_model(name: str | None, tokenizer_name: str | None = None) -> ModelSource:
     """Resolves a Hub name, a folder or a config file. None gives a small Llama."""
-    config = causal_lm.find_config(name)
+    place = None if name is None or os.path.isfile(name) else name
+    try:
+        if place is not None:
+            weight_folder.refuse_adapter(place)
+        config = causal_lm.find_config(name)
+        weights = place if place is not None and _has_weights(place, config) else None
+    except UsageError:
+        raise
+    except Exception as error:  # A model's constructor can raise anything for a wrong config.
+        text = str(error) if isinstance(error, ValueError | OSError) else repr(error)
+        reason = " ".join(text.split()).rstrip(".")
+        raise UsageError(f"cannot load the model {name}: {reason}.") from error
     room = config.get_text_config().vocab_size
-    weights = None
-    if name is not None and not os.path.isfile(name):
-        if causal_lm.has_any_file(name, causal_lm.WEIGHT_FILES):
-            weights = name
-        elif any(Path(name).glob("*.safetensors")):
-            expected = " nor ".join(causal_lm.WEIGHT_FILES[:2])
-            raise UsageError(f"{name} has weights, but neither {expected}.")
-        elif not os.path.exists(name):
-            raise UsageError(f"the model {name} has no PyTorch weights that could be downloaded.")
     tokenizer = _find_tokenizer(name, tokenizer_name, weights is not None, room)
     if len(tokenizer) > room:
         raise UsageError(
@@ -130,15 +154,24 @@ def model_for_config(text: bytes) -> Any:
 def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
     """Returns the files of a model's config and tokenizer, provided that the weights fit it."""
     config = causal_lm.read_config(name)
-    for key, parameter in build_without_weights(config, None, torch.float32).named_parameters():
-        if key not in weights or weights[key].shape != parameter.shape:
-            raise UsageError(
-                f"the checkpoint has no {key} of shape {list(parameter.shape)}, as {name} does."
-            )
-    files = {"config.json": config.to_json_string().encode()}
+    # A checkpoint of train holds the causal language model, which may be a part of the config's.
+    for model_class in (None, causal_lm.MODEL_CLASS):
+        model = build_without_weights(config, model_class, torch.float32)
+        lacking = [
+            f"{key} of shape {list(parameter.shape)}"
+            for key, parameter in model.named_parameters()
+            if key not in weights or weights[key].shape != parameter.shape
+        ]
+        if not lacking:
+            break
+    else:
+        raise UsageError(f"the checkpoint has no {lacking[0]}, as {name} does.")
+    if type(model.config) is not type(config):
+        model.config.architectures = [type(model).__name__]
+    files = {"config.json": model.config.to_json_string().encode()}
     place = _folder_of(name)
     return files | (
         tokenizer_files(causal_lm.read_tokenizer(place))
-        if causal_lm.has_any_file(place, TOKENIZER_FILES)
+        if has_any_file(place, TOKENIZER_FILES)
         else {}
     )

@@ -70,6 +70,7 @@ class Trainer:
             self.model = inputs.source.load_in_shards(
                 example,
                 given_plan(options.plan),
+                notify,
                 device_type=inputs.device_type,
                 **parallelize_arguments(options.plan, gathers and inputs.dtype == "bf16"),
             )

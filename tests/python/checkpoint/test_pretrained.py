@@ -391,18 +391,20 @@ def test_a_failed_export_stops_all_ranks_and_leaves_the_earlier_one(tmp_path):
 
 
 @on_ranks(2)
-def test_a_checkpoint_remembers_the_stored_names(tmp_path):
+def test_a_checkpoint_remembers_the_stored_names_and_the_vision_tower(tmp_path):
     from shardwright._cli import arguments, checkpoints
 
     source = saved(shrunk("qwen3.5-moe-vision"), tmp_path / "source")
     model = find_model(str(source), "bytes").load_in_shards(EXAMPLE, "fsdp=2")
     sw.save({"model": model}, tmp_path / "saved")
+    sw.load({"model": model}, tmp_path / "saved")
+    sw.save_pretrained(model, tmp_path / "direct", dtype="source")
     out = tmp_path / f"out-{dist.get_rank()}"
     words = ["checkpoint", "export", str(tmp_path / "saved"), "--out", str(out)]
     assert checkpoints.run_checkpoint_command(arguments.parse_arguments(words)) == 0
-    text = {name: weight for name, weight in tensors_in(source).items() if ".visual." not in name}
-    assert_identical(tensors_in(out), text)
-    assert_loads_as(out, model)
+    for folder in (out, tmp_path / "direct"):
+        assert_identical(tensors_in(folder), tensors_in(source))
+        assert_loads_as(folder, shrunk("qwen3.5-moe-vision"))
     assert sorted(os.listdir(out)) == ["config.json", "generation_config.json", "model.safetensors"]
 
 

@@ -172,7 +172,7 @@ def test_from_pretrained_names_what_is_wrong_with_a_folder(tmp_path):
     for content, changes, message in [
         (weights[:-5], {}, "not a whole safetensors file"),
         (b"version https://git-lfs", {}, "not a whole safetensors file"),
-        (weights, {"num_hidden_layers": 3}, r"stores no \['model.layers.2"),
+        (weights, {"num_hidden_layers": 3}, "stores no model.layers.2"),
         (weights, {"intermediate_size": 8}, "has the shape"),
     ]:
         (own / "model.safetensors").write_bytes(content)

@@ -17,9 +17,36 @@ constexpr std::string_view kShardPrefix = "shard-";
 constexpr std::string_view kShardSuffix = ".safetensors";
 constexpr size_t kShardRankAt = kShardPrefix.size() + 17;
 
-std::string checksum_of_entries(Json::Members entries) {
-  std::erase_if(entries, [](const auto& entry) { return entry.first == "checksum"; });
-  return checksums_to_hex({crc32c(Json::object(std::move(entries)).dump())});
+// Version 1 lists each block and each piece, so an honest manifest grows with the shards: that of
+// 405 billion parameters with AdamW's state has about a ten-thousandth of their bytes.
+constexpr uintmax_t kMostManifestMegabytes = 32;
+constexpr uintmax_t kShardBytesPerManifestByte = 100;
+
+void expect_manifest_size(const std::string& name, uintmax_t bytes, uintmax_t shard_bytes,
+                          const char* remedy) {
+  if (bytes <= kMostManifestMegabytes * 1'000'000 + shard_bytes / kShardBytesPerManifestByte)
+    return;
+  fail(name, " is too large for a manifest: it has ", bytes / 1'000'000, " MB, and the limit is ",
+       kMostManifestMegabytes, " MB plus a hundredth of the checkpoint's shards. ", remedy);
+}
+
+uintmax_t shard_bytes_in(const std::filesystem::path& folder) {
+  uintmax_t bytes = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (is_shard_file_name(entry.path().filename().string()) && entry.is_regular_file())
+      bytes += entry.file_size();
+  }
+  return bytes;
+}
+
+// Prints the entries one by one, since a copy of a large manifest's values takes seconds.
+std::string checksum_of_entries(const Json::Members& entries) {
+  std::string text;
+  for (const auto& [key, value] : entries) {
+    if (key == "checksum") continue;
+    text.append(text.empty() ? "{" : ",").append(Json(key).dump()).append(":").append(value.dump());
+  }
+  return checksums_to_hex({crc32c(text.append("}"))});
 }
 
 void parse_shard_files(Manifest& manifest, const Json& files) {
@@ -215,7 +242,9 @@ std::string manifest_to_text(const Manifest& manifest) {
   add_entry("block_bytes", std::to_string(manifest.block_bytes));
   add_entry("rank_count", std::to_string(manifest.rank_count));
   Json::Members files;
+  uintmax_t shard_bytes = 0;
   for (const auto& [name, bytes, header_bytes, checksums] : manifest.files) {
+    shard_bytes += bytes;
     files.emplace_back(name, Json::object({{"bytes", bytes},
                                            {"header_bytes", header_bytes},
                                            {"header_checksum", checksums_to_hex(checksums)}}));
@@ -225,13 +254,20 @@ std::string manifest_to_text(const Manifest& manifest) {
   add_entry("state", manifest.state.dump());
   add_entry("about", manifest.about.dump());
   compact.back() = '}';
-  return text + "  \"checksum\": \"" + checksums_to_hex({crc32c(compact)}) + "\"\n}\n";
+  text += "  \"checksum\": \"" + checksums_to_hex({crc32c(compact)}) + "\"\n}\n";
+  // What could not be loaded must not take the place of a checkpoint that can.
+  expect_manifest_size("the list of the state's values", text.size(), shard_bytes,
+                       "Store long lists and bytes as tensors or NumPy arrays");
+  return text;
 }
 
 std::string read_manifest_text(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kManifestName;
   if (!is_directory(folder)) fail("there is no folder ", folder.string());
   if (!is_regular_file(path)) fail(path.string(), " is missing, so this is no whole checkpoint");
+  // Listing a folder of thousands of shards is slow on a network's file system.
+  if (const uintmax_t bytes = file_size(path); bytes > kMostManifestMegabytes * 1'000'000)
+    expect_manifest_size(path.string(), bytes, shard_bytes_in(folder), "Use another checkpoint");
   const std::ifstream file(path, std::ios::binary);
   if (!file) fail("cannot read ", path.string(), ": ", std::generic_category().message(errno));
   return concatenate(file.rdbuf());
