@@ -30,6 +30,8 @@ class _Match(NamedTuple):
     name: str
     conversion: Conversion
     boxes: list[Box] | None
+    stored_names: set[str]
+    """The conversion's sources, and their equal copies under a tied weight's other names."""
 
 
 def listed(names: Iterable[str], most: int | None = None) -> str:
@@ -103,7 +105,8 @@ class StoredWeights:
                 )
                 continue
             # A tied weight may be stored under any of its names, or several.
-            earlier = self._matches.setdefault(id(tensor), _Match(name, conversion, boxes))
+            earlier = self._matches.setdefault(id(tensor), _Match(name, conversion, boxes, set()))
+            earlier.stored_names.update(conversion.sources)
             if not self._are_equal(conversion.sources, earlier.conversion.sources):
                 raise ValueError(
                     f"{name} is tied to {earlier.name} by its config, but has values of its own in "
@@ -192,7 +195,7 @@ class StoredWeights:
         read = {
             name
             for key in present & self._matches.keys()
-            for name in self._matches[key].conversion.sources
+            for name in self._matches[key].stored_names
         }
         parts = {
             f"New, since {self._source} does not give them": new,

@@ -114,6 +114,14 @@ def test_a_missing_buffer_or_tied_weight_is_refused(tmp_path):
     assert_refused(folder, "values of its own")
 
 
+def test_a_tied_weight_that_is_stored_twice_counts_as_used(tmp_path, capsys):
+    def with_head(tensors):
+        return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
+
+    sw.from_pretrained(saved(llama(tie_word_embeddings=True), tmp_path, with_head), EXAMPLE)
+    assert "not used" not in capsys.readouterr().err
+
+
 def test_a_class_cannot_excuse_its_untied_head(tmp_path, monkeypatch):
     patterns = ["lm_head.weight"]
     monkeypatch.setattr(transformers.LlamaForCausalLM, "_keys_to_ignore_on_load_missing", patterns)
