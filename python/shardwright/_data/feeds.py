@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from shardwright import _C
 from shardwright._data.locality import Places
+from shardwright._data.overlap import OverlapCheck
 from shardwright._data.samples import (
     IDS,
     SAMPLES,
@@ -88,6 +89,9 @@ class Feed:
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         """Yields the steps from this position on, and empty ones once the pass has ended."""
         raise NotImplementedError
+
+    def check_step(self, has_ended: bool) -> None:
+        """Checks the step that was yielded last, on the thread that trains and on all ranks."""
 
 
 class DatasetFeed(Feed):
@@ -221,14 +225,28 @@ class LoaderFeed(Feed):
     kind = "a loader for each replica"
     moves_samples = True
 
+    def __init__(self, source: Any, places: Places, budgets: Collection[str]) -> None:
+        super().__init__(source, places, budgets)
+        self._overlap = OverlapCheck(places)
+
+    def _samples_in(self, batch: Any) -> list[Sample]:
+        is_default = getattr(self.source, "collate_fn", None) is default_collate
+        return samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
+
+    def _batches(self) -> Iterator[list[Sample]]:
+        self._overlap.note_source(self.source, self._samples_in)
+        for samples in map(self._samples_in, self.source):
+            self._overlap.note_samples(samples)
+            yield samples
+
+    def check_step(self, has_ended: bool) -> None:
+        self._overlap.compare(has_ended)
+
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
-        is_default = getattr(self.source, "collate_fn", None) is default_collate
+        self._overlap = OverlapCheck(self.places)
         with _forked_generator() if len(self.places.replicas[0]) > 1 else contextlib.nullcontext():
-            batches = (
-                samples_in(with_a_row_each(batch) if is_default else batch, self.budgets)
-                for batch in (self.source if self.places.is_reader else ())
-            )
+            batches = self._batches() if self.places.is_reader else iter(())
             skipped = sum(map(checksum_of_samples, itertools.islice(batches, position)))
             first = list(itertools.islice(batches, 1))
         for samples in itertools.chain(first, batches):

@@ -2,11 +2,10 @@
 
 import functools
 import time
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import nn
@@ -15,12 +14,14 @@ from shardwright import _C
 from shardwright._data import locality as localities
 from shardwright._data.assembly import assemble
 from shardwright._data.balance import cost_from
-from shardwright._data.dealing import Dealer
+from shardwright._data.dealing import Dealer, Dealt
 from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
 from shardwright._data.model_needs import needs_of
-from shardwright._data.packing import pack
-from shardwright._data.samples import IDS, SAMPLES
-from shardwright._data.step_agreement import AgreedStep, Prepared, agree_on_step, prepare
+from shardwright._data.named_fields import NamedFields
+from shardwright._data.packing import Packed, pack
+from shardwright._data.samples import IDS, MASK, POSITIONS, SAMPLES, Sample
+from shardwright._data.step_agreement import AgreedStep, Prepared, agree_on_step, pack_step, prepare
+from shardwright._data.targets import Findings
 from shardwright._parallel.bins import Bins
 from shardwright._tensor.mesh import DeviceMesh
 
@@ -65,9 +66,10 @@ class BalancedLoader:
     `mesh` and `dp_dim_names` give the replicas, and `cost` is a config or (linear, quadratic).
 
     A row of the batch is a bin of up to `max_tokens`, and of up to `budgets[name]` entries of the
-    samples' field `name`. `tolerance` and `min_gain` are those of `balance`. Samples stay on their
-    host with `locality="host"`, or among `balance_group_size` consecutive replicas. They travel
-    over `backend`. All ranks of the mesh must make the loader, and take the same steps from it.
+    samples' field `name`. `padding[name]` replaces the value that fills that field's rows.
+    `tolerance` and `min_gain` are those of `balance`. Samples stay on their host with
+    `locality="host"`, or among `balance_group_size` consecutive replicas. They travel over
+    `backend`. All ranks of the mesh must make the loader, and take the same steps from it.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class BalancedLoader:
         seed: int = 0,
         max_tokens: int | None = None,
         budgets: Mapping[str, int] | None = None,
+        padding: Mapping[str, float] | None = None,
         cost: Any = None,
         tolerance: float = 0.01,
         min_gain: float = 0.01,
@@ -105,11 +108,18 @@ class BalancedLoader:
                 raise ValueError(f"{name} is a positive whole number, not {count!r}")
         if IDS in (budgets or {}):
             raise ValueError(f"the budget for '{IDS}' is max_tokens")
+        self._padding = dict(padding or {})
+        for name, value in self._padding.items():
+            if name in (MASK, POSITIONS) or not isinstance(value, int | float):
+                raise ValueError(
+                    f"padding takes a number for any field but '{MASK}' and '{POSITIONS}', not "
+                    f"{value!r} for {name!r}"
+                )
         _C.balance_samples([], 1, [], [], tolerance, min_gain)
         self._places = places = localities.find_places(model, mesh, dp_dim_names)
         localities.check_locality(places, locality, balance_group_size)
         localities.check_backend(places, backend)
-        limits = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
+        self._limits = limits = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
         self._is_plain = mesh is None and places.mesh.size() == 1
         self._is_plain &= not localities.is_parallel(model)
         self._feed = feed = feed_for(
@@ -123,9 +133,11 @@ class BalancedLoader:
         )
         sample_cost = cost_from(cost, model)
         settings = [feed.order(), feed.moves_samples, counts, sample_cost, tolerance, min_gain]
-        localities.expect_same_settings(places, repr([*settings, locality, backend]))
+        localities.expect_same_settings(places, repr([*settings, locality, backend, padding]))
         self._needs = needs_of(model, places.mesh._handle.device, limits.get(SAMPLES) != 1)
-        self._pack = functools.partial(pack, budgets=limits, needs=self._needs)
+        self._findings = Findings()
+        options = {"budgets": budgets or {}, "padding": self._padding}
+        self._named_fields = NamedFields(options, self._needs.inputs)
         group = localities.balancing_group(places, locality, balance_group_size, feed.moves_samples)
         has_peers = len(group) * len(places.replicas[0]) > 1
         channels = (
@@ -140,6 +152,7 @@ class BalancedLoader:
         self._pending: Future[Prepared] | None = None
         self._epoch = self._position = self._checksum = 0
         self._saved_replicas = len(places.replicas)
+        self._has_seen_pass_begin = False
         self._costs = [0.0, 0.0, 0.0]
         self.report = BalanceReport()
 
@@ -151,9 +164,20 @@ class BalancedLoader:
         return -(-len(feed.source) // feed.batch_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Yields the rest of the current pass. After its end, the next call begins another."""
-        while (batch := self._next_batch()) is not None:
+        """Yields the rest of the current pass, or the next pass if nothing of that is left."""
+        had_begun = self._position > 0
+        batch = self._next_batch()
+        if batch is None and had_begun:
+            batch = self._next_batch()
+        while batch is not None:
             yield batch
+            batch = self._next_batch()
+
+    @property
+    def _pack(self) -> Callable[[list[Sample]], Packed]:
+        return functools.partial(
+            pack, budgets=self._limits, needs=self._needs, known=self._findings
+        )
 
     def _start_next(self) -> Future[Prepared]:
         return self._worker.submit(prepare, self._dealer, self._steps, self._pack)
@@ -162,31 +186,49 @@ class BalancedLoader:
         is_first = self._pending is None
         if is_first:
             self._steps = self._feed.steps(self._epoch, self._position)
+            self._has_seen_pass_begin = self._position == 0
         pending, self._pending = self._pending or self._start_next(), None
         prepared = pending.result()
         step = agree_on_step(self._places, prepared)
         if is_first and not isinstance(self._feed, DatasetFeed):
             self._check_skipped(step)
+        self._feed.check_step(step.has_ended)
+        known, self._findings = self._findings, self._findings.joined(step.findings)
+        if self._findings.flags() != known.flags():
+            dealt = Dealt(prepared.samples, prepared.reading)
+            prepared = pack_step(self._dealer, dealt, self._pack)
+            step = agree_on_step(self._places, prepared)
+        fields = set(step.shape.token_fields).union(*step.shape.other_fields.values())
+        self._named_fields.note(fields, step.samples, step.has_ended and self._has_seen_pass_begin)
         return prepared, step
 
     def _next_batch(self) -> Bins | None:
-        started, places = time.perf_counter(), self._places
+        started = time.perf_counter()
         prepared, step = self._next_step()
         # A step may have no token before the end, as when a filter has dropped its samples.
         while not step.shape.bins:
-            if not (step.goes_on or step.samples):
+            if step.has_ended:
                 self._epoch, self._position, self._checksum = self._epoch + 1, 0, 0
                 return None
             self._move_past(step)
             prepared, step = self._next_step()
-        tensors = assemble(prepared.packed, step.shape, places, self._is_plain)
+        batch = self._batch_of(prepared.packed, step)
         self._move_past(step)
         self._add_to_report(step, time.perf_counter() - started)
-        first_row = places.index * step.shape.bins
-        arguments, joins_rows = tensors | self._needs.constants, self._needs.joins_rows
-        by_token = set(step.shape.token_fields)
-        lengths, ends = prepared.packed.lengths, prepared.packed.ends
-        return Bins(arguments, lengths, ends, by_token, places.counterparts, first_row, joins_rows)
+        return batch
+
+    def _batch_of(self, packed: Packed, step: AgreedStep) -> Bins:
+        shape, needs = step.shape, self._findings.applied_to(self._needs)
+        is_padded = step.tokens < sum(shape.rows) * shape.width
+        if is_padded and needs.sees_padding and IDS not in self._padding:
+            raise ValueError(
+                "this step's samples differ in length, and padding changes what the model computes "
+                f"for them. Make its forward take an '{MASK}', or give the samples one length. If "
+                "it knows its padding token, or is meant to see it, name that token with "
+                f"padding={{'{IDS}': ...}}."
+            )
+        padding = self._findings.padding | self._padding
+        return assemble(packed, shape, padding, needs, self._places, self._is_plain)
 
     def _move_past(self, step: AgreedStep) -> None:
         self._position += 1 if isinstance(self._feed, LoaderFeed) else step.samples
@@ -203,8 +245,11 @@ class BalancedLoader:
                     f"cannot resume on {replicas} replicas what {self._saved_replicas} began: "
                     f"{text}. Keep the samples of each step the same, or pass a dataset."
                 )
-            advice = "to resume exactly, it must be seeded and give its pass from the start"
-            warnings.warn(f"{text}; {advice}", stacklevel=2)
+            raise ValueError(
+                f"cannot resume, because {text}. A source must give the same pass again from its "
+                "start, as a dataset with batch_size and shuffle=True does. To begin a new pass "
+                "instead, do not load the loader's state."
+            )
         self._saved_replicas = replicas
 
     def _add_to_report(self, step: AgreedStep, seconds: float) -> None:
@@ -223,6 +268,8 @@ class BalancedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch that was given, the same on every rank."""
+        # They decide how samples are packed, and with that which of dropout's numbers each gets.
+        findings = {"findings": asdict(self._findings)} if self._findings != Findings() else {}
         return {
             "version": STATE_VERSION,
             "order": self._feed.order(),
@@ -230,6 +277,7 @@ class BalancedLoader:
             "position": self._position,
             "checksum": self._checksum,
             "replicas": self._saved_replicas,
+            **findings,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -242,5 +290,6 @@ class BalancedLoader:
             raise ValueError(f"the state is for {state['order']}, not for {self._feed.order()}")
         wait([self._pending] if self._pending else [])
         self._pending = None
+        self._findings = Findings(**state.get("findings", {}))
         self._epoch, self._position = state["epoch"], state["position"]
         self._checksum, self._saved_replicas = state["checksum"], state["replicas"]

@@ -15,6 +15,10 @@ IDS = "input_ids"
 SAMPLES = "samples"
 MASK = "attention_mask"
 POSITIONS = "position_ids"
+LABELS = "labels"
+SHIFTED_LABELS = "shift_labels"
+# With a field's name after it, this keeps the negative number that the field was padded with.
+PADDING_OF = "the padding of "
 
 
 def _as_tensor(name: str, value: Any) -> torch.Tensor:
@@ -27,7 +31,9 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
         raise ValueError(f"a sample's '{name}' is neither text nor a tensor: {error}") from error
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ValueError(f"a sample's '{name}' is sparse or nested, and only dense tensors travel")
-    is_index = name in (IDS, "labels") and not (tensor.is_floating_point() and tensor.numel())
+    is_index = name in (IDS, LABELS, SHIFTED_LABELS) and not (
+        tensor.is_floating_point() and tensor.numel()
+    )
     return tensor.detach().to("cpu", torch.long if is_index else None)
 
 
@@ -49,6 +55,11 @@ def as_sample(given: Any, budgets: Collection[str]) -> Sample:
             f"a sample is a sequence of tokens, or a dict with one as '{IDS}', but this "
             f"{type(given).__name__} has {shapes or 'no numbers'}"
         )
+    if POSITIONS in sample and sample[POSITIONS].dim() != 1:
+        raise ValueError(
+            f"a sample's '{POSITIONS}' can only be a vector. Leave them out, and the model makes "
+            "those that have several parts."
+        )
     by_token = [name for name, tensor in sample.items() if is_by_token(name, tensor, budgets)]
     for name in by_token:
         if len(sample[name]) != len(sample[IDS]):
@@ -60,7 +71,10 @@ def as_sample(given: Any, budgets: Collection[str]) -> Sample:
         if MASK not in by_token:
             raise ValueError(f"a sample's '{MASK}' can only be a vector that marks its padding")
         is_live = sample.pop(MASK).bool()
-        sample |= {name: sample[name][is_live] for name in by_token if name != MASK}
+        for name in (name for name in by_token if name != MASK):
+            padding, sample[name] = sample[name][~is_live], sample[name][is_live]
+            if len(padding) and not padding.is_floating_point() and padding[0] == padding[-1] < 0:
+                sample[PADDING_OF + name] = padding[0]
     return sample
 
 

@@ -1,7 +1,7 @@
 """Preparing a step, and agreeing over the whole mesh on whether it is run.
 
 A step needs every rank, whatever groups they balance in, so all must end or fail together. Their
-agreement has the same size on any number of ranks.
+agreement has the same size on any number of ranks, unless the batch's layout lists the replicas.
 """
 
 import hashlib
@@ -14,11 +14,12 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwright._data.assembly import BatchShape, other_fields_of, token_fields_of
-from shardwright._data.dealing import Dealer, Reading
+from shardwright._data.dealing import Dealer, Dealt, Reading
 from shardwright._data.feeds import Held, Listed
 from shardwright._data.locality import Places
 from shardwright._data.packing import Packed
 from shardwright._data.samples import IDS, POSITIONS, Sample
+from shardwright._data.targets import Findings
 from shardwright._job.agreement import agree, expect_same, gather_json
 
 _USE = "the next step's data"
@@ -31,7 +32,7 @@ class Prepared:
 
     packed: Packed = field(default_factory=Packed)
     reading: Reading = field(default_factory=Reading)
-    sample_lengths: list[int] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     cost_after: float = 0
     checksum: int = 0
     """Of the packed bins, which the ranks of a replica must have alike."""
@@ -43,6 +44,7 @@ class AgreedStep:
     """What holds for a step over all replicas."""
 
     shape: BatchShape
+    findings: Findings
     goes_on: bool
     samples: int
     tokens: int
@@ -52,6 +54,10 @@ class AgreedStep:
     moved_bytes: int
     largest_cost_before: float
     largest_cost_after: float
+
+    @property
+    def has_ended(self) -> bool:
+        return not (self.goes_on or self.samples)
 
 
 class LoadingError(RuntimeError):
@@ -63,14 +69,21 @@ def prepare(
 ) -> Prepared:
     try:
         dealt = dealer.deal(steps)
-        packed = pack(dealt.samples)
     except dist.DistError:
         raise
     except Exception as error:
         return Prepared(error=error)
-    lengths = [len(sample[IDS]) for sample in dealt.samples]
+    return pack_step(dealer, dealt, pack)
+
+
+def pack_step(dealer: Dealer, dealt: Dealt, pack: Callable[[list[Sample]], Packed]) -> Prepared:
+    try:
+        packed = pack(dealt.samples)
+    except Exception as error:
+        return Prepared(error=error)
+    cost = sum(dealer.cost.of(len(sample[IDS])) for sample in dealt.samples)
     checksum = packed.checksum() if packed.lengths else 0
-    return Prepared(packed, dealt.reading, lengths, sum(map(dealer.cost.of, lengths)), checksum)
+    return Prepared(packed, dealt.reading, dealt.samples, cost, checksum)
 
 
 def _hash_of(value: Any) -> int:
@@ -91,7 +104,8 @@ def step_vote(prepared: Prepared, replica: int, replica_size: int, is_reader: bo
     """Gives one rank's arguments for `agree`."""
     if (error := prepared.error) is not None:
         return {"failure": f"{type(error).__name__}: {error}"[:2000]}
-    packed, reading, lengths = prepared.packed, prepared.reading, prepared.sample_lengths
+    packed, reading = prepared.packed, prepared.reading
+    lengths = [len(sample[IDS]) for sample in prepared.samples]
     totals = [
         len(lengths),
         sum(lengths),
@@ -101,8 +115,11 @@ def step_vote(prepared: Prepared, replica: int, replica_size: int, is_reader: bo
     ]
     fields = json.dumps(token_fields_of(packed)) if packed.lengths else ""
     positions = packed.by_token.get(POSITIONS) if packed.lengths else None
+    # An uneven layout, as of images, lists how much each replica has.
+    is_listed = is_reader and (packed.has_a_row_each or bool(packed.others))
+    entries = [[replica, len(packed.lengths), other_fields_of(packed)]] * is_listed
     return {
-        "flags": [reading.goes_on, bool(packed.others)],
+        "flags": [reading.goes_on, packed.has_a_row_each, *packed.findings.flags()],
         "sums": [
             # These cancel if the ranks of each replica have the same bins.
             _hash_of((replica, prepared.checksum)) * (replica_size - 1 if is_reader else -1),
@@ -118,8 +135,10 @@ def step_vote(prepared: Prepared, replica: int, replica_size: int, is_reader: bo
             0 if positions is None else int(positions.max()),
             _as_bits(reading.cost_before),
             _as_bits(prepared.cost_after),
+            *(-packed.findings.padding.get(name, 0) for name in sorted(packed.by_token)),
         ],
         "text": fields.encode(),
+        "gathered": [json.dumps(entry).encode() for entry in entries],
     }
 
 
@@ -140,9 +159,9 @@ def agree_on_step(places: Places, prepared: Prepared) -> AgreedStep:
     if outcome.failure is not None:
         where = f" on rank {outcome.failed_rank}" * (places.mesh.size() > 1)
         raise LoadingError(f"reading a step failed{where}: {outcome.failure}") from prepared.error
-    goes_on, has_other_fields = outcome.flags
+    goes_on, has_a_row_each, are_shifted, need_own_rows, untried = map(bool, outcome.flags)
     replica_difference, moved_bytes, samples, tokens, squares, read, skipped = outcome.sums
-    bins, width, last_position, cost_before, cost_after = outcome.maxima[4:]
+    bins, width, last_position, cost_before, cost_after, *marks = outcome.maxima[4:]
     if sum(outcome.maxima[:2]) != 2**48:
         raise LoadingError(
             "ranks have read different samples for one step. With batch_size, the source must be "
@@ -158,13 +177,14 @@ def agree_on_step(places: Places, prepared: Prepared) -> AgreedStep:
             own,
             lambda first: f"some samples have {first} for each token, and others {own}",
         )
-    shape = BatchShape(bins, width, last_position, json.loads(outcome.text or "{}"))
-    if has_other_fields:
-        # The layout of such a field, as of images, lists how much each replica has of it.
-        entry = [places.index, other_fields_of(prepared.packed)]
-        is_listed = places.is_reader and bool(prepared.packed.others)
-        shape.other_fields = dict(gather_json(*places.voters, _USE, [entry] * is_listed))
+    token_fields, rows = json.loads(outcome.text or "{}"), [0 if has_a_row_each else bins]
+    shape = BatchShape(bins, width, last_position, token_fields, rows * len(places.replicas))
+    for replica, count, other_fields in map(json.loads, outcome.gathered):
+        shape.rows[replica] = max(shape.rows[replica], count)
+        shape.other_fields[replica] = other_fields
+    padding = {name: -mark for name, mark in zip(token_fields, marks, strict=False) if mark}
+    findings = Findings(are_shifted, need_own_rows, untried, padding)
     costs = _as_cost(cost_before), _as_cost(cost_after)
     return AgreedStep(
-        shape, bool(goes_on), samples, tokens, squares, read, skipped, moved_bytes, *costs
+        shape, findings, goes_on, samples, tokens, squares, read, skipped, moved_bytes, *costs
     )

@@ -9,7 +9,8 @@ up weights, so the answers depend neither on the layout, nor on the weights, nor
 import copy
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from shardwright._hf.interface import (
     attends_in_chunks,
     cache_arguments,
     hugging_face_model_behind,
+    hugging_face_models_in,
     takes_positions,
 )
 from shardwright._model.isolation import isolated, remove_parallelism
@@ -69,13 +71,13 @@ class _Probe:
         def shift(_: nn.Module, arguments: Any, embedded: torch.Tensor) -> torch.Tensor:
             # It goes by the ids, because a model may transpose them first.
             own = shifts[(arguments[0] - _FIRST_ID).clamp(0, len(shifts) - 1)]
-            return embedded + (own[..., None] * _pattern(embedded.shape[-1:], own)).to(embedded)
+            return embedded + (own[..., None] * pattern(embedded.shape[-1:], own)).to(embedded)
 
         with self._embedding.register_forward_hook(shift), torch.enable_grad():
             logits = self._logits(self.places + _FIRST_ID, positions)[readers]
             if not logits.requires_grad:
                 return [False] * len(shifts)
-            (gradient,) = torch.autograd.grad(logits, shifts, _pattern(logits.shape, logits))
+            (gradient,) = torch.autograd.grad(logits, shifts, pattern(logits.shape, logits))
         # NaN is not zero either.
         return (gradient != 0).tolist()
 
@@ -110,7 +112,7 @@ class _Probe:
         )
 
 
-def _pattern(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
+def pattern(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
     """Returns values without a symmetry, such as a constant's, that a norm would cancel."""
     values = torch.randn(shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     return values.to(like.device, like.dtype)
@@ -135,11 +137,17 @@ def _use_eager_implementations(model: nn.Module) -> None:
                 config._experts_implementation = "eager"
 
 
-def _probe(model: nn.Module, owner: Any, device: torch.device, dtype: torch.dtype) -> PackingFacts:
+@contextmanager
+def on_made_up_weights(
+    model: nn.Module, device: torch.device, dtype: torch.dtype
+) -> Iterator[None]:
+    """Lets one rank evaluate any model alone and in little memory, and then restores it."""
     with isolated(model, device), torch.inference_mode(False), torch.no_grad():
         remove_parallelism(model)
-        _use_eager_implementations(model)
-        head = owner.get_output_embeddings()
+        head = None
+        if owners := hugging_face_models_in(model):
+            _use_eager_implementations(model)
+            head = owners[0].get_output_embeddings()
         head = head if type(head) is nn.Linear else None
         make_up_weights(model, head, device, dtype)
         if head is not None:
@@ -147,6 +155,11 @@ def _probe(model: nn.Module, owner: Any, device: torch.device, dtype: torch.dtyp
             vars(head)["forward"] = functools.partial(_repeat_features, head.out_features)
         for module in model.modules():
             module.training = False
+        yield
+
+
+def _probe(model: nn.Module, owner: Any, device: torch.device, dtype: torch.dtype) -> PackingFacts:
+    with on_made_up_weights(model, device, dtype):
         probe = _Probe(model, owner.get_input_embeddings(), device, cache_arguments(owner))
         has_positions = takes_positions(owner)
         return PackingFacts(

@@ -20,13 +20,20 @@ class Bins(dict[str, Any]):
         counterparts: list[int],
         first_row: int,
         joins_rows: bool,
+        *,
+        most_rows: int,
+        pads_left: bool,
+        spare: Mapping[str, torch.Tensor],
     ) -> None:
         super().__init__(arguments)
         self._tensors = self._current_tensors()
         self._lengths, self._ends = lengths, ends
         self._by_token = by_token
         self._counterparts, self._joins_rows = sorted(counterparts), joins_rows
+        self._pads_left, self._spare = pads_left, spare
         self.own_rows = range(first_row, first_row + len(self._lengths))
+        self.most_rows = most_rows
+        """Of any replica. Where each row is a sample, replicas differ in their numbers of rows."""
 
     def _current_tensors(self) -> dict[str, torch.Tensor]:
         return {
@@ -49,10 +56,7 @@ class Bins(dict[str, Any]):
     def padding(self) -> dict[str, Any]:
         """Returns a row of padding, for a replica that has no bin."""
         tensors = self._current_tensors()
-        rows = {
-            name: _C.local_of(tensors[name], False, None)[:1]
-            for name in self._by_token & set(tensors)
-        }
+        rows = {name: row for name, row in self._spare.items() if name in tensors}
         return {name: value for name, value in self.items() if name not in tensors} | rows
 
     def cut(self, piece: slice) -> dict[str, Any]:
@@ -69,5 +73,7 @@ class Bins(dict[str, Any]):
                 rows = zip(local[piece], lengths, strict=False)
                 arguments[name] = torch.cat([row[:length] for row, length in rows])[None]
             else:
-                arguments[name] = local[piece][: len(lengths), : max(lengths, default=0)].clone()
+                width = max(lengths, default=0)
+                start = (local.shape[1] - width) * self._pads_left
+                arguments[name] = local[piece][: len(lengths), start : start + width].clone()
         return arguments

@@ -29,7 +29,8 @@ def model_arguments(arguments: Batch, loss_fn: LossFunction | None) -> Batch:
 
 def with_countable_labels(replicas: Replicas, arguments: dict[str, Any]) -> dict[str, Any]:
     """Wraps plain labels, because only a loss with a distributed operand tells its divisor."""
-    labels = arguments.get("labels")
+    name = "labels" if arguments.get("shift_labels") is None else "shift_labels"
+    labels = arguments.get(name)
     if (
         not replicas.compute_plain
         or not isinstance(labels, torch.Tensor)
@@ -42,7 +43,7 @@ def with_countable_labels(replicas: Replicas, arguments: dict[str, Any]) -> dict
     alone = DeviceMesh(labels.device.type, [replicas.mesh.rank])
     return {
         **arguments,
-        "labels": _C.from_local(labels, alone._handle, [_C.Replicate()], None, True, ()),
+        name: _C.from_local(labels, alone._handle, [_C.Replicate()], None, True, ()),
     }
 
 

@@ -70,7 +70,7 @@ def own_share(state: ParallelState, batch: Batch, samples: Samples) -> Share:
 def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slice]:
     """Cuts a share into micro-batches of `size` samples for each replica."""
     replicas, pipeline = state.replicas, state.pipeline
-    most_rows = -(-share.total_rows // replicas.count)
+    most_rows = share.bins.most_rows if share.bins else -(-share.total_rows // replicas.count)
     fixed = pipeline.fixed_micro_batch_count if pipeline else None
     if fixed and size is None:
         rows = len(share.rows)

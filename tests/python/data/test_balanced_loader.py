@@ -1,5 +1,6 @@
 """BalancedLoader: which samples it gives to whom, and how it resumes and ends."""
 
+import itertools
 import os
 import random
 import tempfile
@@ -162,7 +163,7 @@ def test_named_data_axes_and_one_reader_for_each_replica():
 @on_ranks(4)
 def test_a_data_loader_leaves_the_generators_of_a_replica_alike():
     torch.manual_seed(0)
-    own = DataLoader(make_samples(), 6, shuffle=True, collate_fn=list)
+    own = DataLoader(make_samples()[dist.get_rank() // 2 :: 2], 6, shuffle=True, collate_fn=list)
     loader = sw.BalancedLoader(own, mesh=square())
     assert list(map(numbers_in, loader)) != list(map(numbers_in, loader))
     dist.all_gather_object(drawn := [None] * 4, torch.rand(()).item())
@@ -255,7 +256,7 @@ def test_a_stream_that_has_changed_or_moved_on_does_not_resume_silently():
     next(iter(first))
     for second in (sw.BalancedLoader(reversed(make_samples()), batch_size=4), first):
         second.load_state_dict(first.state_dict())
-        with pytest.warns(UserWarning, match="first 4 samples are not those that were trained on"):
+        with pytest.raises(ValueError, match="first 4 samples are not those that were trained on"):
             next(iter(second))
 
 
@@ -298,6 +299,36 @@ def test_a_step_of_empty_samples_is_skipped():
     assert list(map(numbers_in, loader)) == [[1], [2]]
 
 
+@pytest.mark.parametrize("kind", ["dataset", "stream", "loader"])
+def test_a_loop_after_a_passs_last_step_is_a_new_pass(kind):
+    def make():
+        samples = [[number, number] for number in range(1, 5)]
+        if kind == "loader":
+            return sw.BalancedLoader(DataLoader(samples, 2, collate_fn=list))
+        source = samples if kind == "dataset" else dict(enumerate(samples)).values()
+        return sw.BalancedLoader(source, batch_size=2)
+
+    first, resumed, whole_pass = make(), make(), [[1, 2], [3, 4]]
+    assert list(map(numbers_in, itertools.islice(first, 2))) == whole_pass
+    resumed.load_state_dict(first.state_dict())
+    for loader in (first, resumed):
+        assert list(map(numbers_in, loader)) == list(map(numbers_in, loader)) == whole_pass
+        assert loader.state_dict()["epoch"] == 3
+        assert [numbers_in(next(iter(loader))) for _ in range(3)] == [*whole_pass, [1, 2]]
+        assert list(map(numbers_in, loader)) == [[3, 4]]
+
+
+def test_a_misspelt_budget_is_refused_at_once_and_a_rare_field_is_not():
+    samples = [{"input_ids": [1, 2]}] * 5 + [{"input_ids": [1], "patches": torch.ones(2, 2)}]
+    assert len(list(sw.BalancedLoader(samples, batch_size=2, budgets={"patches": 2}))) == 3
+    for name, meant in (("patchs", "patches"), ("sample", "samples"), ("max_token", "max_tokens")):
+        with pytest.raises(ValueError, match=f"budgets names '{name}'.*Did you mean '{meant}'"):
+            next(iter(sw.BalancedLoader(samples, batch_size=6, budgets={name: 2})))
+    endless = sw.BalancedLoader(itertools.repeat([1]), batch_size=5001, budgets={"images": 2})
+    with pytest.raises(ValueError, match="none of 10002 samples"):
+        list(itertools.islice(endless, 3))
+
+
 def test_steps_of_so_many_tokens():
     lengths = [1 + index % 3 for index in range(1000)] + [900]
     samples = [[7] * length for length in lengths]
@@ -335,6 +366,10 @@ def test_the_next_step_is_read_in_the_background():
             "must begin at 0",
         ),
         ([[1]], {"max_tokens": 1, "budgets": {"input_ids": 2}}, "is max_tokens"),
+        ([{"input_ids": [1], "position_ids": [[0], [0], [0]]}], {}, "can only be a vector"),
+        ([[1]], {"budgets": {"images": 2}}, "budgets names 'images', but none of 1 samples"),
+        ([[1]], {"padding": {"label": -1}}, "padding names 'label'.*Did you mean 'labels'"),
+        ([[1]], {"padding": {"attention_mask": 1}}, "padding takes a number"),
         ([[1]], {"cost": (1, -1)}, "neither negative"),
         ([[1]], {"max_tokens": 0}, "positive whole number"),
         ([[1]], {"batch_tokens": 5}, "needs the dataset's `lengths`"),
