@@ -16,6 +16,7 @@ from shardwright._data.assembly import assemble
 from shardwright._data.balance import cost_from
 from shardwright._data.dealing import Dealer, Dealt
 from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
+from shardwright._data.model_check import ModelCheck
 from shardwright._data.model_needs import needs_of
 from shardwright._data.named_fields import NamedFields
 from shardwright._data.packing import Packed, pack
@@ -135,6 +136,7 @@ class BalancedLoader:
         settings = [feed.order(), feed.moves_samples, counts, sample_cost, tolerance, min_gain]
         localities.expect_same_settings(places, repr([*settings, locality, backend, padding]))
         self._needs = needs_of(model, places.mesh._handle.device, limits.get(SAMPLES) != 1)
+        self._model_check = ModelCheck(places.mesh._handle.device) if model is None else None
         self._findings = Findings()
         options = {"budgets": budgets or {}, "padding": self._padding}
         self._named_fields = NamedFields(options, self._needs.inputs)
@@ -228,7 +230,11 @@ class BalancedLoader:
                 f"padding={{'{IDS}': ...}}."
             )
         padding = self._findings.padding | self._padding
-        return assemble(packed, shape, padding, needs, self._places, self._is_plain)
+        batch = assemble(packed, shape, padding, needs, self._places, self._is_plain)
+        if check := self._model_check:
+            others = batch.keys() - shape.token_fields.keys() - needs.constants.keys()
+            batch.expect_fit = functools.partial(check.expect_fit, needs.shares_bins, others)
+        return batch
 
     def _move_past(self, step: AgreedStep) -> None:
         self._position += 1 if isinstance(self._feed, LoaderFeed) else step.samples

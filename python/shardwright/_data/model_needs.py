@@ -94,7 +94,7 @@ def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> 
     called = model if known is None else known
     parameters = inspect.signature(called.forward).parameters
     positions = parameters.get(POSITIONS)
-    predicts_next = known is None or (known.can_generate() and not known.config.is_encoder_decoder)
+    predicts_next = known is None or interface.predicts_next_tokens(known)
     needs = ModelNeeds(
         takes_positions=False,
         predicts_next=predicts_next,

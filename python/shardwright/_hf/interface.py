@@ -26,6 +26,10 @@ def hugging_face_model_behind(model: nn.Module) -> Any:
     return first if first is model or _takes_any_keyword(model) else None
 
 
+def predicts_next_tokens(model: Any) -> bool:
+    return bool(model.can_generate() and not model.config.is_encoder_decoder)
+
+
 def takes_positions(module: nn.Module) -> bool:
     return "position_ids" in inspect.signature(module.forward).parameters
 

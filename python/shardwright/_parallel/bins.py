@@ -1,6 +1,6 @@
 """A step's batch as the loader gives it: a row for each bin, and each replica's rows its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class Bins(dict[str, Any]):
         self.own_rows = range(first_row, first_row + len(self._lengths))
         self.most_rows = most_rows
         """Of any replica. Where each row is a sample, replicas differ in their numbers of rows."""
+        self.expect_fit: Callable[[torch.nn.Module], None] | None = None
+        """Raises for a model that the batch does not suit, if the loader was given none."""
 
     def _current_tensors(self) -> dict[str, torch.Tensor]:
         return {

@@ -102,6 +102,25 @@ def test_experts_serve_replicas_with_more_rows_than_their_own_or_with_none():
         assert_same_gradients(model, reference)
 
 
+@pytest.mark.parametrize("parallel", ["dp=2,tp=2", "dp=2,pp=2"])
+@on_ranks(4)
+def test_a_batch_with_unequal_rows_works_copied_or_passed_to_the_model(parallel):
+    reference = classifier("llama", pad_token_id=7, use_cache=False)
+    samples = [{"input_ids": ids, "labels": ids[0] % 2} for ids in make_tokens()]
+    (example,) = sw.BalancedLoader(samples, reference, batch_size=len(samples))
+    model = sw.parallelize(copy.deepcopy(reference), as_plain(example), parallel)
+    (sum(reference(**as_row(sample)).loss for sample in samples) / len(samples)).backward()
+    (batch,) = sw.BalancedLoader(samples, model, batch_size=len(samples))
+    assert len(batch["labels"].to_local()) not in (3, 4)
+    for given in (batch, {**batch}):
+        sw.forward_backward(model, given)
+        assert_same_gradients(model, reference)
+        model.zero_grad()
+    if "pp" not in parallel:
+        model(**batch).loss.backward()
+        assert_same_gradients(model, reference)
+
+
 def test_a_classifier_without_a_pad_token_is_padded_on_the_left():
     model, tokens = classifier("gpt2", pad_token_id=None), make_tokens()
     (batch,) = sw.BalancedLoader(tokens, model, batch_size=len(tokens))
@@ -188,6 +207,22 @@ def test_a_module_that_pools_its_last_token_is_padded_on_the_left():
     assert check(PoolsLast(), samples, lambda _: 1, unshifted_loss)["attention_mask"][:, -1].all()
 
 
+@on_ranks(2)
+def test_a_loader_without_a_model_serves_only_models_that_suit_its_batches():
+    class TakesAnything(Own):
+        def forward(self, input_ids, position_ids, use_cache):
+            return super().forward(input_ids, position_ids)
+
+    bloom = AutoModelForCausalLM.from_config(AutoConfig.for_model("bloom", **SMALL))
+    (shared,) = sw.BalancedLoader(make_tokens(), batch_size=7)
+    (alone,) = sw.BalancedLoader(make_tokens(), batch_size=7, budgets={"samples": 1})
+    for model in map(sw.fully_shard, (bloom, TakesAnything(), classifier("llama"))):
+        with pytest.raises(ValueError, match="Give the loader the model"):
+            sw.forward_backward(model, shared, shifting_loss)
+    for model, batch in ((sw.fully_shard(build("llama")), shared), (bloom, alone)):
+        assert sw.forward_backward(model, batch).isfinite()
+
+
 def test_padding_that_a_model_would_see_is_refused_unless_it_is_named():
     assert len(list(sw.BalancedLoader([[1, 2], [3, 4]], PoolsAll(), batch_size=2))) == 1
     with pytest.raises(ValueError, match="padding changes what the model computes"):
@@ -236,7 +271,7 @@ def test_other_fields_that_a_loss_reads():
         return (losses * mask).sum() / mask.sum(), mask.sum()
 
     def loss_of_targets(output, batch):
-        return unshifted_loss(output, batch, "targets")
+        return unshifted_loss(output, batch, "targets"), (batch["targets"] >= 0).sum()
 
     for first, shares in ((0.0, True), (1.0, False)):
         samples = [
