@@ -11,6 +11,7 @@
 #include "shardwright/runtime/dispatch/foreign_kernel.h"
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
+#include "shardwright/runtime/kernels/seeding.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
 
@@ -68,12 +69,23 @@ void add_kernel(Scope<Capture>& capture, const std::string& name,
   capture.get().add({name, std::move(call), signature}, operands, results);
 }
 
-std::vector<std::optional<std::pair<int, int64_t>>> sample_dims(Scope<Capture>& capture,
-                                                                const std::vector<int>& values) {
-  std::vector<std::optional<std::pair<int, int64_t>>> dims;
-  for (const std::optional<SampleDim>& found : find_sample_dims(capture.get().graph(), values))
-    dims.push_back(found ? std::optional(std::pair(found->dim, found->outer)) : std::nullopt);
-  return dims;
+std::vector<std::optional<std::pair<int, int64_t>>> as_pairs(
+    const std::vector<std::optional<SampleDim>>& dims) {
+  std::vector<std::optional<std::pair<int, int64_t>>> pairs;
+  pairs.reserve(dims.size());
+  for (const std::optional<SampleDim>& found : dims)
+    pairs.push_back(found ? std::optional(std::pair(found->dim, found->outer)) : std::nullopt);
+  return pairs;
+}
+
+std::vector<int> written_values(const Graph::Node& node) {
+  std::vector<int> written;
+  // Frozen batch norm only reads its statistics.
+  if (node.call.integer("training") == 0) return written;
+  for (size_t index = 0; index < node.operands.size(); ++index) {
+    if (node.call.operands[index].written) written.push_back(node.operands[index]);
+  }
+  return written;
 }
 
 void bind_capture(py::module_& module) {
@@ -85,7 +97,13 @@ void bind_capture(py::module_& module) {
   module.def("run_foreign_kernel", run_foreign_kernel, Unlocked());
   py::class_<Graph::Node>(module, "Node")
       .def_readonly("operands", &Graph::Node::operands)
-      .def_readonly("results", &Graph::Node::results);
+      .def_readonly("results", &Graph::Node::results)
+      .def_readonly("name", &Graph::Node::name)
+      .def_readonly("is_view", &Graph::Node::is_view)
+      .def_property_readonly("written", written_values)
+      .def("integer", [](const Graph::Node& node, const std::string& name) {
+        return node.call.integer(name);
+      });
   py::class_<Graph>(module, "Graph")
       .def_readonly("nodes", &Graph::nodes)
       .def("random_nodes", nodes_marked<&Graph::Node::is_random>)
@@ -96,6 +114,16 @@ void bind_capture(py::module_& module) {
              return std::pair(flops.with_weights, flops.between_activations);
            })
       .def("find_sample_mixing", find_sample_mixing)
+      .def("follow_rows",
+           [](const Graph& graph, std::map<int, int> growing_dims, std::vector<int> row_numbers) {
+             const RowFlow flow =
+                 follow_rows(graph, {std::move(growing_dims), std::move(row_numbers)});
+             return std::tuple(as_pairs(flow.dims), flow.is_crossed, flow.reads);
+           })
+      .def("is_real",
+           [](const Graph& graph, size_t value) {
+             return graph.values.at(value).type.kind >= NumberKind::kFloating;
+           })
       .def("follow_tokens",
            [](const Graph& graph, int input) {
              const TokenFlow flow = follow_tokens(graph, input);
@@ -116,7 +144,10 @@ void bind_capture(py::module_& module) {
       .def("value_of", [](Scope<Capture>& self,
                           const at::Tensor& tensor) { return self.get().known_value_of(tensor); })
       .def("add_kernel", add_kernel)
-      .def("sample_dims", sample_dims)
+      .def("sample_dims",
+           [](Scope<Capture>& self, const std::vector<int>& values) {
+             return as_pairs(find_sample_dims(self.get().graph(), values));
+           })
       .def("node_count", [](Scope<Capture>& self) { return self.get().graph().nodes.size(); })
       .def("graph", [](Scope<Capture>& self) { return self.get().graph(); });
 }
@@ -134,6 +165,11 @@ void bind_parallel(py::module_& module) {
                for (const char* axis : {"dp", "tp"})
                  assign_buckets(fusion_along(axis, main_axis, settings), bytes);
              });
+  py::enum_<Seeding>(module, "Seeding")
+      .value("MICRO_BATCH", Seeding::kMicroBatch)
+      .value("WHOLE", Seeding::kWhole);
+  module.def("marked_seed", marked_seed);
+  module.def("key_plain_draws", key_plain_draws);
   module.def("pass_gradients_on", pass_gradients_on, Unlocked());
   module.def("chunked_cross_entropy", chunked_cross_entropy, Unlocked());
   bind_scope<LabelCounter>(module, "LabelCounter")

@@ -19,6 +19,7 @@ from shardwright._hf import block_masks
 from shardwright._hf.interface import hugging_face_models_in
 from shardwright._model.kernels import mesh_among
 from shardwright._model.recording import current_recording
+from shardwright._model.row_runs import unwatched
 from shardwright._model.signatures import Term, signature_of
 
 trace_when_called(__file__)
@@ -164,7 +165,8 @@ class _LocalAttention:
             return self._usual(module, *arguments, **keywords)
         values: dict[Any, Any] = dict(enumerate(arguments))
         # The second result is the weights or their log-sum-exp, which no model computes with.
-        return _attend_on_shards(self._usual, module, values | keywords, mesh), None
+        with unwatched():
+            return _attend_on_shards(self._usual, module, values | keywords, mesh), None
 
 
 def attention_kernels_of(model: nn.Module) -> set[str]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType
 
 import torch
@@ -11,13 +11,19 @@ from torch import nn
 from shardwright._hf.attention_kernels import localize_attention
 from shardwright._hf.experts import route_experts
 from shardwright._hf.masks import masks_as_shapes
+from shardwright._job.devices import local_device
 from shardwright._model.batch import Batch
 from shardwright._model.capture import capture_model
 from shardwright._model.info import CapturedModel
+from shardwright._model.isolation import isolated, remove_parallelism
+from shardwright._model.made_up_weights import make_plain_state
 from shardwright._model.recording import Recording, ignoring_host_reads
+from shardwright._model.row_facts import RowFacts
+from shardwright._model.row_runs import trusted_mask_maker
 
 # From this length on, a mask is too large to be built for a capture.
 _LONG_ROW = 2048
+_MOST_MADE_UP = 1 << 28
 
 
 @contextmanager
@@ -40,7 +46,7 @@ def _ignoring_reads_of_masks(model: nn.Module) -> Iterator[None]:
             for name, value in list(vars(file).items()):
                 if isinstance(value, FunctionType) and value in makers:
                     undoing.callback(setattr, file, name, value)
-                    setattr(file, name, ignoring_host_reads()(value))
+                    setattr(file, name, trusted_mask_maker(ignoring_host_reads()(value)))
         yield
 
 
@@ -50,6 +56,7 @@ def capture(
     device_type: str,
     dtype: torch.dtype | None = None,
     splits_tokens: bool = False,
+    is_exact: bool = False,
 ) -> CapturedModel:
     """Captures any model. With `splits_tokens` no mask is built whole, as none is under cp."""
 
@@ -63,4 +70,21 @@ def capture(
             yield
 
     localize_attention(model)
-    return capture_model(model, example, device_type, adapted, dtype)
+    return capture_model(model, example, device_type, adapted, dtype, is_exact)
+
+
+def row_facts_for(model: nn.Module, arguments: Batch, device_type: str) -> RowFacts | None:
+    """Returns how a model treats the rows of exactly these arguments, or None if it cannot tell.
+
+    The model may be parallelized in any way, and its modules keep their modes. This rank runs it
+    alone and leaves no trace, and any rank with the same arguments gets the same facts.
+    """
+    device = local_device(device_type)
+    # A model that needs its weights' values gets made-up ones, if they take little memory.
+    is_small = sum(parameter.numel() for parameter in model.parameters()) <= _MOST_MADE_UP
+    for with_values in (False, True)[: 1 + is_small]:
+        with isolated(model, device), torch.inference_mode(False), suppress(Exception):
+            remove_parallelism(model)
+            make_plain_state(model, device, with_values)
+            return capture(model, arguments, device_type, is_exact=True).info.rows
+    return None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._model.row_runs import unwatched
 
 
 def _weight_names(module: Any) -> list[str]:
@@ -79,9 +80,11 @@ class _Routed:
         if keywords:
             arguments = inspect.signature(self.__wrapped__).bind(*arguments, **keywords).args
         operands = [*arguments[:3], *(getattr(module, name) for name in _weight_names(module))]
-        return _C.run_experts(
-            self._path, id(module), module.is_transposed, self._features, _gate_of(module), operands
-        )
+        gate = _gate_of(module)
+        with unwatched():
+            return _C.run_experts(
+                self._path, id(module), module.is_transposed, self._features, gate, operands
+            )
 
 
 def route_experts(model: nn.Module) -> None:

@@ -68,9 +68,15 @@ def tensor_attributes(model: nn.Module) -> dict[tuple[str, str], list[torch.Tens
 
 
 def follow_calls(
-    model: nn.Module, capture: _C.Capture, is_hidden: Callable[[], bool]
+    model: nn.Module,
+    capture: _C.Capture,
+    is_hidden: Callable[[], bool],
+    on_return: Callable[[Any], None] = lambda _: None,
 ) -> list[Call]:
-    """Returns a list that fills while an `isolated` model runs, except while `is_hidden()`."""
+    """Returns a list that fills while an `isolated` model runs, except while `is_hidden()`.
+
+    `on_return` gets each call's output, as the last thing within that call.
+    """
     calls: list[Call] = []
     running = [-1]
     blocks = {id(block) for _, block in find_blocks(model)}
@@ -98,7 +104,7 @@ def follow_calls(
             running.append(index := len(calls))
             calls.append(call)
             try:
-                output = forward(*arguments, **keywords)
+                on_return(output := forward(*arguments, **keywords))
             finally:
                 running.pop()
                 call.nodes = range(first, capture.node_count())

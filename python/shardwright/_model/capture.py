@@ -1,15 +1,10 @@
-"""Runs a model once on tracing tensors, to learn its graph and its `ModelInfo`.
+"""Runs a model on tracing tensors, to learn its graph and its `ModelInfo`."""
 
-A tracing tensor is a distributed tensor on a mesh of this rank alone, whose operators are recorded.
-A parameter's has only a shape, while ids and masks keep their values.
-"""
-
-import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -19,32 +14,28 @@ from shardwright import _C
 from shardwright._compat.autograd import version_of
 from shardwright._compat.modules import stored_buffers
 from shardwright._job.devices import local_device
-from shardwright._job.job import Job
-from shardwright._model.annotations import recording_uses
 from shardwright._model.batch import (
     Batch,
     choose_main_input,
     count_rows,
-    map_sample_tensors,
+    find_samples,
     map_samples,
     map_tensors,
 )
 from shardwright._model.blocks import find_sites
-from shardwright._model.calls import Call, follow_calls, tensor_attributes
+from shardwright._model.calls import Call, follow_calls
 from shardwright._model.info import CapturedModel, ModelInfo, TokenFlops, info_without_capture
-from shardwright._model.isolation import isolated
-from shardwright._model.kernel_search import FoundKernels, KernelRecorder
-from shardwright._model.recording import Recording, record
-from shardwright._model.slots import ParameterSlots, dressed_as, modules_in
+from shardwright._model.kernel_search import FoundKernels
+from shardwright._model.row_analysis import find_row_facts
+from shardwright._model.row_facts import call_signature
+from shardwright._model.tracing import Adaptation, Tracing
+from shardwright._tensor.mesh import lone_mesh
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.tensor import whole
 
 # A larger example is captured on a few of its rows, and its costs are scaled.
 _LARGE_EXAMPLE = 1 << 18
 _FEW_ROWS = 3
-
-# Makes a library's models traceable for one run. Changes to the modules are undone for it.
-Adaptation: TypeAlias = Callable[[nn.Module, Recording], AbstractContextManager[None]]
 
 
 def _model_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
@@ -61,12 +52,6 @@ def _follow_nodes(module: nn.Module, capture: _C.Capture) -> list[range]:
     module.register_forward_pre_hook(lambda *_: starts.append(capture.node_count()), prepend=True)
     module.register_forward_hook(lambda *_: calls.append(range(starts.pop(), capture.node_count())))
     return calls
-
-
-def _as_type(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or not tensor.is_floating_point():
-        return tensor
-    return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
 
 
 def _inputs_that_meet_weights(
@@ -117,87 +102,50 @@ class _Tracer:
     mesh: _C.Mesh
     adapted: Adaptation
     dtype: torch.dtype | None
+    trains: bool
     known: ModelInfo
     example_rows: int
 
-    def _tracing_state(self, recording: Recording) -> dict[int, torch.Tensor]:
-        """Returns a tracing tensor for the id of each parameter and buffer."""
-        capture, device, has_weights = recording.capture, self.mesh.device, recording.has_weights
-        state = {}
-        for parameter in self.model.parameters():
-            data = parameter.detach().to(device if has_weights else "meta")
-            data = _as_type(data.requires_grad_(parameter.requires_grad), self.dtype)
-            traced = capture.tracing_tensor(data, _C.Role.PARAMETER, has_weights)
-            state[id(parameter)] = dressed_as(parameter, traced)
-        for buffer in self.model.buffers():
-            data = buffer if buffer.is_meta else buffer.to(device)
-            state[id(buffer)] = capture.tracing_tensor(data, _C.Role.OTHER, True)
-        return state
-
-    def _call_model(
-        self, recording: Recording, state: Mapping[int, torch.Tensor], inputs: Batch
-    ) -> tuple[list[tuple[str, str]], bool]:
-        """Returns the attributes that it stores tensors in, and whether it updates buffers."""
-        versions = {
-            id(buffer): version_of(state[id(buffer)]) for buffer in stored_buffers(self.model)
-        }
-        before = tensor_attributes(self.model)
-        slots = ParameterSlots(modules_in(self.model), with_buffers=True)
-        with slots.substituted(state):
-            with recording.watching():
-                self.model(**inputs)
-            reassigned = {id(slot.tensor) for slot in slots.reassigned(state)}
-        stored = [
-            key
-            for key, tensors in tensor_attributes(self.model).items()
-            if list(map(id, tensors)) != list(map(id, before.get(key, ())))
-        ]
-        return stored, any(
-            key in reassigned or version_of(state[key]) != version
-            for key, version in versions.items()
-        )
-
     def _run(self, arguments: Batch, with_weights: bool, kernels: FoundKernels) -> CapturedModel:
-        model, rows = self.model, count_rows(arguments)
+        model, known = self.model, self.known
         names = [name for name, _ in model.named_parameters()]
-        with ExitStack() as stack:
-            stack.enter_context(isolated(model, self.mesh.device))
-            stack.enter_context(torch.enable_grad())
-            recording = stack.enter_context(record(self.mesh, with_weights))
-            capture = recording.capture
-            uses = stack.enter_context(recording_uses(capture, len(names)))
-            model.train()
-            stack.enter_context(self.adapted(model, recording))
-            recorder = KernelRecorder(capture, self.mesh, rows, kernels)
-            stack.enter_context(recorder.recording(model))
+        tracing = Tracing(
+            model, self.mesh, self.adapted, self.dtype, self.trains, with_weights, kernels
+        )
+        samples = find_samples(arguments, shared=known.shared_inputs)
+        with tracing.prepared(arguments, samples) as run:
+            recording, capture = run.recording, run.recording.capture
             ranges = {
                 path: _follow_nodes(model.get_submodule(path), capture)
                 for path in find_sites(model)
             }
-            calls = follow_calls(model, capture, lambda: recorder.is_apart)
-            state = self._tracing_state(recording)
-            inputs = map_sample_tensors(
-                arguments,
-                rows,
-                lambda tensor: capture.tracing_tensor(
-                    _as_type(tensor, self.dtype), _C.Role.BATCH, True
-                ),
-            )
+            calls = follow_calls(model, capture, lambda: run.kernels.is_apart)
             values = {
                 name: capture.value_of(tensor)
-                for name, tensor in inputs.items()
+                for name, tensor in run.inputs.items()
                 if _C.is_distributed(tensor)
             }
-            stored, updates_buffers = self._call_model(recording, state, inputs)
+            versions = {
+                id(buffer): version_of(run.state[id(buffer)]) for buffer in stored_buffers(model)
+            }
+            outcome = run.call(recording.watching())
+            updates_buffers = any(
+                id(slot.tensor) in versions for slot in outcome.reassigned
+            ) or any(version_of(run.state[key]) != version for key, version in versions.items())
             graph = capture.graph()
 
         main_input = choose_main_input(
             model, arguments, lambda: _inputs_that_meet_weights(graph, values, len(names))
         )
         main_value = values[main_input] if main_input else -1
+        rows = find_row_facts(tracing, arguments, samples, main_input)
+        shared = known.shared_inputs | rows.shared_inputs
         info = replace(
-            self.known,
+            known,
+            per_sample_inputs=known.per_sample_inputs - shared,
+            rows=replace(rows, shared_inputs=shared),
             main_input=main_input,
+            signature=call_signature(arguments),
             mixes_samples=graph.find_sample_mixing(),
             draws_random_numbers=recording.draws_random_numbers or bool(graph.random_nodes()),
             draws_in_python=recording.draws_in_python,
@@ -212,7 +160,15 @@ class _Tracer:
             kernel_modules=tuple(sorted(kernels.modules)),
         )
         return CapturedModel(
-            info, graph, names, calls, ranges, stored, uses, main_value, self.example_rows
+            info,
+            graph,
+            names,
+            calls,
+            ranges,
+            list(outcome.stored),
+            run.uses,
+            main_value,
+            self.example_rows,
         )
 
     def _run_finding_kernels(
@@ -267,29 +223,25 @@ class _Tracer:
             raise
 
 
-@functools.cache
-def _lone_mesh(device: torch.device) -> _C.Mesh:
-    """Returns a mesh that belongs to no job, so that one rank can capture alone."""
-    return _C.Mesh.get(Job(None).communicator, _C.Grid([1], [0], []), device)
-
-
 def capture_model(
     model: nn.Module,
     example: Batch,
     device_type: str,
     adapted: Adaptation,
     dtype: torch.dtype | None = None,
+    is_exact: bool = False,
 ) -> CapturedModel:
     """Captures the model's forward pass on the example, and leaves the model as it was.
 
-    `dtype` is the type that the model will compute with, if not its own.
+    `dtype` is the type that the model will compute with, if not its own. With `is_exact` the model
+    gets all of the example and keeps its modules' modes. Otherwise it is captured as it will train.
     """
-    mesh, known = _lone_mesh(local_device(device_type)), info_without_capture(model, example)
-    arguments = _model_arguments(model, example)
+    mesh, known = lone_mesh(local_device(device_type)), info_without_capture(model, example)
+    arguments = map_tensors(example, whole) if is_exact else _model_arguments(model, example)
     if (rows := count_rows(arguments)) == 1:
         # One sample cannot show whether samples affect each other.
         arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
-    tracer = _Tracer(model, mesh, adapted, dtype, known, rows)
+    tracer = _Tracer(model, mesh, adapted, dtype, not is_exact, known, rows)
     # A model may expect its exact batch size, or casts that only a real step makes.
     refusals = RuntimeError, ValueError, IndexError, AssertionError
     size = sum(tensor.numel() for tensor in tensors_in(arguments))

@@ -1,5 +1,6 @@
 """What one capture has shown about a model."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from shardwright._model.blocks import find_blocks
 from shardwright._model.calls import Call
 from shardwright._model.loss_facts import LossFacts
 from shardwright._model.parameters import find_ties
+from shardwright._model.row_facts import RowFacts
 
 
 class TokenFlops(NamedTuple):
@@ -42,10 +44,12 @@ class ModelInfo:
     """All the names of each parameter that has several."""
     per_sample_inputs: frozenset[str]
     """The example's entries that have a row for each sample, at any depth."""
-    shared_inputs: frozenset[str]
-    """Those that never have, such as a square mask. One of a single row is in neither set."""
+    rows: RowFacts
+    """How it treats the example's rows."""
     main_input: str | None
     """The input that is split. Operators slice the others to fit what it leads to."""
+    signature: Hashable = None
+    """The `call_signature` of what the model was given, or None if it was not captured."""
     mixes_samples: str | None = None
     """The first operator through which samples affect each other. A Plan may override it."""
     draws_random_numbers: bool = True
@@ -67,6 +71,14 @@ class ModelInfo:
     loss: LossFacts = field(default_factory=LossFacts)
     """About the `loss_fn` that parallelize was given, or else the model's own loss."""
 
+    @property
+    def shared_inputs(self) -> frozenset[str]:
+        """The example's entries that never have a row for each sample, such as a square mask.
+
+        One of a single row is neither among these nor among `per_sample_inputs`.
+        """
+        return self.rows.shared_inputs
+
 
 def info_without_capture(model: nn.Module, example: batches.Batch) -> ModelInfo:
     """Returns what the model's structure and the example's shapes show."""
@@ -74,7 +86,7 @@ def info_without_capture(model: nn.Module, example: batches.Batch) -> ModelInfo:
         tuple(path for path, _ in find_blocks(model)),
         find_ties(model),
         frozenset(batches.per_sample_inputs(example)),
-        frozenset(batches.shared_inputs(example)),
+        RowFacts(shared_inputs=frozenset(batches.shared_inputs(example))),
         batches.choose_main_input(model, example),
         updates_buffers=bool(stored_buffers(model)),
     )

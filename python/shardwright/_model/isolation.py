@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from shardwright._model.slots import modules_in
 from shardwright._tensor.random import generators_of
 
 GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
+PythonStates = tuple[Any, Any]
 
 
 def _identities(container: Any) -> list[int]:
@@ -53,17 +54,27 @@ def have_advanced(states: GeneratorStates) -> bool:
     return not all(generator.get_state().equal(state) for generator, state in states)
 
 
+def python_generator_states() -> PythonStates:
+    """Returns the states of Python's and NumPy's global generators, in a form that compares."""
+    kind, key, *rest = cast(tuple[Any, ...], np.random.get_state())
+    return random.getstate(), (kind, key.tolist(), *rest)
+
+
+def set_python_generator_states(states: PythonStates) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+
+
 @contextmanager
 def restoring_generators(device: torch.device, with_python: bool) -> Iterator[GeneratorStates]:
     """Gives torch's generators back their states, and if asked those of Python and NumPy."""
-    others = (random.getstate(), np.random.get_state()) if with_python else None
+    others = python_generator_states() if with_python else None
     states = generator_states(device)
     try:
         yield states
     finally:
         if others:
-            random.setstate(others[0])
-            np.random.set_state(others[1])
+            set_python_generator_states(others)
         for generator, state in states:
             generator.set_state(state)
 

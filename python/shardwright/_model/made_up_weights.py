@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from shardwright import _C
 from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._tensor.tensor import whole
 
@@ -63,6 +64,35 @@ def make_up_weights(
         # Tables that a model keeps in fp32 whatever its type, such as rotary ones, stay so.
         is_cast = tensor.is_floating_point() and tensor.dtype != torch.float32
         return whole(tensor.detach()).to(device, dtype if is_cast else None, copy=True)
+
+    slots = ParameterSlots(modules_in(model), with_buffers=True)
+    slots.substitute({id(tensor): substitute_for(tensor) for tensor in slots.tensors()})
+
+
+def make_plain_state(model: nn.Module, device: torch.device, with_values: bool) -> None:
+    """Gives an `isolated` model plain parameters and buffers, with no communication.
+
+    Parameters, and buffers that this rank does not hold whole, are on meta or else made up.
+    """
+    generator = torch.Generator("cpu").manual_seed(0)
+
+    def made_up(like: torch.Tensor) -> torch.Tensor:
+        if not with_values:
+            return torch.empty(like.shape, dtype=like.dtype, device="meta")
+        values = _SCALE * torch.randn(like.shape, generator=generator, device="cpu")
+        return values.to(device, like.dtype)
+
+    def substitute_for(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, nn.Parameter):
+            parameter = nn.Parameter(made_up(tensor), tensor.requires_grad)
+            vars(parameter).update(vars(tensor))
+            return parameter
+        if not _C.is_distributed(tensor):
+            return tensor
+        is_whole = _C.lies_as(tensor, [_C.Replicate()] * len(_C.mesh_of(tensor).grid.shape))
+        if is_whole and not _C.is_shape_only(tensor):
+            return _C.local_of(tensor.detach(), False, None)
+        return made_up(tensor)
 
     slots = ParameterSlots(modules_in(model), with_buffers=True)
     slots.substitute({id(tensor): substitute_for(tensor) for tensor in slots.tensors()})

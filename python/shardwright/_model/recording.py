@@ -1,23 +1,20 @@
 """One run of a model on tracing tensors: its graph, and what it does that no graph shows."""
 
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
-from shardwright._model.isolation import generator_states, have_advanced
+from shardwright._model.isolation import generator_states, have_advanced, python_generator_states
 from shardwright._tensor.nested import tensors_in
 
 # The functions that hand a tensor's values to Python. Operators on tracing tensors that do so,
 # or whose shapes depend on values, are also marked in the graph.
-_HOST_READS = frozenset(
+HOST_READS = frozenset(
     {"item", "tolist", "numpy", "nonzero", "is_nonzero", "equal", "allclose", "__array__"}
     | {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__"}
 )
@@ -49,10 +46,10 @@ class Recording:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Notes what the code in it reads on the host, and which generators it draws from."""
-        python_states, torch_states = _python_states(), generator_states(self.mesh.device)
+        before, torch_states = python_generator_states(), generator_states(self.mesh.device)
         with _HostWatcher():
             yield
-        self.draws_in_python = _python_states() != python_states
+        self.draws_in_python = python_generator_states() != before
         self.draws_random_numbers |= (
             self.draws_in_python or self.draws_plain_tensors or have_advanced(torch_states)
         )
@@ -90,10 +87,6 @@ def ignoring_host_reads() -> Iterator[None]:
         recording._harmless_nodes.append(range(first_node, recording.capture.node_count()))
 
 
-def _python_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
 class _HostWatcher(TorchFunctionMode):
     """Sees the calls that dispatch does not: those on plain tensors, and `tolist`."""
 
@@ -104,7 +97,7 @@ class _HostWatcher(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if recording is None or name == "__get__":
             return function(*arguments, **keywords)
-        recording._reads_on_host |= name in _HOST_READS
+        recording._reads_on_host |= name in HOST_READS
         if any(map(_C.is_distributed, tensors_in(arguments))):
             return function(*arguments, **keywords)
         states = generator_states(recording.mesh.device)

@@ -1,12 +1,21 @@
-"""Seeding the generators that a model's plain operators and its Python code draw from in a step."""
+"""Seeding the generators that a model and its loss draw from, so that no layout changes a number.
 
+Under a marked seed, a draw on plain tensors is keyed just as one on distributed tensors is.
+"""
+
+import functools
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from shardwright import _C
+from shardwright._model.isolation import restoring_generators
+from shardwright._model.row_facts import RowFacts
+from shardwright._tensor.mesh import lone_mesh
 from shardwright._tensor.random import generators_of
 
 
@@ -16,20 +25,56 @@ def draw_seed(mesh: _C.Mesh) -> int:
     return seed if mesh.rank == min(mesh.grid.ranks) else 0
 
 
+@functools.cache
+def _key_plain_draws() -> None:
+    _C.key_plain_draws(lone_mesh(torch.device("cpu")))
+
+
+def _seed_torch(device: torch.device, seed: int, seeding: _C.Seeding) -> None:
+    _key_plain_draws()
+    marked = _C.marked_seed(seed % 2**64, seeding)
+    for generator in generators_of(device):
+        generator.manual_seed(marked)
+
+
+def _seed_python(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
 @dataclass(frozen=True)
 class MicroBatchSeed:
-    """Seeds plain random operators, so that the ranks of a replica take the same branches."""
+    """Seeds one micro-batch's forward pass. The caller restores the generators after the step."""
 
     device: torch.device
     seed: int
-    with_python: bool
+    """The step's, on which all ranks have agreed."""
+    first_row: int
+    facts: RowFacts
+
+    def begin(self) -> None:
+        self.reseed(0)
+        if self.facts.draws_in_python:
+            # Where rows are kept apart, all of them share whatever Python draws.
+            _seed_python(self.seed + self.first_row * bool(self.facts.mixes_samples))
 
     def reseed(self, position: int) -> None:
-        """Gives the same numbers from this position in a pass on, whatever ran before."""
-        # Some generators read only 32 bits, so the position must change those.
-        seed = self.seed + position * 0x9E3779B1
-        for generator in generators_of(self.device):
-            generator.manual_seed(seed)
-        if self.with_python:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
+        """Keeps torch's generators from repeating themselves in another stage of a pipeline."""
+        seed = self.seed + self.first_row + (position << 32)
+        _seed_torch(self.device, seed, _C.Seeding.MICRO_BATCH)
+
+
+@contextmanager
+def loss_randomness(
+    device: torch.device, seed: int, restores_python: bool = True
+) -> Iterator[None]:
+    """Makes each draw in it depend only on the seed and on how many came before.
+
+    A plain tensor gets the same numbers as a distributed one of its shape, and no rank talks to
+    another. The generators then get their states back. Saving NumPy's takes a fifth of a
+    millisecond, so a caller that restores it and Python's once for a whole step can leave that out.
+    """
+    with restoring_generators(device, restores_python):
+        _seed_torch(device, seed, _C.Seeding.WHOLE)
+        _seed_python(seed)
+        yield

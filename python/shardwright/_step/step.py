@@ -12,6 +12,7 @@ from shardwright import _C
 from shardwright._hf.masks import reading_masks_from
 from shardwright._model.batch import IGNORED_LABEL, Batch
 from shardwright._model.isolation import restoring_generators
+from shardwright._model.row_facts import RowFacts
 from shardwright._parallel.randomness import MicroBatchSeed, draw_seed
 from shardwright._parallel.state import ParallelState
 from shardwright._step.checked_batch import CheckedBatch
@@ -63,7 +64,7 @@ class Step:
         checked: CheckedBatch,
     ) -> None:
         self._model, self._state, self._batch, self._loss_fn = model, state, batch, loss_fn
-        pipeline, share = state.pipeline, own_share(state, batch, checked.samples)
+        share = own_share(state, batch, checked.samples)
         slices = slices_of(state, share, micro_batch)
         self._opening = opening = checked.open(
             draw_seed(state.job_mesh),
@@ -79,7 +80,7 @@ class Step:
         self._micro_batches = MicroBatches(
             state, share, slices, opening.micro_batch_count, checked.host_copies
         )
-        self._seeds_python = pipeline is not None and pipeline.info.draws_in_python
+        self._facts = state.info.rows if state.info else RowFacts()
 
     def _estimated_weight(self) -> torch.Tensor | None:
         """Guesses that of a causal language model. If it is right, no gradient needs scaling."""
@@ -105,7 +106,7 @@ class Step:
             order = _single_stage_order(count, has_backward)
         rows = zip(self._micro_batches.rows, self._micro_batches.is_filler, strict=True)
         state.expert_loads = {}
-        with restoring_generators(replicas.mesh.device, self._seeds_python):
+        with restoring_generators(replicas.mesh.device, self._facts.draws_in_python):
             result = state.executor.run(
                 order,
                 self._forward,
@@ -128,8 +129,8 @@ class Step:
         state, pipeline, index = self._state, self._state.pipeline, action.micro_batch
         rows = self._micro_batches.rows[index]
         device = state.replicas.mesh.device
-        seed = MicroBatchSeed(device, self._opening.seed + rows.start, self._seeds_python)
-        seed.reseed(0)
+        seed = MicroBatchSeed(device, self._opening.seed, rows.start, self._facts)
+        seed.begin()
         arguments = self._micro_batches.arguments(index)
         with reading_masks_from(self._micro_batches.host_copies):
             if pipeline is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ import torch
 
 from shardwright import _C
 from shardwright._job.devices import local_device
-from shardwright._job.job import current_job
+from shardwright._job.job import Job, current_job
 
 _entered: ContextVar[tuple[DeviceMesh, ...]] = ContextVar("shardwright_meshes", default=())
 
@@ -147,3 +148,9 @@ def mesh_or_current(mesh: DeviceMesh | None) -> DeviceMesh:
     if not _entered.get():
         raise ValueError("no device mesh: pass one, or call this inside `with mesh:`")
     return _entered.get()[-1]
+
+
+@functools.cache
+def lone_mesh(device: torch.device) -> _C.Mesh:
+    """Returns a mesh that belongs to no job, on which one rank can compute alone."""
+    return _C.Mesh.get(Job(None).communicator, _C.Grid([1], [0], []), device)

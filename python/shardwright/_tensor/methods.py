@@ -75,6 +75,14 @@ def _on_plain_tensor_of_same_type(name: str) -> Callable[..., Any]:
     )(*arguments, **keywords)
 
 
+def _seen_by_modes(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Shows a `TorchFunctionMode` the call itself, and not the plain tensors that carry it out."""
+    method.__name__ = name
+    wrap: Any = torch.overrides.wrap_torch_function
+    seen: Callable[..., Any] = wrap(lambda tensor, *_, **__: (tensor,))(method)
+    return seen
+
+
 def install_tensor_methods() -> None:
     methods: dict[str, Any] = {
         "__repr__": _describe,
@@ -84,5 +92,5 @@ def install_tensor_methods() -> None:
         **{name: _on_plain_tensor_of_same_type(name) for name in ("new", "new_tensor")},
     }
     for name, method in methods.items():
-        setattr(torch.Tensor, name, _WhenDistributed(name, method))
+        setattr(torch.Tensor, name, _WhenDistributed(name, _seen_by_modes(name, method)))
     torch.Tensor.__getattr__ = _missing_attribute  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "shardwright/runtime/comm/step_context.h"
+#include "shardwright/runtime/kernels/seeding.h"
 
 namespace shardwright {
 namespace {
@@ -15,8 +16,10 @@ int64_t draw(Invocation& call) {
   if (const auto index = call.index_of("generator")) {
     generator = call.slot(*index).toOptional<at::Generator>();
   }
-  const c10::Device device = generator ? generator->device() : at::kCPU;
-  return at::empty({}, at::dtype(at::kLong).device(device)).random_(generator).item<int64_t>();
+  // A draw that names its generator is never keyed.
+  if (!generator) generator = at::globalContext().defaultGenerator(at::kCPU);
+  const auto options = at::dtype(at::kLong).device(generator->device());
+  return at::empty({}, options).random_(generator).item<int64_t>();
 }
 
 }  // namespace
@@ -24,11 +27,15 @@ int64_t draw(Invocation& call) {
 CounterStream draw_stream(Invocation& call, at::IntArrayRef shape) {
   const DeviceMesh& mesh = call.mesh();
   const int64_t drawn = draw(call);
+  if (current_seeding() == Seeding::kWhole) return {scramble(drawn), 0};
   if (const StepContext* step = StepContext::current();
-      step != nullptr && step->mesh == &mesh && step->randomness != nullptr) {
+      step != nullptr && (step->mesh == &mesh || is_drawing_plain()) &&
+      step->randomness != nullptr) {
     const uint64_t key = step->randomness->key_for(drawn);
     const Range rows = step->randomness->rows();
-    if (shape.empty() || shape[0] % rows.size() != 0) return {scramble(key + rows.begin), 0};
+    // One number, as for layer drop, is the whole batch's.
+    if (shape.empty()) return {key, 0};
+    if (shape[0] % rows.size() != 0) return {scramble(key + rows.begin), 0};
     return {key, rows.begin * (element_count(shape) / rows.size())};
   }
   // Ranks may have been seeded apart, and replicas must stay equal all the same.
@@ -44,17 +51,29 @@ at::Tensor uniform_shard(Invocation& call, const Decision& decision) {
 }
 
 void run_with_agreed_seed(Invocation& call) {
-  const CounterStream stream = draw_stream(call, {});
+  // As for a number in each row, so that micro-batches get different seeds.
+  const StepContext* step = StepContext::current();
+  const int64_t rows =
+      step != nullptr && step->randomness != nullptr ? step->randomness->rows().size() : 1;
+  const CounterStream stream = draw_stream(call, rows);
   if (const auto index = call.index_of("generator")) call.slot(*index) = c10::IValue();
   const c10::Device device = call.operands[0].local.device();
   if (device.is_meta()) {
     call.call_operator();
     return;
   }
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const at::Tensor state = generator.get_state();
-  const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
-  generator.set_current_seed(stream.key);
+  // The CPU's generator is seeded in any case, so that the operator is not keyed again.
+  at::Generator on_host = at::globalContext().defaultGenerator(at::kCPU);
+  at::Generator on_device = at::globalContext().defaultGenerator(device);
+  const at::Tensor host_state = on_host.get_state();
+  const at::Tensor device_state = on_device.get_state();
+  const auto restore = c10::make_scope_exit([&] {
+    on_host.set_state(host_state);
+    on_device.set_state(device_state);
+  });
+  const uint64_t seed = stream.start == 0 ? stream.key : scramble(stream.key + stream.start);
+  on_host.set_current_seed(seed);
+  on_device.set_current_seed(seed);
   call.call_operator();
 }
 

@@ -45,8 +45,8 @@ class _Call:
         pipeline, device = self._pipeline, self._pipeline.mesh.device
         rows = max([1, *(len(tensor) for tensor in tensors_in(self._inputs) if tensor.dim() > 0)])
         opening = pipeline.executor.open(draw_seed(pipeline.job))
-        seed = MicroBatchSeed(device, opening.seed, pipeline.info.draws_in_python)
-        with restoring_generators(device, seed.with_python):
+        seed = MicroBatchSeed(device, opening.seed, 0, pipeline.info.rows)
+        with restoring_generators(device, seed.facts.draws_in_python):
             pipeline.executor.run(
                 pipeline.order_for(None, False),
                 functools.partial(self._forward, seed),
@@ -59,7 +59,7 @@ class _Call:
     def _forward(
         self, seed: MicroBatchSeed, action: _C.Action, tensors: list[torch.Tensor], note: bytes
     ) -> tuple[list[torch.Tensor], bytes, None]:
-        seed.reseed(0)
+        seed.begin()
         arguments, keywords = self._inputs
         with self._pipeline.stage_pass(self._model, action.stage, (tensors, note), seed) as stage:
             if not stage.is_last:

@@ -32,7 +32,12 @@ from shardwright._compat.autograd import (
 )
 from shardwright._compat.modules import BACKWARD_HOOK_TABLES, has_backward_hooks
 from shardwright._model.calls import InputKey, inputs_of
-from shardwright._model.isolation import without_wrappers
+from shardwright._model.isolation import (
+    PythonStates,
+    python_generator_states,
+    set_python_generator_states,
+    without_wrappers,
+)
 from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._plan.stages import Port
 from shardwright._tensor.nested import from_outline, outline_of, tensors_in
@@ -58,6 +63,8 @@ class _CallRecord(NamedTuple):
     # None while the module has not run.
     outline: _Outline | None = None
     key_count: int = 0
+    # Those of Python's and NumPy's generators after it, if the model draws from them.
+    python_states: PythonStates | None = None
     # The outline of what it has stored in attributes.
     stored: bytes | None = None
     # The calls of its inner modules.
@@ -135,6 +142,7 @@ class StagePass:
     ) -> None:
         """`ports` are where later stages need tensors, and None in the last stage."""
         self.model, self._stage, self._mesh, self._seed = model, stage, mesh, seed
+        self._draws_in_python = seed.facts.draws_in_python
         self._ports, self.is_last = ports or (), ports is None
         tensors, note = received
         records, names, aliased = pickle.loads(note) if note else ([], [], [])
@@ -200,6 +208,8 @@ class StagePass:
                     without_wrappers(skip)(*arguments, **keywords)
             output = self._replay(record.outline, inputs)
             _C.set_random_key_count(record.key_count)
+            if record.python_states:
+                set_python_generator_states(record.python_states)
             if record.stored is not None:
                 self._replay_stores(skip, record.stored)
         elif self.is_last:
@@ -213,6 +223,7 @@ class StagePass:
             self._records[position] = record._replace(
                 outline=self._describe(place, output, versions),
                 key_count=_C.random_key_count(),
+                python_states=python_generator_states() if self._draws_in_python else None,
                 stored=self._describe_stores(skip, place) if skip.stores else None,
                 inner=tuple(inner),
             )

@@ -1,0 +1,69 @@
+"""How a model's forward pass treats the rows of a batch.
+
+The pass is a body, which treats rows apart and so can run on any micro-batch, and a tail, which is
+the rest of the root's `forward` and may join rows.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+
+from shardwright._model.batch import Batch
+
+
+class OwnLoss(Enum):
+    """What the model's output has as its `loss`."""
+
+    NONE = "none"
+    CLASS_MEAN = "class_mean"
+    CLASS_SUM = "class_sum"
+    """The model's only `cross_entropy` or `nll_loss`, over integer targets and with this reduction.
+    The tail has crossed no rows before it, and scales it only by what depends neither on the rows
+    nor on their number."""
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class BodyCall:
+    path: str
+    """The module's, which is "" if the body is the whole model."""
+    row_dims: tuple[int | None, ...]
+    """For each of `tensors_in(output)`, the dim whose major factor is the rows, if it has any."""
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    """The facts about one way of calling a model. The defaults are those of one that never ran."""
+
+    mixes_samples: str | None = None
+    """Why the body, with any state that the model writes or stores, does not treat rows apart."""
+    own_loss: OwnLoss = OwnLoss.OTHER
+    body: tuple[BodyCall, ...] | None = None
+    """Its calls in order, or None if the pass has no such cut."""
+    shared_inputs: frozenset[str] = frozenset()
+    """The inputs without a row for each sample, even if their first dim is as long."""
+    stores_rows: bool = False
+    """Whether modules keep tensors with rows in attributes, which are then one micro-batch's."""
+    draws_in_python: bool = True
+    """Whether it uses the global generator of `random` or of NumPy."""
+
+
+def _kind_of(value: Any, is_entry: bool = False) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        is_real = value.is_floating_point() or value.is_complex()
+        return value.dim(), "real" if is_real else "bool" if value.dtype == torch.bool else "int"
+    if isinstance(value, Mapping):
+        return frozenset((key, _kind_of(item, is_entry)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        # It may have an entry for each row.
+        return frozenset(_kind_of(item, True) for item in value)
+    is_setting = value is None or (isinstance(value, bool | str) and not is_entry)
+    return (value,) if is_setting else type(value).__qualname__
+
+
+def call_signature(arguments: Batch) -> Hashable:
+    """Returns what two calls share if the same facts hold for both: all but sizes and numbers."""
+    return _kind_of(arguments)

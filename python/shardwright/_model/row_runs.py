@@ -1,0 +1,326 @@
+"""Running a model on one row that is repeated, and logging each function that it calls.
+
+Here every tensor is a tracing tensor, even one that the model makes itself, so the graph has all
+that happens. The log adds what no graph has: the Python numbers in each call. It is the same for
+any number of rows, while PyTorch's choice of operators is not.
+"""
+
+import functools
+import logging
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shardwright import _C
+from shardwright._compat.pytree import tree_map_only
+from shardwright._model.batch import Batch, Samples, map_samples
+from shardwright._model.calls import Call, follow_calls
+from shardwright._model.isolation import (
+    PythonStates,
+    generator_states,
+    have_advanced,
+    python_generator_states,
+)
+from shardwright._model.recording import HOST_READS, Recording, current_recording
+from shardwright._model.tracing import Outcome, Tracing
+from shardwright._tensor.nested import tensors_in
+from shardwright._tensor.random import generators_of
+
+# The names of the events that are no functions of torch.
+RETURN, MASK = "the end of a module", "the making of a mask"
+# All their integers only state the result's shape, which is compared anyway.
+_TAKE_SIZES = frozenset(
+    {"view", "reshape", "expand", "broadcast_to", "repeat", "tile", "zeros", "ones", "empty"}
+    | {"rand", "randn", "new_zeros", "new_ones", "new_empty"}
+)
+# Those in their tuples do.
+_TAKE_SHAPES = frozenset({"full", "new_full", "randint", "normal", "unflatten"})
+_TAKE_BOUNDS = frozenset({"split", "narrow"})
+_TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
+# A tensor from outside torch's functions may hold the number of rows, if it is this small.
+_MOST_COMPARED = 16
+
+
+class Bound(int):
+    """An end of a slice, which may be a multiple of the rows if the sliced tensor has rows."""
+
+
+class Event(NamedTuple):
+    """One call of a function. It has at least one node, so the graph also orders events."""
+
+    name: str
+    constants: list[Any]
+    operands: list[int]
+    results: list[int]
+    nodes: range
+    answer: bool | None = None
+    """What it has told Python about its operands' values, if that is yes or no."""
+
+
+@dataclass
+class RowRun:
+    """What one run has shown. Tensors go by their values in the graph."""
+
+    rows: int
+    events: list[Event] = field(default_factory=list)
+    state: set[int] = field(default_factory=set)
+    """The tensors that outlive the run: parameters, buffers, and those from outside."""
+    outside: dict[int, Any] = field(default_factory=dict)
+    """The plain tensors that no function of torch has made, with their numbers if they have few."""
+    aliases: dict[int, range] = field(default_factory=dict)
+    """Results that the graph has lost track of, and the nodes that computed them."""
+    row_numbers: list[int] = field(default_factory=list)
+    draws: list[int] = field(default_factory=list)
+    """The random tensors that were made from a shape."""
+    unkeyed_draws: list[int] = field(default_factory=list)
+    """Those from a generator of the model's own."""
+    assigned: list[int] = field(default_factory=list)
+    """What has replaced a parameter, a buffer or a tensor's data."""
+    stored: list[int] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    loss: int | None = None
+    python_states: PythonStates | None = None
+    """Those of Python's and NumPy's generators at the end, if it has drawn from them."""
+    error: Exception | None = None
+    torch_error: Exception | None = None
+    """The last that one of torch's functions has raised."""
+    graph: _C.Graph = field(init=False)
+
+
+def _constants(value: Any, name: str, is_nested: bool = False) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _constants(item, name, True)
+    elif isinstance(value, slice):
+        ends = (Bound(end) if type(end) is int else None for end in (value.start, value.stop))
+        yield from (*ends, value.step if type(value.step) is int else None)
+    elif type(value) is int:
+        if name not in _TAKE_SIZES and not (is_nested and name in _TAKE_SHAPES):
+            yield Bound(value) if name in _TAKE_BOUNDS else value
+    elif isinstance(value, np.ndarray):
+        yield pickle.dumps(value)
+    elif isinstance(value, bool | float | complex | str | range | np.generic | torch.dtype):
+        yield repr(value)
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, recording: Recording, run: RowRun, denied: int | None) -> None:
+        super().__init__()
+        self._recording, self._capture, self._run = recording, recording.capture, run
+        self._denied = denied
+        # Each plain tensor is kept, so that no other gets its id.
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.undoing = ExitStack()
+        self.is_paused = False
+
+    def is_active(self) -> bool:
+        return not self.is_paused and current_recording() is self._recording
+
+    def _tracing(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._capture.tracing_tensor(tensor, _C.Role.OTHER, True)
+
+    def _adopted(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a tracing copy of a plain tensor, which the run then never writes to."""
+        if _C.is_distributed(tensor) or tensor.is_meta:
+            return tensor
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor, (copy := self._tracing(tensor))
+            self._run.state.add(value := self._capture.value_of(copy))
+            is_small = tensor.numel() <= _MOST_COMPARED
+            self._run.outside[value] = repr(tensor.tolist()) if is_small else None
+        return self._copies[id(tensor)][1]
+
+    def values_in(self, nested: Any) -> list[int]:
+        with unwatched():
+            return [self._capture.value_of(self._adopted(tensor)) for tensor in tensors_in(nested)]
+
+    def _log(self, event: Event) -> None:
+        if not event.nodes:
+            self._capture.add_kernel(event.name, None, [], [], False)
+            event = event._replace(nodes=range(event.nodes.start, event.nodes.start + 1))
+        self._run.events.append(event)
+
+    def _nodes_since(self, first: int) -> range:
+        return range(first, self._capture.node_count())
+
+    def note_return(self, output: Any) -> None:
+        if self.is_active():
+            values = self.values_in(output)
+            self._log(Event(RETURN, [], values, [], self._nodes_since(self._capture.node_count())))
+
+    def make_mask(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        operands = self.values_in((arguments, keywords))
+
+        def as_source(mask: torch.Tensor) -> torch.Tensor:
+            mask = mask.detach() if _C.is_distributed(mask) else self._tracing(mask)
+            self._capture.add_kernel(MASK, None, [], [mask], False)
+            return mask
+
+        first = self._capture.node_count()
+        with unwatched():
+            masks = function(*arguments, **keywords)
+            if isinstance(masks, torch.Tensor | dict | tuple):
+                masks = tree_map_only(torch.Tensor, as_source, masks)
+        self._log(Event(MASK, [], operands, self.values_in(masks), self._nodes_since(first)))
+        return masks
+
+    def _followed(self, result: torch.Tensor, name: str, nodes: range) -> torch.Tensor:
+        """Gives a result a place in the graph, if no operator on tracing tensors has."""
+        if result.is_meta or self._capture.value_of(result) >= 0:
+            return result
+        traced = result if _C.is_distributed(result) else self._tracing(result)
+        self._capture.add_kernel(name, None, [], [traced], False)
+        value = self._capture.value_of(traced)
+        if nodes:
+            self._run.aliases[value] = nodes
+        elif name == "arange" and result.tolist()[:1] == [0] and len(result) == self._run.rows:
+            self._run.row_numbers += [value] * (result.tolist() == list(range(len(result))))
+        return traced
+
+    def _call(self, function: Any, name: str, arguments: Any, keywords: Any) -> Any:
+        capture, run, device = self._capture, self._run, self._recording.mesh.device
+        tensors = list(tensors_in((arguments, keywords)))
+        # What only reads a plain tensor's memory needs the original.
+        if name not in ("tolist", "numpy", "data_ptr", "__repr__") and not all(
+            map(_C.is_distributed, tensors)
+        ):
+            arguments, keywords = tree_map_only(torch.Tensor, self._adopted, (arguments, keywords))
+        operands = [capture.value_of(self._adopted(tensor)) for tensor in tensors]
+        if (own := keywords.get("generator")) is not None:
+            self.undoing.callback(own.set_state, own.get_state())
+        first, states = capture.node_count(), [] if tensors else generator_states(device)
+        try:
+            result = function(*arguments, **keywords)
+        except Exception as error:
+            run.torch_error = error
+            raise
+        nodes, results = self._nodes_since(first), list(tensors_in(result))
+        if not (results or nodes or name in HOST_READS):
+            return result
+        if any(capture.value_of(tensor) < 0 for tensor in results):
+            follow = functools.partial(self._followed, name=name, nodes=nodes)
+            result = tree_map_only(torch.Tensor, follow, result)
+        values = list(map(capture.value_of, tensors_in(result)))
+        run.unkeyed_draws += values * (own is not None)
+        if have_advanced(states):
+            run.draws += values
+            # Later draws must not depend on how many numbers this one took.
+            for generator in generators_of(device):
+                generator.manual_seed(len(run.draws))
+        constants = [
+            constant
+            for given in (*arguments, *keywords.values())
+            for constant in _constants(given, name)
+        ]
+        answer = result if isinstance(result, bool) else None
+        self._log(Event(name, constants, operands, values, self._nodes_since(first), answer))
+        return not answer if len(run.events) - 1 == self._denied else result
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__") and self.is_active():
+            is_read, name = name == "__get__", getattr(function.__self__, "__name__", "")
+            if not is_read and name == "data":
+                self._run.assigned += self.values_in(arguments[1])
+            if not is_read or name not in _TENSOR_PROPERTIES:
+                return function(*arguments)
+            # `.data` shares the memory with no operator.
+            function = torch.Tensor.detach if name == "data" else function
+        if not self.is_active():
+            return function(*arguments, **(keywords or {}))
+        return self._call(function, name, arguments, keywords or {})
+
+    def note_outcome(self, outcome: Outcome) -> None:
+        run, output = self._run, outcome.output
+        run.outputs = self.values_in(output)
+        run.stored = self.values_in(outcome.stored)
+        run.assigned += self.values_in([slot.table.get(slot.name) for slot in outcome.reassigned])
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if loss is not None:
+            run.loss = self.values_in(loss)[0] if isinstance(loss, torch.Tensor) else -1
+        self.note_return((output, outcome.stored))
+
+
+_watcher: ContextVar[_Watcher | None] = ContextVar("shardwright_row_watcher", default=None)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Keeps code on shards out of the log. Its caller adds it to the graph as one node."""
+    if (watcher := _watcher.get()) is None:
+        yield
+        return
+    before, watcher.is_paused = watcher.is_paused, True
+    try:
+        yield
+    finally:
+        watcher.is_paused = before
+
+
+def trusted_mask_maker(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function that makes each row's mask from that row, whatever it reads on the way."""
+
+    @functools.wraps(function)
+    def make(*arguments: Any, **keywords: Any) -> Any:
+        if (watcher := _watcher.get()) is None or not watcher.is_active():
+            return function(*arguments, **keywords)
+        return watcher.make_mask(function, arguments, keywords)
+
+    return make
+
+
+def _seed_alike(device: torch.device) -> None:
+    random.seed(0)
+    np.random.seed(0)
+    for generator in generators_of(device):
+        generator.manual_seed(0)
+
+
+def run_rows(
+    tracing: Tracing,
+    arguments: Batch,
+    samples: Samples,
+    rows: int,
+    denied: int | None = None,
+) -> RowRun:
+    """Runs the model on `rows` copies of the first row, and keeps any error that it raises.
+
+    The event whose index is `denied` gives the opposite of its answer.
+    """
+    repeated = map_samples(arguments, samples.rows, lambda entry: entry[[0] * rows], samples.names)
+    run = RowRun(rows)
+    with (
+        tracing.prepared(repeated, Samples(rows, samples.names)) as prepared,
+        ExitStack() as stack,
+    ):
+        capture = prepared.recording.capture
+        run.state.update(map(capture.value_of, prepared.state.values()))
+        watcher = _Watcher(prepared.recording, run, denied)
+        stack.enter_context(watcher.undoing)
+        stack.callback(_watcher.reset, _watcher.set(watcher))
+        # What the model would say about these made-up calls is no concern of the user's.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        run.calls = follow_calls(
+            tracing.model, capture, lambda: prepared.kernels.is_apart, watcher.note_return
+        )
+        _seed_alike(tracing.mesh.device)
+        states = python_generator_states()
+        try:
+            watcher.note_outcome(prepared.call(watcher))
+        except Exception as error:
+            run.error = error.with_traceback(None)
+        run.python_states = None if (after := python_generator_states()) == states else after
+        run.graph = capture.graph()
+    return run
