@@ -115,6 +115,14 @@ def keep_package_from_tracing() -> None:
     _skip_package().get_mod_inlinelist().update(_traced_files)
 
 
+def keep_draws_from_fusing() -> None:
+    """Has compiled code call the usual random operators, whose numbers no layout changes."""
+    from torch._dynamo import config as tracing
+    from torch._inductor import config as lowering
+
+    tracing.use_numpy_random_stream = lowering.fallback_random = True
+
+
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Drops the records in which the compiler repeats our warning for each tensor."""
     return "meta converter nyi" not in str(record.msg)

@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.autograd import base_of
+from shardwright._parallel.randomness import repeating_python_draws
 from shardwright._parallel.state import state_in_step
 from shardwright._tensor.nested import is_cache, without_cache
 
@@ -48,9 +49,10 @@ _RESPECTING_HOOKS: dict[str, Any] = {
 class _Recomputed:
     """Wraps a module's `forward` in activation checkpointing."""
 
-    def __init__(self, module: nn.Module, is_selective: bool) -> None:
+    def __init__(self, module: nn.Module, is_selective: bool, draws_in_python: bool) -> None:
         self.__wrapped__ = module.forward
         self.module, self.is_selective = module, is_selective
+        self.draws_in_python = draws_in_python
 
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -66,7 +68,7 @@ class _Recomputed:
             )
         forward = dynamo.as_asked_now(functools.partial(self.__wrapped__, **keywords))
         return checkpoint.checkpoint(
-            forward,
+            repeating_python_draws(forward) if self.draws_in_python else forward,
             *map(without_cache, arguments),
             use_reentrant=False,
             context_fn=contexts,
@@ -74,9 +76,11 @@ class _Recomputed:
         )
 
 
-def recompute_in_backward(modules: Sequence[nn.Module], is_selective: bool) -> None:
+def recompute_in_backward(
+    modules: Sequence[nn.Module], is_selective: bool, draws_in_python: bool
+) -> None:
     for module in modules:
-        module.forward = _Recomputed(module, is_selective)
+        module.forward = _Recomputed(module, is_selective, draws_in_python)
 
 
 def _stays(tensor: torch.Tensor) -> bool:

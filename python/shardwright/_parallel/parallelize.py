@@ -267,6 +267,7 @@ class _Parallelization:
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
         dynamo.keep_package_from_tracing()
+        dynamo.keep_draws_from_fusing()
         if self.is_planned:
             route_experts(model)
         localize_attention(model)
@@ -289,7 +290,9 @@ class _Parallelization:
                 model, replicas, self.planned.info.blocks_need_dispatch, has_kernels, entered
             )
         recomputed = [model.get_submodule(path) for path in plan.recomputed]
-        activations.recompute_in_backward(recomputed, plan.recomputes_selectively)
+        activations.recompute_in_backward(
+            recomputed, plan.recomputes_selectively, self.planned.info.draws_in_python
+        )
         if self.options.offload_activations:
             activations.offload_saved_tensors(model)
         if not self.settings["loss_repeated_mean"] and plan.degrees["tp"] > 1:

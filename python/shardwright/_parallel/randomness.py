@@ -5,15 +5,20 @@ Under a marked seed, a draw on plain tensors is keyed just as one on distributed
 
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from shardwright import _C
-from shardwright._model.isolation import restoring_generators
+from shardwright._model.isolation import (
+    python_generator_states,
+    restoring_generators,
+    set_python_generator_states,
+)
 from shardwright._model.row_facts import RowFacts
 from shardwright._tensor.mesh import lone_mesh
 from shardwright._tensor.random import generators_of
@@ -62,6 +67,28 @@ class MicroBatchSeed:
         """Keeps torch's generators from repeating themselves in another stage of a pipeline."""
         seed = self.seed + self.first_row + (position << 32)
         _seed_torch(self.device, seed, _C.Seeding.MICRO_BATCH)
+
+
+def repeating_python_draws(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function that is about to run, so that it draws the same when it is recomputed.
+
+    A checkpoint restores only torch's generators.
+    """
+    first_states, has_run = python_generator_states(), False
+
+    def run(*arguments: Any) -> Any:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            return function(*arguments)
+        states = python_generator_states()
+        set_python_generator_states(first_states)
+        try:
+            return function(*arguments)
+        finally:
+            set_python_generator_states(states)
+
+    return run
 
 
 @contextmanager

@@ -37,6 +37,7 @@ class Site:
     ) -> None:
         self.engine, self.group, self.units, self.precision = engine, group, units, precision
         dynamo.keep_package_from_tracing()
+        dynamo.keep_draws_from_fusing()
         self.handle = _C.Site()
         self.handle.units = [unit.handle for unit in units]
         self.handle.reshards_after_forward = reshards_after_forward
