@@ -212,18 +212,6 @@ def map_samples(
     return changed
 
 
-def map_sample_tensors(
-    batch: Batch, rows: int, change: Callable[[torch.Tensor], Any]
-) -> dict[str, Any]:
-    """Applies `change` to the tensors that have one row for each sample."""
-    changed: dict[str, Any] = map_entries(
-        dict(batch),
-        find_samples(batch, rows=rows).names,
-        lambda _, entry: change(entry) if isinstance(entry, torch.Tensor) else entry,
-    )
-    return changed
-
-
 def map_tensors(batch: Batch, change: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
     changed: dict[str, Any] = tree_map(
         lambda value: change(value) if isinstance(value, torch.Tensor) else value, dict(batch)
