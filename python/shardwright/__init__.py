@@ -13,14 +13,13 @@ def _load() -> None:
     """Waits for its first use if torch is not loaded yet, so that `--help` answers at once."""
     _importlib.import_module("torch")
     api = _importlib.import_module("shardwright._api")
-    globals().update({name: getattr(api, name) for name in ("__all__", *api.__all__)})
+    names = ("__all__", *api.__all__)
+    globals().update({name: value for name, value in vars(api).items() if name in names})
 
 
 if _typing.TYPE_CHECKING:
     from shardwright._api import *  # noqa: F403
     from shardwright._api import __all__ as __all__
-elif "torch" in _sys.modules:
-    _load()
 else:
 
     def __getattr__(name: str) -> _typing.Any:
@@ -29,10 +28,16 @@ else:
             _importlib.import_module("torch")
         elif name == "__all__" or not name.startswith("_"):
             _load()
+        if name == "FSDPModule":
+            # Its module takes half as long to import as all the rest of torch.
+            return _importlib.import_module("torch.distributed.fsdp").FSDPModule
         if name not in globals():
             raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
         return globals()[name]
 
     def __dir__() -> list[str]:
         _load()
-        return list(globals())
+        return list({*globals(), *globals()["__all__"]})
+
+    if "torch" in _sys.modules:
+        _load()

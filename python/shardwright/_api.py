@@ -1,5 +1,7 @@
 """The public names."""
 
+from typing import TYPE_CHECKING
+
 import torch  # noqa: F401  # its libraries must be loaded before the extension
 
 from shardwright._C import CheckpointError, Partial, Placement, RaggedShard, Replicate, Shard
@@ -11,8 +13,10 @@ from shardwright._compat.dynamo import keep_tensors_from_tracing as _keep_tensor
 from shardwright._data.balance import balance
 from shardwright._data.loader import BalancedLoader
 from shardwright._hf.document_attention import attend_by_document
+from shardwright._hf.model_methods import export_through as _export_through
 from shardwright._job.record import record_collectives
 from shardwright._model.annotations import shard
+from shardwright._model.initialize import watch_constructors as _watch_constructors
 from shardwright._parallel.expert_loads import expert_loads
 from shardwright._parallel.fsdp.fully_shard import fully_shard
 from shardwright._parallel.parallelize import parallelize
@@ -67,8 +71,13 @@ from shardwright._tensor.tensor import (
 )
 from shardwright._train.muon import Muon
 
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+
 _install_tensor_methods()
 _keep_tensors_from_tracing()
+_watch_constructors()
+_export_through(save_pretrained)
 
 __all__ = [
     "AxisPart",
@@ -78,6 +87,7 @@ __all__ = [
     "ColwiseParallel",
     "DTensor",
     "DeviceMesh",
+    "FSDPModule",
     "Factor",
     "Layout",
     "MixedPrecisionPolicy",

@@ -150,6 +150,7 @@ GIVEN = {
         "own_batch": make_batch()["input_ids"],
     },
     "speed-1": lambda: _plain() | {"backend": "eager"},
+    "state-1": _plain,
     "speed-2": _parallel,
     "tensors-1": lambda: {"t": counting(8, 4), "w": counting(4, 4)},
 }

@@ -79,6 +79,7 @@ void bind_agreement(py::module_& module) {
 
 void bind_mesh(py::module_& module) {
   py::class_<DeviceMesh, std::unique_ptr<DeviceMesh, py::nodelete>>(module, "Mesh")
+      .def("__deepcopy__", [](const py::object& self, const py::handle& /*memo*/) { return self; })
       .def_static(
           "get",
           [](const std::shared_ptr<Communicator>& communicator, const Mesh& grid,

@@ -1,8 +1,8 @@
 """What autograd knows about tensors and passes, which is private in torch 2.11 to 2.16."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import checkpoint
@@ -54,6 +54,25 @@ def clear_gradient_hooks(tensor: torch.Tensor) -> None:
 
 def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
+
+
+def wrap_passes_with_inputs(wrapper: Callable[..., Any]) -> None:
+    """Has `wrapper(run, inputs, accumulates)` carry out each backward pass that is given inputs.
+
+    `run(inputs)` is the usual pass. `torch.autograd.backward` accumulates, and `grad` does not.
+    """
+    usual = torch.autograd._engine_run_backward
+
+    def run_backward(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) < 5 or not arguments[4]:
+            return usual(*arguments, **keywords)
+        return wrapper(
+            lambda inputs: usual(*arguments[:4], inputs, *arguments[5:], **keywords),
+            arguments[4],
+            keywords.get("accumulate_grad", False),
+        )
+
+    torch.autograd._engine_run_backward = run_backward
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

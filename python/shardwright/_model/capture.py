@@ -11,7 +11,6 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardwright import _C
-from shardwright._compat.autograd import version_of
 from shardwright._compat.modules import stored_buffers
 from shardwright._job.devices import local_device
 from shardwright._model.batch import (
@@ -125,13 +124,15 @@ class _Tracer:
                 for name, tensor in run.inputs.items()
                 if _C.is_distributed(tensor)
             }
-            versions = {
-                id(buffer): version_of(run.state[id(buffer)]) for buffer in stored_buffers(model)
-            }
-            outcome = run.call(recording.watching())
-            updates_buffers = any(
-                id(slot.tensor) in versions for slot in outcome.reassigned
-            ) or any(version_of(run.state[key]) != version for key, version in versions.items())
+            kept = [id(tensor) for tensor in (*model.parameters(), *stored_buffers(model))]
+            buffer_count = len(stored_buffers(model))
+            with _C.WriteWatches([run.state[key] for key in kept]) as watches:
+                outcome = run.call(recording.watching())
+                updates_buffers = any(watches.written()) or any(
+                    id(slot.tensor) in kept for slot in outcome.reassigned
+                )
+            # A buffer that was None has no slot to reassign.
+            updates_buffers |= len(stored_buffers(model)) != buffer_count
             graph = capture.graph()
 
         main_input = choose_main_input(

@@ -57,7 +57,7 @@ class ModelInfo:
     draws_in_python: bool = True
     """Whether it uses the global generator of `random` or of NumPy."""
     updates_buffers: bool = True
-    """Whether running it changes its stored buffers, as batch norm does."""
+    """Whether running it changes its parameters or stored buffers, as batch norm does."""
     path_depends_on_data: bool = True
     """Whether another batch may call other modules, or the same in another order. It may if the
     model reads tensors on the host other than to build Hugging Face's masks, needs its weights'

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compat import dynamo
+from shardwright._compat import dynamo, flex_attention
 from shardwright._compat.modules import replace_call
 from shardwright._compat.pytree import tree_map_only
 from shardwright._hf.adapters import refuse_adapters
@@ -19,6 +19,7 @@ from shardwright._hf.attention_kernels import attention_kernels_of, localize_att
 from shardwright._hf.chunked_loss import ChunkedLoss
 from shardwright._hf.context_attention import attend_in_context
 from shardwright._hf.experts import route_experts
+from shardwright._hf.model_methods import adapt_methods
 from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.job import current_job, place_in_job
@@ -266,6 +267,7 @@ class _Parallelization:
         """Wraps the model's modules, from the innermost wrapper to the outermost."""
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
+        adapt_methods(model)
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
         if self.is_planned:
@@ -323,6 +325,7 @@ def parallelize_and_fill(
     if find_state(model) or any(map(_C.is_distributed, model.parameters())):
         raise ValueError("this model is already distributed")
     count_rows(example_batch)  # Every rank refuses what is no batch, not only the one that plans.
+    flex_attention.refuse_distributed_operands()
     task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
     # A strategy of parts counts the batch's tensors in their order.
     if isinstance(task.settings["dataset_strategy"], str):
@@ -394,5 +397,6 @@ def parallelize(
         cluster,
         cp_method,
     )
+    initialize.expect_repeatable_values(model)
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)
     return model

@@ -11,6 +11,7 @@ from shardwright import _C
 from shardwright._job.agreement import expect_same
 from shardwright._model.boundaries import AXES
 from shardwright._model.initialize import unset_like
+from shardwright._parallel.fsdp.controls import add_controls
 from shardwright._parallel.fsdp.sites import Site
 from shardwright._parallel.fsdp.units import (
     ShardGroup,
@@ -60,7 +61,8 @@ def shard_parameters(
             for name in names
         ]
         units = make_units(engine, group, requests, policy)
-        Site(model.get_submodule(path), engine, group, units, policy.precision, None)
+        Site(module := model.get_submodule(path), engine, group, units, policy.precision, None)
+        add_controls(module)
     register_slots(model)
     return engine
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -188,11 +189,14 @@ class ParallelState:
         return value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelState:
-        if self.pipeline is not None:
-            self.pipeline.__reduce__()
-        assert self.settings is not None
-        reducer = make_reducer(self.replicas, self.settings)
-        return replace(self, gradient_sync=reducer, expert_loads={})
+        twin = memo[id(self)] = replace(self, expert_loads={})
+        if isinstance(self.gradient_sync, _C.GradientReducer):
+            assert self.settings is not None
+            twin.gradient_sync = make_reducer(self.replicas, self.settings)
+        else:
+            twin.gradient_sync = copy.deepcopy(self.gradient_sync, memo)
+        twin.pipeline = copy.deepcopy(self.pipeline, memo)
+        return twin
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be pickled; save its state_dict() instead")

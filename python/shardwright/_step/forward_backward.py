@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwright._model.batch import Batch, map_tensors
 from shardwright._parallel.bins import Bins
+from shardwright._parallel.fsdp.controls import expect_averaged_gradients
 from shardwright._parallel.state import ParallelState, state_in_step, state_of
 from shardwright._plan.dry_run import find_dry_state
 from shardwright._step.checked_batch import CheckedBatch
@@ -56,6 +57,8 @@ def forward_backward(
         raise RuntimeError("forward_backward cannot run inside another forward_backward")
     if isinstance(batch, Bins) and batch.expect_fit:
         batch.expect_fit(model)
+    if state.replicas.compute_plain:
+        expect_averaged_gradients(model)
     if micro_batch is None and state.plan:
         micro_batch = state.plan.micro_batch
     with _ready_for_step(model, state), CheckedBatch(state) as checked:

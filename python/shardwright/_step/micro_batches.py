@@ -47,9 +47,12 @@ def _own_rows(replicas: Replicas, batch: Batch, samples: Samples) -> Share:
             return _C.local_of(replicas.deal_out(tensor), False, None)
         return whole(tensor)[own.start : own.stop]
 
-    share = Share(map_samples(batch, rows, take, names), own, rows, labels, names=names)
+    # What has no rows may be another model's output too, which a replica cannot gather alone.
+    arguments = map_tensors(map_samples(batch, rows, take, names), whole)
+    share = Share(arguments, own, rows, labels, names=names)
     if replicas.share_experts and (replicas.count - 1) * size >= rows:
-        share.spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1], names)
+        spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1], names)
+        share.spare = map_tensors(spare, whole)
     return share
 
 

@@ -13,6 +13,7 @@ from shardwright._hf.masks import reading_masks_from
 from shardwright._model.batch import IGNORED_LABEL, Batch
 from shardwright._model.isolation import restoring_generators
 from shardwright._model.row_facts import RowFacts
+from shardwright._parallel.drift import with_drift_check
 from shardwright._parallel.randomness import MicroBatchSeed, draw_seed
 from shardwright._parallel.state import ParallelState
 from shardwright._step.checked_batch import CheckedBatch
@@ -106,6 +107,8 @@ class Step:
             order = _single_stage_order(count, has_backward)
         rows = zip(self._micro_batches.rows, self._micro_batches.is_filler, strict=True)
         state.expert_loads = {}
+        callbacks = pipeline.parameters.callbacks(state.gradient_sync) if pipeline else {}
+        pass_count = sum(map(bool, self._micro_batches.rows))
         with restoring_generators(replicas.mesh.device, self._facts.draws_in_python):
             result = state.executor.run(
                 order,
@@ -117,7 +120,7 @@ class Step:
                 sync=state.gradient_sync,
                 replicas_run_apart=replicas.run_apart,
                 loss=(self._estimated_weight(), replicas.gradient_factor, *state.loss_group),
-                **(pipeline.parameters.callbacks(state.gradient_sync) if pipeline else {}),
+                **with_drift_check(callbacks, self._model, state, pass_count),
             )
         state.expert_loads = result.expert_loads
         if pipeline:

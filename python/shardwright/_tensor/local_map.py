@@ -42,6 +42,34 @@ def _has_placements(tensor: torch.Tensor, placements: Placements) -> bool:
     return _C.lies_as(tensor, placements)
 
 
+def _is_split_along(tensor: torch.Tensor, mesh: DeviceMesh, axes: Sequence[int]) -> bool:
+    if not _C.is_distributed(tensor) or not _C.mesh_of(tensor).same_as(mesh._handle):
+        return False
+    dims = _C.layout_of(tensor).to_tuple()[0]
+    return {part[0] for dim in dims for _, parts, _ in dim for part in parts} >= set(axes)
+
+
+def _expect_no_other_weights(
+    results: Sequence[Any], shards: Sequence[Any], mesh: DeviceMesh, split_axes: Sequence[int]
+) -> None:
+    """Raises if a gradient would leave the region without being summed over `split_axes`."""
+    axes = [axis for axis in split_axes if mesh.size(axis) > 1]
+    seen = {shard.grad_fn for shard in shards if isinstance(shard, torch.Tensor)} | {None}
+    waiting: list[Any] = [result.grad_fn for result in results if torch.is_tensor(result)]
+    while axes and waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        waiting += [following for following, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and not _is_split_along(leaf, mesh, axes):
+            raise ValueError(
+                f"the function of local_map uses a tensor of shape {tuple(leaf.shape)} that needs "
+                "a gradient and is no positional argument, so each rank would get only its share "
+                "of that. Pass it by position, or give in_grad_placements to sum nothing."
+            )
+
+
 @dataclass
 class _Region:
     function: Callable[..., Any]
@@ -88,6 +116,8 @@ class _Region:
                 f"{len(results)} outputs"
             )
         shared = split_axes if self.in_grad_placements is None else []
+        if shared:
+            _expect_no_other_weights(results, shards, mesh, shared)
         joined = [
             self._distributed_output(*pair, mesh, shared)
             for pair in zip(results, self.outputs, strict=True)

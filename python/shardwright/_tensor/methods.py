@@ -1,6 +1,7 @@
 """Installs the methods of distributed tensors on torch.Tensor, which is their class in Python.
 
-Plain tensors see exactly what they saw before, `hasattr` included.
+Plain tensors see exactly what they saw before, `hasattr` included. Their `.data` and their arrays
+are reported to the runtime, because PyTorch counts no write through those.
 """
 
 import copy
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardwright import _C
 from shardwright._tensor.tensor import DTensor, layout_of, whole
@@ -38,6 +40,66 @@ class _WhenDistributed:
         return method.__get__(instance, owner)
 
 
+class _Exporting:
+    """Reports a method through which another library gets a tensor's memory."""
+
+    def __init__(self, name: str) -> None:
+        self._method: Any = inspect.getattr_static(torch.Tensor, name)
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        _C.note_array(instance)
+        return self._method.__get__(instance, owner)
+
+
+class _Data:
+    """Reports `.data`, and lets it be assigned between plain and distributed tensors."""
+
+    def __init__(self) -> None:
+        self._plain: Any = inspect.getattr_static(torch.Tensor, "data")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        data = self._plain.__get__(instance, owner)
+        _C.note_data(instance, data)
+        return data
+
+    def __set__(self, tensor: torch.Tensor, value: Any) -> None:
+        if _C.is_distributed(tensor):
+            value = _distributed_like(tensor, value) if torch.is_tensor(value) else value
+        elif _C.is_distributed(value):
+            value = whole(value.detach())
+        elif _replaces_values_on_meta(tensor, value):
+            torch.autograd.graph.increment_version(tensor)
+        self._plain.__set__(tensor, value)
+
+
+def _replaces_values_on_meta(tensor: torch.Tensor, value: Any) -> bool:
+    """Returns whether the assignment is a write, and no conversion as in `module.to`."""
+    return (
+        type(tensor) is nn.Parameter
+        and tensor.is_meta
+        and type(value) is torch.Tensor
+        and (value.dtype, value.stride()) == (tensor.dtype, tensor.stride())
+        and value.untyped_storage() is not tensor.untyped_storage()
+    )
+
+
+def _distributed_like(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Returns what becomes a distributed tensor's data. A parameter stays on its mesh."""
+    mesh, is_plain = _C.mesh_of(tensor), not _C.is_distributed(value)
+    if not isinstance(tensor, nn.Parameter):
+        return _C.replicated_alias(value.detach(), mesh) if is_plain else value
+    if not is_plain and _C.mesh_of(value).same_as(mesh):
+        return value
+    if value.shape != tensor.shape or (
+        is_plain and value.untyped_storage().nbytes() > value.nbytes
+    ):
+        raise RuntimeError(
+            "a distributed parameter cannot take another shape, or become a view of a plain "
+            "tensor. Copy the values into it with `parameter.data.copy_(values)`."
+        )
+    return _C.redistribute(value.detach(), mesh, _C.layout_of(tensor))
+
+
 def _describe(tensor: torch.Tensor, **options: object) -> str:
     # Only the shard is shown, so that one rank can print without the others.
     text = (
@@ -63,10 +125,13 @@ def _reduce(tensor: torch.Tensor, protocol: int) -> Any:
     return whole(tensor.detach()).requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
 
 
-def _on_whole_value(name: str) -> Callable[..., Any]:
-    return lambda tensor, *arguments, **keywords: getattr(whole(tensor), name)(
-        *arguments, **keywords
-    )
+def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
+    """Returns the whole value, read-only if that is a copy, since a write to it would be lost."""
+    value = whole(tensor)
+    array = value.numpy(force=force)
+    if not force and not value.is_set_to(_C.local_of(tensor, False, None)):
+        array.flags.writeable = False
+    return array
 
 
 def _on_plain_tensor_of_same_type(name: str) -> Callable[..., Any]:
@@ -88,9 +153,13 @@ def install_tensor_methods() -> None:
         "__repr__": _describe,
         "__deepcopy__": _deepcopy,
         "__reduce_ex__": _reduce,
-        **{name: _on_whole_value(name) for name in ("tolist", "numpy")},
+        "tolist": lambda tensor: whole(tensor).tolist(),
+        "numpy": _numpy,
         **{name: _on_plain_tensor_of_same_type(name) for name in ("new", "new_tensor")},
     }
+    for name in ("numpy", "__dlpack__"):
+        setattr(torch.Tensor, name, _Exporting(name))
+    torch.Tensor.data = _Data()  # type: ignore[assignment]
     for name, method in methods.items():
         setattr(torch.Tensor, name, _WhenDistributed(name, _seen_by_modes(name, method)))
     torch.Tensor.__getattr__ = _missing_attribute  # type: ignore[attr-defined]

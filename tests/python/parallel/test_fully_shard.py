@@ -1,6 +1,7 @@
 """fully_shard: each rank runs its own batch on plain tensors, and gradients are averaged."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -268,8 +269,8 @@ def test_what_would_be_silently_wrong_is_refused():
     model, reference = sharded_network()
     with pytest.raises(RuntimeError, match="outside the call of the module"):
         model.head(torch.ones(3, 4))
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(model)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(model)
     with pytest.raises(ValueError, match="already sharded"):
         sw.fully_shard(model)
     with pytest.raises(ValueError, match="never called"):

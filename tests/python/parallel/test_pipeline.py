@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import math
+import pickle
 import re
 import xml.etree.ElementTree as ET
 
@@ -320,8 +321,8 @@ def test_refusals_leave_the_model_as_it_was():
         model.model(make_batch()["input_ids"])
     with pytest.raises(ValueError, match="example batch"):
         model(**make_batch(), output_hidden_states=True)
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(model)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(model)
 
 
 @on_ranks(2)

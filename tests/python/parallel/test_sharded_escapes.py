@@ -17,12 +17,15 @@ WRITES = {
     "in place": lambda weight: weight.data.clamp_(-0.1, 0.1),
     "to a view": lambda weight: weight.data.view(-1)[:3].zero_(),
     "to a detached alias": lambda weight: weight.detach().data.mul_(2),
+    "to a view's data": lambda weight: weight.t().data.mul_(2),
+    "to a detached view's data": lambda weight: weight[1:].detach().data.mul_(2),
     "assigned": lambda weight: setattr(weight, "data", weight.data * 2),
     "assigned its own memory": lambda weight: setattr(
         weight, "data", weight.data[:1].expand(weight.shape)
     ),
 }
 READS = [
+    lambda weight: weight.t().data.sum() + weight.detach().numpy().sum(),
     lambda weight: weight.data.abs().max(),
     lambda weight: setattr(weight, "data", weight.data.float()),
 ]
@@ -67,6 +70,23 @@ def test_a_write_through_data_is_refused_and_changes_nothing(way):
             model.zero_grad()
             sw.forward_backward(model, batch, mean_square)
             assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_write_through_numpy_is_refused_in_a_call_and_kept_while_unsharded(stage):
+    def write(weight):
+        weight.detach().numpy()[0] = 0.25
+
+    model, reference = sw.fully_shard(touching_network(), zero_stage=stage), touching_network()
+    model.unshard()
+    for network in (model, reference):
+        write(network.head.weight)
+    model.reshard()
+    assert_same(model(torch.ones(1, 4)), reference(torch.ones(1, 4)))
+    model.blocks[1].up.touch = write
+    with pytest.raises(RuntimeError, match="written to its parameter"):
+        model(torch.ones(1, 4))
 
 
 @pytest.mark.parametrize("way", ["dp=2", "tp=2", "pp=2"])
@@ -216,6 +236,19 @@ def test_backward_through_the_caches_of_earlier_calls(way):
             cache = output.past_key_values
         mean_square(output.logits).backward()
     assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("way", ["fully_shard", "fsdp=2"])
+@on_ranks(2)
+def test_a_backward_pass_towards_some_parameters(way):
+    model, reference, x = Network(), Network(), torch.randn(4, 4)
+    shard_in_way(way, model, model.blocks, {"x": x})
+    for network in (model, reference):
+        chosen = [network.blocks[1].up.weight, network.head.bias]
+        mean_square(network(x)).backward(inputs=chosen)
+    assert_same_gradients(model, reference)
+    with pytest.raises(RuntimeError, match=r"backward\(inputs"):
+        torch.autograd.grad(model(x).sum(), model.head.weight, allow_unused=True)
 
 
 class Stores(nn.Linear):

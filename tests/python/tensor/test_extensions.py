@@ -202,3 +202,17 @@ def test_users_autograd_functions():
 
     for layouts in itertools.product([[S0], [S1], [P], None], [[R], [S0], None]):
         check_function(function, [torch.randn(5, 3), torch.randn(3)], line(), layouts)
+
+
+@on_ranks(2)
+def test_local_map_refuses_a_weight_that_would_get_only_a_share_of_its_gradient():
+    x, plain = sw.distribute_tensor(torch.randn(4, 3), line(), [S0]), torch.ones(3).requires_grad_()
+    replicated, split = (
+        sw.distribute_tensor(torch.ones(shape).requires_grad_(), line(), [placement])
+        for shape, placement in [((3,), R), ((4, 3), S0)]
+    )
+    for function in (lambda rows: rows * plain.exp(), lambda rows: rows * replicated.to_local()):
+        with pytest.raises(ValueError, match="Pass it by position"):
+            sw.local_map(function, [S0])(x)
+    sw.local_map(lambda rows: rows * split.to_local(), [S0])(x).sum().backward()
+    assert_same(split.grad, x.full_tensor())

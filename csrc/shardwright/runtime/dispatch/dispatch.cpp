@@ -173,7 +173,7 @@ void run(Invocation& call) {
     run_on_one_mesh(call);
     return;
   }
-  if (call.info.reads_data && run_for_observers(call)) return;
+  if ((call.info.reads_data || call.info.writes) && run_for_observers(call)) return;
   if (!call.mesh().is_member() && skip_write(call)) return;
   if (call.info.kind == Kind::kInPlaceView) {
     run_in_place_view(call);

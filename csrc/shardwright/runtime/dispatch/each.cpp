@@ -3,6 +3,7 @@
 
 #include <ATen/Functions.h>
 
+#include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
@@ -50,6 +51,12 @@ struct Target {
 Target target_of(c10::ArrayRef<Operand*> column) {
   for (const Operand* operand : column) {
     if (operand->impl == nullptr) continue;
+    // Every rank has its own copy of a plain tensor, and so needs what a stage writes to it.
+    const DeviceMesh* observers = operand->impl->mesh().observers();
+    if (observers != nullptr && column[0]->impl == nullptr && column[0]->is_written &&
+        StepContext::current() == nullptr) {
+      return {observers, nullptr};
+    }
     const LayoutRef& layout = operand->layout;
     if (!layout || !layout->is_split()) return {&operand->impl->mesh(), nullptr};
     return {&operand->impl->mesh(), layout->pending().empty() ? layout : layout->with_pending({})};
@@ -182,7 +189,11 @@ bool run_on_each(Invocation& call) {
     empty_out(operand);
   }
 
-  std::ranges::any_of(targets, is_elsewhere) ? call.pass_as_they_are() : call.pass_locals();
+  // An operand that had no data on this rank has some if it has been moved here.
+  const bool lacks_data = std::ranges::any_of(
+      call.operands, [](const Operand& operand) { return operand.local.is_meta(); });
+  lacks_data&& std::ranges::none_of(targets, is_elsewhere) ? call.pass_locals()
+                                                           : call.pass_as_they_are();
   call.call_operator();
 
   call.wrap_results([&](at::Tensor local, size_t position) {

@@ -1,10 +1,13 @@
 // Operands on different meshes. Single numbers follow the others, so that the norms of parameters
-// on several meshes can be joined, and the result applied to each.
+// on several meshes can be joined, and the result applied to each. Between steps, everything
+// follows a tensor that is written to, so that one model's weights can be copied or averaged into
+// another's.
 
 #include <ATen/Functions.h>
 
 #include <set>
 
+#include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/tensor/convert.h"
 
@@ -12,6 +15,21 @@ namespace shardwright {
 namespace {
 
 bool can_follow(const Operand& operand) { return operand.tensor.dim() == 0 && !operand.is_written; }
+
+// Null if the call writes nothing, and in a step, where the other mesh's ranks may be elsewhere.
+const Operand* written_operand(const Invocation& call) {
+  if (StepContext::current() != nullptr || call.info.kind == OperatorInfo::Kind::kInPlaceView)
+    return nullptr;
+  const auto* found = std::ranges::find_if(call.operands, &Operand::is_written);
+  return found != call.operands.end() ? found : nullptr;
+}
+
+// What has the shape of the written tensor goes straight to where that lies.
+LayoutRef layout_beside(const Operand* written, const at::Tensor& tensor) {
+  return written != nullptr && written->tensor.sizes() == tensor.sizes()
+             ? layout_of(written->tensor)->with_pending({})
+             : Layout::replicated(tensor.sizes());
+}
 
 const DeviceMesh& mesh_of_all(const Invocation& call) {
   std::set<int> ranks;
@@ -50,7 +68,9 @@ at::Tensor stack_numbers(const Invocation& call, const DeviceMesh& mesh) {
 }  // namespace
 
 void run_on_one_mesh(Invocation& call) {
-  const DeviceMesh& mesh = mesh_of_all(call);
+  const Operand* written = written_operand(call);
+  const DeviceMesh& mesh =
+      written != nullptr && written->impl != nullptr ? written->impl->mesh() : mesh_of_all(call);
   if (call.info.name == "aten::stack" && std::ranges::all_of(call.operands, can_follow)) {
     call.set_results(stack_numbers(call, mesh));
     return;
@@ -59,11 +79,12 @@ void run_on_one_mesh(Invocation& call) {
     return operand.impl != nullptr && !operand.impl->mesh().grid().same_grid(mesh.grid());
   };
   for (const Operand& operand : call.operands) {
-    if (is_elsewhere(operand) && !can_follow(operand)) call.expect_one_mesh();
+    const bool follows = can_follow(operand) || (written != nullptr && !operand.is_written);
+    if (is_elsewhere(operand) && !follows) call.expect_one_mesh();
   }
   for (Operand& operand : call.operands) {
     operand.local = is_elsewhere(operand)
-                        ? redistribute(operand.tensor, mesh, Layout::replicated({}))
+                        ? redistribute(operand.tensor, mesh, layout_beside(written, operand.tensor))
                         : operand.tensor;
   }
   call.pass_as_they_are();

@@ -2,10 +2,25 @@
 
 #include <ATen/Functions.h>
 
+#include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/tensor/convert.h"
 
 namespace shardwright {
+namespace {
+
+// Between steps every rank has its own copy of a plain tensor, and so needs what is written to it.
+bool writes_only_to_plain_tensors(const Invocation& call) {
+  return call.info.kind != OperatorInfo::Kind::kInPlaceView &&
+         std::ranges::any_of(call.operands, &Operand::is_written) &&
+         std::ranges::none_of(call.operands,
+                              [](const Operand& operand) {
+                                return operand.is_written && operand.impl != nullptr;
+                              }) &&
+         StepContext::current() == nullptr;
+}
+
+}  // namespace
 
 void expect_data_in_stage(const DistributedImpl& tensor) {
   TORCH_CHECK(!tensor.is_shape_only() || !tensor.mesh().runs_apart(),
@@ -21,7 +36,8 @@ bool run_for_observers(Invocation& call) {
     }
   }
   const DeviceMesh* observers = call.mesh().observers();
-  if (observers == nullptr || call.info.writes || !call.needs_data()) return false;
+  if (observers == nullptr) return false;
+  if (!(call.info.writes ? writes_only_to_plain_tensors(call) : call.needs_data())) return false;
   for (Operand& operand : call.operands) {
     operand.local =
         operand.impl == nullptr

@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/sharding/engine.h"
 
 namespace shardwright {
@@ -17,7 +18,8 @@ void expect_same_kind(bool is_same) {
 
 Unit::Writes keep_writes(const Site& site) {
   Unit::Writes worst = Unit::Writes::kKept;
-  for (const std::shared_ptr<Unit>& unit : site.units) worst = std::max(worst, unit->keep_writes());
+  for (const std::shared_ptr<Unit>& unit : site.units)
+    worst = std::max(worst, unit->keep_writes(false));
   return worst;
 }
 
@@ -141,9 +143,16 @@ void ShardingEngine::leave(const std::shared_ptr<Site>& site,
             self->enter_backward(pass, own);
           });
   const PlainMode mode;
+  const StepContext* step = StepContext::current();
+  const bool is_one_program = step == nullptr || step->independent_parts.empty();
   at::Tensor written;
+  Unit::Writes kept = Unit::Writes::kKept;
   for (const std::shared_ptr<Unit>& unit : site->units) {
-    if (at::Tensor leaf = unit->drop_writes(); leaf.defined()) written = std::move(leaf);
+    if (is_one_program && unit->may_keep_writes_of_module()) {
+      kept = std::max(kept, unit->keep_writes(true));
+    } else if (at::Tensor leaf = unit->drop_writes(); leaf.defined()) {
+      written = std::move(leaf);
+    }
     Entry& entry = entries_[index_of_.at(unit.get())];
     if (has_graph && !is_in_backward_ && !site->reshards_after_forward.value_or(!calls_.empty()))
       entry.awaits_backward = true;
@@ -161,7 +170,10 @@ void ShardingEngine::leave(const std::shared_ptr<Site>& site,
   }
   TORCH_CHECK(
       !written.defined(), "a module has written to its parameter of shape ", written.sizes(),
-      " while it ran, which a sharded parameter would not keep; leave it out of the sharding");
+      " while it ran. A sharded parameter keeps only what a forward pass writes while replicas run "
+      "as one program: pass mixes_samples=True to parallelize, or name the parameter in "
+      "fully_shard's ignored_params");
+  expect_kept(kept);
 }
 
 void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {

@@ -47,11 +47,11 @@ void ShardingEngine::swap_for(const Units& in_use) {
     if (in_use.contains(index)) {
       swapped_.insert(index);
     } else if (unit) {
-      unit->swap(false);
+      unit->show_gathered(false);
     }
   }
   for (const int index : in_use) {
-    if (swapped_.insert(index).second) entries_[index].unit.lock()->swap(true);
+    if (swapped_.insert(index).second) entries_[index].unit.lock()->show_gathered(true);
   }
 }
 

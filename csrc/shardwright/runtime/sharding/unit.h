@@ -6,6 +6,7 @@
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/sharding/buffer_pool.h"
 #include "shardwright/runtime/tensor/impl.h"
+#include "shardwright/runtime/tensor/write_watch.h"
 
 namespace shardwright {
 
@@ -54,13 +55,19 @@ class Unit {
   void catch_up();
   // False if a shard has been given another dtype or shape.
   bool is_intact() const;
+  // Puts the gathered leaves into their modules, or the shards back.
+  void show_gathered(bool shows);
   // Drops writes to the gathered leaves, and returns a leaf that had one, if any. The leaves must
   // be in their modules, and are then gathered anew.
   at::Tensor drop_writes();
   // Copies what the user has written to the gathered leaves into the shards. It drops values of
   // another dtype or shape, and all writes if the shards have changed since they were gathered.
   enum class Writes : uint8_t { kKept, kOfAnotherKind, kToStaleCopy };
-  Writes keep_writes();
+  // With `are_alike`, all ranks have written the same, and need not gather again.
+  Writes keep_writes(bool are_alike);
+  // Whether the leaves are distributed over the engine's mesh, so that ranks which run one program
+  // write the same to them, and no write has been lost to a later gather.
+  bool may_keep_writes_of_module() const { return has_distributed_leaves_ && !has_lost_write_; }
   // Whether the tensor would lose its data when the unit is released.
   bool holds_memory_of(const at::Tensor& tensor) const;
   void add_accumulators_to(std::vector<const torch::autograd::Node*>& nodes) const;
@@ -92,7 +99,7 @@ class Unit {
   void start_replica_sum();
   void deliver(std::span<const uint8_t> is_used, double by);
 
-  // Puts the gathered leaves into their modules, or the shards back.
+  // Does the work of `show_gathered` in the modules.
   std::function<void(bool gathered)> swap;
   // As set_requires_gradient_sync and set_gradient_divide_factor have it.
   bool synchronises = true;
@@ -111,9 +118,8 @@ class Unit {
     // Autograd holds the node only weakly, and our hook lives in it.
     decltype(torch::autograd::impl::grad_accumulator(leaf)) accumulator;
     uint64_t stamp = 0;
-    // Writes through the leaf's `.data`, and the count of all its writes when we last looked.
-    c10::VariableVersion data_writes{0};
-    uint64_t leaf_writes = 0;
+    std::unique_ptr<WriteWatch> leaf_writes;
+    std::unique_ptr<WriteWatch> shard_writes;
     bool is_in_whole = false;
     bool is_used = false;
     bool was_used = false;
@@ -125,9 +131,9 @@ class Unit {
   static bool has_shard_changed(const Parameter& parameter);
   void adopt(Parameter& parameter);
   void make_gathered_views();
-  static bool has_new_writes(Parameter& parameter);
   static at::Tensor take_assigned_data(Parameter& parameter);
   void move_to_new_buffer();
+  void adopt_assigned_shards();
   void watch_leaf(size_t index);
   void receive(size_t index, const at::Tensor& gradient);
   void complete_whole_gradient();
@@ -151,6 +157,8 @@ class Unit {
   at::Tensor shard_;
   at::Tensor gathered_;
   bool is_current_ = false;
+  bool has_distributed_leaves_;
+  bool has_lost_write_ = false;
   Wait gathering_;
 
   at::Tensor whole_gradient_;

@@ -5,7 +5,6 @@
 #include "shardwright/core/sharding/flat.h"
 #include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/sharding/unit.h"
-#include "shardwright/runtime/sharding/watched_tensor.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 
 namespace shardwright {
@@ -15,7 +14,8 @@ Unit::Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const Axi
     : options_(options),
       pool_(std::move(pool)),
       shards_(mesh.group_along({shard_part})),
-      replicas_(mesh.group_along(replica_parts)) {
+      replicas_(mesh.group_along(replica_parts)),
+      has_distributed_leaves_(members.at(0).compute_mesh == &mesh) {
   lay_out(members, mesh, shard_part);
   const at::ScalarType type = members[0].shard.scalar_type();
   const auto on_device = at::TensorOptions(mesh.device());
@@ -110,6 +110,8 @@ void Unit::adopt(Parameter& parameter) {
   impl.mark_as_flat_shard();
   parameter.own_view = impl.local();
   parameter.stamp = impl.alias_group()->stamp();
+  parameter.shard_writes = std::make_unique<WriteWatch>(parameter.own_view);
+  parameter.shard_writes->follow_aliases(true);
   is_current_ = false;
 }
 
@@ -122,8 +124,7 @@ void Unit::make_gathered_views() {
         parameter.layout->block_shape(expect_distributed(member.shard).mesh().coordinate());
     // With a version counter of its own, so that autograd takes no refill for a change.
     const at::Tensor view =
-        watched_alias(gathered_.slice(0, parameter.whole.begin, parameter.whole.end).view(block),
-                      parameter.data_writes);
+        gathered_.slice(0, parameter.whole.begin, parameter.whole.end).view(block).variable_data();
     parameter.gathered_view =
         member.compute_mesh != nullptr
             ? wrap(view, member.compute_layout, *member.compute_mesh, view.device())
@@ -142,20 +143,21 @@ void Unit::bind(const std::vector<at::Tensor>& leaves, const std::function<void(
   on_gradient_ = on_gradient;
   for (size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index].leaf = leaves.at(index);
-    has_new_writes(parameters_[index]);
+    parameters_[index].leaf_writes = std::make_unique<WriteWatch>(leaves[index]);
   }
 }
 
 void Unit::catch_up() {
+  adopt_assigned_shards();
   for (size_t index = 0; index < parameters_.size(); ++index) {
     Parameter& parameter = parameters_[index];
     const at::Tensor& shard = parameter.member.shard;
     const DistributedImpl& impl = expect_distributed(shard);
     // Other models share the engine, so only running this one is an error.
     if (!is_intact(parameter)) continue;
-    if (!impl.local().is_same(parameter.own_view)) adopt(parameter);
     if (std::exchange(parameter.stamp, impl.alias_group()->stamp()) != impl.alias_group()->stamp())
       is_current_ = false;
+    if (parameter.shard_writes->reset()) is_current_ = false;
     if (parameter.leaf.requires_grad() != shard.requires_grad())
       parameter.leaf.set_requires_grad(shard.requires_grad());
     if (shard.requires_grad() && !parameter.accumulator) watch_leaf(index);
@@ -169,6 +171,10 @@ bool Unit::holds_memory_of(const at::Tensor& tensor) const {
 
 void Unit::start_gather() {
   finish_gather();
+  for (Parameter& parameter : parameters_) {
+    parameter.leaf_writes->forget_arrays();
+    has_lost_write_ = has_lost_write_ || parameter.leaf_writes->is_written();
+  }
   pool_->fill(gathered_);
   HostCopy upload;
   if (options_.offloads) {
@@ -191,6 +197,10 @@ void Unit::finish_gather() {
 void Unit::release() {
   finish_gather();
   if (options_.stays_gathered) return;
+  for (Parameter& parameter : parameters_) {
+    parameter.leaf_writes->forget_arrays();
+    parameter.shard_writes->forget_arrays();
+  }
   pool_->empty(gathered_);
   is_current_ = false;
 }

@@ -1,4 +1,4 @@
-// What the user writes to a unit's gathered leaves.
+// What the user writes to a unit's gathered leaves, or assigns to its shards.
 
 #include <ATen/Functions.h>
 
@@ -22,11 +22,14 @@ void copy_changes(const at::Tensor& shard, const at::Tensor& gathered) {
 
 }  // namespace
 
-bool Unit::has_new_writes(Parameter& parameter) {
-  const DistributedImpl* impl = distributed_impl(parameter.gathered_view);
-  const uint64_t writes = parameter.leaf._version() + parameter.data_writes.current_version() +
-                          (impl != nullptr ? impl->alias_group()->stamp() : 0);
-  return std::exchange(parameter.leaf_writes, writes) != writes;
+void Unit::show_gathered(bool shows) {
+  for (Parameter& parameter : parameters_) {
+    // The two may share their memory.
+    parameter.leaf_writes->follow_aliases(shows);
+    parameter.shard_writes->follow_aliases(!shows);
+    if (!shows) parameter.leaf_writes->forget_arrays();
+  }
+  swap(shows);
 }
 
 // Undoes `leaf.data = values`, which leads the leaf away from its place, and returns the values.
@@ -44,9 +47,10 @@ at::Tensor Unit::drop_writes() {
   at::Tensor written;
   for (Parameter& parameter : parameters_) {
     const bool is_assigned = take_assigned_data(parameter).defined();
-    if (has_new_writes(parameter) || is_assigned) written = parameter.leaf;
+    if (parameter.leaf_writes->reset() || is_assigned) written = parameter.leaf;
   }
   if (written.defined()) is_current_ = false;
+  has_lost_write_ = false;
   return written;
 }
 
@@ -66,9 +70,32 @@ void Unit::move_to_new_buffer() {
   }
 }
 
-Unit::Writes Unit::keep_writes() {
+// The shards get new memory for the same reason.
+void Unit::adopt_assigned_shards() {
+  const auto is_assigned = [&](const Parameter& parameter) {
+    return is_intact(parameter) &&
+           !local_part_of(parameter.member.shard).is_same(parameter.own_view);
+  };
+  if (std::ranges::none_of(parameters_, is_assigned)) return;
+  if (!BufferPool::is_hollow(gathered_) && shard_.is_alias_of(gathered_)) {
+    finish_gather();
+    const bool is_written = std::ranges::any_of(parameters_, [](const Parameter& parameter) {
+      return parameter.leaf_writes->is_written();
+    });
+    move_to_new_buffer();
+    if (is_written) return;
+    for (Parameter& parameter : parameters_) parameter.leaf_writes->reset();
+    return;
+  }
+  shard_ = at::zeros(shard_.sizes(), shard_.options().pinned_memory(shard_.is_pinned()));
+  for (Parameter& parameter : parameters_) {
+    if (is_intact(parameter)) adopt(parameter);
+  }
+}
+
+Unit::Writes Unit::keep_writes(bool are_alike) {
   std::vector<std::pair<at::Tensor, at::Tensor>> assignments;
-  std::vector<Range> written;
+  std::vector<Parameter*> written;
   Writes outcome = Writes::kKept;
   bool is_stale = !is_current_;
   for (Parameter& parameter : parameters_) {
@@ -77,22 +104,28 @@ Unit::Writes Unit::keep_writes() {
                       values.sizes() == parameter.leaf.sizes();
     if (fits) assignments.emplace_back(parameter.leaf, values);
     if (values.defined() && !fits) outcome = Writes::kOfAnotherKind;
-    if (!has_new_writes(parameter) && !fits) continue;
-    written.push_back(parameter.own);
+    if (!parameter.leaf_writes->reset() && !fits) continue;
+    written.push_back(&parameter);
     is_stale = is_stale || has_shard_changed(parameter);
   }
   if (BufferPool::is_hollow(gathered_)) return Writes::kKept;
   if (written.empty()) return outcome;
-  // Ranks may have written different values, and each keeps its own piece.
   is_current_ = false;
   if (is_stale) return Writes::kToStaleCopy;
   if (!assignments.empty()) move_to_new_buffer();
-  for (const auto& [leaf, values] : assignments) leaf.copy_(values);
-  for (Parameter& parameter : parameters_) has_new_writes(parameter);
-  for (const Range& own : written) {
+  // Through `.data`, because the graph may have saved the leaf since the assignment.
+  for (const auto& [leaf, values] : assignments) leaf.variable_data().copy_(values);
+  for (Parameter& parameter : parameters_) parameter.leaf_writes->reset();
+  for (Parameter* parameter : written) {
+    const Range& own = parameter->own;
     copy_changes(shard_.slice(0, own.begin, own.end),
                  own_piece_of(gathered_).slice(0, own.begin, own.end));
+    AliasGroup& shard_aliases = *expect_distributed(parameter->member.shard).alias_group();
+    shard_aliases.after_write();
+    parameter->stamp = shard_aliases.stamp();
   }
+  // Ranks that may have written different values each keep their own piece.
+  is_current_ = are_alike;
   return outcome;
 }
 

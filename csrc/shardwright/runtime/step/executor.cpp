@@ -267,11 +267,12 @@ class Executor::Run {
     } else if (sync_ != nullptr && !is_pipeline()) {
       sync_->wait_for_replicas();
     }
-    Outcome outcome = agree_on_outcome(callers_flags());
+    const Flags callers = callers_flags();
+    Outcome outcome = agree_on_outcome(callers);
     if (outcome.flags[0] != 0) {
       sync_->stop_following();
       sum_loss(true);
-      outcome = agree_on_outcome({});
+      outcome = agree_on_outcome(callers);
     }
     has_closed_ = true;
     if (late_batch() != nullptr && BatchDigest::differs_in(outcome, true)) throw BatchesDiffer();

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from shardwright import _C
+from shardwright._hf.model_methods import adapt_methods
 from shardwright._job.devices import default_device_type
 from shardwright._job.job import current_job
-from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
+from shardwright._parallel.fsdp.controls import add_controls
+from shardwright._parallel.fsdp.sites import Site, site_of
 from shardwright._parallel.fsdp.units import (
     ShardGroup,
     ShardRequest,
@@ -22,60 +24,6 @@ from shardwright._tensor.mesh import DeviceMesh, init_device_mesh, mesh_or_curre
 from shardwright._tensor.parameters import swappable_parameters
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
-
-
-class _Gathered:
-    def wait(self) -> None:
-        """Does nothing, because the parameters have been gathered already."""
-
-
-class _Controls:
-    """The methods that PyTorch's FSDPModule adds to a module."""
-
-    def __init__(self, site: Site, below: list[Site]) -> None:
-        self._site, self._below = site, below
-        self._is_unsharded = False
-
-    def _sites(self, recurse: bool) -> list[Site]:
-        return self._below if recurse else [self._site]
-
-    def set_requires_gradient_sync(
-        self, requires_gradient_sync: bool, *, recurse: bool = True
-    ) -> None:
-        """Turns gradient reduction on or off.
-
-        While it is off, whole gradients add up on each rank, and `.grad` does not change.
-        """
-        for site in self._sites(recurse):
-            for unit in site.units:
-                unit.handle.synchronises = requires_gradient_sync
-
-    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        for site in self._sites(recurse):
-            site.handle.reshards_after_forward = reshard_after_forward
-
-    def set_gradient_divide_factor(self, factor: float) -> None:
-        """Sets what the ranks' summed gradients are divided by, for this module's parameters."""
-        if not factor > 0:
-            raise ValueError(f"gradients cannot be divided by {factor}")
-        for unit in self._site.units:
-            unit.handle.divisor = factor
-
-    def unshard(self, async_op: bool = False) -> _Gathered | None:
-        """Puts this module's own gathered parameters into it, until `reshard`. All ranks call
-        it."""
-        self._site.engine.hold(self._site.handle, True)
-        self._is_unsharded = True
-        return _Gathered() if async_op else None
-
-    def reshard(self) -> None:
-        self._is_unsharded = False
-        self._site.engine.hold(self._site.handle, False)
-
-    def _before_state_dict(self, *_: object) -> None:
-        """Reshards before a state dict is taken, because gathered parameters lose their memory."""
-        if self._is_unsharded:
-            self.reshard()
 
 
 def _own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
@@ -174,11 +122,7 @@ def fully_shard(
             if not buffer.is_meta and not _C.is_distributed(buffer):
                 buffer.data = buffer.to(mesh._handle.device)
         reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
-        controls = _Controls(
-            Site(target, engine, group, units, mp_policy, reshards), sites_below(target)
-        )
-        target.register_state_dict_pre_hook(controls._before_state_dict)
-        for name in vars(_Controls):
-            if not name.startswith("_"):
-                setattr(target, name, getattr(controls, name))
+        Site(target, engine, group, units, mp_policy, reshards)
+        add_controls(target)
+        adapt_methods(target)
     return module

@@ -1,5 +1,6 @@
 """The hooks that tell the engine when a module needs its parameters."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.modules import forward_pre_hooks
 from shardwright._compat.pytree import tree_map_only
+from shardwright._parallel.copies import twin_of
 from shardwright._parallel.fsdp.units import ShardGroup, Unit
 from shardwright._plan.policies import MixedPrecisionPolicy
 from shardwright._tensor.nested import tensors_in
@@ -38,11 +40,15 @@ class Site:
         self.engine, self.group, self.units, self.precision = engine, group, units, precision
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
-        self.handle = _C.Site()
-        self.handle.units = [unit.handle for unit in units]
-        self.handle.reshards_after_forward = reshards_after_forward
+        self.reduces_shards, self._is_unsharded = True, False
+        self._make_handle(reshards_after_forward)
         module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
-        module.register_forward_hook(self._leave, always_call=True)
+        module.register_forward_hook(self.leave, always_call=True)
+
+    def _make_handle(self, reshards_after_forward: bool | None) -> None:
+        self.handle = _C.Site()
+        self.handle.units = [unit.handle for unit in self.units]
+        self.handle.reshards_after_forward = reshards_after_forward
 
     @dynamo.untraced
     def __call__(self, module: nn.Module, arguments: Any, keywords: Any) -> Any:
@@ -55,7 +61,7 @@ class Site:
         )
 
     @dynamo.untraced
-    def _leave(self, module: nn.Module, arguments: Any, output: Any) -> Any:
+    def leave(self, module: nn.Module, arguments: Any, output: Any) -> Any:
         is_weight, tensors = self.handle.holds_memory_of, list(tensors_in(output))
         try:
             # A view of a gathered weight would outlive its memory.
@@ -74,11 +80,34 @@ class Site:
             self.engine.leave(self.handle, tensors)
         return _cast(output, self.precision.output_dtype) if self.precision.output_dtype else output
 
+    def hold(self, holds: bool) -> None:
+        """Keeps the gathered parameters in the module outside its calls, or stops doing so."""
+        self._is_unsharded = holds
+        self.engine.hold(self.handle, holds)
+
+    def reshard_for_state_dict(self, *_: object) -> None:
+        """Reshards before a state dict is taken, because gathered parameters lose their memory."""
+        if self._is_unsharded:
+            self.hold(False)
+
+    def set_reductions(self, over_shards: bool, over_replicas: bool) -> None:
+        """Holds the gradients back unless each reduction that they need is wanted."""
+        self.reduces_shards, group = over_shards, self.group
+        data_size = math.prod(group.mesh.grid.shape[axis] for axis in group.data_axes)
+        for unit in self.units:
+            unit.handle.synchronises = over_shards and (
+                over_replicas or data_size == group.shard_size
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+        if self._is_unsharded:
+            raise RuntimeError("an unsharded module cannot be copied; call reshard() first")
+        twin = twin_of(self, memo, "engine", "units")
+        twin._make_handle(self.handle.reshards_after_forward)
+        return twin
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a sharded model cannot be copied or pickled; do that before sharding it, or take its "
-            "state_dict()"
-        )
+        raise TypeError("a sharded model cannot be pickled; save its state_dict() instead")
 
 
 def site_of(module: nn.Module) -> Site | None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compat.autograd import make_leaf
+from shardwright._compat.autograd import make_leaf, wrap_passes_with_inputs
+from shardwright._job.agreement import agree
 from shardwright._model.parameters import can_be_cut
 from shardwright._model.slots import ParameterSlots, Slot, dressed_as
 from shardwright._plan.policies import CPUOffloadPolicy, ShardingPolicy
@@ -33,18 +35,23 @@ class ShardGroup:
     accumulation_steps: int = 1
 
 
-@functools.cache
-def _shared_engine(group: ShardGroup) -> _C.ShardingEngine:
-    return _C.ShardingEngine(group.mesh, group.shard_size, group.data_axes, 1)
+class _Engine(_C.ShardingEngine):
+    """Knows its group, so that a model's copy gets the engine that a new model would."""
+
+    def __init__(self, group: ShardGroup) -> None:
+        super().__init__(group.mesh, group.shard_size, group.data_axes, group.accumulation_steps)
+        self._group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _C.ShardingEngine:
+        return engine_for(self._group)
+
+
+_shared_engine = functools.cache(_Engine)
 
 
 def engine_for(group: ShardGroup) -> _C.ShardingEngine:
     """Returns the group's engine. Models share it, so that a rank in one can serve the other."""
-    if group.accumulation_steps == 1:
-        return _shared_engine(group)
-    return _C.ShardingEngine(
-        group.mesh, group.shard_size, group.data_axes, group.accumulation_steps
-    )
+    return _shared_engine(group) if group.accumulation_steps == 1 else _Engine(group)
 
 
 @dataclass(frozen=True)
@@ -84,10 +91,12 @@ class Unit:
         requests: Sequence[ShardRequest],
         policy: ShardingPolicy,
     ) -> None:
-        self.engine = engine
+        """The parameters already lie as shards of one flat buffer."""
+        self.engine, self.policy, self._group, self._requests = engine, policy, group, requests
+        # Otherwise modules see tensors that are plain to the replicas, and each has its own batch.
+        self.runs_whole_batch = requests[0].compute_mesh is group.mesh
         first = requests[0].parameter
         offloads = isinstance(policy.offload, CPUOffloadPolicy)
-        _place_alike(group, requests, policy)
         compute_dtype = policy.compute_dtype(first)
         options = _C.UnitOptions(
             compute_dtype,
@@ -108,14 +117,30 @@ class Unit:
         ]
         self.handle = engine.add_unit(members, options)
         self.handle.divisor = policy.divisor
-        leaves = {}
+        self.leaves: dict[int, torch.Tensor] = {}
+        leaves = self.leaves
         for request, view in zip(requests, self.handle.gathered_views(), strict=True):
             shard = request.parameter
             leaves[id(shard)] = dressed_as(shard, make_leaf(type(shard), view, shard.requires_grad))
             Unit._owners[id(shard)] = self
         engine.bind_unit(self.handle, list(leaves.values()))
+        _lead_inputs_to_leaves()
         self._slots = ParameterSlots(())
         self.handle.swap = functools.partial(_swap, self._slots, leaves)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
+        # Ranks know a unit by its number in the engine, so all of them must add it.
+        mesh = self._group.mesh
+        agree(mesh.communicator, mesh.grid, "a copy of a sharded model")
+        requests = [
+            replace(request, parameter=copy.deepcopy(request.parameter, memo))
+            for request in self._requests
+        ]
+        twin = Unit(copy.deepcopy(self.engine, memo), self._group, requests, self.policy)
+        twin._slots.slots += copy.deepcopy(self._slots.slots, memo)
+        twin.handle.synchronises = self.handle.synchronises
+        twin.handle.divisor = self.handle.divisor
+        return twin
 
     @staticmethod
     def owning(parameter: torch.Tensor) -> Unit | None:
@@ -125,6 +150,23 @@ class Unit:
         known = self._slots.slots
         if not any(other.table is slot.table and other.name == slot.name for other in known):
             known.append(slot)
+
+
+def _run_with_leaves(run: Callable[..., Any], inputs: tuple[Any, ...], accumulates: bool) -> Any:
+    """Runs a backward pass towards some inputs. The graph holds a shard's gathered leaf instead."""
+    leaves = [unit.leaves[id(shard)] for shard in inputs if (unit := Unit.owning(shard))]
+    leaves = [leaf for leaf in leaves if leaf.requires_grad]
+    if accumulates or not leaves:
+        return run((*inputs, *leaves))
+    raise RuntimeError(
+        "torch.autograd.grad cannot return the gradient of a sharded parameter. Call "
+        "backward(inputs=...), and read its .grad."
+    )
+
+
+@functools.cache
+def _lead_inputs_to_leaves() -> None:
+    wrap_passes_with_inputs(_run_with_leaves)
 
 
 def _place_alike(
@@ -177,7 +219,10 @@ def make_units(
             raise ValueError(
                 f"{request.name} is tied to a parameter that is sharded over other ranks"
             )
-    return [*units, *(Unit(engine, group, same, policy) for same in _by_buffer(group, new, policy))]
+    for same in _by_buffer(group, new, policy):
+        _place_alike(group, same, policy)
+        units[Unit(engine, group, same, policy)] = None
+    return list(units)
 
 
 def place_shards(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -113,7 +114,12 @@ def call_pipelined(
     pipeline.check_arguments(keywords)
     if state_in_step() is not None:
         raise RuntimeError("a pipelined model cannot be called inside forward_backward")
-    anchor = torch.zeros((), requires_grad=True) if torch.is_grad_enabled() else None
+    # A frozen model's outputs need no gradient, as in one process.
+    trains = torch.is_grad_enabled() and any(
+        tensor.requires_grad
+        for tensor in chain(model.parameters(), tensors_in((arguments, keywords)))
+    )
+    anchor = torch.zeros((), requires_grad=True) if trains else None
     with torch.inference_mode(False), torch.no_grad():
         state = state_of(model)
         arguments, keywords = state.on_own_device(*state.whole_arguments(arguments, keywords))

@@ -6,7 +6,7 @@ gets the weight before each step, and returns its gradient afterwards.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat.autograd import has_post_accumulate_hooks
-from shardwright._compat.modules import buffer_table, is_stored_buffer
 from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
 from shardwright._model.slots import ParameterSlots, modules_in
+from shardwright._parallel.copies import twin_of
 from shardwright._parallel.fsdp.units import (
     ShardGroup,
     ShardRequest,
@@ -26,6 +26,7 @@ from shardwright._parallel.fsdp.units import (
     make_units,
     place_shards,
 )
+from shardwright._parallel.pipeline.buffers import StageBuffers
 from shardwright._parallel.pipeline.plain_weights import PlainWeights
 from shardwright._plan.plan import Plan, layouts_on
 from shardwright._plan.policies import ShardingPolicy
@@ -37,23 +38,6 @@ def _moved_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     mesh = _C.mesh_of(model)
     moved = _C.redistribute(tensor.detach().to(mesh.device), mesh, _C.layout_of(model))
     return moved.to(model.device)
-
-
-def _have_changed(
-    buffers: Sequence[torch.Tensor], copies: Sequence[torch.Tensor | None], device: torch.device
-) -> list[bool]:
-    """Compares each buffer that has a copy with that, in one read of the device."""
-    changed = [copy is not None for copy in copies]
-    differences = {
-        index: (buffer != copy).any().to(device)
-        for index, (buffer, copy) in enumerate(zip(buffers, copies, strict=False))
-        if copy is not None and copy.shape == buffer.shape
-    }
-    if differences:
-        found = torch.stack(list(differences.values())).tolist()
-        for index, differs in zip(differences, found, strict=True):
-            changed[index] = differs
-    return changed
 
 
 class StageParameters:
@@ -84,27 +68,25 @@ class StageParameters:
                 )
                 self._used[place][name] = copy
                 self._ties.append((parameter, copy))
+        self._named = named
+        self.buffers = StageBuffers(
+            model, self._place_of_module, split.rank_of_stage[-1], self.place, job
+        )
+        self._index_by_id()
+
+    def _index_by_id(self) -> None:
         # By the parameter's id, what its modules see while this rank's stages run.
-        self._own = {id(named[name]): own for name, own in self._used[self.place].items()}
+        self._own = {id(self._named[name]): own for name, own in self._used[self.place].items()}
         self._plain = PlainWeights(())
-        self._all = [*named.values(), *(copy for _, copy in self._ties)]
-        self._known = set(map(id, named.values()))
+        self._all = [*self._named.values(), *(copy for _, copy in self._ties)]
+        self._known = set(map(id, self._named.values()))
         self._shape_only: dict[int, torch.Tensor] = {}
         self._unheld_gradients: dict[int, torch.Tensor] = {}
-        # The last stage runs all code between the stage modules, so the other buffers are its own.
-        owners = dict.fromkeys(model.modules(), split.rank_of_stage[-1])
-        for path, place in self._place_of_module.items():
-            owners.update(dict.fromkeys(model.get_submodule(path).modules(), place))
-        self._buffer_owners = [
-            (buffer_table(module), name, place)
-            for module, place in owners.items()
-            for name in buffer_table(module)
-            if is_stored_buffer(module, name)
-        ]
 
-    def _buffers(self) -> list[tuple[torch.Tensor, int]]:
-        found = ((buffers[name], place) for buffers, name, place in self._buffer_owners)
-        return [(buffer, place) for buffer, place in found if buffer is not None]
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StageParameters":
+        twin = twin_of(self, memo, "_named", "_used", "_ties", "buffers")
+        twin._index_by_id()
+        return twin
 
     def distribute(self) -> None:
         for mesh, used in zip(self._meshes, self._used, strict=True):
@@ -179,10 +161,12 @@ class StageParameters:
 
     def callbacks(self, sync: _C.GradientSync | None) -> dict[str, Any]:
         """Returns the executor's arguments with which all stages get each other's results."""
-        own = [buffer.clone() if place == self.place else None for buffer, place in self._buffers()]
+        ties = _C.WriteWatches([tensor for tie in self._ties for tensor in tie])
         return {
-            "closing_flags": functools.partial(self._closing_flags, sync, own),
-            "closing_flag_count": len(self._all) + len(own),
+            "closing_flags": functools.partial(
+                self._closing_flags, sync, ties, self.buffers.watch()
+            ),
+            "closing_flag_count": 1 + len(self._all) + len(self.buffers),
             "sum_tied_gradients": self._share_results,
         }
 
@@ -197,20 +181,33 @@ class StageParameters:
     def _closing_flags(
         self,
         sync: _C.GradientSync | None,
-        buffers_before: Sequence[torch.Tensor | None],
+        ties: _C.WriteWatches,
+        buffer_flags: Callable[[], list[int]],
         factor: torch.Tensor,
-    ) -> list[bool]:
-        """Says which parameters are going to have a gradient, and which buffers have changed."""
+    ) -> list[int]:
+        """Says whether a tied weight has been written to, which parameters are going to have a
+        gradient, and which buffers have changed."""
+        self._plain.pass_assignments_on()
+        with ties:
+            has_written_tie = any(ties.written())
         if self._plain.leaves:
             self._plain.pass_on(factor)
-        buffers = [buffer for buffer, _ in self._buffers()]
-        flags = self._have_gradients(sync.parameters_with_gradients() if sync else ())
-        return flags + _have_changed(buffers, buffers_before, self._job.device)
+        gradients = self._have_gradients(sync.parameters_with_gradients() if sync else ())
+        return [has_written_tie, *gradients, *buffer_flags()]
+
+    def _expect_equal_ties(self) -> None:
+        for parameter, copy in self._ties:
+            if not _moved_like(parameter, copy).equal(copy):
+                name = next(name for name, known in self._named.items() if known is parameter)
+                raise RuntimeError(
+                    f"the model writes to {name} while it runs, and the other stages that use it "
+                    "do not see that. Untie it, or rule pipelines out with parallel='auto,pp=1'."
+                )
 
     @torch.no_grad()
     def _share_results(self, flags: Sequence[int]) -> None:
         """Shows every rank the gradients that exist, sums tied ones, and sends changed buffers."""
-        buffers, joined = self._buffers(), flags[: len(self._all)]
+        joined = flags[1 : 1 + len(self._all)]
         # Such a hook may have taken the gradient away again, as an optimizer's in it does.
         if any(map(has_post_accumulate_hooks, self._all)):
             job, use = current_job(self._job.device.type).communicator, "the pipeline's gradients"
@@ -224,9 +221,9 @@ class StageParameters:
                 parameter.grad = (
                     gradient if parameter.grad is None else parameter.grad.add_(gradient)
                 )
-        for (buffer, place), has_changed in zip(buffers, flags[len(self._all) :], strict=True):
-            if has_changed:
-                buffer.copy_(self.from_place(buffer, place))
+        self.buffers.share(flags[1 + len(self._all) :], self.from_place)
+        if flags[0]:
+            self._expect_equal_ties()
 
     def from_place(self, tensor: torch.Tensor, place: int) -> torch.Tensor:
         """Gives every rank the plain tensor of the first rank at a place in the pipeline."""

@@ -13,6 +13,7 @@ from shardwright._compat.modules import call_with_hooks
 from shardwright._hf.output_flags import output_flags
 from shardwright._model.batch import Batch
 from shardwright._model.info import ModelInfo
+from shardwright._parallel.copies import twin_of
 from shardwright._parallel.fsdp.sites import Site
 from shardwright._parallel.fsdp.units import ShardGroup, engine_for, register_slots
 from shardwright._parallel.pipeline.parameters import StageParameters
@@ -75,9 +76,10 @@ class Pipeline:
         self.job = _job_mesh(mesh.device.type, plan)
         self.parameters = StageParameters(model, plan, split, meshes, self.job)
         self.ranks = [place.grid.ranks[mesh.grid.ranks.index(mesh.rank)] for place in meshes]
-        self.executor = _C.Executor(
-            mesh, self.ranks, split.rank_of_stage, transport, self.job.grid.ranks
+        self._new_executor = functools.partial(
+            _C.Executor, mesh, self.ranks, split.rank_of_stage, transport, self.job.grid.ranks
         )
+        self.executor = self._new_executor()
         self.last_step: tuple[_C.RankOrder, list[_C.TimedAction]] | None = None
         self._meshes, self._shard_size = meshes, shard_count(plan)
         self._callers: dict[str, _Caller] = {}
@@ -169,8 +171,10 @@ class Pipeline:
         call = self._gathering("", functools.partial(call_with_hooks, model))
         ports = self._crossings.ports[stage] if stage < len(self._crossings.ports) else None
         self._activity.forward = own = StagePass(call, stage, ports, self.mesh, seed, received)
+        repeats_writes = self.info.updates_buffers and not own.is_last
+        buffers = self.parameters.buffers.of_earlier_stage(stage)
         try:
-            with own.among(self._skips):
+            with buffers if repeats_writes else nullcontext(), own.among(self._skips):
                 yield own
         finally:
             self._activity.forward = None
@@ -217,8 +221,10 @@ class Pipeline:
             limits = [max(usual.simulate(costs).peak_activations)] * len(limits)
         return _C.Schedule.search(costs, count, limits, False)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Pipeline":
+        twin = twin_of(self, memo, "parameters", "_callers", "_activity", "_skips")
+        twin.executor, twin.last_step = self._new_executor(), None
+        return twin
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a pipelined model cannot be copied or pickled; do that before parallelize, or take "
-            "its state_dict()"
-        )
+        raise TypeError("a pipelined model cannot be pickled; save its state_dict() instead")

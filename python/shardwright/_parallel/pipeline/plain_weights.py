@@ -18,10 +18,12 @@ class PlainWeights:
         self._places = [place_in_memory(leaf) for _, leaf in self._pairs]
         self.leaves = {id(parameter): leaf for parameter, leaf in self._pairs}
 
-    def pass_on(self, factor: torch.Tensor) -> None:
-        """Hands the leaves' gradients, times `factor`, to the parameters, whose hooks then run."""
+    def pass_assignments_on(self) -> None:
         for (parameter, leaf), place in zip(self._pairs, self._places, strict=True):
             pass_assignment_on(parameter, leaf, place)
+
+    def pass_on(self, factor: torch.Tensor) -> None:
+        """Hands the leaves' gradients, times `factor`, to the parameters, whose hooks then run."""
         _C.pass_gradients_on([pair for pair in self._pairs if pair[1].grad is not None], factor)
 
 

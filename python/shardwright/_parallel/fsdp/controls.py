@@ -1,0 +1,144 @@
+"""Making a sharded module one of PyTorch's `FSDPModule`s, whose methods control our engine."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, cast
+
+from torch import nn
+
+from shardwright._compat.fsdp import forward_state_methods
+from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
+
+# With these a script tunes PyTorch's speed or memory. The engine chooses all that itself, always
+# sums before it divides, and lets ranks use different parameters.
+_HINTS = (
+    "set_allocate_memory_from_process_group_for_comm",
+    "set_force_sum_reduction_for_comms",
+    "set_is_last_backward",
+    "set_modules_to_backward_prefetch",
+    "set_modules_to_forward_prefetch",
+    "set_post_optim_event",
+    "set_reduce_scatter_max_input_buffers",
+    "set_reduce_scatter_unused_params",
+    "set_reshard_after_backward",
+    "set_separate_reduce_scatter_group",
+    "set_symm_mem_for_comm",
+    "set_unshard_in_backward",
+    "set_unshard_in_current_stream",
+)
+_WHOLE_BATCH = (
+    "gives the whole batch's gradient on any number of ranks, so a gradient divide factor has no "
+    "meaning there. Leave the factor alone, and scale the loss instead."
+)
+
+
+def _site_of(module: object) -> Site:
+    site = site_of(cast(nn.Module, module))
+    assert site is not None
+    return site
+
+
+def _sites_of(module: object, recurse: bool) -> Iterable[Site]:
+    return sites_below(cast(nn.Module, module)) if recurse else [_site_of(module)]
+
+
+class _Controls:
+    """The methods of FSDPModule that change what the engine does."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # A container makes a slice of itself by calling its class, and the slice is not sharded.
+        return cls.__bases__[-1](*arguments, **keywords)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank_module, type(self).__bases__[-1:], self.__getstate__()
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        """Turns gradient reduction on or off.
+
+        While it is off, whole gradients add up on each rank, and `.grad` does not change.
+        """
+        for site in _sites_of(self, recurse):
+            site.set_reductions(requires_gradient_sync, requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Does the same for parameters that are replicated over a second axis."""
+        for site in _sites_of(self, recurse):
+            site.set_reductions(site.reduces_shards, requires_all_reduce)
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        for site in _sites_of(self, recurse):
+            site.handle.reshards_after_forward = reshard_after_forward
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Sets what the ranks' summed gradients are divided by, for this module's parameters."""
+        if not factor > 0:
+            raise ValueError(f"gradients cannot be divided by {factor}")
+        units = _site_of(self).units
+        if any(unit.runs_whole_batch for unit in units):
+            raise ValueError(f"a model that parallelize has planned {_WHOLE_BATCH}")
+        for unit in units:
+            unit.handle.divisor = factor
+
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def unshard(self, async_op: bool = False) -> Any:
+        """Gathers this module's own parameters into it, until `reshard`. All ranks call it."""
+        from torch.distributed.fsdp import UnshardHandle
+
+        _site_of(self).hold(True)
+        # Its `wait` does nothing, and the parameters are there already.
+        return UnshardHandle() if async_op else None
+
+    def reshard(self) -> None:
+        _site_of(self).hold(False)
+
+
+def _ignore_hint(*arguments: Any, **keywords: Any) -> None:
+    """Accepts a hint about speed or memory, which changes no result."""
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"FSDPModule.{name} needs PyTorch's own runtime, and Shardwright has sharded this "
+            "module. Remove the call, or shard the model with torch.distributed.fsdp.fully_shard."
+        )
+
+    return refuse
+
+
+@functools.cache
+def _sharded_class(original: type) -> type[nn.Module]:
+    """Returns the subclass for sharded modules, in which none of FSDPModule's own code runs.
+
+    It has the original's name, by which `transformers` looks a model up and exports it.
+    """
+    from torch.distributed.fsdp import FSDPModule
+
+    members: dict[str, Any] = {
+        name: getattr(original, name, None) or _refusal(name)
+        for name, member in vars(FSDPModule).items()
+        if callable(member) and name not in vars(_Controls)
+    }
+    members |= dict.fromkeys(_HINTS, _ignore_hint) | forward_state_methods(_site_of)
+    members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(original.__name__, (_Controls, FSDPModule, original), members)
+
+
+def _blank_module(original: type) -> nn.Module:
+    return object.__new__(_sharded_class(original))
+
+
+def add_controls(module: nn.Module) -> None:
+    """Changes the class of a module that has a Site, as PyTorch's fully_shard does."""
+    module.__class__ = _sharded_class(cast(type, type(module)))
+    module.register_state_dict_pre_hook(_site_of(module).reshard_for_state_dict)
+
+
+def expect_averaged_gradients(model: nn.Module) -> None:
+    """Raises if a divide factor has been set, which a step would ignore."""
+    for site in sites_below(model):
+        if any(unit.handle.divisor != unit.policy.divisor for unit in site.units):
+            raise ValueError(f"forward_backward {_WHOLE_BATCH}")
