@@ -15,6 +15,15 @@ def launch(*words, module="shardwright"):
     return result
 
 
+def tiny_model(folder):
+    """Writes a model that has dropout, and trains in no time."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32}
+    config = GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **sizes)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
 def without_times(line):
     return {name: value for name, value in line.items() if not name.endswith(("seconds", "mfu"))}
 

@@ -1,4 +1,5 @@
-"""`make kills`: a rank is killed while it saves, and what loads must be wholly old or new."""
+"""`make kills`: a rank is killed while it saves, or two jobs save to one folder at once. What
+loads must be the whole of one save."""
 
 import argparse
 import collections
@@ -96,11 +97,68 @@ def run_trial(trial):
     return values[-1], victim.exitcode != 0
 
 
+def run_saver(connection):
+    torch.set_num_threads(1)
+    while request := connection.recv():
+        folder, value, delay, background = request
+        state = state_with(value)
+        connection.send("ready")
+        connection.recv()
+        time.sleep(delay)
+        started = time.perf_counter()
+        try:
+            if saving := sw.save(state, folder, keep=1, background=background):
+                saving.result()
+        except sw.CheckpointError as error:
+            connection.send(str(error))
+        else:
+            connection.send(time.perf_counter() - started)
+
+
+def race_savers(count):
+    """Counts the races by how many of the two jobs were refused."""
+    generator, outcomes, context = random.Random(0), collections.Counter(), fork_server()
+    ours, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
+    for connection in theirs:
+        context.Process(target=run_saver, args=(connection,), daemon=True).start()
+        connection.close()
+    seconds = 0
+    with tempfile.TemporaryDirectory() as parent:
+        step = 0
+        for race in range(count):
+            # Half of the races are for a new folder, and half for one that holds a checkpoint.
+            step += generator.randrange(2)
+            folder, values = Path(parent, f"step-{step}"), (2.0 * race, 2.0 * race + 1)
+            for connection, value in zip(ours, values, strict=True):
+                delay = generator.choice([0, generator.uniform(0, 1.2)]) * seconds
+                connection.send((folder, value, delay, generator.random() < 0.3))
+            assert [connection.recv() for connection in ours] == ["ready"] * 2
+            for connection in ours:
+                connection.send("go")
+            answers = {value: end.recv() for value, end in zip(values, ours, strict=True)}
+            refusals = [answer for answer in answers.values() if isinstance(answer, str)]
+            assert all("another job is writing there" in text for text in refusals), refusals
+            state = sw.load(state_with(-1.0), folder, random_state=False)
+            value = state.pop("step")
+            seconds = answers.get(value)
+            assert isinstance(seconds, float), (race, value, answers)
+            assert all((tensor == value).all() for tensor in state.values()), race
+            assert len(list(Path(parent).rglob("*"))) == 3, race
+            outcomes[len(refusals)] += 1
+    for connection in ours:
+        connection.send(None)
+    return outcomes
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--races", type=int, default=300)
+    arguments = parser.parse_args()
+    races = race_savers(arguments.races)
+    print(f"{races.total()} races: none torn, one saver refused in {races[1]}")
     generator, outcomes = random.Random(0), collections.Counter()
-    for _ in range(parser.parse_args().count):
+    for _ in range(arguments.count):
         trial = {
             "rank": generator.randrange(2),
             "step": generator.choice([1, 2]),

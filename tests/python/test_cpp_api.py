@@ -1,5 +1,6 @@
 """The C++ example, built outside the tree against the package that `make cpp` installs."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from torch import nn
 
 import shardwright as sw
 from commands import LOOPBACK_TORCHRUN
+from shardwright import _C
 
 ROOT = Path(__file__).parents[2]
 PREFIX = ROOT / "build" / "prefix"
@@ -102,6 +104,9 @@ def test_bad_input_stops_all_ranks_with_its_cause(program, tmp_path):
     manifest.write_text(manifest.read_text().replace("[48]", "[47]"))
     assert "does not match its checksum" in run(program, 1, 2, tmp_path / "run").stderr
     assert "does not have the job's 1 ranks" in run(program, 2, 1, tmp_path / "new").stderr
+    with contextlib.closing(_C.Staging(tmp_path / "busy")):
+        assert "another job is writing there" in run(program, 1, 1, tmp_path / "busy").stderr
+    assert "is an address" in run(program, 1, 1, "s3://bucket/run").stderr
 
 
 def test_the_habits_of_libtorchs_users(tmp_path):

@@ -196,8 +196,10 @@ void load(const Job& job, const State& state, const std::filesystem::path& folde
   const at::NoGradGuard no_grad;
   const CheckpointRanks ranks = checkpoint_ranks(Internals::of(job), "load " + folder.string());
   // One rank reads it, so that all see the same one.
-  const std::string text =
-      ranks.from_first("a checkpoint's manifest", [&] { return read_manifest_text(folder); });
+  const std::string text = ranks.from_first("a checkpoint's manifest", [&] {
+    expect_local_path(folder);
+    return read_manifest_text(folder);
+  });
   std::unique_ptr<StateLoad> loading;
   run_torch_work(ranks, "whether a checkpoint fits",
                  [&] { loading = std::make_unique<StateLoad>(state, folder, text, ranks); });

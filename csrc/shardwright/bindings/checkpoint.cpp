@@ -77,7 +77,13 @@ void bind_checkpoint_folders(py::module_& module) {
   module.attr("MANIFEST_NAME") = kManifestName;
   module.def("set_save_probe", set_save_probe);
   module.def("sync_to_disk", sync_to_disk, Unlocked());
-  module.def("make_staging", make_staging, Unlocked());
+  py::class_<WriterLock>(module, "WriterLock")
+      .def(py::init<std::filesystem::path>())
+      .def("close", &WriterLock::release, Unlocked());
+  py::class_<Staging>(module, "Staging")
+      .def(py::init<std::filesystem::path>())
+      .def_property_readonly("path", &Staging::path)
+      .def("close", &Staging::close, Unlocked());
   module.def("numbered_folders", numbered_folders);
   module.def("remove_checkpoint", remove_checkpoint, Unlocked());
   module.def("read_manifest_text", [](const std::filesystem::path& folder) {

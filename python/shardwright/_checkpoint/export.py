@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -55,7 +54,7 @@ class _Export:
     ) -> None:
         self._ranks, self._folder, self._state, self._files = ranks, folder, state, files
         self._checksums: list[int] = []
-        self._staging: Path | None = None
+        self._staging: _C.Staging | None = None
 
     def plan(self, model: Any, dtype: ExportDtype, most_bytes: int) -> bytes:
         """Lays out the files, and returns a digest of that. `model` is None for an adapter."""
@@ -111,9 +110,9 @@ class _Export:
 
     def create_files(self) -> bytes:
         """Makes the empty files, and returns the path of a new mark beside them."""
-        self._staging = _C.make_staging(self._folder)
-        self._weights.create(self._staging)
-        mark = self._staging / secrets.token_hex(8)
+        self._staging = _C.Staging(self._folder)
+        self._weights.create(self._staging.path)
+        mark = self._staging.path / secrets.token_hex(8)
         mark.touch()
         return bytes(mark)
 
@@ -138,10 +137,11 @@ class _Export:
         mark.unlink()
         files = self._files | ({} if tokenizer is None else model_files.tokenizer_files(tokenizer))
         self._weights.commit(self._folder, mark.parent, files)
+        self.clean_up()
 
     def clean_up(self) -> None:
         if self._staging is not None:
-            shutil.rmtree(self._staging, ignore_errors=True)
+            self._staging.close()
 
 
 def save_pretrained(
@@ -267,13 +267,13 @@ def export_checkpoint(
         dtype = conversions.main_dtype(exported.tensors)
         files["config.json"] = model_files.config_with_dtype(files["config.json"], dtype)
     weights = WeightFiles(exported.tensors, SHARD_BYTES, "model")
-    staging = _C.make_staging(folder)
+    staging = _C.Staging(folder)
     try:
-        weights.create(staging)
+        weights.create(staging.path)
         for name, boxes in exported.boxes.items():
-            weights.write(staging, boxes, 0, sources.read_whole(source, stored[name]))
+            weights.write(staging.path, boxes, 0, sources.read_whole(source, stored[name]))
         weights.sync()
-        weights.commit(folder, staging, files)
+        weights.commit(folder, staging.path, files)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        staging.close()
     return len(exported.tensors)

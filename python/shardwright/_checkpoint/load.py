@@ -17,6 +17,7 @@ from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_f
 from shardwright._checkpoint.save import wait_for_background_save
 from shardwright._checkpoint.values import Reference, Unreadable
 from shardwright._hf.model_files import is_tokenizer
+from shardwright._job.paths import local_path
 
 State = TypeVar("State", bound=MutableMapping[str, Any])
 
@@ -279,7 +280,9 @@ def load(
     folder = Path(path)
     ranks = checkpoint_ranks(f"load {folder}")
     # One rank reads it, so that all see the same one.
-    text = run_on_first(ranks, "a checkpoint's manifest", lambda: sources.manifest_text(folder))
+    text = run_on_first(
+        ranks, "a checkpoint's manifest", lambda: sources.manifest_text(local_path(folder))
+    )
 
     def check() -> tuple[_Matching, Callable[[], None], Callable[[], None]]:
         objects.expect_dict(state, MutableMapping)

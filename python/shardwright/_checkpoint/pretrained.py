@@ -15,6 +15,7 @@ from shardwright._hf.new_weights import added_by_class
 from shardwright._hf.stored_weights import StoredWeights
 from shardwright._hf.weight_folder import refuse_adapter
 from shardwright._job.job import place_in_job
+from shardwright._job.paths import local_path
 from shardwright._model.batch import Batch
 from shardwright._parallel.parallelize import parallelize_and_fill
 from shardwright._plan.options import Options
@@ -65,6 +66,7 @@ def from_pretrained(
     first rank prints which weights are new, and which stored tensors are not used.
     """
     name = os.fspath(name)
+    local_path(name)
     if unknown := set(options) - {field.name for field in dataclasses.fields(Options)}:
         raise TypeError(
             f"from_pretrained has no argument '{min(unknown)}'. Give transformers' own settings "

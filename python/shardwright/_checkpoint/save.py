@@ -1,6 +1,8 @@
 """sw.save"""
 
+import atexit
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from concurrent import futures
@@ -12,14 +14,58 @@ from shardwright._checkpoint import objects
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all
 from shardwright._checkpoint.saved_state import saved_state_of
 
+
+class _BackgroundSave(futures.Future[None]):
+    """A future that knows whether the program has asked how the save ended."""
+
+    is_seen = False
+    failure: Exception | None = None
+
+    def run(self, saving: _C.CheckpointSave) -> None:
+        try:
+            saving.finish()
+        except Exception as error:
+            self.failure = error
+            self.set_exception(error)
+            warnings.warn(f"a background save has failed: {error}", stacklevel=1)
+        else:
+            self.set_result(None)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.is_seen = True
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+
 # Its thread is joined before the interpreter ends.
 _background = futures.ThreadPoolExecutor(1, "shardwright-save")
-_running: list[futures.Future[None]] = []
+_running: list[_BackgroundSave] = []
 
 
 def wait_for_background_save() -> None:
+    """Waits for the last save, and raises its failure on all ranks unless one has asked for it."""
     futures.wait(_running)
-    _running.clear()
+    if not _running or (last := _running.pop()).failure is None:
+        return
+    (differs,) = checkpoint_ranks("go on").agree("a failed save", [last.is_seen], None)
+    if not (last.is_seen or differs):
+        raise _C.CheckpointError(f"a background save has failed: {last.failure}")
+
+
+@atexit.register
+def _exit_if_a_save_was_lost() -> None:
+    for last in _running:
+        if last.failure is not None and not last.is_seen:
+            try:
+                print(f"shardwright: a background save has failed: {last.failure}", file=sys.stderr)
+                sys.stdout.flush()
+            finally:
+                # Nothing else changes the exit code this late.
+                os._exit(1)
 
 
 def begin_save(
@@ -45,11 +91,6 @@ def begin_save(
     return _C.CheckpointSave(ranks, saved, folder, keep, copies, joins_ragged)
 
 
-def _warn_of_failure(future: futures.Future[None]) -> None:
-    if error := future.exception():
-        warnings.warn(f"a background save has failed: {error}", stacklevel=1)
-
-
 def save(
     state: Mapping[str, Any],
     path: str | os.PathLike[str],
@@ -62,8 +103,9 @@ def save(
     `state` holds models, optimizers, other objects with a `state_dict`, tensors and plain values.
     PyTorch's random state is stored too. The checkpoint appears whole or not at all. With
     `background`, it is written from a copy in host memory while training goes on, and the returned
-    future says when it is safe. With `keep`, only that many of a numbered series such as step-10
-    and step-20 stay.
+    future says when it is safe. A failure that nobody has read from it is raised by the next save
+    or load, or ends the process with 1. With `keep`, only that many of a numbered series such as
+    step-10 and step-20 stay. A folder that another job is saving to is refused.
     """
     wait_for_background_save()
     folder = Path(path)
@@ -71,7 +113,8 @@ def save(
     if not background:
         saving.finish()
         return None
-    future = _background.submit(saving.finish)
-    future.add_done_callback(_warn_of_failure)
+    future = _BackgroundSave()
+    future.set_running_or_notify_cancel()
+    _background.submit(future.run, saving)
     _running.append(future)
     return future

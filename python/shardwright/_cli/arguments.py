@@ -1,13 +1,14 @@
 """The command line's grammar."""
 
 import argparse
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from shardwright._cli.data_arguments import add_data_arguments, add_evaluation_arguments
 from shardwright._cli.numbers import at_least
-from shardwright._cli.option_files import words_from_file
+from shardwright._cli.option_files import further_words, takes_paths
 from shardwright._cli.planner_arguments import (
     add_calibrate_arguments,
     add_choices,
@@ -16,11 +17,24 @@ from shardwright._cli.planner_arguments import (
     add_ranks,
 )
 from shardwright._job.errors import UsageError
+from shardwright._job.paths import local_path
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parses, and refuses an address in any option that takes a path."""
+        arguments, rest = super().parse_known_args(args, namespace)
+        for action in filter(takes_paths, self._actions):
+            value = getattr(arguments, action.dest)
+            for path in filter(None, value if isinstance(value, list) else [value]):
+                try:
+                    local_path(path)
+                except ValueError as error:
+                    raise UsageError(f"{error}.") from error
+        return arguments, rest
 
 
 def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> None:
@@ -118,7 +132,13 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
         "--resume",
         metavar="DIR",
         type=Path,
-        help="go on from this checkpoint, or from the newest whole one of this run",
+        help="go on from this checkpoint, or from the newest whole one of this run, with the run's "
+        "options where none are given",
+    )
+    add(
+        "--new-data",
+        action="store_true",
+        help="with --resume, accept data that is not the run's own, and take it from its beginning",
     )
     add(
         "--max-restarts",
@@ -163,19 +183,14 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace a model in --out")
 
 
-def parse_arguments(words: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="shardwright", description="Train an unmodified model on many devices.")
-    parser.add_argument("--version", action="version", version=version("shardwright"))
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    train = commands.add_parser("train", help="train a causal language model", allow_abbrev=False)
+def _add_train(train: argparse.ArgumentParser) -> None:
     _add_shared(train, steps=100, seq_len=128)
     train.add_argument(
         "--out",
         metavar="DIR",
         type=Path,
-        required=True,
-        help="receives metrics.jsonl, plan.json, checkpoints/ and model/",
+        help="receives the options, the metrics, the plan, checkpoints/ and model/ (default: the "
+        "run that --resume names)",
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
     train.add_argument(
@@ -184,7 +199,10 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         help="of the weights in model/ (default: the one that each was loaded from, or fp32)",
     )
     train.add_argument(
-        "--tensorboard", action="store_true", help="also log the metrics to tensorboard/ in --out"
+        "--tensorboard",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="also log the metrics to tensorboard/ in --out",
     )
     train.add_argument(
         "--peak-flops",
@@ -195,6 +213,22 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add_evaluation_arguments(train)
     _add_recovery(train)
 
+
+def train_parser() -> argparse.ArgumentParser:
+    _add_train(parser := _Parser())
+    return parser
+
+
+def parse_arguments(
+    words: list[str], stored: Mapping[str, Any] | None = None
+) -> argparse.Namespace:
+    """Parses a command. The options that a resumed run has `stored` count least."""
+    parser = _Parser(prog="shardwright", description="Train an unmodified model on many devices.")
+    parser.add_argument("--version", action="version", version=version("shardwright"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    train = commands.add_parser("train", help="train a causal language model", allow_abbrev=False)
+    _add_train(train)
     verify = commands.add_parser(
         "verify", help="compare a parallel run's gradients with one process's", allow_abbrev=False
     )
@@ -216,5 +250,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         add_arguments(commands.add_parser(name, help=texts[name], allow_abbrev=False))
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
     if words and (command := {"train": train, "verify": verify}.get(words[0])):
-        words = [words[0], *words_from_file(command, words[1:]), *words[1:]]
-    return parser.parse_args(words)
+        words = [words[0], *further_words(command, words[1:], stored or {}), *words[1:]]
+    arguments = parser.parse_args(words)
+    if arguments.command == "train" and arguments.out is None and arguments.resume is None:
+        train.error("give --out for a new run, or --resume to go on with one")
+    return arguments

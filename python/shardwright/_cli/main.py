@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 import shardwright
 from shardwright._cli.arguments import parse_arguments
-from shardwright._cli.printing import warn
+from shardwright._cli.printing import outliving_the_terminal, warn
 from shardwright._job.errors import RunError, StoppedError, UsageError
 from shardwright._job.launcher import is_first_rank, is_in_job, launched_number
+from shardwright._job.local_ranks import end_with_launcher
 
 INTERRUPTED = 130
 
@@ -50,9 +51,9 @@ def _run(words: list[str]) -> int:
     return train.run_trainer_command(options, words)
 
 
-def main() -> int:
+def _run_and_report(words: list[str]) -> int:
     try:
-        return _run(sys.argv[1:])
+        return _run(words)
     except UsageError as error:
         # An input may be wrong on one host only, so each host says what it found.
         if launched_number("LOCAL_RANK", 0) == 0:
@@ -72,3 +73,10 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def main() -> int:
+    end_with_launcher()
+    words = sys.argv[1:]
+    with outliving_the_terminal() if words[:1] == ["train"] else contextlib.nullcontext():
+        return _run_and_report(words)

@@ -1,7 +1,8 @@
-"""--config: a file's options as the words that would give them on the command line."""
+"""The options of --config and of a resumed run, as the words that would give them."""
 
 import argparse
 import difflib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from shardwright._job.errors import UsageError
 from shardwright._job.file_limits import read_limited
 
 VERSION = 1
+_PLACES = ("FILE", "DIR")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -67,41 +69,62 @@ def _words_for(action: argparse.Action, flag: str, value: Any) -> list[str]:
     return [f"{flag}={texts[0]}"]
 
 
-def _words_of(path: Path, parser: argparse.ArgumentParser, given: set[str]) -> list[str]:
-    actions = {
-        flag: action
+def options_by_key(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """Lists the options that a file may give."""
+    return {
+        flag.removeprefix("--"): action
         for action in parser._actions
         for flag in action.option_strings[:1]
         if action.dest not in ("help", "config")
     }
+
+
+def takes_paths(action: argparse.Action) -> bool:
+    """Says whether an option's text may name a file or a folder, as its help shows."""
+    return action.type is Path or any(word in str(action.metavar) for word in _PLACES)
+
+
+def _words_of(
+    entries: Iterable[tuple[str, Any]], parser: argparse.ArgumentParser, given: set[str]
+) -> list[str]:
+    """Returns the words for the entries whose flags are not `given`, and adds those flags to it."""
+    actions = options_by_key(parser)
     words, seen = [], set()
-    for key, value in _entries_in(path):
-        flag = "--" + key.replace("_", "-")
-        if flag in seen:
-            raise ValueError(f"it gives {key} twice")
-        seen.add(flag)
+    for spelling, value in entries:
+        key = spelling.replace("_", "-")
+        if key in seen:
+            raise ValueError(f"it gives {spelling} twice")
+        seen.add(key)
         if key == "version":
             if str(value) != str(VERSION):
                 raise ValueError(f"it has version {value}, and this Shardwright reads {VERSION}")
-        elif flag not in actions:
-            near = difflib.get_close_matches(flag, actions, 1)
+        elif key not in actions:
+            near = difflib.get_close_matches(key, actions, 1)
             raise ValueError(
-                f"there is no option {key}" + "".join(f"; try {name[2:]}" for name in near)
+                f"there is no option {spelling}" + "".join(f"; try {name}" for name in near)
             )
-        elif value is not None and given.isdisjoint(actions[flag].option_strings):
-            words += _words_for(actions[flag], flag, value)
+        elif value is not None and given.isdisjoint(actions[key].option_strings):
+            words += _words_for(actions[key], f"--{key}", value)
+            given.add(f"--{key}")
     return words
 
 
-def words_from_file(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
-    """Returns the words for the file that --config names, less the options that `words` have."""
+def further_words(
+    parser: argparse.ArgumentParser, words: list[str], stored: Mapping[str, Any]
+) -> list[str]:
+    """Returns words for the options that `words` lack: those of the file that --config names, and
+    those that a resumed run has `stored`. The file wins."""
     finder = type(parser)(prog=parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
-    if (path := finder.parse_known_args(words)[0].config) is None:
-        return []
+    path = finder.parse_known_args(words)[0].config
+    given = {word.partition("=")[0] for word in words}
     try:
-        return _words_of(path, parser, {word.partition("=")[0] for word in words})
+        further = _words_of(_entries_in(path), parser, given) if path else []
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
     except (ValueError, ImportError, RecursionError) as error:
         raise UsageError(f"cannot use {path}: {error}.") from error
+    try:
+        return further + _words_of(stored.items(), parser, given)
+    except ValueError as error:
+        raise UsageError(f"cannot use the options that the run has stored: {error}.") from error

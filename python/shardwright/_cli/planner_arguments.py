@@ -42,7 +42,7 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add(
         "--parallel",
-        metavar="SPEC",
+        metavar="SPEC|FILE",
         default="auto",
         help="auto, degrees such as fsdp=2,tp=2, both as in auto,tp=2, or a plan's file "
         "(default: %(default)s)",

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 import shardwright as sw
 from shardwright._cli.printing import say, warn
+from shardwright._cli.stored_options import changes_between, options_to_store, resumed_arguments
 from shardwright._cli.typed_options import run_options, trainer_options
 from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._job.local_ranks import launch
@@ -38,8 +39,13 @@ def _step_bar(done: int, total: int) -> Iterator[Callable[[Record], None]]:
 
 
 def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
+    run, changes = None, {}
+    if arguments.command == "train":
+        arguments, earlier = resumed_arguments(arguments, words)
+        stored = options_to_store(arguments)
+        changes = changes_between(earlier, stored) if earlier else {}
+        run = run_options(arguments, stored, frozenset(changes) if earlier else None)
     options = trainer_options(arguments)
-    run = run_options(arguments) if arguments.command == "train" else None
     if is_in_job() and "TORCHELASTIC_RUN_ID" not in os.environ:
         # Nothing ends the others if one rank refuses its inputs, so they must be able to notice.
         rank_count, device_type = check_ranks(options.nproc, options.device)
@@ -48,6 +54,8 @@ def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
     if not is_in_job() and inputs.rank_count > 1:
         restarts = arguments.max_restarts if run and run.save_every else 0
         return launch(words, inputs.rank_count, restarts, warn)
+    for change in changes.values():
+        say(change)
     if run is None:
         verify(options, inputs, arguments.tolerance, say)
     else:

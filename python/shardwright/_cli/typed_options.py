@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from shardwright._data.corpus import CorpusOptions
 from shardwright._data.readers.documents import Fields
 from shardwright._train.offline_planning import JobDescription
-from shardwright._train.options import ParallelOptions, RunOptions, TrainerOptions
+from shardwright._train.options import ParallelOptions, RunOptions, StoredOptions, TrainerOptions
 
 Options = TypeVar("Options")
 
@@ -29,8 +29,10 @@ def trainer_options(arguments: Namespace) -> TrainerOptions:
     return _filled(TrainerOptions, arguments, corpus=corpus_options(arguments), plan=plan)
 
 
-def run_options(arguments: Namespace) -> RunOptions:
-    return _filled(RunOptions, arguments)
+def run_options(
+    arguments: Namespace, stored: StoredOptions, changed: frozenset[str] | None
+) -> RunOptions:
+    return _filled(RunOptions, arguments, stored=stored, changed=changed)
 
 
 def job_description(arguments: Namespace) -> JobDescription:

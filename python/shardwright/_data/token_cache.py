@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from shardwright._job.errors import UsageError
+from shardwright._job.paths import local_path
 
 # Part of every entry's name, so versions can share a cache. Raise it when tokens or files change.
 VERSION = 3
@@ -22,7 +23,10 @@ _BYTES_AT_ONCE = 1 << 20
 
 def default_cache() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright")
-    return Path(os.environ.get("SHARDWRIGHT_CACHE") or usual)
+    try:
+        return local_path(os.environ.get("SHARDWRIGHT_CACHE") or usual)
+    except ValueError as error:
+        raise UsageError(f"cannot keep tokens in the cache: {error}.") from error
 
 
 def _checksum_of(path: Path) -> int:

@@ -1,14 +1,37 @@
 """Starting ranks on this host, through torchrun."""
 
+import ctypes
 import logging
 import os
 import signal
+import sys
 import uuid
 from collections.abc import Callable
 
 from shardwright._job.launcher import LOOPBACK, store_on_loopback
 
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
+# A job that `launch` has started is named by this, its launcher's process, and a random part.
+_OWN_JOB = "shardwright-launcher-"
+_PR_SET_PDEATHSIG = 1
+# A run ends its step and saves before it obeys these.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """Lists the signals that stop this run. Under nohup, SIGHUP is not among them."""
+    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (ignores_hangup and number == signal.SIGHUP)]
+
+
+def end_with_launcher() -> None:
+    """Has the kernel kill this rank when torchrun dies, which has no say under SIGKILL."""
+    if sys.platform != "linux" or (name := os.environ.get("TORCHELASTIC_RUN_ID")) is None:
+        return
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    # It may have died while Python was starting.
+    if name.startswith(_OWN_JOB) and not name.startswith(f"{_OWN_JOB}{os.getppid()}-"):
+        signal.raise_signal(signal.SIGKILL)
 
 
 def is_restart() -> bool:
@@ -39,7 +62,19 @@ def launch(words: list[str], rank_count: int, restarts: int, warn: Callable[[str
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     # The ranks finish their step and save before they obey a signal.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    job = [f"--rdzv-id={uuid.uuid4()}", f"--nproc-per-node={rank_count}"]
+    job = [f"--rdzv-id={_OWN_JOB}{os.getpid()}-{uuid.uuid4()}", f"--nproc-per-node={rank_count}"]
+    job.append("--signals-to-handle=SIGINT,SIGQUIT")
+    # A terminal that closes sends several signals. After the third, torchrun's own handler would
+    # leave, and take the ranks with it while they save.
+    passed_once = set(heeded_signals()) - {signal.SIGINT}
+
+    def stop(number: int, frame: object) -> None:
+        for other in passed_once:
+            signal.signal(other, lambda *_: None)
+        raise SignalException("the launcher was stopped", signal.Signals(number))
+
+    for number in passed_once:
+        signal.signal(number, stop)
     for attempt in range(restarts + 1):
         os.environ[_RESTARTS] = str(attempt)
         store = store_on_loopback()
@@ -52,7 +87,7 @@ def launch(words: list[str], rank_count: int, restarts: int, warn: Callable[[str
             killed = [rank for rank, code in codes.items() if code < 0 and code != -signal.SIGTERM]
             if not killed:
                 first = error.get_first_failure()[1].exitcode
-                return int(first) if first in (2, 128 + signal.SIGINT, 128 + signal.SIGTERM) else 1
+                return int(first) if first == 2 or first - 128 in STOP_SIGNALS else 1
             name, again = (
                 error.failures[killed[0]].signal_name(),
                 "; starting again" * (attempt < restarts),

@@ -17,6 +17,7 @@ from shardwright import _C
 from shardwright._compat.toml import parse_toml
 from shardwright._job.devices import device_name_and_memory, ranks_per_device
 from shardwright._job.file_limits import read_limited
+from shardwright._job.paths import local_path
 
 VERSION = 1
 MOST_RANKS = 2**20
@@ -220,6 +221,7 @@ def preset(name: Any) -> Cluster:
 def find_cluster(spec: str | os.PathLike[str]) -> Cluster:
     """Reads a preset or a file. Either may be followed by a colon and a number of ranks."""
     text = os.fspath(spec)
+    local_path(text)
     name, colon, count = text.rpartition(":")
     if not colon or os.path.exists(text):
         name, count = text, ""

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from shardwright._job.paths import local_path
 from shardwright._model.loss_facts import LossFacts
 from shardwright._plan.clusters import Cluster
 from shardwright._plan.forecast import TIME_NAMES, Forecast, as_table, counted, in_bytes, in_seconds
@@ -58,7 +58,7 @@ class Explanation:
             memory_limit=self._memory_limit,
             ranks_per_host=self._cluster.network[0].ranks,
         )
-        Path(path).write_text(page, encoding="utf-8", errors="replace")
+        local_path(path).write_text(page, encoding="utf-8", errors="replace")
 
     def _pass_count(self) -> int:
         """Returns how many forward passes each row takes."""

@@ -8,13 +8,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._job.file_limits import read_limited
+from shardwright._job.paths import local_path
 from shardwright._model.boundaries import AXES
 from shardwright._model.loss_facts import LossFacts
 from shardwright._plan.loss_cases import describe_loss, why_share_stays_whole
@@ -80,11 +80,11 @@ class Plan(PlanFields):
         return Plan(**vars(decode_plan(text)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json(), encoding="utf-8")
+        local_path(path).write_text(self.to_json(), encoding="utf-8")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
-        text = read_limited(path, "a plan")
+        text = read_limited(local_path(path), "a plan")
         try:
             return Plan.from_json(text)
         except ValueError as error:

@@ -1,13 +1,18 @@
 """The auto-parallel settings, under MindSpore's names. Each `parallelize` reads them."""
 
+import os
 from typing import Any
 
 from shardwright import _C
 from shardwright._job.job import place_in_job
+from shardwright._job.paths import local_path
 
 
 def set_auto_parallel_context(**settings: Any) -> None:
     """Changes the given settings for the whole process. A call that fails changes nothing."""
+    for name, value in settings.items():
+        if name.endswith("_file") and isinstance(value, str | os.PathLike):
+            local_path(value)
     _C.update_settings(settings)
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from shardwright import _C
+from shardwright._job.paths import local_path
 
 _KINDS = {
     _C.Work.FORWARD: ("forward", "#9ecae1"),
@@ -54,7 +55,7 @@ class Timeline:
         writers = {".svg": self._to_svg, ".json": self._to_trace}
         if (suffix := Path(path).suffix.lower()) not in writers:
             raise ValueError(f"a timeline is saved as .svg or .json, not as {os.fspath(path)}")
-        Path(path).write_text(writers[suffix](), encoding="utf-8")
+        local_path(path).write_text(writers[suffix](), encoding="utf-8")
 
     def _to_trace(self) -> str:
         events: list[dict[str, object]] = []

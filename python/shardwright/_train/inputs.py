@@ -32,7 +32,7 @@ class Inputs:
     eval_corpus: Corpus | None
 
 
-def _rank_count(nproc: int | None) -> int:
+def rank_count_for(nproc: int | None) -> int:
     count = launched_number("WORLD_SIZE", 1) if is_in_job() else nproc or 1
     on_host = launched_number("LOCAL_WORLD_SIZE", count)
     if nproc not in (None, count, on_host):
@@ -70,7 +70,7 @@ def _seq_len(options: TrainerOptions, source: ModelSource) -> int:
 
 def check_ranks(nproc: int | None, device: str | None) -> tuple[int, str]:
     """Returns the number of ranks and the type of their devices, if this machine has them."""
-    rank_count = _rank_count(nproc)
+    rank_count = rank_count_for(nproc)
     return rank_count, _device_type(device, rank_count)
 
 
@@ -83,6 +83,12 @@ def _check_run(run: RunOptions, options: TrainerOptions) -> None:
         raise UsageError("--tensorboard needs that package: pip install 'shardwright[train]'")
 
 
+def check_fields(options: TrainerOptions) -> None:
+    fields = options.corpus.fields
+    if fields.text and (fields.prompt or fields.completion):
+        raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
+
+
 def check_inputs(
     options: TrainerOptions, run: RunOptions | None, progress: TokenProgress
 ) -> Inputs:
@@ -92,9 +98,7 @@ def check_inputs(
     check_parallel(options.plan, rank_count, is_in_job() or options.nproc is not None)
     if run is not None:
         _check_run(run, options)
-    fields = options.corpus.fields
-    if fields.text and (fields.prompt or fields.completion):
-        raise UsageError("give --text-field, or --prompt-field and --completion-field, not both.")
+    check_fields(options)
     source = find_model(options.model, options.tokenizer)
     try:
         choose_attention(source.config, options.attn_implementation, device_type)

@@ -3,11 +3,10 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-from shardwright._job.launcher import is_first_rank
-from shardwright._train import run_folder
-from shardwright._train.options import RunOptions
+from shardwright._train.run_files import EVENT_FILES, METRICS, TENSORBOARD
 
 Record = dict[str, Any]
 
@@ -19,24 +18,23 @@ def _log(writer: Any, record: Record) -> None:
 
 
 @contextmanager
-def metrics_writer(options: RunOptions) -> Iterator[Callable[[Record], None]]:
+def metrics_writer(run: Path, tensorboard: bool) -> Iterator[Callable[[Record], None]]:
     """Yields a function that stores a step's record. TensorBoard's files are made anew from
     metrics.jsonl, so that a resumed run has each step once."""
-    path, folder = options.out / run_folder.METRICS, options.out / run_folder.TENSORBOARD
+    path, folder = run / METRICS, run / TENSORBOARD
     writer = None
 
     def write(record: Record) -> None:
-        if is_first_rank():
-            with path.open("a") as file:
-                file.write(json.dumps(record) + "\n")
+        with path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
         if writer is not None:
             _log(writer, record)
 
     with ExitStack() as closing:
-        if options.tensorboard and is_first_rank():
+        if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            for old in folder.glob("events.out.tfevents.*"):
+            for old in folder.glob(EVENT_FILES):
                 old.unlink()
             writer = closing.enter_context(SummaryWriter(str(folder), flush_secs=10))
             for line in path.read_text().splitlines():

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from shardwright._data.corpus import CorpusOptions
 
 # Receives what the user should be told, on every rank.
 Notify: TypeAlias = Callable[[object], None]
 Precision: TypeAlias = Literal["fp32", "bf16"]
+# A run's options, by their keys in an option file.
+StoredOptions: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class RunOptions:
     out: Path
     overwrite: bool
     resume: Path | None
+    new_data: bool
     save_every: int | None
     keep: int | None
     check_every: int | None
@@ -72,3 +75,7 @@ class RunOptions:
     export_dtype: Literal["fp32", "bf16", "fp16"] | None
     tensorboard: bool
     peak_flops: float | None
+    stored: StoredOptions
+    """All that a later --resume needs to know. It is no flag, and neither is the next."""
+    changed: frozenset[str] | None
+    """The keys that differ from the resumed run's, or None if that has stored no options."""

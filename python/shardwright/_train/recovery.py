@@ -1,8 +1,7 @@
-"""Saving, resuming and stopping a training run."""
+"""Saving and resuming a training run."""
 
 import json
 import math
-import signal
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -12,41 +11,25 @@ from typing import Any
 import torch
 
 import shardwright as sw
+from shardwright._checkpoint.objects import generators
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_first
 from shardwright._checkpoint.saved_state import expect_equal_replicas
-from shardwright._job.agreement import agree
 from shardwright._job.errors import RunError, UsageError
-from shardwright._parallel.state import state_of
 from shardwright._train import run_folder
 from shardwright._train.options import RunOptions
+from shardwright._train.run_writer import RunWriter
 from shardwright._train.trainer import Trainer
-
-_STOPS = (signal.SIGTERM, signal.SIGINT)
-
-
-@contextmanager
-def noting_signals() -> Iterator[set[int]]:
-    """Defers SIGTERM and SIGINT, and yields the set of those received. A second Ctrl-C raises."""
-    received: set[int] = set()
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.add(number)
-
-    previous = {number: signal.signal(number, note) for number in _STOPS}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class Recovery:
-    def __init__(self, trainer: Trainer, options: RunOptions) -> None:
-        self._trainer, self._options, self._steps = trainer, options, trainer.options.steps
+    def __init__(self, trainer: Trainer, options: RunOptions, writer: RunWriter) -> None:
+        self._trainer, self._options, self._writer = trainer, options, writer
+        self._steps = trainer.options.steps
         self._saving: Future[None] | None = None
+        stored = trainer.model.state_dict(keep_vars=True)
+        self._buffer_names = [name for name, _ in trainer.model.named_buffers() if name in stored]
         self.saved_step = 0
+        self.saved_path: Path | None = None
 
     def _state(self, step: int) -> dict[str, Any]:
         trainer = self._trainer
@@ -57,12 +40,15 @@ class Recovery:
             "step": step,
         }
 
-    def resume(self) -> Path | None:
+    def resume(self) -> None:
         """Loads the newest checkpoint that is whole, if one was asked for."""
+
+        def list_paths() -> bytes:
+            paths = run_folder.starting_points(self._options.resume, self._options.out)
+            return json.dumps(list(map(str, paths))).encode()
+
         listed = run_on_first(
-            checkpoint_ranks("resume"),
-            "the checkpoints to resume from",
-            lambda: json.dumps(list(map(str, run_folder.starting_points(self._options)))).encode(),
+            checkpoint_ranks("resume"), "the checkpoints to resume from", list_paths
         )
         problems = []
         for path in json.loads(listed):
@@ -77,30 +63,60 @@ class Recovery:
                 )
             for problem in problems:
                 self._trainer.notify(f"Skipping a checkpoint: {problem}")
-            self._trainer.notify(f"Going on from {path}.")
-            if self._trainer.data.has_other_source:
-                self._trainer.notify(
-                    "The samples or the seed are not the checkpoint's, so the data begins anew."
-                )
-            return Path(path)
+            self.saved_path = Path(path)
+            self._take_up_changes()
+            return
         if problems:
             raise UsageError(f"{problems[0]}.")
-        return None
 
-    def path_for(self, step: int) -> Path:
-        return Path(self._options.out, run_folder.CHECKPOINTS, f"{run_folder.STEP}{step}")
+    def _take_up_changes(self) -> None:
+        """Refuses data that has changed unasked, and lets a new seed replace the loaded state."""
+        trainer, changed = self._trainer, self._options.changed
+        is_cut_anew = changed and "data" not in changed and {"seq-len", "long-documents"} & changed
+        is_asked_for = changed is None or self._options.new_data or is_cut_anew
+        if trainer.data.has_other_samples and not is_asked_for:
+            raise UsageError(
+                f"the data does not give the samples that {self.saved_path} was trained on. Give "
+                "the run's own files, read and tokenised as they were, or pass --new-data to go on "
+                "with these from their beginning."
+            )
+        trainer.notify(f"Going on from {self.saved_path}.")
+        if changed is None:
+            trainer.notify("It holds no options, so those that are not given have their defaults.")
+        elif "seed" in changed:
+            sw.manual_seed(trainer.options.seed)
+        if changed and "model" in changed:
+            trainer.notify("The weights are the checkpoint's, and not those of the new --model.")
+        if trainer.data.has_other_source:
+            trainer.notify(
+                "The samples or the seed are not the checkpoint's, so the data begins anew."
+            )
+
+    def _has_finite_norm(self, order: float) -> bool:
+        weights = [parameter.detach() for parameter in self._trainer.model.parameters()]
+        return math.isfinite(float(torch.nn.utils.get_total_norm(weights, order)))
 
     def expect_finite_weights(self, step: int) -> None:
-        weights = [parameter.detach() for parameter in self._trainer.model.parameters()]
-        if not math.isfinite(float(torch.nn.utils.get_total_norm(weights))):
+        if not self._has_finite_norm(2):
             raise RunError(f"step {step} left weights that are not finite. Try a lower --lr.")
+
+    def _begin_save(self, state: dict[str, Any], keep: int | None) -> None:
+        tokenizer, options = self._trainer.inputs.source.tokenizer, self._writer.stored_options
+        path = self._writer.checkpoint_path(state["step"])
+        state |= {"tokenizer": tokenizer, "options": options}
+        self._saving = sw.save(state, path, background=True, keep=keep)
+        self.saved_step, self.saved_path = state["step"], path
 
     def save(self, step: int) -> None:
         self.wait()
         self.expect_finite_weights(step)
-        state = {**self._state(step), "tokenizer": self._trainer.inputs.source.tokenizer}
-        self._saving = sw.save(state, self.path_for(step), background=True, keep=self._options.keep)
-        self.saved_step = step
+        self._begin_save(
+            self._state(step), None if self._writer.has_old_run else self._options.keep
+        )
+        if self._writer.has_old_run:
+            self.wait()
+            self._writer.replace_old_run(step)
+            self.saved_path = self._writer.checkpoint_path(step)
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -114,9 +130,33 @@ class Recovery:
         elif options.check_every and step % options.check_every == 0:
             expect_equal_replicas(self._state(step))
 
-    def agreed_signal(self, received: set[int]) -> int | None:
-        """Returns a signal that any rank has received, so that all stop after the same step."""
-        mesh = state_of(self._trainer.model).job_mesh
-        own = [number in received for number in _STOPS]
-        flags = agree(mesh.communicator, mesh.grid, "going on", flags=own).flags
-        return next((number for number, flag in zip(_STOPS, flags, strict=True) if flag), None)
+    @contextmanager
+    def saving_on_failure(self, step: int) -> Iterator[None]:
+        """Saves the step before `step`, if that fails on all ranks before it changes the weights.
+
+        The run may have diverged long before, so this checkpoint replaces no other, and no old run.
+        """
+        model = self._trainer.model
+        state = self._state(step - 1) | {"data": self._trainer.data.state_dict()}
+        random_states = [(source, source.get_state()) for source in generators().values()]
+        buffers = {name: model.get_buffer(name).detach().clone() for name in self._buffer_names}
+        try:
+            yield
+        except RunError as error:
+            self.wait()
+            if self.saved_step < step - 1 and self._has_finite_norm(math.inf):
+                for generator, random_state in random_states:
+                    generator.set_state(random_state)
+                for name, values in buffers.items():
+                    model.get_buffer(name).detach().copy_(values)
+                self._begin_save(state, None)
+                self.wait()
+            if self.saved_path is None:
+                raise
+            raise RunError(f"{str(error).removesuffix('.')}. {self.how_to_go_on()}") from error
+
+    def how_to_go_on(self) -> str:
+        text = f"--resume goes on from {self.saved_path}"
+        if self._writer.has_old_run:
+            return f"{text}, with --out and --overwrite. The earlier run is still whole."
+        return f"{text}."

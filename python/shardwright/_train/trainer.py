@@ -8,8 +8,10 @@ import torch
 import shardwright as sw
 from shardwright._hf.chunked_loss import UnchunkableLossError
 from shardwright._hf.packing_facts import packing_facts
+from shardwright._job.agreement import expect_same
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError, UsageError
+from shardwright._parallel.state import state_of
 from shardwright._train.batches import (
     Batches,
     TrainingBatches,
@@ -85,7 +87,28 @@ class Trainer:
         self._peak_lr: float = default_lr if options.lr is None else options.lr
         self.optimizer = _optimizer_for(self.model, options, self._peak_lr)
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
+        self._expect_same_inputs()
         self.data, self._evaluation = self._open_data()
+
+    def _expect_same_inputs(self) -> None:
+        """Refuses hosts that have found other data or options under the same names."""
+        options, inputs = self.options, self.inputs
+        numbers = {
+            name: value
+            for name, value in vars(options).items()
+            if isinstance(value, int | float) and name != "nproc"
+        }
+        corpora = filter(None, (inputs.corpus, inputs.eval_corpus))
+        own = f"the data {[corpus.fingerprint for corpus in corpora]} and the options {numbers}"
+        job = state_of(self.model).job_mesh
+
+        def complain(first: str) -> str:
+            return f"rank {job.rank} has {own}, but the first has {first}. Give all the same files."
+
+        try:
+            expect_same(job.communicator, job.grid, "the run's inputs", own, complain)
+        except ValueError as error:
+            raise UsageError(str(error)) from error
 
     def _open_data(self) -> tuple[TrainingBatches, Batches | None]:
         model, options, inputs = self.model, self.options, self.inputs

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from typing import Any, TypeAlias
 
 import torch
@@ -11,15 +11,16 @@ import torch
 import shardwright as sw
 from shardwright import _C
 from shardwright._job.errors import RunError, StoppedError
-from shardwright._job.launcher import is_first_rank
+from shardwright._parallel.state import state_of
 from shardwright._plan.modes import is_automatic
-from shardwright._train import run_folder
 from shardwright._train.batches import count_live_tokens
 from shardwright._train.inputs import Inputs
-from shardwright._train.metrics import Record, metrics_writer
+from shardwright._train.metrics import Record
 from shardwright._train.options import Notify, RunOptions, TrainerOptions
 from shardwright._train.parallel_options import given_plan
-from shardwright._train.recovery import Recovery, noting_signals
+from shardwright._train.recovery import Recovery
+from shardwright._train.run_writer import RunWriter
+from shardwright._train.signals import agreed_signal, noting_signals
 from shardwright._train.time_use import TimeUse
 from shardwright._train.trainer import Trainer
 
@@ -59,28 +60,63 @@ def _stop(recovery: Recovery, step: int, number: int) -> StoppedError:
         recovery.save(step)
     recovery.wait()
     name = signal.Signals(number).name
-    return StoppedError(
-        f"stopped by {name}. --resume goes on from {recovery.path_for(step)}.", number
-    )
+    return StoppedError(f"stopped by {name}. {recovery.how_to_go_on()}", number)
 
 
 def _run_steps(
-    trainer: Trainer, run: RunOptions, recovery: Recovery, signals: set[int], progress: StepProgress
+    trainer: Trainer,
+    run: RunOptions,
+    recovery: Recovery,
+    writer: RunWriter,
+    signals: set[int],
+    progress: StepProgress,
 ) -> None:
     done, last = recovery.saved_step, trainer.options.steps
     time_use = TimeUse(trainer, run.peak_flops)
-    with progress(done, last) as show, metrics_writer(run) as write:
+    job = state_of(trainer.model).job_mesh
+    with progress(done, last) as show:
         for step in range(done + 1, last + 1):
-            record = _run_step(trainer, time_use, step)
+            with recovery.saving_on_failure(step):
+                record = _run_step(trainer, time_use, step)
             if trainer.options.eval_data and (step == last or step % (run.eval_every or last) == 0):
                 record["eval_loss"] = trainer.evaluate()
             show(record)
-            write(record)
+            writer.write(record)
             recovery.after_step(step)
-            if step < last and (number := recovery.agreed_signal(signals)):
+            if step < last and (number := agreed_signal(job, signals)):
                 raise _stop(recovery, step, number)
     if done < last:
         trainer.notify(time_use.summary())
+
+
+def _write_run(
+    trainer: Trainer, run: RunOptions, writer: RunWriter, progress: StepProgress
+) -> None:
+    recovery = Recovery(trainer, run, writer)
+    recovery.resume()
+    trainer.model.train()
+    writer.begin(recovery.saved_path, recovery.saved_step, sw.plan_of(trainer.model))
+    if writer.has_old_run:
+        trainer.notify(
+            f"The earlier run stays until this one has a checkpoint or a model. Until then, the "
+            f"metrics go to {writer.folder}."
+        )
+    with noting_signals() as signals:
+        try:
+            _run_steps(trainer, run, recovery, writer, signals, progress)
+        except RunError:
+            # The folder stays locked until nothing writes to it.
+            recovery.wait()
+            raise
+        recovery.wait()
+        recovery.expect_finite_weights(trainer.options.steps)
+        sw.save_pretrained(
+            trainer.model,
+            writer.model_path(),
+            tokenizer=trainer.inputs.source.tokenizer,
+            dtype=_EXPORT_DTYPES.get(run.export_dtype, "source"),
+        )
+        writer.replace_old_run(None)
 
 
 def train(
@@ -88,27 +124,13 @@ def train(
 ) -> None:
     """Runs or resumes the steps, and writes the metrics, the checkpoints and the model."""
     trainer = Trainer(options, inputs, notify)
-    plan, recovery = sw.plan_of(trainer.model), Recovery(trainer, run)
-    notify(plan)
+    notify(sw.plan_of(trainer.model))
     parallel = given_plan(options.plan)
     if isinstance(parallel, str) and is_automatic(parallel) and inputs.rank_count > 1:
         notify(sw.explain(trainer.model))
-    start = recovery.resume()
-    trainer.model.train()
-    if is_first_rank():
-        run_folder.begin_run(run, start, recovery.saved_step)
-        plan.save(run.out / run_folder.PLAN)
     try:
-        with noting_signals() as signals:
-            _run_steps(trainer, run, recovery, signals, progress)
-            recovery.wait()
-            recovery.expect_finite_weights(options.steps)
-            sw.save_pretrained(
-                trainer.model,
-                run.out / run_folder.MODEL,
-                tokenizer=inputs.source.tokenizer,
-                dtype=_EXPORT_DTYPES.get(run.export_dtype, "source"),
-            )
+        with closing(RunWriter(run, options.steps)) as writer:
+            _write_run(trainer, run, writer, progress)
     except sw.CheckpointError as error:
         raise RunError(f"{error}.") from error
     if (report := trainer.data.loader.report).imbalance_before > 1 + 1e-9:

@@ -146,7 +146,8 @@ def test_training_resuming_and_exporting(here, has_auxiliary_loss):
     arguments += ["--global-batch", 3, "--device", "cpu", "--save-every", 2, "--tokenizer", "bytes"]
     assert here(*arguments, "--out", "alone") == 0
     launch(*arguments, "--nproc", 4, "--parallel", "fsdp=2,cp=2,ep=4", "--out", "run")
-    assert here(*arguments, "--resume", "run/checkpoints/step-2", "--out", "resumed") == 0
+    arguments += ["--resume", "run/checkpoints/step-2", "--nproc", 1]
+    assert here(*arguments, "--out", "resumed") == 0
     for ours, alone in zip(metrics_in("run"), metrics_in("alone"), strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx(
             (alone["loss"], alone["grad_norm"]), rel=1e-4

@@ -184,7 +184,7 @@ def test_a_kill_and_a_signal_lose_nothing(train):
     stopped = [line["step"] for line in metrics_in("a")]
     assert stopped == list(range(1, steps_saved("a")[-1] + 1))
 
-    for out, resume in [("a", ["--resume", "a"]), ("b", [])]:
+    for out, resume in [("a", ["--resume", "a", "--nproc", 1]), ("b", [])]:
         with running(*steps, *resume, "--out", out) as job:
             metrics = Path(out, "metrics.jsonl")
             wait_until(job, functools.partial(has_more_lines, metrics, len(stopped)))

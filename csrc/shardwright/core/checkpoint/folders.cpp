@@ -44,6 +44,40 @@ void remove_probed(const fs::path& path) {
   fs::remove(path);
 }
 
+// Removes all that a folder holds but its lock, as far as it can.
+void clear_folder(const fs::path& folder) {
+  std::error_code ignored;
+  const std::vector<fs::path> paths(fs::directory_iterator(folder, ignored), {});
+  for (const fs::path& path : paths) {
+    if (path.filename() == kLockName) continue;
+    call_save_probe();
+    fs::remove_all(path, ignored);
+  }
+}
+
+// Removes a folder, unless another writer takes it as soon as it is empty.
+void discard_locked(const fs::path& folder, WriterLock& lock) {
+  clear_folder(folder);
+  lock.release();
+  rmdir(folder.c_str());
+}
+
+// Removes the staging folder of a killed writer, and throws FolderBusy for that of a live one.
+void discard_leftover(const fs::path& staging) {
+  if (!fs::is_directory(fs::symlink_status(staging))) return;
+  WriterLock lock(staging);
+  discard_locked(staging, lock);
+}
+
+// Leaves a folder that another job is writing, or that the user has made read-only.
+void remove_unless_in_use(void (*remove)(const fs::path&), const fs::path& folder) {
+  try {
+    if (access(folder.c_str(), W_OK) == 0) remove(folder);
+  } catch (const FolderBusy&) {
+    return;
+  }
+}
+
 // Reads the number of a name that is the prefix, digits and the suffix.
 std::optional<int64_t> number_between(const std::string& name, const std::string& prefix,
                                       std::string_view suffix) {
@@ -63,6 +97,13 @@ void call_save_probe() {
   if (save_probe()) save_probe()();
 }
 
+void expect_local_path(const std::string& path) {
+  // A path that has been normalised keeps only one of the slashes.
+  const size_t slash = path.find('/');
+  if (slash != std::string::npos && slash > 1 && path[slash - 1] == ':')
+    fail("it is an address, and only local paths work. Mount that store, or copy the files");
+}
+
 void sync_to_disk(const fs::path& path) {
   call_save_probe();
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
@@ -79,31 +120,43 @@ bool is_checkpoint(const fs::path& folder) {
          std::ranges::any_of(folder_entries(folder), is_shard_path);
 }
 
-fs::path make_staging(const fs::path& folder) {
-  // A folder that exists may be a mount point, so files can only be moved within it.
-  fs::path staging =
-      fs::exists(fs::symlink_status(folder)) ? folder / kUnfinished : staging_beside(folder);
-  discard_folder(staging);
+Staging::Staging(const fs::path& folder) {
   std::vector<fs::path> made;
-  for (fs::path path = fs::absolute(staging).parent_path(); !fs::exists(path);
+  for (fs::path path = fs::absolute(folder).parent_path(); !fs::exists(path);
        path = path.parent_path())
     made.push_back(path);
   call_save_probe();
-  if (!fs::create_directories(staging))
-    throw fs::filesystem_error("cannot clear", staging, make_error_code(std::errc::file_exists));
+  if (!fs::exists(fs::symlink_status(folder))) {
+    path_ = staging_beside(folder);
+    if (fs::is_symlink(path_)) fail("cannot clear ", path_.string(), ", which is a link");
+    lock_ = std::make_unique<WriterLock>(path_);
+  }
+  // Another writer may have put it there just now. It may also be a mount point, so files can only
+  // be moved within it.
+  if (fs::exists(fs::symlink_status(folder))) {
+    close();
+    path_ = folder / kUnfinished;
+    lock_ = std::make_unique<WriterLock>(folder);
+    if (!fs::is_directory(fs::symlink_status(path_)) && !fs::create_directory(path_))
+      fail("cannot clear ", path_.string(), ", which is a link");
+  }
+  clear_folder(path_);
   for (const fs::path& path : made) sync_to_disk(path.parent_path());
-  return staging;
 }
 
-void discard_folder(const fs::path& folder) {
-  std::error_code ignored;
-  if (!fs::is_directory(fs::symlink_status(folder, ignored))) return;
-  std::vector<fs::path> paths(fs::directory_iterator(folder, ignored), {});
-  paths.push_back(folder);
-  for (const fs::path& path : paths) {
-    call_save_probe();
-    fs::remove_all(path, ignored);
+void Staging::close() noexcept {
+  if (!lock_) return;
+  try {
+    if (lock_->holds(path_)) {
+      discard_locked(path_, *lock_);
+    } else if (path_.filename() == kUnfinished && lock_->holds(path_.parent_path())) {
+      clear_folder(path_);
+      remove_probed(path_);
+    }
+    // NOLINTNEXTLINE(bugprone-empty-catch): the next writer clears what stays.
+  } catch (...) {
   }
+  lock_.reset();
 }
 
 void commit_checkpoint(const fs::path& folder, const fs::path& staging, const Manifest& manifest) {
@@ -137,7 +190,6 @@ void commit_checkpoint(const fs::path& folder, const fs::path& staging, const Ma
   sync_to_disk(folder);
   rename_probed(staging / kManifestName, folder / kManifestName);
   sync_to_disk(folder);
-  discard_folder(staging);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     if (is_shard_path(entry) && !names.contains(entry.path().filename())) remove_probed(entry);
   }
@@ -148,14 +200,15 @@ void remove_checkpoint(const fs::path& folder) {
     remove_probed(folder);
     return;
   }
+  WriterLock lock(folder);
   const std::vector<fs::path> paths = folder_entries(folder);
   if (std::ranges::all_of(paths, [](const fs::path& path) {
         return is_shard_path(path) || path.filename() == kManifestName ||
-               path.filename() == kUnfinished;
+               path.filename() == kUnfinished || path.filename() == kLockName;
       })) {
-    discard_folder(staging_beside(folder));
+    discard_leftover(staging_beside(folder));
     rename_probed(folder, staging_beside(folder));
-    discard_folder(staging_beside(folder));
+    discard_locked(staging_beside(folder), lock);
     return;
   }
   remove_probed(folder / kManifestName);
@@ -187,11 +240,11 @@ void keep_last_checkpoints(const fs::path& folder, int64_t count) {
   const std::map<int64_t, fs::path> series = numbered_folders(folder.parent_path(), prefix);
   for (const auto& [number, path] : std::views::reverse(series)) {
     if (number >= own || !is_checkpoint(path)) continue;
-    if (--count < 1) remove_checkpoint(path);
+    if (--count < 1) remove_unless_in_use(remove_checkpoint, path);
   }
   for (const fs::path& path : folder_entries(folder.parent_path())) {
     if (number_between(path.filename(), "." + prefix, kUnfinished).value_or(own) < own)
-      discard_folder(path);
+      remove_unless_in_use(discard_leftover, path);
   }
 }
 

@@ -3,8 +3,10 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 
 #include "shardwright/core/checkpoint/manifest.h"
+#include "shardwright/core/writer_lock.h"
 
 // Puts a checkpoint in its place, so that a kill at any moment leaves the old one or the new.
 
@@ -15,22 +17,38 @@ namespace shardwright {
 void set_save_probe(std::function<void()> probe);
 void call_save_probe();
 
+// Fails for an address such as s3://bucket/run, which would make a local folder named "s3:".
+void expect_local_path(const std::string& path);
+
 void sync_to_disk(const std::filesystem::path& path);
 
 // Whether the folder was written as a checkpoint. It may have been damaged since.
 bool is_checkpoint(const std::filesystem::path& folder);
 
-// Makes an empty folder for the new files, and clears away what a killed save has left.
-std::filesystem::path make_staging(const std::filesystem::path& folder);
-// Removes a folder with all that it holds, as far as it can.
-void discard_folder(const std::filesystem::path& folder);
+// A place for the new files of a folder, which no other writer gets until this one closes.
+class Staging {
+ public:
+  // Clears away what a killed writer has left. It throws FolderBusy if one is at work.
+  explicit Staging(const std::filesystem::path& folder);
+  ~Staging() { close(); }
+
+  // It lies within the folder if that exists, and otherwise beside it, to be renamed.
+  const std::filesystem::path& path() const { return path_; }
+  // Removes what has not been put in place, as far as it can, and lets other writers in.
+  void close() noexcept;
+
+ private:
+  std::filesystem::path path_;
+  std::unique_ptr<WriterLock> lock_;
+};
 
 // Writes the manifest, and puts the staged files in place. One rename decides: that of the folder
 // if it is new, and otherwise that of the manifest.
 void commit_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& staging,
                        const Manifest& manifest);
 
-// Makes it stop being a checkpoint at once, and not file by file. The user's own files stay.
+// Makes it stop being a checkpoint at once, and not file by file. The user's own files stay. It
+// throws FolderBusy if another job is writing there.
 void remove_checkpoint(const std::filesystem::path& folder);
 
 // Splits a name such as step-10 into its prefix and its number, and fails if it has none.

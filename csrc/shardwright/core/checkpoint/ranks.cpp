@@ -47,6 +47,7 @@ std::string CheckpointRanks::from_first(std::string_view use,
 void CheckpointRanks::expect_same_folder(const std::string& folder) const {
   const std::string first = from_first("a checkpoint's folder", [&] { return folder; });
   run("a checkpoint's folder", [&] {
+    expect_local_path(folder);
     if (folder != first) fail("all ranks must name the same folder, not ", first, " and ", folder);
   });
 }

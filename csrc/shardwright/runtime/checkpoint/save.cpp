@@ -5,7 +5,6 @@
 #include <random>
 
 #include "shardwright/core/checkpoint/checksum.h"
-#include "shardwright/core/checkpoint/folders.h"
 #include "shardwright/core/checkpoint/shard_index.h"
 #include "shardwright/core/error.h"
 #include "shardwright/runtime/checkpoint/files.h"
@@ -123,11 +122,12 @@ CheckpointSave::CheckpointSave(CheckpointRanks ranks, const SavedState& state,
     const std::filesystem::path old = folder_ / kManifestName;
     if (exists(symlink_status(old)) && !is_checkpoint(folder_))
       fail(old.string(), " is not a checkpoint's, and would be overwritten");
+    staging_ = std::make_unique<Staging>(folder_);
     std::random_device entropy;
-    return checksums_to_hex({entropy(), entropy()}) + make_staging(folder_).string();
+    return checksums_to_hex({entropy(), entropy()}) + staging_->path().string();
   });
   mark_ = place.substr(0, 16);
-  staging_ = place.substr(mark_.size());
+  staging_path_ = place.substr(mark_.size());
 }
 
 void CheckpointSave::finish() {
@@ -138,8 +138,8 @@ void CheckpointSave::finish() {
       commit(written.gathered);
       return "";
     });
-  } catch (const CheckpointError&) {
-    if (ranks_.rank == 0) discard_folder(staging_);
+  } catch (...) {
+    staging_.reset();
     throw;
   }
 }
@@ -150,7 +150,7 @@ Vote CheckpointSave::write_own_file() {
   call_save_probe();
   try {
     const ShardFile file =
-        write_shard_file(staging_ / shard_file_name(mark_, ranks_.rank), std::move(pieces_),
+        write_shard_file(staging_path_ / shard_file_name(mark_, ranks_.rank), std::move(pieces_),
                          manifest_.block_bytes, !ranks_.is_simulated);
     const Shape fields{ranks_.rank, file.bytes, file.header_bytes, file.checksums[0]};
     return {.gathered = {Json::list_of(fields).dump()}};
@@ -167,7 +167,8 @@ void CheckpointSave::commit(const std::vector<std::string>& written) {
                                fields[2],
                                {static_cast<uint32_t>(fields[3])}});
   }
-  commit_checkpoint(folder_, staging_, manifest_);
+  commit_checkpoint(folder_, staging_path_, manifest_);
+  staging_.reset();
   if (options_.keep) keep_last_checkpoints(folder_, *options_.keep);
 }
 

@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "shardwright/core/checkpoint/folders.h"
 #include "shardwright/core/checkpoint/save_plan.h"
 #include "shardwright/runtime/comm/communicator.h"
 
@@ -48,7 +49,8 @@ struct SaveOptions {
   bool joins_ragged = false;
 };
 
-// One save. Both steps throw a CheckpointError on all ranks, or on none.
+// One save, which keeps other jobs out of its folder. Both steps throw a CheckpointError on all
+// ranks, or on none.
 class CheckpointSave {
  public:
   // Does all that needs the state, or the groups that training uses.
@@ -65,7 +67,9 @@ class CheckpointSave {
   CheckpointRanks ranks_;
   SaveOptions options_;
   std::filesystem::path folder_;
-  std::filesystem::path staging_;
+  // Only the first rank has it, and the others know its path.
+  std::unique_ptr<Staging> staging_;
+  std::filesystem::path staging_path_;
   std::string mark_;
   Manifest manifest_;
   // By their keys in this rank's file.
