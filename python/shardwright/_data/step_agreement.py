@@ -127,9 +127,6 @@ def step_vote(prepared: Prepared, replica: int, replica_size: int, is_reader: bo
             *(total * is_reader for total in totals),
         ],
         "maxima": [
-            # All ranks have the same value if its maximum and its complement's add up to 2**48.
-            *(reading.step_checksum, 2**48 - reading.step_checksum),
-            *((_hash_of(fields), 2**48 - _hash_of(fields)) if fields else (0, 0)),
             len(packed.lengths),
             max(packed.lengths, default=0),
             0 if positions is None else int(positions.max()),
@@ -137,6 +134,7 @@ def step_vote(prepared: Prepared, replica: int, replica_size: int, is_reader: bo
             _as_bits(prepared.cost_after),
             *(-packed.findings.padding.get(name, 0) for name in sorted(packed.by_token)),
         ],
+        "compared": [b"%d" % reading.step_checksum, fields.encode() or None],
         "text": fields.encode(),
         "gathered": [json.dumps(entry).encode() for entry in entries],
     }
@@ -161,15 +159,16 @@ def agree_on_step(places: Places, prepared: Prepared) -> AgreedStep:
         raise LoadingError(f"reading a step failed{where}: {outcome.failure}") from prepared.error
     goes_on, has_a_row_each, are_shifted, need_own_rows, untried = map(bool, outcome.flags)
     replica_difference, moved_bytes, samples, tokens, squares, read, skipped = outcome.sums
-    bins, width, last_position, cost_before, cost_after, *marks = outcome.maxima[4:]
-    if sum(outcome.maxima[:2]) != 2**48:
+    bins, width, last_position, cost_before, cost_after, *marks = outcome.maxima
+    samples_differ, fields_differ = outcome.differs
+    if samples_differ:
         raise LoadingError(
             "ranks have read different samples for one step. With batch_size, the source must be "
             "the same on every rank; without it, each replica gives batches of its own."
         )
     if replica_difference:
         _refuse_unequal_replica(places, prepared.checksum)
-    if bins and sum(outcome.maxima[2:4]) != 2**48:
+    if fields_differ:
         own = vote["text"].decode()
         expect_same(
             *places.voters,

@@ -48,8 +48,9 @@ def _expect_same_request(model: nn.Module, task: Task, job: _C.Mesh) -> None:
     shapes = [(name, tuple(weight.shape)) for name, weight in shared_parameters(model).items()]
     text = repr((shapes, task.stored.to_json() if task.stored else task.parallel.replace(" ", "")))
     voters, digest = (job.communicator, job.grid, "the request"), b"%d" % zlib.crc32(text.encode())
-    differs = agree(*voters, text=digest).text != digest
-    if others := gather_json(*voters, [job.rank] * differs):
+    outcome = agree(*voters, text=digest, compared=[digest])
+    if outcome.differs[0]:
+        others = gather_json(*voters, [job.rank] * (outcome.text != digest))
         raise ValueError(
             f"ranks {others} arrived at another plan than rank 0. Give every rank the same "
             "model and the same `parallel`."
