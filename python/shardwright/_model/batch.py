@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -38,6 +38,13 @@ class Samples:
                 "example batch that has this entry and another number of rows, or stack the items "
                 "into one tensor whose first dimension counts the rows."
             )
+
+
+def _expect_dict(batch: Batch) -> None:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"a batch is a dict of the model's keyword arguments, not a {type(batch).__name__}"
+        )
 
 
 def _has_rows(value: Any) -> bool:
@@ -92,10 +99,7 @@ def find_samples(
 
     `per_sample` and `shared` are what the example batch has shown, which goes before any length.
     """
-    if not isinstance(batch, Mapping):
-        raise TypeError(
-            f"a batch is a dict of the model's keyword arguments, not a {type(batch).__name__}"
-        )
+    _expect_dict(batch)
     if rows is None:
         known = {
             name: entry if is_array(entry) else np.empty((len(entry), 0))
@@ -128,14 +132,20 @@ def count_rows(batch: Batch) -> int:
     return expect_rows(find_samples(batch))
 
 
-def with_samples_first(model: torch.nn.Module, example: Batch) -> dict[str, Any]:
-    """Puts the entries that have samples first, so that no table is taken for the batch.
+def argument_order_of(model: torch.nn.Module) -> list[str]:
+    """Returns the input that the model declares as its main one, and then those of `forward`."""
+    return [getattr(model, "main_input_name", ""), *inspect.signature(model.forward).parameters]
 
-    Where the lengths leave it open, the rows are those of the first argument of `forward`.
-    """
-    arguments = inspect.signature(model.forward).parameters
-    order = [getattr(model, "main_input_name", None), *arguments, *example]
-    samples = find_samples({name: example[name] for name in order if name in example})
+
+def find_samples_in_order(batch: Batch, order: Sequence[str]) -> Samples:
+    """Finds them without an example. Where lengths leave it open, the first in order decides."""
+    _expect_dict(batch)
+    return find_samples({name: batch[name] for name in (*order, *batch) if name in batch})
+
+
+def with_samples_first(model: torch.nn.Module, example: Batch) -> dict[str, Any]:
+    """Puts the entries that have samples first, so that no table is taken for the batch."""
+    samples = find_samples_in_order(example, argument_order_of(model))
     holders = {name.partition("[")[0] for name in samples.names}
     return dict(sorted(example.items(), key=lambda item: item[0] not in holders))
 
@@ -183,6 +193,13 @@ def choose_main_input(
     return next((name for name in names if name in embedded), largest)
 
 
+def _items_at(entry: Any, positions: list[int]) -> Any:
+    if is_array(entry):
+        return entry[positions]
+    items = [entry[position] for position in positions]
+    return tuple(items) if isinstance(entry, tuple) else items
+
+
 def map_samples(
     batch: Batch,
     rows: int,
@@ -200,15 +217,26 @@ def map_samples(
         return pick(torch.arange(rows, device="cpu")).tolist()
 
     def change(_: str, entry: Any) -> Any:
-        if isinstance(entry, torch.Tensor):
-            return pick(entry)
-        if isinstance(entry, np.ndarray):
-            return entry[positions()]
-        items = [entry[position] for position in positions()]
-        return tuple(items) if isinstance(entry, tuple) else items
+        return pick(entry) if isinstance(entry, torch.Tensor) else _items_at(entry, positions())
 
     names = find_samples(batch, rows=rows).names if names is None else names
     changed: dict[str, Any] = map_entries(dict(batch), names, change)
+    return changed
+
+
+def repeat_one_row(batch: Batch, samples: Samples, count: int, varies: bool) -> dict[str, Any]:
+    """Returns `count` copies of the first row.
+
+    With `varies`, lists and NumPy arrays repeat another item if they have one. Python may reduce
+    them, as in `max(lengths)`, and that shows only in what the model then does differently.
+    """
+
+    def change(_: str, entry: Any) -> Any:
+        others = (row for row in range(len(entry)) if repr(entry[row]) != repr(entry[0]))
+        row = next(others, 0) if varies and not isinstance(entry, torch.Tensor) else 0
+        return _items_at(entry, [row] * count)
+
+    changed: dict[str, Any] = map_entries(dict(batch), samples.names, change)
     return changed
 
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
 from shardwright._compat.pytree import tree_map_only
-from shardwright._model.batch import Batch, Samples, map_samples
+from shardwright._model.batch import Batch, Samples, repeat_one_row
 from shardwright._model.calls import Call, follow_calls
 from shardwright._model.isolation import (
     PythonStates,
@@ -298,7 +298,7 @@ def run_rows(
 
     The event whose index is `denied` gives the opposite of its answer.
     """
-    repeated = map_samples(arguments, samples.rows, lambda entry: entry[[0] * rows], samples.names)
+    repeated = repeat_one_row(arguments, samples, rows, varies=rows > samples.rows)
     run = RowRun(rows)
     with (
         tracing.prepared(repeated, Samples(rows, samples.names)) as prepared,

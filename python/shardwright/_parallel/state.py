@@ -14,7 +14,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.modules import forward_pre_hooks
-from shardwright._model.batch import Batch, map_tensors
+from shardwright._model.batch import Batch, argument_order_of, map_tensors
 from shardwright._model.info import ModelInfo
 from shardwright._model.parameters import is_left_out
 from shardwright._model.recording import current_recording
@@ -80,6 +80,8 @@ class ParallelState:
     info: ModelInfo | None = None
     # By the id of a layer, the tokens that this rank has sent to each expert in the last step.
     expert_loads: dict[int, torch.Tensor] = field(default_factory=dict)
+    # Without an example batch, this tells a batch's samples from its tables.
+    argument_order: Sequence[str] = ()
 
     @dynamo.untraced
     def __call__(
@@ -236,4 +238,4 @@ def state_of(model: nn.Module) -> ParallelState:
     has_others = others and mesh.root.same_as(data_mesh.root)
     lockstep = mesh.root.sub_mesh(others).grid.ranks if has_others else [mesh.rank]
     replicas = Replicas(mesh, data_mesh, True, lockstep, compute_plain=True)
-    return ParallelState(None, replicas, sites[0].engine)
+    return ParallelState(None, replicas, sites[0].engine, argument_order=argument_order_of(model))

@@ -9,7 +9,13 @@ import torch
 from shardwright import _C
 from shardwright._compat.pytree import tree_map_only
 from shardwright._hf.host_copies import HostCopies
-from shardwright._model.batch import Batch, Samples, expect_rows, find_samples
+from shardwright._model.batch import (
+    Batch,
+    Samples,
+    expect_rows,
+    find_samples,
+    find_samples_in_order,
+)
 from shardwright._model.entries import find_entries, is_list, map_entries
 from shardwright._parallel.bins import Bins
 from shardwright._parallel.same_batch import digest_of, refuse_different_batches
@@ -54,8 +60,10 @@ class CheckedBatch:
         if micro_batch is not None and (type(micro_batch) is not int or micro_batch < 1):
             raise ValueError(f"micro_batch is a positive number of samples, not {micro_batch!r}")
         batch = state.dataset.whole_batch(batch) if state.dataset else batch
-        shown = (info.per_sample_inputs, info.shared_inputs) if info else ()
-        self.samples = samples = find_samples(batch, *shown)
+        if info is None:
+            self.samples = samples = find_samples_in_order(batch, state.argument_order)
+        else:
+            self.samples = samples = find_samples(batch, info.per_sample_inputs, info.shared_inputs)
         expect_rows(samples)
         samples.expect_unambiguous()
         self._start_digest(batch, micro_batch)

@@ -12,6 +12,7 @@ from torch import nn
 import shardwright as sw
 from checks import assert_same, assert_same_gradients
 from ranks import on_ranks
+from shardwright._hf.capture import capture
 from shardwright._model.batch import (
     count_rows,
     find_samples,
@@ -131,6 +132,32 @@ def test_a_table_that_the_example_lacked_stays_whole():
     model = sw.parallelize(Optional(), {"x": torch.ones(6, 4)}, "dp=2")
     batch = {"table": torch.randn(3, 4), "x": torch.randn(6, 4)}
     check(model, batch, batch, 1)
+    check(sw.fully_shard(Optional()), batch, batch, 1)
+
+
+class Detector(Network):
+    def forward(self, images, names):
+        return super().forward(torch.stack([image.mean(0) for image in images]))
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "pp=2"])
+@on_ranks(2)
+def test_a_batch_of_lists_alone(parallel):
+    batch = {"images": [torch.randn(1 + row, 4) for row in range(6)], "names": list("abcdef")}
+    model, reference = sw.parallelize(Detector(), batch, parallel), Detector()
+    mean_square(reference(**batch)).backward()
+    sw.forward_backward(model, batch, mean_square, 2)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("reduce", [max, sum, lambda weights: weights[0], None])
+def test_a_list_that_python_reduces_mixes_samples(reduce):
+    class Scaled(Network):
+        def forward(self, x, weights):
+            return super().forward(x / reduce(weights) if reduce else x)
+
+    facts = capture(Scaled(), {"x": torch.ones(3, 4), "weights": [3.0, 1.0, 2.0]}, "cpu").info.rows
+    assert bool(facts.mixes_samples) == bool(reduce)
 
 
 @on_ranks(2)
