@@ -8,6 +8,7 @@
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/comm/timing.h"
 #include "shardwright/runtime/kernels/random.h"
+#include "shardwright/runtime/parallel/gradient_reducer.h"
 #include "shardwright/runtime/step/stage_graph.h"
 
 namespace shardwright {
@@ -205,7 +206,14 @@ class Executor::Run {
     }
     if (sync_ == nullptr || !is_complete || !has_backward_) return;
     sync_->scale_gradients(factor_);
-    if (is_last_pass_next) sync_->before_last_backward();
+    if (is_last_pass_next && !must_hold_gradients()) sync_->before_last_backward();
+  }
+
+  // Where replicas run as one program, a reducer adds to `.grad` during the last backward pass.
+  // That is too early if the batches have yet to be compared.
+  bool must_hold_gradients() const {
+    return late_batch() != nullptr && !step_.replicas_run_apart &&
+           dynamic_cast<const GradientReducer*>(sync_) != nullptr;
   }
 
   // A pass needs a unit that the program does not gather, and the other replicas know nothing of
