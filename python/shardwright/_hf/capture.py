@@ -19,7 +19,7 @@ from shardwright._model.isolation import isolated, remove_parallelism
 from shardwright._model.made_up_weights import make_plain_state
 from shardwright._model.recording import Recording, ignoring_host_reads
 from shardwright._model.row_facts import RowFacts
-from shardwright._model.row_runs import trusted_mask_maker
+from shardwright._model.row_runs import seed_alike, trusted_mask_maker
 
 # From this length on, a mask is too large to be built for a capture.
 _LONG_ROW = 2048
@@ -73,11 +73,13 @@ def capture(
     return capture_model(model, example, device_type, adapted, dtype, is_exact)
 
 
-def row_facts_for(model: nn.Module, arguments: Batch, device_type: str) -> RowFacts | None:
-    """Returns how a model treats the rows of exactly these arguments, or None if it cannot tell.
+def capture_parallelized(
+    model: nn.Module, arguments: Batch, device_type: str
+) -> CapturedModel | None:
+    """Captures a model's call with exactly these arguments, or returns None if it cannot.
 
     The model may be parallelized in any way, and its modules keep their modes. This rank runs it
-    alone and leaves no trace, and any rank with the same arguments gets the same facts.
+    alone and leaves no trace, and any rank with the same arguments gets the same result.
     """
     device = local_device(device_type)
     # A model that needs its weights' values gets made-up ones, if they take little memory.
@@ -86,5 +88,12 @@ def row_facts_for(model: nn.Module, arguments: Batch, device_type: str) -> RowFa
         with isolated(model, device), torch.inference_mode(False), suppress(Exception):
             remove_parallelism(model)
             make_plain_state(model, device, with_values)
-            return capture(model, arguments, device_type, is_exact=True).info.rows
+            seed_alike(device)
+            return capture(model, arguments, device_type, is_exact=True)
     return None
+
+
+def row_facts_for(model: nn.Module, arguments: Batch, device_type: str) -> RowFacts | None:
+    """Returns how a parallelized model treats the rows of a call, or None if it cannot tell."""
+    captured = capture_parallelized(model, arguments, device_type)
+    return None if captured is None else captured.info.rows

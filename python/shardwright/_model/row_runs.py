@@ -280,7 +280,7 @@ def trusted_mask_maker(function: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
-def _seed_alike(device: torch.device) -> None:
+def seed_alike(device: torch.device) -> None:
     random.seed(0)
     np.random.seed(0)
     for generator in generators_of(device):
@@ -315,7 +315,7 @@ def run_rows(
         run.calls = follow_calls(
             tracing.model, capture, lambda: prepared.kernels.is_apart, watcher.note_return
         )
-        _seed_alike(tracing.mesh.device)
+        seed_alike(tracing.mesh.device)
         states = python_generator_states()
         try:
             watcher.note_outcome(prepared.call(watcher))

@@ -319,8 +319,7 @@ def test_refusals_leave_the_model_as_it_was():
     sw.parallelize(model, make_batch(), "pp=2")
     with pytest.raises(RuntimeError, match="only in a call of the whole model"):
         model.model(make_batch()["input_ids"])
-    with pytest.raises(ValueError, match="example batch"):
-        model(**make_batch(), output_hidden_states=True)
+    assert len(model(**make_batch(), output_hidden_states=True).hidden_states) == 3
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(model)
 

@@ -234,7 +234,8 @@ def test_checkpointing_around_pieces():
 
 @on_ranks(2)
 def test_modules_that_are_left_out_or_called_twice():
-    batch = {"x": torch.randn(4, 4)}
+    # No path is as long as the batch, so none is taken to have an entry for each row.
+    batch = {"x": torch.randn(5, 4)}
     model = sw.parallelize(Network(), batch, "pp=2", cuts=["blocks.1"])
     reference = Network()
     for path in [(0, 2), (0, 0, 1, 1), (1, 2)]:

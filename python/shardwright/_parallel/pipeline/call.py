@@ -1,6 +1,7 @@
 """Calling a pipelined model: one batch through all stages, without a graph."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NoReturn
@@ -107,11 +108,15 @@ class _Call:
         return from_outline(bytes(share(outline).tolist()), make)
 
 
+def _by_name(model: nn.Module, arguments: Sequence[Any]) -> dict[str, Any]:
+    """Names positional arguments, since an example and a step pass all by name."""
+    return dict(zip(inspect.signature(model.forward).parameters, arguments, strict=False))
+
+
 def call_pipelined(
     model: nn.Module, pipeline: Pipeline, /, *arguments: Any, **keywords: Any
 ) -> Any:
     """Replaces the model's `__call__`. Every rank gets the last stage's output."""
-    pipeline.check_arguments(keywords)
     if state_in_step() is not None:
         raise RuntimeError("a pipelined model cannot be called inside forward_backward")
     # A frozen model's outputs need no gradient, as in one process.
@@ -124,6 +129,7 @@ def call_pipelined(
         state = state_of(model)
         arguments, keywords = state.on_own_device(*state.whole_arguments(arguments, keywords))
         inputs = map_tensors({"arguments": arguments, "keywords": keywords}, whole)
+        pipeline.check_arguments(_by_name(model, inputs["arguments"]) | inputs["keywords"])
         call = _Call(model, pipeline, inputs["arguments"], inputs["keywords"])
         with pipeline.running(model):
             call.run()

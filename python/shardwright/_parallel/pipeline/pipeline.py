@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -10,14 +10,14 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat.modules import call_with_hooks
-from shardwright._hf.output_flags import output_flags
 from shardwright._model.batch import Batch
 from shardwright._model.info import ModelInfo
 from shardwright._parallel.copies import twin_of
 from shardwright._parallel.fsdp.sites import Site
 from shardwright._parallel.fsdp.units import ShardGroup, engine_for, register_slots
+from shardwright._parallel.pipeline.known_calls import KnownCalls
 from shardwright._parallel.pipeline.parameters import StageParameters
-from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip, override
+from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip
 from shardwright._parallel.placement import mesh_for
 from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._plan.plan import Plan, ranks_of, shard_count
@@ -67,7 +67,8 @@ class Pipeline:
     ) -> None:
         assert plan.stages is not None
         self.stages, self.split = plan.stages, split
-        self.info = info
+        # These two are about the latest call.
+        self.info, self._crossings = info, split.crossings
         schedule = plan.stages.schedule
         self.fixed_micro_batch_count = (
             schedule._handle.micro_batch_count if isinstance(schedule, PipelineSchedule) else None
@@ -85,9 +86,9 @@ class Pipeline:
         self._callers: dict[str, _Caller] = {}
         self._activity = Activity(mesh)
         self._skips: list[StageSkip] = []
-        self._crossings = split.crossings
         self._orders: dict[tuple[int | None, bool], _C.RankOrder] = {}
-        self._example_flags = output_flags(example)
+        self._model = model
+        self._calls = KnownCalls(model, plan.stages, split, info, example, mesh.device.type)
 
     def shard(
         self, model: nn.Module, policy: ShardingPolicy, accumulation_steps: int
@@ -113,33 +114,23 @@ class Pipeline:
                 if path == self.split.wrapped_head:
                     skip.run = functools.partial(_distributing, self.mesh, skip.run)
                 self._skips.append(skip)
-        self._use(model, self._crossings)
+        self._prepare_skips(self._crossings)
 
-    def _use(self, model: nn.Module, crossings: Crossings) -> None:
-        """Prepares the stage modules for one way of calling the model."""
-        self._crossings = crossings
+    def _prepare_skips(self, crossings: Crossings) -> None:
+        """Sets the skips up for one kind of call. Inner modules have one only if it needs that."""
+        model, self._crossings = self._model, crossings
+        while self._skips[-1].is_inner:
+            skip = self._skips.pop()
+            skip.module.forward = skip.__wrapped__
+        for outer in list(self._skips):
+            outer.has_inner = outer.path in crossings.inner_modules
+            for path in crossings.inner_modules.get(outer.path, ()):
+                module = model.get_submodule(path)
+                module.forward = skip = StageSkip(module, path, outer.stage, self._activity, True)
+                self._skips.append(skip)
         for skip in self._skips:
-            skip.stores = self._stores_of(model, skip.path)
-            skip.has_inner = skip.path in crossings.inner_modules
-
-    def _stores_of(self, model: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
-        stored = self._crossings.stored[path]
-        return [(model.get_submodule(inner), name) for inner, name in stored]
-
-    @contextmanager
-    def _with_inner_skips(self, model: nn.Module) -> Iterator[None]:
-        """Lets stages skip inner modules, for one step alone, since other calls have no need."""
-        count = len(self._skips)
-        with ExitStack() as undoing:
-            undoing.callback(self._skips.__delitem__, slice(count, None))
-            for outer in self._skips[:count]:
-                for path in self._crossings.inner_modules.get(outer.path, ()):
-                    module = model.get_submodule(path)
-                    skip = StageSkip(module, path, outer.stage, self._activity, is_inner=True)
-                    skip.stores = self._stores_of(model, path)
-                    override(vars(module), "forward", skip, undoing)
-                    self._skips.append(skip)
-            yield
+            stored = crossings.stored[skip.path]
+            skip.stores = [(model.get_submodule(path), name) for path, name in stored]
 
     def _gathering(self, path: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """Has the sharded parameters of a stage module, or with "" the others, gathered for it."""
@@ -153,10 +144,7 @@ class Pipeline:
         if _C.running_stage(self.mesh) is not None:
             raise RuntimeError("a pipelined model cannot be called while it runs")
         self.parameters.send_tied_weights()
-        with (
-            self._with_inner_skips(model) if self._crossings.inner_modules else nullcontext(),
-            self.parameters.of_own_stages(model, torch.is_grad_enabled()) as own,
-        ):
+        with self.parameters.of_own_stages(model, torch.is_grad_enabled()) as own:
             yield own
 
     @contextmanager
@@ -180,16 +168,15 @@ class Pipeline:
             self._activity.forward = None
 
     def check_arguments(self, arguments: Batch) -> None:
-        if flags := output_flags(arguments) - self._example_flags:
-            raise ValueError(
-                f"{min(flags)} needs tensors from earlier stages, so the example batch that "
-                "parallelize is given must set it too"
-            )
+        """Prepares the stages for a call with these arguments, or refuses it."""
         if any(map(is_cache, arguments.values())):
             raise ValueError(
                 "a pipelined model keeps no cache; pass use_cache=False, or rule pipelines out "
                 "with parallel='auto,pp=1'"
             )
+        crossings, self.info = self._calls.find(self._model, arguments)
+        if crossings is not self._crossings:
+            self._prepare_skips(crossings)
 
     def order_for(self, count: int | None, has_backward: bool) -> _C.RankOrder:
         """Orders this rank's work on `count` micro-batches. With None, one passes through once."""
@@ -222,7 +209,7 @@ class Pipeline:
         return _C.Schedule.search(costs, count, limits, False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pipeline":
-        twin = twin_of(self, memo, "parameters", "_callers", "_activity", "_skips")
+        twin = twin_of(self, memo, "parameters", "_model", "_callers", "_activity", "_skips")
         twin.executor, twin.last_step = self._new_executor(), None
         return twin
 

@@ -115,7 +115,8 @@ class StageSkip:
         if activity.forward is not None:
             return activity.forward.call(self, arguments, keywords)
         # Checkpointing calls it again in the backward pass.
-        if (stage := _C.running_stage(activity.mesh)) == self.stage:
+        stage = _C.running_stage(activity.mesh)
+        if stage == self.stage or (stage is None and self.is_inner):
             return self.run(*arguments, **keywords)
         if stage is not None:
             raise RuntimeError(
