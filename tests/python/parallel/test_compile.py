@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import types
 import warnings
 
 import peft
@@ -231,5 +232,40 @@ def test_a_ranks_program_follows_its_modules_settings():
         for change in changes:
             for own in (model, reference):
                 change(own.model.layers[0].mlp)
+            check_step(model, reference, uncached())
+    assert not texts, texts
+
+
+SCALES = {"table": 1.0}
+
+
+def scale_in_table():
+    return SCALES["table"]
+
+
+@on_ranks(2)
+def test_a_ranks_program_follows_values_outside_its_modules():
+    options, enclosed = types.SimpleNamespace(scale=1.0), [1.0]
+
+    class Scaled(torch.nn.Module):
+        scale = 1.0
+
+        def forward(self, rows):
+            return rows.tanh() * (self.scale * options.scale * enclosed[0] * scale_in_table())
+
+    reference = build("llama", num_hidden_layers=1)
+    reference.model.layers[0].mlp.act_fn = Scaled()
+    changes = [
+        lambda: SCALES.update(table=1.0),
+        lambda: SCALES.update(table=2.0),
+        lambda: setattr(options, "scale", 2.0),
+        lambda: setattr(Scaled, "scale", 2.0),
+        lambda: enclosed.insert(0, 2.0),
+    ]
+    with eager_warnings() as texts:
+        model = sw.parallelize(copy.deepcopy(reference), uncached(), "tp=2")
+        compile_blocks(model, "eager")
+        for change in changes:
+            change()
             check_step(model, reference, uncached())
     assert not texts, texts

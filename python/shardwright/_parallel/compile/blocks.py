@@ -13,6 +13,7 @@ from shardwright._compat.pytree import tree_flatten, tree_unflatten
 from shardwright._job.agreement import agree
 from shardwright._model.isolation import restoring_attributes
 from shardwright._model.slots import ParameterSlots
+from shardwright._parallel.compile.outside_values import outside_values
 from shardwright._parallel.compile.program import Program, is_constant, trace
 from shardwright._tensor.nested import is_cache
 
@@ -96,8 +97,8 @@ class _Call:
         self.tensors = [self.leaves[position] for position in self._given] + self._state
 
     def _settings(self) -> Any:
-        """Returns the attributes that the modules' code may branch on, in a hashable form."""
-        return tuple(map(_frozen, _attributes_of(self.modules)))
+        """Returns the values that the modules' code may branch on, in a hashable form."""
+        return tuple(map(_frozen, [*_attributes_of(self.modules), *outside_values(self.modules)]))
 
     def key(self) -> Any:
         device = self.tensors[0].device.type
