@@ -168,7 +168,8 @@ def _planning_for(sizes: Sizes, length: int, framework: str) -> Planning:
         model = Decoder(sizes)
     options = Options(mp_policy=sw.MixedPrecisionPolicy(torch.bfloat16), recompute="none")
     task = Task("dp=1", None, options, _C.Settings(), _unfitted("h100", framework), 1, "cpu")
-    return Planning(model, {"input_ids": torch.zeros(2, length, dtype=torch.long)}, task)
+    example = {"input_ids": torch.zeros(2, length, dtype=torch.long)}
+    return Planning(model, example, replace(task, only_estimates=True))
 
 
 def _cuts(sizes: Sizes, stages: int, framework: str) -> list[str] | None:

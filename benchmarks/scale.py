@@ -150,7 +150,17 @@ def planning(model: Any, rank_count: int) -> tuple[Planned, Cost]:
     replicas = rank_count // (TP * PP)
     cluster, rows = find_cluster(f"h100:{rank_count}"), ROWS_PER_REPLICA * replicas
     parallel, tokens = f"pp={PP},fsdp={replicas},tp={TP}", torch.zeros(2, ROW_TOKENS).long()
-    task = Task(parallel, None, Options(), _C.Settings(), cluster, rank_count, "cpu", rows)
+    task = Task(
+        parallel,
+        None,
+        Options(),
+        _C.Settings(),
+        cluster,
+        rank_count,
+        "cpu",
+        rows,
+        only_estimates=True,
+    )
     everyone = sw.init_device_mesh("cpu", (rank_count,))._handle
     with measured(lambda vote: [vote] + [make_vote()] * (rank_count - 1)) as cost:
         planned = decide(model, {"input_ids": tokens, "labels": tokens}, task, everyone)

@@ -57,6 +57,7 @@ def capture(
     dtype: torch.dtype | None = None,
     splits_tokens: bool = False,
     is_exact: bool = False,
+    only_estimates: bool = False,
 ) -> CapturedModel:
     """Captures any model. With `splits_tokens` no mask is built whole, as none is under cp."""
 
@@ -70,7 +71,7 @@ def capture(
             yield
 
     localize_attention(model)
-    return capture_model(model, example, device_type, adapted, dtype, is_exact)
+    return capture_model(model, example, device_type, adapted, dtype, is_exact, only_estimates)
 
 
 def capture_parallelized(

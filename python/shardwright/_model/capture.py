@@ -25,8 +25,9 @@ from shardwright._model.blocks import find_sites
 from shardwright._model.calls import Call, follow_calls
 from shardwright._model.info import CapturedModel, ModelInfo, TokenFlops, info_without_capture
 from shardwright._model.kernel_search import FoundKernels
-from shardwright._model.row_analysis import find_row_facts
+from shardwright._model.row_analysis import estimate_row_facts, find_row_facts
 from shardwright._model.row_facts import call_signature
+from shardwright._model.row_log import RowRun
 from shardwright._model.tracing import Adaptation, Tracing
 from shardwright._tensor.mesh import lone_mesh
 from shardwright._tensor.nested import tensors_in
@@ -102,6 +103,7 @@ class _Tracer:
     adapted: Adaptation
     dtype: torch.dtype | None
     trains: bool
+    only_estimates: bool
     known: ModelInfo
     example_rows: int
 
@@ -134,12 +136,18 @@ class _Tracer:
             # A buffer that was None has no slot to reassign.
             updates_buffers |= len(stored_buffers(model)) != buffer_count
             graph = capture.graph()
+            log = RowRun(
+                samples.rows, state=set(map(capture.value_of, run.state.values())), calls=calls
+            )
+            log.keep(outcome, lambda nested: list(map(capture.value_of, tensors_in(nested))))
+            log.graph = graph
 
         main_input = choose_main_input(
             model, arguments, lambda: _inputs_that_meet_weights(graph, values, len(names))
         )
         main_value = values[main_input] if main_input else -1
-        rows = find_row_facts(tracing, arguments, samples, main_input)
+        rows = estimate_row_facts(log) if self.only_estimates else None
+        rows = rows or find_row_facts(tracing, arguments, samples, main_input)
         shared = known.shared_inputs | rows.shared_inputs
         info = replace(
             known,
@@ -231,18 +239,20 @@ def capture_model(
     adapted: Adaptation,
     dtype: torch.dtype | None = None,
     is_exact: bool = False,
+    only_estimates: bool = False,
 ) -> CapturedModel:
     """Captures the model's forward pass on the example, and leaves the model as it was.
 
     `dtype` is the type that the model will compute with, if not its own. With `is_exact` the model
     gets all of the example and keeps its modules' modes. Otherwise it is captured as it will train.
+    With `only_estimates` no step will rely on the facts, which then take fewer runs.
     """
     mesh, known = lone_mesh(local_device(device_type)), info_without_capture(model, example)
     arguments = map_tensors(example, whole) if is_exact else _model_arguments(model, example)
     if (rows := count_rows(arguments)) == 1:
         # One sample cannot show whether samples affect each other.
         arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
-    tracer = _Tracer(model, mesh, adapted, dtype, not is_exact, known, rows)
+    tracer = _Tracer(model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows)
     # A model may expect its exact batch size, or casts that only a real step makes.
     refusals = RuntimeError, ValueError, IndexError, AssertionError
     size = sum(tensor.numel() for tensor in tensors_in(arguments))

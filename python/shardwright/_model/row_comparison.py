@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shardwright._model.row_runs import Bound, Event, RowRun
+from shardwright._model.row_log import Bound, Event, RowRun
 
 # Models leave these out where they would change nothing, as for a single row.
 _OPTIONAL = frozenset({"contiguous", "expand", "expand_as", "repeat", "clone"})

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from shardwright._model.recording import HOST_READS
 from shardwright._model.row_comparison import Differences
-from shardwright._model.row_runs import MASK, Event, RowRun
+from shardwright._model.row_log import MASK, Event, RowRun
 
 # They read values only to check them or to print them.
 _IDLE_READERS = frozenset({"__repr__", "__format__", MASK})

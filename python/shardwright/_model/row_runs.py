@@ -1,19 +1,16 @@
-"""Running a model on one row that is repeated, and logging each function that it calls.
+"""Running a model on some rows, and logging each function that it calls.
 
 Here every tensor is a tracing tensor, even one that the model makes itself, so the graph has all
-that happens. The log adds what no graph has: the Python numbers in each call. It is the same for
-any number of rows, while PyTorch's choice of operators is not.
+that happens.
 """
 
 import functools
 import logging
-import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,94 +19,21 @@ from torch.overrides import TorchFunctionMode
 from shardwright import _C
 from shardwright._compat.pytree import tree_map_only
 from shardwright._model.batch import Batch, Samples, repeat_one_row
-from shardwright._model.calls import Call, follow_calls
+from shardwright._model.calls import follow_calls
 from shardwright._model.isolation import (
-    PythonStates,
     generator_states,
     have_advanced,
     python_generator_states,
 )
 from shardwright._model.recording import HOST_READS, Recording, current_recording
-from shardwright._model.tracing import Outcome, Tracing
+from shardwright._model.row_log import MASK, RETURN, Event, RowRun, constants_in
+from shardwright._model.tracing import Tracing
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.random import generators_of
 
-# The names of the events that are no functions of torch.
-RETURN, MASK = "the end of a module", "the making of a mask"
-# All their integers only state the result's shape, which is compared anyway.
-_TAKE_SIZES = frozenset(
-    {"view", "reshape", "expand", "broadcast_to", "repeat", "tile", "zeros", "ones", "empty"}
-    | {"rand", "randn", "new_zeros", "new_ones", "new_empty"}
-)
-# Those in their tuples do.
-_TAKE_SHAPES = frozenset({"full", "new_full", "randint", "normal", "unflatten"})
-_TAKE_BOUNDS = frozenset({"split", "narrow"})
 _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 # A tensor from outside torch's functions may hold the number of rows, if it is this small.
 _MOST_COMPARED = 16
-
-
-class Bound(int):
-    """An end of a slice, which may be a multiple of the rows if the sliced tensor has rows."""
-
-
-class Event(NamedTuple):
-    """One call of a function. It has at least one node, so the graph also orders events."""
-
-    name: str
-    constants: list[Any]
-    operands: list[int]
-    results: list[int]
-    nodes: range
-    answer: bool | None = None
-    """What it has told Python about its operands' values, if that is yes or no."""
-
-
-@dataclass
-class RowRun:
-    """What one run has shown. Tensors go by their values in the graph."""
-
-    rows: int
-    events: list[Event] = field(default_factory=list)
-    state: set[int] = field(default_factory=set)
-    """The tensors that outlive the run: parameters, buffers, and those from outside."""
-    outside: dict[int, Any] = field(default_factory=dict)
-    """The plain tensors that no function of torch has made, with their numbers if they have few."""
-    aliases: dict[int, range] = field(default_factory=dict)
-    """Results that the graph has lost track of, and the nodes that computed them."""
-    row_numbers: list[int] = field(default_factory=list)
-    draws: list[int] = field(default_factory=list)
-    """The random tensors that were made from a shape."""
-    unkeyed_draws: list[int] = field(default_factory=list)
-    """Those from a generator of the model's own."""
-    assigned: list[int] = field(default_factory=list)
-    """What has replaced a parameter, a buffer or a tensor's data."""
-    stored: list[int] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    outputs: list[int] = field(default_factory=list)
-    loss: int | None = None
-    python_states: PythonStates | None = None
-    """Those of Python's and NumPy's generators at the end, if it has drawn from them."""
-    error: Exception | None = None
-    torch_error: Exception | None = None
-    """The last that one of torch's functions has raised."""
-    graph: _C.Graph = field(init=False)
-
-
-def _constants(value: Any, name: str, is_nested: bool = False) -> Iterator[Any]:
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _constants(item, name, True)
-    elif isinstance(value, slice):
-        ends = (Bound(end) if type(end) is int else None for end in (value.start, value.stop))
-        yield from (*ends, value.step if type(value.step) is int else None)
-    elif type(value) is int:
-        if name not in _TAKE_SIZES and not (is_nested and name in _TAKE_SHAPES):
-            yield Bound(value) if name in _TAKE_BOUNDS else value
-    elif isinstance(value, np.ndarray):
-        yield pickle.dumps(value)
-    elif isinstance(value, bool | float | complex | str | range | np.generic | torch.dtype):
-        yield repr(value)
 
 
 class _Watcher(TorchFunctionMode):
@@ -219,7 +143,7 @@ class _Watcher(TorchFunctionMode):
         constants = [
             constant
             for given in (*arguments, *keywords.values())
-            for constant in _constants(given, name)
+            for constant in constants_in(given, name)
         ]
         answer = result if isinstance(result, bool) else None
         self._log(Event(name, constants, operands, values, self._nodes_since(first), answer))
@@ -240,16 +164,6 @@ class _Watcher(TorchFunctionMode):
         if not self.is_active():
             return function(*arguments, **(keywords or {}))
         return self._call(function, name, arguments, keywords or {})
-
-    def note_outcome(self, outcome: Outcome) -> None:
-        run, output = self._run, outcome.output
-        run.outputs = self.values_in(output)
-        run.stored = self.values_in(outcome.stored)
-        run.assigned += self.values_in([slot.table.get(slot.name) for slot in outcome.reassigned])
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if loss is not None:
-            run.loss = self.values_in(loss)[0] if isinstance(loss, torch.Tensor) else -1
-        self.note_return((output, outcome.stored))
 
 
 _watcher: ContextVar[_Watcher | None] = ContextVar("shardwright_row_watcher", default=None)
@@ -291,17 +205,18 @@ def run_rows(
     tracing: Tracing,
     arguments: Batch,
     samples: Samples,
-    rows: int,
+    rows: int | None,
     denied: int | None = None,
 ) -> RowRun:
-    """Runs the model on `rows` copies of the first row, and keeps any error that it raises.
+    """Runs the model on `rows` copies of the first row, or on all rows, and keeps any error.
 
     The event whose index is `denied` gives the opposite of its answer.
     """
-    repeated = repeat_one_row(arguments, samples, rows, varies=rows > samples.rows)
-    run = RowRun(rows)
+    if rows is not None:
+        arguments = repeat_one_row(arguments, samples, rows, varies=rows > samples.rows)
+    run = RowRun(rows or samples.rows)
     with (
-        tracing.prepared(repeated, Samples(rows, samples.names)) as prepared,
+        tracing.prepared(arguments, Samples(run.rows, samples.names)) as prepared,
         ExitStack() as stack,
     ):
         capture = prepared.recording.capture
@@ -318,7 +233,8 @@ def run_rows(
         seed_alike(tracing.mesh.device)
         states = python_generator_states()
         try:
-            watcher.note_outcome(prepared.call(watcher))
+            run.keep(outcome := prepared.call(watcher), watcher.values_in)
+            watcher.note_return((outcome.output, outcome.stored))
         except Exception as error:
             run.error = error.with_traceback(None)
         run.python_states = None if (after := python_generator_states()) == states else after

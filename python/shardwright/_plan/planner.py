@@ -45,7 +45,10 @@ def capture_for(model: nn.Module, example: Batch, task: Task) -> CapturedModel:
     """Captures the model as the task will have it compute."""
     precision = task.options.mp_policy
     dtype = precision.param_dtype if precision else None
-    return capture(model, example, task.device_type, dtype, modes.names(task.parallel, "cp"))
+    splits_tokens = modes.names(task.parallel, "cp")
+    return capture(
+        model, example, task.device_type, dtype, splits_tokens, only_estimates=task.only_estimates
+    )
 
 
 class Planning:

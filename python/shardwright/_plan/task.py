@@ -28,6 +28,8 @@ class Task:
     is_example_guessed: bool = False
     # Otherwise degrees that are all given mean the usual plan, with nothing searched.
     always_searches: bool = False
+    # No step runs on this capture, so it may be less thorough.
+    only_estimates: bool = False
 
     @property
     def schedule(self) -> str | PipelineSchedule:

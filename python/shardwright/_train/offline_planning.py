@@ -60,7 +60,7 @@ def _search(
     task = Task(
         parallel, stored, options, settings, cluster, cluster.rank_count, "cpu", job.global_batch
     )
-    task = replace(decision.checked_task(model, task)[0], always_searches=True)
+    task = replace(decision.checked_task(model, task)[0], always_searches=True, only_estimates=True)
     planned, answer = Planning(model, example_for(2, job.seq_len), task).run()
     assert planned.explanation is not None
     dry_run = None if rank is None else price_rank(planned, answer, rank)

@@ -1,13 +1,19 @@
 """How a model treats the rows of a batch: what mixes them, its own loss, and its body."""
 
+import functools
 import random
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
+import shardwright as sw
+from checks import line
+from ranks import on_ranks
 from shardwright._hf.capture import capture, row_facts_for
 from shardwright._model.row_facts import BodyCall, OwnLoss, call_signature
 
@@ -279,6 +285,81 @@ def test_modes_are_kept_and_no_trace_is_left():
     assert not model.head.weight.is_meta
     assert torch.get_rng_state().equal(state)
     assert row_facts_for(model, {"unknown": batch["ids"]}, "cpu") is None
+
+
+def test_rows_that_must_fit_another_input_mix_and_still_have_a_body():
+    def expect_patches(_, x, ids):
+        assert ids.sum() == example()["ids"].sum()
+        return x
+
+    facts = facts_of(with_loss(class_loss, change=expect_patches))
+    assert facts.mixes_samples
+    assert (facts.own_loss, facts.body) == (OwnLoss.CLASS_MEAN, LAYERS)
+
+
+@pytest.mark.parametrize("loss", [class_loss, pairs])
+def test_an_estimate_of_the_usual_facts_takes_one_run(loss):
+    runs = []
+    model = with_loss(loss, change=lambda _, x, ids: runs.append(len(x)) or x)
+    estimate = capture(model, example(), "cpu", only_estimates=True).info.rows
+    assert (len(runs) == 1) == (loss is class_loss)
+    assert estimate == facts_of(model)
+
+
+HUGGING_FACE = {
+    "llama": ("CausalLM", {}, OwnLoss.CLASS_MEAN, ["model", "lm_head"]),
+    "mixtral": ("CausalLM", {"output_router_logits": True}, OwnLoss.OTHER, ["model", "lm_head"]),
+    "gpt2": ("SequenceClassification", {}, OwnLoss.CLASS_MEAN, ["transformer", "score"]),
+    "bert": ("MaskedLM", {}, OwnLoss.CLASS_MEAN, ["bert", "cls"]),
+    "electra": ("PreTraining", {}, OwnLoss.OTHER, ["electra", "discriminator_predictions"]),
+}
+
+
+def hugging_face_model(name):
+    sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "pad_token_id": 0}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    kind, flags = HUGGING_FACE[name][:2]
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    ids = example(4)["ids"]
+    labels = ids[:, 0] % 2 if kind == "SequenceClassification" else ids % 2
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids).triu(-1), "labels": labels}
+    batch["attention_mask"][0, -1] = 0
+    return getattr(transformers, f"AutoModelFor{kind}").from_config(config), batch | flags
+
+
+@pytest.mark.parametrize("name", HUGGING_FACE)
+def test_hugging_face_models_keep_rows_apart(name):
+    facts = facts_of(*hugging_face_model(name))
+    found = facts.mixes_samples, facts.own_loss, [call.path for call in facts.body]
+    assert found == (None, *HUGGING_FACE[name][2:])
+
+
+@on_ranks(2)
+def test_one_rank_finds_the_facts_of_a_parallelized_model():
+    def by_hand(model):
+        styles = {"model.layers.*.mlp.up_proj": sw.ColwiseParallel(use_local_output=True)}
+        return sw.parallelize_module(model, line(), styles)
+
+    ways = [sw.fully_shard, by_hand] + [
+        functools.partial(sw.parallelize, example_batch=hugging_face_model("llama")[1], **options)
+        for options in (
+            {"parallel": "tp=2", "loss_chunk": 4},
+            {"parallel": "fsdp=2", "recompute": "full", "offload_activations": True},
+            {"parallel": "pp=2"},
+            {"parallel": "cp=2"},
+        )
+    ]
+    cases = [("llama", way) for way in ways]
+    guessed = {"input_ids": example(4)["ids"]}
+    cases.append(("mixtral", lambda model: sw.parallelize(model, guessed, "dp=2,ep=2")))
+    for name, way in cases:
+        model, batch = hugging_face_model(name)
+        expected = facts_of(model, batch) if dist.get_rank() == 1 else None
+        way(model)
+        if expected:
+            with sw.record_collectives() as records:
+                assert row_facts_for(model, batch, "cpu") == expected, way
+            assert not records
 
 
 def test_signatures_leave_out_sizes_and_numbers():

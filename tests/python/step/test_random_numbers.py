@@ -102,8 +102,7 @@ def test_no_layout_and_no_micro_batch_changes_a_draw(draw):
 def test_other_draws_are_made_for_the_whole_batch():
     results = []
     for parallel in ("tp=2", "dp=2", "pp=2"):
-        mixes = {"mixes_samples": True}
-        model = sw.parallelize(Model(across_rows), BATCH, parallel, **mixes)
+        model = sw.parallelize(Model(across_rows), BATCH, parallel, mixes_samples=True)
         results.append(results_of(model, micro_batch=ROWS))
         assert_alike(results[-1], results[0])
 
