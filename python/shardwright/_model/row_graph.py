@@ -62,6 +62,7 @@ class RowGraph:
         self.producers = {
             value: index for index, results in enumerate(self.results) for value in results
         }
+        self._reading = set(run.graph.nodes_that_read_data())
         row_numbers = [
             value for value in run.row_numbers if differences.growing_dims.get(value) == 0
         ]
@@ -119,11 +120,10 @@ class RowGraph:
 
     def host_reads(self) -> Iterator[tuple[int, Event]]:
         """Yields the events that hand values to Python or to a shape, with their indices."""
-        reading = {node for node in self.run.graph.nodes_that_read_data() if not self.results[node]}
         for index, event in enumerate(self.run.events):
             is_idle = event.name in _IDLE_READERS or (event.name == "one_hot" and event.constants)
             is_read = event.name in HOST_READS and not event.results
-            if is_read or not (is_idle or reading.isdisjoint(event.nodes)):
+            if is_read or not (is_idle or self._reading.isdisjoint(event.nodes)):
                 yield index, event
 
     def values_read_by(self, event: Event) -> list[int]:
@@ -131,7 +131,7 @@ class RowGraph:
         if event.name in HOST_READS:
             return event.operands
         return [
-            value for node in event.nodes if not self.results[node] for value in self.reads[node]
+            value for node in event.nodes if node in self._reading for value in self.reads[node]
         ]
 
     def state_writes(self) -> Iterator[int]:

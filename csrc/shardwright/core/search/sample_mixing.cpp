@@ -4,6 +4,7 @@
 
 #include "shardwright/core/reshard/plan.h"
 #include "shardwright/core/rules/strategy.h"
+#include "shardwright/core/rules/table.h"
 
 namespace shardwright {
 namespace {
@@ -120,7 +121,9 @@ class RowTrace {
   }
 
   RowFlow run() && {
-    for (const Graph::Node& node : graph_.nodes) follow(node);
+    for (const Graph::Node& node : graph_.nodes) {
+      if (!follow_batch_norm(node) && !follow_view_in_place(node)) follow(node);
+    }
     return std::move(flow_);
   }
 
@@ -220,8 +223,20 @@ class RowTrace {
     return true;
   }
 
+  // `unsqueeze_` and the like move the rows as their views do.
+  bool follow_view_in_place(const Graph::Node& node) {
+    const std::string name(node.operator_name());
+    if (node.signature ||
+        (name != "unsqueeze" && name != "squeeze" && name != "t" && name != "transpose"))
+      return false;
+    Graph::Node view = node;
+    view.call.operands[0].written = false;
+    view.signature = signature_of(*rule_table().find(name, "int"), view.call);
+    follow(view);
+    return true;
+  }
+
   void follow(const Graph::Node& node) {
-    if (follow_batch_norm(node)) return;
     Entry entry = enter(node);
     const auto is_selection = [&](int value) { return is_selection_[value]; };
     const bool selects =

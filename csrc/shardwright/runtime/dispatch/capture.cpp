@@ -73,9 +73,6 @@ void Capture::record(Invocation& call, void (*run)(Invocation&)) {
   node.is_random = call.info.is_random && call.info.name != "aten::scaled_dot_product_attention";
   if (call.info.rule != nullptr) node.signature = signature_of(*call.info.rule, node.call);
   node.call.inference = nullptr;
-  // Without a rule no argument is described, but this one says whether batch norm is frozen.
-  if (const auto index = call.index_of("training"); index && call.slot(*index).isBool())
-    node.call.arguments[*index].value = int64_t{call.slot(*index).toBool() ? 1 : 0};
   for (const Operand& operand : call.operands) node.operands.push_back(value_of(operand.tensor));
   const size_t first_inner_node = graph_.nodes.size();
   run(call);

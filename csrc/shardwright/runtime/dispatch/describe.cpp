@@ -73,7 +73,8 @@ Call Invocation::describe() const {
       described = std::move(list);
     } else if (info.argument_takes_tensors[index]) {
       described = OperandList{};
-    } else if (!info.argument_is_in_key[index]) {
+    } else if (info.rule != nullptr && !info.argument_is_in_key[index]) {
+      // A rule must not see what the cache of its decisions leaves out.
       continue;
     } else if (value.isInt() && name == "dtype") {
       described = kind_of(value.toScalarType());
