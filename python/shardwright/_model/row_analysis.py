@@ -80,7 +80,8 @@ class _Study:
 
     def turns(self, graph: RowGraph, may_be_checks: bool) -> Iterator[tuple[int, str]]:
         """Yields where a mask is made of crossed rows, and where Python reads rows."""
-        run, checks = graph.run, set()
+        run = graph.run
+        checks: set[tuple[type[nn.Module], int]] = set()
         for event in run.events:
             start = event.nodes.start
             if event.name == MASK and (reason := graph.crossed.first(event.operands, start)):

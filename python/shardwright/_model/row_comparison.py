@@ -117,6 +117,9 @@ def _compare(run: RowRun, other: RowRun, found: Differences) -> None:
         grows = any(found.growing_dims.get(value, -1) >= 0 for value in event.operands[:1])
         if not _have_same_constants(event, run.rows, twin, other.rows, grows):
             found.counted_nodes.update(dict.fromkeys(event.nodes, reason))
+            # No graph shows where such a result goes.
+            if -1 in event.results:
+                found.partings.setdefault(event.nodes.start, reason)
 
 
 def differences_from(run: RowRun, others: Sequence[RowRun]) -> Differences:

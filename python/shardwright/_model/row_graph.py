@@ -74,6 +74,7 @@ class RowGraph:
         ]
         self.crossings = self._own_crossings(is_crossed, differences)
         """The values whose own operators cross rows or read their number, each with the reason."""
+        self.crossings |= self._gradients_of_crossings()
         self.crossed = Spread(self, self.crossings, {})
 
     def _own_crossings(self, is_crossed: list[bool], differences: Differences) -> dict[int, str]:
@@ -92,6 +93,28 @@ class RowGraph:
             if run.graph.shape_of(value) and self.major_dim(value) != 0:
                 crossings[value] = self.nodes[self.producers[value]].name
         return crossings | dict.fromkeys(run.unkeyed_draws, "a draw from a generator of its own")
+
+    def _gradients_of_crossings(self) -> dict[int, str]:
+        """Returns the gradients that the model takes of any crossing but a sum.
+
+        That of a mean divides by the number of rows, in a call that is not logged.
+        """
+        events = [event for event in self.run.events if event.name in ("grad", "backward")]
+        if not events:
+            return {}
+        others = {
+            value: reason
+            for value, reason in self.crossings.items()
+            if not reason.startswith("aten::sum")
+        }
+        crossed = Spread(self, others, {})
+        return {
+            value: reason
+            for event in events
+            if (reason := crossed.first(event.operands, event.nodes.start))
+            for node in event.nodes
+            for value in self.results[node]
+        }
 
     def base_of(self, node: int, position: int) -> int | None:
         """Returns the operand whose memory a result has, if any."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
@@ -36,6 +37,11 @@ _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _MOST_COMPARED = 16
 
 
+def _is_transformed(tensor: torch.Tensor) -> bool:
+    """Returns whether it is a wrapper of `torch.func`, around the tensor that operators see."""
+    return debug_unwrap(tensor) is not tensor
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self, recording: Recording, run: RowRun, denied: int | None) -> None:
         super().__init__()
@@ -54,7 +60,7 @@ class _Watcher(TorchFunctionMode):
 
     def _adopted(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a tracing copy of a plain tensor, which the run then never writes to."""
-        if _C.is_distributed(tensor) or tensor.is_meta:
+        if _C.is_distributed(tensor) or tensor.is_meta or _is_transformed(tensor):
             return tensor
         if id(tensor) not in self._copies:
             self._copies[id(tensor)] = tensor, (copy := self._tracing(tensor))
@@ -63,9 +69,12 @@ class _Watcher(TorchFunctionMode):
             self._run.outside[value] = repr(tensor.tolist()) if is_small else None
         return self._copies[id(tensor)][1]
 
+    def _value_of(self, tensor: torch.Tensor) -> int:
+        return self._capture.value_of(debug_unwrap(self._adopted(tensor)))
+
     def values_in(self, nested: Any) -> list[int]:
         with unwatched():
-            return [self._capture.value_of(self._adopted(tensor)) for tensor in tensors_in(nested)]
+            return list(map(self._value_of, tensors_in(nested)))
 
     def _log(self, event: Event) -> None:
         if not event.nodes:
@@ -99,7 +108,7 @@ class _Watcher(TorchFunctionMode):
 
     def _followed(self, result: torch.Tensor, name: str, nodes: range) -> torch.Tensor:
         """Gives a result a place in the graph, if no operator on tracing tensors has."""
-        if result.is_meta or self._capture.value_of(result) >= 0:
+        if self._capture.value_of(result) >= 0 or result.is_meta or _is_transformed(result):
             return result
         traced = result if _C.is_distributed(result) else self._tracing(result)
         self._capture.add_kernel(name, None, [], [traced], False)
@@ -118,7 +127,7 @@ class _Watcher(TorchFunctionMode):
             map(_C.is_distributed, tensors)
         ):
             arguments, keywords = tree_map_only(torch.Tensor, self._adopted, (arguments, keywords))
-        operands = [capture.value_of(self._adopted(tensor)) for tensor in tensors]
+        operands = list(map(self._value_of, tensors))
         if (own := keywords.get("generator")) is not None:
             self.undoing.callback(own.set_state, own.get_state())
         first, states = capture.node_count(), [] if tensors else generator_states(device)
@@ -133,10 +142,11 @@ class _Watcher(TorchFunctionMode):
         if any(capture.value_of(tensor) < 0 for tensor in results):
             follow = functools.partial(self._followed, name=name, nodes=nodes)
             result = tree_map_only(torch.Tensor, follow, result)
-        values = list(map(capture.value_of, tensors_in(result)))
-        run.unkeyed_draws += values * (own is not None)
+        values = list(map(self._value_of, tensors_in(result)))
+        known = [value for value in values if value >= 0]
+        run.unkeyed_draws += known * (own is not None)
         if have_advanced(states):
-            run.draws += values
+            run.draws += known
             # Later draws must not depend on how many numbers this one took.
             for generator in generators_of(device):
                 generator.manual_seed(len(run.draws))

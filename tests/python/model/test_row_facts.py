@@ -73,6 +73,10 @@ def write_own_rows(_, x, ids):
     return x
 
 
+def slope(x, reduce):
+    return torch.autograd.grad(reduce(x.tanh()), x, create_graph=True)[0]
+
+
 def check_ids(_, x, ids):
     if (ids < 0).any():
         raise ValueError("an id is negative")
@@ -113,6 +117,8 @@ APART = {
     "one hot": lambda _, x, ids: x + F.one_hot(ids % WIDTH, WIDTH),
     "twins": lambda _, x, ids: (both := torch.cat([x, -x]).tanh())[: len(x)] * both[len(x) :],
     "view in place": lambda _, x, ids: x * ids.clone().t_().unsqueeze_(2).transpose_(0, 1),
+    "slope of a sum": lambda _, x, ids: slope(x, torch.sum),
+    "vmap": lambda _, x, ids: torch.func.vmap(lambda row: row - row.mean(0))(x),
     "filled": fill_by_step,
     "checks": check_ids,
     "data": lambda _, x, ids: x - x.data.mT.mT,
@@ -142,6 +148,8 @@ MIXING = {
     "ids in Python": lambda _, x, ids: x / max(ids[:, 0].tolist()),
     "trimmed": lambda _, x, ids: x + x[:, : (ids > 0).sum(1).max()].mean(1, keepdim=True),
     "distinct ids": lambda _, x, ids: x / len(ids.unique()),
+    "slope of a mean": lambda _, x, ids: slope(x, torch.mean),
+    "torch.func": lambda _, x, ids: torch.func.grad(lambda y: y.tanh().mean())(x),
     "branch on ids": lambda _, x, ids: x * 2 if (ids == 3).any() else x,
     "table": lambda own, x, ids: x + own.table,
     "sliced table": lambda own, x, ids: x + own.table[: len(x)],
