@@ -68,6 +68,7 @@ void bind_schedule(py::module_& module);
 void bind_cluster(py::module_& module);
 void bind_planner(py::module_& module);
 void bind_step(py::module_& module);
+void bind_loss(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_balance(py::module_& module);
 void bind_spreading(py::module_& module);

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_C, module) {
   shardwright::bindings::bind_rules(module);
   shardwright::bindings::bind_settings(module);
   shardwright::bindings::bind_step(module);
+  shardwright::bindings::bind_loss(module);
   shardwright::bindings::bind_sharding(module);
   shardwright::bindings::bind_parallel(module);
   shardwright::bindings::bind_schedule(module);

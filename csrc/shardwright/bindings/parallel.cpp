@@ -175,6 +175,7 @@ void bind_parallel(py::module_& module) {
   bind_scope<LabelCounter>(module, "LabelCounter")
       .def(py::init<>())
       .def("saw_only_means", [](Scope<LabelCounter>& self) { return self.get().saw_only_means; })
+      .def("last_loss", [](Scope<LabelCounter>& self) { return self.get().last_loss; })
       .def("counts", [](Scope<LabelCounter>& self) { return self.get().counts; });
 }
 

@@ -25,15 +25,23 @@ std::function<Result(const Arguments&...)> as_callback(py::handle function) {
   };
 }
 
-// `forward` takes an action, tensors and a note. It returns tensors, a note and the loss's weight.
+// `forward` takes an action, tensors and a note. It returns tensors, a note, and the loss's weight,
+// alone or with its divisor.
 std::function<Executor::Forward(const Action&, StageMessage)> as_forward(py::handle forward) {
-  using Returned = std::tuple<std::vector<at::Tensor>, std::string, std::optional<at::Tensor>>;
+  using Weights = std::pair<at::Tensor, at::Tensor>;
+  using Returned = std::tuple<std::vector<at::Tensor>, std::string, py::object>;
   return [forward](const Action& action, StageMessage input) {
     const py::gil_scoped_acquire lock;
     auto [tensors, note, weight] =
         forward(Action(action), std::move(input.tensors), py::bytes(input.note)).cast<Returned>();
-    return Executor::Forward{{.tensors = std::move(tensors), .note = std::move(note)},
-                             weight.value_or(at::Tensor())};
+    Weights weights;
+    if (py::isinstance<py::tuple>(weight)) {
+      weights = weight.cast<Weights>();
+    } else if (!weight.is_none()) {
+      weights.first = weight.cast<at::Tensor>();
+    }
+    return Executor::Forward{
+        {.tensors = std::move(tensors), .note = std::move(note)}, weights.first, weights.second};
   };
 }
 
@@ -134,6 +142,7 @@ void bind_executor(py::module_& module) {
            "micro_batches"_a = py::tuple(), "owner"_a = py::none(), "sync"_a = py::none(),
            "replicas_run_apart"_a = false, "loss"_a = py::none(), "closing_flags"_a = py::none(),
            "closing_flag_count"_a = 0, "sum_tied_gradients"_a = py::none())
+      .def("has_failed_together", &Executor::has_failed_together)
       .def("measured", &Executor::measured);
 }
 
@@ -143,6 +152,9 @@ void bind_step_context(py::module_& module) {
     if (step == nullptr || step->owner == nullptr) return py::none();
     return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(step->owner));
   });
+  bind_scope<StepContext::Scope>(module, "OutsideStep").def(py::init([] {
+    return std::make_unique<Scope<StepContext::Scope>>(std::make_shared<StepContext>());
+  }));
   module.def("running_stage", [](const DeviceMesh& mesh) -> std::optional<int> {
     const StepContext* step = StepContext::current();
     if (step == nullptr || step->mesh != &mesh || step->stage < 0) return std::nullopt;

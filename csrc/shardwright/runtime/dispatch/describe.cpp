@@ -1,5 +1,7 @@
 // A call as rules see it.
 
+#include "shardwright/runtime/dispatch/describe.h"
+
 #include <ATen/Functions.h>
 
 #include "shardwright/runtime/dispatch/invocation.h"
@@ -26,12 +28,13 @@ c10::IValue shape_only(const c10::IValue& value) {
   return list;
 }
 
-InferredResults run_on_meta(const Invocation& call) {
+}  // namespace
+
+InferredResults run_on_meta(const OperatorInfo& info, c10::ArrayRef<c10::IValue> values) {
   torch::jit::Stack stack;
-  for (size_t index = 0; index < call.info.argument_count; ++index)
-    stack.push_back(shape_only(call.slot(index)));
+  for (const c10::IValue& value : values) stack.push_back(shape_only(value));
   try {
-    call.info.handle.callBoxed(stack);
+    info.handle.callBoxed(stack);
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -44,8 +47,6 @@ InferredResults run_on_meta(const Invocation& call) {
   return results;
 }
 
-}  // namespace
-
 OperandType type_of(const at::Tensor& tensor) {
   return {tensor.sizes().vec(), kind_of(tensor.scalar_type()),
           static_cast<int>(tensor.element_size())};
@@ -57,11 +58,17 @@ Call Invocation::describe() const {
     call.operands.push_back(type_of(operand.tensor));
     call.operands.back().written = operand.is_written;
   }
-  call.inference = [this] { return run_on_meta(*this); };
+  const auto values = [this] { return c10::ArrayRef(stack_).slice(base_, info.argument_count); };
+  call.inference = [this, values] { return run_on_meta(info, values()); };
+  describe_arguments(info, values(), call);
+  return call;
+}
+
+void describe_arguments(const OperatorInfo& info, c10::ArrayRef<c10::IValue> values, Call& call) {
   int next_operand = 0;
   call.arguments.reserve(info.argument_count);
   for (size_t index = 0; index < info.argument_count; ++index) {
-    const c10::IValue& value = slot(index);
+    const c10::IValue& value = values[index];
     const std::string& name = info.handle.schema().arguments()[index].name();
     auto& described = call.arguments.emplace_back(Argument{name, {}}).value;
     if (holds_tensor(value)) {
@@ -89,7 +96,6 @@ Call Invocation::describe() const {
       described = value.toStringRef();
     }
   }
-  return call;
 }
 
 }  // namespace shardwright

@@ -164,11 +164,15 @@ at::Tensor chunked_cross_entropy(const at::Tensor& hidden, const at::Tensor& wei
   const at::Tensor sum = ChunkedSum::apply(
       hidden, weight, bias,
       ChunkedSum::Request{target, ignored, chunk_rows, at::GradMode::is_enabled()});
-  if (divisor) return sum / *divisor;
   const at::Tensor count = (target != ignored).sum();
-  if (LabelCounter* counter = LabelCounter::current()) counter->counts.push_back(count);
   // With no live label the loss is NaN, as in one process, and the gradient zero.
-  return at::where(count == 0, NAN, sum / count.clamp_min(1));
+  at::Tensor loss = divisor ? sum / *divisor : at::where(count == 0, NAN, sum / count.clamp_min(1));
+  if (LabelCounter* counter = LabelCounter::current()) {
+    counter->counts.push_back(count);
+    counter->last_loss = loss;
+    counter->saw_only_means = counter->saw_only_means && !divisor;
+  }
+  return loss;
 }
 
 }  // namespace shardwright

@@ -36,6 +36,8 @@ class LabelCounter {
   static LabelCounter* current();
 
   std::vector<at::Tensor> counts;
+  // The result of the last loss that was counted.
+  at::Tensor last_loss;
   // False once a loss has left the dividing to its caller, who may not divide by the count.
   bool saw_only_means = true;
   bool ignores_metrics = at::GradMode::is_enabled();

@@ -5,6 +5,7 @@
 
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/kernels/kernels.h"
+#include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
 
@@ -38,6 +39,8 @@ void run_region(Invocation& call) {
   }
   const std::shared_ptr<const Decision> decision = decide(call);
   const c10::Device device = call.operands[0].tensor.device();
+  LabelCounter* const counter = call.info.is_class_loss ? LabelCounter::current() : nullptr;
+  const size_t counted = counter != nullptr ? counter->counts.size() : 0;
   at::Tensor result;
   if (decision->has_rule && !call.is_shape_only()) {
     const Decision::Output& output = decision->outputs[0];
@@ -57,6 +60,7 @@ void run_region(Invocation& call) {
                               decision->has_rule ? decision->outputs[0].layout
                                                  : Layout::replicated(local.sizes()));
   }
+  if (counter != nullptr && counter->counts.size() > counted) counter->last_loss = result;
   call.set_results(std::move(result));
 }
 

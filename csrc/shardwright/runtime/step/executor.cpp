@@ -83,6 +83,7 @@ class Executor::Run {
     }
     links_.begin_step(schedule_);
     executor_.measured_.clear();
+    executor_.has_failed_together_ = false;
     return executor_.program_for(step_, outline).instructions;
   }
 
@@ -166,10 +167,18 @@ class Executor::Run {
     graph.enter(input);
     Forward output = step_.forward(action, std::move(input));
     graph.leave(output.message);
+    // The first of two passes makes graphs, so that it takes the same path as the second.
+    if (!has_backward_) {
+      graphs_.erase(key_of(action));
+      for (at::Tensor& tensor : output.message.tensors) {
+        if (tensor.defined() && tensor.requires_grad()) tensor = tensor.detach();
+      }
+    }
     if (schedule_.target_of(action) || output.message.tensors.empty())
       return std::move(output.message);
     const at::Tensor& loss = output.message.tensors[0];
-    const at::Tensor weight = totals_ ? totals_->add(loss, output.weight) : at::Tensor();
+    const at::Tensor weight =
+        totals_ ? totals_->add(loss, output.weight, output.divisor) : at::Tensor();
     if (loss.requires_grad()) losses_[key_of(action)] = {loss.detach(), weight};
     return {};
   }
@@ -284,6 +293,7 @@ class Executor::Run {
     }
     has_closed_ = true;
     if (late_batch() != nullptr && BatchDigest::differs_in(outcome, true)) throw BatchesDiffer();
+    executor_.has_failed_together_ = outcome.failure.has_value();
     if (context_->error) std::rethrow_exception(context_->error);
     TORCH_CHECK(!outcome.failure, "the step failed on rank ", outcome.failed_rank, ", where ",
                 outcome.failure.value_or(""));

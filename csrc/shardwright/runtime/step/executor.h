@@ -67,8 +67,10 @@ class Executor {
   struct Forward {
     // That of the last stage has the loss, if there is one.
     StageMessage message;
-    // What the loss has divided by.
+    // The step's loss is the sum of each loss times its weight, over the sum of the divisors.
     at::Tensor weight;
+    // Undefined if it is the weight.
+    at::Tensor divisor;
   };
 
   struct Step {
@@ -111,6 +113,8 @@ class Executor {
 
   // This rank's actions in the last step, in seconds from its start.
   const std::vector<TimedAction>& measured() const { return measured_; }
+  // Whether the last step has ended with a failure that all ranks have raised.
+  bool has_failed_together() const { return has_failed_together_; }
 
  private:
   class Run;
@@ -129,6 +133,7 @@ class Executor {
   StepOutline last_outline_;
   StepProgram last_program_;
   std::vector<TimedAction> measured_;
+  bool has_failed_together_ = false;
 };
 
 }  // namespace shardwright

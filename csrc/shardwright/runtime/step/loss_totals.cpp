@@ -28,10 +28,12 @@ at::Tensor LossTotals::as_number(const at::Tensor& tensor) const {
   return plain.detach().reshape({}).to(numbers_, false, /*copy=*/true);
 }
 
-at::Tensor LossTotals::add(const at::Tensor& loss, const at::Tensor& weight) {
+at::Tensor LossTotals::add(const at::Tensor& loss, const at::Tensor& weight,
+                           const at::Tensor& divisor) {
   const PurposeScope purpose({"the loss"});
   const at::Tensor value = as_number(loss);
   weights_.push_back(as_number(weight));
+  divisors_.push_back(divisor.defined() ? as_number(divisor) : weights_.back());
   losses_.push_back(value);
   return weights_.back();
 }
@@ -51,7 +53,7 @@ at::Tensor LossTotals::sum_over(const Group& group, bool is_complete) {
     const at::Tensor weights = at::stack(weights_);
     // The mean of no labels is NaN, and counts for nothing.
     const at::Tensor terms = (at::stack(losses_) * weights).masked_fill_(weights == 0, 0);
-    totals.slice(0, 0, 2).copy_(at::stack({terms, weights}).sum(1));
+    totals.slice(0, 0, 2).copy_(at::stack({terms, at::stack(divisors_)}).sum(1));
   }
   if (!is_complete) totals[2].fill_(1);
   totals = group.all_reduce(totals, ReduceOp::kSum);

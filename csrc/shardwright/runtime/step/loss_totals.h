@@ -23,8 +23,9 @@ class LossTotals {
 
   LossTotals(const Options& options, c10::Device device);
 
-  // Counts a micro-batch's mean loss. Returns its weight in the form that `gradient_of` takes.
-  at::Tensor add(const at::Tensor& loss, const at::Tensor& weight);
+  // Counts a micro-batch's loss, whose `divisor` is undefined if it is the weight, as for a mean.
+  // Returns the weight in the form that `gradient_of` takes.
+  at::Tensor add(const at::Tensor& loss, const at::Tensor& weight, const at::Tensor& divisor);
   at::Tensor gradient_of(const at::Tensor& loss, const at::Tensor& weight) const;
 
   // Sums over the group, and returns the factor for the gradients so far. If any rank still has
@@ -40,6 +41,7 @@ class LossTotals {
   at::TensorOptions numbers_;
   at::Tensor divisor_;
   std::vector<at::Tensor> weights_;
+  std::vector<at::Tensor> divisors_;
   std::vector<at::Tensor> losses_;
   at::Tensor weighted_loss_;
   at::Tensor weight_;
