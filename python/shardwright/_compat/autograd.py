@@ -88,3 +88,24 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 def function_of(node: object) -> type | None:
     """Returns the `autograd.Function` that has made a node of the graph, if any has."""
     return getattr(node, "_forward_cls", None)
+
+
+def next_node_number() -> int:
+    """Returns the number that this thread's next node of the graph is going to have."""
+    return torch.autograd._get_sequence_nr()
+
+
+def leaves_since(tensor: torch.Tensor, first_node: int) -> list[torch.Tensor] | None:
+    """Returns the leaves that a tensor depends on, or None if its graph has an earlier node."""
+    leaves, waiting = [], [tensor.grad_fn]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen or node is None:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif node._sequence_nr() < first_node:
+            return None
+        waiting += [following for following, _ in node.next_functions]
+    return leaves

@@ -1,6 +1,8 @@
 """The tables inside an `nn.Module`, which are private in torch 2.11 to 2.16."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,9 +53,7 @@ def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
             return True
         if module._forward_hooks or module._forward_pre_hooks:
             hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-            if any(
-                not getattr(hook, "__module__", "").startswith("shardwright.") for hook in hooks
-            ):
+            if not all(map(_is_our_hook, hooks)):
                 return True
     return False
 
@@ -76,3 +76,27 @@ def call_with_hooks(module: nn.Module, /, *arguments: Any, **keywords: Any) -> A
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
     """Has `call` run in place of the module's hooks and its `forward`."""
     module._call_impl = call  # type: ignore[method-assign]
+
+
+def override(attributes: dict[str, Any], name: str, value: Any, undoing: ExitStack) -> None:
+    """Sets an attribute until `undoing` closes."""
+    if name in attributes:
+        undoing.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undoing.callback(attributes.pop, name, None)
+    attributes[name] = value
+
+
+def intercept_call(module: nn.Module, call: Callable[..., Any], undoing: ExitStack) -> None:
+    """Has `call` take the module's calls until `undoing` closes. It gets the usual one first."""
+    # `nn.Module` prefers this attribute to its hooks and its `forward`.
+    usual = module._compiled_call_impl or module._call_impl
+    override(vars(module), "_compiled_call_impl", partial(call, usual), undoing)
+
+
+def has_users_forward_hooks(module: nn.Module) -> bool:
+    return not all(map(_is_our_hook, module._forward_hooks.values()))
+
+
+def _is_our_hook(hook: Any) -> bool:
+    return bool(getattr(hook, "__module__", "").startswith("shardwright."))

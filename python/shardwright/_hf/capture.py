@@ -20,6 +20,7 @@ from shardwright._model.made_up_weights import make_plain_state
 from shardwright._model.recording import Recording, ignoring_host_reads
 from shardwright._model.row_facts import RowFacts
 from shardwright._model.row_runs import seed_alike, trusted_mask_maker
+from shardwright._model.tracked_loss import LossFunction
 
 # From this length on, a mask is too large to be built for a capture.
 _LONG_ROW = 2048
@@ -58,6 +59,7 @@ def capture(
     splits_tokens: bool = False,
     is_exact: bool = False,
     only_estimates: bool = False,
+    loss_fn: LossFunction | None = None,
 ) -> CapturedModel:
     """Captures any model. With `splits_tokens` no mask is built whole, as none is under cp."""
 
@@ -71,7 +73,7 @@ def capture(
             yield
 
     localize_attention(model)
-    return capture_model(model, example, device_type, adapted, dtype, is_exact, only_estimates)
+    return capture_model(model, example, device_type, adapted, dtype, is_exact, only_estimates, loss_fn)
 
 
 def capture_parallelized(

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from shardwright._compat import dynamo
 from shardwright._compat.pytree import tree_map
 from shardwright._model.entries import find_entries, is_array, is_list, map_entries
 
@@ -245,3 +246,24 @@ def map_tensors(batch: Batch, change: Callable[[torch.Tensor], Any]) -> dict[str
         lambda value: change(value) if isinstance(value, torch.Tensor) else value, dict(batch)
     )
     return changed
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters_of(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    parameters = inspect.signature(forward).parameters
+    return frozenset(parameters), any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+
+
+def model_arguments(model: torch.nn.Module, batch: Batch, has_loss_fn: bool) -> Batch:
+    """Keeps from the model what is for `loss_fn` alone: `labels`, and all that it does not take."""
+    if not has_loss_fn:
+        return batch
+    forward = dynamo.uncompiled(model).forward
+    # The cache must not keep a model alive, as its bound method would.
+    read = _parameters_of if inspect.ismethod(forward) else _parameters_of.__wrapped__
+    names, takes_any = read(getattr(forward, "__func__", forward))
+    return {
+        name: value
+        for name, value in batch.items()
+        if name != "labels" and (takes_any or name in names)
+    }

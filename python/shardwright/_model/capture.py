@@ -1,10 +1,11 @@
 """Runs a model on tracing tensors, to learn its graph and its `ModelInfo`."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from shardwright._model.batch import (
     find_samples,
     map_samples,
     map_tensors,
+    model_arguments,
 )
 from shardwright._model.blocks import find_sites
 from shardwright._model.calls import Call, follow_calls
@@ -28,7 +30,11 @@ from shardwright._model.kernel_search import FoundKernels
 from shardwright._model.row_analysis import estimate_row_facts, find_row_facts
 from shardwright._model.row_facts import call_signature
 from shardwright._model.row_log import RowRun
+from shardwright._model.loss_facts import LossFacts, LossKind
+from shardwright._model.loss_probe import probe_loss
+from shardwright._model.row_facts import RowFacts, call_signature
 from shardwright._model.tracing import Adaptation, Tracing
+from shardwright._model.tracked_loss import LossFunction
 from shardwright._tensor.mesh import lone_mesh
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.tensor import whole
@@ -38,11 +44,15 @@ _LARGE_EXAMPLE = 1 << 18
 _FEW_ROWS = 3
 
 
-def _model_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
-    arguments = map_tensors(batch, whole)
-    if "labels" not in inspect.signature(model.forward).parameters:
-        arguments.pop("labels", None)
-    return arguments
+def _example_arguments(model: nn.Module, batch: Batch, has_loss_fn: bool) -> Iterator[Batch]:
+    """Yields what a step may give the model, the likeliest first. It may yet bring a `loss_fn`."""
+    taken = model_arguments(model, batch, True)
+    parameters = inspect.signature(model.forward).parameters
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    if "labels" in batch and not has_loss_fn and (takes_any or "labels" in parameters):
+        yield {name: value for name, value in batch.items() if name in taken or name == "labels"}
+    if has_loss_fn or "labels" not in batch or "labels" not in parameters:
+        yield taken
 
 
 def _follow_nodes(module: nn.Module, capture: _C.Capture) -> list[range]:
@@ -106,6 +116,8 @@ class _Tracer:
     only_estimates: bool
     known: ModelInfo
     example_rows: int
+    # Says how the loss depends on the rows.
+    probe: Callable[[Tracing, RowFacts], LossFacts]
 
     def _run(self, arguments: Batch, with_weights: bool, kernels: FoundKernels) -> CapturedModel:
         model, known = self.model, self.known
@@ -155,7 +167,8 @@ class _Tracer:
             rows=replace(rows, shared_inputs=shared),
             main_input=main_input,
             signature=call_signature(arguments),
-            mixes_samples=graph.find_sample_mixing(),
+            mixes_samples=rows.mixes_samples,
+            loss=self.probe(tracing, replace(rows, shared_inputs=shared)),
             draws_random_numbers=recording.draws_random_numbers or bool(graph.random_nodes()),
             draws_in_python=recording.draws_in_python,
             updates_buffers=updates_buffers,
@@ -240,6 +253,7 @@ def capture_model(
     dtype: torch.dtype | None = None,
     is_exact: bool = False,
     only_estimates: bool = False,
+    loss_fn: LossFunction | None = None,
 ) -> CapturedModel:
     """Captures the model's forward pass on the example, and leaves the model as it was.
 
@@ -248,18 +262,37 @@ def capture_model(
     With `only_estimates` no step will rely on the facts, which then take fewer runs.
     """
     mesh, known = lone_mesh(local_device(device_type)), info_without_capture(model, example)
-    arguments = map_tensors(example, whole) if is_exact else _model_arguments(model, example)
-    if (rows := count_rows(arguments)) == 1:
+    example = map_tensors(example, whole)
+
+    def capture(arguments: Batch) -> CapturedModel:
+        def probe(tracing: Tracing, facts: RowFacts) -> LossFacts:
+            if is_exact:
+                return LossFacts(LossKind.UNKNOWN)
+            return probe_loss(tracing, example if loss_fn else arguments, facts, loss_fn)
+
+        rows = count_rows(arguments)
+        tracer = _Tracer(model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows, probe)
+        return _capture_few_rows(tracer, arguments)
+
+    *likelier, last = [example] if is_exact else _example_arguments(model, example, bool(loss_fn))
+    # A model that takes any keyword may pass `labels` on to a module that does not.
+    for arguments in likelier:
+        with suppress(TypeError):
+            return capture(arguments)
+    return capture(last)
+
+
+def _capture_few_rows(tracer: _Tracer, arguments: Batch) -> CapturedModel:
+    if (rows := tracer.example_rows) == 1:
         # One sample cannot show whether samples affect each other.
         arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
-    tracer = _Tracer(model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows)
     # A model may expect its exact batch size, or casts that only a real step makes.
     refusals = RuntimeError, ValueError, IndexError, AssertionError
     size = sum(tensor.numel() for tensor in tensors_in(arguments))
     if rows > _FEW_ROWS and size > _LARGE_EXAMPLE:
         with suppress(*refusals):
             return tracer.capture(map_samples(arguments, rows, lambda tensor: tensor[:_FEW_ROWS]))
-    if dtype is not None:
+    if tracer.dtype is not None:
         with suppress(*refusals):
             return tracer.capture(arguments)
     return replace(tracer, dtype=None).capture(arguments)

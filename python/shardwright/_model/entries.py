@@ -99,3 +99,14 @@ def map_entries(
             inner = map_entries(part, names, change, own_name)
             changed |= {} if inner is part else {key: inner}
     return _with_parts(container, changed) if changed else container
+
+
+def map_nested_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """Replaces every tensor, in copies of what holds it."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in SCALARS or isinstance(value, np.ndarray):
+        return value
+    parts = ((key, part, map_nested_tensors(part, change)) for key, part in parts_of(value).items())
+    changed = {key: new for key, old, new in parts if new is not old}
+    return _with_parts(value, changed) if changed else value

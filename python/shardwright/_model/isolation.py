@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from shardwright._compat import dynamo
-from shardwright._compat.modules import hook_tables
+from shardwright._compat.modules import buffer_table, hook_tables, is_stored_buffer
 from shardwright._model.slots import modules_in
 from shardwright._tensor.random import generators_of
 
@@ -77,6 +77,23 @@ def restoring_generators(device: torch.device, with_python: bool) -> Iterator[Ge
             set_python_generator_states(others)
         for generator, state in states:
             generator.set_state(state)
+
+
+class SavedBuffers:
+    """Copies of a model's stored buffers, with which a pass can be undone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = [
+            (buffer_table(module), name, buffer, buffer.detach().clone())
+            for module in modules_in(model)
+            for name, buffer in buffer_table(module).items()
+            if buffer is not None and is_stored_buffer(module, name)
+        ]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for table, name, buffer, values in self._saved:
+            table[name] = buffer.copy_(values)
 
 
 @contextmanager

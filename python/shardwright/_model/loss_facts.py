@@ -13,6 +13,8 @@ class LossKind(Enum):
     """A `loss_fn` that could not be followed. Two passes keep all the model's outputs."""
     WHOLE = "whole"
     """It can only run on the whole batch at once, as one program and in one micro-batch."""
+    UNKNOWN = "unknown"
+    """No loss has been followed. A step finds out when it has several micro-batches or replicas."""
 
 
 @dataclass(frozen=True)

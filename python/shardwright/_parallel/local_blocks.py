@@ -100,7 +100,7 @@ class _LocalBlock:
             return self.__wrapped__(*arguments, **keywords)
         if self._is_traceable:
             mesh = self._replicas.mesh
-            together = mesh.sub_mesh([1]) if step and self._replicas.run_apart else mesh
+            together = mesh.sub_mesh([1]) if step and step.replicas.run_apart else mesh
             return self._programs.run(self._block, self.__wrapped__, arguments, keywords, together)
         dynamo.warn_of_eager_run(
             "a split block", "it has experts or kernels of its own, or attends across ranks"

@@ -26,8 +26,10 @@ from shardwright._job.job import current_job, place_in_job
 from shardwright._model import initialize
 from shardwright._model.batch import Batch, count_rows, with_samples_first
 from shardwright._model.boundaries import install_boundaries
+from shardwright._model.distributed_modules import note_distributed
 from shardwright._model.kernels import localize_functions, localize_modules
 from shardwright._model.parameters import is_left_out, shared_parameters
+from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.fsdp.units import ShardGroup
@@ -256,7 +258,10 @@ class _Parallelization:
             self.planned.explanation,
             self.dataset,
             self.planned.info,
+            self.options.loss_fn,
+            self.options.mixes_samples,
         )
+        note_distributed(model)
         if pipeline is None:
             state.watch(list(model.parameters()))
         model.register_forward_pre_hook(state, with_kwargs=True)
@@ -357,6 +362,7 @@ def parallelize(
     sequence_parallel: bool | None = None,
     cluster: str | os.PathLike[str] | None = None,
     cp_method: str | None = None,
+    loss_fn: LossFunction | None = None,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
@@ -369,6 +375,9 @@ def parallelize(
     The search keeps whatever is given here, and chooses the rest. `cluster` is a preset's name or a
     file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is
     the device's memory. `micro_batch` is the number of rows that a replica runs at a time.
+
+    `loss_fn` is the default of forward_backward. The plan is then priced for it, and says how many
+    passes it takes.
 
     `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
@@ -396,6 +405,7 @@ def parallelize(
         sequence_parallel,
         cluster,
         cp_method,
+        loss_fn,
     )
     initialize.expect_repeatable_values(model)
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)

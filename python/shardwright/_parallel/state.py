@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,9 +18,11 @@ from shardwright._compat import dynamo
 from shardwright._compat.modules import forward_pre_hooks
 from shardwright._model.batch import Batch, argument_order_of, map_tensors
 from shardwright._model.info import ModelInfo
+from shardwright._model.loss_facts import LossFacts
 from shardwright._model.parameters import is_left_out
 from shardwright._model.recording import current_recording
 from shardwright._model.slots import ParameterSlots, modules_in
+from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel.dataset import DatasetStrategy
 from shardwright._parallel.fsdp.sites import sites_below
 from shardwright._parallel.pipeline.pipeline import Pipeline
@@ -49,8 +53,19 @@ class Replicas:
     gradient_factor: float = 1
     share_experts: bool = False
     """Whether they run apart and yet send each other tokens."""
+    repeat_batch: bool = False
+    """Whether each runs all rows, because modules that see plain tensors cannot share any."""
 
     @property
+    def share_rows(self) -> bool:
+        """Returns whether a micro-batch is the same for all of them."""
+        return not self.run_apart or self.repeat_batch or self.count == 1
+
+    @property
+    def splits_each_row(self) -> bool:
+        return math.prod(self.mesh.grid.shape) > self.count
+
+    @functools.cached_property
     def count(self) -> int:
         return len(self.data_mesh.grid.ranks)
 
@@ -78,6 +93,9 @@ class ParallelState:
     explanation: Explanation | None = None
     dataset: DatasetStrategy | None = None
     info: ModelInfo | None = None
+    loss_fn: LossFunction | None = None
+    # What the user has passed as `mixes_samples`.
+    declared_mixing: bool | None = None
     # By the id of a layer, the tokens that this rank has sent to each expert in the last step.
     expert_loads: dict[int, torch.Tensor] = field(default_factory=dict)
     # Without an example batch, this tells a batch's samples from its tables.
@@ -158,15 +176,46 @@ class ParallelState:
         mesh = self.replicas.mesh
         return _C.Executor(mesh, [mesh.rank], [0], _C.PipelineTransport.plain, mesh.grid.ranks)
 
-    @functools.cached_property
+    def sharing_rows(self, replicas: Replicas) -> Replicas:
+        """Returns the replicas for a step in which samples must meet."""
+        if replicas.share_rows:
+            return replicas
+        if replicas.compute_plain:
+            return replace(replicas, repeat_batch=True)
+        assert self.plan is not None
+        lockstep = _C.ranks_in_step(replicas.mesh, dict(self.plan.degrees), False)
+        return replace(replicas, run_apart=False, lockstep_ranks=lockstep, share_experts=False)
+
+    @contextmanager
+    def using(self, replicas: Replicas) -> Iterator[None]:
+        usual, self.replicas = self.replicas, replicas
+        try:
+            yield
+        finally:
+            self.replicas = usual
+
+    def report_loss(self, facts: LossFacts) -> None:
+        """Has the printed plan say what a step has found out about its loss."""
+        if self.plan and self.plan.loss != facts:
+            self.plan = replace(self.plan, loss=facts)
+
+    @property
     def loss_group(self) -> tuple[bool, list[int]]:
         """Returns whether this rank's micro-batches count, and the ranks that sum the loss."""
         replicas, mesh = self.replicas, self.replicas.mesh
         if self.pipeline is None:
-            return True, replicas.data_mesh.grid.ranks if replicas.run_apart else [mesh.rank]
+            return True, self._data_ranks if replicas.run_apart else [mesh.rank]
         replica, context = divmod(mesh.coordinate[0], mesh.context_size)
         is_counted = mesh.coordinate[1] == context == 0 and (replica == 0 or replicas.run_apart)
-        return is_counted, self.pipeline.job.grid.ranks
+        return is_counted, self._job_ranks
+
+    @functools.cached_property
+    def _data_ranks(self) -> list[int]:
+        return self.replicas.data_mesh.grid.ranks
+
+    @functools.cached_property
+    def _job_ranks(self) -> list[int]:
+        return self.job_mesh.grid.ranks
 
     def parameters_of(self, model: nn.Module) -> list[torch.Tensor]:
         """Returns the parameters that `watch` needs. A sharded model's units know their own."""

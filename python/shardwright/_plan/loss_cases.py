@@ -25,6 +25,7 @@ def describe_case(loss: LossFacts) -> str:
         LossKind.JOINT: "The loss is not a sum of terms for each row",
         LossKind.OPAQUE: "The loss could not be followed, so it is given all the model's outputs",
         LossKind.WHOLE: "The loss can only run on the whole batch at once",
+        LossKind.UNKNOWN: "How the loss depends on the rows is not known yet",
     }[loss.kind]
     return f"{case}: {loss.reason.rstrip('.')}." if loss.reason else f"{case}."
 
@@ -34,6 +35,8 @@ def describe_loss(loss: LossFacts, has_micro_batches: bool, has_replicas: bool) 
     case = describe_case(loss)
     if loss.kind is LossKind.ROW_TERMS:
         return f"{case} It takes one pass."
+    if loss.kind is LossKind.UNKNOWN:
+        return f"{case} It is priced at one pass; give parallelize its loss_fn to be sure."
     one_pass = "It takes one pass" + ", with the replicas as one program" * has_replicas
     if not may_take_two_passes(loss):
         each = "Each micro-batch is taken for the whole batch"

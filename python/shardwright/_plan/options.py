@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwright import _C
+from shardwright._model.tracked_loss import LossFunction
 from shardwright._plan.plan_fields import check_micro_batch
 from shardwright._plan.policies import (
     CPUOffloadPolicy,
@@ -37,8 +38,13 @@ class Options:
     sequence_parallel: bool | None = None
     cluster: str | os.PathLike[str] | None = None
     cp_method: str | None = None
+    loss_fn: LossFunction | None = None
 
     def __post_init__(self) -> None:
+        if self.loss_fn is not None and not callable(self.loss_fn):
+            raise TypeError(
+                f"loss_fn is a function of the output and the batch, not {self.loss_fn!r}"
+            )
         cuts, limit, schedule = self.cuts, self.memory_limit, self.schedule
         if cuts is not None and (
             not isinstance(cuts, list | tuple) or not all(isinstance(cut, str) for cut in cuts)

@@ -10,10 +10,13 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._hf.capture import capture
+from shardwright._hf.experts import find_experts
 from shardwright._model.batch import Batch
 from shardwright._model.blocks import find_sites, with_stray_uses
 from shardwright._model.boundaries import Boundary
 from shardwright._model.info import CapturedModel, ModelInfo
+from shardwright._model.loss_facts import LossFacts
+from shardwright._model.row_facts import OwnLoss
 from shardwright._plan import modes
 from shardwright._plan.clusters import MOST_RANKS
 from shardwright._plan.context_and_experts import ContextAndExperts
@@ -45,10 +48,14 @@ def capture_for(model: nn.Module, example: Batch, task: Task) -> CapturedModel:
     """Captures the model as the task will have it compute."""
     precision = task.options.mp_policy
     dtype = precision.param_dtype if precision else None
-    splits_tokens = modes.names(task.parallel, "cp")
-    return capture(
-        model, example, task.device_type, dtype, splits_tokens, only_estimates=task.only_estimates
-    )
+    splits_tokens, loss_fn = modes.names(task.parallel, "cp"), task.options.loss_fn
+    captured = capture(model, example, task.device_type, dtype, splits_tokens, False, task.only_estimates, loss_fn)
+    info, is_given = captured.info, task.accumulates or task.options.mixes_samples is False
+    if loss_fn is None and info.rows.own_loss is OwnLoss.OTHER and is_given and find_experts(model):
+        # A step then takes the auxiliary loss for one of each micro-batch.
+        mixing = info.mixes_samples or "the auxiliary loss"
+        return replace(captured, info=replace(info, mixes_samples=mixing, loss=LossFacts()))
+    return captured
 
 
 class Planning:

@@ -1,20 +1,25 @@
 """forward_backward: one batch, as micro-batches on replicas, with the gradients of one process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
 
-from shardwright._model.batch import Batch, map_tensors
+from shardwright._model.batch import Batch, map_tensors, model_arguments
+from shardwright._model.row_facts import RowFacts, call_signature
+from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel.bins import Bins
 from shardwright._parallel.fsdp.controls import expect_averaged_gradients
+from shardwright._parallel.randomness import draw_seed
 from shardwright._parallel.state import ParallelState, state_in_step, state_of
 from shardwright._plan.dry_run import find_dry_state
+from shardwright._step.call_facts import facts_of_call, forget_facts
 from shardwright._step.checked_batch import CheckedBatch
-from shardwright._step.loss import LossFunction
+from shardwright._step.method_search import MethodSearch
+from shardwright._step.methods import history_of
 from shardwright._step.micro_batches import bins_for
-from shardwright._step.step import Step
+from shardwright._step.step import Call
 from shardwright._tensor.tensor import whole
 
 
@@ -25,15 +30,43 @@ def _ready_for_step(model: nn.Module, state: ParallelState) -> Iterator[None]:
         state.watch(state.parameters_of(model))
         yield
         return
-    # Tensors that are made under inference_mode do not count their writes, as stages need.
-    has_backward = torch.is_grad_enabled()
-    with (
-        torch.inference_mode(False),
-        torch.set_grad_enabled(has_backward),
-        state.pipeline.running(model) as parameters,
-    ):
+    with state.pipeline.running(model) as parameters:
         state.watch(parameters)
         yield
+
+
+def _run(
+    model: nn.Module,
+    state: ParallelState,
+    batch: Batch,
+    loss_fn: LossFunction | None,
+    micro_batch: int | None,
+) -> torch.Tensor:
+    first_run = ExitStack()
+    waiting = [first_run]
+    with first_run:
+        first_run.enter_context(_ready_for_step(model, state))
+        with CheckedBatch(state) as checked:
+            batch = checked.accept(batch, micro_batch)
+            arguments = model_arguments(model, batch, loss_fn is not None)
+            if state.pipeline:
+                state.pipeline.check_arguments(arguments)
+                batch = bins_for(state.replicas, batch) or map_tensors(batch, whole)
+
+            def find_facts(has_changed: bool) -> RowFacts | None:
+                if has_changed:
+                    forget_facts(model)
+                return facts_of_call(model, state, arguments)
+
+            has_backward, seed = torch.is_grad_enabled(), draw_seed(state.job_mesh)
+            return MethodSearch(
+                Call(model, state, checked, loss_fn, RowFacts(), seed, has_backward),
+                batch,
+                micro_batch,
+                history_of(model, loss_fn, (call_signature(arguments), has_backward)),
+                find_facts,
+                lambda: waiting.pop() if waiting else _ready_for_step(model, state),
+            ).run()
 
 
 def forward_backward(
@@ -44,11 +77,12 @@ def forward_backward(
 ) -> torch.Tensor:
     """Adds the whole batch's gradients to `.grad`, and returns its loss on every rank.
 
-    The loss is the output's `.loss`, or `loss_fn(output, micro_batch)`, in which case `labels` is
-    kept from the model. Either must be a mean. `micro_batch` is the number of samples that a
-    replica runs at a time; by default the plan's. Micro-batches and replicas are weighted by the
-    labels that their loss counts, or else by their rows. `loss_fn` may instead return (loss, what
-    it divided by).
+    The loss is `loss_fn(output, batch)`, by default the one that parallelize was given, or else the
+    output's `.loss`. Write it for the whole batch, as in one process. With a `loss_fn`, the model
+    is not given `labels`, nor any entry that its `forward` does not take.
+
+    `micro_batch` is the number of samples that a replica runs at a time, by default the plan's. It
+    changes the result only of what mixes samples within the model, such as batch norm.
     """
     if dry := find_dry_state(model):
         return dry.step()
@@ -59,12 +93,8 @@ def forward_backward(
         batch.expect_fit(model)
     if state.replicas.compute_plain:
         expect_averaged_gradients(model)
-    if micro_batch is None and state.plan:
-        micro_batch = state.plan.micro_batch
-    with _ready_for_step(model, state), CheckedBatch(state) as checked:
-        batch = checked.accept(batch, micro_batch)
-        if state.pipeline:
-            state.pipeline.check_arguments(batch)
-            batch = bins_for(state.replicas, batch) or map_tensors(batch, whole)
-        loss = Step(model, state, batch, loss_fn, micro_batch, checked).run()
+    # Tensors that are made under inference_mode do not count their writes, as a step needs.
+    has_backward = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_backward):
+        loss = _run(model, state, batch, state.loss_fn if loss_fn is None else loss_fn, micro_batch)
     return loss.to(torch.promote_types(next(model.parameters()).dtype, torch.float32))

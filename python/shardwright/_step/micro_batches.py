@@ -8,9 +8,12 @@ import torch
 
 from shardwright import _C
 from shardwright._hf.host_copies import HostCopies
-from shardwright._model.batch import Batch, Samples, map_samples, map_tensors
+from shardwright._model.batch import Batch, Samples, find_samples, map_samples, map_tensors
+from shardwright._model.entries import map_nested_tensors
 from shardwright._parallel.bins import Bins
+from shardwright._parallel.dataset import DatasetStrategy
 from shardwright._parallel.state import ParallelState, Replicas
+from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.tensor import whole
 
 
@@ -37,7 +40,7 @@ def _own_rows(replicas: Replicas, batch: Batch, samples: Samples) -> Share:
     labels = batch["labels"].numel() if isinstance(batch.get("labels"), torch.Tensor) else rows
     if replicas.have_own_batches:
         return Share(dict(batch), range(rows), rows, labels, names=names)
-    if not replicas.run_apart:
+    if not replicas.run_apart or replicas.repeat_batch:
         return Share(map_tensors(batch, whole), range(rows), rows, labels, names=names)
     size = -(-rows // replicas.count)
     own = range(rows)[replicas.index * size :][:size]
@@ -58,7 +61,7 @@ def _own_rows(replicas: Replicas, batch: Batch, samples: Samples) -> Share:
 
 def bins_for(replicas: Replicas, batch: Batch) -> Bins | None:
     """Returns the batch if a loader has already given these replicas their own samples."""
-    is_apart = replicas.run_apart or replicas.count == 1
+    is_apart = not replicas.share_rows or replicas.count == 1
     is_dealt = isinstance(batch, Bins) and is_apart and batch.is_dealt_over(replicas.data_mesh)
     return cast(Bins, batch) if is_dealt else None
 
@@ -70,9 +73,60 @@ def own_share(state: ParallelState, batch: Batch, samples: Samples) -> Share:
     return _own_rows(state.replicas, batch, samples)
 
 
-def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slice]:
+def is_whole_here(replicas: Replicas, batch: Batch) -> bool:
+    """Returns whether this rank has all of the batch, as plain tensors."""
+    is_own = replicas.have_own_batches and replicas.count > 1
+    return not (is_own or isinstance(batch, Bins) or any(map(_C.is_distributed, tensors_in(batch))))
+
+
+def joined_batch(replicas: Replicas, batch: Batch, samples: Samples) -> tuple[Batch, Samples]:
+    """Gives every rank all rows of a batch that is distributed, or of which each has its own."""
+    if replicas.have_own_batches and not isinstance(batch, Bins):
+        parts = DatasetStrategy(
+            replicas.mesh.device.type, replicas.count, None, samples.names, frozenset()
+        )
+        try:
+            batch = parts.whole_batch(batch)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"the loss needs the ranks' batches as one, but they do not fit ({error}). "
+                "Pad them alike, or return (loss, divisor) from loss_fn."
+            ) from error
+        samples = find_samples(batch, samples.names)
+    return map_nested_tensors(dict(batch), whole), samples
+
+
+def _share_size(replicas: Replicas, rows: int) -> int:
+    return rows if replicas.share_rows else -(-rows // replicas.count)
+
+
+def _micro_batch_rows(
+    state: ParallelState, replicas: Replicas, own_rows: int, rows: int, size: int | None
+) -> list[int]:
+    share = Share({}, range(own_rows), rows, rows)
+    counts = (len(share.rows[own]) for own in slices_of(state, share, size, replicas))
+    return list(filter(None, counts))
+
+
+def micro_batch_count(state: ParallelState, replicas: Replicas, rows: int, size: int | None) -> int:
+    """Returns the most micro-batches that a replica has."""
+    if size is None and state.pipeline is None:
+        return 1
+    return len(_micro_batch_rows(state, replicas, _share_size(replicas, rows), rows, size))
+
+
+def all_micro_batch_rows(state: ParallelState, rows: int, size: int | None) -> list[int]:
+    """Returns the rows of each micro-batch of each replica, in the order of the batch."""
+    each = _share_size(state.replicas, rows)
+    full = _micro_batch_rows(state, state.replicas, each, rows, size)
+    return full * (rows // each) + _micro_batch_rows(state, state.replicas, rows % each, rows, size)
+
+
+def slices_of(
+    state: ParallelState, share: Share, size: int | None, replicas: Replicas | None = None
+) -> list[slice]:
     """Cuts a share into micro-batches of `size` samples for each replica."""
-    replicas, pipeline = state.replicas, state.pipeline
+    replicas, pipeline = replicas or state.replicas, state.pipeline
     most_rows = share.bins.most_rows if share.bins else -(-share.total_rows // replicas.count)
     fixed = pipeline.fixed_micro_batch_count if pipeline else None
     if fixed and size is None:
@@ -85,14 +139,14 @@ def slices_of(state: ParallelState, share: Share, size: int | None) -> list[slic
             f"micro-batches of {size} make {-(-most_rows // size)} of a replica's {most_rows} "
             f"rows, but the schedule has {fixed}"
         )
-    together = 1 if replicas.run_apart else replicas.count
+    together = replicas.count if replicas.share_rows else 1
     step = size * together if size else share.total_rows
     end = most_rows if replicas.share_experts else len(share.rows)
     slices = [slice(start, start + step) for start in range(0, end, step)]
     return slices + [slice(0, 0)] * ((fixed or 0) - len(slices))
 
 
-def _uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copies a tensor to the device without waiting for the work that is queued there."""
     if not tensor.is_cpu or device.type == "cpu":
         return tensor.to(device)
@@ -125,9 +179,18 @@ class MicroBatches:
             for rows, is_filler in zip(own_rows, self.is_filler, strict=True)
         ]
 
-    def arguments(self, index: int) -> dict[str, Any]:
-        """Returns the model's arguments on this rank's device. All stages get the same ones."""
-        return self._all_arguments[index]
+    def arguments(self, index: int, as_copies: bool) -> dict[str, Any]:
+        """Returns the model's arguments on this rank's device. All stages get the same ones.
+
+        Copies are made of the real numbers, which a model may scale in place.
+        """
+        arguments = self._all_arguments[index]
+        if not as_copies:
+            return arguments
+        return map_tensors(
+            arguments,
+            lambda own: own.clone() if own.is_floating_point() and not own.requires_grad else own,
+        )
 
     @functools.cached_property
     def _all_arguments(self) -> list[dict[str, Any]]:
@@ -140,7 +203,7 @@ class MicroBatches:
         self.host_copies.move_masks(batches, device)
         for batch in batches:
             if not self._share.bins:
-                batch.update(map_tensors(batch, lambda tensor: _uploaded(tensor, device)))
+                batch.update(map_tensors(batch, lambda tensor: uploaded(tensor, device)))
             if (main := state.main_input) in batch:
                 batch[main] = state.split(batch[main], by_row=not state.replicas.run_apart)
         return batches

@@ -1,34 +1,59 @@
-"""One step of a model: what the executor is told, and what it calls back."""
+"""One run of the executor: what it is told, and what it calls back."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._hf.masks import reading_masks_from
-from shardwright._model.batch import IGNORED_LABEL, Batch
+from shardwright._model.batch import IGNORED_LABEL, Batch, Samples, model_arguments
 from shardwright._model.isolation import restoring_generators
 from shardwright._model.row_facts import RowFacts
 from shardwright._parallel.drift import with_drift_check
-from shardwright._parallel.randomness import MicroBatchSeed, draw_seed
+from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._parallel.state import ParallelState
 from shardwright._step.checked_batch import CheckedBatch
-from shardwright._step.loss import (
-    LossFunction,
-    expect_own_leaves,
-    is_already_normalized,
-    model_arguments,
-    weighted_loss,
-    with_countable_labels,
-)
+from shardwright._step.foreign_leaves import ForeignLeaves
 from shardwright._step.micro_batches import MicroBatches, Share, own_share, slices_of
 
+# The step's loss is the sum of each loss times its weight, over the sum of the divisors. A mean has
+# one number for both.
+Weight: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 # The tensors and the note for the next stage, or the loss and its weight.
-_Forward = tuple[list[torch.Tensor], bytes, torch.Tensor | None]
+_Forward = tuple[list[torch.Tensor], bytes, Weight | None]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the user has asked of forward_backward, and what all attempts at it share."""
+
+    model: nn.Module
+    state: ParallelState
+    checked: CheckedBatch
+    loss_fn: Callable[..., Any] | None
+    facts: RowFacts
+    seed: int
+    """This rank's term of the step's seed."""
+    has_backward: bool
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A micro-batch that has come to the stage with the loss."""
+
+    run_model: Callable[..., Any]
+    inputs: Batch
+    """What the model is given of `batch`."""
+    batch: dict[str, Any]
+    rows: range
+    """Its positions in the whole batch."""
+    is_filler: bool
+    received: list[torch.Tensor]
+    """What earlier stages have sent."""
 
 
 @functools.lru_cache(maxsize=32)
@@ -56,19 +81,14 @@ class Step:
     """Opens a step on all ranks, which agree on its seed and its micro-batches."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        state: ParallelState,
-        batch: Batch,
-        loss_fn: LossFunction | None,
-        micro_batch: int | None,
-        checked: CheckedBatch,
+        self, call: Call, batch: Batch, samples: Samples, size: int | None, may_be_repeated: bool
     ) -> None:
-        self._model, self._state, self._batch, self._loss_fn = model, state, batch, loss_fn
-        share = own_share(state, batch, checked.samples)
-        slices = slices_of(state, share, micro_batch)
-        self._opening = opening = checked.open(
-            draw_seed(state.job_mesh),
+        """With `may_be_repeated` the model gets copies, since it may write to its arguments."""
+        self._call, self._batch, state = call, batch, call.state
+        share = own_share(state, batch, samples)
+        slices = slices_of(state, share, size)
+        self._opening = opening = call.checked.open(
+            call.seed,
             len(slices),
             share.total_rows * state.replicas.have_own_batches,
             share.total_labels * state.replicas.have_own_batches,
@@ -77,30 +97,37 @@ class Step:
         if state.replicas.have_own_batches:
             rows = range(opening.rows_before, opening.rows_before + len(share.rows))
             share = replace(share, rows=rows, total_rows=opening.rows, total_labels=opening.labels)
-        self._share = share
+        self.share, self.seed = share, opening.seed
         self._micro_batches = MicroBatches(
-            state, share, slices, opening.micro_batch_count, checked.host_copies
+            state, share, slices, opening.micro_batch_count, call.checked.host_copies
         )
-        self._facts = state.info.rows if state.info else RowFacts()
+        self._copies_arguments = may_be_repeated
+        self._foreign_leaves = ForeignLeaves(state)
 
-    def _estimated_weight(self) -> torch.Tensor | None:
-        """Guesses that of a causal language model. If it is right, no gradient needs scaling."""
-        if is_already_normalized(self._batch, self._loss_fn):
-            return None
+    def likely_label_count(self) -> torch.Tensor:
+        """Guesses the count of a causal language model. A wrong guess changes only the rounding."""
         labels = self._batch.get("labels")
         if (
             isinstance(labels, torch.Tensor)
-            and not (_C.is_distributed(labels) or self._state.replicas.have_own_batches)
+            and not (_C.is_distributed(labels) or self._call.state.replicas.have_own_batches)
             and labels.dtype == torch.long
             and labels.dim() == 2
         ):
             return (labels[:, 1:] != IGNORED_LABEL).sum()
-        return torch.tensor(self._share.total_labels, device="cpu")
+        return torch.tensor(self.share.total_labels, device="cpu")
 
-    def run(self) -> torch.Tensor:
-        """Runs this rank's program, and returns the whole batch's loss."""
-        state, pipeline, replicas = self._state, self._state.pipeline, self._state.replicas
-        count, has_backward = self._opening.micro_batch_count, torch.is_grad_enabled()
+    def run(
+        self,
+        loss_of: Callable[[MicroBatch], tuple[torch.Tensor, Weight]],
+        likely_divisor: torch.Tensor,
+        has_backward: bool,
+    ) -> torch.Tensor:
+        """Runs this rank's program, and returns the whole batch's loss.
+
+        Backward passes divide by `likely_divisor` until the true sum is known.
+        """
+        call, state, count = self._call, self._call.state, self._opening.micro_batch_count
+        pipeline, replicas = state.pipeline, state.replicas
         if pipeline:
             order = pipeline.order_for(count, has_backward)
         else:
@@ -109,60 +136,55 @@ class Step:
         state.expert_loads = {}
         callbacks = pipeline.parameters.callbacks(state.gradient_sync) if pipeline else {}
         pass_count = sum(map(bool, self._micro_batches.rows))
-        with restoring_generators(replicas.mesh.device, self._facts.draws_in_python):
+        with restoring_generators(replicas.mesh.device, call.facts.draws_in_python):
             result = state.executor.run(
                 order,
-                self._forward,
+                functools.partial(self._forward, loss_of),
                 replicas.lockstep_ranks,
                 self._opening,
                 [(own.start, own.start + len(own), is_filler) for own, is_filler in rows],
                 owner=state,
                 sync=state.gradient_sync,
                 replicas_run_apart=replicas.run_apart,
-                loss=(self._estimated_weight(), replicas.gradient_factor, *state.loss_group),
-                **with_drift_check(callbacks, self._model, state, pass_count),
+                loss=(likely_divisor, replicas.gradient_factor, *state.loss_group),
+                **with_drift_check(callbacks, call.model, state, pass_count),
             )
+        self._foreign_leaves.withhold_gradients()
         state.expert_loads = result.expert_loads
         if pipeline:
             pipeline.last_step = order, state.executor.measured()
         return result.loss
 
-    def _forward(self, action: _C.Action, tensors: list[torch.Tensor], note: bytes) -> _Forward:
+    def _forward(
+        self,
+        loss_of: Callable[[MicroBatch], tuple[torch.Tensor, Weight]],
+        action: _C.Action,
+        tensors: list[torch.Tensor],
+        note: bytes,
+    ) -> _Forward:
         """Runs one micro-batch through one stage. Without a pipeline that is the whole model."""
-        state, pipeline, index = self._state, self._state.pipeline, action.micro_batch
-        rows = self._micro_batches.rows[index]
-        device = state.replicas.mesh.device
-        seed = MicroBatchSeed(device, self._opening.seed, rows.start, self._facts)
+        call, index = self._call, action.micro_batch
+        pipeline, rows = call.state.pipeline, self._micro_batches.rows[index]
+        seed = MicroBatchSeed(call.state.replicas.mesh.device, self.seed, rows.start, call.facts)
         seed.begin()
-        arguments = self._micro_batches.arguments(index)
+        batch = self._micro_batches.arguments(index, self._copies_arguments)
+        inputs = model_arguments(call.model, batch, call.loss_fn is not None)
+
+        def run_to_loss(model: Callable[..., Any]) -> _Forward:
+            is_filler = self._micro_batches.is_filler[index]
+            loss, weight = loss_of(MicroBatch(model, inputs, batch, rows, is_filler, tensors))
+            return [loss], b"", torch.zeros((), device="cpu") if is_filler else weight
+
         with reading_masks_from(self._micro_batches.host_copies):
             if pipeline is None:
-                forward = self._run_to_loss(self._model, index)
+                forward = run_to_loss(call.model)
             else:
-                with pipeline.stage_pass(self._model, action.stage, (tensors, note), seed) as stage:
+                with pipeline.stage_pass(call.model, action.stage, (tensors, note), seed) as stage:
                     if stage.is_last:
-                        forward = self._run_to_loss(stage.model, index)
+                        forward = run_to_loss(stage.model)
                     else:
-                        inputs = model_arguments(arguments, self._loss_fn)
                         forward = *stage.run_up_to_next_stage((), inputs), None
         # A pipeline walks each stage's graph only once.
-        if index == 0 if pipeline else len(rows) < self._share.total_rows:
-            known = pipeline.parameters.plain_leaves() if pipeline else []
-            expect_own_leaves(state.gradient_sync, forward[0], known)
+        if index == 0 if pipeline else len(rows) < self.share.total_rows:
+            self._foreign_leaves.find(forward[0])
         return forward
-
-    def _run_to_loss(self, model: Callable[..., Any], index: int) -> _Forward:
-        replicas = self._state.replicas
-        loss, weight = weighted_loss(
-            model,
-            with_countable_labels(replicas, self._micro_batches.arguments(index)),
-            len(self._micro_batches.rows[index]),
-            self._share.total_rows,
-            self._loss_fn,
-            replicas.share_experts,
-        )
-        if self._micro_batches.is_filler[index]:
-            weight = torch.zeros((), device="cpu")
-        if torch.is_grad_enabled() and not loss.requires_grad and weight:
-            raise RuntimeError("the loss does not depend on any parameter that requires a gradient")
-        return [loss], b"", weight

@@ -5,8 +5,11 @@ are reported to the runtime, because PyTorch counts no write through those.
 """
 
 import copy
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,7 +24,36 @@ _ADDED = {
 }
 
 
+# Set while a loss runs that stands for one process's. It says whether ranks split each row.
+_in_loss: ContextVar[bool | None] = ContextVar("shardwright_in_loss", default=None)
+
+
+@contextmanager
+def reading_whole_values(splits_each_row: bool) -> Iterator[None]:
+    """Has `full_tensor` and `to_local` give the whole value of any tensor, even a plain one."""
+    token = _in_loss.set(splits_each_row)
+    try:
+        yield
+    finally:
+        _in_loss.reset(token)
+
+
+def _whole_in_loss(tensor: torch.Tensor, name: str, *_: Any, **__: Any) -> torch.Tensor:
+    if name == "to_local" and _in_loss.get():
+        raise ShardsInLossError(
+            "a loss_fn that takes shards with to_local() cannot be given the whole batch. Leave "
+            "that out, since operators take distributed tensors, or return (loss, divisor)."
+        )
+    return whole(tensor)
+
+
+class ShardsInLossError(ValueError):
+    """A loss has asked for a shard, which one process would not have."""
+
+
 def _missing_attribute(tensor: torch.Tensor, name: str) -> Any:
+    if name in ("full_tensor", "to_local") and _in_loss.get() is not None:
+        return functools.partial(_whole_in_loss, tensor, name)
     # As attributes of the class, these would make `hasattr` true for any tensor in torch.compile.
     if name in _ADDED and _C.is_distributed(tensor):
         return _ADDED[name].__get__(tensor)

@@ -312,9 +312,11 @@ LossTracker::Result LossTracker::finish(const at::Tensor& loss, bool needs_tape)
   return {.tape = tape_};
 }
 
-bool LossTracker::has_escapes() const {
-  const auto is_kept = [](const auto& entry) { return entry.second.plain.use_count() > 1; };
-  return use_->live_count > std::ssize(overwritten_) || std::ranges::any_of(overwritten_, is_kept);
+bool LossTracker::has_escapes() {
+  for (const auto& [memory, entry] : std::exchange(overwritten_, {}))
+    once_overwritten_.emplace_back(entry.plain.getIntrusivePtr());
+  const auto is_kept = [](const WeakTensor& plain) { return !plain.expired(); };
+  return use_->live_count > 0 || std::ranges::any_of(once_overwritten_, is_kept);
 }
 
 }  // namespace shardwright

@@ -58,8 +58,8 @@ class LossTracker {
   };
   // With `needs_tape` even a sum goes onto the tape.
   Result finish(const at::Tensor& loss, bool needs_tape);
-  // Whether the loss has stored any tensor that stands for the whole batch.
-  bool has_escapes() const;
+  // Whether the loss has stored any tensor that stands for the whole batch. It must have ended.
+  bool has_escapes();
 
   [[noreturn]] void refuse(const std::string& reason);
   const std::optional<std::string>& refusal() const { return refusal_; }
@@ -71,6 +71,7 @@ class LossTracker {
 
  private:
   using Kind = Tracked::Kind;
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   using Results = std::optional<Tensors>;
   struct Overwritten {
     at::Tensor plain;
@@ -139,6 +140,7 @@ class LossTracker {
   std::unordered_map<const void*, std::weak_ptr<Tracked::Memory>> tracked_memory_;
   std::unordered_set<const void*> made_here_;
   std::unordered_map<const void*, Overwritten> overwritten_;
+  std::vector<WeakTensor> once_overwritten_;
 
   // Whether the running write gives its target a new value, and leaves the old memory alone.
   bool replaces_target_ = false;

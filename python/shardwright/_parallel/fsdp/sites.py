@@ -11,6 +11,7 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.modules import forward_pre_hooks
 from shardwright._compat.pytree import tree_map_only
+from shardwright._model.distributed_modules import note_distributed
 from shardwright._parallel.copies import twin_of
 from shardwright._parallel.fsdp.units import ShardGroup, Unit
 from shardwright._plan.policies import MixedPrecisionPolicy
@@ -42,6 +43,7 @@ class Site:
         dynamo.keep_draws_from_fusing()
         self.reduces_shards, self._is_unsharded = True, False
         self._make_handle(reshards_after_forward)
+        note_distributed(module)
         module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
         module.register_forward_hook(self.leave, always_call=True)
 

@@ -30,7 +30,7 @@ from shardwright._compat.autograd import (
     swap_contents,
     version_of,
 )
-from shardwright._compat.modules import BACKWARD_HOOK_TABLES, has_backward_hooks
+from shardwright._compat.modules import BACKWARD_HOOK_TABLES, has_backward_hooks, override
 from shardwright._model.calls import InputKey, inputs_of
 from shardwright._model.isolation import (
     PythonStates,
@@ -81,17 +81,6 @@ class Activity:
 
     mesh: _C.Mesh
     forward: StagePass | None = None
-
-
-def override(
-    attributes: dict[str, Any], name: str, value: Any, undoing: contextlib.ExitStack
-) -> None:
-    """Sets an attribute until `undoing` closes."""
-    if name in attributes:
-        undoing.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undoing.callback(attributes.pop, name, None)
-    attributes[name] = value
 
 
 class StageSkip:

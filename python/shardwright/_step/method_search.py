@@ -1,0 +1,182 @@
+"""Carries out one call of forward_backward, with the cheapest method that gives its gradient."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import torch
+
+from shardwright._hf.experts import find_experts
+from shardwright._model.batch import Batch
+from shardwright._model.entries import find_entries
+from shardwright._model.loss_facts import LossFacts, LossKind
+from shardwright._model.row_facts import BodyCall, OwnLoss, RowFacts
+from shardwright._model.tracked_loss import LEADING_ROWS
+from shardwright._step.attempt import Attempt, DroppedAttemptError
+from shardwright._step.followed_losses import Follower
+from shardwright._step.methods import LossHistory, Method, Request
+from shardwright._step.micro_batches import is_whole_here, joined_batch, micro_batch_count
+from shardwright._step.step import Call
+
+
+class MethodSearch:
+    def __init__(
+        self,
+        call: Call,
+        batch: Batch,
+        given_size: int | None,
+        history: LossHistory,
+        find_facts: Callable[[bool], RowFacts | None],
+        ready: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        """`find_facts` says how the model treats rows, and is told whether that has changed."""
+        self._call, self._batch, self._samples = call, batch, call.checked.samples
+        self._given_size, self._history = given_size, history
+        self._find_facts, self._ready = find_facts, ready
+        self._replicas, self._is_joined = call.state.replicas, False
+        self._accumulates = bool(given_size or (call.state.plan and call.state.plan.accumulates))
+        self._tried: dict[Method, Request] = {}
+        self._refusal: Request | None = None
+        self._learn(find_facts(False))
+
+    def _learn(self, facts: RowFacts | None) -> None:
+        state, loss_fn = self._call.state, self._call.loss_fn
+        declared = state.declared_mixing
+        known = facts or RowFacts(state.plan.mixes_samples if state.plan else None)
+        self._call = replace(self._call, facts=known)
+        self._samples = replace(self._samples, names=self._samples.names - known.shared_inputs)
+        # The user who gives each rank its own batch has chosen that batch norm sees only that.
+        is_mixing = bool(known.mixes_samples) and not state.replicas.have_own_batches
+        self._mixes = is_mixing if declared is None else declared
+        # Under accumulation, experts' auxiliary loss is that of each micro-batch, as is usual.
+        self._has_auxiliary_loss = (
+            loss_fn is None
+            and known.own_loss is OwnLoss.OTHER
+            and (self._accumulates or declared is False)
+            and bool(find_experts(self._call.model))
+        )
+        trusts_shapes = loss_fn is not None and (facts is None or declared is False)
+        self._body: Sequence[BodyCall] = known.body or (LEADING_ROWS if trusts_shapes else ())
+        may_be_class_loss = facts is None or known.own_loss is not OwnLoss.OTHER
+        is_direct = loss_fn is None and (may_be_class_loss or self._has_auxiliary_loss)
+        self._usual = Method.OWN_CLASS_LOSS if is_direct else Method.TRACKED
+
+    def run(self) -> torch.Tensor:
+        request = self._history.first_request(self._usual)
+        # How the model is called, or cut into micro-batches, may have changed since the last step.
+        if self._has_auxiliary_loss or request.method is Method.OWN_CLASS_LOSS:
+            request = Request(self._usual)
+        while True:
+            request = self._feasible(request)
+            try:
+                return self._attempt(request)
+            except DroppedAttemptError as dropped:
+                wanted = dropped.request
+            self._tried[request.method] = request
+            request = self._after(request.method, wanted)
+
+    def _after(self, method: Method, wanted: Request) -> Request:
+        """Returns what to try next, if `method` has ended with a request for another."""
+        history = self._history
+        if method is Method.OWN_CLASS_LOSS:
+            self._learn(self._find_facts(True))
+        if method is Method.TRACKED and wanted.method in (Method.OPAQUE, Method.WHOLE):
+            history.was_refused, self._refusal = True, wanted
+            # It may yet return its divisor, which would spare all the rest.
+            if self._call.loss_fn and history.last is None and Method.DECLARED not in self._tried:
+                return Request(Method.DECLARED)
+        if method is Method.DECLARED and wanted.method is Method.TRACKED and self._refusal:
+            method, wanted = Method.TRACKED, self._refusal
+        if method is Method.TRACKED and wanted.method > method and not self._is_whole_here():
+            history.needs_whole_batch = True
+            del self._tried[method]
+            return Request(method)
+        return wanted
+
+    def _feasible(self, request: Request) -> Request:
+        """Returns the request, or a costlier one if the model or an attempt has ruled it out."""
+        call, method = self._call, request.method
+        has_outputs = call.loss_fn is not None and bool(self._body) and not self._body[0].path
+        if method is Method.ON_ALL_RANKS and call.state.pipeline is None:
+            method = Method.OPAQUE
+        if method in (Method.TRACKED, Method.JOINT) and not self._body:
+            request = Request(method := Method.WHOLE, "the model computes it along with its layers")
+        if method is Method.OPAQUE and (not has_outputs or call.facts.stores_rows):
+            method = Method.WHOLE
+        if method in self._tried and method is not Method.ON_ALL_RANKS:
+            method = Method.WHOLE
+        if method is Method.WHOLE and call.loss_fn is None and call.state.declared_mixing is False:
+            method = Method.DECLARED
+        if method in self._tried or (method is Method.ON_ALL_RANKS and not has_outputs):
+            reasons = dict.fromkeys(own.reason for own in [*self._tried.values(), request])
+            raise ValueError(
+                "the loss can run neither in the pipeline's last stage nor on the model's outputs "
+                f"alone, since {', and '.join(filter(None, reasons))}. Call any other model before "
+                "the step, and put its results into the batch."
+            )
+        return request._replace(method=method)
+
+    def _is_whole_here(self) -> bool:
+        return self._is_joined or is_whole_here(self._replicas, self._batch)
+
+    def _size(self, is_one_pass: bool) -> int | None:
+        """Returns the rows of a replica's micro-batch. The plan's may not change the result."""
+        state = self._call.state
+        has_effects = self._mixes or (state.info is not None and state.info.updates_buffers)
+        if is_one_pass or (has_effects and not self._accumulates):
+            return self._samples.rows
+        return self._given_size or (state.plan.micro_batch if state.plan else None)
+
+    def _has_one_micro_batch(self) -> bool:
+        state = self._call.state
+        return micro_batch_count(state, self._replicas, self._samples.rows, self._size(False)) == 1
+
+    def _needs_whole_batch(self, method: Method) -> bool:
+        if method is not Method.TRACKED:
+            return method >= Method.JOINT
+        if self._history.needs_whole_batch:
+            return True
+        if self._replicas.count == 1:
+            return self._has_one_micro_batch()
+        entries = find_entries(self._batch, lambda name, _: name in self._samples.names)
+        return self._replicas.have_own_batches and not all(
+            torch.is_tensor(own) for _, own in entries
+        )
+
+    def _attempt(self, request: Request) -> torch.Tensor:
+        state, history, method = self._call.state, self._history, request.method
+        if self._needs_whole_batch(method) and not self._is_whole_here():
+            self._batch, self._samples = joined_batch(self._replicas, self._batch, self._samples)
+            self._replicas, self._is_joined = replace(self._replicas, have_own_batches=False), True
+        is_one_pass = method is Method.WHOLE or (
+            method in (Method.JOINT, Method.OPAQUE)
+            and not self._replicas.compute_plain
+            and self._has_one_micro_batch()
+        )
+        is_auxiliary = self._has_auxiliary_loss and method is Method.OWN_CLASS_LOSS
+        replicas, size = self._replicas, self._size(is_one_pass)
+        if is_one_pass or self._mixes or (is_auxiliary and state.declared_mixing is None):
+            replicas = state.sharing_rows(replicas)
+        is_whole = (
+            replicas.share_rows
+            and method is not Method.ON_ALL_RANKS
+            and micro_batch_count(state, replicas, self._samples.rows, size) == 1
+        )
+        is_new = history.last is None or history.last.method is not method or history.was_refused
+        follower = Follower(self._call, self._batch, self._samples, self._body, self._mixes, is_new)
+        attempt = Attempt(follower, size, self._ready)
+        with state.using(replicas):
+            if is_whole:
+                loss = attempt.run_whole()
+            elif method < Method.JOINT:
+                loss = attempt.run_once(method, is_auxiliary, self._refusal is not None)
+            else:
+                loss = attempt.run_twice(method)
+        if is_whole and method < Method.JOINT:
+            # Nothing has followed it.
+            if self._call.loss_fn not in (None, state.loss_fn) and history.last is None:
+                state.report_loss(LossFacts(LossKind.UNKNOWN))
+        else:
+            history.note_success(Request(Method.TRACKED) if attempt.was_a_sum else request)
+            state.report_loss(request.as_facts())
+        return loss
