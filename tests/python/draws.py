@@ -1,4 +1,4 @@
-"""`make draws`: random models, meshes, schedules and options, against one process.
+"""`make draws`: random models, meshes, schedules, options and losses, against one process.
 
 A draw depends on its seed alone, so `--first N --count 1` repeats one that has failed.
 """
@@ -12,6 +12,8 @@ import time
 from dataclasses import dataclass
 
 import shardwright as sw
+from checks import assert_same, assert_same_gradients, may_gather
+from losses import RandomLoss
 from models import build, make_batch
 from ranks import Job, Pool, on_ranks
 from training import check_step
@@ -120,6 +122,21 @@ def rank_count_of(seed):
     return math.prod(degrees.values()) // degrees["ep"]
 
 
+def check_random_loss(model, reference, batch, seed, micro_batch):
+    def loss_fn(output, batch):
+        loss = RandomLoss(seed)(output.logits, batch)
+        return loss + 0.1 * output.aux_loss if batch.get("output_router_logits") else loss
+
+    for network in (model, reference):
+        network.zero_grad()
+    with may_gather():
+        loss = sw.forward_backward(model, batch, loss_fn, micro_batch)
+    expected = loss_fn(reference(**batch | {"labels": None}), batch)
+    expected.backward()
+    assert_same(loss, expected.detach())
+    assert_same_gradients(model, reference)
+
+
 def run_draw(seed):
     drawn = draw(seed)
     reference = build(drawn.name, **drawn.changes)
@@ -130,16 +147,19 @@ def run_draw(seed):
     for arguments, size in drawn.steps:
         together = size * replicas if drawn.flags else None
         check_step(model, reference, make_batch(**arguments) | drawn.flags, size, together)
+    arguments, size = drawn.steps[seed % 2]
+    batch = make_batch(**arguments) | drawn.flags
+    check_random_loss(model, reference, batch, seed, [size, size, None][seed % 3])
 
 
 on_own_ranks = on_ranks(rank_count_of)(run_draw)
 
 
-def run_on_pools(description, rank_count_of, describe, request_for):
+def run_on_pools(description, rank_count_of, describe, request_for, count=300):
     """Runs the seeds that the command line names. `request_for` says what a seed's ranks run."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--count", type=int, default=count)
     options, started, failed, pools = parser.parse_args(), time.monotonic(), [], {}
     for seed in range(options.first, options.first + options.count):
         job = Job(rank_count_of(seed))
@@ -156,5 +176,5 @@ def run_on_pools(description, rank_count_of, describe, request_for):
 
 if __name__ == "__main__":
     run_on_pools(
-        __doc__, rank_count_of, draw, lambda seed: ("draws", "on_own_ranks", {"seed": seed})
+        __doc__, rank_count_of, draw, lambda seed: ("draws", "on_own_ranks", {"seed": seed}), 1000
     )

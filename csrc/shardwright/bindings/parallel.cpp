@@ -113,7 +113,6 @@ void bind_capture(py::module_& module) {
              const RowFlops flops = count_row_flops(find_usage(graph, calls, false));
              return std::pair(flops.with_weights, flops.between_activations);
            })
-      .def("find_sample_mixing", find_sample_mixing)
       .def("follow_rows",
            [](const Graph& graph, std::map<int, int> growing_dims, std::vector<int> row_numbers) {
              const RowFlow flow =

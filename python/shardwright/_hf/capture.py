@@ -73,7 +73,9 @@ def capture(
             yield
 
     localize_attention(model)
-    return capture_model(model, example, device_type, adapted, dtype, is_exact, only_estimates, loss_fn)
+    return capture_model(
+        model, example, device_type, adapted, dtype, is_exact, only_estimates, loss_fn
+    )
 
 
 def capture_parallelized(

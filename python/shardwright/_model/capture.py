@@ -1,6 +1,5 @@
 """Runs a model on tracing tensors, to learn its graph and its `ModelInfo`."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
@@ -27,12 +26,11 @@ from shardwright._model.blocks import find_sites
 from shardwright._model.calls import Call, follow_calls
 from shardwright._model.info import CapturedModel, ModelInfo, TokenFlops, info_without_capture
 from shardwright._model.kernel_search import FoundKernels
-from shardwright._model.row_analysis import estimate_row_facts, find_row_facts
-from shardwright._model.row_facts import call_signature
-from shardwright._model.row_log import RowRun
 from shardwright._model.loss_facts import LossFacts, LossKind
 from shardwright._model.loss_probe import probe_loss
+from shardwright._model.row_analysis import estimate_row_facts, find_row_facts
 from shardwright._model.row_facts import RowFacts, call_signature
+from shardwright._model.row_log import RowRun
 from shardwright._model.tracing import Adaptation, Tracing
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._tensor.mesh import lone_mesh
@@ -271,7 +269,9 @@ def capture_model(
             return probe_loss(tracing, example if loss_fn else arguments, facts, loss_fn)
 
         rows = count_rows(arguments)
-        tracer = _Tracer(model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows, probe)
+        tracer = _Tracer(
+            model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows, probe
+        )
         return _capture_few_rows(tracer, arguments)
 
     *likelier, last = [example] if is_exact else _example_arguments(model, example, bool(loss_fn))

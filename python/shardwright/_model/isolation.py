@@ -19,6 +19,9 @@ from shardwright._model.slots import modules_in
 from shardwright._tensor.random import generators_of
 
 GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
+# Larger weights are written only in ways that can be repeated, as by `max_norm`.
+_MOST_SAVED_ELEMENTS = 1 << 20
+
 PythonStates = tuple[Any, Any]
 
 
@@ -79,10 +82,15 @@ def restoring_generators(device: torch.device, with_python: bool) -> Iterator[Ge
             generator.set_state(state)
 
 
-class SavedBuffers:
-    """Copies of a model's stored buffers, with which a pass can be undone."""
+class SavedState:
+    """Copies of what a forward pass may write to, with which it can be undone."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, with_parameters: bool) -> None:
+        self._parameters = [
+            (parameter, parameter.detach().clone())
+            for parameter in (model.parameters() if with_parameters else ())
+            if parameter.numel() <= _MOST_SAVED_ELEMENTS
+        ]
         self._saved = [
             (buffer_table(module), name, buffer, buffer.detach().clone())
             for module in modules_in(model)
@@ -92,6 +100,8 @@ class SavedBuffers:
 
     @torch.no_grad()
     def restore(self) -> None:
+        for parameter, values in self._parameters:
+            parameter.copy_(values)
         for table, name, buffer, values in self._saved:
             table[name] = buffer.copy_(values)
 

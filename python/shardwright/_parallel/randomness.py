@@ -98,7 +98,7 @@ def loss_randomness(
     """Makes each draw in it depend only on the seed and on how many came before.
 
     A plain tensor gets the same numbers as a distributed one of its shape, and no rank talks to
-    another. The generators then get their states back. Saving NumPy's takes a fifth of a
+    another. The generators then get their states back. Saving NumPy's takes a tenth of a
     millisecond, so a caller that restores it and Python's once for a whole step can leave that out.
     """
     with restoring_generators(device, restores_python):

@@ -49,7 +49,9 @@ def capture_for(model: nn.Module, example: Batch, task: Task) -> CapturedModel:
     precision = task.options.mp_policy
     dtype = precision.param_dtype if precision else None
     splits_tokens, loss_fn = modes.names(task.parallel, "cp"), task.options.loss_fn
-    captured = capture(model, example, task.device_type, dtype, splits_tokens, False, task.only_estimates, loss_fn)
+    captured = capture(
+        model, example, task.device_type, dtype, splits_tokens, False, task.only_estimates, loss_fn
+    )
     info, is_given = captured.info, task.accumulates or task.options.mixes_samples is False
     if loss_fn is None and info.rows.own_loss is OwnLoss.OTHER and is_given and find_experts(model):
         # A step then takes the auxiliary loss for one of each micro-batch.

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwright import _C
 from shardwright._job.agreement import agree
-from shardwright._model.isolation import SavedBuffers
+from shardwright._model.isolation import SavedState
 from shardwright._model.loss_state import LossState
 from shardwright._model.row_facts import OwnLoss
 from shardwright._step.direct_losses import declared_loss, number, own_class_loss, whole_loss
@@ -72,7 +73,7 @@ class Attempt:
         if method is Method.JOINT:
             counts = all_micro_batch_rows(call.state, follower.samples.rows, self.size)
             passes = JointPasses(follower, counts)
-        with self._undoing(True) as undo:
+        with self._undoing(True, twice=True) as undo:
             step, _ = self._run(
                 passes.first, _size_of_labels, copies=True, agrees_in_lockstep=True, is_first=True
             )
@@ -111,12 +112,14 @@ class Attempt:
         return passes.cache.shared(loss)
 
     @contextmanager
-    def _undoing(self, may_be_dropped: bool) -> Iterator[Callable[[], None]]:
+    def _undoing(self, may_be_dropped: bool, twice: bool = False) -> Iterator[Callable[[], None]]:
         """Undoes what a dropped attempt has done to buffers and to the loss's own state."""
         call, info = self._call, self._call.state.info
-        saved: list[SavedBuffers | LossState] = []
+        saved: list[SavedState | LossState] = []
         if may_be_dropped and (info.updates_buffers if info else self.follower.is_new):
-            saved.append(SavedBuffers(call.model))
+            is_sharded = isinstance(call.state.gradient_sync, _C.ShardingEngine)
+            saves_weights = info is not None and not is_sharded and (self.follower.is_new or twice)
+            saved.append(SavedState(call.model, saves_weights))
         if may_be_dropped and call.loss_fn is not None:
             saved.append(LossState(call.loss_fn))
 

@@ -64,7 +64,7 @@ def around_loss_fn(
     with ExitStack() as stack:
         stack.enter_context(OtherModels(call.model, call.state, is_whole, tracked).intercepted())
         if is_whole or tracked:
-            stack.enter_context(loss_randomness(replicas.mesh.device, step.seed))
+            stack.enter_context(loss_randomness(replicas.mesh.device, step.seed, False))
         if tracked or (is_whole and replicas.count > 1):
             stack.enter_context(reading_whole_values(replicas.splits_each_row))
         yield

@@ -136,7 +136,8 @@ class Step:
         state.expert_loads = {}
         callbacks = pipeline.parameters.callbacks(state.gradient_sync) if pipeline else {}
         pass_count = sum(map(bool, self._micro_batches.rows))
-        with restoring_generators(replicas.mesh.device, call.facts.draws_in_python):
+        seeds_python = call.facts.draws_in_python or call.loss_fn is not None
+        with restoring_generators(replicas.mesh.device, seeds_python):
             result = state.executor.run(
                 order,
                 functools.partial(self._forward, loss_of),

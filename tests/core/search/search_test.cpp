@@ -46,10 +46,11 @@ TEST(TensorParallel, ResidualMlpsAreSplitByTheirWidth) {
 TEST(SampleMixing, OnlyAlongTheBatch) {
   Graph graph;
   const int input = add_input(graph, {4, 8}, false);
-  add_node(graph, "mean", {add_node(graph, "_softmax", {input}, {{"dim", 1}})});
-  EXPECT_EQ(find_sample_mixing(graph), std::nullopt);
-  add_node(graph, "cumsum", {input}, {{"dim", 0}});
-  EXPECT_EQ(find_sample_mixing(graph), "cumsum");
+  const int within = add_node(graph, "_softmax", {input}, {{"dim", 1}});
+  const int across = add_node(graph, "cumsum", {input}, {{"dim", 0}});
+  const RowFlow flow = follow_rows(graph, {});
+  EXPECT_FALSE(flow.is_crossed[within]);
+  EXPECT_TRUE(flow.is_crossed[across]);
 }
 
 TEST(Degrees, Parse) {

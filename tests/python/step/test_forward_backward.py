@@ -117,8 +117,7 @@ def test_a_loss_function_can_state_its_divisor():
     masked(reference(batch["input"]), batch)[0].backward()
     sw.forward_backward(model, batch, masked)
     assert_same_gradients(model, reference)
-    with pytest.warns(UserWarning, match="what it divides by cannot be seen"):
-        sw.forward_backward(model, batch, lambda *given: masked(*given)[0])
+    check_step(model, reference, batch, lambda *given: masked(*given)[0])
 
 
 @on_ranks(2)
@@ -197,9 +196,18 @@ class Branching(nn.Module):
 
 
 @on_ranks(2)
-def test_replicas_may_use_different_parameters():
+def test_a_branch_on_the_first_row_is_that_of_the_whole_batch():
     reference, batch = Branching(), {**regression_batch(2), "choice": torch.tensor([0, 1])}
     model = prepare(reference, "dp=2", batch)
+    squared_error(reference(batch["input"], batch["choice"]), batch).backward()
+    sw.forward_backward(model, batch, squared_error)
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_replicas_may_use_different_parameters():
+    reference, batch = Branching(), {**regression_batch(2), "choice": torch.tensor([0, 1])}
+    model = sw.parallelize(copy.deepcopy(reference), batch, "dp=2", mixes_samples=False)
     rows = [reference(batch["input"][[row]], [row]) for row in (0, 1)]
     squared_error(torch.cat(rows), batch).backward()
     sw.forward_backward(model, batch, squared_error)

@@ -68,6 +68,10 @@ at::Tensor stack_numbers(const Invocation& call, const DeviceMesh& mesh) {
 }  // namespace
 
 void run_on_one_mesh(Invocation& call) {
+  // A stage that is running cannot reach the others.
+  for (const Operand& operand : call.operands) {
+    if (operand.impl != nullptr) expect_data_in_stage(*operand.impl);
+  }
   const Operand* written = written_operand(call);
   const DeviceMesh& mesh =
       written != nullptr && written->impl != nullptr ? written->impl->mesh() : mesh_of_all(call);

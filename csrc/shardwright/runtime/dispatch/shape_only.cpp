@@ -25,8 +25,9 @@ bool writes_only_to_plain_tensors(const Invocation& call) {
 void expect_data_in_stage(const DistributedImpl& tensor) {
   TORCH_CHECK(!tensor.is_shape_only() || !tensor.mesh().runs_apart(),
               "a stage reads a tensor that stayed in another stage. A loss_fn has the model's "
-              "output and the batch, but no other stage's weights or activations. If the model "
-              "itself reads it, give parallelize an example batch that takes the same path.");
+              "output and the batch, but no other stage's activations, and in a single micro-batch "
+              "no other stage's weights. If the model itself reads it, give parallelize an example "
+              "batch that takes the same path.");
 }
 
 bool run_for_observers(Invocation& call) {

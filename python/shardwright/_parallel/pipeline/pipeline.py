@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compat.modules import call_with_hooks, override
+from shardwright._compat.modules import call_with_hooks
 from shardwright._model.batch import Batch
 from shardwright._model.info import ModelInfo
 from shardwright._parallel.copies import twin_of
