@@ -128,6 +128,7 @@ GIVEN = {
     "data-1": _with_data,
     "data-2": lambda: {"costs": range(1, 17), "ranks_now": [*range(8)] * 2, "sizes": [1] * 16},
     "experts-1": _plain,
+    "losses-1": _plain,
     "operators-1": _own_operators,
     "operators-2": lambda: {
         "kernel": torch.mm,

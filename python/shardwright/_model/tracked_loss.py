@@ -295,10 +295,12 @@ class TrackedLoss:
                 raise DeclaredDivisorError
             result = self.tracker.finish(expect_one_number(loss), needs_tape)
         del loss
-        if self.tracker.has_escapes():
-            gc.collect()
+        # A cycle of references may keep one alive, and is most likely among the youngest objects.
+        for generation in (0, 2):
             if self.tracker.has_escapes():
-                raise NotFollowedError("it stores a tensor for later")
+                gc.collect(generation)
+        if self.tracker.has_escapes():
+            raise NotFollowedError("it stores a tensor for later")
         return result
 
 

@@ -160,7 +160,6 @@ class TwoPasses:
     def __init__(self, follower: Follower) -> None:
         self._follower, self._call = follower, follower.call
         self.cache = CachedGradients(follower.call.state)
-        self._parameter_gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def _pieces(self, step: Step, micro_batch: MicroBatch) -> tuple[list[Piece], Any, Any]:
         """Returns the pieces, what else must be alike in all micro-batches, and the outputs."""
@@ -186,12 +185,8 @@ class TwoPasses:
         weight = weight_of_term(step, micro_batch.rows, step.share.total_labels)
         return with_backward_pass(self._call, loss, outputs), weight
 
-    @torch.no_grad()
     def add_parameter_gradients(self) -> None:
-        """Adds the gradients of the weights that the loss has read itself."""
-        for parameter, own in self._parameter_gradients:
-            gradient = own * self._call.state.replicas.gradient_factor
-            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        """Adds the gradients of the weights that the loss has read between the passes."""
 
 
 class JointPasses(TwoPasses):
@@ -219,12 +214,14 @@ class JointPasses(TwoPasses):
             return None
         loss = self._tape.run(leaves)
         if self._call.has_backward:
-            self.cache.solve(loss, leaves, [])
+            self.cache.solve(loss, leaves, keeps_graph=False)
         return loss
 
 
 class OpaquePasses(TwoPasses):
     """Keeps the model's outputs, on which every rank calls `loss_fn` as one process would."""
+
+    _rest: tuple[torch.Tensor, list[torch.Tensor]] | None = None
 
     def _pieces(self, step: Step, micro_batch: MicroBatch) -> tuple[list[Piece], Any, Any]:
         call, rows = self._call, micro_batch.rows
@@ -266,6 +263,11 @@ class OpaquePasses(TwoPasses):
         for leaf in others:
             if id(leaf) not in known:
                 refuse_parameter(leaf)
-        found = zip(others, self.cache.solve(loss, leaves, others), strict=True)
-        self._parameter_gradients = [(leaf, own) for leaf, own in found if own is not None]
+        self.cache.solve(loss, leaves, keeps_graph=bool(others))
+        self._rest = (loss, others) if others else None
         return loss
+
+    def add_parameter_gradients(self) -> None:
+        if self._rest:
+            loss, weights = self._rest
+            (loss * self._call.state.replicas.gradient_factor).backward(inputs=weights)

@@ -96,7 +96,8 @@ class OtherModels:
             is_foreign = not other.replicas.mesh.same_as(step.replicas.mesh)
             named = map_nested_tensors(named, whole) if is_foreign else named
             dims = () if self._is_whole else self._row_dims(module, other, named)
-            output = call(*map(named.pop, names), **named)
+            positional = list(map(named.pop, names))
+            output = call(*positional, **named)
             output = map_nested_tensors(output, whole) if is_foreign else output
             return self._loss.track_outputs(output, dims) if self._loss else output
 

@@ -136,16 +136,13 @@ class CachedGradients:
         own = own if loss is None else own + whole(loss.detach()).reshape(())
         return self._sum_over_ranks([own], self._has_first_row and self._is_counted)[0]
 
-    def solve(
-        self, loss: torch.Tensor, leaves: Sequence[torch.Tensor], others: Sequence[torch.Tensor]
-    ) -> Sequence[torch.Tensor | None]:
-        """Caches the gradients of the leaves, and returns those of `others`."""
+    def solve(self, loss: torch.Tensor, leaves: Sequence[torch.Tensor], keeps_graph: bool) -> None:
+        """Caches the gradients of the leaves."""
         if not loss.requires_grad:
             raise RuntimeError("the loss does not depend on any parameter that requires a gradient")
-        wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        found = iter(torch.autograd.grad(loss, [*wanted, *others], allow_unused=True))
-        self._gradients = [next(found) if leaf.requires_grad else None for leaf in leaves]
-        return list(found)
+        if wanted := [leaf for leaf in leaves if leaf.requires_grad]:
+            loss.backward(inputs=wanted, retain_graph=keeps_graph)
+        self._gradients = [leaf.grad for leaf in leaves]
 
     def surrogate(self, pieces: Sequence[Piece]) -> torch.Tensor:
         """Returns a number whose gradient for each piece is that of the loss."""

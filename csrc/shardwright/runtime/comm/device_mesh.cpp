@@ -74,7 +74,7 @@ const Group& DeviceMesh::group_along(const Parts& parts) const {
 
 bool DeviceMesh::runs_apart() const {
   const StepContext* step = observers_ != nullptr ? StepContext::current() : nullptr;
-  return step != nullptr && step->mesh == this;
+  return step != nullptr && step->mesh != nullptr && step->mesh->observers_ == observers_;
 }
 
 const Parts& DeviceMesh::independent_parts() const {
