@@ -16,7 +16,8 @@ import pytest
 FOLDER = os.path.dirname(__file__)
 TEST_SECONDS = 300
 # Long enough for a slow peer, since ranks may outnumber cores.
-COLLECTIVE_SECONDS = 120
+# A shorter one finds a hang sooner, on an idle machine.
+COLLECTIVE_SECONDS = int(os.environ.get("COLLECTIVE_SECONDS", "120"))
 # How long the other ranks get to report after one has failed.
 GRACE_SECONDS = 3
 TRANSPORT = os.environ.get("SHARDWRIGHT_TRANSPORT") or "auto"

@@ -25,7 +25,9 @@ def facts_of_call(
 
     The example was captured in training mode. `is_exact` asks about the modes that it has now.
     """
-    signature, info, known = call_signature(arguments), state.info, _known.setdefault(model, {})
+    signature, known = call_signature(arguments), _known.setdefault(model, {})
+    # A pipeline has captured each kind of call already, to see what crosses its cuts.
+    info = state.pipeline.info if state.pipeline else state.info
     example = info.rows if info and info.signature is not None else None
     is_like_example = info is not None and signature == info.signature and None not in known
     if is_like_example and not is_exact and not cast(RowFacts, example).mixes_samples:

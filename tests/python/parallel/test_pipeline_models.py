@@ -234,8 +234,7 @@ def test_checkpointing_around_pieces():
 
 @on_ranks(2)
 def test_modules_that_are_left_out_or_called_twice():
-    # No path is as long as the batch, so none is taken to have an entry for each row.
-    batch = {"x": torch.randn(5, 4)}
+    batch = {"x": torch.randn(4, 4)}
     model = sw.parallelize(Network(), batch, "pp=2", cuts=["blocks.1"])
     reference = Network()
     for path in [(0, 2), (0, 0, 1, 1), (1, 2)]:
