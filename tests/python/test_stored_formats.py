@@ -1,6 +1,7 @@
 """The files under stored/ are as release 0.1.0 wrote them. They never change, and keep loading.
 
 checkpoint/test_checkpoint.py loads the checkpoint. Nothing reads a file of groups.
+train/test_stored_options.py resumes the run, which a later commit wrote in that release's formats.
 """
 
 import json

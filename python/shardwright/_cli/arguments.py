@@ -125,7 +125,7 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
         "--save-every",
         metavar="N",
         type=count,
-        help="write a checkpoint every N steps, and after the last (default: only on a signal)",
+        help="write a checkpoint every N steps, and after the last (default: only on a stop)",
     )
     add("--keep", metavar="K", type=count, help="keep the last K checkpoints (default: all)")
     add(

@@ -1,9 +1,14 @@
 """The options that say what to train on."""
 
 import argparse
+import datetime
 from pathlib import Path
 
 from shardwright._cli.numbers import at_least
+
+
+def date(text: str) -> str:
+    return datetime.date.fromisoformat(text).isoformat()
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +35,13 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         type=Path,
         help="render chats with this Jinja template, and export it (default: the tokenizer's)",
+    )
+    add(
+        "--chat-date",
+        metavar="YYYY-MM-DD",
+        type=date,
+        default=datetime.date.today().isoformat(),
+        help="for a template that writes the date (default: the day on which the run began)",
     )
     add(
         "--long-documents",

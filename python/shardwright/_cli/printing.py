@@ -35,8 +35,6 @@ class _ExpendableStream:
         try:
             self._stream.write(text)
             self._stream.flush()
-        except UnicodeEncodeError:
-            self.write(text.encode("ascii", "backslashreplace").decode())
         except OSError:
             # What is left in the buffer would otherwise fail again, and change the exit code.
             with open(os.devnull, "w") as nowhere:

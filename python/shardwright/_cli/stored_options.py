@@ -10,8 +10,8 @@ from shardwright._cli.arguments import parse_arguments, train_parser
 from shardwright._cli.option_files import VERSION, options_by_key, takes_paths
 from shardwright._cli.typed_options import trainer_options
 from shardwright._job.errors import UsageError
-from shardwright._train import run_folder
-from shardwright._train.inputs import check_fields, rank_count_for
+from shardwright._train import resumed_run, run_folder
+from shardwright._train.inputs import Inputs, check_fields, rank_count_for
 from shardwright._train.options import StoredOptions
 from shardwright._train.parallel_options import check_parallel
 
@@ -60,6 +60,11 @@ def options_to_store(arguments: argparse.Namespace) -> StoredOptions:
     }
 
 
+def with_found_defaults(stored: StoredOptions, inputs: Inputs) -> StoredOptions:
+    """Adds the defaults that go by the model or the machine, since a resume may have others."""
+    return stored | {"lr": inputs.peak_lr, "seq-len": inputs.seq_len, "dtype": inputs.dtype}
+
+
 def _fits(words: list[str], stored: StoredOptions) -> bool:
     options = trainer_options(parse_arguments(words, stored))
     try:
@@ -85,13 +90,13 @@ def _fitting(words: list[str], stored: StoredOptions) -> StoredOptions:
 
 def resumed_arguments(
     arguments: argparse.Namespace, words: list[str]
-) -> tuple[argparse.Namespace, StoredOptions]:
+) -> tuple[argparse.Namespace, StoredOptions | None]:
     """Fills in what --resume leaves to the run: its folder, and the options that are not given.
-    Also returns all options that the run has stored."""
+    Also returns the options of the checkpoint that it goes on from, or None if that has none."""
     if (resume := arguments.resume) is None:
         return arguments, {}
     out = arguments.out or run_folder.run_of(resume)
-    stored = run_folder.stored_options(resume, out)
+    stored, saved = resumed_run.stored_options(resume, out)
     if arguments.out is None and not (stored and out):
         if not resume.exists():
             raise UsageError(f"cannot resume from {resume}: there is no such folder.")
@@ -100,7 +105,7 @@ def resumed_arguments(
         raise UsageError(f"{resume} holds no options, so repeat those of its run, with --out.")
     arguments = parse_arguments(words, _fitting(words, stored))
     arguments.out = out
-    return arguments, stored
+    return arguments, saved or None
 
 
 def changes_between(earlier: StoredOptions, now: StoredOptions) -> dict[str, str]:

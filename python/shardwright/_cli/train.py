@@ -4,12 +4,18 @@ import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tqdm import tqdm
 
 import shardwright as sw
 from shardwright._cli.printing import say, warn
-from shardwright._cli.stored_options import changes_between, options_to_store, resumed_arguments
+from shardwright._cli.stored_options import (
+    changes_between,
+    options_to_store,
+    resumed_arguments,
+    with_found_defaults,
+)
 from shardwright._cli.typed_options import run_options, trainer_options
 from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._job.local_ranks import launch
@@ -44,7 +50,7 @@ def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
         arguments, earlier = resumed_arguments(arguments, words)
         stored = options_to_store(arguments)
         changes = changes_between(earlier, stored) if earlier else {}
-        run = run_options(arguments, stored, frozenset(changes) if earlier else None)
+        run = run_options(arguments, stored, None if earlier is None else frozenset(changes))
     options = trainer_options(arguments)
     if is_in_job() and "TORCHELASTIC_RUN_ID" not in os.environ:
         # Nothing ends the others if one rank refuses its inputs, so they must be able to notice.
@@ -59,5 +65,6 @@ def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
     if run is None:
         verify(options, inputs, arguments.tolerance, say)
     else:
+        run = replace(run, stored=with_found_defaults(run.stored, inputs))
         train(options, run, inputs, say, _step_bar)
     return 0

@@ -15,6 +15,7 @@ import numpy as np
 
 from shardwright._data import summary
 from shardwright._data.chats.chat import REPLYING_ROLE, Chat
+from shardwright._data.chats.dates import today, writes_date
 from shardwright._data.chats.splitting import split_chat
 from shardwright._data.cutting import DOCUMENT, PARTS, SAMPLE, TOKEN, Counts, Kind, SampleWriter
 from shardwright._data.readers.data_files import find_files, is_megatron
@@ -69,6 +70,7 @@ class CorpusOptions:
     """The most characters that a record may have."""
     data_cache: Path | None = None
     chat_template: Path | None = None
+    chat_date: str = field(default_factory=today)
 
 
 class Corpus:
@@ -101,8 +103,9 @@ class Corpus:
             list(map(_identity_of, self._text_files)) if given else list(map(repr, help_topics()))
         )
         inputs: list[Any] = [texts, repr(options.fields), checksums, version("transformers")]
-        # A tokenizer with several templates keeps them in a folder of their own.
-        inputs.append(tokenizer.chat_template)
+        template = tokenizer.chat_template or ""
+        if any(map(writes_date, template.values() if isinstance(template, dict) else [template])):
+            inputs.append(options.chat_date)
         self._folder, facts = cached(
             cache, "tokens", inputs, lambda folder: self._write_tokens(folder, progress)
         )
@@ -124,14 +127,18 @@ class Corpus:
             )
         if self._counts.reply_labels and not self._counts.learned_reply_labels:
             raise UsageError(
-                f"no token of '{REPLYING_ROLE}' would be learned: in each chat, what comes before "
-                f"a reply fills --seq-len {seq_len}. Raise it."
+                f"no token of '{REPLYING_ROLE}' would be learned, nor of any completion: each "
+                f"prompt fills --seq-len {seq_len}. Raise it."
             )
         self._files.append((folder / PARTS, TOKEN))
         self._samples_path = folder / "samples.bin"
         self.lengths = _Lengths(self._samples_path, len(self))
         # It goes by the content, so files may be moved between a save and a resume.
         self.fingerprint = f"{len(self)}:{facts['checksum']:08x}:{self._counts.checksum:08x}"
+
+    def has_tokens_of(self, fingerprint: str) -> bool:
+        """Says whether another corpus had the same tokenised text, however it cut that."""
+        return fingerprint.split(":")[1:2] == self.fingerprint.split(":")[1:2]
 
     def _documents(self) -> Iterator[Document]:
         if not self._given:
@@ -147,7 +154,8 @@ class Corpus:
 
     def _write_tokens(self, folder: Path, progress: TokenProgress) -> dict[str, Any]:
         start = length = labels = checksum = 0
-        encoder, chat_labels = Encoder(self._tokenizer), collections.Counter[Path | None]()
+        encoder = Encoder(self._tokenizer, self._options.chat_date)
+        chat_labels = collections.Counter[Path | None]()
         with (
             (folder / "tokens.bin").open("wb") as tokens_file,
             (folder / "documents.bin").open("wb") as documents_file,
@@ -185,7 +193,7 @@ class Corpus:
                 yield number, table
 
     def _write_samples(self, folder: Path) -> dict[str, Any]:
-        encoder = Encoder(self._tokenizer)
+        encoder = Encoder(self._tokenizer, self._options.chat_date)
         # The files are read again only as far as they have a long chat.
         chats = enumerate((entry.place, entry.chat) for entry in self._documents() if entry.chat)
 

@@ -34,7 +34,7 @@ class Counts:
     sample_tokens: int = 0
     labels: int = 0
     reply_labels: int = 0
-    """The labels of all chats, of which the samples have `learned_reply_labels`."""
+    """The labels of all chats and completions, of which the samples have `learned_reply_labels`."""
     learned_reply_labels: int = 0
     shown: int = 0
     """The index of the sample that the user is shown."""
@@ -84,7 +84,7 @@ class SampleWriter:
             tokens=table["length"],
             long=is_long,
             split_chats=is_split,
-            reply_labels=table["labels"][is_chat],
+            reply_labels=table["labels"][table["kind"] != Kind.TEXT],
         )
         # From here on, the labels of a document with a prompt are those within its first row.
         for index in np.flatnonzero(is_long & ~is_split & (table["kind"] != Kind.TEXT)):
@@ -133,5 +133,5 @@ class SampleWriter:
             samples=len(samples),
             sample_tokens=samples["length"],
             labels=labels,
-            learned_reply_labels=labels[kinds == Kind.CHAT],
+            learned_reply_labels=labels[kinds != Kind.TEXT],
         )

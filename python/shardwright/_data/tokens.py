@@ -67,8 +67,8 @@ def _overlap(offsets: Any, spans: list[Span]) -> NDArray[np.bool_]:
 class Encoder:
     """Turns documents into tokens, and notes what of their records is not used."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
+    def __init__(self, tokenizer: Any, chat_date: str) -> None:
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, chat_date)
         self.notes = collections.Counter[str]()
 
     @functools.cached_property

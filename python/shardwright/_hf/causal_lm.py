@@ -7,6 +7,8 @@ import copy
 import inspect
 import json
 import os
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +104,8 @@ def takes_positions(config: Any) -> bool:
 def read_tokenizer(place: str) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = model_files.processor_chat_template(place)
     except Exception as error:
         raise UsageError(f"cannot read the tokenizer in {place}: {_first_line(error)}") from error
     # Without its vocabulary's file, transformers makes one of special tokens and at most a space.
@@ -112,6 +116,13 @@ def read_tokenizer(place: str) -> Any:
             "one in --tokenizer."
         )
     return tokenizer
+
+
+def tokenizer_from(files: Mapping[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        return read_tokenizer(folder)
 
 
 def can_dequantize(config: Any) -> bool:

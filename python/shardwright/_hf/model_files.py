@@ -51,6 +51,12 @@ def processor_files(place: str) -> dict[str, str]:
     return {name: read_limited(path, "a config").decode() for name, path in paths.items() if path}
 
 
+def processor_chat_template(place: str) -> str | None:
+    """Reads the template that some vision-language models keep only for their processor."""
+    path = find_file(place, "chat_template.json")
+    return json.loads(read_limited(path, "a config"))["chat_template"] if path else None
+
+
 def config_files(module: Any) -> dict[str, str]:
     """Returns a Hugging Face model's configs by file name, and nothing for any other module."""
     config: Any = getattr(module, "config", None)
@@ -66,7 +72,9 @@ def config_files(module: Any) -> dict[str, str]:
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        # Several templates go into the config, since as Jinja files they would need a subfolder.
+        has_several = isinstance(getattr(tokenizer, "chat_template", None), dict)
+        tokenizer.save_pretrained(folder, **({"save_jinja_files": False} if has_several else {}))
         return {
             path.name: path.read_bytes()
             for path in sorted(Path(folder).iterdir())

@@ -88,9 +88,9 @@ class TrainingBatches(Batches):
         self, model: nn.Module, options: TrainerOptions, inputs: Inputs, shares_rows: bool
     ) -> None:
         super().__init__(Passes(inputs.corpus, options.seed), model, options, inputs, shares_rows)
-        self._fingerprint = inputs.corpus.fingerprint
-        self._source = f"{self._fingerprint}:{options.seed}"
-        self.has_other_source = self.has_other_samples = False
+        self._corpus = inputs.corpus
+        self._source = f"{inputs.corpus.fingerprint}:{options.seed}"
+        self.has_other_source = self.has_other_samples = self.has_other_tokens = False
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -113,6 +113,8 @@ class TrainingBatches(Batches):
                 "export` writes as --model"
             )
         self.has_other_source = state["source"] != self._source
-        self.has_other_samples = state["source"].rpartition(":")[0] != self._fingerprint
+        fingerprint = state["source"].rpartition(":")[0]
+        self.has_other_samples = fingerprint != self._corpus.fingerprint
+        self.has_other_tokens = not self._corpus.has_tokens_of(fingerprint)
         if not self.has_other_source:
             self.loader.load_state_dict(state["loader"])

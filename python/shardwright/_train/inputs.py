@@ -18,7 +18,7 @@ from shardwright._job.slurm import is_one_of_several_tasks
 from shardwright._train.model_source import ModelSource, find_model
 from shardwright._train.options import Precision, RunOptions, TrainerOptions
 from shardwright._train.parallel_options import check_parallel
-from shardwright._train.run_folder import check_folders
+from shardwright._train.run_folder import check_folders, starting_points
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Inputs:
     dtype: Precision
     source: ModelSource
     seq_len: int
+    peak_lr: float
     corpus: Corpus
     eval_corpus: Corpus | None
 
@@ -99,7 +100,8 @@ def check_inputs(
     if run is not None:
         _check_run(run, options)
     check_fields(options)
-    source = find_model(options.model, options.tokenizer)
+    checkpoints = [] if run is None else starting_points(run.resume, run.out)
+    source = find_model(options.model, options.tokenizer, checkpoints)
     try:
         choose_attention(source.config, options.attn_implementation, device_type)
     except ValueError as error:
@@ -108,6 +110,8 @@ def check_inputs(
         # The tokenizer takes it into the checkpoints and the export.
         set_chat_template(source.tokenizer, options.corpus.chat_template)
     seq_len = _seq_len(options, source)
+    default_lr = 1e-3 if source.weights is None else 5e-5
+    peak_lr = default_lr if options.lr is None else options.lr
     vocabulary_size = source.config.get_text_config().vocab_size
 
     def corpus_of(paths: Sequence[Path] | None) -> Corpus:
@@ -116,4 +120,4 @@ def check_inputs(
     # It is the smaller one, so a mistake in it shows before the long wait for the other.
     eval_corpus = corpus_of(options.eval_data) if options.eval_data else None
     corpus = corpus_of(options.data)
-    return Inputs(rank_count, device_type, dtype, source, seq_len, corpus, eval_corpus)
+    return Inputs(rank_count, device_type, dtype, source, seq_len, peak_lr, corpus, eval_corpus)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from shardwright._parallel.parallelize import parallelize, parallelize_and_fill
 from shardwright._plan.options import Options
 from shardwright._plan.plan import Plan
 from shardwright._train.options import Notify
+from shardwright._train.resumed_run import stored_tokenizer
 
 
 def _match_weights(name: str, config: Any) -> tuple[Any, StoredWeights] | None:
@@ -81,8 +82,11 @@ def _folder_of(name: str) -> str:
     return str(Path(name).parent) if os.path.isfile(name) else name
 
 
-def _find_tokenizer(model: str | None, given: str | None, is_trained: bool, room: int) -> Any:
-    """Reads the tokenizer that is given, or else the model's. Random weights may do with bytes."""
+def _find_tokenizer(
+    model: str | None, given: str | None, checkpoints: Sequence[Path], is_trained: bool, room: int
+) -> Any:
+    """Reads the tokenizer that is given, or else the model's, or else that of the run which goes
+    on. Random weights may do with bytes."""
     if given == "bytes":
         return causal_lm.byte_tokenizer(room)
     if given is not None:
@@ -94,15 +98,19 @@ def _find_tokenizer(model: str | None, given: str | None, is_trained: bool, room
         return causal_lm.read_tokenizer(given)
     if model is not None and has_any_file(_folder_of(model), TOKENIZER_FILES):
         return causal_lm.read_tokenizer(_folder_of(model))
-    if is_trained:
+    plain, files = causal_lm.byte_tokenizer(room), stored_tokenizer(checkpoints)
+    # Read back from its files, the same tokenizer would have another entry in the cache.
+    if files and files.get("tokenizer.json") != tokenizer_files(plain)["tokenizer.json"]:
+        return causal_lm.tokenizer_from(files)
+    if is_trained and not files:
         raise UsageError(
             f"{model} has trained weights, but no tokenizer. Name the one that they were trained "
             "with in --tokenizer, or pass --tokenizer bytes if each byte is a token."
         )
-    return causal_lm.byte_tokenizer(room)
+    return plain
 
 
-def _has_weights(name: str, config: Any) -> bool:
+def _has_weights(name: str, config: Any, is_resumed: bool) -> bool:
     """Returns whether a folder or a Hub name has weights. Raises if they are not the model's."""
     if weight_folder.weight_files(name):
         # Ranks find the same when they load, but a launcher says it before it starts any.
@@ -111,7 +119,8 @@ def _has_weights(name: str, config: Any) -> bool:
         return True
     if not os.path.exists(name):
         raise ValueError(f"the model {name} has no PyTorch weights that could be downloaded")
-    if others := weight_folder.what_looks_like_weights(name):
+    # The run's own files may lie in that folder by now.
+    if not is_resumed and (others := weight_folder.what_looks_like_weights(name)):
         raise ValueError(
             f"{name} has {others[0]}, but no readable {' or '.join(weight_folder.WEIGHT_FILES)}. "
             "Save the model with save_pretrained, or pass its config.json for random weights"
@@ -119,14 +128,19 @@ def _has_weights(name: str, config: Any) -> bool:
     return False
 
 
-def find_model(name: str | None, tokenizer_name: str | None = None) -> ModelSource:
-    """Resolves a Hub name, a folder or a config file. None gives a small Llama."""
+def find_model(
+    name: str | None, tokenizer_name: str | None = None, checkpoints: Sequence[Path] = ()
+) -> ModelSource:
+    """Resolves a Hub name, a folder or a config file. None gives a small Llama.
+
+    `checkpoints` are those that the run may go on from, the newest first.
+    """
     place = None if name is None or os.path.isfile(name) else name
     try:
         if place is not None:
             weight_folder.refuse_adapter(place)
         config = causal_lm.find_config(name)
-        weights = place if place is not None and _has_weights(place, config) else None
+        weights = place if place and _has_weights(place, config, bool(checkpoints)) else None
     except UsageError:
         raise
     except Exception as error:  # A model's constructor can raise anything for a wrong config.
@@ -134,7 +148,7 @@ def find_model(name: str | None, tokenizer_name: str | None = None) -> ModelSour
         reason = " ".join(text.split()).rstrip(".")
         raise UsageError(f"cannot load the model {name}: {reason}.") from error
     room = config.get_text_config().vocab_size
-    tokenizer = _find_tokenizer(name, tokenizer_name, weights is not None, room)
+    tokenizer = _find_tokenizer(name, tokenizer_name, checkpoints, weights is not None, room)
     if len(tokenizer) > room:
         raise UsageError(
             f"the tokenizer has {len(tokenizer)} tokens, but {name or 'the default model'} has "

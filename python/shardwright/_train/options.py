@@ -78,4 +78,4 @@ class RunOptions:
     stored: StoredOptions
     """All that a later --resume needs to know. It is no flag, and neither is the next."""
     changed: frozenset[str] | None
-    """The keys that differ from the resumed run's, or None if that has stored no options."""
+    """The keys that differ from the resumed checkpoint's, or None if that holds no options."""

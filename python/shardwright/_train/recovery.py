@@ -14,8 +14,10 @@ import shardwright as sw
 from shardwright._checkpoint.objects import generators
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_first
 from shardwright._checkpoint.saved_state import expect_equal_replicas
+from shardwright._hf.stored_weights import listed
+from shardwright._hf.untrained import untrained_of
 from shardwright._job.errors import RunError, UsageError
-from shardwright._train import run_folder
+from shardwright._train import resumed_run, run_folder
 from shardwright._train.options import RunOptions
 from shardwright._train.run_writer import RunWriter
 from shardwright._train.trainer import Trainer
@@ -47,11 +49,11 @@ class Recovery:
             paths = run_folder.starting_points(self._options.resume, self._options.out)
             return json.dumps(list(map(str, paths))).encode()
 
-        listed = run_on_first(
+        paths = run_on_first(
             checkpoint_ranks("resume"), "the checkpoints to resume from", list_paths
         )
         problems = []
-        for path in json.loads(listed):
+        for path in json.loads(paths):
             try:
                 self.saved_step = sw.load(self._state(0), path)["step"]
             except sw.CheckpointError as error:
@@ -64,15 +66,33 @@ class Recovery:
             for problem in problems:
                 self._trainer.notify(f"Skipping a checkpoint: {problem}")
             self.saved_path = Path(path)
+            self._expect_untrained_tensors(self.saved_path)
             self._take_up_changes()
             return
         if problems:
             raise UsageError(f"{problems[0]}.")
 
+    def _expect_untrained_tensors(self, path: Path) -> None:
+        """Refuses a model without the tensors that the run keeps for its export."""
+
+        def list_names() -> bytes:
+            return json.dumps(list(resumed_run.stored_untrained(path))).encode()
+
+        names = run_on_first(checkpoint_ranks("resume"), "the untrained tensors", list_names)
+        if lost := set(json.loads(names)) - untrained_of(self._trainer.model).tensors.keys():
+            raise UsageError(
+                f"the run keeps {listed(sorted(lost), 3)} for its export, but --model does not "
+                f"give them. Pass what `shardwright checkpoint export {path}` writes as --model."
+            )
+
     def _take_up_changes(self) -> None:
         """Refuses data that has changed unasked, and lets a new seed replace the loaded state."""
         trainer, changed = self._trainer, self._options.changed
-        is_cut_anew = changed and "data" not in changed and {"seq-len", "long-documents"} & changed
+        is_cut_anew = (
+            changed
+            and {"seq-len", "long-documents"} & changed
+            and not ("data" in changed or trainer.data.has_other_tokens)
+        )
         is_asked_for = changed is None or self._options.new_data or is_cut_anew
         if trainer.data.has_other_samples and not is_asked_for:
             raise UsageError(
@@ -82,7 +102,7 @@ class Recovery:
             )
         trainer.notify(f"Going on from {self.saved_path}.")
         if changed is None:
-            trainer.notify("It holds no options, so those that are not given have their defaults.")
+            trainer.notify("It holds no options, so any that its run had must be given again.")
         elif "seed" in changed:
             sw.manual_seed(trainer.options.seed)
         if changed and "model" in changed:
@@ -90,6 +110,7 @@ class Recovery:
         if trainer.data.has_other_source:
             trainer.notify(
                 "The samples or the seed are not the checkpoint's, so the data begins anew."
+                + " Release 0.1.0 read some chats and folders differently." * (changed is None)
             )
 
     def _has_finite_norm(self, order: float) -> bool:

@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwright import _C
-from shardwright._checkpoint import pytorch_format, sources
+from shardwright._checkpoint import pytorch_format
 from shardwright._job.errors import UsageError
+from shardwright._job.file_limits import read_limited
 from shardwright._job.local_ranks import is_restart, job_name
 from shardwright._train.options import RunOptions, StoredOptions
 from shardwright._train.replacement import NEW_RUN, interrupted_replacement
 from shardwright._train.run_files import CHECKPOINTS, METRICS, MODEL, OPTIONS, OUTPUTS, OWNER, STEP
-
-# No job has such a rank, so none of a checkpoint's files falls to it to check.
-_NO_RANK = 2**30
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -43,7 +41,8 @@ def restarts_here(out: Path) -> bool:
     return is_restart() and (out / OWNER).is_file() and (out / OWNER).read_text() == job_name()
 
 
-def _options_file_in(folder: Path) -> StoredOptions:
+def options_file_in(folder: Path, more_bytes: int = 0) -> StoredOptions:
+    """Reads the options with which a run was last started, if its folder has them."""
     # Imported late, because the library does without it.
     import yaml
 
@@ -51,34 +50,25 @@ def _options_file_in(folder: Path) -> StoredOptions:
     if not (path := next(filter(Path.is_file, [*paths, folder / OPTIONS]), None)):
         return {}
     try:
-        return dict(yaml.safe_load(path.read_bytes()))
+        return dict(yaml.safe_load(read_limited(path, "an option file", more_bytes)))
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
-        raise UsageError(f"cannot read {path}: {' '.join(str(error).split())}.") from error
+        raise UsageError(
+            f"cannot read {path}: {' '.join(str(error).split())}. Without that file, the run takes "
+            "its checkpoint's options."
+        ) from error
 
 
-def _checkpoints_to_resume(folder: Path) -> list[Path]:
+def checkpoints_to_resume(folder: Path) -> list[Path]:
     """Lists a run's checkpoints. Until it has one, it goes on from where it began."""
     if own := checkpoints_in(folder):
         return own
-    origin = _options_file_in(folder).get("resume")
+    origin = options_file_in(folder).get("resume")
     return [Path(origin)] if origin else []
 
 
 def starting_points(resume: Path | None, out: Path) -> list[Path]:
-    given = [] if resume is None else _checkpoints_to_resume(resume)
+    given = [] if resume is None else checkpoints_to_resume(resume)
     return [*checkpoints_in(out), *given] if restarts_here(out) else given
-
-
-def stored_options(resume: Path, out: Path | None) -> StoredOptions:
-    """Reads the options of the run that goes on. A checkpoint of release 0.1.0 has none."""
-    folder = out if out is not None and restarts_here(out) else resume
-    for path in checkpoints_in(folder):
-        # Loading skips a damaged checkpoint too, and says why.
-        with contextlib.suppress(ValueError, OSError):
-            source = sources.open_source(path, sources.manifest_text(path), _NO_RANK)
-            options = source.contents.state.get("options")
-            return options if isinstance(options, dict) else {}
-    return {key: value for key, value in _options_file_in(folder).items() if key != "resume"}
 
 
 def _step_of(line: str) -> float:
@@ -114,7 +104,7 @@ def is_taken(options: RunOptions, steps: int) -> bool:
     out, resume = options.out, options.resume
     if restarts_here(out) or _goes_on_in_out(options, steps):
         return False
-    if resume is not None and not _checkpoints_to_resume(resume):
+    if resume is not None and not checkpoints_to_resume(resume):
         problem = (
             f"it holds neither {_C.MANIFEST_NAME} nor {CHECKPOINTS}/{STEP}N"
             if resume.is_dir()

@@ -83,9 +83,7 @@ class Trainer:
             raise UsageError(f"cannot load and run the model{name}: {error}") from error
         self.device = local_device(inputs.device_type)
 
-        default_lr = 1e-3 if inputs.source.weights is None else 5e-5
-        self._peak_lr: float = default_lr if options.lr is None else options.lr
-        self.optimizer = _optimizer_for(self.model, options, self._peak_lr)
+        self.optimizer = _optimizer_for(self.model, options, inputs.peak_lr)
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         self._expect_same_inputs()
         self.data, self._evaluation = self._open_data()
@@ -138,7 +136,7 @@ class Trainer:
         """Computes the rate from the step alone, counted from 1, so no schedule is stored."""
         options = self.options
         warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
-        return self._peak_lr * lr_fraction(step - 1, options.steps, warmup)
+        return self.inputs.peak_lr * lr_fraction(step - 1, options.steps, warmup)
 
     def precision(self) -> torch.autocast:
         enabled = self.inputs.dtype == "bf16"

@@ -332,7 +332,7 @@ def test_trained_weights_need_their_tokenizer(here, capsys):
 @pytest.mark.parametrize(
     ("name", "tower"), [("qwen3.5-vision", "visual"), ("gemma3-vision", "vision_tower")]
 )
-def test_train_exports_a_vision_tower_as_it_came(name, tower, here):
+def test_train_exports_a_vision_tower_as_it_came(name, tower, here, capsys):
     source = saved(original := shrunk(name), Path("start"))
     (source / "preprocessor_config.json").write_text('{"do_resize": false}')
     words = ["--model", "start", "--tokenizer", "bytes", "--lr", 0.01, "--save-every", 1]
@@ -342,7 +342,13 @@ def test_train_exports_a_vision_tower_as_it_came(name, tower, here):
     assert here("checkpoint", "export", "run", "--out", "named", "--model", "start") == 0
     shutil.rmtree(source)
     assert here("checkpoint", "export", "run", "--out", "later") == 0
-    for folder in map(Path, ("run/model", "named", "later")):
+    resuming = ["train", "--resume", "run", "--out", "resumed", "--model"]
+    # Gemma 3's tower is a part of the model, and so among the weights that a checkpoint gives.
+    if tower == "visual":
+        assert here(*resuming, "later/config.json") == 2
+        assert "for its export, but --model does not give them" in capsys.readouterr().err
+    assert here(*resuming, "later") == 0
+    for folder in map(Path, ("run/model", "named", "later", "resumed/model")):
         after = tensors_in(folder)
         assert after.keys() == before.keys()
         same = {name for name in before if torch.equal(before[name], after[name])}

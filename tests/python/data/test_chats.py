@@ -2,12 +2,16 @@
 
 import copy
 import datetime
+import io
 import itertools
 import json
 import random
 import re
+import sys
+from pathlib import Path
 
 import pytest
+import yaml
 from transformers import AutoTokenizer
 
 from chat_templates import (
@@ -25,6 +29,7 @@ from chat_templates import (
 )
 from corpora import decoded, open_corpus, tokenizer_with
 from data_files import json_lines, parquet, table, write
+from shardwright._hf.causal_lm import read_tokenizer
 from shardwright._job.errors import UsageError
 
 TURNS = (
@@ -433,3 +438,55 @@ def test_train_shows_the_data_and_exports_the_given_template(here, capsys):
         "  A sample, with its learned tokens in [[ ]]: u:a\\x1b<|end|>\\na:[[b<|end|>]]\\n\n"
     ) in capsys.readouterr().out
     assert AutoTokenizer.from_pretrained("run/model").chat_template == template
+
+
+def test_train_escapes_what_the_terminal_cannot_print(here, monkeypatch):
+    path = write("caf\u00e9.jsonl", json_lines([{"messages": chat("\u00e9", "\u6e2f")}]))
+    with io.TextIOWrapper(io.BytesIO(), "latin-1") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        assert here("train", "--data", path, "--device", "cpu", "--steps", 1, "--out", "run") == 0
+        printed = terminal.buffer.getvalue().decode("latin-1")
+    assert "user:\\n\u00e9\\nassistant:\\n[[\\u6e2f<|end|>]]" in printed
+    assert "chats are plain text (once)" in printed
+
+
+def test_an_export_has_each_of_the_tokenizers_templates(here):
+    templates = {"default": TURNS, "tool_use": "{{ tools | tojson }}" + TURNS}
+    tokenizer_with(templates).save_pretrained("own")
+    words = ["--tokenizer", "own", "--device", "cpu", "--steps", 1, "--save-every", 1]
+    data = write("a.jsonl", json_lines([{"messages": chat("a", "b"), "tools": TOOLS}]))
+    assert here("train", *words, "--data", data, "--out", "run") == 0
+    assert here("checkpoint", "export", "run", "--out", "later") == 0
+    for folder in ("run/model", "later"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == templates
+
+
+def test_a_template_that_only_the_processor_has_is_used():
+    tokenizer_with(None).save_pretrained("own")
+    write("own/chat_template.json", json.dumps({"chat_template": TURNS}))
+    assert read_tokenizer("own").chat_template == TURNS
+
+
+def test_a_run_keeps_the_date_that_its_template_writes(here, capsys):
+    template = write("a.jinja", "{{ strftime_now('%d.%m.%Y') }}" + TURNS)
+    data = write("a.jsonl", json_lines([{"messages": chat("a", "b")}]))
+    words = ["train", "--chat-template", template, "--data", data, "--device", "cpu", "--steps", 1]
+    assert here(*words, "--chat-date", "2001-02-03", "--save-every", 1, "--out", "run") == 0
+    assert here("train", "--resume", "run", "--steps", 2, "--data-cache", "elsewhere") == 0
+    assert capsys.readouterr().out.count("03.02.2001<|user|>") == 2
+    assert here(*words, "--out", "new") == 0
+    day = yaml.safe_load(Path("new/options.yaml").read_text())["chat-date"]
+    assert f"{datetime.date.fromisoformat(day):%d.%m.%Y}<|user|>" in capsys.readouterr().out
+
+
+def test_a_part_that_is_more_than_text_is_refused_or_named():
+    for kind in ("thinking", "image_url"):
+        with pytest.raises(UsageError, match="Only text can be learned"):
+            Opened(QWEN3, [{"messages": chat("a", [{"type": kind, "text": "hm"}])}])
+    messages = chat([{"type": "input_text", "text": "a", "image": "a.png"}], "b")
+    assert "'image' of a content's part" in Opened(QWEN3, [{"messages": messages}]).summary
+
+
+def test_a_run_stops_if_no_completion_is_left():
+    with pytest.raises(UsageError, match="each prompt fills --seq-len 8"):
+        Opened(None, [{"prompt": "a" * 8, "completion": "b"}, {"text": "abc"}], seq_len=8)

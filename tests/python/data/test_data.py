@@ -250,12 +250,13 @@ def test_a_table_of_several_kinds_of_record(name):
 
 def test_long_documents_are_split_or_cut_and_counted():
     records = [{"text": "abcdefghi"}, {"text": "j"}, {"prompt": "PPPPP", "completion": "c"}]
+    records.append({"prompt": "Q", "completion": "d"})
     split = open_corpus(write("a.jsonl", json_lines(records)), seq_len=4)
-    assert decoded(split) == ["abcd", "efgh", f"i{END}", f"j{END}"]
-    assert "3 documents of 19 tokens; 2 longer than 4 are split, which loses 3" in split.describe()
+    assert decoded(split) == ["abcd", "efgh", f"i{END}", f"j{END}", f"Qd{END}"]
+    assert "4 documents of 22 tokens; 2 longer than 4 are split, which loses 3" in split.describe()
     assert "4 tokens are left out" in split.describe()
     cut = open_corpus("a.jsonl", "--long-documents", "cut", seq_len=4)
-    assert decoded(cut) == ["abcd", f"j{END}"]
+    assert decoded(cut) == ["abcd", f"j{END}", f"Qd{END}"]
     assert "2 longer than 4 are cut, which loses 9 tokens" in cut.describe()
 
 

@@ -32,6 +32,7 @@ def grow(path, megabytes):
         ("model/config.json", 16, f"{TRAIN} --model model"),
         ("model/generation_config.json", 16, f"{TRAIN} --model model"),
         ("model/model.safetensors.index.json", 64, f"{TRAIN} --model model"),
+        ("model/options.yaml", 1, "train --resume model"),
         ("model/manifest.json", 32, "checkpoint inspect model"),
         ("model/.metadata", 32, "checkpoint inspect model"),
     ],
@@ -58,6 +59,22 @@ def test_a_manifest_may_grow_with_its_shards(tmp_path):
         sw.load({}, folder, random_state=False)
     grow(folder / f"shard-{'0' * 16}-00002.safetensors", 200)
     sw.load({}, folder, random_state=False)
+
+
+def test_a_refusal_names_the_way_to_open_the_file(tmp_path, monkeypatch):
+    folder = Path(shutil.copytree(STORED / "checkpoint-version-1", tmp_path / "old"))
+    with (folder / "manifest.json").open("a") as file:
+        file.write(" " * 33_000_000)
+    for read in (
+        lambda: sw.load({}, folder, random_state=False),
+        lambda: read_limited(folder / "manifest.json", "a plan"),
+    ):
+        for value, message in [("", "SHARDWRIGHT_MAX_FILE_MB=34 "), ("1GB", "whole number")]:
+            monkeypatch.setenv("SHARDWRIGHT_MAX_FILE_MB", value)
+            with pytest.raises((sw.CheckpointError, ValueError), match=message):
+                read()
+        monkeypatch.setenv("SHARDWRIGHT_MAX_FILE_MB", "34")
+        read()
 
 
 def test_no_manifest_is_written_that_would_be_refused(tmp_path):

@@ -20,7 +20,7 @@ from commands import metrics_in, tiny_model, without_times
 from ranks import fork_server, on_ranks
 from shardwright import _C
 from shardwright._cli.main import main
-from shardwright._train import run_folder, trainer, training_loop
+from shardwright._train import resumed_run, run_folder, trainer, training_loop
 
 RUN = ["train", "--model", "start", "--tokenizer", "bytes", "--device", "cpu", "--lr", 1e-3]
 RUN += ["--seq-len", 16, "--global-batch", 2, "--peak-flops", 1e9, "--warmup-steps", 1]
@@ -175,7 +175,7 @@ def test_a_kill_at_any_moment_of_overwriting_leaves_one_run(train, monkeypatch, 
         for name, data in files.items():
             (killed / name).parent.mkdir(parents=True, exist_ok=True)
             (killed / name).write_bytes(data)
-        lr = run_folder.stored_options(killed, None)["lr"] if new_steps else None
+        lr = resumed_run.stored_options(killed, None)[0]["lr"] if new_steps else None
         with run_folder.locked(killed):
             files = files_in(killed)
         outcomes.append(is_new := not old.items() <= files.items())

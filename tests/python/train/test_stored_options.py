@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import shardwright as sw
 from commands import metrics_in, tiny_model, without_times
-from shardwright._checkpoint.saved_state import saved_state_of
 from shardwright._cli.arguments import parse_arguments, train_parser
 from shardwright._cli.option_files import options_by_key
 from shardwright._cli.stored_options import options_to_store, resumed_arguments
+from shardwright._hf.causal_lm import byte_tokenizer
 
 STORED = Path(__file__).parents[1] / "stored"
 FILE = """
@@ -106,7 +107,7 @@ def test_other_data_must_be_asked_for(train, capsys):
     shutil.copy("texts/a.jsonl", "moved.jsonl")
     write_texts("texts/a.jsonl", "quay")
     write_texts("other.jsonl", "dock")
-    for words in ([], ["--seed", 6], ["--data", "other.jsonl", "--seq-len", 12]):
+    for words in ([], ["--seed", 6], ["--seq-len", 12], ["--data", "other.jsonl", "--seq-len", 12]):
         assert train("--resume", "run", *words) == 2
         assert "pass --new-data" in capsys.readouterr().err
     assert train("--resume", "run", "--data", "moved.jsonl", "--out", "same") == 0
@@ -120,20 +121,52 @@ def test_other_data_must_be_asked_for(train, capsys):
     assert train("--resume", "run", "--steps", 5) == 0
 
 
-def test_a_checkpoint_without_options_resumes_as_it_did(train, monkeypatch, capsys):
-    def as_released(state):
-        return saved_state_of({key: value for key, value in state.items() if key != "options"})
+def test_changed_options_outlast_a_start_that_saved_nothing(train, capsys):
+    assert train("--resume", "run", "--lr", 0.5, "--seed", 6, "--seq-len", 12) == 0
+    expected = lines_in("run")
+    for name in ("model", "checkpoints/step-4"):
+        shutil.rmtree(f"run/{name}")
+    assert train("--resume", "run/checkpoints/step-2", "--out", "unchanged") == 0
+    assert lines_in("unchanged") == lines_in("whole")[2:]
+    capsys.readouterr()
+    assert train("--resume", "run") == 0
+    assert "--lr was 0.003, and is now 0.5." in capsys.readouterr().out
+    assert lines_in("run") == expected
 
-    with monkeypatch.context() as patch:
-        patch.setattr("shardwright._checkpoint.save.saved_state_of", as_released)
-        assert train(*WORDS, "--save-every", 2, "--out", "old") == 0
-    Path("old/options.yaml").unlink()
-    assert train("--resume", "old") == 2
+
+def test_a_default_rate_stays_when_the_first_weights_are_gone(here):
+    tiny_model("start")
+    tokenizer = byte_tokenizer(256)
+    tokenizer.add_tokens(["pier"])
+    tokenizer.save_pretrained("start")
+    write_texts("a.jsonl", "pier")
+    words = ["--model", "start", "--data", "a.jsonl", "--text-field", "body", "--steps", 2]
+    assert here("train", *words, *WORDS[2:], "--save-every", 1, "--out", "start/run") == 0
+    # The folder is left with neither weights nor a tokenizer, but has those of the run below it.
+    for path in [*Path("start").glob("token*"), Path("start/model.safetensors")]:
+        path.unlink()
+    assert here("train", "--resume", "start/run/checkpoints/step-1", "--out", "later") == 0
+    assert lines_in("later") == lines_in("start/run")[1:]
+
+
+def test_a_run_of_the_first_release_resumes_as_it_did(here, capsys):
+    """It began from trained weights without a tokenizer, and took each byte for a token."""
+    old = Path(shutil.copytree(STORED / "run-version-1", "old"))
+    expected = metrics_in(old)
+    GPT2LMHeadModel(GPT2Config.from_pretrained(old)).save_pretrained("start")
+    write_texts("a.jsonl", "pier")
+    assert here("train", "--resume", old) == 2
     assert "holds no options, so repeat those of its run" in capsys.readouterr().err
-    assert train(*WORDS, "--resume", "old/checkpoints/step-2", "--out", "new") == 0
-    assert lines_in("new") == lines_in("whole")[2:]
-    write_texts("texts/a.jsonl", "quay")
-    assert train(*WORDS, "--resume", "old", "--out", "old", "--steps", 5) == 0
+    words = "train --model start --data a.jsonl --text-field body --steps 4 --seq-len 32"
+    words = [*words.split(), "--global-batch", 2, "--device", "cpu", "--resume", old]
+    assert here(*words, "--out", old) == 0
+    assert "begins anew" not in capsys.readouterr().out
+    for line, original in zip(lines_in(old), expected, strict=True):
+        assert line == pytest.approx(without_times(original), rel=1e-5)
+    assert here("train", "--resume", old, "--steps", 5) == 0
+    assert len(lines_in(old)) == 5
+    write_texts("a.jsonl", "quay")
+    assert here(*words, "--out", "new") == 0
     assert "the data begins anew" in capsys.readouterr().out
 
 

@@ -1,6 +1,8 @@
 #include "shardwright/core/checkpoint/manifest.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cstdlib>
 #include <fstream>
 
 #include "shardwright/core/checkpoint/checksum.h"
@@ -21,13 +23,27 @@ constexpr size_t kShardRankAt = kShardPrefix.size() + 17;
 // 405 billion parameters with AdamW's state has about a ten-thousandth of their bytes.
 constexpr uintmax_t kMostManifestMegabytes = 32;
 constexpr uintmax_t kShardBytesPerManifestByte = 100;
+constexpr const char* kLimitVariable = "SHARDWRIGHT_MAX_FILE_MB";
+
+// Release 0.1.0 wrote manifests of any size, so the user can raise the limit.
+uintmax_t most_manifest_megabytes() {
+  const char* const given = std::getenv(kLimitVariable);
+  const std::string text = given == nullptr || *given == '\0' ? "0" : given;
+  const char* const end = std::to_address(text.end());
+  uint32_t megabytes = 0;
+  const auto [rest, error] = std::from_chars(text.data(), end, megabytes);
+  if (error != std::errc() || rest != end)
+    fail(kLimitVariable, " must be a whole number of megabytes, not '", text, "'");
+  return std::max<uintmax_t>(kMostManifestMegabytes, megabytes);
+}
 
 void expect_manifest_size(const std::string& name, uintmax_t bytes, uintmax_t shard_bytes,
                           const char* remedy) {
-  if (bytes <= kMostManifestMegabytes * 1'000'000 + shard_bytes / kShardBytesPerManifestByte)
-    return;
+  const uintmax_t most = most_manifest_megabytes();
+  if (bytes <= most * 1'000'000 + shard_bytes / kShardBytesPerManifestByte) return;
   fail(name, " is too large for a manifest: it has ", bytes / 1'000'000, " MB, and the limit is ",
-       kMostManifestMegabytes, " MB plus a hundredth of the checkpoint's shards. ", remedy);
+       most, " MB plus a hundredth of the checkpoint's shards. ", remedy, " set ", kLimitVariable,
+       "=", bytes / 1'000'000 + 1, " or more");
 }
 
 uintmax_t shard_bytes_in(const std::filesystem::path& folder) {
@@ -257,7 +273,7 @@ std::string manifest_to_text(const Manifest& manifest) {
   text += "  \"checksum\": \"" + checksums_to_hex({crc32c(compact)}) + "\"\n}\n";
   // What could not be loaded must not take the place of a checkpoint that can.
   expect_manifest_size("the list of the state's values", text.size(), shard_bytes,
-                       "Store long lists and bytes as tensors or NumPy arrays");
+                       "Store long lists and bytes as tensors or NumPy arrays, or");
   return text;
 }
 
@@ -267,7 +283,7 @@ std::string read_manifest_text(const std::filesystem::path& folder) {
   if (!is_regular_file(path)) fail(path.string(), " is missing, so this is no whole checkpoint");
   // Listing a folder of thousands of shards is slow on a network's file system.
   if (const uintmax_t bytes = file_size(path); bytes > kMostManifestMegabytes * 1'000'000)
-    expect_manifest_size(path.string(), bytes, shard_bytes_in(folder), "Use another checkpoint");
+    expect_manifest_size(path.string(), bytes, shard_bytes_in(folder), "If it is the right file,");
   const std::ifstream file(path, std::ios::binary);
   if (!file) fail("cannot read ", path.string(), ": ", std::generic_category().message(errno));
   return concatenate(file.rdbuf());

@@ -15,6 +15,8 @@ INSTRUCTING_ROLES = ("system", "developer")
 KNOWN_ROLES = (*INSTRUCTING_ROLES, "user", REPLYING_ROLE, "tool", "function", "ipython")
 # The fields of a record that belong to its chat, besides the messages.
 CHAT_FIELDS = ("system", "tools", "documents", "chat_template_kwargs")
+# Other parts, such as a thought or a picture with its caption, must not pass for what is said.
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
@@ -104,11 +106,14 @@ def _as_content(place: str, role: str, content: Any) -> Any:
         return content
     if isinstance(content, list):
         parts = [part if isinstance(part, dict) else {"text": part} for part in content]
-        if all(isinstance(part.get("text"), str) for part in parts):
+        if all(
+            isinstance(part.get("text"), str) and part.get("type") in _TEXT_TYPES for part in parts
+        ):
             return [part | {"type": "text"} for part in parts] or ""
     raise UsageError(
         f"{place}: 'content' is {_shown(content)}, not a string or a list of parts such as "
-        '{"type": "text", "text": "..."}. Only text can be learned.'
+        '{"type": "text", "text": "..."}. Only text can be learned, and reasoning goes into '
+        "'reasoning_content'."
     )
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import jinja2
 
-from shardwright._data.chats.chat import REPLYING_ROLE, Chat
+from shardwright._data.chats.chat import REPLYING_ROLE, Chat, are_parts, is_filled
 from shardwright._data.chats.conventions import Conventions, conventions_of
+from shardwright._data.chats.dates import with_date
 from shardwright._data.chats.field_use import LabelledChat
 from shardwright._data.chats.renderer import TEMPLATE_FAILURES, Renderer
 from shardwright._data.chats.tracing import Span, Trace
@@ -94,11 +95,20 @@ def _marks_by_reply(chat: Chat, trace: Trace) -> dict[int, list[Span]]:
     }
 
 
+def _lost_by_joining(chat: Chat, conventions: Conventions) -> Iterator[str]:
+    """Names what parts hold beside their text, where the template gets only that text."""
+    for message in chat.messages:
+        if are_parts(message["content"]) and message["role"] not in conventions.roles_with_parts:
+            for part in message["content"]:
+                others = sorted(part.keys() - {"type", "text"})
+                yield from (name for name in others if is_filled(part[name]))
+
+
 class ChatTemplate:
     """Renders chats for one tokenizer. Its methods raise one of `TEMPLATE_FAILURES`."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, date: str) -> None:
+        self._tokenizer, self._date = tokenizer, date
         self._conventions: dict[str, Conventions] = {}
 
     @functools.cached_property
@@ -110,10 +120,12 @@ class ChatTemplate:
         """Renders a chat. With `note`, it also checks and tells what becomes of each field."""
         renderer = self._renderer_for(chat)
         conventions = self._conventions_for(chat, renderer)
-        chat = self.as_given(chat)
-        rendered = self._render(chat, renderer, conventions)
+        given = self.as_given(chat)
+        rendered = self._render(given, renderer, conventions)
         if note is not None:
-            for text in self._notes(chat, renderer, conventions):
+            for name in _lost_by_joining(chat, conventions):
+                note(f"the field {name[:60]!r} of a content's part is not used")
+            for text in self._notes(given, renderer, conventions):
                 note(text)
         return rendered
 
@@ -128,7 +140,7 @@ class ChatTemplate:
         source = _PLAIN
         if self._tokenizer.chat_template:
             source = self._tokenizer.get_chat_template(None, chat.variables.get("tools"))
-        return Renderer(self._tokenizer, source, chat.variables)
+        return Renderer(self._tokenizer, with_date(source, self._date), chat.variables)
 
     def _conventions_for(self, chat: Chat, renderer: Renderer) -> Conventions:
         settings = {
@@ -144,6 +156,8 @@ class ChatTemplate:
         return self._conventions[key]
 
     def _notes(self, chat: Chat, renderer: Renderer, conventions: Conventions) -> Iterator[str]:
+        if not self._tokenizer.chat_template:
+            yield "without a --chat-template or the tokenizer's own, chats are plain text"
         if chat.messages[0]["role"] == REPLYING_ROLE:
             yield "a reply that opens its chat has no prompt, and is not learned"
         if any(chat.learned) and not (conventions.closing or conventions.reply_ending):
