@@ -13,6 +13,7 @@ import balance
 import checkpoints
 import data_memory
 import data_time
+import loss_cases
 import operators
 import overlap
 import pipelines
@@ -31,6 +32,7 @@ SECTIONS = {
     "all-reduce": transports.all_reduces,
     "small-step": lambda: steps.training_step("small"),
     "medium-step": lambda: steps.training_step("medium"),
+    "losses": loss_cases.loss_cases,
     "overlap": overlap.overlapped_products,
     "small-pipeline": lambda: pipelines.pipeline_step("small"),
     "medium-pipeline": lambda: pipelines.pipeline_step("medium"),

@@ -47,6 +47,8 @@ void bind_loss(py::module_& module) {
              return self.track(local, dim, whole.value_or(at::Tensor()), is_read_only);
            })
       .def("own_rows", &LossTracker::own_rows)
+      .def("local_of", &LossTracker::local_of)
+      .def("constants_digest", &LossTracker::constants_digest)
       .def("finish", &LossTracker::finish)
       .def("has_escapes", &LossTracker::has_escapes)
       .def("refusal", &LossTracker::refusal)

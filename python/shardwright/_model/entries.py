@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
@@ -48,9 +49,20 @@ def parts_of(value: Any) -> Mapping[Any, Any]:
     return {} if shape.is_leaf() else dict(enumerate(parts))
 
 
+def _copy_of_mapping(value: MutableMapping[Any, Any]) -> Any:
+    if not (isinstance(value, OrderedDict) and _is_record(value)):
+        return copy.copy(value)
+    # A model's output checks all its fields when it is copied, which takes as long as a small loss.
+    result = OrderedDict.__new__(type(value))
+    for key, part in OrderedDict.items(value):
+        OrderedDict.__setitem__(result, key, part)
+    vars(result).update(vars(value))
+    return result
+
+
 def _with_parts(value: Any, changed: Mapping[Any, Any]) -> Any:
     if isinstance(value, MutableMapping):
-        result = copy.copy(value)
+        result = _copy_of_mapping(value)
         for key, part in changed.items():
             result[key] = part
         return result

@@ -16,15 +16,16 @@ from shardwright._model.distributed_modules import distributed_modules, intercep
 from shardwright._model.entries import find_entries
 from shardwright._model.loss_facts import LossFacts, LossKind
 from shardwright._model.loss_state import LossState
+from shardwright._model.loss_tracking import NotFollowedError
 from shardwright._model.row_facts import OwnLoss, RowFacts
 from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._model.tracing import Tracing
 from shardwright._model.tracked_loss import (
     DeclaredDivisorError,
     LossFunction,
-    NotFollowedError,
     Rows,
     TrackedLoss,
+    returns_pair,
 )
 from shardwright._tensor.nested import tensors_in
 
@@ -48,6 +49,8 @@ def probe_loss(
 ) -> LossFacts:
     if loss_fn is None and facts.own_loss is not OwnLoss.OTHER:
         return LossFacts(LossKind.UNKNOWN if facts.own_loss is OwnLoss.NONE else LossKind.ROW_TERMS)
+    if loss_fn is not None and returns_pair(loss_fn):
+        return LossFacts()
     if facts.body is None:
         return LossFacts(LossKind.WHOLE, "the model computes it along with its layers")
     samples = find_samples(example, shared=facts.shared_inputs)
@@ -60,7 +63,7 @@ def probe_loss(
     wholes = dict(find_entries(example, lambda name, _: name in samples.names))
     limit = max(tensor.numel() for tensor in tensors_in(wholes))
     loss = TrackedLoss(Rows(counts, 0, samples.names, wholes, limit), tracing.mesh, True)
-    model, state = tracing.model, LossState(loss_fn)
+    model, state = tracing.model, LossState(tracing.model, loss_fn)
     others = set(distributed_modules()) - set(modules_in(model))
     try:
         with (
@@ -70,7 +73,9 @@ def probe_loss(
         ):
             inputs = model_arguments(model, run.inputs, loss_fn is not None)
             shown = {name: run.inputs[name] if loss_fn is None else first[name] for name in first}
-            tape = loss.run(model, model, facts.body, inputs, shown, loss_fn, state=state).tape
+            tape = loss.run(
+                model, model, facts.body, inputs, shown, loss_fn, state, is_new=True
+            ).tape
     except DeclaredDivisorError:
         return LossFacts()
     except NotFollowedError as error:

@@ -1,29 +1,53 @@
-"""The Python state that a loss function can reach without a call: counters, logs and caches."""
+"""The Python state that a loss can reach without a call: counters, logs and caches."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-# Larger tables are data, and copying them for each step would take long.
+# Larger tables and modules are data and models, and copying them for each step would take long.
 _MOST_ENTRIES = 256
-_MOST_DEPTH = 4
+_MOST_MODULES = 8
+_MOST_DEPTH = 6
 _NUMBERS = bool, int, float
+_EMPTY_CELL = CellType()
+
+
+class Change(NamedTuple):
+    before: Any
+    """None for an entry that is new."""
+    now: Any
+
+    @property
+    def is_update(self) -> bool:
+        """Returns whether a number or a tensor has got another value, unlike a cache or a log."""
+        if isinstance(self.before, _NUMBERS) and isinstance(self.now, _NUMBERS):
+            return self.before != self.now
+        kinds = torch.Tensor, *_NUMBERS
+        return isinstance(self.before, kinds) and isinstance(self.now, kinds)
+
+
+def _is_large(module: nn.Module) -> bool:
+    return next(islice(module.modules(), _MOST_MODULES, None), None) is not None
 
 
 class LossState:
     """Remembers that state, to tell what has changed it and to undo a call that did not count."""
 
-    def __init__(self, loss_fn: Callable[..., Any] | None) -> None:
-        self.loss_fn = loss_fn
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., Any] | None) -> None:
+        """Of the model it has only the root's own attributes, since the root computes its loss."""
         self._cells: list[tuple[CellType, Any]] = []
         self._tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        # These have only the entries that a function names.
         self._globals: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._lists: list[tuple[list[Any], int, list[Any]]] = []
-        self._seen: set[int] = set()
+        self._lists: list[tuple[list[Any] | deque[Any], int, list[Any]]] = []
+        self._seen = {id(model)}
+        self._tables.append((vars(model), dict(vars(model))))
         self._visit(loss_fn, 0)
 
     def _visit(self, value: Any, depth: int) -> None:
@@ -31,10 +55,10 @@ class LossState:
         if is_skipped or value is None or depth > _MOST_DEPTH or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        for part in self._remember(value, depth):
+        for part in self._remember(value):
             self._visit(part, depth + 1)
 
-    def _remember(self, value: Any, depth: int) -> list[Any]:
+    def _remember(self, value: Any) -> list[Any]:
         """Notes what the value holds now, and returns the parts to look into."""
         if isinstance(value, FunctionType):
             return self._remember_function(value)
@@ -42,24 +66,23 @@ class LossState:
             return [value.__self__, value.__func__]
         if isinstance(value, functools.partial):
             return [value.func, *value.args, *value.keywords.values()]
-        if isinstance(value, list):
-            self._lists.append((value, len(value), value[:_MOST_ENTRIES]))
+        if isinstance(value, list | deque):
+            kept = list(value) if isinstance(value, deque) else value[:_MOST_ENTRIES]
+            self._lists.append((value, len(value), kept))
             return []
         table = value if isinstance(value, dict) else getattr(value, "__dict__", None)
         if not isinstance(table, dict) or len(table) > _MOST_ENTRIES:
             return []
-        # The model is no part of its loss, but a module that is the loss function is.
-        if isinstance(value, nn.Module) and depth > 0:
+        if isinstance(value, nn.Module) and _is_large(value):
             return []
         self._tables.append((table, dict(table)))
-        # Any object that another holds is too far away, and another thread may be writing to it.
-        return [part for part in table.values() if isinstance(part, dict | list)]
+        # Other objects in it may belong to other threads, as a trainer's loader does.
+        followed = dict, list, deque, nn.Module
+        return [part for part in table.values() if isinstance(part, followed)]
 
     def _remember_function(self, function: FunctionType) -> list[Any]:
-        cells = []
-        for cell in function.__closure__ or ():
-            if cell != CellType():
-                cells.append((cell, cell.cell_contents))
+        closure = function.__closure__ or ()
+        cells = [(cell, cell.cell_contents) for cell in closure if cell != _EMPTY_CELL]
         self._cells += cells
         scope = function.__globals__
         named = {name: scope[name] for name in function.__code__.co_names if name in scope}
@@ -72,31 +95,21 @@ class LossState:
         ]
         return [*(value for _, value in cells), *own, *(function.__defaults__ or ())]
 
-    def _changes(self) -> Iterator[tuple[Any, Any]]:
-        """Yields each old value with the one in its place, which is None if there was none."""
+    def _pairs(self) -> Iterator[tuple[Any, Any]]:
         for cell, before in self._cells:
             yield before, cell.cell_contents
         for scope, named in self._globals:
             yield from ((before, scope.get(name)) for name, before in named.items())
         for table, entries in self._tables:
-            yield from ((entries.get(key), value) for key, value in table.items())
-        for items, length, first in self._lists:
-            yield from zip(first, items, strict=False)
-            yield from ((None, item) for item in items[length:])
+            yield from zip(map(entries.get, table), table.values(), strict=True)
+        for items, length, kept in self._lists:
+            # A full deque moves its items along, and updates none.
+            is_list = isinstance(items, list)
+            yield from zip(kept, items, strict=False) if is_list else ()
+            yield from ((None, item) for item in islice(items, length if is_list else 0, None))
 
-    def has_new_numbers(self) -> bool:
-        """Returns whether a number has changed, as a count of steps does."""
-        return any(
-            isinstance(before, _NUMBERS)
-            and before is not now
-            and before == before
-            and before != now
-            for before, now in self._changes()
-            if isinstance(now, _NUMBERS)
-        )
-
-    def new_values(self) -> list[Any]:
-        return [now for before, now in self._changes() if before is not now]
+    def changes(self) -> list[Change]:
+        return [Change(before, now) for before, now in self._pairs() if before is not now]
 
     def restore(self) -> None:
         for cell, before in self._cells:
@@ -107,6 +120,10 @@ class LossState:
             for key in table.keys() - entries.keys():
                 del table[key]
             table.update(entries)
-        for items, length, first in self._lists:
-            del items[length:]
-            items[: len(first)] = first
+        for items, length, kept in self._lists:
+            if isinstance(items, deque):
+                items.clear()
+                items.extend(kept)
+            else:
+                del items[length:]
+                items[: len(kept)] = kept

@@ -10,8 +10,12 @@ from enum import Enum
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardwright._model.batch import Batch
+from shardwright._model.slots import modules_in
+
+_SWITCH_TYPES = frozenset({bool, int, float})
 
 
 class OwnLoss(Enum):
@@ -67,3 +71,13 @@ def _kind_of(value: Any, is_entry: bool = False) -> Hashable:
 def call_signature(arguments: Batch) -> Hashable:
     """Returns what two calls share if the same facts hold for both: all but sizes and numbers."""
     return _kind_of(arguments)
+
+
+def switches_of(model: nn.Module, as_if_training: bool = False) -> Hashable:
+    """Returns which of the modules' flags and coefficients are on, their modes among them."""
+    return frozenset(
+        (position, name)
+        for position, module in enumerate(modules_in(model))
+        for name, value in vars(module).items()
+        if type(value) in _SWITCH_TYPES and (value or (as_if_training and name == "training"))
+    )

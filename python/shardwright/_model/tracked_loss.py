@@ -1,19 +1,18 @@
-"""Runs a model's body on one micro-batch, and its tail and its loss with the whole batch's shapes.
+"""Runs a model's body on one micro-batch, and its tail and loss with the whole batch's shapes."""
 
-`_C.LossTracker` follows the operators. This file hands it the body's results, and notices what
-Python does that no operator shows.
-"""
-
+import dis
 import functools
 import gc
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
 from shardwright._compat import dynamo
@@ -24,33 +23,14 @@ from shardwright._model.calls import tensor_attributes
 from shardwright._model.distributed_modules import intercepting
 from shardwright._model.entries import map_entries, map_nested_tensors
 from shardwright._model.loss_state import LossState
+from shardwright._model.loss_tracking import NotFollowedError, tracking
 from shardwright._model.row_facts import BodyCall
-from shardwright._tensor.methods import ShardsInLossError
 from shardwright._tensor.nested import tensors_in
 
 LossFunction: TypeAlias = Callable[[Any, dict[str, Any]], torch.Tensor | tuple[torch.Tensor, Any]]
 
-# The methods that reach a tensor's memory or its history without an operator.
-_UNSEEN_USES = frozenset(
-    {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__repr__"}
-    | {"__format__", "__reduce_ex__", "__deepcopy__", "__set__", "register_hook", "retain_grad"}
-)
-_TAKE_GRADIENTS = torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
 # The body of a model that could not be captured. Its outputs' first dims are taken for the rows.
 LEADING_ROWS = (BodyCall("", (-1,)),)
-
-
-class NotFollowedError(Exception):
-    """The loss has done something that needs the values of the whole batch."""
-
-    def __init__(self, reason: str, needs_whole_pass: bool = False) -> None:
-        super().__init__(
-            f"the loss cannot be computed for one micro-batch at a time, because {reason}. The "
-            "ranks that share a micro-batch must all do the same in it."
-        )
-        self.reason = reason
-        self.needs_whole_pass = needs_whole_pass
-        """Whether the model's outputs would not be enough for it."""
 
 
 class DeclaredDivisorError(Exception):
@@ -84,27 +64,6 @@ def row_dims_of(output: Any, known: Sequence[int | None], rows: int) -> Sequence
     return known
 
 
-class _CallWatcher(TorchFunctionMode):
-    """Tells a call of torch that has failed on tracked tensors from an error of the user's own."""
-
-    failure: tuple[str, bool] | None = None
-
-    def __torch_function__(
-        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        takes_gradients = function in _TAKE_GRADIENTS
-        try:
-            if takes_gradients or (name in _UNSEEN_USES and _C.is_tracked(arguments[0])):
-                raise NotFollowedError(f"it calls {name}")
-            return function(*arguments, **(keywords or {}))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            self.failure = self.failure or (f"it calls {name}", takes_gradients)
-            raise
-
-
 @dataclass
 class Rows:
     """One micro-batch among those of all replicas."""
@@ -136,7 +95,7 @@ class TrackedLoss:
 
     def track_outputs(self, output: Any, row_dims: Sequence[int | None]) -> Any:
         tensors = list(tensors_in(output))
-        row_dims = row_dims_of(output, row_dims, self.rows.counts[self.rows.own])
+        row_dims = row_dims_of(tensors, row_dims, self.rows.counts[self.rows.own])
         tracked = {
             id(tensor): self.tracker.track(tensor, dim, None, False)
             for tensor, dim in zip(tensors, row_dims, strict=True)
@@ -162,18 +121,22 @@ class TrackedLoss:
         inputs: Batch,
         batch: Batch,
         loss_fn: LossFunction | None,
+        state: LossState,
         needs_tape: bool = False,
-        state: LossState | None = None,
+        is_new: bool = False,
     ) -> _C.TrackedLoss:
-        """`call` runs the model on `inputs`. With `state`, it also looks for what has no graph to
-        give it away: activations that hooks or modules have stored, and a loss that counts."""
+        """`call` runs the model on `inputs`. `state` is that before the step.
+
+        For a new loss it also looks through all modules for activations that they have stored.
+        """
         versions = [(tensor, version_of(tensor)) for tensor in tensors_in(batch)]
-        stored = tensor_attributes(model) if state else {}
+        stored = tensor_attributes(model) if is_new else None
         results: list[_C.TrackedLoss] = []
 
         def finish(outputs: Sequence[Any], tail: Callable[[Collection[int]], Any]) -> None:
-            if state:
-                self.hidden += newly_stored(model, stored, state)
+            by_body = state.changes()
+            self.hidden += tensors_in([change.now for change in by_body])
+            self.hidden += [] if stored is None else newly_stored(model, stored)
             self.outputs = list(tensors_in(outputs))
             own_rows = self.rows.counts[self.rows.own]
             dims = [
@@ -193,10 +156,11 @@ class TrackedLoss:
                     return own_loss_of(output)
                 return loss_fn(output, self._track_batch(batch, unwritten))
 
-            counted = LossState(state.loss_fn) if state else None
             results.append(self._follow(loss_of_all, needs_tape))
-            if counted and counted.has_new_numbers():
-                raise NotFollowedError("it changes a number that outlives it")
+            # What a hook has stored is no update by the loss. But the root has run twice.
+            known = {id(own.now) for own in by_body if not body[0].path or torch.is_tensor(own.now)}
+            if any(own.is_update and id(own.now) not in known for own in state.changes()):
+                raise NotFollowedError("it updates a value that outlives it")
 
         if body[0].path == "":
             output = call(**inputs)
@@ -221,7 +185,10 @@ class TrackedLoss:
         usual = root.forward
 
         def forward(**keywords: Any) -> list[torch.Tensor]:
+            versions = list(map(version_of, tensors_in(keywords)))
             outputs = self._run_body(modules, lambda: usual(**keywords))
+            if list(map(version_of, tensors_in(keywords))) != versions:
+                raise NotFollowedError("the model writes to its arguments", True)
 
             def tail(unwritten: Collection[int]) -> Any:
                 waiting = list(zip(outputs, body, strict=True))
@@ -267,29 +234,8 @@ class TrackedLoss:
             raise NotFollowedError("the model takes another path than it did before", True)
         return [map_nested_tensors(output, as_returned) for output in outputs]
 
-    @contextmanager
-    def _tracking(self) -> Iterator[None]:
-        tracker, watcher = self.tracker, _CallWatcher()
-
-        def expect_followed() -> None:
-            if (reason := tracker.refusal()) is not None:
-                raise NotFollowedError(reason, tracker.needs_whole_pass()) from None
-            if watcher.failure:
-                raise NotFollowedError(*watcher.failure) from None
-
-        try:
-            with dynamo.without_compiling(), watcher, _C.Tracking(tracker):
-                yield
-        except ShardsInLossError:
-            raise NotFollowedError("it takes shards") from None
-        except Exception:
-            expect_followed()
-            raise
-        # The loss may have caught the error itself.
-        expect_followed()
-
     def _follow(self, loss_of_all: Callable[[], Any], needs_tape: bool) -> _C.TrackedLoss:
-        with self._tracking():
+        with tracking(self.tracker):
             loss = loss_of_all()
             if isinstance(loss, tuple):
                 raise DeclaredDivisorError
@@ -305,8 +251,27 @@ class TrackedLoss:
 
 
 def newly_stored(
-    model: nn.Module, before: Mapping[tuple[str, str], list[torch.Tensor]], state: LossState
+    model: nn.Module, before: Mapping[tuple[str, str], list[torch.Tensor]]
 ) -> list[torch.Tensor]:
+    """Returns the tensors in the modules' attributes that were not there before."""
     known = {id(tensor) for tensors in before.values() for tensor in tensors}
-    found = tensors_in([*tensor_attributes(model).values(), *state.new_values()])
+    found = tensors_in(list(tensor_attributes(model).values()))
     return [tensor for tensor in found if id(tensor) not in known]
+
+
+def returns_pair(loss_fn: Any) -> bool:
+    """Returns whether its own code visibly returns two values, as `return loss, divisor` does."""
+    while isinstance(loss_fn, functools.partial):
+        loss_fn = loss_fn.func
+    function = loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn
+    code = getattr(inspect.unwrap(function), "__code__", None) or type(function).__call__
+    code = getattr(code, "__code__", code)
+    return isinstance(code, CodeType) and _ends_with_pair(code)
+
+
+@functools.lru_cache(maxsize=64)
+def _ends_with_pair(code: CodeType) -> bool:
+    return any(
+        (first.opname, first.arg, second.opname) == ("BUILD_TUPLE", 2, "RETURN_VALUE")
+        for first, second in itertools.pairwise(dis.get_instructions(code))
+    )

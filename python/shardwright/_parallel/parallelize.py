@@ -29,6 +29,7 @@ from shardwright._model.boundaries import install_boundaries
 from shardwright._model.distributed_modules import note_distributed
 from shardwright._model.kernels import localize_functions, localize_modules
 from shardwright._model.parameters import is_left_out, shared_parameters
+from shardwright._model.row_facts import switches_of
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
@@ -266,6 +267,7 @@ class _Parallelization:
             state.watch(list(model.parameters()))
         model.register_forward_pre_hook(state, with_kwargs=True)
         self._wrap_modules(replicas)
+        state.example_switches = switches_of(model, as_if_training=True)
         self._save_groups()
 
     def _wrap_modules(self, replicas: Replicas) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -96,6 +96,8 @@ class ParallelState:
     loss_fn: LossFunction | None = None
     # What the user has passed as `mixes_samples`.
     declared_mixing: bool | None = None
+    # The model's `switches_of` when its example was captured.
+    example_switches: Hashable = None
     # By the id of a layer, the tokens that this rank has sent to each expert in the last step.
     expert_loads: dict[int, torch.Tensor] = field(default_factory=dict)
     # Without an example batch, this tells a batch's samples from its tables.

@@ -35,8 +35,8 @@ class Attempt:
     """The rows of a replica's micro-batch."""
     ready: Callable[[], AbstractContextManager[object]]
     """Prepares the model for one run of the executor."""
-    was_a_sum: bool = False
-    """Whether two passes have shown that one would have done."""
+    cheaper_method: Method | None = None
+    """One that two passes have shown to be enough."""
 
     @property
     def _call(self) -> Call:
@@ -51,15 +51,15 @@ class Attempt:
             loss_of = functools.partial(whole_loss, call)
             return self._run(loss_of, lambda _: number(1), copies=may_be_dropped)[1]
 
-    def run_once(self, method: Method, has_auxiliary_loss: bool, is_trial: bool) -> torch.Tensor:
+    def run_once(self, method: Method, has_auxiliary_loss: bool) -> torch.Tensor:
         call, is_new = self._call, self.follower.is_new
         loss_of: _LossOfMicroBatch = self.follower.term
         if method is Method.OWN_CLASS_LOSS:
             loss_of = functools.partial(own_class_loss, call, has_auxiliary_loss)
         elif method is Method.DECLARED:
-            loss_of = functools.partial(declared_loss, call, is_trial)
+            loss_of = functools.partial(declared_loss, call)
         adds_up = method is Method.TRACKED or call.facts.own_loss is OwnLoss.CLASS_SUM
-        with self._undoing(True):
+        with self._undoing(True, is_followed=method is Method.TRACKED):
             return self._run(
                 loss_of,
                 _size_of_labels if adds_up else Step.likely_label_count,
@@ -73,7 +73,7 @@ class Attempt:
         if method is Method.JOINT:
             counts = all_micro_batch_rows(call.state, follower.samples.rows, self.size)
             passes = JointPasses(follower, counts)
-        with self._undoing(True, twice=True) as undo:
+        with self._undoing(True, is_followed=True, twice=True) as undo:
             step, _ = self._run(
                 passes.first, _size_of_labels, copies=True, agrees_in_lockstep=True, is_first=True
             )
@@ -108,11 +108,13 @@ class Attempt:
                 f"the step failed on rank {outcome.failed_rank}, where the loss raised: "
                 f"{outcome.failure}"
             )
-        self.was_a_sum = passes.was_a_sum(note)
+        self.cheaper_method = passes.cheaper_method
         return passes.cache.shared(loss)
 
     @contextmanager
-    def _undoing(self, may_be_dropped: bool, twice: bool = False) -> Iterator[Callable[[], None]]:
+    def _undoing(
+        self, may_be_dropped: bool, is_followed: bool = False, twice: bool = False
+    ) -> Iterator[Callable[[], None]]:
         """Undoes what a dropped attempt has done to buffers and to the loss's own state."""
         call, info = self._call, self._call.state.info
         saved: list[SavedState | LossState] = []
@@ -120,8 +122,8 @@ class Attempt:
             is_sharded = isinstance(call.state.gradient_sync, _C.ShardingEngine)
             saves_weights = info is not None and not is_sharded and (self.follower.is_new or twice)
             saved.append(SavedState(call.model, saves_weights))
-        if may_be_dropped and call.loss_fn is not None:
-            saved.append(LossState(call.loss_fn))
+        if may_be_dropped and (call.loss_fn is not None or is_followed):
+            saved.append(self.follower.loss_state)
 
         def undo() -> None:
             for state in saved:

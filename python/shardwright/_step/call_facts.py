@@ -2,43 +2,48 @@
 
 import weakref
 from collections.abc import Hashable
-from typing import cast
 
+import torch
 from torch import nn
 
+from shardwright import _C
 from shardwright._hf.capture import row_facts_for
 from shardwright._model.batch import Batch
 from shardwright._model.entries import map_nested_tensors
-from shardwright._model.row_facts import RowFacts, call_signature
-from shardwright._model.slots import modules_in
+from shardwright._model.row_facts import RowFacts, call_signature, switches_of
 from shardwright._parallel.state import ParallelState
-from shardwright._tensor.tensor import whole
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, RowFacts | None]]
 _known = weakref.WeakKeyDictionary()
 
 
-def facts_of_call(
-    model: nn.Module, state: ParallelState, arguments: Batch, is_exact: bool = False
-) -> RowFacts | None:
+def _filled_out(tensor: torch.Tensor) -> torch.Tensor:
+    """Repeats this rank's shard to the whole shape, so that a rank can capture alone."""
+    if not _C.is_distributed(tensor):
+        return tensor
+    local = _C.local_of(tensor.detach(), False, None)
+    if local.numel() == 0 or local.is_meta or local.dim() != tensor.dim():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    repeats = [-(-size // own) for size, own in zip(tensor.shape, local.shape, strict=True)]
+    return local.repeat(repeats)[tuple(map(slice, tensor.shape))].contiguous()
+
+
+def facts_of_call(model: nn.Module, state: ParallelState, arguments: Batch) -> RowFacts | None:
     """Returns the example's facts for a call like it, and otherwise captures the model, once.
 
-    The example was captured in training mode. `is_exact` asks about the modes that it has now.
+    A call is of another kind if its arguments are, or if a module's mode or a flag has changed.
     """
-    signature, known = call_signature(arguments), _known.setdefault(model, {})
-    # A pipeline has captured each kind of call already, to see what crosses its cuts.
-    info = state.pipeline.info if state.pipeline else state.info
+    info = state.info
     example = info.rows if info and info.signature is not None else None
-    is_like_example = info is not None and signature == info.signature and None not in known
-    if is_like_example and not is_exact and not cast(RowFacts, example).mixes_samples:
-        return example
-    key = signature, tuple(module.training for module in modules_in(model))
+    if model not in _known:
+        _known[model] = {(info.signature, state.example_switches): example} if info else {}
+    known, key = _known[model], (call_signature(arguments), switches_of(model))
     if key not in known:
         device_type = state.replicas.mesh.device.type
-        known[key] = row_facts_for(model, map_nested_tensors(arguments, whole), device_type)
+        known[key] = row_facts_for(model, map_nested_tensors(arguments, _filled_out), device_type)
     return known[key] or example
 
 
 def forget_facts(model: nn.Module) -> None:
-    """Has the model captured again, because it has been changed."""
-    _known[model] = {None: None}
+    """Has the model captured again, because it has changed in some other way."""
+    _known[model] = {}

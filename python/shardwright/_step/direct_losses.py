@@ -148,25 +148,15 @@ def _live_labels(batch: Batch, rows: int) -> torch.Tensor | int:
     return (batch["labels"] != IGNORED_LABEL).sum() if are_classes else rows
 
 
-def declared_loss(
-    call: Call, is_trial: bool, step: Step, micro_batch: MicroBatch
-) -> tuple[torch.Tensor, Weight]:
+def declared_loss(call: Call, step: Step, micro_batch: MicroBatch) -> tuple[torch.Tensor, Weight]:
     """Computes a mean that the user vouches for: `loss_fn` has returned its divisor, or
-    `mixes_samples=False` says that the model's own fused loss is one over its labels.
-
-    A trial only asks whether a loss that could not be followed returns a divisor.
-    """
+    `mixes_samples=False` says that the model's own fused loss is one over its labels."""
     output = micro_batch.run_model(**micro_batch.inputs)
     if call.loss_fn is None:
         result = own_loss_of(output), _live_labels(micro_batch.batch, len(micro_batch.rows))
     else:
-        try:
-            with around_loss_fn(call, step, is_whole=False):
-                result = call.loss_fn(output, micro_batch.batch)
-        except Exception as error:
-            if is_trial and not isinstance(error, AnotherMethodError):
-                raise AnotherMethodError(Method.TRACKED) from None
-            raise
+        with around_loss_fn(call, step, is_whole=False):
+            result = call.loss_fn(output, micro_batch.batch)
     if not isinstance(result, tuple):
         raise AnotherMethodError(Method.TRACKED)
     loss, weight = expect_one_number(result[0]), result[1]

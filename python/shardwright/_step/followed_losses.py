@@ -15,10 +15,10 @@ from shardwright._model.calls import tensor_attributes
 from shardwright._model.entries import find_entries, map_nested_tensors
 from shardwright._model.loss_probe import joint_facts
 from shardwright._model.loss_state import LossState
+from shardwright._model.loss_tracking import NotFollowedError
 from shardwright._model.row_facts import BodyCall
 from shardwright._model.tracked_loss import (
     DeclaredDivisorError,
-    NotFollowedError,
     Rows,
     TrackedLoss,
     expect_one_number,
@@ -56,7 +56,12 @@ class Follower:
     body: Sequence[BodyCall]
     averages_numbers: bool
     is_new: bool
-    """Whether it has yet to be checked for what no operator shows."""
+    """Whether no step has followed it to its end yet."""
+    _digest: int | None = None
+
+    @functools.cached_property
+    def loss_state(self) -> LossState:
+        return LossState(self.call.model, self.call.loss_fn)
 
     @functools.cached_property
     def _whole_limit(self) -> int:
@@ -124,8 +129,9 @@ class Follower:
                 micro_batch.inputs,
                 micro_batch.batch,
                 call.loss_fn and loss_fn,
+                self.loss_state,
                 needs_tape=counts is not None,
-                state=LossState(call.loss_fn) if self.is_new else None,
+                is_new=self.is_new,
             )
         except DeclaredDivisorError:
             raise AnotherMethodError(Method.DECLARED) from None
@@ -135,8 +141,22 @@ class Follower:
             raise AnotherMethodError(method, error.reason, size // len(micro_batch.rows)) from None
         tensors = [own.piece for own in result.tape.inputs()] if result.tape else [result.term]
         if any(map(_C.is_shape_only, tensors)):
-            raise AnotherMethodError(Method.WHOLE, "it reads what the model has not kept")
+            raise AnotherMethodError(
+                Method.OPAQUE, "it reads a tensor that this rank does not have"
+            )
+        # A loader's micro-batches differ in length, and a filler has other rows.
+        if not (step.share.bins or micro_batch.is_filler):
+            self._expect_same_constants(loss.tracker.constants_digest())
         return result, loss.outputs
+
+    def _expect_same_constants(self, digest: int) -> None:
+        if self._digest not in (None, digest):
+            raise RuntimeError(
+                "the loss computes with other numbers each time that it is called, as it does "
+                "with an iterator or a generator of its own, and a step calls it for each "
+                "micro-batch. Work those numbers out before the step, or put them into the batch."
+            )
+        self._digest = digest
 
     def term(self, step: Step, micro_batch: MicroBatch) -> tuple[torch.Tensor, Weight]:
         """Returns the micro-batch's term of a loss that is a sum."""
@@ -160,6 +180,8 @@ class TwoPasses:
     def __init__(self, follower: Follower) -> None:
         self._follower, self._call = follower, follower.call
         self.cache = CachedGradients(follower.call.state)
+        self.cheaper_method: Method | None = None
+        """One that would have done, as all ranks know after `solve`."""
 
     def _pieces(self, step: Step, micro_batch: MicroBatch) -> tuple[list[Piece], Any, Any]:
         """Returns the pieces, what else must be alike in all micro-batches, and the outputs."""
@@ -168,9 +190,6 @@ class TwoPasses:
     def solve(self, step: Step, leaves: list[torch.Tensor], note: Any) -> torch.Tensor | None:
         """Returns the loss, if this rank can compute it, and caches its gradients."""
         raise NotImplementedError
-
-    def was_a_sum(self, note: Any) -> bool:
-        return False
 
     def first(self, step: Step, micro_batch: MicroBatch) -> tuple[torch.Tensor, Weight]:
         pieces, note, _ = self._pieces(step, micro_batch)
@@ -206,10 +225,9 @@ class JointPasses(TwoPasses):
             self._tape = self._tape or result.tape
         return pieces, (result.tape.call_count(), [piece.dim for piece in pieces]), outputs
 
-    def was_a_sum(self, note: Any) -> bool:
-        return bool(note == (0, [None]))
-
     def solve(self, step: Step, leaves: list[torch.Tensor], note: Any) -> torch.Tensor | None:
+        # A tape without a call has only added up its one input.
+        self.cheaper_method = Method.TRACKED if note == (0, [None]) else None
         if self._tape is None:
             return None
         loss = self._tape.run(leaves)
@@ -222,14 +240,16 @@ class OpaquePasses(TwoPasses):
     """Keeps the model's outputs, on which every rank calls `loss_fn` as one process would."""
 
     _rest: tuple[torch.Tensor, list[torch.Tensor]] | None = None
+    _is_first = True
 
     def _pieces(self, step: Step, micro_batch: MicroBatch) -> tuple[list[Piece], Any, Any]:
         call, rows = self._call, micro_batch.rows
-        before = self._follower.is_new and (tensor_attributes(call.model), LossState(call.loss_fn))
+        before = tensor_attributes(call.model)
         output = micro_batch.run_model(**micro_batch.inputs)
-        if before and (
-            any(own.requires_grad for own in newly_stored(call.model, *before))
-            or any(True for _ in tensors_in(before[1].new_values()))
+        kept = [change.now for change in self._follower.loss_state.changes()]
+        if self._is_first and (
+            any(own.requires_grad for own in newly_stored(call.model, before))
+            or any(True for _ in tensors_in(kept))
         ):
             raise AnotherMethodError(Method.WHOLE, _STORED_ACTIVATIONS)
         places = {id(tensor): place for place, tensor in enumerate(tensors_in(output))}
@@ -248,11 +268,13 @@ class OpaquePasses(TwoPasses):
         batch = map_nested_tensors(self._follower.batch, lambda own: uploaded(own, device).clone())
         assert call.loss_fn is not None
         with (
-            calling_with_all_ranks(),
+            calling_with_all_ranks(call.model),
             loss_randomness(device, step.seed),
             reading_whole_values(call.state.replicas.splits_each_row),
         ):
             loss = call.loss_fn(from_outline(note, outputs.__getitem__), dict(batch))
+        self._is_first = False
+        self.cheaper_method = Method.DECLARED if isinstance(loss, tuple) else None
         loss = expect_one_number(loss[0] if isinstance(loss, tuple) else loss)
         if not call.has_backward:
             return loss

@@ -11,7 +11,7 @@ from shardwright._model.batch import Batch
 from shardwright._model.entries import find_entries
 from shardwright._model.loss_facts import LossFacts, LossKind
 from shardwright._model.row_facts import BodyCall, OwnLoss, RowFacts
-from shardwright._model.tracked_loss import LEADING_ROWS
+from shardwright._model.tracked_loss import LEADING_ROWS, returns_pair
 from shardwright._step.attempt import Attempt, DroppedAttemptError
 from shardwright._step.followed_losses import Follower
 from shardwright._step.methods import LossHistory, Method, Request
@@ -36,7 +36,6 @@ class MethodSearch:
         self._replicas, self._is_joined = call.state.replicas, False
         self._accumulates = bool(given_size or (call.state.plan and call.state.plan.accumulates))
         self._tried: dict[Method, Request] = {}
-        self._refusal: Request | None = None
         self._learn(find_facts(False))
 
     def _learn(self, facts: RowFacts | None) -> None:
@@ -60,6 +59,8 @@ class MethodSearch:
         may_be_class_loss = facts is None or known.own_loss is not OwnLoss.OTHER
         is_direct = loss_fn is None and (may_be_class_loss or self._has_auxiliary_loss)
         self._usual = Method.OWN_CLASS_LOSS if is_direct else Method.TRACKED
+        if loss_fn is not None and self._history.last is None and returns_pair(loss_fn):
+            self._usual = Method.DECLARED
 
     def run(self) -> torch.Tensor:
         request = self._history.first_request(self._usual)
@@ -81,12 +82,9 @@ class MethodSearch:
         if method is Method.OWN_CLASS_LOSS:
             self._learn(self._find_facts(True))
         if method is Method.TRACKED and wanted.method in (Method.OPAQUE, Method.WHOLE):
-            history.was_refused, self._refusal = True, wanted
-            # It may yet return its divisor, which would spare all the rest.
-            if self._call.loss_fn and history.last is None and Method.DECLARED not in self._tried:
-                return Request(Method.DECLARED)
-        if method is Method.DECLARED and wanted.method is Method.TRACKED and self._refusal:
-            method, wanted = Method.TRACKED, self._refusal
+            history.was_refused = True
+        if method is Method.DECLARED:
+            history.may_declare = False
         if method is Method.TRACKED and wanted.method > method and not self._is_whole_here():
             history.needs_whole_batch = True
             del self._tried[method]
@@ -169,7 +167,7 @@ class MethodSearch:
             if is_whole:
                 loss = attempt.run_whole()
             elif method < Method.JOINT:
-                loss = attempt.run_once(method, is_auxiliary, self._refusal is not None)
+                loss = attempt.run_once(method, is_auxiliary)
             else:
                 loss = attempt.run_twice(method)
         if is_whole and method < Method.JOINT:
@@ -177,6 +175,8 @@ class MethodSearch:
             if self._call.loss_fn not in (None, state.loss_fn) and history.last is None:
                 state.report_loss(LossFacts(LossKind.UNKNOWN))
         else:
-            history.note_success(Request(Method.TRACKED) if attempt.was_a_sum else request)
+            cheaper = attempt.cheaper_method
+            is_open = cheaper is Method.TRACKED or (cheaper is not None and history.may_declare)
+            history.note_success(Request(cheaper) if cheaper is not None and is_open else request)
             state.report_loss(request.as_facts())
         return loss

@@ -95,6 +95,8 @@ class LossHistory:
     """Whether a batch that is distributed must be gathered first."""
     was_refused: bool = False
     """Whether it has ever done what cannot be followed."""
+    may_declare: bool = True
+    """False once returning its divisor has turned out not to be enough."""
     _wait: int = _STEPS_BEFORE_ANOTHER_TRY
     _waited: int = 0
 

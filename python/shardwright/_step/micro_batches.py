@@ -182,15 +182,15 @@ class MicroBatches:
     def arguments(self, index: int, as_copies: bool) -> dict[str, Any]:
         """Returns the model's arguments on this rank's device. All stages get the same ones.
 
-        Copies are made of the real numbers, which a model may scale in place.
+        Copies protect the batch from a model that writes to it, in a pass that may be repeated.
         """
         arguments = self._all_arguments[index]
-        if not as_copies:
-            return arguments
-        return map_tensors(
-            arguments,
-            lambda own: own.clone() if own.is_floating_point() and not own.requires_grad else own,
-        )
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            is_kept = tensor.requires_grad or self.host_copies.find(tensor) is not None
+            return tensor if is_kept else tensor.clone()
+
+        return map_tensors(arguments, copy) if as_copies else arguments
 
     @functools.cached_property
     def _all_arguments(self) -> list[dict[str, Any]]:

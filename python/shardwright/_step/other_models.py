@@ -16,7 +16,8 @@ from shardwright import _C
 from shardwright._model.batch import find_samples, map_samples
 from shardwright._model.distributed_modules import distributed_modules, intercepting
 from shardwright._model.entries import find_entries, map_nested_tensors
-from shardwright._model.tracked_loss import NotFollowedError, TrackedLoss
+from shardwright._model.loss_tracking import NotFollowedError
+from shardwright._model.tracked_loss import TrackedLoss
 from shardwright._parallel.state import ParallelState, find_state, state_of
 from shardwright._step.call_facts import facts_of_call
 from shardwright._step.methods import AnotherMethodError, Method
@@ -55,8 +56,15 @@ def _call_with_all_ranks(_: nn.Module, call: Any, arguments: Any, keywords: _Key
 
 
 @contextmanager
-def calling_with_all_ranks() -> Iterator[None]:
-    with intercepting(distributed_modules(), _call_with_all_ranks):
+def calling_with_all_ranks(model: nn.Module) -> Iterator[None]:
+    """Takes the calls that a loss makes between the passes of a step of `model`."""
+
+    def call(module: nn.Module, *rest: Any) -> Any:
+        if find_state(module) is None and any(module is own for own in model.modules()):
+            raise AnotherMethodError(Method.WHOLE, "it calls a sharded module of the model")
+        return _call_with_all_ranks(module, *rest)
+
+    with intercepting(distributed_modules(), call):
         yield
 
 
@@ -117,7 +125,7 @@ class OtherModels:
         self, module: nn.Module, other: ParallelState, arguments: _Keywords
     ) -> tuple[int | None, ...]:
         with _C.OutsideStep():
-            facts = facts_of_call(module, other, arguments, is_exact=True)
+            facts = facts_of_call(module, other, arguments)
         draws = other.info is not None and other.info.draws_random_numbers and module.training
         if facts is None or facts.mixes_samples or not facts.body or facts.body[0].path or draws:
             raise AnotherMethodError(Method.OPAQUE, "it calls a model that needs all rows at once")

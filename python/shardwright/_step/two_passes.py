@@ -152,7 +152,7 @@ class CachedGradients:
                 "it depend only on the model's output and the batch."
             )
         terms = (
-            (piece.tensor * piece.part_of(gradient).to(piece.tensor.device)).sum()
+            torch.real(piece.tensor * piece.part_of(gradient).to(piece.tensor.device).conj()).sum()
             for piece, gradient in zip(pieces, self._gradients, strict=True)
             if gradient is not None
         )

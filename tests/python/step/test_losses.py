@@ -1,6 +1,8 @@
 """Any loss gives one process's result, in as few passes as it allows."""
 
+import collections
 import copy
+import itertools
 import weakref
 
 import pytest
@@ -133,11 +135,34 @@ def _hooked(logits, batch):
     return token_mean(logits, batch)
 
 
+def _written_without_gradient(logits, batch):
+    scaled = 2 * logits
+    with torch.no_grad():
+        scaled.clamp_(-1, 1)
+    return scaled.square().mean()
+
+
+def _guarded(logits, batch):
+    total = torch.zeros(())
+    total += token_mean(logits, batch)
+    return total if total.requires_grad and total.grad_fn is not None else 0 * logits.sum()
+
+
+def _written_copy(logits, batch):
+    transposed = 2 * logits.transpose(1, 2)
+    transposed.contiguous().mul_(3)
+    return transposed.square().mean()
+
+
 CLASS_WEIGHTS = torch.linspace(0.5, 2, CLASSES)
 ODD_LOSSES = {
     LossKind.ROW_TERMS: {
         "in place": _in_place,
         "picked": _picked,
+        "cosine": lambda logits, batch: F.cosine_similarity(logits, batch["soft"], -1).mean(),
+        "written without gradient": _written_without_gradient,
+        "guarded": _guarded,
+        "written copy": _written_copy,
         "unused metric": _with_unused_metric,
         "by length": lambda logits, batch: logits.sum() / len(logits) / logits.numel(),
         "selected": lambda logits, batch: logits[batch["mask"]].square().mean(),
@@ -159,6 +184,7 @@ ODD_LOSSES = {
         "without diagonal": _without_diagonal,
         "centered": _centered_without_gradient,
         "dice": _dice,
+        "complex": lambda logits, batch: torch.fft.fft(_pooled(logits)).mean(0).abs().sum(),
         "worst row": lambda logits, batch: token_losses(logits, batch).sum(1).max(),
         "neighbours": lambda logits, batch: (logits[::2] * logits[1::2]).mean(),
         "row by row": lambda logits, batch: sum(row.square().mean() for row in _pooled(logits)),
@@ -337,6 +363,98 @@ def test_a_loss_that_logs_or_counts_is_called_once_with_the_whole_batch(parallel
             assert read == pytest.approx([expected.item()] * step * (dist.get_rank() == 0))
 
 
+class _Centered(nn.Module):
+    """Keeps a moving average, and a count of its calls."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(CLASSES))
+        self.in_place, self.count, self.log = in_place, 0, collections.deque(maxlen=2)
+
+    def forward(self, logits, batch):
+        self.count += 1
+        loss = self.count * (logits - self.center.clone()).square().mean()
+        self.log.append(loss.detach())
+        mean = batch["soft"].mean((0, 1))
+        self.center = (self.center.lerp_ if self.in_place else self.center.lerp)(mean, 0.5)
+        return loss
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("parallel", ["dp=2", "pp=2"])
+@on_ranks(2)
+def test_a_loss_with_state_advances_once_in_a_step(parallel, in_place):
+    model, reference = pair(Tagger(), parallel)
+    ours, theirs = _Centered(in_place), _Centered(in_place)
+    for seed in range(3):
+        check_loss(model, reference, token_batch(seed=seed), lambda *both: ours(*both), 3, theirs)
+    assert ours.count == 3
+    assert_same(ours.center, theirs.center)
+    assert_same(sum(ours.log), sum(theirs.log))
+
+
+@on_ranks(2)
+def test_a_loss_whose_numbers_come_from_hidden_state_is_refused():
+    model, _ = pair(Tagger(), "dp=2")
+    factors = itertools.count(1)
+    with pytest.raises(RuntimeError, match="other numbers each time"):
+        sw.forward_backward(model, token_batch(), lambda logits, _: next(factors) * logits.sum(), 2)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+class _Scaling(Tagger):
+    def forward(self, x, **batch):
+        x /= 2
+        return {"loss": F.mse_loss(self.features(x), x)}
+
+
+@on_ranks(2)
+def test_a_model_that_writes_to_its_batch_does_so_once():
+    model, reference = pair(_Scaling(), "dp=2")
+    for _ in range(2):
+        loss = sw.forward_backward(model, token_batch(), micro_batch=3)
+        expected = reference(**token_batch())["loss"]
+        expected.backward()
+        assert_same(loss, expected.detach())
+        assert_same_gradients(model, reference)
+
+
+class _Switched(Tagger):
+    mixing = 0.0
+
+    def forward(self, x):
+        x = self.features(x)
+        return self.head(x - self.mixing * x.mean(0) if self.mixing else x)
+
+
+@on_ranks(2)
+def test_mixing_that_is_switched_on_later_is_noticed():
+    model, reference = pair(_Switched(), "dp=2")
+    for mixing in (0.0, 0.5):
+        model.mixing = reference.mixing = mixing
+        check_loss(model, reference, token_batch(), token_mean)
+
+
+class _WeighedByList(Tagger):
+    def forward(self, x, weights):
+        return super().forward(x) / sum(weights)
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "pp=2"])
+@on_ranks(2)
+def test_lists_in_the_model_and_in_the_loss(parallel):
+    batch = token_batch() | {"weights": list(range(1, 9))}
+
+    def weighed(logits, batch):
+        return (token_losses(logits, batch).sum(1) * torch.tensor(batch["weights"])).mean()
+
+    check_loss(*pair(Tagger(), parallel, batch), batch, weighed, 3)
+    model, reference = pair(_WeighedByList(), parallel, batch)
+    weighed(reference(batch["x"], batch["weights"]), batch).backward()
+    sw.forward_backward(model, batch, weighed)
+    assert_same_gradients(model, reference)
+
+
 @on_ranks(2)
 def test_a_loss_that_logs_now_and_then_goes_back_to_one_pass():
     model, reference = pair(Tagger(), "dp=2")
@@ -379,9 +497,9 @@ def test_a_loss_that_reads_the_weights(parallel):
     for loss_fn in (token_mean, preference):
 
         def decayed(network, loss_fn=loss_fn):
-            weights = network.blocks[0].up.weight, network.head.weight
+            first = network.blocks[0].up.weight
             return lambda logits, batch: (
-                loss_fn(logits, batch) + sum(weight.square().sum() for weight in weights)
+                loss_fn(logits, batch) + first.square().sum() + network.head.weight.abs().sum()
             )
 
         check_loss(model, reference, token_batch(), decayed(model), 3, decayed(reference))

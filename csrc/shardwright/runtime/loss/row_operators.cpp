@@ -6,6 +6,7 @@
 #include <ATen/core/Reduction.h>
 
 #include "shardwright/runtime/loss/tracker.h"
+#include "shardwright/runtime/tensor/geometry.h"
 #include "shardwright/runtime/tensor/impl.h"
 
 namespace shardwright {
@@ -96,6 +97,20 @@ bool leaves_sums(const OperatorCall& call, const Signature& signature, int facto
   return call.info().kernel == nullptr && !call.info().writes &&
          std::ranges::all_of(signature.results, is_sum) &&
          std::ranges::none_of(signature.operands, is_bias);
+}
+
+// Returns a new result's strides in one process, on which `contiguous` and `reshape` depend.
+Shape strides_of(const OperatorCall& call, const Signature& signature, size_t result) {
+  const Shape sizes = signature.shape_of(signature.results[result].dims);
+  const bool names_format =
+      call.has("memory_format") && !call.argument("memory_format").isNone() &&
+      call.argument("memory_format").toMemoryFormat() != c10::MemoryFormat::Preserve;
+  if (signature.results[result].keeps_order && !names_format) {
+    for (const at::Tensor& operand : call.operands()) {
+      if (operand.sizes() == at::IntArrayRef(sizes)) return dense_strides_of(operand);
+    }
+  }
+  return contiguous_strides(sizes);
 }
 
 Shape reduced_dims(const OperatorCall& call) {
@@ -210,8 +225,9 @@ Tensors LossTracker::rows_by_rule(const OperatorCall& call, const Signature& sig
                            (!wholes.empty() && !share_memory(state.whole, base->whole));
       state.memory->is_read_only = state.memory->is_read_only || is_copy;
     }
-    tracked[index] = wrap(std::move(state), shape_of(signature, index),
-                          is_view ? views[index].strides() : at::IntArrayRef());
+    tracked[index] =
+        wrap(std::move(state), shape_of(signature, index),
+             is_view ? views[index].strides().vec() : strides_of(call, signature, index));
   }
   return tracked;
 }
@@ -256,21 +272,26 @@ LossTracker::Results LossTracker::rewritten(const OperatorCall& call) {
 
 at::Tensor LossTracker::class_loss(const OperatorCall& call) {
   const at::Tensor terms = call.with("reduction", int64_t{at::Reduction::None}).run()[0];
-  const at::Tensor& target = call.operands()[1];
-  at::Tensor weights = target != call.argument("ignore_index").toInt();
-  if (call.operands().size() > 2)
-    weights =
-        at::embedding(call.operands()[2].unsqueeze(1), target * weights).squeeze(-1) * weights;
+  const Tracked* rows = is_kind(terms, Kind::kRows) ? state_of(terms) : nullptr;
+  Tensors weighing(call.operands().begin() + 1, call.operands().end());
+  // Nearly every step has this loss, so what is at hand is not tracked.
+  const std::optional<Tensors> wholes = rows != nullptr ? wholes_of(weighing) : std::nullopt;
+  const Scope scope(wholes ? nullptr : this);
+  if (wholes) weighing = *wholes;
+  at::Tensor weights = weighing[0] != call.argument("ignore_index").toInt();
+  if (weighing.size() > 1)
+    weights = at::embedding(weighing[1].unsqueeze(1), weighing[0] * weights).squeeze(-1) * weights;
   const at::Tensor count = weights.sum();
+  const at::Tensor total = wide_sum(wholes ? rows->local : terms);
   if (const Tracked* state = state_of(count)) {
-    const at::Tensor loss = (wide_sum(terms) / count).to(terms.scalar_type());
     if (state->kind == Kind::kSum) label_count_ = state->local;
-    return loss;
+    return (total / count).to(terms.scalar_type());
   }
   // With no live label the loss is NaN, as in one process, and the gradient zero.
   const at::Tensor is_void = count == 0;
-  const at::Tensor loss = wide_sum(terms) / count.masked_fill(is_void, 1);
-  return (loss + at::where(is_void, NAN, 0.0)).to(terms.scalar_type());
+  const at::Tensor loss = (total / count.masked_fill(is_void, 1) + at::where(is_void, NAN, 0.0))
+                              .to(terms.scalar_type());
+  return wholes ? sum_of(loss, {}) : loss;
 }
 
 }  // namespace shardwright

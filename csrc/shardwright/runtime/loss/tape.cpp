@@ -5,6 +5,8 @@
 
 #include <unordered_set>
 
+#include "shardwright/runtime/tensor/geometry.h"
+
 namespace shardwright {
 
 at::Tensor take_ranges(const at::Tensor& tensor, int64_t dim, const std::vector<Range>& ranges) {
@@ -25,7 +27,7 @@ int LossTape::add_value(Value value) {
 }
 
 int LossTape::add_input(Input input, const at::Tensor& like) {
-  const at::Tensor meta = meta_like(like).set_requires_grad(input.piece.requires_grad());
+  const at::Tensor meta = meta_like(like).clone().set_requires_grad(input.piece.requires_grad());
   inputs_.push_back(std::move(input));
   return value_of_input_.emplace_back(add_value({meta, {}}));
 }
@@ -87,8 +89,10 @@ at::Tensor LossTape::run(const Tensors& inputs) const {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensors tensors;
   for (const Value& value : values_) tensors.push_back(value.constant);
-  for (size_t index = 0; index < inputs.size(); ++index)
-    tensors[value_of_input_.at(index)] = inputs[index];
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const int value = value_of_input_.at(index);
+    tensors[value] = with_strides(inputs[index], meta(value).strides());
+  }
   for (const Entry& entry : calls_) {
     const at::AutoGradMode mode(entry.has_gradients);
     Tensors operands;

@@ -44,6 +44,29 @@ c10::impl::LocalDispatchKeySet keys_with_tracking(bool is_on) {
   return keys;
 }
 
+// Hashes the numbers that meet tracked tensors, as far as they lie on the host.
+uint64_t digest_of_constants(const OperatorCall& call) {
+  constexpr size_t kMostBytes = 256;
+  uint64_t digest = 0;
+  const std::vector<c10::Argument>& declared = call.info().handle.schema().arguments();
+  for (size_t index = 0; index < declared.size(); ++index) {
+    const c10::IValue& value = call.arguments()[index];
+    if (is_scalar_argument(declared[index]) && (value.isDouble() || value.isInt()))
+      digest = mix_hash(digest, std::hash<double>()(value.toScalar().toDouble()));
+  }
+  for (size_t index = call.info().writes ? 1 : 0; index < call.operands().size(); ++index) {
+    const at::Tensor& operand = call.operands()[index];
+    if (is_tracked(operand) || !operand.is_cpu() || operand.requires_grad() ||
+        !operand.has_storage() || !operand.is_contiguous() || operand.numel() == 0) {
+      continue;
+    }
+    const std::string_view bytes(static_cast<const char*>(operand.const_data_ptr()),
+                                 std::min(operand.nbytes(), kMostBytes));
+    digest = mix_hash(digest, std::hash<std::string_view>()(bytes));
+  }
+  return digest;
+}
+
 void install_fallback() {
   static const auto* const library = [] {
     auto* made = new torch::Library(torch::Library::IMPL, "_", kTrackedKey, __FILE__, __LINE__);
@@ -107,6 +130,12 @@ at::Tensor LossTracker::track(const at::Tensor& local, int64_t dim, const at::Te
   Shape sizes = local.sizes().vec();
   sizes[dim] = state.owners.size();
   return wrap(std::move(state), sizes);
+}
+
+at::Tensor LossTracker::local_of(const at::Tensor& tensor) const {
+  if (const Tracked* state = state_of(tensor)) return state->local;
+  const auto found = overwritten_.find(memory_of(tensor));
+  return found != overwritten_.end() ? state_of(found->second.tracked)->local : at::Tensor();
 }
 
 at::Tensor LossTracker::own_rows(const at::Tensor& tensor) {
@@ -200,7 +229,11 @@ std::optional<torch::jit::Stack> LossTracker::run_on_whole(const OperatorCall& c
 }
 
 Tensors LossTracker::run_local(const OperatorCall& call, Tensors locals) const {
-  if (call.info().writes && replaces_target_) locals[0] = locals[0].clone();
+  if (call.info().writes && replaces_target_) {
+    // A write without gradients leaves its target's history as it was.
+    const at::AutoGradMode gradients(true);
+    locals[0] = locals[0].clone();
+  }
   return call.on(locals).run();
 }
 
@@ -237,6 +270,8 @@ void LossTracker::write(const OperatorCall& call) {
   const at::Tensor& target = call.operands()[0];
   TrackedImpl* const impl = tracked_impl(target);
   if (impl == nullptr) expect_writable(target);
+  if (impl == nullptr && target.requires_grad() && !at::GradMode::is_enabled())
+    refuse("it calls " + info.name);
   const bool is_alone = impl == nullptr || impl->state.memory.use_count() == 1;
   if (!is_alone && (impl->state.memory->is_read_only || impl->state.kind == Kind::kSum))
     refuse("it writes to a view that other micro-batches share");
@@ -264,6 +299,8 @@ void LossTracker::write(const OperatorCall& call) {
 
 torch::jit::Stack LossTracker::run(const OperatorCall& given, c10::DispatchKeySet keys) {
   if (given.info().kind == OperatorInfo::Kind::kCollective) refuse("it calls a collective");
+  if (given.info().is_random && given.has("generator") && !given.argument("generator").isNone())
+    refuse("it draws from a generator of its own");
   Tensors operands = given.operands();
   bool is_changed = false;
   for (at::Tensor& operand : operands) {
@@ -274,7 +311,8 @@ torch::jit::Stack LossTracker::run(const OperatorCall& given, c10::DispatchKeySe
   if (is_in_function_forward()) refuse("it calls an autograd.Function");
   const OperatorCall call = is_changed ? given.on(operands) : given;
   const OperatorInfo& info = call.info();
-  if (info.has_out_argument) refuse("it calls " + info.name);
+  const bool reads_layout = call.is({"as_strided"}) && !is_kind(operands[0], Kind::kJoined);
+  if (info.has_out_argument || reads_layout) refuse("it calls " + info.name);
 
   // Autocast and composite operators call others, which come here again.
   const c10::DispatchKeySet autocast = keys & c10::autocast_dispatch_keyset;
@@ -288,6 +326,7 @@ torch::jit::Stack LossTracker::run(const OperatorCall& given, c10::DispatchKeySe
         casts ? autocast.highestPriorityTypeId() : DispatchKey::CompositeImplicitAutograd, stack);
     return stack;
   }
+  if (!allows_numbers_) constants_digest_ += digest_of_constants(call);
   if (!call.returns_tensors() || (info.writes && !is_tracked(operands[0]))) {
     const bool writes_rows = info.writes && is_tracked(operands[0]);
     if (auto results = writes_rows ? std::nullopt : run_on_whole(call)) return std::move(*results);

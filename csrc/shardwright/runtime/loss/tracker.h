@@ -47,6 +47,8 @@ class LossTracker {
                    bool is_read_only);
   // Returns this micro-batch's rows of a tensor that has one entry for each row of the batch.
   at::Tensor own_rows(const at::Tensor& tensor);
+  // Returns what this micro-batch has in a tensor's place, or for a plain one nothing.
+  at::Tensor local_of(const at::Tensor& tensor) const;
 
   struct Result {
     // This micro-batch's term of the loss, and of what the sum of those is to be divided by.
@@ -60,6 +62,8 @@ class LossTracker {
   Result finish(const at::Tensor& loss, bool needs_tape);
   // Whether the loss has stored any tensor that stands for the whole batch. It must have ended.
   bool has_escapes();
+  // Stands for the constants that the loss has used. All micro-batches must have the same.
+  uint64_t constants_digest() const { return constants_digest_; }
 
   [[noreturn]] void refuse(const std::string& reason);
   const std::optional<std::string>& refusal() const { return refusal_; }
@@ -128,6 +132,7 @@ class LossTracker {
   std::shared_ptr<LossTape> tape_ = std::make_shared<LossTape>();
   std::optional<std::string> refusal_;
   bool needs_whole_pass_ = false;
+  uint64_t constants_digest_ = 0;
 
   // The numbers of the autograd nodes that the model has made.
   uint64_t body_begin_;
