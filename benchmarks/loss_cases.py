@@ -1,6 +1,6 @@
 """What each case of a loss costs, beside the model's own token mean. A section of `make bench`."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,12 +61,13 @@ def loss_cases() -> dict[str, float]:
     parallel = f"dp={dist.get_world_size()}"
     model = sw.parallelize(LlamaForCausalLM(LlamaConfig(**_CONFIG)), batch, parallel)
 
-    def step(loss_fn: Any, micro_batch: int) -> Callable[[], object]:
-        return lambda: (sw.forward_backward(model, batch, loss_fn, micro_batch), model.zero_grad())
+    def step(loss_fn: Any, micro_batch: int) -> None:
+        sw.forward_backward(model, batch, loss_fn, micro_batch)
+        model.zero_grad()
 
     ratios = {}
     for title, micro_batch in (("one micro-batch", _ROWS), ("micro-batches of 2", 2)):
-        rivals = {name: step(loss_fn, micro_batch) for name, loss_fn in _LOSSES.items()}
+        rivals = {name: partial(step, loss_fn, micro_batch) for name, loss_fn in _LOSSES.items()}
         seconds = interleave(rivals, rounds=15, warmup=2)
         say(f"\n{title:<26}{'ms':>9}{'ratio':>10}")
         for name, value in seconds.items():

@@ -52,6 +52,7 @@ void bind_loss(py::module_& module) {
       .def("finish", &LossTracker::finish)
       .def("has_escapes", &LossTracker::has_escapes)
       .def("refusal", &LossTracker::refusal)
+      .def("has_met_collective", &LossTracker::has_met_collective)
       .def("needs_whole_pass", &LossTracker::needs_whole_pass);
   bind_scope<LossTracker::Scope>(module, "Tracking").def(py::init<LossTracker*>());
   module.def("is_tracked",

@@ -131,13 +131,15 @@ void bind_executor(py::module_& module) {
           "open",
           [](Executor& self, int64_t seed, int64_t count, int64_t rows, int64_t labels,
              std::optional<int64_t> path_key, GradientSync* sync,
-             std::shared_ptr<BatchDigest> batch, std::optional<std::string> refusal) {
-            return self.open(
-                {seed, count, rows, labels, path_key, std::move(batch), std::move(refusal)}, sync);
+             std::shared_ptr<BatchDigest> batch, std::optional<std::string> refusal,
+             int64_t method_key) {
+            return self.open({seed, count, rows, labels, path_key, std::move(batch),
+                              std::move(refusal), method_key},
+                             sync);
           },
           "seed"_a, "micro_batch_count"_a = 1, "rows"_a = 0, "labels"_a = 0,
           "path_key"_a = py::none(), "sync"_a = py::none(), "batch"_a = py::none(),
-          "refusal"_a = py::none(), Unlocked())
+          "refusal"_a = py::none(), "method_key"_a = 0, Unlocked())
       .def("run", run_step, "order"_a, "forward"_a, "lockstep_ranks"_a, "opening"_a = py::none(),
            "micro_batches"_a = py::tuple(), "owner"_a = py::none(), "sync"_a = py::none(),
            "replicas_run_apart"_a = false, "loss"_a = py::none(), "closing_flags"_a = py::none(),

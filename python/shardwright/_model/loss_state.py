@@ -103,10 +103,13 @@ class LossState:
         for table, entries in self._tables:
             yield from zip(map(entries.get, table), table.values(), strict=True)
         for items, length, kept in self._lists:
-            # A full deque moves its items along, and updates none.
-            is_list = isinstance(items, list)
-            yield from zip(kept, items, strict=False) if is_list else ()
-            yield from ((None, item) for item in islice(items, length if is_list else 0, None))
+            if isinstance(items, list):
+                yield from zip(kept, items, strict=False)
+                yield from ((None, item) for item in items[length:])
+            else:
+                # A full deque moves its items along, and updates none.
+                known = set(map(id, kept))
+                yield from ((None, item) for item in items if id(item) not in known)
 
     def changes(self) -> list[Change]:
         return [Change(before, now) for before, now in self._pairs() if before is not now]

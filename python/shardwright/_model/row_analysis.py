@@ -21,6 +21,7 @@ from shardwright._tensor.nested import tensors_in
 _MANY_ROWS, _MOST_ELEMENTS = 66, 1 << 14
 # Each check of the batch's values costs a run, to see that it is no more than a check.
 _MOST_CHECKS = 8
+_READING = "reading the batch's values"
 _NEEDS_ITS_ROWS = "code that runs only on the rows that it was given"
 
 
@@ -95,7 +96,7 @@ class _Study:
             if may_be_checks := may_be_checks and self._is_only_a_check(run, index):
                 checks.add(place)
             else:
-                yield event.nodes.start, f"reading the batch's values in {event.name}"
+                yield event.nodes.start, f"{_READING} in {event.name}"
 
 
 def find_row_facts(
@@ -120,7 +121,9 @@ def find_row_facts(
         return RowFacts(_NEEDS_ITS_ROWS)
     graph = RowGraph(run, differences)
     facts = Cut(graph, differences.partings | dict(study.turns(graph, can_repeat))).facts()
-    return replace(facts, shared_inputs=samples.names - study.samples.names)
+    only_reads = (facts.mixes_samples or "").startswith(_READING)
+    shared = samples.names - study.samples.names
+    return replace(facts, shared_inputs=shared, only_reads_values=only_reads)
 
 
 def estimate_row_facts(run: RowRun) -> RowFacts | None:

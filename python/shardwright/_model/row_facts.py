@@ -51,6 +51,8 @@ class RowFacts:
     """The inputs without a row for each sample, even if their first dim is as long."""
     stores_rows: bool = False
     """Whether modules keep tensors with rows in attributes, which are then one micro-batch's."""
+    only_reads_values: bool = False
+    """Whether the mixing is a read of the batch's values in Python, which may well be harmless."""
     draws_in_python: bool = True
     """Whether it uses the global generator of `random` or of NumPy."""
 

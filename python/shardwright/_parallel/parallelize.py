@@ -42,6 +42,7 @@ from shardwright._parallel.state import (
     Replicas,
     find_state,
     make_reducer,
+    state_in_step,
 )
 from shardwright._plan import decision, dry_run, modes
 from shardwright._plan.clusters import chosen_cluster, cluster_at_hand
@@ -69,10 +70,10 @@ def _device_type_of(model: nn.Module) -> str:
 
 
 def _count_loss_repeatedly(model: nn.Module, times: int) -> None:
-    """Multiplies the gradients that come back through the model's outputs."""
+    """Multiplies the gradients that come back through the model's outputs outside a step."""
 
     def scaled(output: torch.Tensor) -> torch.Tensor:
-        if not output.requires_grad:
+        if not output.requires_grad or state_in_step() is not None:
             return output
         alias = output.view_as(output)
         alias.register_hook(lambda gradient: gradient * times)
@@ -201,7 +202,8 @@ class _Parallelization:
             lockstep,
             compute_plain=is_own,
             have_own_batches=is_own,
-            gradient_factor=count if is_own and not self.settings["gradients_mean"] else 1,
+            gradient_factor=(count if is_own and not self.settings["gradients_mean"] else 1)
+            * (1 if self.settings["loss_repeated_mean"] else degrees["tp"]),
             share_experts=run_apart and len(lockstep) > context * degrees["tp"],
         )
 

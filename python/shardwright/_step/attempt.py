@@ -31,6 +31,7 @@ class DroppedAttemptError(Exception):
 @dataclass
 class Attempt:
     follower: Follower
+    method: Method
     size: int | None
     """The rows of a replica's micro-batch."""
     ready: Callable[[], AbstractContextManager[object]]
@@ -51,8 +52,8 @@ class Attempt:
             loss_of = functools.partial(whole_loss, call)
             return self._run(loss_of, lambda _: number(1), copies=may_be_dropped)[1]
 
-    def run_once(self, method: Method, has_auxiliary_loss: bool) -> torch.Tensor:
-        call, is_new = self._call, self.follower.is_new
+    def run_once(self, has_auxiliary_loss: bool) -> torch.Tensor:
+        call, method, is_new = self._call, self.method, self.follower.is_new
         loss_of: _LossOfMicroBatch = self.follower.term
         if method is Method.OWN_CLASS_LOSS:
             loss_of = functools.partial(own_class_loss, call, has_auxiliary_loss)
@@ -67,10 +68,10 @@ class Attempt:
                 agrees_in_lockstep=is_new and method is not Method.OWN_CLASS_LOSS,
             )[1]
 
-    def run_twice(self, method: Method) -> torch.Tensor:
+    def run_twice(self) -> torch.Tensor:
         call, follower = self._call, self.follower
         passes: TwoPasses = OpaquePasses(follower)
-        if method is Method.JOINT:
+        if self.method is Method.JOINT:
             counts = all_micro_batch_rows(call.state, follower.samples.rows, self.size)
             passes = JointPasses(follower, counts)
         with self._undoing(True, is_followed=True, twice=True) as undo:
@@ -162,7 +163,7 @@ class Attempt:
             return result
 
         with self.ready():
-            step = Step(call, follower.batch, follower.samples, self.size, copies)
+            step = Step(call, follower.batch, follower.samples, self.size, self.method, copies)
             try:
                 has_backward = call.has_backward and not is_first
                 return step, step.run(noting_requests, likely_divisor(step), has_backward)

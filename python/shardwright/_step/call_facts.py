@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._hf.capture import row_facts_for
-from shardwright._model.batch import Batch
+from shardwright._model.batch import Batch, with_samples_first
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.row_facts import RowFacts, call_signature, switches_of
 from shardwright._parallel.state import ParallelState
@@ -40,7 +40,10 @@ def facts_of_call(model: nn.Module, state: ParallelState, arguments: Batch) -> R
     known, key = _known[model], (call_signature(arguments), switches_of(model))
     if key not in known:
         device_type = state.replicas.mesh.device.type
-        known[key] = row_facts_for(model, map_nested_tensors(arguments, _filled_out), device_type)
+        # Ranks may list the entries in different orders, and the first stands for the rows.
+        shown = with_samples_first(model, dict(sorted(arguments.items())))
+        shown = dict(sorted(shown.items(), key=lambda item: item[0] != state.main_input))
+        known[key] = row_facts_for(model, map_nested_tensors(shown, _filled_out), device_type)
     return known[key] or example
 
 

@@ -103,10 +103,14 @@ class CheckedBatch:
         reads_data = state.info is None or state.info.path_depends_on_data
         return reads_data or not state.executor.measured()
 
-    def open(self, seed: int, count: int, rows: int, labels: int, key: int | None) -> _C.Opening:
+    def open(
+        self, seed: int, count: int, rows: int, labels: int, path_key: int | None, method_key: int
+    ) -> _C.Opening:
         """Opens the step as `Executor.open` does. Only the first opening compares the batches."""
         state, digest = self._state, None if self._has_opened else self._digest
         if digest and not digest.is_ready() and self._must_compare_first():
             digest.wait()
         self._has_opened = True
-        return state.executor.open(seed, count, rows, labels, key, state.gradient_sync, digest)
+        return state.executor.open(
+            seed, count, rows, labels, path_key, state.gradient_sync, digest, None, method_key
+        )

@@ -137,6 +137,8 @@ class Follower:
             raise AnotherMethodError(Method.DECLARED) from None
         except NotFollowedError as error:
             method = Method.WHOLE if error.needs_whole_pass else Method.OPAQUE
+            # A collective of the user's own takes no distributed tensor, which one program has.
+            method = Method.ON_ALL_RANKS if loss.tracker.has_met_collective() else method
             size = sum(own.numel() * own.element_size() for own in loss.outputs)
             raise AnotherMethodError(method, error.reason, size // len(micro_batch.rows)) from None
         tensors = [own.piece for own in result.tape.inputs()] if result.tape else [result.term]

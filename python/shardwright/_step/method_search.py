@@ -12,6 +12,7 @@ from shardwright._model.entries import find_entries
 from shardwright._model.loss_facts import LossFacts, LossKind
 from shardwright._model.row_facts import BodyCall, OwnLoss, RowFacts
 from shardwright._model.tracked_loss import LEADING_ROWS, returns_pair
+from shardwright._parallel.bins import Bins
 from shardwright._step.attempt import Attempt, DroppedAttemptError
 from shardwright._step.followed_losses import Follower
 from shardwright._step.methods import LossHistory, Method, Request
@@ -35,6 +36,7 @@ class MethodSearch:
         self._find_facts, self._ready = find_facts, ready
         self._replicas, self._is_joined = call.state.replicas, False
         self._accumulates = bool(given_size or (call.state.plan and call.state.plan.accumulates))
+        self._is_from_loader = isinstance(batch, Bins)
         self._tried: dict[Method, Request] = {}
         self._learn(find_facts(False))
 
@@ -44,8 +46,12 @@ class MethodSearch:
         known = facts or RowFacts(state.plan.mixes_samples if state.plan else None)
         self._call = replace(self._call, facts=known)
         self._samples = replace(self._samples, names=self._samples.names - known.shared_inputs)
-        # The user who gives each rank its own batch has chosen that batch norm sees only that.
-        is_mixing = bool(known.mixes_samples) and not state.replicas.have_own_batches
+        # With parallelism by hand, a user who deals the samples out has chosen what each rank sees,
+        # and as in PyTorch each may branch on its own.
+        is_users_choice = state.replicas.compute_plain and (
+            state.replicas.have_own_batches or self._is_from_loader or known.only_reads_values
+        )
+        is_mixing = bool(known.mixes_samples) and not is_users_choice
         self._mixes = is_mixing if declared is None else declared
         # Under accumulation, experts' auxiliary loss is that of each micro-batch, as is usual.
         self._has_auxiliary_loss = (
@@ -54,9 +60,13 @@ class MethodSearch:
             and (self._accumulates or declared is False)
             and bool(find_experts(self._call.model))
         )
-        trusts_shapes = loss_fn is not None and (facts is None or declared is False)
+        # What has been overruled as mixing also hides the rest of the facts.
+        is_unsure = facts is None or (
+            bool(known.mixes_samples) and not self._mixes and not known.body
+        )
+        trusts_shapes = loss_fn is not None and is_unsure
         self._body: Sequence[BodyCall] = known.body or (LEADING_ROWS if trusts_shapes else ())
-        may_be_class_loss = facts is None or known.own_loss is not OwnLoss.OTHER
+        may_be_class_loss = is_unsure or known.own_loss is not OwnLoss.OTHER
         is_direct = loss_fn is None and (may_be_class_loss or self._has_auxiliary_loss)
         self._usual = Method.OWN_CLASS_LOSS if is_direct else Method.TRACKED
         if loss_fn is not None and self._history.last is None and returns_pair(loss_fn):
@@ -81,7 +91,7 @@ class MethodSearch:
         history = self._history
         if method is Method.OWN_CLASS_LOSS:
             self._learn(self._find_facts(True))
-        if method is Method.TRACKED and wanted.method in (Method.OPAQUE, Method.WHOLE):
+        if method is Method.TRACKED and wanted.method >= Method.OPAQUE:
             history.was_refused = True
         if method is Method.DECLARED:
             history.may_declare = False
@@ -95,8 +105,8 @@ class MethodSearch:
         """Returns the request, or a costlier one if the model or an attempt has ruled it out."""
         call, method = self._call, request.method
         has_outputs = call.loss_fn is not None and bool(self._body) and not self._body[0].path
-        if method is Method.ON_ALL_RANKS and call.state.pipeline is None:
-            method = Method.OPAQUE
+        if method is Method.ON_ALL_RANKS and call.state.pipeline is None and not has_outputs:
+            method = Method.WHOLE
         if method in (Method.TRACKED, Method.JOINT) and not self._body:
             request = Request(method := Method.WHOLE, "the model computes it along with its layers")
         if method is Method.OPAQUE and (not has_outputs or call.facts.stores_rows):
@@ -162,14 +172,14 @@ class MethodSearch:
         )
         is_new = history.last is None or history.last.method is not method or history.was_refused
         follower = Follower(self._call, self._batch, self._samples, self._body, self._mixes, is_new)
-        attempt = Attempt(follower, size, self._ready)
+        attempt = Attempt(follower, method, size, self._ready)
         with state.using(replicas):
             if is_whole:
                 loss = attempt.run_whole()
             elif method < Method.JOINT:
-                loss = attempt.run_once(method, is_auxiliary)
+                loss = attempt.run_once(is_auxiliary)
             else:
-                loss = attempt.run_twice(method)
+                loss = attempt.run_twice()
         if is_whole and method < Method.JOINT:
             # Nothing has followed it.
             if self._call.loss_fn not in (None, state.loss_fn) and history.last is None:

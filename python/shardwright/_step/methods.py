@@ -37,7 +37,7 @@ class Method(IntEnum):
     WHOLE = 5
     """It needs the whole batch in one micro-batch."""
     ON_ALL_RANKS = 6
-    """As OPAQUE, even for a single micro-batch, because all stages of a pipeline must call it."""
+    """As OPAQUE, even for a single micro-batch, because all ranks must call it on plain tensors."""
 
 
 _KINDS = {

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
 from shardwright._model.batch import find_samples, map_samples
@@ -55,6 +56,28 @@ def _call_with_all_ranks(_: nn.Module, call: Any, arguments: Any, keywords: _Key
         return map_nested_tensors(call(*arguments, **keywords), whole)
 
 
+class _WholeWeights(TorchFunctionMode):
+    """Gathers the model's weights where a loss reads them, since they lie on several meshes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._weights, self.is_paused = set(map(id, model.parameters())), False
+
+    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        return whole(tensor) if id(tensor) in self._weights else tensor
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        # A write to a gathered copy would be lost.
+        name = getattr(function, "__name__", "")
+        reads_attribute = name in ("__get__", "__set__", "__hash__", "size", "dim", "numel")
+        writes = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
+        if not (self.is_paused or reads_attribute or writes):
+            arguments = map_nested_tensors(arguments, self._gathered)
+        return function(*arguments, **(keywords or {}))
+
+
 @contextmanager
 def calling_with_all_ranks(model: nn.Module) -> Iterator[None]:
     """Takes the calls that a loss makes between the passes of a step of `model`."""
@@ -62,9 +85,13 @@ def calling_with_all_ranks(model: nn.Module) -> Iterator[None]:
     def call(module: nn.Module, *rest: Any) -> Any:
         if find_state(module) is None and any(module is own for own in model.modules()):
             raise AnotherMethodError(Method.WHOLE, "it calls a sharded module of the model")
-        return _call_with_all_ranks(module, *rest)
+        weights.is_paused = True
+        try:
+            return _call_with_all_ranks(module, *rest)
+        finally:
+            weights.is_paused = False
 
-    with intercepting(distributed_modules(), call):
+    with intercepting(distributed_modules(), call), _WholeWeights(model) as weights:
         yield
 
 
@@ -91,14 +118,14 @@ class OtherModels:
             return call(*arguments, **keywords)
         if is_own and find_state(module) is None:
             raise NotFollowedError("it calls a sharded module of the model", True)
-        other = state_of(module)
+        other, for_all = state_of(module), Method.ON_ALL_RANKS if step.pipeline else Method.OPAQUE
         if not (_shares_groups(other, step) or _is_local(other)):
             if self._is_whole and step.pipeline is None:
                 return _call_with_all_ranks(module, call, arguments, keywords)
-            raise AnotherMethodError(Method.ON_ALL_RANKS, "it calls a model with another layout")
+            raise AnotherMethodError(for_all, "it calls a model with another layout")
         names = list(inspect.signature(module.forward).parameters)[: len(arguments)]
         if len(names) < len(arguments):
-            raise AnotherMethodError(Method.ON_ALL_RANKS, "it calls a model with unnamed arguments")
+            raise AnotherMethodError(for_all, "it calls a model with unnamed arguments")
         with _C.Tracking(None):
             named = self._own_rows(dict(zip(names, arguments, strict=True)) | keywords)
             is_foreign = not other.replicas.mesh.same_as(step.replicas.mesh)

@@ -1,6 +1,7 @@
 """One run of the executor: what it is told, and what it calls back."""
 
 import functools
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -15,7 +16,7 @@ from shardwright._model.isolation import restoring_generators
 from shardwright._model.row_facts import RowFacts
 from shardwright._parallel.drift import with_drift_check
 from shardwright._parallel.randomness import MicroBatchSeed
-from shardwright._parallel.state import ParallelState
+from shardwright._parallel.state import ParallelState, Replicas
 from shardwright._step.checked_batch import CheckedBatch
 from shardwright._step.foreign_leaves import ForeignLeaves
 from shardwright._step.micro_batches import MicroBatches, Share, own_share, slices_of
@@ -77,11 +78,23 @@ def _path_key(state: ParallelState, share: Share, slices: list[slice]) -> int | 
     return hash((rows, share.bins.sizes() if share.bins else ())) % 2**61
 
 
+def _method_key(replicas: Replicas, samples: Samples, size: int | None, method: int) -> int:
+    """Returns a number for what each rank has decided alone, and all must have decided alike."""
+    cuts = () if replicas.have_own_batches else (size, sorted(samples.names))
+    return zlib.crc32(repr((int(method), replicas.share_rows, cuts)).encode())
+
+
 class Step:
     """Opens a step on all ranks, which agree on its seed and its micro-batches."""
 
     def __init__(
-        self, call: Call, batch: Batch, samples: Samples, size: int | None, may_be_repeated: bool
+        self,
+        call: Call,
+        batch: Batch,
+        samples: Samples,
+        size: int | None,
+        method: int,
+        may_be_repeated: bool,
     ) -> None:
         """With `may_be_repeated` the model gets copies, since it may write to its arguments."""
         self._call, self._batch, state = call, batch, call.state
@@ -93,6 +106,7 @@ class Step:
             share.total_rows * state.replicas.have_own_batches,
             share.total_labels * state.replicas.have_own_batches,
             _path_key(state, share, slices),
+            _method_key(state.replicas, samples, size, method),
         )
         if state.replicas.have_own_batches:
             rows = range(opening.rows_before, opening.rows_before + len(share.rows))

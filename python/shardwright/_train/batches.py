@@ -15,6 +15,7 @@ from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError
 from shardwright._job.job import place_in_job
 from shardwright._model.batch import IGNORED_LABEL, map_tensors
+from shardwright._model.loss_facts import LossKind
 from shardwright._parallel.state import state_of
 from shardwright._tensor.tensor import whole
 from shardwright._train.inputs import Inputs
@@ -34,7 +35,8 @@ def can_move_documents(model: nn.Module) -> bool:
     """
     info = state_of(model).info
     is_random = info is None or info.draws_random_numbers
-    return sw.plan_of(model).mixes_samples is None and not is_random
+    plan = sw.plan_of(model)
+    return plan.mixes_samples is None and plan.loss.kind is LossKind.ROW_TERMS and not is_random
 
 
 class Batches:

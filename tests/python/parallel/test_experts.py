@@ -165,12 +165,13 @@ def test_what_would_be_wrong_is_refused():
 
     model, reference = _pair("mixtral", batch, "dp=2,ep=2")
     with pytest.raises(RuntimeError, match="outside their layer"):
-        sw.forward_backward(model, batch, decayed(model))
+        sw.forward_backward(model, batch, lambda *both: (decayed(model)(*both), 1))
     check_step(model, reference, batch)
-    model, reference = _pair("mixtral", batch, "dp=2,ep=2", mixes_samples=True)
-    sw.forward_backward(model, batch, decayed(model))
-    decayed(reference)(reference(batch["input_ids"]), None).backward()
-    assert_same_gradients(model, reference)
+    for options in ({}, {"mixes_samples": True}):
+        model, reference = _pair("mixtral", batch, "dp=2,ep=2", **options)
+        sw.forward_backward(model, batch, decayed(model))
+        decayed(reference)(reference(batch["input_ids"]), None).backward()
+        assert_same_gradients(model, reference)
 
 
 @on_ranks(2)

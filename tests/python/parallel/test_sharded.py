@@ -238,8 +238,15 @@ def test_a_weight_that_is_read_outside_its_module_is_gathered_for_that():
     assert_same_gradients(model, reference)
     assert sw.plan_of(model).gathered_by[""] == ["blocks.1.up.weight"]
     assert sw.Plan.from_json(sw.plan_of(model).to_json()) == sw.plan_of(model)
+
+    def decayed(network, output):
+        return output.mean() + network.head.weight.square().sum()
+
+    sw.forward_backward(model, batch, lambda output, _: decayed(model, output))
+    decayed(reference, reference(**batch)).backward()
+    assert_same_gradients(model, reference)
     with pytest.raises(RuntimeError, match="outside the call of the module"):
-        sw.forward_backward(model, batch, lambda output, _: output.mean() + model.head.weight.sum())
+        sw.forward_backward(model, batch, lambda output, _: (decayed(model, output), len(output)))
 
 
 @on_ranks(2)

@@ -656,6 +656,14 @@ def test_an_error_in_a_loss_is_raised_on_all_ranks_and_adds_no_gradient(parallel
 
 
 @on_ranks(2)
+def test_ranks_that_would_cut_the_batch_differently_raise():
+    model, _ = pair(_Switched(), "dp=2")
+    model.mixing = 0.5 * dist.get_rank()
+    with pytest.raises(ValueError, match="different conclusions"):
+        sw.forward_backward(model, token_batch(), token_mean)
+
+
+@on_ranks(2)
 def test_the_gradient_of_a_tensor_outside_the_model_cannot_be_read():
     model, _ = pair(Tagger(), "dp=2")
     scale = torch.ones((), requires_grad=True)

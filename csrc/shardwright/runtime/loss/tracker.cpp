@@ -298,7 +298,10 @@ void LossTracker::write(const OperatorCall& call) {
 }
 
 torch::jit::Stack LossTracker::run(const OperatorCall& given, c10::DispatchKeySet keys) {
-  if (given.info().kind == OperatorInfo::Kind::kCollective) refuse("it calls a collective");
+  if (given.info().kind == OperatorInfo::Kind::kCollective) {
+    has_met_collective_ = true;
+    refuse("it calls a collective");
+  }
   if (given.info().is_random && given.has("generator") && !given.argument("generator").isNone())
     refuse("it draws from a generator of its own");
   Tensors operands = given.operands();

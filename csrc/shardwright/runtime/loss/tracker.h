@@ -67,6 +67,7 @@ class LossTracker {
 
   [[noreturn]] void refuse(const std::string& reason);
   const std::optional<std::string>& refusal() const { return refusal_; }
+  bool has_met_collective() const { return has_met_collective_; }
   // Whether the refusal is of an activation, which only a pass over the whole batch can give.
   bool needs_whole_pass() const { return needs_whole_pass_; }
 
@@ -132,6 +133,7 @@ class LossTracker {
   std::shared_ptr<LossTape> tape_ = std::make_shared<LossTape>();
   std::optional<std::string> refusal_;
   bool needs_whole_pass_ = false;
+  bool has_met_collective_ = false;
   uint64_t constants_digest_ = 0;
 
   // The numbers of the autograd nodes that the model has made.

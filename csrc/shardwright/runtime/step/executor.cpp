@@ -373,7 +373,7 @@ Executor::Opening Executor::open(const Share& share, GradientSync* sync) {
             .sums = {share.seed, share.rows, share.labels},
             .maxima = {share.micro_batch_count},
             .failure = share.refusal,
-            .compared = {share.path_key.value_or(-1)}};
+            .compared = {share.path_key.value_or(-1), share.method_key}};
   if (share.batch) share.batch->add_to(vote, !is_late);
   const Outcome outcome = agree(*setup_.own_mesh->communicator(), setup_.step_ranks,
                                 std::move(vote), "the start of a step");
@@ -381,6 +381,13 @@ Executor::Opening Executor::open(const Share& share, GradientSync* sync) {
   if (outcome.failure) fail("rank ", outcome.failed_rank, " refused the call: ", *outcome.failure);
   const bool is_any_late = outcome.flags[0] != 0;
   if (share.batch && BatchDigest::differs_in(outcome, !is_any_late)) throw BatchesDiffer();
+  if (outcome.differs[1]) {
+    if (share.batch && share.batch->differs_between_ranks("the batch")) throw BatchesDiffer();
+    fail(
+        "ranks have come to different conclusions about how the model and its loss treat rows. ",
+        "Give all ranks the same loss_fn, and the same modes and flags. If a hook reads values on ",
+        "some ranks only, pass mixes_samples=False to parallelize.");
+  }
   Opening opening{{outcome.sums[0], outcome.maxima[0], outcome.sums[1], outcome.sums[2]},
                   share.path_key && !outcome.differs[0],
                   outcome.sums_before.at(1),

@@ -50,6 +50,8 @@ class Executor {
     std::shared_ptr<const BatchDigest> batch;
     // Why this rank cannot run the step.
     std::optional<std::string> refusal;
+    // Stands for how this rank is going to cut the batch and compute the loss. All must agree.
+    int64_t method_key = 0;
   };
   // The shares of all ranks: the largest count, and the sums of the other numbers.
   struct Opening : Share {
