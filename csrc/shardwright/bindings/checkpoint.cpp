@@ -80,10 +80,10 @@ void bind_checkpoint_folders(py::module_& module) {
   py::class_<WriterLock>(module, "WriterLock")
       .def(py::init<std::filesystem::path>())
       .def("close", &WriterLock::release, Unlocked());
-  py::class_<Staging>(module, "Staging")
+  py::class_<StagingFolder>(module, "Staging")
       .def(py::init<std::filesystem::path>())
-      .def_property_readonly("path", &Staging::path)
-      .def("close", &Staging::close, Unlocked());
+      .def_property_readonly("path", &StagingFolder::path)
+      .def("close", &StagingFolder::close, Unlocked());
   module.def("numbered_folders", numbered_folders);
   module.def("remove_checkpoint", remove_checkpoint, Unlocked());
   module.def("read_manifest_text", [](const std::filesystem::path& folder) {

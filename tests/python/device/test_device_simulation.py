@@ -172,6 +172,8 @@ def test_a_warm_step_lets_the_host_run_ahead(parallel, blocks):
     counts = 2 * blocks * has_experts
     for style in ("plain", "padded", "packed"):
         batch = make_batch(style=style)
+        # The first step with a new kind of arguments captures the model, and so is not warm.
+        sw.forward_backward(model, batch, micro_batch=micro_batch)
         # A mask or positions that are on the device come to the host in one read.
         for given, reads in ((batch, 0), (on_device(batch), style != "plain")):
             before = _C.agreement_count()

@@ -120,7 +120,7 @@ bool is_checkpoint(const fs::path& folder) {
          std::ranges::any_of(folder_entries(folder), is_shard_path);
 }
 
-Staging::Staging(const fs::path& folder) {
+StagingFolder::StagingFolder(const fs::path& folder) {
   std::vector<fs::path> made;
   for (fs::path path = fs::absolute(folder).parent_path(); !fs::exists(path);
        path = path.parent_path())
@@ -144,7 +144,7 @@ Staging::Staging(const fs::path& folder) {
   for (const fs::path& path : made) sync_to_disk(path.parent_path());
 }
 
-void Staging::close() noexcept {
+void StagingFolder::close() noexcept {
   if (!lock_) return;
   try {
     if (lock_->holds(path_)) {

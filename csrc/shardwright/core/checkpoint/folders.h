@@ -26,11 +26,11 @@ void sync_to_disk(const std::filesystem::path& path);
 bool is_checkpoint(const std::filesystem::path& folder);
 
 // A place for the new files of a folder, which no other writer gets until this one closes.
-class Staging {
+class StagingFolder {
  public:
   // Clears away what a killed writer has left. It throws FolderBusy if one is at work.
-  explicit Staging(const std::filesystem::path& folder);
-  ~Staging() { close(); }
+  explicit StagingFolder(const std::filesystem::path& folder);
+  ~StagingFolder() { close(); }
 
   // It lies within the folder if that exists, and otherwise beside it, to be renamed.
   const std::filesystem::path& path() const { return path_; }

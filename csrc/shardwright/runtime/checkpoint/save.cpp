@@ -122,7 +122,7 @@ CheckpointSave::CheckpointSave(CheckpointRanks ranks, const SavedState& state,
     const std::filesystem::path old = folder_ / kManifestName;
     if (exists(symlink_status(old)) && !is_checkpoint(folder_))
       fail(old.string(), " is not a checkpoint's, and would be overwritten");
-    staging_ = std::make_unique<Staging>(folder_);
+    staging_ = std::make_unique<StagingFolder>(folder_);
     std::random_device entropy;
     return checksums_to_hex({entropy(), entropy()}) + staging_->path().string();
   });

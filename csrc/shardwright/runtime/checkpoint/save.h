@@ -68,7 +68,7 @@ class CheckpointSave {
   SaveOptions options_;
   std::filesystem::path folder_;
   // Only the first rank has it, and the others know its path.
-  std::unique_ptr<Staging> staging_;
+  std::unique_ptr<StagingFolder> staging_;
   std::filesystem::path staging_path_;
   std::string mark_;
   Manifest manifest_;

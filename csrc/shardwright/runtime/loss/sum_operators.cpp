@@ -105,6 +105,11 @@ LossTracker::Results LossTracker::pass_sums(const OperatorCall& given) {
     if (is_term && std::ranges::count(sums, index) == 0)
       locals[index] = term_of(locals[index], first.divisor);
   }
+  return run_on_terms(call, locals, first);
+}
+
+Tensors LossTracker::run_on_terms(const OperatorCall& call, const Tensors& locals,
+                                  const Tracked& first) const {
   // What is not divided yet may be too large for a narrow type.
   const bool stays_wide =
       first.divisor.defined() && call.is({"_to_copy"}) && !call.argument("dtype").isNone();

@@ -3,7 +3,7 @@
 namespace shardwright {
 namespace {
 
-c10::DispatchKeySet keys_for(c10::Device device) {
+c10::DispatchKeySet tracked_keys_for(c10::Device device) {
   return c10::DispatchKeySet({kTrackedKey, c10::computeDispatchKey({}, {}, device)});
 }
 
@@ -11,7 +11,9 @@ c10::DispatchKeySet keys_for(c10::Device device) {
 
 TrackedImpl::TrackedImpl(Tracked initial, std::shared_ptr<TrackedUse> use, at::IntArrayRef sizes,
                          at::IntArrayRef strides, caffe2::TypeMeta type, c10::Device device)
-    : TensorImpl(keys_for(device), type, device), state(std::move(initial)), use_(std::move(use)) {
+    : TensorImpl(tracked_keys_for(device), type, device),
+      state(std::move(initial)),
+      use_(std::move(use)) {
   set_sizes_and_strides(sizes, strides);
   set_storage_access_should_throw();
   mirror_requires_grad();

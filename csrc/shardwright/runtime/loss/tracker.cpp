@@ -13,7 +13,9 @@ namespace {
 
 using c10::DispatchKey;
 
-const void* memory_of(const at::Tensor& tensor) {
+thread_local LossTracker* current_tracker = nullptr;
+
+const void* memory_key(const at::Tensor& tensor) {
   const DistributedImpl* impl = distributed_impl(tensor);
   const at::Tensor& local = impl != nullptr ? impl->local_so_far() : tensor;
   if (!local.has_storage()) return local.unsafeGetTensorImpl();
@@ -79,13 +81,14 @@ void install_fallback() {
 }  // namespace
 
 bool share_memory(const at::Tensor& first, const at::Tensor& second) {
-  return memory_of(first) == memory_of(second);
+  return memory_key(first) == memory_key(second);
 }
 
-thread_local LossTracker* LossTracker::current_ = nullptr;
-
 LossTracker::Scope::Scope(LossTracker* tracker)
-    : previous_(std::exchange(current_, tracker)), keys_(keys_with_tracking(tracker != nullptr)) {}
+    : previous_(std::exchange(current_tracker, tracker)),
+      keys_(keys_with_tracking(tracker != nullptr)) {}
+
+LossTracker::Scope::~Scope() { current_tracker = previous_; }
 
 LossTracker::LossTracker(const Shape& counts, int own, int64_t whole_limit)
     : rows_(RowOwners::consecutive(counts)),
@@ -109,11 +112,11 @@ void LossTracker::refuse(const std::string& reason) {
 }
 
 at::Tensor LossTracker::wrap(Tracked state, at::IntArrayRef sizes, at::IntArrayRef strides) const {
-  const Shape usual = contiguous_strides(sizes);
+  const Shape usual = contiguous_strides(sizes.vec());
   const at::Tensor local = state.local;
   return at::detail::make_tensor<TrackedImpl>(std::move(state), use_, sizes,
-                                              strides.empty() ? usual : strides, local.dtype(),
-                                              local.device());
+                                              strides.empty() ? at::IntArrayRef(usual) : strides,
+                                              local.dtype(), local.device());
 }
 
 at::Tensor LossTracker::track(const at::Tensor& local, int64_t dim, const at::Tensor& whole,
@@ -123,7 +126,7 @@ at::Tensor LossTracker::track(const at::Tensor& local, int64_t dim, const at::Te
     refuse("an output of the model has no entry for each row");
   Tracked state{.local = local, .dim = dim, .owners = rows_.expanded(1, local.size(dim) / rows)};
   if (whole.defined() && whole.numel() <= whole_limit_) state.whole = whole;
-  std::weak_ptr<Tracked::Memory>& known = tracked_memory_[memory_of(local)];
+  std::weak_ptr<Tracked::Memory>& known = tracked_memory_[memory_key(local)];
   if (!known.expired()) state.memory = known.lock();
   known = state.memory;
   state.memory->is_read_only = state.memory->is_read_only || is_read_only;
@@ -134,7 +137,7 @@ at::Tensor LossTracker::track(const at::Tensor& local, int64_t dim, const at::Te
 
 at::Tensor LossTracker::local_of(const at::Tensor& tensor) const {
   if (const Tracked* state = state_of(tensor)) return state->local;
-  const auto found = overwritten_.find(memory_of(tensor));
+  const auto found = overwritten_.find(memory_key(tensor));
   return found != overwritten_.end() ? state_of(found->second.tracked)->local : at::Tensor();
 }
 
@@ -149,7 +152,7 @@ at::Tensor LossTracker::own_rows(const at::Tensor& tensor) {
 
 void LossTracker::dispatch(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                            torch::jit::Stack* stack) {
-  LossTracker* const tracker = current_;
+  LossTracker* const tracker = current_tracker;
   TORCH_CHECK(tracker != nullptr,
               "this tensor was made inside a loss, for one micro-batch, and has no value outside");
   const OperatorInfo& info = info_of(handle);
@@ -166,7 +169,7 @@ at::Tensor LossTracker::checked(const at::Tensor& operand) {
       refuse("it changes what requires a gradient");
     return operand;
   }
-  if (const auto found = overwritten_.find(memory_of(operand)); found != overwritten_.end()) {
+  if (const auto found = overwritten_.find(memory_key(operand)); found != overwritten_.end()) {
     if (!found->second.plain.is_same(operand)) refuse("it writes rows into a view");
     return found->second.tracked;
   }
@@ -182,7 +185,7 @@ at::Tensor LossTracker::checked(const at::Tensor& operand) {
 }
 
 void LossTracker::expect_writable(const at::Tensor& plain) {
-  if (!made_here_.contains(memory_of(plain))) refuse("it writes to a tensor that outlives it");
+  if (!made_here_.contains(memory_key(plain))) refuse("it writes to a tensor that outlives it");
 }
 
 torch::jit::Stack LossTracker::run_plain(const OperatorCall& call) {
@@ -203,7 +206,7 @@ torch::jit::Stack LossTracker::run_plain(const OperatorCall& call) {
     };
     // `torch.tensor` makes its result out of sight, and then announces it.
     if (call.is({"lift_fresh"}) || std::ranges::none_of(operands, is_source))
-      made_here_.insert(memory_of(result.toTensor()));
+      made_here_.insert(memory_key(result.toTensor()));
   }
   return results;
 }
@@ -218,12 +221,12 @@ std::optional<torch::jit::Stack> LossTracker::run_on_whole(const OperatorCall& c
     if (call.info().kind != OperatorInfo::Kind::kView) continue;
     // The view is plain, and would not see a write to the rows, nor they one to it.
     state->memory->is_read_only = true;
-    made_here_.erase(memory_of(operand));
+    made_here_.erase(memory_key(operand));
   }
   if (call.is({"view", "_reshape_alias"})) wholes[0] = wholes[0].contiguous();
   if (call.info().writes && is_tracked(call.operands()[0])) {
     wholes[0] = wholes[0].clone();
-    made_here_.insert(memory_of(wholes[0]));
+    made_here_.insert(memory_key(wholes[0]));
   }
   return run_plain(call.on(wholes));
 }
@@ -280,7 +283,7 @@ void LossTracker::write(const OperatorCall& call) {
   const at::Tensor result = compute(call)[0];
   if (impl == nullptr) {
     if (!is_tracked(result)) refuse("it calls " + info.name);
-    overwritten_[memory_of(target)] = {target, result};
+    overwritten_[memory_key(target)] = {target, result};
     return;
   }
   if (!is_alone) return;

@@ -28,7 +28,7 @@ class LossTracker {
   class Scope {
    public:
     explicit Scope(LossTracker* tracker);
-    ~Scope() { current_ = previous_; }
+    ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
@@ -117,13 +117,12 @@ class LossTracker {
 
   // sum_operators.cpp: linear operators on sums, and the tape.
   Results pass_sums(const OperatorCall& call);
+  Tensors run_on_terms(const OperatorCall& call, const Tensors& locals, const Tracked& first) const;
   Results defer_division(const OperatorCall& call);
   // Returns this micro-batch's term of a value that all have, in a sum with this divisor.
   at::Tensor term_of(const at::Tensor& constant, const at::Tensor& divisor = {}) const;
   Tensors join(const OperatorCall& call);
   int tape_value(const at::Tensor& tensor, const std::string& reader);
-
-  static thread_local LossTracker* current_;
 
   RowOwners rows_;
   int own_;

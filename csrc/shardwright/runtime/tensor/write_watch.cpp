@@ -38,7 +38,7 @@ bool begins_within(const at::Tensor& alias, const at::Tensor& plain) {
 }
 
 // As bytes, NaN equals itself.
-at::Tensor bytes_in(const at::Tensor& plain) {
+at::Tensor as_byte_tensor(const at::Tensor& plain) {
   return plain.detach().contiguous().as_strided({plain.numel()}, {1}).view(at::kByte);
 }
 
@@ -68,7 +68,7 @@ uint64_t WriteWatch::count() const {
 
 void WriteWatch::compare_with_copy() {
   if (!copy_.defined()) return;
-  const at::Tensor bytes = bytes_in(local_part_of(tensor_));
+  const at::Tensor bytes = as_byte_tensor(local_part_of(tensor_));
   if (bytes.equal(copy_)) return;
   ++other_writes_;
   copy_ = bytes.clone();
@@ -118,7 +118,8 @@ void WriteWatch::note_data(const at::Tensor& alias) {
 
 void WriteWatch::note_array(const at::Tensor& tensor) {
   for (WriteWatch* watch : watching(tensor)) {
-    if (!watch->copy_.defined()) watch->copy_ = bytes_in(local_part_of(watch->tensor_)).clone();
+    if (!watch->copy_.defined())
+      watch->copy_ = as_byte_tensor(local_part_of(watch->tensor_)).clone();
   }
 }
 
