@@ -582,6 +582,9 @@ class JobRequest:
     takes_usual_micro_batch: bool
     keeps_share_whole: bool
     loss_row_bytes: float | None
+    frozen_bytes_per_element: float
+    generation_bytes: float
+    keeps_weights_gathered: bool
     main_value: int
     schedules: list[str]
     own_schedule: Schedule | None

@@ -71,6 +71,9 @@ void bind_request(py::module_& module) {
       .def_readwrite("takes_usual_micro_batch", &JobRequest::takes_usual_micro_batch)
       .def_readwrite("keeps_share_whole", &JobRequest::keeps_share_whole)
       .def_readwrite("loss_row_bytes", &JobRequest::loss_row_bytes)
+      .def_readwrite("frozen_bytes_per_element", &JobRequest::frozen_bytes_per_element)
+      .def_readwrite("generation_bytes", &JobRequest::generation_bytes)
+      .def_readwrite("keeps_weights_gathered", &JobRequest::keeps_weights_gathered)
       .def_readwrite("schedules", &JobRequest::schedules)
       .def_readwrite("own_schedule", &JobRequest::own_schedule)
       .def_readwrite("stages_per_rank", &JobRequest::stages_per_rank)
@@ -153,11 +156,17 @@ py::dict summary_of(const Estimate& estimate) {
                  "expert_parallel"_a = own.expert_parallel, "data_parallel"_a = own.data_parallel,
                  "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
   }
+  const auto any_rank_has = [&](double Memory::* part) {
+    return std::ranges::max(estimate.memory, {}, part).*part > 0;
+  };
   py::list memory;
   for (const Memory& own : estimate.memory) {
-    memory.append(py::dict("weights"_a = own.weights, "gradients"_a = own.gradients,
-                           "optimizer"_a = own.optimizer, "activations"_a = own.activations,
-                           "scratch"_a = own.scratch, "reserved"_a = own.reserved));
+    const py::dict parts("weights"_a = own.weights, "gradients"_a = own.gradients,
+                         "optimizer"_a = own.optimizer, "activations"_a = own.activations,
+                         "scratch"_a = own.scratch, "reserved"_a = own.reserved);
+    if (any_rank_has(&Memory::frozen_models)) parts["frozen models"] = own.frozen_models;
+    if (any_rank_has(&Memory::generation)) parts["generation"] = own.generation;
+    memory.append(parts);
   }
   py::list costs;
   for (const StageChoice& stage : estimate.staging.stages) {

@@ -34,6 +34,7 @@ from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.fsdp.units import ShardGroup
+from shardwright._parallel.generation import adapt_generation
 from shardwright._parallel.local_blocks import localize_blocks
 from shardwright._parallel.pipeline.call import call_pipelined
 from shardwright._parallel.pipeline.pipeline import Pipeline, stage_meshes
@@ -281,6 +282,7 @@ class _Parallelization:
         dynamo.keep_draws_from_fusing()
         if self.is_planned:
             route_experts(model)
+            adapt_generation(model)
         localize_attention(model)
         localize_functions(plan.kernel_functions)
         localize_modules(model, plan.kernel_modules)

@@ -42,6 +42,17 @@ class Explanation:
         return round(self._forecasts[0].peak_bytes)
 
     @property
+    def _spare_bytes(self) -> float:
+        """Returns what the fullest rank has free between steps."""
+        passing = ("activations", "scratch", "generation")
+        kept = max(
+            sum(size for name, size in own.items() if name not in passing)
+            for own in self._forecasts[0].memory
+        )
+        is_limited = self._memory_limit < float("inf")
+        return (self._memory_limit if is_limited else self._cluster.device["memory_bytes"]) - kept
+
+    @property
     def fits(self) -> bool:
         return self._forecasts[0].excess_bytes == 0
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwright import _C
 from shardwright._model.tracked_loss import LossFunction
@@ -39,6 +39,10 @@ class Options:
     cluster: str | os.PathLike[str] | None = None
     cp_method: str | None = None
     loss_fn: LossFunction | None = None
+    # A hosted trainer gives these two. The first is the size of the frozen models that it holds.
+    frozen_bytes: int = field(default=0, kw_only=True)
+    # If it generates between steps, what each rank needs for that, besides the weights.
+    generation_bytes: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.loss_fn is not None and not callable(self.loss_fn):

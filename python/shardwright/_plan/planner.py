@@ -106,6 +106,10 @@ class Planning:
         # Stages run micro-batches, and give a call no graph and no cache.
         if self.why_whole or task.is_example_guessed:
             found = [degrees for degrees in found if degrees["pp"] == 1] or found
+        # Neither helps with one new token: stages keep no cache, and cp repeats the work.
+        if self.options.generation_bytes:
+            found = [degrees for degrees in found if degrees["pp"] == 1] or found
+            found = [degrees for degrees in found if degrees["cp"] == 1] or found
         return self.annotated.allowed(found, self.is_semi_automatic)
 
     def _model_for(self, candidates: Sequence[Degrees]) -> _C.PlannedModel:
@@ -175,6 +179,12 @@ class Planning:
         request.offloads_activations = options.offload_activations
         request.loss_chunk = options.loss_chunk or 0
 
+    def _add_other_work(self, request: _C.JobRequest) -> None:
+        elements = sum(parameter.numel() for parameter in self.model.parameters())
+        request.frozen_bytes_per_element = self.options.frozen_bytes / max(elements, 1)
+        request.generation_bytes = self.options.generation_bytes
+        request.keeps_weights_gathered = bool(request.generation_bytes) and not request.zero_stage
+
     def request(self) -> _C.JobRequest:
         """Returns the request for the core's search, still without its degrees."""
         task, options, stored = self.task, self.options, self.task.stored
@@ -204,16 +214,23 @@ class Planning:
         self._add_pipeline(request)
         self._add_recomputation(request)
         self._add_precision(request)
+        self._add_other_work(request)
         return request
 
     def search(self, request: _C.JobRequest, candidates: Sequence[Degrees]) -> _C.Answer:
         request.set_degrees(list(map(dict, candidates)))
-        return self._model_for(candidates).search(request)
+        answer = self._model_for(candidates).search(request)
+        # Gathering the weights for each token is slow, and so is the last resort.
+        if request.keeps_weights_gathered and answer.summaries()[0]["excess_bytes"] > 0:
+            request.keeps_weights_gathered = False
+            return self.search(request, candidates)
+        return answer
 
     def _what_would_fit(self, request: _C.JobRequest, leanest: Forecast) -> str:
         """Returns advice from searching the job with nothing fixed, and on ever more ranks."""
         count, freed = self.task.rank_count, _C.JobRequest(request)
         freed.zero_stage = freed.micro_batch = 0
+        freed.keeps_weights_gathered = False
         freed.context_method, freed.is_context_open = "", True
         freed.may_recompute = not self.info.updates_buffers
         freed.takes_usual_micro_batch = False
@@ -225,7 +242,7 @@ class Planning:
                 allowed = [
                     degrees
                     for degrees in _C.degrees_matching("auto", count, *self._open_degrees())
-                    if degrees["pp"] == 1 or not self.why_whole
+                    if degrees["pp"] == 1 or not (self.why_whole or self.options.generation_bytes)
                 ]
                 degrees = self.annotated.allowed(allowed, False)
                 found = Forecast(**self.search(freed, degrees).summaries()[0])

@@ -182,7 +182,7 @@ def test_evaluation(parallel):
     prompt = {"input_ids": batch["input_ids"], "max_new_tokens": 3, "pad_token_id": 0}
     assert_same(model.generate(**prompt, use_cache=False), reference.generate(**prompt))
     with pytest.raises(ValueError, match="use_cache=False"):
-        model.generate(**prompt)
+        model.generate(**prompt, use_cache=True)
     compare_step(model, reference, batch)
 
 

@@ -109,6 +109,8 @@ void Accountant::settle(Estimate& estimate, const std::vector<Segment>& segments
     seconds.bubble = std::max(first_pass + last_sum + longest_update - seconds.total(), 0.0);
     Memory& memory = estimate.memory[rank];
     split_peak(memory, estimate.staging.peak_bytes[rank]);
+    memory.generation =
+        std::max(request_.generation_bytes - memory.activations - memory.scratch, 0.0);
     memory.reserved = software.reserved_bytes + (software.allocator_factor - 1) * memory.tensors();
     most_bytes = std::max(most_bytes, memory.total());
   }
@@ -169,7 +171,7 @@ double Accountant::add_first_pass(Estimate& estimate) const {
 
 // Gradients that come late are there at the peak only as far as the activations have gone.
 void Accountant::split_peak(Memory& memory, double peak_bytes) const {
-  const double rest = peak_bytes - memory.weights - memory.optimizer;
+  const double rest = peak_bytes - memory.weights - memory.optimizer - memory.frozen_models;
   if (costs_.has_late_gradients()) {
     memory.gradients = std::min(memory.gradients, memory.scratch);
     memory.activations = std::min(memory.activations, rest - memory.gradients);

@@ -35,6 +35,7 @@ void Memory::add(const Memory& other) {
   weights += other.weights;
   gradients += other.gradients;
   optimizer += other.optimizer;
+  frozen_models += other.frozen_models;
 }
 
 ReplicaCosts::ReplicaCosts(const JobRequest& request, const Arrangement& arrangement,
@@ -224,17 +225,22 @@ Memory ReplicaCosts::state_of(const Weights& given) const {
   const Weights weights = held(given);
   const Sharing& sharing = sharing_of(weights);
   const double trained = stored_bytes(weights.trained_elements, weights.trained_bytes);
+  const double frozen = weights.elements * request_.frozen_bytes_per_element;
   if (!is_sharded_) {
     // Replicas' sums have buffers of their own, in which one micro-batch's gradients need no copy.
     const double buckets = sharing.copies > 1 ? summed_bytes(weights) : 0;
-    return {weights.bytes, buckets + (buckets > 0 && !accumulates_ ? 0 : trained), 2 * trained};
+    return {.weights = weights.bytes,
+            .gradients = buckets + (buckets > 0 && !accumulates_ ? 0 : trained),
+            .optimizer = 2 * trained,
+            .frozen_models = frozen};
   }
   const bool is_elsewhere = request_.offloads_parameters && device_.is_accelerator();
   const double share = is_elsewhere ? 0 : 1.0 / sharing.shards;
   const double shard = stored_bytes(weights.elements, weights.bytes) * share;
-  return {zero_stage_ == 3 ? shard : weights.bytes + (is_shard_apart() ? shard : 0),
-          zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share,
-          2 * trained * share};
+  return {.weights = zero_stage_ == 3 ? shard : weights.bytes + (is_shard_apart() ? shard : 0),
+          .gradients = zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share,
+          .optimizer = 2 * trained * share,
+          .frozen_models = frozen * share};
 }
 
 Seconds ReplicaCosts::once_for(const Profile::Kind& kind, const StageCost& cost) const {

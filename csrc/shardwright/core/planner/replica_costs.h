@@ -34,8 +34,13 @@ struct Memory {
   double scratch = 0;
   // The runtime's own, and what the allocator wastes.
   double reserved = 0;
+  double frozen_models = 0;
+  // As far as it needs more than a step's activations and scratch, whose memory it reuses.
+  double generation = 0;
 
-  double tensors() const { return weights + gradients + optimizer + activations + scratch; }
+  double tensors() const {
+    return weights + gradients + optimizer + activations + scratch + frozen_models + generation;
+  }
   double total() const { return tensors() + reserved; }
   void add(const Memory& other);
 };

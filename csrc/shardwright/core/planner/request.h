@@ -66,6 +66,13 @@ struct JobRequest {
   bool offloads_activations = false;
   int64_t loss_chunk = 0;
 
+  // The weights of frozen models that are split like this one, for each element of its own.
+  double frozen_bytes_per_element = 0;
+  // What a rank needs between steps to generate, besides the weights.
+  double generation_bytes = 0;
+  // If so, an open ZeRO stage is one that keeps the weights gathered.
+  bool keeps_weights_gathered = false;
+
   bool is_sharded(const Degrees& chosen) const { return chosen.fsdp > 1 || is_always_sharded; }
   // Whether a step first runs all forward passes without a graph, to get the loss's gradient.
   bool takes_first_pass(int64_t micro_batch_count) const {

@@ -130,8 +130,11 @@ class JobSearch {
   // Where nothing is sharded, gathering once in a step is merely the least work.
   std::vector<int> zero_stages_for(const Degrees& degrees) const {
     if (request_.zero_stage > 0) return {request_.zero_stage};
-    if (degrees.fsdp > 1 || request_.offloads_parameters) return {3, 2, 1};
-    return request_.is_always_sharded ? std::vector{1, 3} : std::vector{3};
+    const bool may_free = !request_.keeps_weights_gathered;
+    if (degrees.fsdp > 1 || request_.offloads_parameters)
+      return may_free ? std::vector{3, 2, 1} : std::vector{2, 1};
+    if (!request_.is_always_sharded) return {3};
+    return may_free ? std::vector{1, 3} : std::vector{1};
   }
 
   void add_split(const PlannedModel::SplitRef& split) {

@@ -87,6 +87,10 @@ class Site:
         self._is_unsharded = holds
         self.engine.hold(self.handle, holds)
 
+    @property
+    def is_held(self) -> bool:
+        return self._is_unsharded
+
     def reshard_for_state_dict(self, *_: object) -> None:
         """Reshards before a state dict is taken, because gathered parameters lose their memory."""
         if self._is_unsharded:
