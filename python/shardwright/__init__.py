@@ -28,9 +28,9 @@ else:
             _importlib.import_module("torch")
         elif name == "__all__" or not name.startswith("_"):
             _load()
-        if name == "FSDPModule":
-            # Its module takes half as long to import as all the rest of torch.
-            return _importlib.import_module("torch.distributed.fsdp").FSDPModule
+        if name in ("FSDPModule", "UnshardHandle", "register_fsdp_forward_method"):
+            # Their module takes half as long to import as all the rest of torch.
+            return getattr(_importlib.import_module("torch.distributed.fsdp"), name)
         if name not in globals():
             raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
         return globals()[name]

@@ -36,12 +36,15 @@ from shardwright._step.forward_backward import forward_backward
 from shardwright._step.stage_schedules import (
     Schedule1F1B,
     ScheduleCustom,
+    ScheduleDualPipeV,
     ScheduleGPipe,
     ScheduleInterleaved1F1B,
     ScheduleInterleavedZeroBubble,
+    ScheduleLoopedBFS,
     ScheduleZBVZeroBubble,
 )
 from shardwright._step.timelines import timelines_of
+from shardwright._tensor.factories import empty, full, linspace, logspace, ones, rand, randn, zeros
 from shardwright._tensor.interop import from_pytorch, to_pytorch
 from shardwright._tensor.layout import AxisPart, Factor, Layout
 from shardwright._tensor.local_map import local_map
@@ -59,6 +62,7 @@ from shardwright._tensor.styles import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
+    PrepareModuleInputOutput,
     PrepareModuleOutput,
     RowwiseParallel,
     SequenceParallel,
@@ -67,12 +71,13 @@ from shardwright._tensor.tensor import (
     DTensor,
     describe_redistribution,
     distribute_tensor,
+    implicit_replication,
     layout_of,
 )
 from shardwright._train.muon import Muon
 
 if TYPE_CHECKING:
-    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp import FSDPModule, UnshardHandle, register_fsdp_forward_method
 
 _install_tensor_methods()
 _keep_tensors_from_tracing()
@@ -100,46 +105,59 @@ __all__ = [
     "Placement",
     "Plan",
     "PrepareModuleInput",
+    "PrepareModuleInputOutput",
     "PrepareModuleOutput",
     "RaggedShard",
     "Replicate",
     "RowwiseParallel",
     "Schedule1F1B",
     "ScheduleCustom",
+    "ScheduleDualPipeV",
     "ScheduleGPipe",
     "ScheduleInterleaved1F1B",
     "ScheduleInterleavedZeroBubble",
+    "ScheduleLoopedBFS",
     "ScheduleZBVZeroBubble",
     "SequenceParallel",
     "Shard",
     "StageCost",
     "Timeline",
+    "UnshardHandle",
     "attend_by_document",
     "balance",
     "describe_redistribution",
     "distribute_module",
     "distribute_tensor",
     "dry_run_of",
+    "empty",
     "expert_loads",
     "explain",
     "forward_backward",
     "from_pretrained",
     "from_pytorch",
+    "full",
     "fully_shard",
     "get_auto_parallel_context",
     "get_loss_parallel_count",
+    "implicit_replication",
     "init_device_mesh",
     "is_auto_parallel_context_set",
     "is_loss_parallel_active",
     "layout_of",
+    "linspace",
     "load",
     "local_map",
+    "logspace",
     "loss_parallel",
     "manual_seed",
+    "ones",
     "parallelize",
     "parallelize_module",
     "plan_of",
+    "rand",
+    "randn",
     "record_collectives",
+    "register_fsdp_forward_method",
     "register_rule",
     "reset_auto_parallel_context",
     "save",
@@ -148,4 +166,5 @@ __all__ = [
     "shard",
     "timelines_of",
     "to_pytorch",
+    "zeros",
 ]

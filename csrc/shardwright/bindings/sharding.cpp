@@ -45,7 +45,13 @@ void bind_units(py::module_& module) {
                     bool>());
   py::class_<Unit, std::shared_ptr<Unit>>(module, "Unit")
       .def("gathered_views", &Unit::gathered_views)
+      .def("gather_as_float8",
+           [](Unit& unit, at::ScalarType type, const at::Tensor& scales) {
+             unit.gather_as_float8(Unit::Float8{type, scales});
+           })
+      .def("gather_unrounded", [](Unit& unit) { unit.gather_as_float8(std::nullopt); })
       .def_readwrite("swap", &Unit::swap)
+      .def_readwrite("on_reduced", &Unit::on_reduced)
       .def_readwrite("synchronises", &Unit::synchronises)
       .def_readwrite("divisor", &Unit::divisor);
   py::class_<Site, std::shared_ptr<Site>>(module, "Site")
@@ -93,7 +99,9 @@ void bind_sharding(py::module_& module) {
       .def("bind_unit", &ShardingEngine::bind_unit, Unlocked())
       .def("enter", &ShardingEngine::enter, Unlocked())
       .def("leave", &ShardingEngine::leave, Unlocked())
-      .def("hold", &ShardingEngine::hold, Unlocked());
+      .def("hold", &ShardingEngine::hold, Unlocked())
+      .def("finish_plain_backward", &ShardingEngine::finish_plain_backward, Unlocked())
+      .def("forget_iteration", &ShardingEngine::forget_iteration, Unlocked());
   module.def(
       "read_own_slices",
       [](const at::Tensor& target,

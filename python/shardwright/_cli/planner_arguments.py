@@ -6,7 +6,16 @@ from pathlib import Path
 from shardwright._cli.numbers import at_least
 
 # Repeated here, so that the grammar needs no torch.
-SCHEDULES = ("gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v")
+SCHEDULES = (
+    "gpipe",
+    "1f1b",
+    "zb-h1",
+    "interleaved",
+    "interleaved-zb",
+    "zb-v",
+    "looped-bfs",
+    "dualpipe-v",
+)
 _COUNT = at_least(int, 1)
 
 

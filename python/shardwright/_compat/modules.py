@@ -26,6 +26,24 @@ def stored_buffers(module: nn.Module) -> list[torch.Tensor]:
     ]
 
 
+def stored_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the module's own parameters and buffers that go into its `state_dict`."""
+    return {
+        name: tensor
+        for name, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and is_stored_buffer(module, name)
+    }
+
+
+def load_pre_hooks(module: nn.Module) -> list[Any]:
+    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+
+
+def is_assigning(metadata: dict[str, Any]) -> bool:
+    """Returns whether a load's pre-hook that has got this metadata runs under `assign=True`."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
 def buffer_table(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 

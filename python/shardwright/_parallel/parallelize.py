@@ -57,6 +57,7 @@ from shardwright._plan.schedules import PipelineSchedule, transport_named
 from shardwright._plan.task import Task
 from shardwright._tensor.mesh import DeviceMesh, init_device_mesh
 from shardwright._tensor.parameters import swappable_parameters
+from shardwright._tensor.state_dicts import keep_tensors_on_load
 
 Model = TypeVar("Model", bound=nn.Module)
 # Gives values to the named parameters and buffers, which were on meta.
@@ -278,6 +279,7 @@ class _Parallelization:
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
         adapt_methods(model)
+        keep_tensors_on_load(model)
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
         if self.is_planned:

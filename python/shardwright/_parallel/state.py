@@ -285,8 +285,11 @@ def state_of(model: nn.Module) -> ParallelState:
     data_mesh = sites[0].group.mesh
     meshes = [_C.mesh_of(shard) for shard in model.parameters() if _C.is_distributed(shard)]
     mesh = max([data_mesh, *meshes], key=lambda mesh: len(mesh.grid.ranks))
-    others = [axis for axis in mesh.root_axes if axis not in data_mesh.root_axes]
-    has_others = others and mesh.root.same_as(data_mesh.root)
-    lockstep = mesh.root.sub_mesh(others).grid.ranks if has_others else [mesh.rank]
+    others = [
+        axis
+        for axis in range(len(mesh.grid.shape))
+        if not set(mesh.sub_mesh([axis]).grid.ranks) <= set(data_mesh.grid.ranks)
+    ]
+    lockstep = mesh.sub_mesh(others).grid.ranks if others else [mesh.rank]
     replicas = Replicas(mesh, data_mesh, True, lockstep, compute_plain=True)
     return ParallelState(None, replicas, sites[0].engine, argument_order=argument_order_of(model))

@@ -145,7 +145,8 @@ class Planning:
         if isinstance(schedule, PipelineSchedule):
             request.own_schedule = schedule._handle
         elif schedule == "auto":
-            names = [name for name in _C.schedule_names() if name != "gpipe"]
+            # Each of the others needs more memory than one of these, and is no faster.
+            names = ["1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v"]
             request.schedules = names if self.searches else names[:2]
         else:
             request.schedules = ["zb-h1" if schedule == "search" else schedule]

@@ -57,7 +57,11 @@ class PipelineSchedule:
     def named(
         name: str, ranks: int, micro_batches: int, stages: int | None = None
     ) -> PipelineSchedule:
-        """Makes "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb" or "zb-v"."""
+        """Makes a schedule that has a name.
+
+        Those are "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v", "looped-bfs"
+        and "dualpipe-v".
+        """
         stages = ranks * _C.usual_stages_per_rank(name) if stages is None else stages
         return PipelineSchedule._of(_C.Schedule.named(name, ranks, stages, micro_batches))
 

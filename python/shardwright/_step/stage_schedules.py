@@ -237,6 +237,35 @@ class _OneStage(_Named):
         super().__init__(stage, n_microbatches, *arguments, **keywords)
 
 
+class _SeveralStages(_Named):
+    def __init__(
+        self,
+        stages: Sequence[PipelineStage],
+        n_microbatches: int,
+        loss_fn: Callable[..., torch.Tensor] | None = None,
+        args_chunk_spec: Any = None,
+        kwargs_chunk_spec: Any = None,
+        output_merge_spec: Any = None,
+        scale_grads: bool = True,
+        backward_requires_autograd: bool = True,
+        defer_pp_recv: bool = False,
+        max_active_stages: int = 3,
+        unshard_lookahead: Any = "full",
+        *,
+        defer_reduce_grad_wait: bool = False,
+        max_outstanding_sends: int | None = None,
+        transport: str = "batched",
+    ) -> None:
+        """The arguments from `defer_pp_recv` to `max_outstanding_sends` tune PyTorch's own
+        runtime, and change nothing."""
+        if not backward_requires_autograd:
+            raise NotImplementedError(
+                "a stage's backward pass is always autograd's; leave backward_requires_autograd out"
+            )
+        specs = args_chunk_spec, kwargs_chunk_spec, output_merge_spec
+        super().__init__(stages, n_microbatches, loss_fn, *specs, scale_grads, transport=transport)
+
+
 class ScheduleGPipe(_OneStage):
     """All forward passes, and then all backward passes."""
 
@@ -249,19 +278,45 @@ class Schedule1F1B(_OneStage):
     _name = "1f1b"
 
 
-class ScheduleInterleaved1F1B(_Named):
+class ScheduleInterleaved1F1B(_SeveralStages):
     """Rank r of p has the stages r, r + p and so on."""
 
     _name = "interleaved"
 
 
-class ScheduleInterleavedZeroBubble(_Named):
+class ScheduleInterleavedZeroBubble(_SeveralStages):
     """The same stages, with weight gradients put off to fill the bubbles."""
 
     _name = "interleaved-zb"
 
 
-class ScheduleZBVZeroBubble(_Named):
+class ScheduleZBVZeroBubble(_SeveralStages):
     """Rank r of p has the stages r and 2p - 1 - r."""
 
     _name = "zb-v"
+
+
+class ScheduleDualPipeV(_SeveralStages):
+    """The same stages, in DeepSeek's order. The passes that it pairs run one after the other."""
+
+    _name = "dualpipe-v"
+
+
+class ScheduleLoopedBFS(_SeveralStages):
+    """Rank r of p has the stages r, r + p and so on, and runs all micro-batches of each in turn."""
+
+    _name = "looped-bfs"
+
+    def __init__(
+        self,
+        stages: Sequence[PipelineStage],
+        n_microbatches: int,
+        loss_fn: Callable[..., torch.Tensor] | None = None,
+        output_merge_spec: Any = None,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        """As in PyTorch, it takes no chunk specs. The rest is as for ScheduleInterleaved1F1B."""
+        super().__init__(
+            stages, n_microbatches, loss_fn, None, None, output_merge_spec, *arguments, **keywords
+        )

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardwright import _C
 from shardwright._job.devices import local_device
 from shardwright._job.job import Job, current_job
+from shardwright._tensor.derived_meshes import joined, own_slice, slices_of
 
 _entered: ContextVar[tuple[DeviceMesh, ...]] = ContextVar("shardwright_meshes", default=())
+
+
+@dataclass
+class _Lineage:
+    """What a mesh shares with those that are derived from it."""
+
+    root: _C.Mesh
+    # By name, the meshes that `_flatten` has made.
+    flattened: dict[str, _C.Mesh] = field(default_factory=dict)
+    # By their ranks, the groups that `from_group` has been given.
+    groups: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
 
 class DeviceMesh:
@@ -24,6 +38,7 @@ class DeviceMesh:
     """
 
     _handle: _C.Mesh
+    _lineage: _Lineage
 
     def __init__(
         self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None
@@ -34,14 +49,46 @@ class DeviceMesh:
         grid = _C.Grid(ranks.shape, ranks.flatten().tolist(), list(mesh_dim_names or ()))
         job = current_job(device_type)
         self._handle = _C.Mesh.get(job.communicator, grid, local_device(device_type))
+        self._lineage = _Lineage(self._handle)
         # Groups are made now, while all members are here, so that get_group never has to wait.
         self._handle.connect()
 
     @classmethod
-    def _of(cls, handle: _C.Mesh) -> DeviceMesh:
+    def _of(cls, handle: _C.Mesh, lineage: _Lineage | None = None) -> DeviceMesh:
         mesh = cls.__new__(cls)
-        mesh._handle = handle
+        mesh._handle, mesh._lineage = handle, lineage or _Lineage(handle.root)
         return mesh
+
+    @staticmethod
+    def from_group(
+        group: Any,
+        device_type: str,
+        mesh: Any = None,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+    ) -> DeviceMesh:
+        """Makes the mesh of a process group's ranks. All of them must call it.
+
+        A list has this rank's group along each axis of `mesh`, and needs `mesh_dim_names` too.
+        `get_group` returns these groups, while distributed tensors use groups of their own.
+        """
+        is_list = not isinstance(group, dist.ProcessGroup)
+        groups = list(group) if is_list else [group]
+        if is_list and (not groups or mesh is None or mesh_dim_names is None):
+            raise ValueError("a list of process groups has one or more, a mesh and mesh_dim_names")
+        members = [dist.get_process_group_ranks(group) for group in groups]
+        ranks = torch.as_tensor(members[0] if mesh is None else mesh, device="cpu")
+        own = (ranks == dist.get_rank()).nonzero().flatten().tolist()
+        lines = [ranks[(*own[:axis], slice(None), *own[axis + 1 :])] for axis in range(ranks.dim())]
+        if len(own) != len(groups) or list(map(sorted, members)) != [
+            sorted(line.tolist()) for line in lines
+        ]:
+            raise ValueError(
+                f"the mesh {ranks.tolist()} does not have the groups {members} as its axes"
+            )
+        result = DeviceMesh(device_type, ranks, mesh_dim_names=mesh_dim_names)
+        result._lineage.groups = dict(zip(map(tuple, map(sorted, members)), groups, strict=True))
+        return result
 
     @property
     def device_type(self) -> str:
@@ -79,16 +126,88 @@ class DeviceMesh:
     def get_group(self, mesh_dim: int | str | None = None) -> Any:
         """Returns the c10d process group along one axis, which numbers its ranks in order."""
         self._expect_member()
-        ranks = self._handle.sub_mesh([self._axis(mesh_dim)]).grid.ranks
-        return current_job(self.device_type).group(ranks)
+        if isinstance(mesh_dim, str) and mesh_dim in self._lineage.flattened:
+            ranks = self._named_axis(mesh_dim).grid.ranks
+        else:
+            ranks = self._handle.sub_mesh([self._axis(mesh_dim)]).grid.ranks
+        given = self._lineage.groups.get(tuple(sorted(ranks)))
+        return current_job(self.device_type).group(ranks) if given is None else given
+
+    def get_all_groups(self) -> list[Any]:
+        return [self.get_group(axis) for axis in range(self.ndim)]
 
     def __getitem__(self, mesh_dim_names: str | Sequence[str]) -> DeviceMesh:
         """Returns the sub-mesh of the named axes that this rank is in."""
         names = [mesh_dim_names] if isinstance(mesh_dim_names, str) else mesh_dim_names
-        for name in names:
-            if name not in self._handle.grid.names:
-                raise KeyError(f"{self} has no axis named {name!r}")
-        return DeviceMesh._of(self._handle.sub_mesh([self._axis(name) for name in names]))
+        if set(names) <= set(self._handle.grid.names):
+            return self._derived(self._handle.sub_mesh([self._axis(name) for name in names]))
+        return DeviceMesh._concatenate([self._derived(self._named_axis(name)) for name in names])
+
+    def _flatten(
+        self, mesh_dim_name: str | None = None, backend_override: Any = None
+    ) -> DeviceMesh:
+        """Merges all axes into one, by whose name the root can be sliced from then on.
+
+        Every rank of the root must call it. The default name joins those of the axes with "_".
+        """
+        _expect_own_backend([backend_override])
+        if not (names := self.mesh_dim_names):
+            raise RuntimeError(f"{self} needs mesh_dim_names to be flattened")
+        name = mesh_dim_name or "_".join(names)
+        if names == (name,):
+            return self
+        handle = own_slice(slices_of(self._handle).flatten(1), [name], self._handle)
+        if name in self._lineage.root.grid.names or (
+            self._lineage.flattened.setdefault(name, handle) is not handle
+        ):
+            raise ValueError(f"{name!r} already names other ranks of this mesh; pass another name")
+        handle.connect()
+        return self._derived(handle)
+
+    def _unflatten(
+        self,
+        dim: int | str,
+        mesh_sizes: Sequence[int],
+        mesh_dim_names: Sequence[str],
+        backend_override: Mapping[Any, Any] | None = None,
+    ) -> DeviceMesh:
+        """Divides one axis into several. Every rank of the root must call it."""
+        _expect_own_backend((backend_override or {}).values())
+        axis, names = self._axis(dim), self._handle.grid.names
+        if len(mesh_sizes) != len(mesh_dim_names) or len(names) < self.ndim - 1:
+            raise RuntimeError(f"each axis needs a name, both of {self} and of {mesh_sizes}")
+        if math.prod(mesh_sizes) != self.shape[axis] or min(mesh_sizes, default=0) < 1:
+            raise ValueError(f"{self.shape[axis]} ranks cannot form axes of {tuple(mesh_sizes)}")
+        names[axis : axis + 1] = mesh_dim_names
+        slices = slices_of(self._handle).unflatten(axis + 1, tuple(mesh_sizes))  # type: ignore[no-untyped-call]
+        handle = own_slice(slices, names, self._handle)
+        handle.connect()
+        return self._derived(handle)
+
+    @staticmethod
+    def _concatenate(device_mesh_list: Sequence[DeviceMesh]) -> DeviceMesh:
+        """Returns the mesh with the axes of all of these, which are parts of one root."""
+        first, *rest = device_mesh_list
+        handle = first._handle
+        for mesh in rest:
+            if (longer := joined(handle, mesh._handle)) is None:
+                raise RuntimeError(f"{device_mesh_list} overlap, or are parts of different meshes")
+            handle = longer
+        return first._derived(handle)
+
+    def _get_root_mesh(self) -> DeviceMesh:
+        return self._derived(self._lineage.root)
+
+    def _derived(self, handle: _C.Mesh) -> DeviceMesh:
+        return DeviceMesh._of(handle, self._lineage)
+
+    def _named_axis(self, name: str) -> _C.Mesh:
+        if name in self._handle.grid.names:
+            return self._handle.sub_mesh([self._axis(name)])
+        flattened = self._lineage.flattened.get(name)
+        if flattened is None or not set(flattened.grid.ranks) <= set(self._handle.grid.ranks):
+            raise KeyError(f"{self} has no axis named {name!r}")
+        return flattened
 
     def __enter__(self) -> DeviceMesh:
         _entered.set((*_entered.get(), self))
@@ -120,6 +239,17 @@ class DeviceMesh:
             raise ValueError(f"rank {self.get_rank()} is not in {self}")
 
 
+def _expect_own_backend(overrides: Iterable[Any]) -> None:
+    """Accepts the job's own backend, and "fake", by which PyTorch saves a group that is unused."""
+    own = dist.get_backend() if dist.is_initialized() else None
+    for override in overrides:
+        if override not in (None, "fake", own):
+            raise NotImplementedError(
+                f"every axis uses the job's backend with its options, and not {override!r}. Leave "
+                "backend_override out."
+            )
+
+
 def axis_index(grid: _C.Grid, axis: int | str) -> int:
     if isinstance(axis, str):
         return grid.axis_named(axis)
@@ -130,13 +260,19 @@ def axis_index(grid: _C.Grid, axis: int | str) -> int:
 
 
 def init_device_mesh(
-    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    mesh_dim_names: Sequence[str] | None = None,
+    backend_override: Mapping[Any, Any] | None = None,
 ) -> DeviceMesh:
     """Makes a mesh of ranks 0, 1, 2 and so on. It joins the job first if the program has not."""
     if any(size < 1 for size in mesh_shape):
         raise ValueError(f"a mesh cannot have the shape {tuple(mesh_shape)}")
     ranks = torch.arange(math.prod(mesh_shape), device="cpu").view(tuple(mesh_shape))
-    return DeviceMesh(device_type, ranks, mesh_dim_names=mesh_dim_names)
+    mesh = DeviceMesh(device_type, ranks, mesh_dim_names=mesh_dim_names)
+    _expect_own_backend((backend_override or {}).values())
+    return mesh
 
 
 def mesh_or_current(mesh: DeviceMesh | None) -> DeviceMesh:

@@ -213,3 +213,36 @@ class PrepareModuleOutput(ParallelStyle):
 
         module.register_forward_hook(prepare)
         return module
+
+
+class PrepareModuleInputOutput(ParallelStyle):
+    """Does the work of PrepareModuleInput and of PrepareModuleOutput on one module."""
+
+    def __init__(
+        self,
+        *,
+        input_layouts: _OneOrMore = None,
+        desired_input_layouts: _OneOrMore = None,
+        input_kwarg_layouts: Mapping[str, Placement] | None = None,
+        desired_input_kwarg_layouts: Mapping[str, Placement] | None = None,
+        use_local_input: bool = False,
+        output_layouts: _OneOrMore,
+        desired_output_layouts: _OneOrMore,
+        use_local_output: bool = True,
+    ) -> None:
+        self.prepare_module_input = PrepareModuleInput(
+            input_layouts=input_layouts,
+            desired_input_layouts=desired_input_layouts,
+            input_kwarg_layouts=input_kwarg_layouts,
+            desired_input_kwarg_layouts=desired_input_kwarg_layouts,
+            use_local_output=use_local_input,
+        )
+        self.prepare_module_output = PrepareModuleOutput(
+            output_layouts=output_layouts,
+            desired_output_layouts=desired_output_layouts,
+            use_local_output=use_local_output,
+        )
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self.prepare_module_input._apply(module, device_mesh)
+        return self.prepare_module_output._apply(module, device_mesh)

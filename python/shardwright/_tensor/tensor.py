@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -14,7 +15,7 @@ from shardwright._tensor.mesh import DeviceMesh, mesh_or_current
 Placements: TypeAlias = Layout | Sequence[_C.Placement]
 
 
-def _request(
+def layout_request(
     placements: Placements | None, mesh: _C.Mesh, shape: Sequence[int]
 ) -> _C.ShapedLayout | Sequence[_C.Placement]:
     if isinstance(placements, Layout):
@@ -25,7 +26,7 @@ def _request(
 def _local_of(tensor: torch.Tensor, whole: bool, gradient: Placements | None) -> torch.Tensor:
     if gradient is None:
         return _C.local_of(tensor, whole, None)
-    return _C.local_of(tensor, whole, _request(gradient, _C.mesh_of(tensor), tensor.shape))
+    return _C.local_of(tensor, whole, layout_request(gradient, _C.mesh_of(tensor), tensor.shape))
 
 
 class _DTensorType(type):
@@ -60,7 +61,7 @@ class DTensor(metaclass=_DTensorType):
         mesh = mesh_or_current(device_mesh)._handle
         if shape is None and isinstance(placements, Layout):
             raise ValueError("from_local needs shape= to go with a Layout")
-        request = _request(placements, mesh, shape or ())
+        request = layout_request(placements, mesh, shape or ())
         result = _C.from_local(local_tensor, mesh, request, shape, run_check, ())
         if run_check and mesh.is_member:
             _copy_first_replica(result)
@@ -122,7 +123,7 @@ def distribute_tensor(
     own tensor and nothing is sent.
     """
     mesh = mesh_or_current(device_mesh)._handle
-    request = _request(placements, mesh, tensor.shape)
+    request = layout_request(placements, mesh, tensor.shape)
     if _C.is_distributed(tensor):
         return _C.redistribute(tensor.detach(), mesh, request).requires_grad_(tensor.requires_grad)
     return _C.distribute(tensor, mesh, request, src_data_rank)
@@ -137,12 +138,18 @@ def describe_redistribution(
     if placements is None:
         raise ValueError("describe_redistribution needs placements or a Layout")
     mesh = _C.mesh_of(tensor) if device_mesh is None else mesh_or_current(device_mesh)._handle
-    return _C.describe_redistribution(tensor, mesh, _request(placements, mesh, tensor.shape))
+    return _C.describe_redistribution(tensor, mesh, layout_request(placements, mesh, tensor.shape))
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     """Returns a distributed tensor's layout, even one that placements cannot express."""
     return from_shaped(_C.layout_of(tensor), _C.mesh_of(tensor).grid)
+
+
+@contextmanager
+def implicit_replication() -> Iterator[None]:
+    """Has plain operands count as replicated, which here they do outside this context too."""
+    yield
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

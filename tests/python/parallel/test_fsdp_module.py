@@ -55,6 +55,68 @@ def test_a_script_that_configures_them_gets_pytorchs_gradients(switch):
         assert_same(own.grad, expected.grad.full_tensor())
 
 
+def assert_same_as_pytorch(script, mesh):
+    ours, theirs = sharded(mesh=sw.from_pytorch(mesh)), sharded(fsdp.fully_shard, mesh=mesh)
+    batches = torch.randn(4, 3, 3, 4)[dist.get_rank()]
+    for model in (ours, theirs):
+        script(model, batches)
+    for own, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_same(own.grad, expected.grad.full_tensor())
+
+
+@on_ranks(4)
+def test_a_hook_reduces_over_replicas_of_its_own():
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+
+    def script(model, batches):
+        group = mesh.get_group("replicas")
+        configure(model, "set_all_reduce_hook", lambda flat: dist.all_reduce(flat, group=group))
+        model.blocks[1].set_all_reduce_hook(lambda flat: flat.clamp_(max=0.01))
+        for x in batches:
+            mean_square(model(x)).backward()
+
+    assert_same_as_pytorch(script, mesh["shards"])
+
+
+@pytest.mark.skipif(not hasattr(fsdp.FSDPModule, "finalize_backward"), reason="a later torch")
+@on_ranks(2)
+def test_backward_passes_are_finalized_by_hand():
+    def script(model, batches):
+        mean_square(model(batches[0])).backward()
+        with pytest.raises(RuntimeError, match="set_manual_backward_finalization"):
+            model.finalize_backward()
+        model.set_manual_backward_finalization(True)
+        for holds_back in (True, False, True):
+            model.set_requires_gradient_sync(not holds_back)
+            for x in batches:
+                mean_square(model(x)).backward()
+            model.set_requires_gradient_sync(True)
+            model.finalize_backward(async_op=True).wait()
+
+    assert_same_as_pytorch(script, dist.init_device_mesh("cpu", (2,)))
+    (model := sharded()).set_manual_backward_finalization(True)
+    with pytest.raises(ValueError, match="finalizes its own"):
+        sw.forward_backward(model, {"x": torch.randn(4, 4)}, mean_square)
+
+
+@on_ranks(2)
+def test_a_reset_drops_the_iteration_that_raised():
+    model, reference = sharded(), Network()
+    x = torch.randn(3, 4, requires_grad=True)
+    mean_square(model(x)).backward()
+    model.set_requires_gradient_sync(False)
+    mean_square(model(x)).backward()
+    with x.register_hook(lambda gradient: 1 / 0), pytest.raises(ZeroDivisionError):
+        mean_square(model(x)).backward()
+    model.reset_iter_state()
+    assert isinstance(model.head.weight, sw.DTensor)
+    model.set_requires_gradient_sync(True)
+    mean_square(model(x)).backward()
+    (2 * mean_square(reference(x))).backward()
+    for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(own.grad, expected.grad.view(own.shape))
+
+
 @on_ranks(2)
 def test_no_method_runs_pytorchs_own_code():
     model = sharded()
@@ -62,9 +124,13 @@ def test_no_method_runs_pytorchs_own_code():
     assert isinstance(model, Network)
     for name, method in vars(fsdp.FSDPModule).items():
         assert not callable(method) or getattr(type(model), name) is not method
-    for name in ("set_custom_all_gather", "set_custom_reduce_scatter", "set_all_reduce_hook"):
+    for name in ("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce"):
         with pytest.raises(NotImplementedError, match=f"{name} needs PyTorch's own"):
             getattr(model, name)(print)
+    with pytest.raises(NotImplementedError):
+        model.set_keep_unsharded_storage(True)
+    model.set_keep_unsharded_storage(False, recurse=False)
+    model.set_reduce_scatter_input_fn(None)
     handle = model.unshard(async_op=True)
     assert isinstance(handle, fsdp.UnshardHandle)
     handle.wait()

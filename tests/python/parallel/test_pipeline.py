@@ -62,6 +62,8 @@ def test_every_schedule_and_transport(parallel, name, schedule):
         ("pp=2,dp=2", "llama", "1f1b"),
         ("pp=2,fsdp=2", "gpt2", "interleaved-zb"),
         ("pp=2,fsdp=2", "gpt2", "zb-v"),
+        ("pp=2,fsdp=2", "gpt2", "looped-bfs"),
+        ("pp=2,fsdp=2", "gpt2", "dualpipe-v"),
         ("pp=2,fsdp=2", "llama", "gpipe"),
         ("pp=2,tp=2,fsdp=2", "gpt2", "1f1b"),
         ("pp=2,tp=2,fsdp=2", "llama", "zb-h1"),

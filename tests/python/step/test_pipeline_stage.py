@@ -1,6 +1,7 @@
 """Stages that the user has cut, and schedules as data."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ CLASSES = [
     sw.Schedule1F1B,
     sw.ScheduleInterleaved1F1B,
     sw.ScheduleInterleavedZeroBubble,
+    sw.ScheduleLoopedBFS,
     sw.ScheduleZBVZeroBubble,
+    sw.ScheduleDualPipeV,
 ]
 
 
@@ -37,7 +40,7 @@ def own_stage(model, **options):
 @on_ranks(lambda size, kind: size)
 def test_schedules_match_one_process(size, kind):
     rank = dist.get_rank()
-    second = 2 * size - 1 - rank if kind is sw.ScheduleZBVZeroBubble else size + rank
+    second = 2 * size - 1 - rank if kind in CLASSES[-2:] else size + rank
     own = [rank] if kind in CLASSES[:2] else [rank, second]
     for transport in ("plain", "batched", "edges"):
         model, reference = layers(size * len(own)), layers(size * len(own))
@@ -57,6 +60,40 @@ def test_schedules_match_one_process(size, kind):
                 assert_same(found, reference(x).detach() if is_last else None)
         for index in own:
             assert_same_gradients(model[index], reference[index])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("looped-bfs", "ScheduleLoopedBFS"), ("dualpipe-v", "ScheduleDualPipeV")]
+)
+def test_orders_are_pytorchs(name, kind):
+    from torch.distributed import pipelining
+
+    for ranks, count in [(1, 2), (2, 4), (3, 7), (4, 8), (5, 23), (8, 20)]:
+        theirs = SimpleNamespace(pp_group_size=ranks, _n_microbatches=count, _stages=[None] * 2)
+        for rank, row in enumerate(sw.PipelineSchedule.named(name, ranks, count).rows):
+            actions = getattr(pipelining, kind)._calculate_single_rank_operations(theirs, rank)
+            parts = [
+                part for action in actions if action for part in action.sub_actions or [action]
+            ]
+            assert row.split() == list(map(str, parts))
+
+
+@on_ranks(2)
+def test_later_arguments_stand_where_pytorchs_do():
+    model, reference, rank = layers(4), layers(4), dist.get_rank()
+    x, target = torch.randn(2, 10, 4)
+    for kind, own, specs in [
+        (sw.ScheduleLoopedBFS, [rank, 2 + rank], [None]),
+        (sw.ScheduleDualPipeV, [rank, 3 - rank], [None] * 3),
+    ]:
+        model.zero_grad(), reference.zero_grad()
+        stages = [sw.PipelineStage(model[index], index, 4, "cpu") for index in own]
+        kind(stages, 5, F.mse_loss, *specs, False, max_active_stages=2).step(x, target=target)
+        (5 * F.mse_loss(reference(x), target)).backward()
+        for index in own:
+            assert_same_gradients(model[index], reference[index])
+        with pytest.raises(NotImplementedError, match="autograd"):
+            kind(stages, 5, backward_requires_autograd=False)
 
 
 @on_ranks(2)

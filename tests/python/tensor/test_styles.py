@@ -150,3 +150,20 @@ def test_wrong_plans():
         sw.parallelize_module(mlp(), line(), {"1": sw.ColwiseParallel()})
     with pytest.raises(TypeError, match="not one of Shardwright's styles"):
         sw.parallelize_module(mlp(), line(), {"0": "colwise"})
+
+
+@on_ranks(2)
+def test_inputs_and_outputs_are_prepared_together():
+    seen, x = [], torch.arange(16.0).view(4, 4)
+    style = sw.PrepareModuleInputOutput(
+        input_layouts=sw.Shard(0),
+        desired_input_layouts=sw.Replicate(),
+        output_layouts=sw.Replicate(),
+        desired_output_layouts=sw.Shard(1),
+    )
+    module = sw.parallelize_module(nn.ReLU(), mesh := line(), style)
+    module.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].placements))
+    output = module(x.chunk(2)[mesh.get_rank()])
+    assert seen == [sw.Replicate()]
+    assert not isinstance(output, sw.DTensor)
+    assert_same(output, x.chunk(2, 1)[mesh.get_rank()])

@@ -4,6 +4,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/planner/accountant.h"
+#include "shardwright/core/schedule/patterns.h"
 
 namespace shardwright {
 namespace {
@@ -146,7 +147,9 @@ Score Estimator::rough_score(const Sketch& sketch, const Candidate& candidate) c
   const double chunks = candidate.stage_count / ranks;
   const auto count = static_cast<double>(candidate.micro_batch_count);
   const double lead = candidate.schedule == "interleaved" ? ranks + (ranks - 1) / chunks : ranks;
-  const double in_flight = candidate.schedule == "gpipe" ? count : std::min(count, lead);
+  const bool keeps_all =
+      !candidate.schedule.empty() && pattern_named(candidate.schedule).keeps_all_activations;
+  const double in_flight = keeps_all ? count : std::min(count, lead);
   const double excess = (sketch.state_bytes + in_flight * sketch.kept_bytes) / ranks +
                         sketch.peak_bytes / (ranks > 1 ? 2 : 1) +
                         request_.loss_bytes(candidate.micro_batch_count) - tensor_limit();

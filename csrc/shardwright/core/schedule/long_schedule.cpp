@@ -7,8 +7,7 @@ namespace shardwright {
 LongSchedule::LongSchedule(const std::string& name, int rank_count, int stage_count,
                            int64_t micro_batch_count) {
   int64_t count = micro_batch_count;
-  // GPipe's memory grows to the end.
-  if (name != "gpipe" && count > 5 * int64_t{rank_count}) {
+  if (!pattern_named(name).keeps_all_activations && count > 5 * int64_t{rank_count}) {
     count = 3 * rank_count + (count % rank_count == 0 ? 0 : 1);
     shorter_ = named_schedule(name, rank_count, stage_count, static_cast<int>(count) - rank_count);
     further_rounds_ = static_cast<double>(micro_batch_count - count) / rank_count;

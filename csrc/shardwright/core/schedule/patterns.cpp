@@ -72,55 +72,133 @@ Schedule looped_schedule(int rank_count, int stage_count, int micro_batch_count,
   return schedule;
 }
 
+// Stage s is on rank s % rank_count too, but takes all micro-batches before the rank's next stage
+// takes any (Lamy-Poirier, 2022). The backward passes mirror the forward ones.
+Schedule breadth_first_schedule(int rank_count, int stage_count, int micro_batch_count) {
+  Schedule schedule{micro_batch_count, {}, std::vector<Actions>(rank_count)};
+  for (int stage = 0; stage < stage_count; ++stage) {
+    schedule.rank_of_stage.push_back(stage % rank_count);
+    for (int micro_batch = 0; micro_batch < micro_batch_count; ++micro_batch)
+      schedule.actions[stage % rank_count].push_back({stage, Work::kForward, micro_batch});
+  }
+  for (Actions& actions : schedule.actions) {
+    for (size_t index = actions.size(); index-- > 0;)
+      actions.push_back({actions[index].stage, Work::kBackward, actions[index].micro_batch});
+  }
+  return schedule;
+}
+
+// Writes a rank's actions, and gives each the next micro-batch of its stage. Those beyond the count
+// are left out, which cannot cause a deadlock.
+class RowWriter {
+ public:
+  struct Entry {
+    int stage;
+    Work work;
+  };
+  // The weight gradient that has waited longest, of whichever stage.
+  static constexpr Entry kOldestWeights{-1, Work::kWeightGradient};
+
+  explicit RowWriter(int micro_batch_count) : micro_batch_count_(micro_batch_count) {}
+
+  void repeat(int times, std::initializer_list<Entry> group) {
+    for (int time = 0; time < times; ++time) {
+      for (const Entry& entry : group) {
+        const Action action = next_action(entry);
+        if (action.micro_batch < micro_batch_count_) actions_.push_back(action);
+      }
+    }
+  }
+
+  const Actions& actions() const { return actions_; }
+
+ private:
+  Action next_action(const Entry& entry) {
+    if (entry.work == Work::kWeightGradient) {
+      const auto oldest = entry.stage == kOldestWeights.stage
+                              ? waiting_.begin()
+                              : std::ranges::find(waiting_, entry.stage, &Action::stage);
+      const Action action = *oldest;
+      waiting_.erase(oldest);
+      return action;
+    }
+    const int micro_batch = next_micro_batch_[{entry.stage, entry.work == Work::kForward}]++;
+    if (entry.work == Work::kInputGradient)
+      waiting_.push_back({entry.stage, Work::kWeightGradient, micro_batch});
+    return {entry.stage, entry.work, micro_batch};
+  }
+
+  int micro_batch_count_;
+  Actions actions_;
+  // By stage and direction.
+  std::map<std::pair<int, bool>, int> next_micro_batch_;
+  std::deque<Action> waiting_;
+};
+
 // Stages go down the ranks and come back up (Qi et al., 2024). The order is that of an endless
 // stream of micro-batches with equal times, in which a rank never waits once it has begun.
 Actions v_actions(int rank, int rank_count, int micro_batch_count) {
   const int down = rank;
   const int up = 2 * rank_count - 1 - rank;
-  // Fewer would not fill the V. Leaving actions out cannot cause a deadlock.
+  // Fewer would not fill the V.
   const int count = std::max(micro_batch_count, 2 * rank_count - 1);
-  Actions actions;
-  std::map<std::pair<int, Work>, int> next_micro_batch;
-  const auto repeat = [&](int times, std::initializer_list<std::pair<int, Work>> group) {
-    for (int time = 0; time < times; ++time) {
-      for (const auto& [stage, work] : group) {
-        const int micro_batch = next_micro_batch[{stage, work}]++;
-        if (micro_batch < micro_batch_count) actions.push_back({stage, work, micro_batch});
-      }
-    }
-  };
   using enum Work;
   const int below = rank_count - rank;
-  repeat(2 * below - 1, {{down, kForward}});
-  repeat(rank, {{up, kForward}, {down, kForward}});
-  repeat(below, {{up, kForward}, {up, kInputGradient}, {up, kWeightGradient}});
-  repeat(count - rank_count, {{down, kForward},
-                              {down, kInputGradient},
-                              {down, kWeightGradient},
-                              {up, kForward},
-                              {up, kInputGradient},
-                              {up, kWeightGradient}});
-  repeat(rank, {{down, kInputGradient}, {up, kInputGradient}});
-  repeat(below, {{down, kInputGradient}, {down, kWeightGradient}});
-  repeat(rank, {{up, kWeightGradient}, {down, kWeightGradient}});
-  return actions;
+  RowWriter row(micro_batch_count);
+  row.repeat(2 * below - 1, {{down, kForward}});
+  row.repeat(rank, {{up, kForward}, {down, kForward}});
+  row.repeat(below, {{up, kForward}, {up, kInputGradient}, {up, kWeightGradient}});
+  row.repeat(count - rank_count, {{down, kForward},
+                                  {down, kInputGradient},
+                                  {down, kWeightGradient},
+                                  {up, kForward},
+                                  {up, kInputGradient},
+                                  {up, kWeightGradient}});
+  row.repeat(rank, {{down, kInputGradient}, {up, kInputGradient}});
+  row.repeat(below, {{down, kInputGradient}, {down, kWeightGradient}});
+  row.repeat(rank, {{up, kWeightGradient}, {down, kWeightGradient}});
+  return row.actions();
 }
 
-Schedule v_schedule(int rank_count, int micro_batch_count) {
+// The same V as DeepSeek's DualPipeV runs it. In the middle of the step, a forward pass of one
+// stage is paired with a whole backward pass of the other. Only the two ends split backward passes.
+Actions dual_pipe_actions(int rank, int rank_count, int micro_batch_count) {
+  const int down = rank;
+  const int up = 2 * rank_count - 1 - rank;
+  const int count = std::max(micro_batch_count, 2 * rank_count);
+  using enum Work;
+  const int later = rank_count - 1 - rank;
+  RowWriter row(micro_batch_count);
+  row.repeat(2 * later, {{down, kForward}});
+  row.repeat(rank + 1, {{down, kForward}, {up, kForward}});
+  row.repeat(later, {{up, kInputGradient}, {up, kWeightGradient}, {up, kForward}});
+  row.repeat(count - up, {{down, kForward}, {up, kBackward}, {up, kForward}, {down, kBackward}});
+  row.repeat(later, {{up, kBackward}, {up, kForward}, {down, kBackward}});
+  // The two stages take turns, and the second half of these passes is split.
+  for (int turn = 0; turn < 2 * (rank + 1); ++turn)
+    row.repeat(1, {{turn % 2 == 0 ? up : down, turn <= rank ? kBackward : kInputGradient}});
+  row.repeat(later, {RowWriter::kOldestWeights, {down, kInputGradient}});
+  row.repeat(rank + 1, {RowWriter::kOldestWeights});
+  return row.actions();
+}
+
+Schedule v_schedule(int rank_count, int micro_batch_count, Actions (*actions_of)(int, int, int)) {
   Schedule schedule{micro_batch_count};
   for (int stage = 0; stage < 2 * rank_count; ++stage)
     schedule.rank_of_stage.push_back(std::min(stage, 2 * rank_count - 1 - stage));
   for (int rank = 0; rank < rank_count; ++rank)
-    schedule.actions.push_back(v_actions(rank, rank_count, micro_batch_count));
+    schedule.actions.push_back(actions_of(rank, rank_count, micro_batch_count));
   return schedule;
 }
 
-constexpr std::array<Pattern, 6> kPatterns{{{"gpipe"},
+constexpr std::array<Pattern, 8> kPatterns{{{"gpipe", 1, false, false, true},
                                             {"1f1b"},
                                             {"zb-h1", 1, false, true},
                                             {"interleaved", 2, true},
                                             {"interleaved-zb", 2, true, true},
-                                            {"zb-v", 2, false, true}}};
+                                            {"zb-v", 2, false, true},
+                                            {"looped-bfs", 2, true, false, true},
+                                            {"dualpipe-v", 2, false, true}}};
 
 }  // namespace
 
@@ -169,7 +247,10 @@ Schedule named_schedule(const std::string& name, int rank_count, int stage_count
          loops ? "a multiple of " : "", rank_count * (loops ? 1 : pattern.stages_per_rank),
          " stages, not ", stage_count);
   }
-  if (name == "zb-v") return v_schedule(rank_count, micro_batch_count);
+  if (name == "zb-v") return v_schedule(rank_count, micro_batch_count, v_actions);
+  if (name == "dualpipe-v") return v_schedule(rank_count, micro_batch_count, dual_pipe_actions);
+  if (name == "looped-bfs")
+    return breadth_first_schedule(rank_count, stage_count, micro_batch_count);
   if (name == "gpipe")
     return alternating_schedule(std::vector(rank_count, micro_batch_count), micro_batch_count);
   // The longer lead of plain interleaving hides its transfers.

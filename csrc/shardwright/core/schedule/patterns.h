@@ -13,12 +13,14 @@ struct Pattern {
   bool loops = false;
   // Whether it puts off the gradients of weights.
   bool splits_backward = false;
+  // Whether all forward passes come first, so that memory grows with the micro-batches.
+  bool keeps_all_activations = false;
 };
 
 // Fails for an unknown name.
 const Pattern& pattern_named(const std::string& name);
 
-// "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb" and "zb-v".
+// "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v", "looped-bfs" and "dualpipe-v".
 const std::vector<std::string>& schedule_names();
 
 inline int usual_stages_per_rank(const std::string& name) {

@@ -35,6 +35,10 @@ class ShardingEngine final : public GradientSync,
   void leave(const std::shared_ptr<Site>& site, const std::vector<at::Tensor>& outputs);
   // Keeps a site gathered and in its module outside any call, or stops doing so.
   void hold(const std::shared_ptr<Site>& site, bool holds);
+  // Reduces the gradients that are no longer held back, as the end of a backward pass does.
+  void finish_plain_backward();
+  // Recovers from a pass that has raised, and drops what these units have not yet delivered.
+  void forget_iteration(const std::vector<std::shared_ptr<Unit>>& units);
 
   std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const override;
   Flags opening_flags() override;
@@ -101,7 +105,6 @@ class ShardingEngine final : public GradientSync,
   void enter_backward(const std::shared_ptr<Pass>& pass, const Span& span);
   void begin_backward();
   void finish_backward();
-  void finish_plain_backward();
   // Drops the calls of a pass that has raised, which never get to their end.
   void forget_running_calls();
   void end_step();

@@ -213,7 +213,28 @@ void ShardingEngine::finish_step(const Flags& joined) {
     unit->deliver(usage_of(index, *unit), was_step ? 1 : unit->divisor);
 }
 
+void ShardingEngine::forget_iteration(const std::vector<std::shared_ptr<Unit>>& units) {
+  const std::scoped_lock lock(mutex_);
+  const PlainMode mode;
+  TORCH_CHECK(phase_ == Phase::kOutsideStep, "forward_backward is running on this model");
+  if (is_in_backward_) for_each_unit([](int /*index*/, Unit& unit) { unit.drop_gradients(); });
+  forget_running_calls();
+  with_gradient_.clear();
+  forward_passes_ = 0;
+  for (const std::shared_ptr<Unit>& unit : units) {
+    unit->drop_gradients();
+    Entry& entry = entries_[index_of_.at(unit.get())];
+    entry.awaits_backward = entry.is_pinned = false;
+  }
+  release_besides(units_in_use());
+}
+
 void ShardingEngine::finish_plain_backward() {
+  const std::scoped_lock lock(mutex_);
+  const PlainMode mode;
+  TORCH_CHECK(phase_ == Phase::kOutsideStep && !is_in_backward_ && calls_.empty(),
+              "gradients cannot be finalized within a pass. If one has raised, call "
+              "reset_iter_state()");
   meet(Arrival::kAfterBackward);
   finish_step(agree(*mesh_.communicator(), data_ranks_, {closing_flags(false)},
                     "the sharded parameters' gradients")

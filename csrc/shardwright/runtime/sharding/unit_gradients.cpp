@@ -233,6 +233,7 @@ void Unit::start_replica_sum() {
 void Unit::deliver(std::span<const uint8_t> is_used, double by) {
   if (const Wait wait = std::exchange(summing_, {})) wait();
   if (by != 1) reduced_.div_(by);
+  if (on_reduced) on_reduced(reduced_);
   const at::Tensor all = std::exchange(reduced_, {}).to(shard_.scalar_type());
   for (size_t index = 0; index < parameters_.size(); ++index) {
     Parameter& parameter = parameters_[index];

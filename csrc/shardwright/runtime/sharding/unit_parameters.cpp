@@ -176,6 +176,11 @@ void Unit::start_gather() {
     has_lost_write_ = has_lost_write_ || parameter.leaf_writes->is_written();
   }
   pool_->fill(gathered_);
+  if (float8_) {
+    gathering_ = start_float8_gather(*float8_);
+    is_current_ = true;
+    return;
+  }
   HostCopy upload;
   if (options_.offloads) {
     upload = HostCopy(own_piece_of(gathered_), shard_);

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
+import torch
 from torch import nn
 
 from shardwright._compat.fsdp import forward_state_methods
@@ -12,6 +13,7 @@ from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
 # With these a script tunes PyTorch's speed or memory. The engine chooses all that itself, always
 # sums before it divides, and lets ranks use different parameters.
 _HINTS = (
+    "_set_unshard_async_op",
     "set_allocate_memory_from_process_group_for_comm",
     "set_force_sum_reduction_for_comms",
     "set_is_last_backward",
@@ -26,6 +28,12 @@ _HINTS = (
     "set_unshard_in_backward",
     "set_unshard_in_current_stream",
 )
+# These are refused too, unless they are given the value that asks for PyTorch's default.
+_DEFAULTS = {
+    "set_custom_all_reduce": None,
+    "set_keep_unsharded_storage": False,
+    "set_reduce_scatter_input_fn": None,
+}
 _WHOLE_BATCH = (
     "gives the whole batch's gradient on any number of ranks, so a gradient divide factor has no "
     "meaning there. Leave the factor alone, and scale the loss instead."
@@ -68,6 +76,8 @@ class _Controls:
             site.set_reductions(site.reduces_shards, requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"reshard_after_forward is a bool, not {reshard_after_forward!r}")
         for site in _sites_of(self, recurse):
             site.handle.reshards_after_forward = reshard_after_forward
 
@@ -82,6 +92,39 @@ class _Controls:
             unit.handle.divisor = factor
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def set_all_reduce_hook(
+        self, hook: Callable[[torch.Tensor], None], *, stream: Any = None
+    ) -> None:
+        """Has `hook` see, and change, this rank's flat shard of the module's reduced gradients.
+
+        It is called for each dtype once the backward pass has ended, on the current stream.
+        """
+        for unit in _site_of(self).units:
+            unit.handle.on_reduced = hook
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Allows `finalize_backward`. What a pass may reduce, it still reduces by itself."""
+        site = _site_of(self)
+        if enabled and site.group.accumulation_steps > 1:
+            raise ValueError("grad_accumulation_step already says when gradients are reduced")
+        site.is_finalized_manually = enabled
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Reduces what earlier passes have held back, if reduction is now on. All ranks call it."""
+        site = _site_of(self)
+        if not site.is_finalized_manually:
+            raise RuntimeError("call set_manual_backward_finalization(True) on this module first")
+        site.engine.finish_plain_backward()
+        # Its `wait` does nothing, and the gradients are there already.
+        return torch.distributed.fsdp.GradientReductionHandle() if async_op else None
+
+    def reset_iter_state(self) -> None:
+        """Recovers from a pass that has raised on all ranks, and drops unreduced gradients."""
+        for site in (sites := list(_sites_of(self, True))):
+            site.engine.forget_iteration([unit.handle for unit in site.units])
+        for site in sites:
+            site.reshard_for_state_dict()
 
     def unshard(self, async_op: bool = False) -> Any:
         """Gathers this module's own parameters into it, until `reshard`. All ranks call it."""
@@ -99,8 +142,10 @@ def _ignore_hint(*arguments: Any, **keywords: Any) -> None:
     """Accepts a hint about speed or memory, which changes no result."""
 
 
-def _refusal(name: str) -> Callable[..., NoReturn]:
-    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+def _refusal(name: str) -> Callable[..., None]:
+    def refuse(module: object, *arguments: Any, recurse: bool = True, **keywords: Any) -> None:
+        if name in _DEFAULTS and [*arguments, *keywords.values()] == [_DEFAULTS[name]]:
+            return
         raise NotImplementedError(
             f"FSDPModule.{name} needs PyTorch's own runtime, and Shardwright has sharded this "
             "module. Remove the call, or shard the model with torch.distributed.fsdp.fully_shard."
@@ -134,11 +179,18 @@ def _blank_module(original: type) -> nn.Module:
 def add_controls(module: nn.Module) -> None:
     """Changes the class of a module that has a Site, as PyTorch's fully_shard does."""
     module.__class__ = _sharded_class(cast(type, type(module)))
-    module.register_state_dict_pre_hook(_site_of(module).reshard_for_state_dict)
+    reshard = _site_of(module).reshard_for_state_dict
+    module.register_state_dict_pre_hook(reshard)  # type: ignore[no-untyped-call]
+    module.register_load_state_dict_pre_hook(reshard)  # type: ignore[no-untyped-call]
 
 
 def expect_averaged_gradients(model: nn.Module) -> None:
-    """Raises if a divide factor has been set, which a step would ignore."""
+    """Raises if the user has said how to end a backward pass, which a step would ignore."""
     for site in sites_below(model):
+        if site.is_finalized_manually:
+            raise ValueError(
+                "forward_backward finalizes its own backward passes; call "
+                "set_manual_backward_finalization(False)"
+            )
         if any(unit.handle.divisor != unit.policy.divisor for unit in site.units):
             raise ValueError(f"forward_backward {_WHOLE_BATCH}")

@@ -20,8 +20,10 @@ from shardwright._parallel.fsdp.units import (
     register_slots,
 )
 from shardwright._plan.policies import MixedPrecisionPolicy, OffloadPolicy, ShardingPolicy
+from shardwright._tensor.derived_meshes import joined
 from shardwright._tensor.mesh import DeviceMesh, init_device_mesh, mesh_or_current
 from shardwright._tensor.parameters import swappable_parameters
+from shardwright._tensor.state_dicts import keep_tensors_on_load
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -38,14 +40,13 @@ def _request(name: str, parameter: nn.Parameter, mesh: _C.Mesh) -> ShardRequest:
     if not _C.is_distributed(parameter) or Unit.owning(parameter):
         return ShardRequest(name, parameter, mesh, _C.ShapedLayout.replicated(parameter.shape))
     own, layout = _C.mesh_of(parameter), _C.layout_of(parameter)
-    if own.root is not mesh.root or set(own.root_axes) & set(mesh.root_axes):
+    if (joint := joined(mesh, own)) is None:
         raise ValueError(
             f"{name} is on {DeviceMesh._of(own)}, and cannot also be sharded over "
             f"{DeviceMesh._of(mesh)}. "
             'Take both from one mesh, as mesh["tp"] and mesh["dp"].'
         )
     first = len(mesh.root_axes)
-    joint = mesh.root.sub_mesh([*mesh.root_axes, *own.root_axes])
     return ShardRequest(
         name,
         parameter,
@@ -125,4 +126,5 @@ def fully_shard(
         Site(target, engine, group, units, mp_policy, reshards)
         add_controls(target)
         adapt_methods(target)
+        keep_tensors_on_load(target)
     return module

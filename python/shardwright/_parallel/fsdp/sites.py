@@ -42,6 +42,7 @@ class Site:
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
         self.reduces_shards, self._is_unsharded = True, False
+        self.is_finalized_manually = False
         self._make_handle(reshards_after_forward)
         note_distributed(module)
         module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
@@ -92,7 +93,7 @@ class Site:
         return self._is_unsharded
 
     def reshard_for_state_dict(self, *_: object) -> None:
-        """Reshards before a state dict is taken, because gathered parameters lose their memory."""
+        """Reshards before a state dict is taken or loaded, since only the shards will last."""
         if self._is_unsharded:
             self.hold(False)
 

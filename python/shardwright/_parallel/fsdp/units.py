@@ -74,7 +74,7 @@ def _swap(slots: ParameterSlots, leaves: dict[int, torch.Tensor], gathered: bool
     for slot in slots.reassigned(leaves):
         raise RuntimeError(
             f"the sharded parameter '{slot.name}' has been replaced. Copy new values into it "
-            "instead: load a state dict without assign=True."
+            "instead, as load_state_dict does."
         )
     (slots.substitute if gathered else slots.restore)(leaves)
 
@@ -140,6 +140,7 @@ class Unit:
         twin._slots.slots += copy.deepcopy(self._slots.slots, memo)
         twin.handle.synchronises = self.handle.synchronises
         twin.handle.divisor = self.handle.divisor
+        twin.handle.on_reduced = self.handle.on_reduced
         return twin
 
     @staticmethod
