@@ -79,14 +79,17 @@ class Conversion:
 
 
 def find_conversions(
-    model: Any, state: Mapping[str, torch.Tensor], stored: Mapping[str, TensorSpec]
+    model: Any,
+    state: Mapping[str, torch.Tensor],
+    stored: Mapping[str, TensorSpec],
+    transforms: list[Any] | None = None,
 ) -> list[Conversion]:
     """Groups stored tensors by what they become in `state`. Those that it has no use for, such as
-    a vision tower's in a text model, are left out."""
+    a vision tower's in a text model, are left out. `transforms` replace the model's usual ones."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    transforms = get_model_conversion_mapping(model)
+    transforms = get_model_conversion_mapping(model) if transforms is None else transforms
     renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardwright import _C
 from shardwright._hf import weight_folder
-from shardwright._hf.boxes import Box, whole_box
+from shardwright._hf.boxes import Box
 from shardwright._hf.conversions import Conversion, find_conversions, remember_source
 from shardwright._hf.model_files import processor_files
 from shardwright._hf.new_weights import never_stored
-from shardwright._hf.safetensors import DEQUANTIZE, Stored, spec_of
+from shardwright._hf.safetensors import DEQUANTIZE, spec_of
 from shardwright._hf.untrained import Untrained
+from shardwright._hf.weight_reader import WeightReader
 from shardwright._job.job import place_in_job
 from shardwright._model.initialize import initialize
 
@@ -207,38 +207,6 @@ class StoredWeights:
         }
         return [f"{title}: {listed(names)}." for title, names in parts.items() if names]
 
-    def _read_boxes(self, target: torch.Tensor, boxes: list[Box]) -> None:
-        places = []
-        for box in boxes:
-            entry = self._stored[box.source]
-            assert isinstance(entry, Stored)
-            offset = entry.offset + box.offset * entry.dtype.itemsize
-            places.append((entry.path, offset, entry.dtype, box.start, box.size, box.strides))
-        _C.read_own_slices(target, places)
-
-    def _read_whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        entry = self._stored[name]
-        tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
-        if isinstance(entry, torch.Tensor):
-            tensor.copy_(entry.detach())
-        elif tensor.numel() > 0:
-            self._read_boxes(tensor, [whole_box(name, entry.shape)])
-        return tensor
-
-    def _read(self, target: torch.Tensor, match: _Match) -> None:
-        conversion, region = match.conversion, [[(0, extent)] for extent in target.shape]
-        if match.boxes is not None and all(
-            isinstance(self._stored[name], Stored) for name in conversion.sources
-        ):
-            self._read_boxes(target, match.boxes)
-        elif _C.needs_region(target, region):
-            # What is computed or pickled is made whole, on each rank that holds some of it.
-            tensors = {
-                name: self._read_whole(name, conversion.dtype) for name in conversion.sources
-            }
-            value = conversion.run(tensors)[match.name]
-            _C.fill_from_region(target, region, value.to(target.dtype))
-
     def reader_for(self, model: nn.Module) -> Callable[[nn.Module, Collection[str]], None]:
         """Returns the function that fills `model`, which may wrap the matched one, once split."""
         # Splitting keeps the names, but may replace a buffer.
@@ -253,8 +221,9 @@ class StoredWeights:
         if unstored := set(unset) - matches.keys():
             initialize(model, unstored)
         tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+        reader = WeightReader(self._stored)
         for name, match in matches.items():
             if tensors[name].numel() > 0:
-                self._read(tensors[name], match)
+                reader.read(tensors[name], match.name, match.conversion, match.boxes)
         for name in self._untrained.share_of(*place_in_job()):
-            self._untrained.held[name] = self._read_whole(name, self._specs[name].dtype)
+            self._untrained.held[name] = reader.read_whole(name, self._specs[name].dtype)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import TypeAlias
 
@@ -103,13 +104,16 @@ def load_file(path: str) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def tensors_in_file(path: str) -> Mapping[str, StoredTensor]:
+    return safetensors.read_index(path) if path.endswith(".safetensors") else load_file(path)
+
+
 def stored_tensors(paths: list[str]) -> dict[str, StoredTensor]:
     """Lists the files' tensors, under the names that they had before any wrapper added to them."""
     tensors: dict[str, StoredTensor] = {}
     places: dict[str, str] = {}
     for path in paths:
-        own = safetensors.read_index(path) if path.endswith(".safetensors") else load_file(path)
-        for stored_name, tensor in own.items():
+        for stored_name, tensor in tensors_in_file(path).items():
             name, place = without_wrappers(stored_name), f"{stored_name} in {path}"
             if not are_equal(tensors.setdefault(name, tensor), tensor):
                 raise ValueError(

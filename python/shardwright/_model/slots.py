@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._tensor.unread import class_once_read
 
 
 class Slot(NamedTuple):
@@ -80,7 +81,7 @@ class ParameterSlots:
 
 def dressed_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Gives `tensor` the class and the attributes of a parameter, which modules may look at."""
-    tensor.__class__ = type(parameter)
+    tensor.__class__ = class_once_read(parameter)
     vars(tensor).update(vars(parameter))
     return tensor
 

@@ -21,6 +21,7 @@ from shardwright._model.isolation import isolated
 from shardwright._model.kernel_search import FoundKernels, KernelRecorder
 from shardwright._model.recording import Recording, record
 from shardwright._model.slots import ParameterSlots, Slot, dressed_as, modules_in
+from shardwright._tensor.unread import read_now
 
 # Makes a library's models traceable for one run. Changes to the modules are undone for it.
 Adaptation: TypeAlias = Callable[[nn.Module, Recording], AbstractContextManager[None]]
@@ -84,6 +85,8 @@ class Tracing:
     def _tracing_state(self, capture: _C.Capture) -> dict[int, torch.Tensor]:
         state, device = {}, self.mesh.device
         for parameter in self.model.parameters():
+            if self.with_weights:
+                read_now(parameter)
             data = parameter.detach().to(device if self.with_weights else "meta")
             data = _as_type(data.requires_grad_(parameter.requires_grad), self.dtype)
             traced = capture.tracing_tensor(data, _C.Role.PARAMETER, self.with_weights)

@@ -239,6 +239,7 @@ class _Parallelization:
         mesh = pipeline.job if pipeline else self.mesh._handle
         replicas = self._replicas()
         unset = initialize.names_on_meta(model)
+        unread = placement.put_unread_on_meta(self.parameters, self.everyone)
         self.job.communicator.set_concurrency(settings["communi_parallel_mode"])
         self.job.communicator.set_all_to_all(settings["enable_alltoall"])
         with swappable_parameters(model):
@@ -246,6 +247,8 @@ class _Parallelization:
         if unset:
             initialize.allocate_buffers(model, mesh.device)
             fill(model, unset)
+        for name, source in unread.items():
+            source.fill(self.parameters[name])
         broadcasts = not replicas.compute_plain or settings["parameter_broadcast"]
         for buffer in model.buffers():
             buffer.data = mesh.broadcast(buffer.detach()) if broadcasts else buffer.to(mesh.device)

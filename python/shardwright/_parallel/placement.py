@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._job.agreement import expect_same
+from shardwright._job.agreement import agree, expect_same
 from shardwright._model.boundaries import AXES
 from shardwright._model.initialize import unset_like
 from shardwright._parallel.fsdp.controls import add_controls
@@ -24,11 +24,30 @@ from shardwright._plan.plan import Plan, layouts_on
 from shardwright._plan.policies import ShardingPolicy
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.parameters import place_tensor, replace_parameter
+from shardwright._tensor.unread import Source, UnreadTensor, become, is_unread, read_now
 
 
 def mesh_for(plan: Plan, device_type: str, ranks: torch.Tensor) -> _C.Mesh:
     mesh = DeviceMesh(device_type, ranks, mesh_dim_names=AXES)._handle
     return mesh.with_context(plan.degrees["cp"], plan.head_ways)
+
+
+def put_unread_on_meta(parameters: Mapping[str, nn.Parameter], job: _C.Mesh) -> dict[str, Source]:
+    """Moves the parameters that no rank has read to meta, and returns where their values are.
+
+    One that some rank has read may have been changed, so it is split like any other.
+    """
+    flags = [not is_unread(parameter) for parameter in parameters.values()]
+    are_read = agree(job.communicator, job.grid, "which weights are read", flags=flags).flags
+    sources = {}
+    for (name, parameter), is_read in zip(parameters.items(), are_read, strict=False):
+        if is_read:
+            read_now(parameter)
+        else:
+            assert isinstance(parameter, UnreadTensor)
+            sources[name] = parameter.unread_source
+            become(parameter, torch.empty_like(parameter, device="meta"))
+    return sources
 
 
 def split_parameters(model: nn.Module, plan: Plan, mesh: _C.Mesh) -> None:

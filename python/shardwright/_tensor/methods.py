@@ -17,6 +17,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._tensor.tensor import DTensor, layout_of, whole
+from shardwright._tensor.unread import UnreadTensor, assign_data, values_of
 
 _ADDED = {
     name: vars(DTensor)[name]
@@ -95,13 +96,18 @@ class _Data:
         return data
 
     def __set__(self, tensor: torch.Tensor, value: Any) -> None:
+        if type(value) is UnreadTensor and type(tensor) is not UnreadTensor:
+            value = values_of(value)
         if _C.is_distributed(tensor):
             value = _distributed_like(tensor, value) if torch.is_tensor(value) else value
         elif _C.is_distributed(value):
             value = whole(value.detach())
         elif _replaces_values_on_meta(tensor, value):
             torch.autograd.graph.increment_version(tensor)
-        self._plain.__set__(tensor, value)
+        if type(tensor) is UnreadTensor:
+            assign_data(tensor, value)
+        else:
+            self._plain.__set__(tensor, value)
 
 
 def _replaces_values_on_meta(tensor: torch.Tensor, value: Any) -> bool:

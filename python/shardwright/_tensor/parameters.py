@@ -11,6 +11,7 @@ from shardwright._compat.autograd import keeping_gradient_hooks, make_leaf
 from shardwright._compat.weight_references import derived_weight_names, without_recurrent_references
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.tensor import Placements, distribute_tensor
+from shardwright._tensor.unread import read_now
 
 
 @contextmanager
@@ -65,6 +66,7 @@ def replace_parameter(
     name: str, parameter: nn.Parameter, convert: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
     """Converts a parameter and its gradient in place, so ties and optimizers keep working."""
+    read_now(parameter)
     replacement = make_leaf(type(parameter), convert(parameter.detach()), parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)
     if parameter.grad is not None:
