@@ -288,7 +288,7 @@ def state_of(model: nn.Module) -> ParallelState:
     others = [
         axis
         for axis in range(len(mesh.grid.shape))
-        if not set(mesh.sub_mesh([axis]).grid.ranks) <= set(data_mesh.grid.ranks)
+        if set(mesh.sub_mesh([axis]).grid.ranks) & set(data_mesh.grid.ranks) == {mesh.rank}
     ]
     lockstep = mesh.sub_mesh(others).grid.ranks if others else [mesh.rank]
     replicas = Replicas(mesh, data_mesh, True, lockstep, compute_plain=True)
