@@ -14,6 +14,7 @@ from shardwright._data.balance import balance
 from shardwright._data.loader import BalancedLoader
 from shardwright._hf.document_attention import attend_by_document
 from shardwright._hf.model_methods import export_through as _export_through
+from shardwright._hosting.install import trainer
 from shardwright._job.record import record_collectives
 from shardwright._model.annotations import shard
 from shardwright._model.initialize import watch_constructors as _watch_constructors
@@ -166,5 +167,6 @@ __all__ = [
     "shard",
     "timelines_of",
     "to_pytorch",
+    "trainer",
     "zeros",
 ]

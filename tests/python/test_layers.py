@@ -58,8 +58,8 @@ def uses_by_file():
     return uses | {path: imported_by(path) for path in SOURCES}
 
 
-def outside_of(folder):
-    return [path for path in SOURCES if PACKAGE / folder not in path.parents]
+def outside_of(*folders):
+    return [path for path in SOURCES if path.relative_to(PACKAGE).parts[0] not in folders]
 
 
 def test_a_folder_uses_only_those_listed_before_it():
@@ -84,12 +84,12 @@ def test_no_files_use_each_other_in_a_circle():
     graphlib.TopologicalSorter(uses_by_file()).prepare()
 
 
-def test_only_one_folder_imports_hugging_face():
+def test_only_two_folders_import_hugging_face():
     wrong = [
         f"{path.relative_to(ROOT)} imports {name}"
-        for path in outside_of("_hf")
+        for path in outside_of("_hf", "_hosting")
         for name in imports_in(path)
-        if name.partition(".")[0] in ("transformers", "peft")
+        if name.partition(".")[0] in ("transformers", "peft", "trl", "accelerate")
     ]
     assert not wrong
 

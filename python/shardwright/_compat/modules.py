@@ -112,6 +112,16 @@ def intercept_call(module: nn.Module, call: Callable[..., Any], undoing: ExitSta
     override(vars(module), "_compiled_call_impl", partial(call, usual), undoing)
 
 
+def take_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Has `call` take the module's calls from now on, but not those of a copy."""
+    module._compiled_call_impl = call
+
+
+def call_beneath(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a module as if `take_calls` had not been used."""
+    return module._call_impl(*arguments, **keywords)
+
+
 def has_users_forward_hooks(module: nn.Module) -> bool:
     return not all(map(_is_our_hook, module._forward_hooks.values()))
 

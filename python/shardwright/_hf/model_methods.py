@@ -2,14 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from shardwright import _C
 from shardwright._hf.interface import hugging_face_models_in
+from shardwright._job.job import place_in_job
 
+_PREPARED = "_is_accelerate_prepared"
 # Every rank takes part in an export, which always writes safetensors.
 _WITHOUT_EFFECT = ("is_main_process", "safe_serialization", "save_function")
 _export: Callable[..., None]
@@ -67,8 +71,42 @@ def _resize_token_embeddings(
     )
 
 
+@dataclass
+class _PreparedFlag:
+    """Stands for a model's flag that accelerate reads before it would wrap the model in DDP."""
+
+    was_prepared: bool
+
+    def __bool__(self) -> bool:
+        if place_in_job()[1] > 1:
+            raise RuntimeError(
+                "a model that Shardwright has split cannot go to a plain Trainer or to accelerate, "
+                "which would give each rank another batch. Build the trainer from "
+                "sw.trainer(Trainer), or start the script with `shardwright run`."
+            )
+        return self.was_prepared
+
+
+def _refuse_accelerate(model: nn.Module) -> None:
+    if not isinstance(flag := vars(model).get(_PREPARED, False), _PreparedFlag):
+        vars(model)[_PREPARED] = _PreparedFlag(flag)
+
+
+@contextmanager
+def allow_accelerate(model: nn.Module) -> Iterator[None]:
+    """Lets an accelerator that sees one process prepare the model."""
+    if is_split := isinstance(flag := vars(model).get(_PREPARED), _PreparedFlag):
+        vars(model)[_PREPARED] = flag.was_prepared  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        if is_split:
+            _refuse_accelerate(model)
+
+
 def adapt_methods(model: nn.Module) -> None:
     """Makes those methods work, or name their remedy, in a model that has been distributed."""
+    _refuse_accelerate(model)
     owners = hugging_face_models_in(model)
     for owner in owners:
         owner.resize_token_embeddings = functools.partial(_resize_token_embeddings, owner)

@@ -20,6 +20,7 @@ from shardwright._hf.untrained import Untrained
 from shardwright._hf.weight_reader import WeightReader
 from shardwright._job.job import place_in_job
 from shardwright._model.initialize import initialize
+from shardwright._tensor.unread import Source, is_unread, unread_tensor
 
 
 class PackedWeightsError(ValueError):
@@ -223,7 +224,15 @@ class StoredWeights:
         tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
         reader = WeightReader(self._stored)
         for name, match in matches.items():
-            if tensors[name].numel() > 0:
-                reader.read(tensors[name], match.name, match.conversion, match.boxes)
+            read = functools.partial(
+                reader.read, name=match.name, conversion=match.conversion, boxes=match.boxes
+            )
+            if is_unread(tensor := tensors[name]):
+                later = unread_tensor(Source(read, (tensor.dtype,)), tensor.shape, tensor.device)
+                tensor.detach().copy_(later)
+            elif tensor.numel() > 0:
+                read(tensor)
+                # A model that has run may have gathered copies, which are stale now.
+                torch.autograd.graph.increment_version(tensor)
         for name in self._untrained.share_of(*place_in_job()):
             self._untrained.held[name] = reader.read_whole(name, self._specs[name].dtype)

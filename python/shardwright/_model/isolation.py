@@ -53,6 +53,11 @@ def generator_states(device: torch.device) -> GeneratorStates:
     return [(generator, generator.get_state()) for generator in generators_of(device)]
 
 
+def set_generator_states(states: GeneratorStates) -> None:
+    for generator, state in states:
+        generator.set_state(state)
+
+
 def have_advanced(states: GeneratorStates) -> bool:
     return not all(generator.get_state().equal(state) for generator, state in states)
 
@@ -78,8 +83,7 @@ def restoring_generators(device: torch.device, with_python: bool) -> Iterator[Ge
     finally:
         if others:
             set_python_generator_states(others)
-        for generator, state in states:
-            generator.set_state(state)
+        set_generator_states(states)
 
 
 class SavedState:

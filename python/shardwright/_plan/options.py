@@ -43,6 +43,8 @@ class Options:
     frozen_bytes: int = field(default=0, kw_only=True)
     # If it generates between steps, what each rank needs for that, besides the weights.
     generation_bytes: int = field(default=0, kw_only=True)
+    # Whether it computes the loss from a plain call's outputs, for which micro-batches cost a pass.
+    needs_whole_batch: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.loss_fn is not None and not callable(self.loss_fn):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from shardwright import _C
 from shardwright._model.info import ModelInfo
+from shardwright._model.loss_facts import LossFacts, LossKind
 from shardwright._plan.clusters import Cluster
 from shardwright._plan.loss_cases import why_share_stays_whole
 from shardwright._plan.options import Options
@@ -47,8 +48,12 @@ class Task:
             return "the model" if self.options.mixes_samples else None
         return (self.stored and self.stored.mixes_samples) or info.mixes_samples
 
+    def loss(self, info: ModelInfo) -> LossFacts:
+        outside = LossFacts(LossKind.WHOLE, "the trainer computes it outside the model")
+        return outside if self.options.needs_whole_batch else info.loss
+
     def why_share_stays_whole(self, info: ModelInfo) -> str | None:
-        return why_share_stays_whole(self.mixing(info), info.updates_buffers, info.loss)
+        return why_share_stays_whole(self.mixing(info), info.updates_buffers, self.loss(info))
 
     def given_micro_batch(self, info: ModelInfo) -> int | None:
         """Returns the user's size, or else a stored plan's if that does not change the result."""
@@ -64,7 +69,7 @@ def with_facts(plan: Plan, info: ModelInfo, task: Task) -> Plan:
         plan,
         mixes_samples=task.mixing(info),
         micro_batch=task.given_micro_batch(info),
-        loss=info.loss,
+        loss=task.loss(info),
         updates_buffers=info.updates_buffers,
         accumulates=task.accumulates,
     )

@@ -19,6 +19,7 @@ from shardwright._step.checked_batch import CheckedBatch
 from shardwright._step.method_search import MethodSearch
 from shardwright._step.methods import history_of
 from shardwright._step.micro_batches import bins_for
+from shardwright._step.output_losses import hides_labels
 from shardwright._step.step import Call
 from shardwright._tensor.tensor import whole
 
@@ -48,7 +49,7 @@ def _run(
         first_run.enter_context(_ready_for_step(model, state))
         with CheckedBatch(state) as checked:
             batch = checked.accept(batch, micro_batch)
-            arguments = model_arguments(model, batch, loss_fn is not None)
+            arguments = model_arguments(model, batch, hides_labels(loss_fn))
             if state.pipeline:
                 state.pipeline.check_arguments(arguments)
                 batch = bins_for(state.replicas, batch) or map_tensors(batch, whole)

@@ -20,6 +20,7 @@ from shardwright._parallel.state import ParallelState, Replicas
 from shardwright._step.checked_batch import CheckedBatch
 from shardwright._step.foreign_leaves import ForeignLeaves
 from shardwright._step.micro_batches import MicroBatches, Share, own_share, slices_of
+from shardwright._step.output_losses import hides_labels
 
 # The step's loss is the sum of each loss times its weight, over the sum of the divisors. A mean has
 # one number for both.
@@ -183,7 +184,7 @@ class Step:
         seed = MicroBatchSeed(call.state.replicas.mesh.device, self.seed, rows.start, call.facts)
         seed.begin()
         batch = self._micro_batches.arguments(index, self._copies_arguments)
-        inputs = model_arguments(call.model, batch, call.loss_fn is not None)
+        inputs = model_arguments(call.model, batch, hides_labels(call.loss_fn))
 
         def run_to_loss(model: Callable[..., Any]) -> _Forward:
             is_filler = self._micro_batches.is_filler[index]

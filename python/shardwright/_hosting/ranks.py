@@ -1,0 +1,25 @@
+"""The ranks that together stand for a script's one process."""
+
+from collections.abc import Sequence
+
+from shardwright._job.agreement import agree
+from shardwright._job.job import current_job, place_in_job
+
+
+def is_first_rank() -> bool:
+    return place_in_job()[0] == 0
+
+
+def rank_count() -> int:
+    return place_in_job()[1]
+
+
+def on_any_rank(use: str, flags: Sequence[bool]) -> list[bool]:
+    """Returns for each flag whether any rank has raised it. All ranks call it."""
+    job = current_job("cpu")
+    joined = agree(job.communicator, range(job.rank_count), use, flags=list(map(int, flags)))
+    return list(map(bool, joined.flags))
+
+
+def wait_for_all_ranks(use: str) -> None:
+    on_any_rank(use, ())

@@ -1,0 +1,66 @@
+"""What TRL's trainers need beyond `Trainer`."""
+
+import functools
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from shardwright._compat.modules import override
+from shardwright._hosting.fused_head import score_on_shards
+from shardwright._hosting.ranks import wait_for_all_ranks
+
+if TYPE_CHECKING:
+    from shardwright._hosting.trainer import HostedTrainer as _Base
+else:
+    _Base = object
+
+
+class HostedTrlTrainer(_Base):
+    """Comes before any of TRL's trainers."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        with ExitStack() as undoing:
+            # Seeing one process with a GPU, TRL would load a named model with device_map="auto".
+            for kind in type(self).__mro__:
+                names = vars(sys.modules.get(kind.__module__, object))
+                if kind.__module__.startswith("trl.") and "create_model_from_path" in names:
+                    create = functools.partial(names["create_model_from_path"], device_map=None)
+                    override(names, "create_model_from_path", create, undoing)
+            super().__init__(*arguments, **keywords)
+
+    def plan_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """TRL's own head holds no logits, which is all that `loss_chunk` asks for."""
+        return super().plan_options(options | {"loss_chunk": None})
+
+    def before_split(self, model: nn.Module) -> None:
+        score_on_shards(model)
+
+
+class HostedPreferenceTrainer(HostedTrlTrainer):
+    """Comes before the trainers that can score their data with the reference in advance."""
+
+    def _prepare_dataset(self, dataset: Any, processor: Any, args: Any, *others: Any) -> Any:
+        # KTO pairs its samples within batches of this size.
+        return super()._prepare_dataset(dataset, processor, self.job_arguments(args), *others)
+
+    def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
+        """Each rank keeps the scores in its own cache, since one in memory is not shared."""
+        with self.at_work(), self.accelerator.all_as_main():
+            dataset = super()._precompute_ref_logps(*arguments, **keywords)
+        wait_for_all_ranks("the reference's scores")
+        return dataset
+
+
+_BY_NAME: dict[str, type] = {
+    "DPOTrainer": HostedPreferenceTrainer,
+    "KTOTrainer": HostedPreferenceTrainer,
+}
+
+
+def additions_for(kind: type) -> tuple[type, ...]:
+    """Returns the class that goes before a trainer's, if that is one of TRL's or derives from one."""
+    names = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
+    known = (_BY_NAME[name] for name in names if name in _BY_NAME)
+    return (next(known, HostedTrlTrainer),) if names else ()

@@ -1,0 +1,41 @@
+"""Each trainer, alone and split: logs, gradients, evaluation, files and final weights agree."""
+
+import pytest
+
+from trainer_runs import compare_with_one_process
+
+ACCUMULATING = {"gradient_accumulation_steps": 2}
+CASES = {
+    "trainer-fsdp": ("trainer", "fsdp=2", {"arguments": ACCUMULATING}),
+    "trainer-pp-lora": ("trainer", "pp=2", {"lora": True, "arguments": ACCUMULATING}),
+    "trainer-ep": ("trainer", "dp=2,ep=2", {"model": "mixtral"}),
+    "random-collator-auto": ("masked", "auto", {"model": "bert", "arguments": ACCUMULATING}),
+    "own-loss-tp": ("own-loss", "tp=2", {"arguments": ACCUMULATING}),
+    "own-loss-pp": ("own-loss", "pp=2", {}),
+    "own-loss-micro-batches": ("own-loss", "dp=2", {"options": {"micro_batch": 1}}),
+    "seq2seq-tp": ("seq2seq", "tp=2", {"model": "t5"}),
+    "seq2seq-fsdp-lora": ("seq2seq", "fsdp=2", {"model": "t5", "lora": True}),
+    "sft-dp": ("sft", "dp=2", {"arguments": ACCUMULATING}),
+    "sft-fsdp-tp-tied": ("sft", "fsdp=2,tp=2", {"ranks": 4, "model": "llama-9-heads"}),
+    "sft-cp-packing": ("sft", "cp=2", {"arguments": {"packing": True}}),
+    "sft-pp": ("sft", "pp=2", {"arguments": ACCUMULATING}),
+    "sft-ep": ("sft", "fsdp=2,ep=2", {"model": "mixtral"}),
+    "sft-auto-lora": ("sft", "auto", {"lora": True}),
+    "dpo-fsdp": (
+        "dpo",
+        "fsdp=2",
+        {"arguments": {"sync_ref_model": True, "ref_model_sync_steps": 2}},
+    ),
+    "dpo-pp-lora": ("dpo", "pp=2", {"lora": True}),
+    "dpo-tp-precomputed": ("dpo", "tp=2", {"arguments": {"precompute_ref_log_probs": True}}),
+    "kto-pp": ("kto", "pp=2", {}),
+    "kto-fsdp-lora": ("kto", "fsdp=2", {"lora": True}),
+    "reward-cp": ("reward", "cp=2", {}),
+    "reward-tp-lora": ("reward", "tp=2", {"lora": True}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_script_gives_what_it_gives_alone(tmp_path, case):
+    kind, parallel, choices = CASES[case]
+    compare_with_one_process(tmp_path, kind, parallel, **choices)
