@@ -12,10 +12,12 @@ from shardwright._cli.option_files import further_words, takes_paths
 from shardwright._cli.planner_arguments import (
     add_calibrate_arguments,
     add_choices,
+    add_cluster,
     add_model,
     add_plan_arguments,
     add_ranks,
 )
+from shardwright._cli.run_arguments import add_run_arguments, split_at_script
 from shardwright._job.errors import UsageError
 from shardwright._job.paths import local_path
 
@@ -109,12 +111,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         default="adamw",
         help="muon leaves embeddings, the head and vectors to AdamW (default: %(default)s)",
     )
-    add(
-        "--cluster",
-        metavar="PRESET|FILE",
-        help="the figures to plan with, such as a file from calibrate (default: "
-        "SHARDWRIGHT_CLUSTER, or the preset nearest to this machine)",
-    )
+    add_cluster(parser)
     add_choices(parser)
     parser.set_defaults(default_seq_len=seq_len)
 
@@ -227,6 +224,8 @@ def parse_arguments(
     parser.add_argument("--version", action="version", version=version("shardwright"))
     commands = parser.add_subparsers(dest="command", required=True)
 
+    run = commands.add_parser("run", help="run a Trainer script on many ranks", allow_abbrev=False)
+    add_run_arguments(run)
     train = commands.add_parser("train", help="train a causal language model", allow_abbrev=False)
     _add_train(train)
     verify = commands.add_parser(
@@ -251,6 +250,10 @@ def parse_arguments(
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
     if words and (command := {"train": train, "verify": verify}.get(words[0])):
         words = [words[0], *further_words(command, words[1:], stored or {}), *words[1:]]
+    if words[:1] == ["run"]:
+        own_words, script_arguments = split_at_script(run, words[1:])
+        run.set_defaults(script_arguments=script_arguments)
+        words = ["run", *own_words]
     arguments = parser.parse_args(words)
     if arguments.command == "train" and arguments.out is None and arguments.resume is None:
         train.error("give --out for a new run, or --resume to go on with one")

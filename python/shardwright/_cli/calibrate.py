@@ -8,7 +8,7 @@ from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._job.local_ranks import launch
 from shardwright._plan.forecast import as_table, in_seconds
 from shardwright._train.calibration import calibrate
-from shardwright._train.inputs import check_ranks
+from shardwright._train.rank_options import check_ranks
 
 
 def run_calibrate_command(arguments: Namespace, words: list[str]) -> int:

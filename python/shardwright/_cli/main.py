@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 
@@ -29,8 +30,18 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
+def _hash_alike() -> None:
+    """Has all ranks order a set of strings in the same way, which Python settles as it starts."""
+    if os.environ.get("PYTHONHASHSEED", "") in ("", "random"):
+        os.environ["PYTHONHASHSEED"] = "0"
+        if is_in_job():
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
 def _run(words: list[str]) -> int:
     options = parse_arguments(words)
+    if options.command == "run":
+        _hash_alike()
     # Imported late, so that --help and a mistyped option answer without loading torch.
     with _importing():
         shardwright._load()
@@ -40,6 +51,10 @@ def _run(words: list[str]) -> int:
         return run_checkpoint_command(options)
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("this command needs transformers: pip install 'shardwright[train]'")
+    if options.command == "run":
+        from shardwright._cli.run import run_script_command
+
+        return run_script_command(options, words)
     with _importing():
         from shardwright._cli import calibrate, plan, train
 

@@ -45,6 +45,15 @@ def add_ranks(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="TYPE", help="cpu, cuda, ... (default: the accelerator, if any)")
 
 
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cluster",
+        metavar="PRESET|FILE",
+        help="the figures to plan with, such as a file from calibrate (default: "
+        "SHARDWRIGHT_CLUSTER, or the preset nearest to this machine)",
+    )
+
+
 def add_choices(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "the plan", "Under auto, what is not given is searched."

@@ -11,9 +11,10 @@ from shardwright._cli.option_files import VERSION, options_by_key, takes_paths
 from shardwright._cli.typed_options import trainer_options
 from shardwright._job.errors import UsageError
 from shardwright._train import resumed_run, run_folder
-from shardwright._train.inputs import Inputs, check_fields, rank_count_for
+from shardwright._train.inputs import Inputs, check_fields
 from shardwright._train.options import StoredOptions
 from shardwright._train.parallel_options import check_parallel
+from shardwright._train.rank_options import rank_count_for
 
 # These are about one start of a run. Every other option is stored.
 _OF_ONE_START = ("out", "overwrite", "resume", "new-data")

@@ -19,8 +19,9 @@ from shardwright._cli.stored_options import (
 from shardwright._cli.typed_options import run_options, trainer_options
 from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._job.local_ranks import launch
-from shardwright._train.inputs import check_inputs, check_ranks
+from shardwright._train.inputs import check_inputs
 from shardwright._train.metrics import Record
+from shardwright._train.rank_options import check_ranks
 from shardwright._train.training_loop import train
 from shardwright._train.verification import verify
 

@@ -22,6 +22,10 @@ from shardwright._hf.weight_folder import StoredTensor, tensors_in_file
 from shardwright._hf.weight_reader import WeightReader
 from shardwright._tensor.unread import Source, read_now, unread_tensor
 
+FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
+LOADER = "transformers.modeling_utils:PreTrainedModel._load_pretrained_model"
+_PLACING = ("device_map", "distributed_config", "tp_plan", "tp_size")
+
 
 class _OpenFiles(WeightReader):
     """Keeps the files open, so that a script may delete or replace them once it has the model."""
@@ -80,6 +84,9 @@ def load_unread(
     if state_dict is not None or expected_keys or load_config.is_quantized or not checkpoint_files:
         return eagerly(expected_keys)
     state = model.state_dict(keep_vars=True)
+    # A module computes with its extra state when it gets it.
+    if load_config.device_map is not None or any(name.endswith("_extra_state") for name in state):
+        return eagerly()
     try:
         files = _OpenFiles(list(map(os.fspath, checkpoint_files)))
         specs = {name: spec_of(entry) for name, entry in files.tensors.items()}
@@ -93,7 +100,8 @@ def load_unread(
         return eagerly()
 
     shapes = {
-        name: torch.empty(shape, dtype=dtype, device="meta") for name, (dtype, shape) in specs.items()
+        name: torch.empty(shape, dtype=dtype, device="meta")
+        for name, (dtype, shape) in specs.items()
     }
     on_meta = dataclasses.replace(load_config, device_map={"": "meta"})
     report, offloaded = usual(model, shapes, checkpoint_files, on_meta)
@@ -106,19 +114,15 @@ def load_unread(
     return report, offloaded
 
 
-def load_without_device_map(usual: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Stands in for `PreTrainedModel.from_pretrained`, and refuses what splits a model itself."""
-    for name in ("device_map", "distributed_config", "tp_plan"):
-        if keywords.get(name) is not None:
+def without_device_map(keywords: dict[str, Any], may_drop: bool) -> dict[str, Any]:
+    """Returns the keywords of `from_pretrained` without those that place a model, or refuses them.
+
+    TRL and others add a `device_map` by themselves, which their users could not remove.
+    """
+    for name in _PLACING:
+        if keywords.get(name) is not None and not (may_drop and name == "device_map"):
             raise ValueError(
                 f"remove {name}={keywords[name]!r} from from_pretrained, because Shardwright "
                 "decides where the weights go. --parallel chooses the layout."
             )
-    return usual(*arguments, **keywords)
-
-
-# By "module:name", what `shardwright run` puts around transformers' functions.
-LOADING_WRAPPERS: dict[str, Callable[..., Any]] = {
-    "transformers.modeling_utils:PreTrainedModel.from_pretrained": load_without_device_map,
-    "transformers.modeling_utils:PreTrainedModel._load_pretrained_model": load_unread,
-}
+    return {name: value for name, value in keywords.items() if name not in _PLACING}

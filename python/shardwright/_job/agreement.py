@@ -69,7 +69,7 @@ def gather_json(
     return [json.loads(entry) for entry in agree(communicator, ranks, use, gathered=own).gathered]
 
 
-def _pickled_error(error: Exception) -> bytes:
+def pickled_error(error: Exception) -> bytes:
     try:
         pickle.loads(pickled := pickle.dumps(error))
     except Exception:
@@ -87,7 +87,7 @@ def from_first(
         try:
             text = pickle.dumps(result := work())
         except Exception as error:
-            agree(communicator, ranks, use, text=_pickled_error(error), failure="")
+            agree(communicator, ranks, use, text=pickled_error(error), failure="")
             raise
         agree(communicator, ranks, use, text=text)
         return result

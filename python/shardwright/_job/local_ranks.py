@@ -75,19 +75,20 @@ def launch(words: list[str], rank_count: int, restarts: int, warn: Callable[[str
 
     for number in passed_once:
         signal.signal(number, stop)
+    # torchrun reads its arguments as templates.
+    escaped = [word.replace("$", "$$") for word in words]
     for attempt in range(restarts + 1):
         os.environ[_RESTARTS] = str(attempt)
         store = store_on_loopback()
         place = [f"--master-addr={LOOPBACK}", f"--master-port={store.port}"]
         try:
-            run.main([*place, *job, "-m", "--", "shardwright", *words])
+            run.main([*place, *job, "-m", "--", "shardwright", *escaped])
         except ChildFailedError as error:
             codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
             # torchrun itself ends the others with SIGTERM.
             killed = [rank for rank, code in codes.items() if code < 0 and code != -signal.SIGTERM]
             if not killed:
-                first = error.get_first_failure()[1].exitcode
-                return int(first) if first == 2 or first - 128 in STOP_SIGNALS else 1
+                return max(int(error.get_first_failure()[1].exitcode), 1)
             name, again = (
                 error.failures[killed[0]].signal_name(),
                 "; starting again" * (attempt < restarts),

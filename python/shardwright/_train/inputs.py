@@ -5,19 +5,17 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
 from shardwright._data.chats.template import set_chat_template
 from shardwright._data.corpus import Corpus, TokenProgress
 from shardwright._hf.attention_choice import choose_attention
 from shardwright._hf.causal_lm import position_limit
-from shardwright._job.devices import SHARING_VARIABLE, computes_in_bf16, may_share_devices
+from shardwright._job.devices import computes_in_bf16
 from shardwright._job.errors import UsageError
-from shardwright._job.launcher import is_first_rank, is_in_job, launched_number
-from shardwright._job.slurm import is_one_of_several_tasks
+from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._train.model_source import ModelSource, find_model
 from shardwright._train.options import Precision, RunOptions, TrainerOptions
 from shardwright._train.parallel_options import check_parallel
+from shardwright._train.rank_options import check_ranks
 from shardwright._train.run_folder import check_folders, starting_points
 
 
@@ -33,33 +31,6 @@ class Inputs:
     eval_corpus: Corpus | None
 
 
-def rank_count_for(nproc: int | None) -> int:
-    count = launched_number("WORLD_SIZE", 1) if is_in_job() else nproc or 1
-    on_host = launched_number("LOCAL_WORLD_SIZE", count)
-    if nproc not in (None, count, on_host):
-        raise UsageError(f"--nproc is {nproc}, but the launcher has started {on_host} ranks.")
-    return count
-
-
-def _device_type(device: str | None, rank_count: int) -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    available = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
-    chosen = device or available[-1]
-    if chosen not in available:
-        raise UsageError(f"this machine has no '{chosen}' device; --device can be {available}.")
-    if chosen == "cpu" or may_share_devices():
-        return chosen
-    on_host = launched_number("LOCAL_WORLD_SIZE", 1) if is_in_job() else rank_count
-    count = torch.accelerator.device_count()
-    # Slurm may show each task only its own GPU.
-    if on_host > count and not (count == 1 and is_one_of_several_tasks()):
-        raise UsageError(
-            f"{on_host} ranks need as many {chosen} devices, but this machine has {count}. Start "
-            f"fewer, pass --device cpu, or let them share with {SHARING_VARIABLE}=1."
-        )
-    return chosen
-
-
 def _seq_len(options: TrainerOptions, source: ModelSource) -> int:
     limit = position_limit(source.config)
     if options.seq_len is None:
@@ -67,12 +38,6 @@ def _seq_len(options: TrainerOptions, source: ModelSource) -> int:
     if limit and options.seq_len > limit:
         raise UsageError(f"--seq-len is {options.seq_len}, but the model has {limit} positions.")
     return options.seq_len
-
-
-def check_ranks(nproc: int | None, device: str | None) -> tuple[int, str]:
-    """Returns the number of ranks and the type of their devices, if this machine has them."""
-    rank_count = rank_count_for(nproc)
-    return rank_count, _device_type(device, rank_count)
 
 
 def _check_run(run: RunOptions, options: TrainerOptions) -> None:

@@ -1,0 +1,83 @@
+"""Wrapping libraries' functions, without importing a library before the script does.
+
+A script may first set variables such as HF_HOME, which libraries read when they are imported.
+"""
+
+import functools
+import importlib
+import importlib.abc
+import inspect
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Takes the usual function, and then its arguments.
+Wrapper = Callable[..., Any]
+
+
+def wrap(place: str, wrapper: Wrapper, undoing: ExitStack) -> None:
+    """Has `wrapper` take the calls of a function such as "module:Class.method"."""
+    module, _, path = place.partition(":")
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, importlib.import_module(module))
+    found = inspect.getattr_static(owner, name)
+    is_decorated = isinstance(found, classmethod | staticmethod)
+    usual = found.__func__ if is_decorated else found
+
+    @functools.wraps(usual)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(usual, *arguments, **keywords)
+
+    replacement: Any = type(found)(wrapped) if is_decorated else wrapped
+    if inspect.isbuiltin(found):
+        # Like the original, it must not become a method of a class that keeps it.
+        replacement = staticmethod(wrapped)
+        if found in os.supports_dir_fd:
+            os.supports_dir_fd.add(replacement)
+    setattr(owner, name, replacement)
+    undoing.callback(setattr, owner, name, found)
+
+
+class _ImportWatch(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, names: Collection[str], action: Callable[[], object]) -> None:
+        self._names, self._action = names, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, _ImportWatch)]
+        specs = (finder.find_spec(name, path) for finder in finders)
+        if spec := next(filter(None, specs), None):
+            spec.loader = self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Imports the module in the usual way. Python then takes it in the place of this one."""
+        self.stop()
+        sys.modules.pop(module.__name__, None)
+        importlib.import_module(module.__name__)
+        self._action()
+
+    def stop(self) -> None:
+        # Python may be going through the old list.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+
+def after_import(names: Collection[str], action: Callable[[], object], undoing: ExitStack) -> None:
+    """Runs `action` once, when the first of these modules has been imported with all it imports."""
+    if not sys.modules.keys().isdisjoint(names):
+        action()
+        return
+    watch = _ImportWatch(names, action)
+    sys.meta_path = [watch, *sys.meta_path]
+    undoing.callback(watch.stop)
+
+
+def wrap_when_imported(wrappers: Mapping[str, Wrapper], undoing: ExitStack) -> None:
+    for place, wrapper in wrappers.items():
+        action = functools.partial(wrap, place, wrapper, undoing)
+        after_import([place.partition(":")[0]], action, undoing)
