@@ -396,6 +396,7 @@ class GradientSync:
 
 class GradientReducer(GradientSync):
     def __init__(self, mesh: Mesh, settings: Settings, has_own_batches: bool) -> None: ...
+    def hold_back(self, holds: bool) -> None: ...
     def watch(self, parameters: Sequence[torch.Tensor]) -> None: ...
 
 class Settings:
@@ -418,10 +419,12 @@ class Unit:
     swap: Callable[[bool], None]
     synchronises: bool
     divisor: float
+    keeps_memory: bool
     on_reduced: Callable[[torch.Tensor], None] | None
+    custom_gather: Callable[[list[int], list[torch.Tensor]], None] | None
+    custom_scatter_sum: Callable[[list[int], list[torch.Tensor]], None] | None
+    custom_sum: Callable[[list[int], list[torch.Tensor]], None] | None
     def gathered_views(self) -> list[torch.Tensor]: ...
-    def gather_as_float8(self, dtype: torch.dtype, scales: torch.Tensor) -> None: ...
-    def gather_unrounded(self) -> None: ...
 
 class Site:
     units: list[Unit]

@@ -45,13 +45,12 @@ void bind_units(py::module_& module) {
                     bool>());
   py::class_<Unit, std::shared_ptr<Unit>>(module, "Unit")
       .def("gathered_views", &Unit::gathered_views)
-      .def("gather_as_float8",
-           [](Unit& unit, at::ScalarType type, const at::Tensor& scales) {
-             unit.gather_as_float8(Unit::Float8{type, scales});
-           })
-      .def("gather_unrounded", [](Unit& unit) { unit.gather_as_float8(std::nullopt); })
       .def_readwrite("swap", &Unit::swap)
+      .def_readwrite("keeps_memory", &Unit::keeps_memory)
       .def_readwrite("on_reduced", &Unit::on_reduced)
+      .def_readwrite("custom_gather", &Unit::custom_gather)
+      .def_readwrite("custom_scatter_sum", &Unit::custom_scatter_sum)
+      .def_readwrite("custom_sum", &Unit::custom_sum)
       .def_readwrite("synchronises", &Unit::synchronises)
       .def_readwrite("divisor", &Unit::divisor);
   py::class_<Site, std::shared_ptr<Site>>(module, "Site")

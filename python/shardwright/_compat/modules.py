@@ -39,6 +39,11 @@ def load_pre_hooks(module: nn.Module) -> list[Any]:
     return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
 
 
+def prepend_load_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    handle = module.register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+    module._load_state_dict_pre_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+
+
 def is_assigning(metadata: dict[str, Any]) -> bool:
     """Returns whether a load's pre-hook that has got this metadata runs under `assign=True`."""
     return bool(metadata.get("assign_to_params_buffers"))

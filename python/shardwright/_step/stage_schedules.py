@@ -41,6 +41,17 @@ def _chunks(value: Any, spec: Any, count: int) -> list[Any]:
     return [chunk(index) for index in range(count)]
 
 
+def _checked_list(name: str, given: Any, kind: type, default: Any, count: int) -> list[Any]:
+    """Returns the micro-batches that the user has cut."""
+    if given is None:
+        return [default] * count
+    if not isinstance(given, list) or not all(isinstance(entry, kind) for entry in given):
+        raise TypeError(f"{name} must be a list with one {kind.__name__} for each micro-batch")
+    if len(given) != count:
+        raise ValueError(f"{name} has {len(given)} entries for {count} micro-batches")
+    return given
+
+
 def _merged(outputs: Sequence[Any], spec: Any) -> Any:
     def merge(dim: int | None, *leaves: Any) -> Any:
         return leaves[0] if dim is None else torch.cat(leaves, dim)
@@ -158,7 +169,9 @@ class ScheduleCustom:
 
         The first stage's rank passes the inputs, and the last one's `target` and, for a list of the
         micro-batches' losses, `losses`. `return_outputs=False` keeps no outputs, and `loss_kwargs`
-        go to `loss_fn`. Other keywords go to every stage of the rank.
+        go to `loss_fn`. Other keywords go to every stage of the rank. A batch that is cut already
+        comes as the lists `arg_mbs`, `kwarg_mbs`, `target_mbs` and `loss_kwarg_mbs`. Gradients are
+        always reduced, whatever `finalize_gradients` says.
         """
         if not self._trains or not torch.is_grad_enabled():
             return self.eval(*arguments, **keywords)
@@ -179,21 +192,36 @@ class ScheduleCustom:
         losses: list[torch.Tensor] | None = None,
         return_outputs: bool = True,
         loss_kwargs: Mapping[str, Any] | None = None,
+        arg_mbs: list[tuple[Any, ...]] | None = None,
+        kwarg_mbs: list[dict[str, Any]] | None = None,
+        target_mbs: list[Any] | None = None,
+        loss_kwarg_mbs: list[dict[str, Any]] | None = None,
+        finalize_gradients: bool = True,
         **keywords: Any,
     ) -> Any:
         forward = _Forward(self._stages, [], [], None, None, return_outputs)
+        count, has_target = self._count, target is not None or target_mbs is not None
         try:
-            forward.arguments = _chunks(
-                arguments, self._specs[0] if arguments else None, self._count
-            )
-            forward.keywords = _chunks(keywords, self._specs[1] if keywords else None, self._count)
-            targets = _chunks(target, None, self._count)
+            if all(given is None for given in (arg_mbs, kwarg_mbs, target_mbs, loss_kwarg_mbs)):
+                forward.arguments = _chunks(arguments, self._specs[0] if arguments else None, count)
+                forward.keywords = _chunks(keywords, self._specs[1] if keywords else None, count)
+                targets = _chunks(target, None, count)
+            elif arguments or keywords or target is not None:
+                raise ValueError(
+                    "pass either the whole batch, or all of it cut into arg_mbs, kwarg_mbs and "
+                    "target_mbs"
+                )
+            else:
+                forward.arguments = _checked_list("arg_mbs", arg_mbs, tuple, (), count)
+                forward.keywords = _checked_list("kwarg_mbs", kwarg_mbs, dict, {}, count)
+                targets = _checked_list("target_mbs", target_mbs, object, None, count)
+            own_keywords = _checked_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {}, count)
             if self._shares and order is self._training:
                 forward.shares = self._shares
                 self._shares.begin_step(targets)
-            if (loss_fn := self._loss_fn) and (target is not None or order is self._training):
+            if (loss_fn := self._loss_fn) and (has_target or order is self._training):
                 forward.loss_of = lambda output, index: loss_fn(
-                    output, targets[index], **loss_kwargs or {}
+                    output, targets[index], **loss_kwargs or {}, **own_keywords[index]
                 )
         except (ValueError, TypeError, IndexError) as error:
             forward.error = error

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from shardwright import _C
-from shardwright._compat.device_mesh import root_mesh_of
+from shardwright._compat.device_mesh import all_slices_of, root_mesh_of
+from shardwright._tensor.derived_meshes import own_slice
 from shardwright._tensor.mesh import DeviceMesh
 from shardwright._tensor.tensor import DTensor
 
@@ -16,10 +17,14 @@ _pytorch_meshes: dict[_C.Mesh, Any] = {}
 def _shardwright_mesh(theirs: Any) -> DeviceMesh:
     root, names = root_mesh_of(theirs), theirs.mesh_dim_names
     # A slice must stay one, to be combined with the other slices of its root.
-    if root is not theirs and names and set(names) <= set(root.mesh_dim_names):
+    if root is theirs or not names:
+        ours = DeviceMesh(theirs.device_type, theirs.mesh, mesh_dim_names=names)
+    elif set(names) <= set(root.mesh_dim_names):
         ours = _shardwright_mesh(root)[names]
     else:
-        ours = DeviceMesh(theirs.device_type, theirs.mesh, mesh_dim_names=names)
+        parent = _shardwright_mesh(root)
+        ours = parent._derived(own_slice(all_slices_of(theirs), names, parent._handle))
+        ours._handle.connect()
     _pytorch_meshes[ours._handle] = theirs
     return ours
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -41,13 +42,19 @@ class DeviceMesh:
     _lineage: _Lineage
 
     def __init__(
-        self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None
+        self,
+        device_type: str,
+        mesh: Any,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+        backend_override: Iterable[Any] | None = None,
     ) -> None:
         ranks = torch.atleast_1d(torch.as_tensor(mesh, device="cpu"))
         if ranks.numel() > 0 and (ranks.is_floating_point() or ranks.dtype == torch.bool):
             raise TypeError(f"a mesh holds integer ranks, not {ranks.dtype}")
         grid = _C.Grid(ranks.shape, ranks.flatten().tolist(), list(mesh_dim_names or ()))
         job = current_job(device_type)
+        _expect_own_backend(backend_override or ())
         self._handle = _C.Mesh.get(job.communicator, grid, local_device(device_type))
         self._lineage = _Lineage(self._handle)
         # Groups are made now, while all members are here, so that get_group never has to wait.
@@ -241,9 +248,11 @@ class DeviceMesh:
 
 def _expect_own_backend(overrides: Iterable[Any]) -> None:
     """Accepts the job's own backend, and "fake", by which PyTorch saves a group that is unused."""
-    own = dist.get_backend() if dist.is_initialized() else None
     for override in overrides:
-        if override not in (None, "fake", own):
+        name, options = override if isinstance(override, tuple) else (override, None)
+        # It reads like "cpu:gloo,cuda:nccl".
+        own = re.split("[:,]", dist.get_backend_config())[1::2] if dist.is_initialized() else [name]
+        if options is not None or name not in (None, "fake", *own):
             raise NotImplementedError(
                 f"every axis uses the job's backend with its options, and not {override!r}. Leave "
                 "backend_override out."
@@ -270,9 +279,8 @@ def init_device_mesh(
     if any(size < 1 for size in mesh_shape):
         raise ValueError(f"a mesh cannot have the shape {tuple(mesh_shape)}")
     ranks = torch.arange(math.prod(mesh_shape), device="cpu").view(tuple(mesh_shape))
-    mesh = DeviceMesh(device_type, ranks, mesh_dim_names=mesh_dim_names)
-    _expect_own_backend((backend_override or {}).values())
-    return mesh
+    overrides = (backend_override or {}).values()
+    return DeviceMesh(device_type, ranks, mesh_dim_names=mesh_dim_names, backend_override=overrides)
 
 
 def mesh_or_current(mesh: DeviceMesh | None) -> DeviceMesh:

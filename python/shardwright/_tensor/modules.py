@@ -11,7 +11,6 @@ from torch import nn
 from shardwright import _C
 from shardwright._tensor.mesh import DeviceMesh, mesh_or_current
 from shardwright._tensor.parameters import distribute_parameter, swappable_parameters
-from shardwright._tensor.state_dicts import keep_tensors_on_load
 from shardwright._tensor.styles import ParallelStyle
 from shardwright._tensor.tensor import distribute_tensor
 
@@ -60,7 +59,6 @@ def parallelize_module(
         for match in matches:
             with swappable_parameters(match):
                 applied._apply(match, mesh)
-            keep_tensors_on_load(match)
     return module
 
 
@@ -84,7 +82,6 @@ def distribute_module(
         for name, buffer in submodule.named_buffers(recurse=False):
             if not _C.is_distributed(buffer):
                 setattr(submodule, name, distribute_tensor(buffer, mesh))
-    keep_tensors_on_load(module)
     if input_fn is not None:
         module.register_forward_pre_hook(lambda called, inputs: input_fn(called, inputs, mesh))
     if output_fn is not None:

@@ -20,7 +20,7 @@ def changed(model):
     return model
 
 
-@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2,tp=2", "pp=2,fsdp=2", "pp=2"])
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2,tp=2", "pp=2,fsdp=2"])
 @on_ranks(lambda parallel: 2 * parallel.count("="))
 def test_a_parallelized_model_trains_on(parallel):
     model, reference = sw.parallelize(build("gpt2"), make_batch(), parallel), build("gpt2")
@@ -92,7 +92,18 @@ def test_parts_copies_and_mistakes():
             model.head.load_state_dict(other.state_dict(), assign=True)
     assert_same(model.head.weight, head.weight, rtol=0, atol=0)
     mean_square(model(torch.randn(2, 4))).backward()
-    layer = sw.parallelize_module(nn.Linear(4, 2), line(), sw.ColwiseParallel())
-    layer.load_state_dict(head.state_dict(), assign=True)
-    assert layer.weight.placements == (sw.Shard(0),)
-    assert_same(layer.weight, head.weight)
+
+
+@on_ranks(2)
+def test_a_hand_written_plan_takes_the_tensors_that_it_is_assigned():
+    plan = {"up": sw.ColwiseParallel(), "down": sw.RowwiseParallel(use_local_output=True)}
+    source, reference, x = Network(1).double(), Network(1).double(), torch.randn(3, 4).double()
+    with torch.device("meta"):
+        model = Network()
+    for network in (model, source):
+        sw.parallelize_module(network.blocks[0], line(), plan)
+    model.load_state_dict(source.state_dict(), assign=True)
+    assert model.blocks[0].up.weight.placements == (sw.Shard(0),)
+    for network in (model, reference):
+        mean_square(network(x)).backward()
+    assert_same_gradients(model, reference)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 import shardwright as sw
-from checks import assert_same, assert_same_gradients, whole
+from checks import assert_same, assert_same_gradients, kinds, square, whole
 from models import build, make_batch
 from ranks import on_ranks
 from training import Network, mean_square
@@ -78,6 +78,95 @@ def test_a_hook_reduces_over_replicas_of_its_own():
     assert_same_as_pytorch(script, mesh["shards"])
 
 
+@on_ranks(2)
+def test_a_hook_that_raises_leaves_no_gradient_behind():
+    model, reference, x = sharded(), Network(), torch.randn(3, 4)
+    model.blocks[0].set_all_reduce_hook(lambda flat: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        mean_square(model(x)).backward()
+    model.blocks[0].set_all_reduce_hook(lambda flat: None)
+    for network in (model, reference):
+        network.zero_grad()
+        mean_square(network(x)).backward()
+    for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(own.grad, expected.grad.view(own.shape))
+
+
+class OwnCollective:
+    """Counts its calls, and hands out memory that is full of NaN."""
+
+    def __init__(self, run):
+        self.run, self.calls = run, 0
+
+    def allocate(self, size, *, dtype, device):
+        return torch.full(size, torch.nan, dtype=dtype, device=device)
+
+    def __call__(self, group, async_op=False, op=None, **tensors):
+        self.calls += 1
+        reduction = {} if op is None else {"op": op}
+        return self.run(*tensors.values(), group=group, async_op=async_op, **reduction)
+
+
+@pytest.mark.parametrize("parallel", [None, "dp=2,fsdp=2"])
+@on_ranks(4)
+def test_own_collectives_train_as_one_process(parallel):
+    batch = {"x": torch.randn(8, 4)}
+    model, reference = Network(), Network()
+    if parallel:
+        sw.parallelize(model, batch, parallel)
+    else:
+        for module in (*model.blocks, model):
+            sw.fully_shard(module, mesh=square())
+    collectives = {
+        "set_custom_all_gather": OwnCollective(dist.all_gather_into_tensor),
+        "set_custom_reduce_scatter": OwnCollective(dist.reduce_scatter_tensor),
+        "set_custom_all_reduce": OwnCollective(dist.all_reduce),
+    }
+    for method, collective in collectives.items():
+        configure(model, method, collective)
+    optimizers = [torch.optim.SGD(network.parameters(), 0.1) for network in (model, reference)]
+    for _ in range(3):
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        with sw.record_collectives() as records:
+            sw.forward_backward(model, batch, mean_square, micro_batch=2)
+        mean_square(reference(**batch)).backward()
+        assert_same_gradients(model, reference)
+    assert all(collective.calls for collective in collectives.values())
+    assert not {"all_gather", "reduce_scatter"} & set(kinds(records))
+
+
+@pytest.mark.parametrize("zero_stage", [2, 3])
+@on_ranks(2)
+def test_a_gather_that_rounds_leaves_the_shards_alone(zero_stage):
+    def gather_rounded(output, own, **options):
+        dist.all_gather_into_tensor(output, own.bfloat16().float(), **options)
+
+    layer, x = sw.fully_shard(Network().head, zero_stage=zero_stage), torch.eye(4)
+    layer.set_custom_all_gather(OwnCollective(gather_rounded))
+    output, expected = layer(x), Network().head
+    assert 0 < (output - expected(x)).abs().max() < 0.01
+    assert_same(layer.weight, expected.weight, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_kept_storage_stays_in_its_place_and_is_gathered_anew():
+    model, x, seen = sharded(), torch.randn(3, 4), []
+    model.set_keep_unsharded_storage(True)
+    model.head.register_forward_hook(lambda head, *_: seen.append(head.weight.detach()))
+    mean_square(model(x)).backward()
+    address = seen[0].data_ptr()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    mean_square(model(x)).backward()
+    assert seen[1].data_ptr() == address
+    assert_same(model.head.weight, seen[1], rtol=0, atol=0)
+    model.set_keep_unsharded_storage(False)
+    mean_square(model(x)).backward()
+    with pytest.raises(RuntimeError, match="not gathered"):
+        seen[2].sum()
+
+
 @pytest.mark.skipif(not hasattr(fsdp.FSDPModule, "finalize_backward"), reason="a later torch")
 @on_ranks(2)
 def test_backward_passes_are_finalized_by_hand():
@@ -124,13 +213,12 @@ def test_no_method_runs_pytorchs_own_code():
     assert isinstance(model, Network)
     for name, method in vars(fsdp.FSDPModule).items():
         assert not callable(method) or getattr(type(model), name) is not method
-    for name in ("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce"):
-        with pytest.raises(NotImplementedError, match=f"{name} needs PyTorch's own"):
-            getattr(model, name)(print)
-    with pytest.raises(NotImplementedError):
-        model.set_keep_unsharded_storage(True)
-    model.set_keep_unsharded_storage(False, recurse=False)
+    with pytest.raises(NotImplementedError, match="Remove the call"):
+        model.set_reduce_scatter_input_fn(print)
+    with pytest.raises(ValueError, match="needs replicas"):
+        model.set_custom_all_reduce(print)
     model.set_reduce_scatter_input_fn(None)
+    assert model.get_all_gather_copy_in_stream() is torch.cpu.current_stream()
     handle = model.unshard(async_op=True)
     assert isinstance(handle, fsdp.UnshardHandle)
     handle.wait()

@@ -97,6 +97,36 @@ def test_later_arguments_stand_where_pytorchs_do():
 
 
 @on_ranks(2)
+def test_a_batch_that_is_cut_already():
+    model, reference, rank = layers(4), layers(4), dist.get_rank()
+    x, target = torch.randn(2, 10, 4)
+    weights, sizes = torch.rand(10, 1), [5, 2, 3]
+
+    def loss_fn(output, target, weights, count):
+        return (weights * (output - target).square()).sum() / count
+
+    stages = [sw.PipelineStage(model[index], index, 4, "cpu") for index in (rank, 2 + rank)]
+    schedule = sw.ScheduleLoopedBFS(stages, 3, loss_fn, scale_grads=False)
+    cut = {
+        "arg_mbs": [(rows,) for rows in x.split(sizes)],
+        "target_mbs": list(target.split(sizes)),
+        "loss_kwarg_mbs": [{"weights": rows} for rows in weights.split(sizes)],
+    }
+    for is_last in (False, True):
+        schedule.step(**cut, loss_kwargs={"count": 20}, finalize_gradients=is_last)
+    loss_fn(reference(x), target, weights, 10).backward()
+    for index in (rank, 2 + rank):
+        assert_same_gradients(model[index], reference[index])
+    for mistake, text in [
+        ({"target": target}, "either the whole batch"),
+        ({"arg_mbs": cut["arg_mbs"][:2]}, "2 entries for 3"),
+        ({"arg_mbs": list(x.split(sizes))}, "one tuple for each"),
+    ]:
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=text):
+            schedule.step(**cut | mistake)
+
+
+@on_ranks(2)
 def test_ties_and_live_labels():
     reference = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
     reference[1].weight = reference[0].weight

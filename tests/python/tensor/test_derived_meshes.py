@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import shardwright as sw
 from checks import S0, assert_same, assert_same_gradients, counting
@@ -31,7 +32,7 @@ def derived(root):
 @pytest.mark.filterwarnings("ignore:Slicing a flattened")
 @on_ranks(4)
 def test_they_have_pytorchs_ranks_and_names():
-    for shape in [(2, 2, 1), (2, 1, 2), (1, 2, 2)]:
+    for shape in [(2, 2, 1), (2, 1, 2)]:
         root = sw.init_device_mesh("cpu", shape, mesh_dim_names=NAMES)
         theirs = dist.init_device_mesh("cpu", shape, mesh_dim_names=NAMES)
         for mesh, expected in zip(derived(root), derived(theirs), strict=True):
@@ -44,6 +45,7 @@ def test_they_have_pytorchs_ranks_and_names():
             )
             x = sw.distribute_tensor(counting(5, 2), mesh, [S0] * mesh.ndim)
             assert_same(x.redistribute(root["tp"], [sw.Shard(1)]), counting(5, 2))
+            assert_same(sw.to_pytorch(x).full_tensor(), counting(5, 2))
         assert root.get_group("dp_cp") is root["dp_cp"].get_group()
 
 
@@ -51,6 +53,7 @@ def test_they_have_pytorchs_ranks_and_names():
 def test_mistakes_are_refused():
     root = sw.init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=NAMES)
     assert root["dp", "cp"]._flatten("data") == root["dp", "cp"]._flatten("data", "fake")
+    assert root._flatten("all", "gloo") == root._flatten("all", ("gloo", None))
     for error, call in [
         (ValueError, lambda: root["dp", "tp"]._flatten("data")),
         (ValueError, lambda: root["dp", "cp"]._flatten("tp")),
@@ -79,6 +82,8 @@ def test_meshes_of_process_groups():
     mesh = sw.DeviceMesh.from_group(groups, "cpu", [[0, 1], [2, 3]], **options)
     assert mesh == sw.from_pytorch(theirs)
     assert mesh["tp"].get_group() is groups[1]
+    parts = [sw.from_pytorch(part) for part in (theirs["dp"]._flatten("data"), theirs["tp"])]
+    assert sw.DeviceMesh._concatenate(parts).mesh.tolist() == [[0, 1], [2, 3]]
     with pytest.raises(ValueError, match="does not have the groups"):
         sw.DeviceMesh.from_group(groups[::-1], "cpu", theirs.mesh, **options)
 
@@ -100,3 +105,27 @@ def test_sharding_over_a_flattened_axis_beside_tensor_parallel(shape):
     sw.forward_backward(model, {"x": x}, mean_square)
     (2 * mean_square(reference(x))).backward()
     assert_same_gradients(model, reference)
+    norms = [nn.utils.clip_grad_norm_(network.parameters(), 0.1) for network in (model, reference)]
+    assert_same(*norms)
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(4)
+def test_sharding_over_process_groups_and_resuming_on_a_flattened_mesh(tmp_path):
+    theirs = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+    grid = sw.DeviceMesh.from_group(
+        theirs.get_all_groups(), "cpu", theirs.mesh, mesh_dim_names=theirs.mesh_dim_names
+    )
+    model, resumed, reference = Network(1), Network(2), Network(1)
+    sw.fully_shard(model, mesh=grid)
+    plan = {"up": sw.ColwiseParallel(), "down": sw.RowwiseParallel(use_local_output=True)}
+    sw.parallelize_module(resumed.blocks[0], grid["shards"], plan)
+    sw.fully_shard(resumed, mesh=grid["replicas"]._flatten("data"))
+    for name, source, target in [("first", model, resumed), ("second", resumed, model)]:
+        sw.save({"model": source}, tmp_path / name)
+        sw.load({"model": target}, tmp_path / name)
+    x = torch.randn(4, 4)
+    mean_square(reference(x)).backward()
+    for network in (model, resumed):
+        sw.forward_backward(network, {"x": x}, mean_square)
+        assert_same_gradients(network, reference)

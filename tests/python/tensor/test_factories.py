@@ -36,7 +36,8 @@ def test_shards_are_pytorchs():
                 placements=[theirs.get(entry, pytorch.Partial()) for entry in placements or ()],
             )
             assert not records
-            assert ours.placements == tuple(placements or [R, R])
+            # A dimension without elements is never split.
+            assert ours.placements == tuple(placements or [R, R]) or ours.numel() == 0
             assert (ours.is_leaf, ours.requires_grad) == (True, expected.requires_grad)
             assert_same(ours.to_local(), expected.to_local())
             assert_same(ours, expected.full_tensor())
@@ -61,6 +62,20 @@ def test_other_requests():
         sw.zeros(3, layout=torch.sparse_coo, device_mesh=mesh)
     part = sw.ones(5, 3, device_mesh=sw.DeviceMesh("cpu", [0, 3]), placements=[S0])
     assert part.to_local().sum() == {0: 9, 3: 6}.get(dist.get_rank(), 0)
+
+
+@on_ranks(4)
+def test_they_are_leaves_with_the_gradients_of_one_process():
+    with square():
+        weight = sw.randn(5, 3, requires_grad=True, placements=[R, S0])
+        bias = torch.nn.Parameter(sw.full((5,), 0.5, placements=[S0, S0]))
+        x = sw.rand(7, 3, placements=[S0, R])
+    plain = [leaf.full_tensor().detach().requires_grad_() for leaf in (weight, bias)]
+    torch.nn.functional.linear(x, weight, bias).tanh().sum().backward()
+    torch.nn.functional.linear(x.full_tensor(), *plain).tanh().sum().backward()
+    for leaf, expected in zip((weight, bias), plain, strict=True):
+        assert leaf.grad.placements == leaf.placements
+        assert_same(leaf.grad, expected.grad)
 
 
 @on_ranks(4)

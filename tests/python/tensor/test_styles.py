@@ -154,7 +154,7 @@ def test_wrong_plans():
 
 @on_ranks(2)
 def test_inputs_and_outputs_are_prepared_together():
-    seen, x = [], torch.arange(16.0).view(4, 4)
+    seen, x = [], torch.randn(4, 4, requires_grad=True)
     style = sw.PrepareModuleInputOutput(
         input_layouts=sw.Shard(0),
         desired_input_layouts=sw.Replicate(),
@@ -163,7 +163,10 @@ def test_inputs_and_outputs_are_prepared_together():
     )
     module = sw.parallelize_module(nn.ReLU(), mesh := line(), style)
     module.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].placements))
-    output = module(x.chunk(2)[mesh.get_rank()])
+    output = module(rows := x.detach().chunk(2)[mesh.get_rank()].requires_grad_())
     assert seen == [sw.Replicate()]
     assert not isinstance(output, sw.DTensor)
-    assert_same(output, x.chunk(2, 1)[mesh.get_rank()])
+    assert_same(output, x.relu().chunk(2, 1)[mesh.get_rank()])
+    output.square().sum().backward()
+    x.relu().square().sum().backward()
+    assert_same(rows.grad, x.grad.chunk(2)[mesh.get_rank()])

@@ -208,9 +208,15 @@ void ShardingEngine::finish_step(const Flags& joined) {
   finish_reductions();
   for (const auto& [index, unit] : finished) unit->start_replica_sum();
   if (was_step || has_any(std::span(joined).first(parameter_count_))) ++passes_;
-  // A step has weighted its replicas itself.
-  for (const auto& [index, unit] : finished)
-    unit->deliver(usage_of(index, *unit), was_step ? 1 : unit->divisor);
+  try {
+    // A step has weighted its replicas itself.
+    for (const auto& [index, unit] : finished)
+      unit->deliver(usage_of(index, *unit), was_step ? 1 : unit->divisor);
+  } catch (...) {
+    // A hook has raised, and what is left must not join the next pass's gradients.
+    for (const auto& [index, unit] : finished) unit->drop_gradients();
+    throw;
+  }
 }
 
 void ShardingEngine::forget_iteration(const std::vector<std::shared_ptr<Unit>>& units) {

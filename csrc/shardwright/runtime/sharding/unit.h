@@ -79,13 +79,6 @@ class Unit {
   void start_gather();
   void finish_gather();
   void release();
-  // Has the weights travel in 8 bits, each times its own scale, until it is called without a
-  // format. They arrive rounded, so only products that round them in the same way may read them.
-  struct Float8 {
-    at::ScalarType type;
-    at::Tensor scales;
-  };
-  void gather_as_float8(std::optional<Float8> format);
 
   // Reducing. What a rank has not received counts as zero, so a reduction may start at any time.
   bool has_whole_gradient() const { return has_whole_gradient_; }
@@ -111,8 +104,17 @@ class Unit {
   // As set_requires_gradient_sync and set_gradient_divide_factor have it.
   bool synchronises = true;
   double divisor = 1;
-  // As set_all_reduce_hook has it: may write to this rank's flat gradient, before `.grad` gets it.
+  // Whether the gathered buffer keeps its memory when the unit is released.
+  bool keeps_memory = false;
+  // May write to this rank's flat gradient, before `.grad` gets it.
   std::function<void(const at::Tensor&)> on_reduced;
+  // Where they are set, these run in place of the groups' collectives, and block. They get the
+  // group's ranks and each one's piece of a flat buffer, or for the replicas' sum this rank's
+  // alone. The result goes into the pieces.
+  using Collective = std::function<void(const std::vector<int>&, const std::vector<at::Tensor>&)>;
+  Collective custom_gather;
+  Collective custom_scatter_sum;
+  Collective custom_sum;
 
  private:
   struct Parameter {
@@ -140,7 +142,6 @@ class Unit {
   static bool has_shard_changed(const Parameter& parameter);
   void adopt(Parameter& parameter);
   void make_gathered_views();
-  Wait start_float8_gather(const Float8& format);
   static at::Tensor take_assigned_data(Parameter& parameter);
   void move_to_new_buffer();
   void adopt_assigned_shards();
@@ -148,6 +149,7 @@ class Unit {
   void receive(size_t index, const at::Tensor& gradient);
   void complete_whole_gradient();
   at::Tensor own_piece_of(const at::Tensor& buffer) const;
+  std::vector<at::Tensor> pieces_of(const at::Tensor& buffer) const;
   at::ScalarType reduced_type() const;
   at::Tensor new_reduced_gradient() const;
   void start_download(const at::Tensor& total);
@@ -170,7 +172,6 @@ class Unit {
   bool has_distributed_leaves_;
   bool has_lost_write_ = false;
   Wait gathering_;
-  std::optional<Float8> float8_;
 
   at::Tensor whole_gradient_;
   bool has_whole_gradient_ = false;

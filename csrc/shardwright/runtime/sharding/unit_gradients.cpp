@@ -133,14 +133,21 @@ void Unit::finish_download() {
 void Unit::start_reduce() {
   finish_reduce();
   complete_whole_gradient();
-  pool_->fill(scratch_);
+  const bool is_custom = custom_scatter_sum && is_shared();
+  if (is_custom) {
+    custom_scatter_sum(shards_.ranks(), pieces_of(whole_gradient_));
+  } else {
+    pool_->fill(scratch_);
+  }
   // The first sum goes straight to where it stays, if it need not be converted or moved.
-  const bool is_direct =
-      !reduced_.defined() && !options_.offloads && reduced_type() == whole_gradient_.scalar_type();
+  const bool is_direct = !is_custom && !reduced_.defined() && !options_.offloads &&
+                         reduced_type() == whole_gradient_.scalar_type();
   const at::Tensor total = is_direct ? new_reduced_gradient() : own_piece_of(whole_gradient_);
   reducing_ = [this, is_direct, total,
-               wait = shards_.start_scatter_sum(whole_gradient_, pieces_, scratch_, total)] {
-    wait();
+               wait = is_custom
+                          ? Wait()
+                          : shards_.start_scatter_sum(whole_gradient_, pieces_, scratch_, total)] {
+    if (wait) wait();
     if (options_.offloads && !total.is_cpu()) {
       start_download(total);
     } else if (reduced_.defined()) {
@@ -192,6 +199,7 @@ void Unit::take_gradient_back() {
 void Unit::drop_gradients() {
   finish_reduce();
   finish_download();
+  if (const Wait wait = std::exchange(summing_, {})) wait();
   pool_->empty(whole_gradient_);
   has_whole_gradient_ = false;
   reduced_.reset();
@@ -224,8 +232,9 @@ void Unit::start_replica_sum() {
   if (!reduced_.defined()) reduced_ = new_reduced_gradient().zero_();
   if (replicas_.size() == 1) return;
   const at::Tensor total = reduced_.to(gathered_.device());
-  summing_ = [this, total, wait = replicas_.start_sum(total)] {
-    wait();
+  if (custom_sum) custom_sum(replicas_.ranks(), {total});
+  summing_ = [this, total, wait = custom_sum ? Wait() : replicas_.start_sum(total)] {
+    if (wait) wait();
     reduced_.copy_(total);
   };
 }

@@ -75,6 +75,13 @@ at::Tensor Unit::own_piece_of(const at::Tensor& buffer) const {
   return buffer.slice(0, piece.begin, piece.end);
 }
 
+std::vector<at::Tensor> Unit::pieces_of(const at::Tensor& buffer) const {
+  std::vector<at::Tensor> pieces;
+  pieces.reserve(pieces_.size());
+  for (const Range& piece : pieces_) pieces.push_back(buffer.slice(0, piece.begin, piece.end));
+  return pieces;
+}
+
 bool Unit::is_intact(const Parameter& parameter) const {
   const at::Tensor& shard = parameter.member.shard;
   return shard.dtype() == shard_.dtype() &&
@@ -176,22 +183,25 @@ void Unit::start_gather() {
     has_lost_write_ = has_lost_write_ || parameter.leaf_writes->is_written();
   }
   pool_->fill(gathered_);
-  if (float8_) {
-    gathering_ = start_float8_gather(*float8_);
-    is_current_ = true;
-    return;
-  }
   HostCopy upload;
   if (options_.offloads) {
     upload = HostCopy(own_piece_of(gathered_), shard_);
   } else if (!shard_.is_alias_of(gathered_)) {
     own_piece_of(gathered_).copy_(shard_);
   }
-  gathering_ = [upload, wait = shards_.start_gather(gathered_, pieces_, upload.stream())] {
-    // The host may write to an offloaded shard as soon as a forward pass returns.
+  if (custom_gather && is_shared()) {
     upload.wait_on_host();
-    wait();
-  };
+    std::vector<at::Tensor> pieces = pieces_of(gathered_);
+    // A gather that rounds must not write to the optimizer's weights.
+    if (shard_.is_alias_of(gathered_)) pieces[shards_.own_index()] = shard_.clone();
+    custom_gather(shards_.ranks(), pieces);
+  } else {
+    gathering_ = [upload, wait = shards_.start_gather(gathered_, pieces_, upload.stream())] {
+      // The host may write to an offloaded shard as soon as a forward pass returns.
+      upload.wait_on_host();
+      wait();
+    };
+  }
   is_current_ = true;
 }
 
@@ -206,7 +216,7 @@ void Unit::release() {
     parameter.leaf_writes->forget_arrays();
     parameter.shard_writes->forget_arrays();
   }
-  pool_->empty(gathered_);
+  if (!keeps_memory) pool_->empty(gathered_);
   is_current_ = false;
 }
 

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
 
 from shardwright._compat.fsdp import forward_state_methods
+from shardwright._compat.modules import prepend_load_pre_hook
+from shardwright._parallel.fsdp import custom_collectives
 from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
 
 # With these a script tunes PyTorch's speed or memory. The engine chooses all that itself, always
@@ -28,12 +30,6 @@ _HINTS = (
     "set_unshard_in_backward",
     "set_unshard_in_current_stream",
 )
-# These are refused too, unless they are given the value that asks for PyTorch's default.
-_DEFAULTS = {
-    "set_custom_all_reduce": None,
-    "set_keep_unsharded_storage": False,
-    "set_reduce_scatter_input_fn": None,
-}
 _WHOLE_BATCH = (
     "gives the whole batch's gradient on any number of ranks, so a gradient divide factor has no "
     "meaning there. Leave the factor alone, and scale the loss instead."
@@ -103,6 +99,41 @@ class _Controls:
         for unit in _site_of(self).units:
             unit.handle.on_reduced = hook
 
+    def set_custom_all_gather(self, comm: Any) -> None:
+        for unit in _site_of(self).units:
+            unit.handle.custom_gather = functools.partial(custom_collectives.all_gather, comm)
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        run = functools.partial(custom_collectives.reduce_scatter, comm)
+        for unit in _site_of(self).units:
+            unit.handle.custom_scatter_sum = run
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Has `comm` sum the gradients over the replicas. None brings our own sum back."""
+        site = _site_of(self)
+        if site.units and len(site.group.data_axes) == 1 and not site.has_replicas:
+            raise ValueError("set_custom_all_reduce needs replicas; shard over a mesh of two axes")
+        run = None if comm is None else functools.partial(custom_collectives.all_reduce, comm)
+        for unit in site.units:
+            unit.handle.custom_sum = run
+
+    def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
+        if fn is not None:
+            raise NotImplementedError(
+                "gradients go straight into the buffer that is reduced, so there is no copy for "
+                "set_reduce_scatter_input_fn to replace. Remove the call."
+            )
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """Keeps the gathered parameters' memory, and so their addresses, between gathers."""
+        for site in _sites_of(self, recurse):
+            for unit in site.units:
+                unit.handle.keeps_memory = keep
+
+    def get_all_gather_copy_in_stream(self) -> Any:
+        """Returns the current stream, which waits for each copy before the weights are used."""
+        return torch.get_device_module(_site_of(self).group.mesh.device).current_stream()
+
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """Allows `finalize_backward`. What a pass may reduce, it still reduces by itself."""
         site = _site_of(self)
@@ -124,7 +155,7 @@ class _Controls:
         for site in (sites := list(_sites_of(self, True))):
             site.engine.forget_iteration([unit.handle for unit in site.units])
         for site in sites:
-            site.reshard_for_state_dict()
+            site.stop_holding()
 
     def unshard(self, async_op: bool = False) -> Any:
         """Gathers this module's own parameters into it, until `reshard`. All ranks call it."""
@@ -142,10 +173,10 @@ def _ignore_hint(*arguments: Any, **keywords: Any) -> None:
     """Accepts a hint about speed or memory, which changes no result."""
 
 
-def _refusal(name: str) -> Callable[..., None]:
-    def refuse(module: object, *arguments: Any, recurse: bool = True, **keywords: Any) -> None:
-        if name in _DEFAULTS and [*arguments, *keywords.values()] == [_DEFAULTS[name]]:
-            return
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    """Stands for a method that a later torch has added."""
+
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise NotImplementedError(
             f"FSDPModule.{name} needs PyTorch's own runtime, and Shardwright has sharded this "
             "module. Remove the call, or shard the model with torch.distributed.fsdp.fully_shard."
@@ -179,9 +210,9 @@ def _blank_module(original: type) -> nn.Module:
 def add_controls(module: nn.Module) -> None:
     """Changes the class of a module that has a Site, as PyTorch's fully_shard does."""
     module.__class__ = _sharded_class(cast(type, type(module)))
-    reshard = _site_of(module).reshard_for_state_dict
+    reshard = _site_of(module).stop_holding
     module.register_state_dict_pre_hook(reshard)  # type: ignore[no-untyped-call]
-    module.register_load_state_dict_pre_hook(reshard)  # type: ignore[no-untyped-call]
+    prepend_load_pre_hook(module, reshard)
 
 
 def expect_averaged_gradients(model: nn.Module) -> None:

@@ -92,19 +92,21 @@ class Site:
     def is_held(self) -> bool:
         return self._is_unsharded
 
-    def reshard_for_state_dict(self, *_: object) -> None:
-        """Reshards before a state dict is taken or loaded, since only the shards will last."""
+    @property
+    def has_replicas(self) -> bool:
+        shape = self.group.mesh.grid.shape
+        return math.prod(shape[axis] for axis in self.group.data_axes) > self.group.shard_size
+
+    def stop_holding(self, *_: object) -> None:
+        """Reshards, as before a state dict is taken or loaded, since only the shards will last."""
         if self._is_unsharded:
             self.hold(False)
 
     def set_reductions(self, over_shards: bool, over_replicas: bool) -> None:
         """Holds the gradients back unless each reduction that they need is wanted."""
-        self.reduces_shards, group = over_shards, self.group
-        data_size = math.prod(group.mesh.grid.shape[axis] for axis in group.data_axes)
+        self.reduces_shards = over_shards
         for unit in self.units:
-            unit.handle.synchronises = over_shards and (
-                over_replicas or data_size == group.shard_size
-            )
+            unit.handle.synchronises = over_shards and (over_replicas or not self.has_replicas)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
         if self._is_unsharded:

@@ -20,6 +20,17 @@ from shardwright._model.slots import ParameterSlots, Slot, dressed_as
 from shardwright._plan.policies import CPUOffloadPolicy, ShardingPolicy
 from shardwright._tensor.parameters import place_tensor, replace_parameter
 
+# What the methods of FSDPModule set on a unit's handle.
+_CONTROLS = (
+    "synchronises",
+    "divisor",
+    "keeps_memory",
+    "on_reduced",
+    "custom_gather",
+    "custom_scatter_sum",
+    "custom_sum",
+)
+
 
 @dataclass(frozen=True)
 class ShardGroup:
@@ -138,9 +149,8 @@ class Unit:
         ]
         twin = Unit(copy.deepcopy(self.engine, memo), self._group, requests, self.policy)
         twin._slots.slots += copy.deepcopy(self._slots.slots, memo)
-        twin.handle.synchronises = self.handle.synchronises
-        twin.handle.divisor = self.handle.divisor
-        twin.handle.on_reduced = self.handle.on_reduced
+        for name in _CONTROLS:
+            setattr(twin.handle, name, getattr(self.handle, name))
         return twin
 
     @staticmethod
