@@ -94,10 +94,14 @@ def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
     return args
 
 
+def view_of(args: Any, device_count: int, global_batch: int | None) -> Any:
+    return _with_attributes(_view_class(type(args), device_count, global_batch), vars(args))
+
+
 def for_whole_job(args: Any, device_count: int, global_batch: int | None) -> Any:
     if isinstance(args, JobArguments):
         return args
     # They may have been made while accelerate still saw the ranks.
     vars(args).pop("_setup_devices", None)
     _ = args.device
-    return _with_attributes(_view_class(type(args), device_count, global_batch), vars(args))
+    return view_of(args, device_count, global_batch)

@@ -36,8 +36,8 @@ def _derived(kind: type, bases: tuple[type, ...], **names: Any) -> type:
 
 def _new_trainer(kind: Any, *_: Any, **__: Any) -> Any:
     """Replaces `Trainer.__new__`, and puts our classes around the one that the script has built."""
+    from shardwright._hosting.additions import additions_for
     from shardwright._hosting.trainer import Outermost
-    from shardwright._hosting.trl_trainers import additions_for
 
     if issubclass(kind, Outermost):
         return object.__new__(kind)
@@ -58,9 +58,11 @@ def _new_trainer(kind: Any, *_: Any, **__: Any) -> Any:
 def _install() -> None:
     from transformers import Trainer
 
+    from shardwright._hosting.generation_sizes import size_configs_for_job
     from shardwright._hosting.one_process import see_one_process
 
     see_one_process()
+    size_configs_for_job(lambda: _commands[-1].global_batch if _commands else None)
     Trainer.__new__ = _new_trainer  # type: ignore[assignment,method-assign]
 
 

@@ -51,16 +51,3 @@ class HostedPreferenceTrainer(HostedTrlTrainer):
             dataset = super()._precompute_ref_logps(*arguments, **keywords)
         wait_for_all_ranks("the reference's scores")
         return dataset
-
-
-_BY_NAME: dict[str, type] = {
-    "DPOTrainer": HostedPreferenceTrainer,
-    "KTOTrainer": HostedPreferenceTrainer,
-}
-
-
-def additions_for(kind: type) -> tuple[type, ...]:
-    """Returns the class that goes before a trainer's, if that is one of TRL's or derives from one."""
-    names = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
-    known = (_BY_NAME[name] for name in names if name in _BY_NAME)
-    return (next(known, HostedTrlTrainer),) if names else ()
