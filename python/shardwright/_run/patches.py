@@ -59,8 +59,17 @@ class _ImportWatch(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """Imports the module in the usual way. Python then takes it in the place of this one."""
         self.stop()
         sys.modules.pop(module.__name__, None)
-        importlib.import_module(module.__name__)
-        self._action()
+        try:
+            importlib.import_module(module.__name__)
+        finally:
+            # The script may well go on without a module that it cannot import.
+            self.start()
+
+    def start(self) -> None:
+        if sys.modules.keys().isdisjoint(self._names):
+            sys.meta_path = [self, *sys.meta_path]
+        else:
+            self._action()
 
     def stop(self) -> None:
         # Python may be going through the old list.
@@ -69,12 +78,9 @@ class _ImportWatch(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def after_import(names: Collection[str], action: Callable[[], object], undoing: ExitStack) -> None:
     """Runs `action` once, when the first of these modules has been imported with all it imports."""
-    if not sys.modules.keys().isdisjoint(names):
-        action()
-        return
     watch = _ImportWatch(names, action)
-    sys.meta_path = [watch, *sys.meta_path]
     undoing.callback(watch.stop)
+    watch.start()
 
 
 def wrap_when_imported(wrappers: Mapping[str, Wrapper], undoing: ExitStack) -> None:
