@@ -37,6 +37,8 @@ def examples(*languages):
 PYTHON = examples("python", "pycon")
 # test_cpp_api.py runs the first, and test_plan_command.py the second.
 SHELL = {name: text for name, text in examples("sh").items() if name not in ("cpp-1", "clusters-1")}
+# A real model would take minutes. The tests under run/ train these scripts, with a tiny one.
+RUNS = [SHELL.pop(name) for name in list(SHELL) if SHELL[name].startswith("shardwright run")]
 
 
 def test_every_example_is_of_a_kind_that_runs():
@@ -112,6 +114,16 @@ def test_shell(name, folder):
     )
     assert result.returncode == 0, result.stderr
     assert (folder / "run" / "model").is_dir() == ("--out run" in SHELL[name])
+
+
+def test_the_lines_that_run_a_script():
+    commands = [
+        parse_arguments(shlex.split(line, comments=True)[1:])
+        for line in "".join(RUNS).replace("\\\n", "").splitlines()
+    ]
+    scripts = [command.script for command in commands if command.script.startswith("examples/")]
+    assert scripts
+    assert all((ROOT / script).is_file() for script in scripts)
 
 
 def test_files(folder):
