@@ -5,29 +5,33 @@ the tokens that one process would. Only the model's calls are split: a replica c
 rows and keeps their keys and values, and the ranks gather the scores for the next token.
 """
 
-import copy
 import functools
+import math
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._compat.modules import override
+from shardwright._hf.generation_call import GenerationCall, encoding_in_each_call
 from shardwright._hf.interface import hugging_face_model_behind, hugging_face_models_in
 from shardwright._job.agreement import from_first
 from shardwright._job.job import current_job
 from shardwright._model.distributed_modules import intercepting
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import generator_states, restoring_generators
-from shardwright._parallel.fsdp.sites import Site, sites_below
+from shardwright._parallel.fsdp.sites import Site, site_of, sites_below
 from shardwright._parallel.state import ParallelState, state_in_step, state_of
 from shardwright._plan.clusters import cluster_at_hand
 from shardwright._tensor.random import generators_of
 from shardwright._tensor.tensor import whole
+
+Precision = Callable[[], AbstractContextManager[Any]]
 
 # The rest of a rank's spare memory is left to the keys and values.
 _SHARE_FOR_WEIGHTS = 0.5
@@ -62,7 +66,9 @@ def _count_that_fit(sites: Sequence[Site], room: float) -> int:
 @contextmanager
 def _weights_gathered(model: nn.Module, state: ParallelState) -> Iterator[None]:
     """Gathers as many weights as fit only once, and not again for each token."""
-    job, sites = state.job_mesh, [site for site in sites_below(model) if not site.is_held]
+    # A pipeline's program makes its own gathers.
+    sites = [] if state.pipeline else [site for site in sites_below(model) if not site.is_held]
+    job = state.job_mesh
     with ExitStack() as releasing:
         if sites:
             count = from_first(
@@ -71,7 +77,8 @@ def _weights_gathered(model: nn.Module, state: ParallelState) -> Iterator[None]:
                 "the weights for generating",
                 lambda: _count_that_fit(sites, _SHARE_FOR_WEIGHTS * _spare_bytes(model, state)),
             )
-            for site in sites[:count]:
+            # The root's weights are there throughout each call, and an encoder runs outside those.
+            for site in sites[: max(count, sites[0] is site_of(model))]:
                 site.hold(True)
                 releasing.callback(site.hold, False)
         yield
@@ -88,19 +95,31 @@ def _drawing_as_first_rank(job: _C.Mesh) -> Iterator[None]:
         yield
 
 
-def _without_cache(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments of `generate` for a pipeline, whose stages keep no keys and values."""
-    if "use_cache" in keywords:
-        return keywords
-    warnings.warn(
-        "a pipelined model generates without a cache, and so runs the whole row again for each "
-        "token. A layout without pp generates much faster.",
-        stacklevel=3,
+def _leave_out_cache(call: GenerationCall) -> None:
+    """A pipeline's stages keep no keys and values, and raise if the call insists on them."""
+    if "use_cache" not in call.keywords and call.setting("use_cache") is not False:
+        warnings.warn(
+            "a pipelined model generates without a cache, and so runs the whole row again for each "
+            "token. A layout without pp generates much faster.",
+            stacklevel=3,
+        )
+        call.change("use_cache", False)
+
+
+def _keep_time_on_first_rank(call: GenerationCall, job: _C.Mesh) -> None:
+    """By their own clocks, the ranks would reach `max_time` after different tokens."""
+    if (seconds := call.setting("max_time")) is None:
+        return
+    end, voters = time.monotonic() + seconds, (job.communicator, job.grid.ranks, "max_time")
+    call.change("max_time", math.inf)
+    call.stop_also_when(lambda *_, **__: from_first(*voters, lambda: time.monotonic() > end))
+
+
+def _refuse_continuous_batching(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "a parallelized model cannot generate with continuous batching or a paged cache, since "
+        "each rank would schedule the requests by itself. Call generate with its usual cache."
     )
-    if (config := copy.copy(keywords.get("generation_config"))) is None:
-        return keywords | {"use_cache": False}
-    config.use_cache = False
-    return keywords | {"generation_config": config}
 
 
 class _InnerCall:
@@ -121,21 +140,26 @@ class _Generate:
         self._model, self._owner = model, owner
         self._is_wrapped = owner is not model and owner is hugging_face_model_behind(model)
         self.returns_plain = False
+        self.precision: Precision = nullcontext
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if state_in_step() is not None:
             return self.__wrapped__(*arguments, **keywords)
         state = state_of(self._model)
         job = state.job_mesh
-        arguments, keywords = map_nested_tensors((arguments, keywords), whole)
+        call = GenerationCall(self._owner, *map_nested_tensors((arguments, keywords), whole))
+        _keep_time_on_first_rank(call, job)
         if state.pipeline:
-            keywords = _without_cache(keywords)
+            _leave_out_cache(call)
+        has_staged_encoder = state.pipeline and self._owner.config.is_encoder_decoder
         with (
+            self.precision(),
             _weights_gathered(self._model, state),
             _drawing_as_first_rank(job),
             intercepting([self._owner], functools.partial(self._next_scores, state)),
+            encoding_in_each_call(self._owner) if has_staged_encoder else nullcontext(),
         ):
-            result = self.__wrapped__(*arguments, **keywords)
+            result = call.run(self.__wrapped__)
         if self.returns_plain:
             return map_nested_tensors(result, whole)
         return map_nested_tensors(
@@ -164,10 +188,15 @@ def adapt_generation(model: nn.Module) -> None:
     for owner in hugging_face_models_in(model):
         if owner.can_generate():
             owner.generate = _Generate(model, owner)
+            owner.init_continuous_batching = _refuse_continuous_batching
 
 
-def generate_plain_tensors(model: nn.Module) -> None:
-    """Has `generate` return what it does in one process, and no distributed tensors."""
+def generate_plain_tensors(model: nn.Module, precision: Precision = nullcontext) -> None:
+    """Has `generate` return what it does in one process, and no distributed tensors.
+
+    `precision` is an autocast that the weights need. One around the model's `forward` would miss an
+    encoder, and the model within an adapter library's wrapper.
+    """
     for owner in hugging_face_models_in(model):
         if isinstance(generate := vars(owner).get("generate"), _Generate):
-            generate.returns_plain = True
+            generate.returns_plain, generate.precision = True, precision

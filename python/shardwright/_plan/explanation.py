@@ -28,6 +28,7 @@ class Explanation:
     _candidate_count: int
     _advice: str
     search_seconds: float
+    _generation_bytes: int = 0
     # What the model's steps have used since, if that is not the loss that was priced.
     _later_loss: LossFacts | None = None
 
@@ -91,6 +92,18 @@ class Explanation:
             "this one to parallelize, as loss_fn or through the example, to have it priced."
         )
 
+    def _generation_in_words(self) -> str:
+        best = self._forecasts[0]
+        text = (
+            f"Generating takes {in_bytes(self._generation_bytes)} on each rank between steps, "
+            "and reuses the activations' memory."
+        )
+        if best.degrees["pp"] > 1:
+            return f"{text} It is slow under pp, which keeps no cache."
+        if best.degrees["fsdp"] > 1 and best.zero_stage == 3:
+            return f"{text} Weights that do not fit beside it are gathered again for each token."
+        return text
+
     def _shown(self) -> list[Forecast]:
         """Returns the best of each pp, tp, cp and ep, a few more like the winner, and those with
         one degree alone, which users would try first."""
@@ -143,6 +156,8 @@ class Explanation:
         )
         lines = [self._heading(), "", *as_table(self._table(), right=(1, 2, 3)), ""]
         lines += [f"Time of {best.parallel}: {time}.", f"Memory of its fullest rank: {memory}."]
+        if self._generation_bytes:
+            lines.append(self._generation_in_words())
         lines.append(self._loss_in_words())
         if (replicas := best.degrees["dp"] * best.degrees["fsdp"]) > self._rows:
             lines.append(

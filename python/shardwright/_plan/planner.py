@@ -392,5 +392,6 @@ class Planning:
             answer.candidate_count,
             self._advice(request, best),
             seconds,
+            self.options.generation_bytes,
         )
         return Planned(plan, self.info, explanation, split), answer

@@ -109,8 +109,9 @@ void Accountant::settle(Estimate& estimate, const std::vector<Segment>& segments
     seconds.bubble = std::max(first_pass + last_sum + longest_update - seconds.total(), 0.0);
     Memory& memory = estimate.memory[rank];
     split_peak(memory, estimate.staging.peak_bytes[rank]);
-    memory.generation =
-        std::max(request_.generation_bytes - memory.activations - memory.scratch, 0.0);
+    const double free_between_steps =
+        memory.activations + memory.scratch + (costs_.has_late_gradients() ? memory.gradients : 0);
+    memory.generation = std::max(request_.generation_bytes - free_between_steps, 0.0);
     memory.reserved = software.reserved_bytes + (software.allocator_factor - 1) * memory.tensors();
     most_bytes = std::max(most_bytes, memory.total());
   }

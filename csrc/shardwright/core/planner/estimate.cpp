@@ -169,8 +169,14 @@ Score Estimator::rough_score(const Sketch& sketch, const Candidate& candidate) c
   const double first_pass = request_.takes_first_pass(candidate.micro_batch_count)
                                 ? sketch.forward_seconds * (1 + (count - 1) / ranks)
                                 : 0;
+  // No recomputation makes room for generating.
+  const double excess_between_steps =
+      request_.generation_bytes > 0
+          ? sketch.state_bytes / ranks + request_.generation_bytes - tensor_limit()
+          : 0;
   return {
-      replay.excess_bytes * request_.cluster.software.allocator_factor,
+      std::max(replay.excess_bytes, excess_between_steps) *
+          request_.cluster.software.allocator_factor,
       (first_pass + count * busy + waiting + sketch.once_seconds / ranks) * caution_for(candidate)};
 }
 
