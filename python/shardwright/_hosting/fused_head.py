@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -134,9 +134,12 @@ class _ScoringLinear(nn.Linear):
     Its weight is then gathered and staged as any module's, and a step can cut the batch up to it.
     """
 
+    # What a trainer has put in place of its `forward`, as GRPO does to compute in fp32.
+    own_forward: Callable[[torch.Tensor], torch.Tensor] | None
+
     def forward(self, input: torch.Tensor, fused: _FusedHead | None = None, **others: Any) -> Any:
         if fused is None:
-            return super().forward(input)
+            return (self.own_forward or super().forward)(input)
         return fused.score({"hidden": input, "weight": self.weight, "bias": self.bias, **others})
 
 
@@ -162,4 +165,5 @@ def score_on_shards(model: nn.Module) -> None:
         for module in head.modules() if head is not None else ():
             if type(module) is nn.Linear:
                 module.__class__ = _ScoringLinear
+                vars(module)["own_forward"] = vars(module).pop("forward", None)
                 _heads.add(module)  # type: ignore[arg-type]

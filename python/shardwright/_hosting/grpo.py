@@ -67,7 +67,9 @@ class HostedSamplingTrainer(HostedTrlTrainer):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._first_rank = FirstRank(self.accelerator._models, self.args.device)
+        held = self.model, self.ref_model, *self.reward_funcs
+        models = [model for model in held if isinstance(model, nn.Module)]
+        self._first_rank = FirstRank(models, self.args.device)
 
     def job_arguments(self, args: Any) -> Any:
         args = super().job_arguments(args)
