@@ -32,9 +32,9 @@ def size_configs_for_job(global_batch: Callable[[], int | None]) -> None:
     # A script may import TRL later, or never.
     def new(kind: type, *_: Any, **__: Any) -> Any:
         for base in kind.__mro__:
-            if base.__name__ in _CONFIGS and base.__module__.startswith("trl."):
-                if not issubclass(base, JobArguments):
-                    adapt(base)
+            is_known = base.__name__ in _CONFIGS and base.__module__.startswith("trl.")
+            if is_known and not issubclass(base, JobArguments):
+                adapt(base)
         return object.__new__(kind)
 
     TrainingArguments.__new__ = new  # type: ignore[assignment,method-assign]

@@ -110,7 +110,7 @@ class HostedSamplingTrainer(HostedTrlTrainer):
         raise RuntimeError("_get_per_token_logps_and_entropies must call the model that it gets")
 
     def _split_for(self, prompts: list[Any]) -> None:
-        """Plans for the longest rows to come, and not for `generate`, which calls the model first."""
+        """Plans for the longest rows to come, and not for the first call, which generates."""
         prompt_ids, images = self._tokenize_prompts(prompts)
         measured = list(prompt_ids)
         if images is None and getattr(self, "environment_factories", None) is None:
