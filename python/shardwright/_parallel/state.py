@@ -108,7 +108,7 @@ class ParallelState:
         self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         stepping = state_in_step()
-        if stepping is not self and self.pipeline is None:
+        if stepping is not self and self.pipeline is None and torch.is_grad_enabled():
             self.watch(self.parameters_of(model))
         # In a step, any model that is called, such as a teacher, is given a replica's own samples.
         if stepping is not None:

@@ -12,7 +12,7 @@ import shardwright as sw
 from checks import assert_same, assert_same_gradients
 from models import build, make_batch
 from ranks import on_ranks
-from training import Network, check_step, mean_square
+from training import Network, check_step, mean_square, own_rows, settings
 
 PAIRS = ["dp=2", "fsdp=2", "tp=2", "pp=2"]
 MIXES = ["fsdp=2,tp=2", "pp=2,fsdp=2", "pp=2,tp=2", "dp=2,pp=2"]
@@ -178,3 +178,22 @@ def test_a_teachers_outputs_go_into_the_batch(size, layouts):
             assert_same(loss, expected.detach())
             assert_same_gradients(student, reference)
             assert_same(student(**batch_from(teacher)), expected)
+
+
+@pytest.mark.parametrize("layout", ["dp=2", "fsdp=2", "fully_shard", "data_parallel"])
+@on_ranks(2)
+def test_a_frozen_call_before_the_backward_pass_loses_no_gradient(layout):
+    """An adapter library freezes the adapters while the model serves as its own reference."""
+    reference, rows = Network(0), torch.randn(8, 4)
+    mean_square(reference(rows)).backward()
+    if layout == "data_parallel":
+        with settings(parallel_mode=layout, gradients_mean=True):
+            model = network_under("dp=2")
+    else:
+        model = network_under(layout)
+    own = own_rows({"x": rows})["x"] if layout in ("fully_shard", "data_parallel") else rows
+    loss = mean_square(model(own))
+    model.requires_grad_(False)(own)
+    model.requires_grad_(True)
+    loss.backward()
+    assert_same_gradients(model, reference)

@@ -76,8 +76,10 @@ GradientReducer::GradientReducer(const DeviceMesh& mesh, const Parts& data_parts
 bool GradientReducer::is_current(const std::vector<at::Tensor>& parameters) const {
   return std::ranges::equal(
       parameters, parameters_, [](const at::Tensor& tensor, const Parameter& known) {
+        // A weight that is frozen now may thaw before the backward pass of a graph that has it.
+        const bool is_in_graph = known.accumulator && known.accumulator.use_count() > 1;
         return tensor.is_same(known.tensor) &&
-               tensor.requires_grad() == static_cast<bool>(known.accumulator) &&
+               (is_in_graph || tensor.requires_grad() == static_cast<bool>(known.accumulator)) &&
                (!known.accumulator ||
                 torch::autograd::impl::try_get_grad_accumulator(tensor) == known.accumulator);
       });
@@ -104,8 +106,7 @@ void GradientReducer::watch(const std::vector<at::Tensor>& parameters) {
   }
   TORCH_CHECK(std::ranges::none_of(parameters_,
                                    [](const Parameter& known) { return known.held.defined(); }),
-              "parameters were frozen or replaced while grad_accumulation_step was holding their "
-              "gradients back");
+              "parameters were frozen or replaced while their gradients were being accumulated");
   replica_buckets_.reset();
   parameters_.clear();
   for (const at::Tensor& tensor : parameters) {

@@ -34,6 +34,9 @@ class GradientReducer final : public GradientSync,
   // converted.
   void watch(const std::vector<at::Tensor>& parameters);
 
+  // While it is set, plain backward passes keep their gradients for the next one that reduces.
+  void hold_back(bool holds) { holds_back_ = holds; }
+
   std::vector<at::Tensor> foreign_leaves(const at::Tensor& loss) const override;
   void begin_step(const Step& step, StepOutline& outline) override;
   void scale_gradients(const at::Tensor& factor) override;
@@ -68,7 +71,10 @@ class GradientReducer final : public GradientSync,
   at::Tensor route(size_t index, const at::Tensor& gradient);
   void assign_to_buckets();
   void set_per_replica(bool per_replica);
-  bool is_last_pass() const { return (passes_ + 1) % options_.accumulation_steps == 0; }
+  bool is_last_pass() const {
+    return !(holds_back_ && phase_ == Phase::kOutsideStep) &&
+           (passes_ + 1) % options_.accumulation_steps == 0;
+  }
   // Sends what is held on its way, and waits for the sums within a replica.
   void flush();
   Flags usage_flags() const;
@@ -82,6 +88,7 @@ class GradientReducer final : public GradientSync,
   Phase phase_ = Phase::kOutsideStep;
   bool per_replica_ = false;
   bool finish_is_queued_ = false;
+  bool holds_back_ = false;
   int64_t passes_ = 0;
   // Gradients that need no further sum.
   Summed ready_;

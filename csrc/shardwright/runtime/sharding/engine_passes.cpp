@@ -195,6 +195,11 @@ void ShardingEngine::hold(const std::shared_ptr<Site>& site, bool holds) {
 void ShardingEngine::begin_backward() {
   if (std::exchange(is_in_backward_, true)) return;
   builds_graph_ = false;
+  if (phase_ == Phase::kOutsideStep) {
+    // A later forward pass may have run while weights were frozen, as a reference without adapters.
+    const PlainMode mode;
+    for_each_unit([](int, Unit& unit) { unit.catch_up(); });
+  }
   torch::autograd::Engine::get_default_engine().queue_callback(
       [self = shared_from_this()] { self->finish_backward(); });
 }
