@@ -387,6 +387,9 @@ class Seeding:
     MICRO_BATCH: Seeding
     WHOLE: Seeding
 
+class MicroBatchRandomness: ...
+
+def key_plain_call(seed: int, rows: int) -> MicroBatchRandomness: ...
 def marked_seed(seed: int, seeding: Seeding) -> int: ...
 def key_plain_draws(own_mesh: Mesh) -> None: ...
 
@@ -424,6 +427,8 @@ class Unit:
     custom_gather: Callable[[list[int], list[torch.Tensor]], None] | None
     custom_scatter_sum: Callable[[list[int], list[torch.Tensor]], None] | None
     custom_sum: Callable[[list[int], list[torch.Tensor]], None] | None
+    float8_type: torch.dtype | None
+    float8_parameters: list[bool]
     def gathered_views(self) -> list[torch.Tensor]: ...
 
 class Site:

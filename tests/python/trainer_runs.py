@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -91,7 +90,7 @@ def assert_same_logs(actual, expected, tolerance=1e-4):
     assert [sorted(entry) for entry in actual] == [sorted(entry) for entry in expected]
     assert any(name.startswith("gradient/") for entry in expected for name in entry)
     for ours, theirs in zip(actual, expected, strict=True):
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance)
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def assert_same_weights(actual, expected, tolerance=1e-4):

@@ -104,7 +104,9 @@ transformers.set_seed(0)
 model = model_class.from_pretrained(source, **({"num_labels": 1} if kind == "reward" else {}))
 if choices.get("lora"):
     task = {"reward": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind, "CAUSAL_LM")
-    lora = peft.LoraConfig(task_type=task, r=4, target_modules="all-linear")
+    lora = peft.LoraConfig(
+        task_type=task, r=4, target_modules="all-linear", init_lora_weights=False
+    )
     if kind in ("sft", "dpo", "kto", "reward"):
         others["peft_config"] = lora
     else:

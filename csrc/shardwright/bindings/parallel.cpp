@@ -11,6 +11,7 @@
 #include "shardwright/runtime/dispatch/foreign_kernel.h"
 #include "shardwright/runtime/kernels/chunked_loss.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
+#include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/kernels/seeding.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
@@ -158,6 +159,7 @@ void bind_parallel(py::module_& module) {
   py::class_<GradientReducer, GradientSync, std::shared_ptr<GradientReducer>>(module,
                                                                               "GradientReducer")
       .def(py::init(&make_reducer))
+      .def("hold_back", &GradientReducer::hold_back)
       .def("watch", &GradientReducer::watch, Unlocked());
   module.def("check_fusion",
              [](const Settings& settings, const std::string& main_axis, const Shape& bytes) {
@@ -169,6 +171,9 @@ void bind_parallel(py::module_& module) {
       .value("WHOLE", Seeding::kWhole);
   module.def("marked_seed", marked_seed);
   module.def("key_plain_draws", key_plain_draws);
+  const py::class_<MicroBatchRandomness, std::shared_ptr<MicroBatchRandomness>> randomness(
+      module, "MicroBatchRandomness");
+  module.def("key_plain_call", key_plain_call);
   module.def("pass_gradients_on", pass_gradients_on, Unlocked());
   module.def("chunked_cross_entropy", chunked_cross_entropy, Unlocked());
   bind_scope<LabelCounter>(module, "LabelCounter")

@@ -57,7 +57,8 @@ def load_optimizer_file(optimizer: torch.optim.Optimizer, path: str) -> None:
         if name == "step" or value.shape != parameter.shape:
             return value.clone()
         target = torch.empty_like(parameter.detach(), dtype=value.dtype)
-        _C.fill_from_region(target, [[(0, extent)] for extent in value.shape], value)
+        if _C.needs_region(target, region := [[(0, extent)] for extent in value.shape]):
+            _C.fill_from_region(target, region, value)
         return target
 
     # PyTorch itself refuses groups of other lengths.

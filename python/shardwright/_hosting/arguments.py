@@ -63,7 +63,10 @@ class JobArguments:
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         """`dataclasses.replace` passes on sizes that are the job's already."""
-        return object.__new__(_view_class(cls.scripts_class, 1, None))
+        args: Any = object.__new__(kind := _view_class(cls.scripts_class, 1, None))
+        if kind is not cls:
+            args.__init__(*arguments, **keywords)
+        return args
 
     @property
     def should_save(self) -> bool:

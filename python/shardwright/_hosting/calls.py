@@ -12,6 +12,8 @@ from shardwright._hosting.deferred import Seeded, call_twice
 from shardwright._model.batch import Batch, count_rows
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import restoring_generators
+from shardwright._model.row_facts import RowFacts
+from shardwright._parallel.randomness import seed_plain_call
 from shardwright._parallel.state import state_of
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.random import generators_of
@@ -49,14 +51,22 @@ def _is_cut_up(model: nn.Module, batch: Batch) -> bool:
 
 
 def call_as_in_one_process(
-    model: nn.Module, call: Callable[..., Any], batch: Batch, seeded: Seeded
+    model: nn.Module, call: Callable[..., Any], batch: Batch, seeded: Seeded, kept: list[object]
 ) -> Any:
+    """`kept` gets what the call's backward pass needs besides its graph."""
+    state = state_of(model)
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
     if trains and _is_cut_up(model, batch):
         return call_twice(model, call, batch, seeded)
-    with seeded():
+    if state.pipeline:
+        with seeded():
+            return map_nested_tensors(call(**batch), whole)
+    if not model.training:
         output = call(**batch)
-    if state_of(model).pipeline:
-        return map_nested_tensors(output, whole)
+    else:
+        device, facts = state.job_mesh.device, state.info.rows if state.info else RowFacts()
+        with seeded(), restoring_generators(device, facts.draws_in_python):
+            kept.append(seed_plain_call(device, count_rows(batch), facts))
+            output = call(**batch)
     most = _MOST_GATHERED_PER_INPUT * max((own.numel() for own in tensors_in(batch)), default=1)
     return map_nested_tensors(output, lambda own: whole(own) if own.numel() <= most else own)

@@ -4,7 +4,7 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,7 @@ from shardwright._model.batch import Batch
 from shardwright._model.blocks import find_blocks
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import restoring_generators
+from shardwright._parallel.accumulation import drop_held_gradients, holding_gradients_back
 from shardwright._parallel.generation import generate_plain_tensors
 from shardwright._parallel.parallelize import parallelize_and_fill
 from shardwright._parallel.queries import plan_of
@@ -77,8 +78,9 @@ class TrainersModels:
         self._frozen: list[nn.Module] = []
         self._after_split: list[Callable[[], None]] = []
         self._own_loss_step: OwnLossStep | None = None
-        self._is_splitting = False
+        self._is_splitting = self._holds_gradients = False
         self._step, self._calls_in_step = 0, 0
+        self._kept_for_step: list[object] = []
 
     @property
     def is_split(self) -> bool:
@@ -105,12 +107,25 @@ class TrainersModels:
         else:
             self._after_split.append(work)
 
-    def expect_split(self) -> None:
-        if not self.is_split:
+    @contextmanager
+    def in_backward(self, ends_step: bool) -> Iterator[None]:
+        model = self._trainer.model
+        if (state := find_state(model)) is None:
             raise RuntimeError(
                 "the loss has been computed without a call of the model itself, so there is "
                 "nothing to plan from. Call model(...), and not its forward or its parts alone."
             )
+        # A deferred pass is a step of its own, and reduces its gradients itself.
+        may_defer = self._own_loss_step or state.pipeline or (state.plan and state.plan.micro_batch)
+        holds = not (ends_step or may_defer or self._trainer.may_read_partial_gradients())
+        with holding_gradients_back(model) if holds else nullcontext():
+            yield
+        self._holds_gradients = holds
+
+    def forget_unfinished_step(self) -> None:
+        if self._holds_gradients:
+            drop_held_gradients(self._trainer.model)
+            self._holds_gradients = False
 
     @contextmanager
     def in_one_pass(self) -> Iterator[OwnLossStep]:
@@ -123,9 +138,9 @@ class TrainersModels:
 
     def _next_seed(self, model: nn.Module) -> int:
         """Depends only on where the training is, so that a resumed run draws the same."""
-        step = self._trainer.state.global_step
-        self._calls_in_step = self._calls_in_step * (step == self._step) + model.training
-        self._step = step
+        if (step := self._trainer.state.global_step) != self._step:
+            self._step, self._calls_in_step, self._kept_for_step = step, 0, []
+        self._calls_in_step += model.training
         return zlib.crc32(repr((self._trainer.args.seed, step, self._calls_in_step)).encode())
 
     def _call(self, model: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
@@ -140,7 +155,7 @@ class TrainersModels:
         seeded = functools.partial(seeded_apart, self._trainer.args.device, self._next_seed(model))
         if self._own_loss_step and model is self._trainer.model:
             return self._own_loss_step.call(model, batch, seeded)
-        return call_as_in_one_process(model, call, batch, seeded)
+        return call_as_in_one_process(model, call, batch, seeded, self._kept_for_step)
 
     def split(self, model: nn.Module, example: Batch) -> None:
         """Splits one of the models. A frozen one gets the degrees of the one that trains."""
@@ -167,9 +182,7 @@ class TrainersModels:
             degrees["ep"] = 1
         turn_checkpointing_off(model)
         parallel = ",".join(f"{name}={degree}" for name, degree in degrees.items())
-        self._parallelize(
-            model, example, parallel, options | {"needs_whole_batch": True, "zero_stage": 3}
-        )
+        self._parallelize(model, example, parallel, options | {"needs_whole_batch": True})
 
     def _searches(self) -> bool:
         parallel, limit = self._request.parallel, self._request.options.get("memory_limit")

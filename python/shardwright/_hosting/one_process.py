@@ -44,7 +44,7 @@ def see_one_process() -> None:
 
 
 class HostedAccelerator(Accelerator):  # type: ignore[misc]
-    """A trainer's accelerator. What it gathers is whole, and only the first rank is its main one."""
+    """A trainer's accelerator. What it gathers is whole, and its main process is the first rank."""
 
     models: TrainersModels
     _are_all_main = False
@@ -81,8 +81,7 @@ class HostedAccelerator(Accelerator):  # type: ignore[misc]
         return model
 
     def backward(self, loss: torch.Tensor, **keywords: Any) -> None:
-        self.models.expect_split()
-        with running_deferred_passes():
+        with running_deferred_passes(), self.models.in_backward(self.sync_gradients):
             super().backward(loss, **keywords)
 
     def clip_grad_norm_(self, *arguments: Any, **keywords: Any) -> Any:

@@ -174,6 +174,13 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
             and bool(owner.config.return_dict)
         )
 
+    def may_read_partial_gradients(self) -> bool:
+        """Returns whether any of the script's code runs between the batches of one step."""
+        steps = [vars(kind).get("training_step") for kind in type(self).__mro__]
+        events = [callback.on_substep_end for callback in self.callback_handler.callbacks]
+        packages = {method.__module__.partition(".")[0] for method in steps + events if method}
+        return not packages <= {"shardwright", "transformers", "trl"}
+
     def training_step(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         step = functools.partial(super().training_step, *arguments, **keywords)
         if not self.only_scales_own_loss():
@@ -230,7 +237,10 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
         self.lr_scheduler.load_state_dict(torch.load(paths[1], weights_only=True))
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
-        output = super().train(*arguments, **keywords)
+        try:
+            output = super().train(*arguments, **keywords)
+        finally:
+            self._models.forget_unfinished_step()
         # The first rank may still be removing checkpoints.
         wait_for_all_ranks("the end of training")
         return output

@@ -69,6 +69,16 @@ class MicroBatchSeed:
         _seed_torch(self.device, seed, _C.Seeding.MICRO_BATCH)
 
 
+def seed_plain_call(device: torch.device, rows: int, facts: RowFacts) -> _C.MicroBatchRandomness:
+    """Gives a call outside a step the numbers that a step would have, if ranks are seeded alike.
+
+    The caller restores the generators, and keeps the result until the call's backward pass is over.
+    """
+    seed = draw_seed(lone_mesh(device))
+    MicroBatchSeed(device, seed, 0, facts).begin()
+    return _C.key_plain_call(seed, rows)
+
+
 def repeating_python_draws(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a function that is about to run, so that it draws the same when it is recomputed.
 

@@ -27,6 +27,8 @@ CASES = {
         {"arguments": {"sync_ref_model": True, "ref_model_sync_steps": 2}},
     ),
     "dpo-pp-lora": ("dpo", "pp=2", {"lora": True}),
+    "dpo-dp-lora": ("dpo", "dp=2", {"lora": True, "arguments": ACCUMULATING}),
+    "dpo-zero-1": ("dpo", "fsdp=2", {"options": {"zero_stage": 1}, "arguments": ACCUMULATING}),
     "dpo-tp-precomputed": ("dpo", "tp=2", {"arguments": {"precompute_ref_log_probs": True}}),
     "kto-pp": ("kto", "pp=2", {}),
     "kto-fsdp-lora": ("kto", "fsdp=2", {"lora": True}),

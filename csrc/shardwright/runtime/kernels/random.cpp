@@ -4,6 +4,7 @@
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/Synchronized.h>
 
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/kernels/seeding.h"
@@ -22,22 +23,46 @@ int64_t draw(Invocation& call) {
   return at::empty({}, options).random_(generator).item<int64_t>();
 }
 
+// By their marked seeds. A backward pass may recompute on another thread.
+c10::Synchronized<std::unordered_map<uint64_t, std::weak_ptr<MicroBatchRandomness>>> plain_calls;
+
+CounterStream stream_in(MicroBatchRandomness& randomness, uint64_t drawn, at::IntArrayRef shape) {
+  const uint64_t key = randomness.key_for(drawn);
+  const Range rows = randomness.rows();
+  // One number, as for layer drop, is the whole batch's.
+  if (shape.empty()) return {key, 0};
+  if (shape[0] % rows.size() != 0) return {scramble(key + rows.begin), 0};
+  return {key, rows.begin * (element_count(shape) / rows.size())};
+}
+
 }  // namespace
+
+std::shared_ptr<MicroBatchRandomness> key_plain_call(uint64_t seed, int64_t rows) {
+  auto randomness = std::make_shared<MicroBatchRandomness>(seed, Range{0, rows});
+  plain_calls.withLock([&](auto& calls) {
+    std::erase_if(calls, [](const auto& entry) { return entry.second.expired(); });
+    calls[marked_seed(seed, Seeding::kMicroBatch)] = randomness;
+  });
+  return randomness;
+}
+
+std::shared_ptr<MicroBatchRandomness> plain_call_randomness() {
+  if (StepContext::current() != nullptr) return nullptr;
+  const uint64_t mark = at::globalContext().defaultGenerator(at::kCPU).current_seed();
+  return plain_calls.withLock([&](const auto& calls) {
+    const auto found = calls.find(mark);
+    return found == calls.end() ? nullptr : found->second.lock();
+  });
+}
 
 CounterStream draw_stream(Invocation& call, at::IntArrayRef shape) {
   const DeviceMesh& mesh = call.mesh();
   const int64_t drawn = draw(call);
   if (current_seeding() == Seeding::kWhole) return {scramble(drawn), 0};
   if (const StepContext* step = StepContext::current();
-      step != nullptr && (step->mesh == &mesh || is_drawing_plain()) &&
-      step->randomness != nullptr) {
-    const uint64_t key = step->randomness->key_for(drawn);
-    const Range rows = step->randomness->rows();
-    // One number, as for layer drop, is the whole batch's.
-    if (shape.empty()) return {key, 0};
-    if (shape[0] % rows.size() != 0) return {scramble(key + rows.begin), 0};
-    return {key, rows.begin * (element_count(shape) / rows.size())};
-  }
+      step != nullptr && (step->mesh == &mesh || is_drawing_plain()) && step->randomness != nullptr)
+    return stream_in(*step->randomness, drawn, shape);
+  if (const auto randomness = plain_call_randomness()) return stream_in(*randomness, drawn, shape);
   // Ranks may have been seeded apart, and replicas must stay equal all the same.
   const at::Tensor agreed = at::full({1}, drawn, at::dtype(at::kLong).device(mesh.device()));
   mesh.group_along(mesh.grid().all_axes()).broadcast(agreed);

@@ -40,4 +40,10 @@ class MicroBatchRandomness {
   std::unordered_map<uint64_t, uint64_t> keys_;
 };
 
+// Keys a plain call of a model, and its recomputation, as a step with one micro-batch would be.
+// That holds while the result lives, wherever the generator has been given this seed's mark.
+std::shared_ptr<MicroBatchRandomness> key_plain_call(uint64_t seed, int64_t rows);
+// Returns that of the plain call whose mark the generator has, if no step is running.
+std::shared_ptr<MicroBatchRandomness> plain_call_randomness();
+
 }  // namespace shardwright

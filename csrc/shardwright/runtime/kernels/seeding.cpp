@@ -6,7 +6,7 @@
 
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
-#include "shardwright/runtime/kernels/counter_random.h"
+#include "shardwright/runtime/kernels/random.h"
 
 namespace shardwright {
 namespace {
@@ -22,7 +22,7 @@ bool is_seeded_by_us() {
   const Seeding seeding = current_seeding();
   if (seeding != Seeding::kMicroBatch) return seeding == Seeding::kWhole;
   const StepContext* step = StepContext::current();
-  return step != nullptr && step->randomness != nullptr;
+  return step != nullptr ? step->randomness != nullptr : plain_call_randomness() != nullptr;
 }
 
 bool is_ordinary_draw(const c10::IValue& argument) {
