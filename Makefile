@@ -14,14 +14,15 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale bench-trainer opinfo kills draws clean
 
 setup: .venv/built
 
-.venv/tools: requirements-dev.txt
+.venv/tools: requirements-dev.txt requirements-float8.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	test -x $(VENV)/bin/uv || $(VENV)/bin/python -m pip install --quiet uv
 	$(INSTALL) --compile-bytecode --requirements requirements-dev.txt
+	$(INSTALL) --compile-bytecode --no-deps --target $(VENV)/optional --requirements requirements-float8.txt
 	touch $@
 
 .venv/built: .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) \
@@ -99,6 +100,9 @@ bench-memory: setup
 
 bench-scale: setup
 	$(VENV)/bin/python benchmarks/scale.py
+
+bench-trainer: setup
+	$(VENV)/bin/python benchmarks/trainer_scripts.py $(OPTIONS)
 
 # RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup

@@ -192,7 +192,8 @@ class Check:
 
 
 def report_of(device: str, results: Mapping[str, Result]) -> str:
-    packages = ", ".join(f"{name} {_version_of(name)}" for name in ("torch", "transformers"))
+    names = "torch", "transformers", "torchao"
+    packages = ", ".join(f"{name} {_version_of(name)}" for name in names)
     lines = [
         "# Shardwright's GPU check",
         "",

@@ -51,6 +51,8 @@ void bind_units(py::module_& module) {
       .def_readwrite("custom_gather", &Unit::custom_gather)
       .def_readwrite("custom_scatter_sum", &Unit::custom_scatter_sum)
       .def_readwrite("custom_sum", &Unit::custom_sum)
+      .def_readwrite("float8_type", &Unit::float8_type)
+      .def_readwrite("float8_parameters", &Unit::float8_parameters)
       .def_readwrite("synchronises", &Unit::synchronises)
       .def_readwrite("divisor", &Unit::divisor);
   py::class_<Site, std::shared_ptr<Site>>(module, "Site")

@@ -183,6 +183,11 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
 def _add_train(train: argparse.ArgumentParser) -> None:
     _add_shared(train, steps=100, seq_len=128)
     train.add_argument(
+        "--float8",
+        action=argparse.BooleanOptionalAction,
+        help="run the products of the blocks' linear layers in FP8, which needs torchao",
+    )
+    train.add_argument(
         "--out",
         metavar="DIR",
         type=Path,

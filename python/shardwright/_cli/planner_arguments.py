@@ -114,6 +114,8 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
         type=_COUNT,
         help="hold the logits of this many tokens at a time (default: all)",
     )
+    # Only `train` has the flag.
+    parser.set_defaults(float8=None)
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:

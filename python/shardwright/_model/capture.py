@@ -62,6 +62,18 @@ def _follow_nodes(module: nn.Module, capture: _C.Capture) -> list[range]:
     return calls
 
 
+def _read_only_within(
+    calls: Mapping[str, list[range]], names: list[str], graph: _C.Graph
+) -> frozenset[str]:
+    """Returns the parameters that one node reads in each of their calls, and no other node."""
+    return frozenset(
+        name
+        for name, nodes in zip(names, graph.uses_of_parameters(), strict=True)
+        if len(nodes) == len(calls.get(name, ())) > 0
+        and all(node in call for node, call in zip(nodes, calls[name], strict=True))
+    )
+
+
 def _inputs_that_meet_weights(
     graph: _C.Graph, inputs: Mapping[str, int], parameter_count: int
 ) -> set[str]:
@@ -130,6 +142,11 @@ class _Tracer:
                 path: _follow_nodes(model.get_submodule(path), capture)
                 for path in find_sites(model)
             }
+            products = {
+                f"{path}.weight": _follow_nodes(module, capture)
+                for path, module in model.named_modules()
+                if type(module) is nn.Linear
+            }
             calls = follow_calls(model, capture, lambda: run.kernels.is_apart)
             values = {
                 name: capture.value_of(tensor)
@@ -175,6 +192,7 @@ class _Tracer:
             or recording.draws_plain_tensors
             or recording.reads_on_host(graph),
             blocks_need_dispatch=_blocks_need_dispatch(graph, calls),
+            only_multiplied=_read_only_within(products, names, graph),
             flops=_token_flops(graph, calls, main_value),
             kernel_functions=tuple(sorted(kernels.functions)),
             kernel_modules=tuple(sorted(kernels.modules)),

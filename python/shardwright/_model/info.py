@@ -64,6 +64,8 @@ class ModelInfo:
     values, or draws from Python's, NumPy's or a plain tensor's generator."""
     blocks_need_dispatch: bool = True
     """Whether blocks must compute on distributed tensors even where nothing is split."""
+    only_multiplied: frozenset[str] = frozenset()
+    """The weights that nothing reads but their own nn.Linear."""
     flops: TokenFlops | None = None
     kernel_functions: tuple[str, ...] = ()
     kernel_modules: tuple[str, ...] = ()

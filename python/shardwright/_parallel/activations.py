@@ -29,7 +29,10 @@ def _costly_operators() -> list[Any]:
             "cudnn_attention",
         )
     ]
-    return [getattr(torch.ops.aten, name).default for name in names]
+    # It exists once a model uses FP8.
+    own = getattr(torch.ops.shardwright, "float8_mm", None)
+    operators = [getattr(torch.ops.aten, name) for name in names]
+    return [operator.default for operator in (*operators, own) if operator is not None]
 
 
 def _needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:

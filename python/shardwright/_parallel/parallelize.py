@@ -33,6 +33,7 @@ from shardwright._model.row_facts import switches_of
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
+from shardwright._parallel.float8.layers import check_float8, float8_layers, use_float8
 from shardwright._parallel.fsdp.units import ShardGroup
 from shardwright._parallel.generation import adapt_generation
 from shardwright._parallel.local_blocks import localize_blocks
@@ -148,6 +149,9 @@ class _Parallelization:
         self.chunked_loss = (
             None if options.loss_chunk is None else ChunkedLoss(model, options.loss_chunk)
         )
+        if options.float8:
+            check_float8(device_type)
+        self.float8_layers = float8_layers(model) if options.float8 else []
         transport = transport_named(options.transport or "edges")
         self.dataset = (
             dataset_strategy_of(settings, batch, device_type, job.rank_count)
@@ -285,6 +289,8 @@ class _Parallelization:
         keep_tensors_on_load(model)
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
+        if self.float8_layers:
+            use_float8(model, self.float8_layers, self.planned.info)
         if self.is_planned:
             route_experts(model)
             adapt_generation(model)
@@ -374,6 +380,7 @@ def parallelize(
     cluster: str | os.PathLike[str] | None = None,
     cp_method: str | None = None,
     loss_fn: LossFunction | None = None,
+    float8: bool = False,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
@@ -394,7 +401,8 @@ def parallelize(
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
     parameters too. `recompute` is "none", "full", "selective" or a list of module names.
     `loss_chunk` is the most tokens whose logits a language model holds at once. `cp_method` is
-    "ulysses", "ring" or "hybrid"; by default the fastest.
+    "ulysses", "ring" or "hybrid"; by default the fastest. `float8` runs the products of the blocks'
+    linear layers in FP8, through torchao.
 
     The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
     begins each stage but the first. `transport` is "edges", "batched" or "plain".
@@ -417,6 +425,7 @@ def parallelize(
         cluster,
         cp_method,
         loss_fn,
+        float8,
     )
     initialize.expect_repeatable_values(model)
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)

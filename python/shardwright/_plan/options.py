@@ -39,6 +39,7 @@ class Options:
     cluster: str | os.PathLike[str] | None = None
     cp_method: str | None = None
     loss_fn: LossFunction | None = None
+    float8: bool = False
     # A hosted trainer gives these two. The first is the size of the frozen models that it holds.
     frozen_bytes: int = field(default=0, kw_only=True)
     # If it generates between steps, what each rank needs for that, besides the weights.
@@ -69,6 +70,8 @@ class Options:
             raise TypeError(
                 f"sequence_parallel is True, False or None, not {self.sequence_parallel!r}"
             )
+        if not isinstance(self.float8, bool):
+            raise TypeError(f"float8 is True or False, not {self.float8!r}")
         if self.cp_method is not None and self.cp_method not in CP_METHODS:
             raise ValueError(f"cp_method is one of {list(CP_METHODS)}, not {self.cp_method!r}")
         names = ["auto", "search", *_C.schedule_names()]

@@ -30,6 +30,7 @@ class ParallelOptions:
     """In GiB."""
     offload: Sequence[str]
     loss_chunk: int | None
+    float8: bool | None
 
 
 @dataclass(frozen=True)

@@ -81,4 +81,5 @@ def parallelize_arguments(options: ParallelOptions, gathers_in_bf16: bool) -> di
         "sequence_parallel": options.sequence_parallel,
         "cluster": options.cluster,
         "cp_method": options.cp_method,
+        "float8": bool(options.float8),
     }

@@ -252,6 +252,7 @@ void ShardingEngine::end_step() {
   running_ = nullptr;
   phase_ = Phase::kOutsideStep;
   replicas_run_apart_ = false;
+  for_each_unit([](int /*index*/, Unit& unit) { unit.forget_rounded_gather(); });
   update_guard();
   // What is still held back must not leave during the next forward pass.
   with_gradient_.clear();

@@ -31,7 +31,8 @@ void ShardingEngine::arrange(const Units& ahead) {
 }
 
 void ShardingEngine::start_gather(int index) {
-  unit_at(index)->start_gather();
+  // Anywhere else the user may read a gathered weight, or what is written to it may be kept.
+  unit_at(index)->start_gather(/*may_round=*/replicas_run_apart_ && held_.empty());
   gathered_.insert(index);
 }
 

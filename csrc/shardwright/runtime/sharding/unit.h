@@ -76,7 +76,10 @@ class Unit {
   bool needs_gather() const { return !is_current_; }
   // For a unit whose shard another member has changed.
   void mark_stale() { is_current_ = false; }
-  void start_gather();
+  // With `may_round`, the weights in `float8_parameters` travel in 8 bits and arrive rounded.
+  void start_gather(bool may_round = false);
+  // Has a unit that arrived rounded be gathered again before it is next used.
+  void forget_rounded_gather() { is_current_ = is_current_ && !is_rounded_; }
   void finish_gather();
   void release();
 
@@ -115,6 +118,9 @@ class Unit {
   Collective custom_gather;
   Collective custom_scatter_sum;
   Collective custom_sum;
+  // The type that FP8 products round weights to, and for each parameter whether only they read it.
+  std::optional<at::ScalarType> float8_type;
+  std::vector<bool> float8_parameters;
 
  private:
   struct Parameter {
@@ -142,6 +148,8 @@ class Unit {
   static bool has_shard_changed(const Parameter& parameter);
   void adopt(Parameter& parameter);
   void make_gathered_views();
+  bool can_round_gather() const;
+  Wait start_float8_gather(at::ScalarType rounded_type);
   static at::Tensor take_assigned_data(Parameter& parameter);
   void move_to_new_buffer();
   void adopt_assigned_shards();
@@ -169,6 +177,7 @@ class Unit {
   at::Tensor shard_;
   at::Tensor gathered_;
   bool is_current_ = false;
+  bool is_rounded_ = false;
   bool has_distributed_leaves_;
   bool has_lost_write_ = false;
   Wait gathering_;

@@ -176,13 +176,19 @@ bool Unit::holds_memory_of(const at::Tensor& tensor) const {
   return local.has_storage() && local.is_alias_of(gathered_);
 }
 
-void Unit::start_gather() {
+void Unit::start_gather(bool may_round) {
   finish_gather();
   for (Parameter& parameter : parameters_) {
     parameter.leaf_writes->forget_arrays();
     has_lost_write_ = has_lost_write_ || parameter.leaf_writes->is_written();
   }
   pool_->fill(gathered_);
+  is_rounded_ = may_round && can_round_gather();
+  if (is_rounded_ && float8_type) {
+    gathering_ = start_float8_gather(*float8_type);
+    is_current_ = true;
+    return;
+  }
   HostCopy upload;
   if (options_.offloads) {
     upload = HostCopy(own_piece_of(gathered_), shard_);

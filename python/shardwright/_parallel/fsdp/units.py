@@ -20,7 +20,7 @@ from shardwright._model.slots import ParameterSlots, Slot, dressed_as
 from shardwright._plan.policies import CPUOffloadPolicy, ShardingPolicy
 from shardwright._tensor.parameters import place_tensor, replace_parameter
 
-# What the methods of FSDPModule set on a unit's handle.
+# What is set on a unit's handle after it has been made, and so must be passed on to a copy.
 _CONTROLS = (
     "synchronises",
     "divisor",
@@ -29,6 +29,8 @@ _CONTROLS = (
     "custom_gather",
     "custom_scatter_sum",
     "custom_sum",
+    "float8_type",
+    "float8_parameters",
 )
 
 
@@ -156,6 +158,12 @@ class Unit:
     @staticmethod
     def owning(parameter: torch.Tensor) -> Unit | None:
         return Unit._owners.get(id(parameter))
+
+    def round_gathers_of(self, parameter: torch.Tensor, dtype: torch.dtype) -> None:
+        """Has a weight travel in 8 bits during steps. Only FP8 products may read it."""
+        flags = self.handle.float8_parameters or [False] * len(self.leaves)
+        flags[list(self.leaves).index(id(parameter))] = True
+        self.handle.float8_parameters, self.handle.float8_type = flags, dtype
 
     def add_slot(self, slot: Slot) -> None:
         known = self._slots.slots
