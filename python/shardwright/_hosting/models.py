@@ -218,8 +218,10 @@ class TrainersModels:
         options["device_type"] = options.get("device_type") or args.device.type
         text = parallel.parallel if isinstance(parallel, Plan) else parallel
         may_shard = modes.is_automatic(text) or modes.names(text, "fsdp")
+        accelerator, needs_autocast = self._trainer.accelerator, False
         if may_shard and options.get("mp_policy") is None:
-            options["mp_policy"] = autocast_policy(model, self._trainer.accelerator.mixed_precision)
+            options["mp_policy"] = autocast_policy(model, accelerator.mixed_precision)
+            needs_autocast = options["mp_policy"] is not None
         self._trainer.before_split(model)
         self._is_splitting = True
         try:
@@ -234,7 +236,7 @@ class TrainersModels:
                 )
         finally:
             self._is_splitting = False
-        generate_plain_tensors(model)
+        generate_plain_tensors(model, accelerator.autocast if needs_autocast else nullcontext)
         # A trainer accumulates by itself, and so a micro-batch must not change the result.
         state = state_of(model)
         state.plan = state.plan and replace(state.plan, accumulates=False)
