@@ -1,11 +1,13 @@
 """What the manual's examples take for granted: files, and the names that they use."""
 
 import json
+import os
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import shardwright as sw
 from checks import S0, P, R, counting, line, spread, square
@@ -120,6 +122,18 @@ class _WithLoss(nn.Module):
         return self.inner(input_ids=ids, labels=ids)
 
 
+def _for_trl():
+    import datasets
+    import trl
+
+    # TRL would otherwise report the trainer to the Hub.
+    os.environ["CI"] = "1"
+    model = AutoModelForCausalLM.from_pretrained("my-model")
+    args = trl.SFTConfig("run", max_steps=1, use_cpu=True, bf16=False, report_to="none")
+    data = datasets.Dataset.from_dict({"text": ["A short text."] * 8})
+    return {"trl": trl, "model": model, "args": args, "data": data}
+
+
 # By example, a function that gives its names.
 GIVEN = {
     "checkpoints-1": _training,
@@ -153,5 +167,6 @@ GIVEN = {
     "speed-1": lambda: _plain() | {"backend": "eager"},
     "state-1": _plain,
     "speed-2": _parallel,
+    "trainer-1": _for_trl,
     "tensors-1": lambda: {"t": counting(8, 4), "w": counting(4, 4)},
 }
