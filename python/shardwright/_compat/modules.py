@@ -40,7 +40,7 @@ def load_pre_hooks(module: nn.Module) -> list[Any]:
 
 
 def prepend_load_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
-    handle = module.register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+    handle = module.register_load_state_dict_pre_hook(hook)
     module._load_state_dict_pre_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
 
 

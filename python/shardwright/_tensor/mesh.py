@@ -186,7 +186,7 @@ class DeviceMesh:
         if math.prod(mesh_sizes) != self.shape[axis] or min(mesh_sizes, default=0) < 1:
             raise ValueError(f"{self.shape[axis]} ranks cannot form axes of {tuple(mesh_sizes)}")
         names[axis : axis + 1] = mesh_dim_names
-        slices = slices_of(self._handle).unflatten(axis + 1, tuple(mesh_sizes))  # type: ignore[no-untyped-call]
+        slices = slices_of(self._handle).unflatten(axis + 1, tuple(mesh_sizes))
         handle = own_slice(slices, names, self._handle)
         handle.connect()
         return self._derived(handle)

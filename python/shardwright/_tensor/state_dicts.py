@@ -42,4 +42,4 @@ def _copy_instead(
 def keep_tensors_on_load(model: nn.Module) -> None:
     for module in model.modules():
         if stored_tensors(module) and _copy_instead not in load_pre_hooks(module):
-            module.register_load_state_dict_pre_hook(_copy_instead)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_copy_instead)

@@ -211,7 +211,7 @@ def add_controls(module: nn.Module) -> None:
     """Changes the class of a module that has a Site, as PyTorch's fully_shard does."""
     module.__class__ = _sharded_class(cast(type, type(module)))
     reshard = _site_of(module).stop_holding
-    module.register_state_dict_pre_hook(reshard)  # type: ignore[no-untyped-call]
+    module.register_state_dict_pre_hook(reshard)
     prepend_load_pre_hook(module, reshard)
 
 
