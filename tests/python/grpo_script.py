@@ -64,6 +64,16 @@ def judged(completion_ids, **_):
     return (trainer.model.generate(firsts, max_new_tokens=1, pad_token_id=0)[:, -1] % 5).tolist()
 
 
+def rollout(prompts, trainer):
+    calls.append("rollout")
+    completions, _, _ = trainer._generate_single_turn(prompts, None, 1)
+    return {
+        "prompt_ids": tokenizer(prompts)["input_ids"],
+        "completion_ids": completions,
+        "logprobs": None,
+    }
+
+
 def failing(**_):
     raise ZeroDivisionError("no reward today")
 
@@ -125,6 +135,8 @@ if choices.get("tools"):
     trainer_class, others = CallingTools, {"tools": [roll], "environment_factory": Counter}
     tokenizer.chat_template = trl.chat_template_utils.qwen3_chat_template
     rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+if choices.get("rollout"):
+    others["rollout_func"] = rollout
 if choices.get("lora"):
     others["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear")
 
@@ -148,7 +160,7 @@ arguments = {
     "report_to": "none",
     "disable_tqdm": True,
     "num_generations": 4,
-    "max_completion_length": 7,
+    "max_completion_length": 5,
     **choices["arguments"],
 }
 trainer = trainer_class(

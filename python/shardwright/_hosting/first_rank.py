@@ -85,9 +85,10 @@ class FirstRank:
         return _Outcome(result, states, python_generator_states())
 
     def _taken(self, outcome: _Outcome) -> Any:
-        for generator, state in zip(self._generators, outcome.torch_states, strict=True):
-            generator.set_state(torch.tensor(state, device="cpu"))
-        set_python_generator_states(outcome.python_states)
+        if not is_first_rank():
+            for generator, state in zip(self._generators, outcome.torch_states, strict=True):
+                generator.set_state(torch.tensor(state, device="cpu"))
+            set_python_generator_states(outcome.python_states)
         return outcome.result
 
     def run(self, work: Callable[[], Any]) -> Any:

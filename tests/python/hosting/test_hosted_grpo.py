@@ -1,11 +1,15 @@
 """GRPO and RLOO, alone and split: completions, rewards, logs, gradients and weights agree."""
 
 import contextlib
+import os
 from pathlib import Path
+from unittest import mock
 
-import pyarrow.parquet
+import datasets
+import pandas
 import pytest
 import torch.distributed as dist
+import trl
 
 import shardwright as sw
 from ranks import on_ranks
@@ -60,8 +64,8 @@ def assert_same_runs(actual, expected, tolerance=1e-4):
     assert_same_logs(without_times(log_of(actual)), without_times(log_of(expected)), tolerance)
     assert_same_weights(actual, expected, tolerance)
     for path in expected.rglob("*.parquet"):
-        ours, theirs = map(pyarrow.parquet.read_table, (actual / path.relative_to(expected), path))
-        assert ours.drop_columns("advantage").equals(theirs.drop_columns("advantage"))
+        ours, theirs = map(pandas.read_parquet, (actual / path.relative_to(expected), path))
+        pandas.testing.assert_frame_equal(ours, theirs)
 
 
 def compare(folder, parallel, ranks=2, model="llama", options=(), rows=None, **choices):
@@ -76,7 +80,10 @@ def compare(folder, parallel, ranks=2, model="llama", options=(), rows=None, **c
 ON_FIXED_COMPLETIONS = {
     "fsdp=2,tp=2": {"ranks": 4, "arguments": WITH_REFERENCE | ACCUMULATING | REUSING},
     "pp=2": {"lora": True, "arguments": WITH_REFERENCE | REUSING},
-    "cp=2": {"arguments": {"loss_type": "grpo", "top_entropy_quantile": 0.5, "entropy_coef": 0.1}},
+    "cp=2": {
+        "rollout": True,
+        "arguments": {"loss_type": "grpo", "top_entropy_quantile": 0.5, "entropy_coef": 0.1},
+    },
 }
 
 
@@ -98,7 +105,7 @@ SAMPLED = {
         "arguments": {"per_device_eval_batch_size": 8},
     },
     "tp=2": {"kind": "rloo", "arguments": WITH_REFERENCE | ACCUMULATING},
-    "pp=2": {"rewards": ["model"], "arguments": WITH_REFERENCE},
+    "pp=2": {"rewards": ["model"], "arguments": {"cast_lm_head_to_fp32": True, "max_steps": 2}},
     "dp=2": {
         "tools": True,
         "arguments": {
@@ -142,3 +149,41 @@ def expect_errors(folder):
 def test_every_rank_raises_what_cannot_work(tmp_path):
     write_model(tmp_path / "model")
     expect_errors(folder=tmp_path)
+
+
+@on_ranks(2)
+def size_batches(folder):
+    def trainer_for(global_batch=None, **sizes):
+        kind = sw.trainer(trl.GRPOTrainer, "dp=2", global_batch=global_batch)
+        fixed = {"use_cpu": True, "bf16": False, "report_to": "none", "num_generations": 4}
+        config = trl.GRPOConfig(str(folder / "out"), **fixed, **sizes)
+        prompts = datasets.Dataset.from_dict({"prompt": ["a"]})
+        # TRL would otherwise report the trainer to the Hub.
+        with mock.patch.dict(os.environ, CI="1"):
+            return kind(str(folder / "model"), len, config, prompts)
+
+    def sizes_for(*arguments, **keywords):
+        args = trainer_for(*arguments, **keywords).args
+        return args.generation_batch_size, args.steps_per_generation
+
+    assert sizes_for(per_device_train_batch_size=1, steps_per_generation=2) == (4, 2)
+    assert sizes_for(per_device_train_batch_size=2, generation_batch_size=24) == (24, 6)
+    assert sizes_for(8, per_device_train_batch_size=2, generation_batch_size=24) == (24, 3)
+    assert sizes_for(8, per_device_train_batch_size=2, gradient_accumulation_steps=2) == (16, 2)
+    with pytest.raises(ValueError, match="whole groups of num_generations=4. Change global_batch"):
+        sizes_for(3, per_device_train_batch_size=2)
+
+
+def test_a_generation_batch_counts_for_the_whole_job(tmp_path):
+    write_model(tmp_path / "model")
+    size_batches(folder=tmp_path)
+
+
+def test_an_adapter_generates_on_weights_gathered_in_bf16(tmp_path):
+    write_model(tmp_path / "model")
+    choices = {"lora": True, "arguments": {"bf16": True, "max_steps": 1}}
+    run_script(*script_words(tmp_path, "alone", 4, **choices))
+    words = script_words(tmp_path, "split", 2, **choices)
+    run_hosted(ranks=2, words=words, parallel="fsdp=2", options={})
+    ours, theirs = (log_of(tmp_path / name)[1] for name in ("split", "alone"))
+    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.05)
