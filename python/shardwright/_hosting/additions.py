@@ -9,15 +9,19 @@ _BY_NAME: dict[str, type] = {
     "GRPOTrainer": HostedSamplingTrainer,
     "RLOOTrainer": HostedSamplingTrainer,
 }
+_REFUSED = {
+    "AsyncGRPOTrainer": "it sends whole weights to vLLM. Use GRPOTrainer instead",
+    "DistillationTrainer": (
+        "it runs the models' parts outside their forward. Subclass Trainer instead, and call the "
+        "teacher in compute_loss"
+    ),
+}
 
 
 def additions_for(kind: type) -> tuple[type, ...]:
     """Returns the class that goes before a trainer's, if that is or derives from one of TRL's."""
     names = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
-    if "AsyncGRPOTrainer" in names:
-        raise ValueError(
-            "AsyncGRPOTrainer sends its weights to vLLM, which cannot read split ones. Use "
-            "GRPOTrainer, under which the split model generates by itself."
-        )
+    if refused := _REFUSED.keys() & names:
+        raise ValueError(f"{min(refused)} cannot train a split model: {_REFUSED[min(refused)]}.")
     known = (_BY_NAME[name] for name in names if name in _BY_NAME)
     return (next(known, HostedTrlTrainer),) if names else ()

@@ -4,7 +4,7 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compat.modules import call_beneath, take_calls
+from shardwright._compat.modules import call_beneath, override, take_calls
 from shardwright._compat.subclasses import is_held_in_cpp
 from shardwright._hf.interface import hugging_face_models_in
 from shardwright._hf.model_methods import allow_accelerate
@@ -20,6 +20,7 @@ from shardwright._hosting.calls import by_name, call_as_in_one_process, seeded_a
 from shardwright._hosting.deferred import OwnLossStep
 from shardwright._hosting.planning import (
     autocast_policy,
+    example_from_prompts,
     turn_checkpointing_off,
     with_longest_rows,
 )
@@ -77,6 +78,7 @@ class TrainersModels:
         self._trainer, self._request = trainer, request
         self._frozen: list[nn.Module] = []
         self._after_split: list[Callable[[], None]] = []
+        self._until_split = ExitStack()
         self._own_loss_step: OwnLossStep | None = None
         self._is_splitting = self._holds_gradients = False
         self._step, self._calls_in_step = 0, 0
@@ -100,6 +102,20 @@ class TrainersModels:
         # Each call of `train` turns it on again.
         if (state := find_state(model)) and state.plan and state.plan.recomputed:
             turn_checkpointing_off(model)
+
+    @contextmanager
+    def splitting_before_generation(self) -> Iterator[None]:
+        """A call that `generate` makes has a cache, and so cannot be the example."""
+        model = self._trainer.model
+
+        def generate(*arguments: Any, **keywords: Any) -> Any:
+            self.split(model, example_from_prompts(model, arguments, keywords))
+            return model.generate(*arguments, **keywords)
+
+        with self._until_split:
+            if not self.is_split and hasattr(model, "generate"):
+                override(vars(model), "generate", generate, self._until_split)
+            yield
 
     def when_split(self, work: Callable[[], None]) -> None:
         if self.is_split:
@@ -162,6 +178,7 @@ class TrainersModels:
         trained = self._trainer.model
         if any(map(is_held_in_cpp, model.parameters())):
             raise WeightsInUseError(example)
+        self._until_split.close()
         self._trainer.accelerator.prepare_model(model)
         if model is trained:
             self._parallelize(

@@ -44,6 +44,17 @@ def with_longest_rows(example: Batch, dataset: Any, *limits: int | None) -> Batc
     return {**example, **{name: example[name][:, columns] for name in shaped}}
 
 
+def example_from_prompts(model: Any, arguments: tuple[Any, ...], keywords: Batch) -> Batch:
+    """Returns a call of the model itself, with the tensors that its `generate` has been given."""
+    given = {**dict(zip(["inputs"], arguments, strict=False)), **keywords}
+    given.setdefault(model.main_input_name, given.pop("inputs", None))
+    example = {name: value for name, value in given.items() if torch.is_tensor(value)}
+    if model.config.is_encoder_decoder and not example.keys() & {"labels", "decoder_input_ids"}:
+        first = next(iter(example.values()))
+        example["decoder_input_ids"] = first.new_zeros(len(first), 2, dtype=torch.long)
+    return example
+
+
 def autocast_policy(model: nn.Module, mixed_precision: str) -> MixedPrecisionPolicy | None:
     """Gathers the blocks' matrices as autocast would cast them, which changes no product.
 

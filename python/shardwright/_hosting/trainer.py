@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -159,7 +159,8 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     def at_work(self) -> Iterator[None]:
         was_at_work, self.is_at_work = self.is_at_work, True
         try:
-            yield
+            with nullcontext() if was_at_work else self._models.splitting_before_generation():
+                yield
         finally:
             self.is_at_work = was_at_work
 

@@ -19,6 +19,7 @@ from shardwright._hf.attention_kernels import attention_kernels_of, localize_att
 from shardwright._hf.chunked_loss import ChunkedLoss
 from shardwright._hf.context_attention import attend_in_context
 from shardwright._hf.experts import route_experts
+from shardwright._hf.hub_kernels import choose_training_kernels, keep_kernels
 from shardwright._hf.model_methods import adapt_methods
 from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
@@ -286,6 +287,7 @@ class _Parallelization:
         model, plan, pipeline = self.model, self.plan, self.pipeline
         refuse_adapters(model)
         adapt_methods(model)
+        keep_kernels(model)
         keep_tensors_on_load(model)
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
@@ -349,6 +351,7 @@ def parallelize_and_fill(
     count_rows(example_batch)  # Every rank refuses what is no batch, not only the one that plans.
     flex_attention.refuse_distributed_operands()
     task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
+    choose_training_kernels(model)
     # A strategy of parts counts the batch's tensors in their order.
     if isinstance(task.settings["dataset_strategy"], str):
         example_batch = with_samples_first(model, example_batch)

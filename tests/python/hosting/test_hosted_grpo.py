@@ -142,6 +142,8 @@ def expect_errors(folder):
             run_split(script_words(folder, "split", 2, arguments={name: True}), "fsdp=2")
     with pytest.raises(ValueError, match=r"`generation_batch_size` \(2\) must be divisible"):
         run_split(script_words(folder, "split", 1), "fsdp=2")
+    with pytest.raises(ValueError, match="DistillationTrainer cannot train a split model"):
+        sw.trainer(trl.DistillationTrainer)(str(folder / "model"))
     with pytest.raises(ZeroDivisionError, match="no reward today"):
         run_split(script_words(folder, "split", 2, rewards=["failing", "model"]), "fsdp=2")
 

@@ -14,6 +14,11 @@ CASES = {
     "own-loss-pp": ("own-loss", "pp=2", {}),
     "own-loss-micro-batches": ("own-loss", "dp=2", {"options": {"micro_batch": 1}}),
     "seq2seq-tp": ("seq2seq", "tp=2", {"model": "t5"}),
+    "seq2seq-pp-generating-first": (
+        "seq2seq",
+        "pp=2",
+        {"model": "t5", "arguments": {"eval_on_start": True, "max_steps": 1}},
+    ),
     "seq2seq-fsdp-lora": ("seq2seq", "fsdp=2", {"model": "t5", "lora": True}),
     "sft-dp": ("sft", "dp=2", {"arguments": ACCUMULATING}),
     "sft-fsdp-tp-tied": ("sft", "fsdp=2,tp=2", {"ranks": 4, "model": "llama-9-heads"}),
