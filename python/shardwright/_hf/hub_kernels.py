@@ -4,6 +4,7 @@ It chooses anew at each `train()` and `eval()`, and then replaces those layers' 
 whatever has been wrapped around it.
 """
 
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -30,7 +31,9 @@ def choose_training_kernels(model: nn.Module) -> None:
         if getattr(owner, "use_kernels", False):
             from kernels import Mode
 
-            owner.set_use_kernels(True, mode=Mode.TRAINING)
+            # It raises for a device without any kernels, such as meta.
+            with suppress(ValueError):
+                owner.set_use_kernels(True, mode=Mode.TRAINING)
 
 
 def keep_kernels(model: nn.Module) -> None:

@@ -30,7 +30,7 @@ def size_configs_for_job(global_batch: Callable[[], int | None]) -> None:
         kind.__post_init__ = finish
 
     # A script may import TRL later, or never.
-    def new(kind: type, *_: Any, **__: Any) -> Any:
+    def new(kind: Any, *_: Any, **__: Any) -> Any:
         for base in kind.__mro__:
             is_known = base.__name__ in _CONFIGS and base.__module__.startswith("trl.")
             if is_known and not issubclass(base, JobArguments):

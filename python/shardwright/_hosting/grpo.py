@@ -132,7 +132,7 @@ class HostedSamplingTrainer(HostedTrlTrainer):
         with ExitStack() as undoing:
             if getattr(self, "rollout_func", None):
                 rollout = self._first_rank.wrap(self.rollout_func)
-                override(vars(self), "rollout_func", rollout, undoing)
+                override(self.__dict__, "rollout_func", rollout, undoing)
             if factories := getattr(self, "environment_factories", None):
                 self._share_resets(factories, undoing)
             return super()._generate_and_score_completions(inputs)
@@ -148,7 +148,7 @@ class HostedSamplingTrainer(HostedTrlTrainer):
             for environment in pool:
                 shared(environment)
         makers = {name: lambda make=make: shared(make()) for name, make in factories.items()}
-        override(vars(self), "environment_factories", makers, undoing)
+        override(self.__dict__, "environment_factories", makers, undoing)
 
     def _generate(self, prompts: list[Any]) -> Any:
         if not self._models.is_split:
@@ -175,7 +175,7 @@ class HostedSamplingTrainer(HostedTrlTrainer):
     def _calculate_rewards(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         with ExitStack() as undoing:
             functions = list(map(self._for_all_ranks, self.reward_funcs))
-            override(vars(self), "reward_funcs", functions, undoing)
+            override(self.__dict__, "reward_funcs", functions, undoing)
             own: torch.Tensor = super()._calculate_rewards(*arguments, **keywords)
         # A callback may act on what the functions have logged.
         rewards, self._pending_metrics, self._pending_extra_logs = self._first_rank.run(

@@ -8,7 +8,7 @@ import shardwright as sw
 from checks import assert_same
 from models import build, make_batch
 from ranks import on_ranks
-from training import check_step
+from training import check_step, settings
 
 
 @on_ranks(2)
@@ -27,3 +27,11 @@ def change_modes(folder):
 def test_a_layer_stays_in_its_stage_in_either_mode(tmp_path):
     build("llama").save_pretrained(tmp_path)
     change_modes(folder=tmp_path)
+
+
+def test_a_loaded_model_on_meta_can_be_planned(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).to("meta")
+    with settings(device_num=2, global_rank=0):
+        sw.parallelize(model, make_batch(), "fsdp=2", device_type="cpu")
+    assert sw.dry_run_of(model).collectives

@@ -172,7 +172,9 @@ def size_batches(folder):
     assert sizes_for(per_device_train_batch_size=2, generation_batch_size=24) == (24, 6)
     assert sizes_for(8, per_device_train_batch_size=2, generation_batch_size=24) == (24, 3)
     assert sizes_for(8, per_device_train_batch_size=2, gradient_accumulation_steps=2) == (16, 2)
-    with pytest.raises(ValueError, match="whole groups of num_generations=4. Change global_batch"):
+    with pytest.raises(
+        ValueError, match=r"whole groups of num_generations=4\. Change global_batch"
+    ):
         sizes_for(3, per_device_train_batch_size=2)
 
 
