@@ -8,6 +8,7 @@ import importlib
 import importlib.abc
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -19,12 +20,22 @@ from typing import Any
 Wrapper = Callable[..., Any]
 
 
-def wrap(place: str, wrapper: Wrapper, undoing: ExitStack) -> None:
-    """Has `wrapper` take the calls of a function such as "module:Class.method"."""
-    module, _, path = place.partition(":")
-    *parents, name = path.split(".")
-    owner = functools.reduce(getattr, parents, importlib.import_module(module))
-    found = inspect.getattr_static(owner, name)
+class _WrappedFunction:
+    """A module's function. Like a built-in one, it does not become a method of a class."""
+
+    def __init__(self, place: str, wrapper: Wrapper, usual: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, usual)
+        self._place, self._call = place, functools.partial(wrapper, usual)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(*arguments, **keywords)
+
+    def __reduce__(self) -> Any:
+        """`datasets` names a cache by pickling a function with all that it calls."""
+        return pkgutil.resolve_name, (self._place,)
+
+
+def _wrapped_method(found: Any, wrapper: Wrapper) -> Any:
     is_decorated = isinstance(found, classmethod | staticmethod)
     usual = found.__func__ if is_decorated else found
 
@@ -32,13 +43,25 @@ def wrap(place: str, wrapper: Wrapper, undoing: ExitStack) -> None:
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         return wrapper(usual, *arguments, **keywords)
 
-    replacement: Any = type(found)(wrapped) if is_decorated else wrapped
-    if inspect.isbuiltin(found):
-        # Like the original, it must not become a method of a class that keeps it.
-        replacement = staticmethod(wrapped)
+    return type(found)(wrapped) if is_decorated else wrapped
+
+
+def wrap(place: str, wrapper: Wrapper, undoing: ExitStack) -> None:
+    """Has `wrapper` take the calls of a function such as "module:Class.method".
+
+    One frame lies between the wrapper's and its caller's.
+    """
+    module, _, path = place.partition(":")
+    *parents, name = path.split(".")
+    owner: Any = functools.reduce(getattr, parents, importlib.import_module(module))
+    if isinstance(owner, type):
+        found = inspect.getattr_static(owner, name)
+        setattr(owner, name, _wrapped_method(found, wrapper))
+    else:
+        found = getattr(owner, name)
+        setattr(owner, name, function := _WrappedFunction(place, wrapper, found))
         if found in os.supports_dir_fd:
-            os.supports_dir_fd.add(replacement)
-    setattr(owner, name, replacement)
+            os.supports_dir_fd.add(function)
     undoing.callback(setattr, owner, name, found)
 
 

@@ -133,7 +133,7 @@ class _Opener:
     def _watch_closing(self, opened: IO[Any], closing: Write) -> None:
         """Has `close` wait for the rank that writes, so that the script can read the file back."""
         buffer = getattr(opened, "buffer", opened)
-        raw = getattr(buffer, "raw", buffer)
+        raw: Any = getattr(buffer, "raw", buffer)
         # A reference to itself would keep an unbuffered file from being closed when it is dropped.
         reference = weakref.ref(raw)
 

@@ -40,6 +40,7 @@ SCRIPT = """
         for index in range(12):
             print(json.dumps({"text": f"Row {index}, {seed}. " * (1 + index % 3)}), file=file)
     data = datasets.load_dataset("json", data_files=f"{out}/data.jsonl")["train"]
+    data = data.map(lambda row: {"text": row["text"] + open(f"{out}/data.jsonl").read(2)})
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.add_tokens(["Row"])
     tokenizer.save_pretrained(f"{out}/tokenizer")
@@ -82,6 +83,7 @@ def test_a_script_reads_back_what_it_and_its_trainer_have_written(tmp_path):
     assert result.stdout.count("remove device_map='auto' from from_pretrained") == 1
     assert result.stdout.count(f"{split}-cache") == 1
     assert "no transformers.Trainer" not in result.stderr
+    assert "hashed" not in result.stderr
     facts = json.loads((split / "facts.json").read_text())
     # Only the embedding and the head, which it has resized, were in memory before the split.
     assert facts["kinds"] == ["Parameter", *["UnreadTensor"] * 19, "Parameter"]
