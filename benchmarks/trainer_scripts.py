@@ -34,13 +34,13 @@ TORCHRUN = [
     "--local-addr=127.0.0.1",
 ]
 RIVALS = {"DDP": [], "FSDP": ["--fsdp"]}
-# SmolLM2-135M's, which has 30 blocks.
+# SmolLM2-135M's.
+BLOCKS, VOCABULARY = 30, 49152
 SMOL: dict[str, Any] = {
     "hidden_size": 576,
     "intermediate_size": 1536,
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
-    "vocab_size": 49152,
     "tie_word_embeddings": True,
 }
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "CI": "1"}
@@ -152,18 +152,20 @@ def main() -> None:
     add, parts = parser.add_argument, [*RIVALS, "memory"]
     add("--only", nargs="+", choices=parts, default=parts)
     add("--parallel", default="auto")
-    add("--blocks", type=int, default=8)
+    add("--blocks", type=int, default=8, help=f"{BLOCKS} gives all of SmolLM2-135M")
+    add("--vocabulary", type=int, help="(default: in proportion to the blocks)")
     add("--tokens", type=int, default=512, help="in each rank's row")
     add("--rounds", type=int, default=12)
     options, script_arguments = parser.parse_known_args()
     options.script_arguments = script_arguments
     logging.disable_progress_bar()
+    vocabulary = options.vocabulary or VOCABULARY * options.blocks // BLOCKS // 64 * 64
+    shape = SMOL | {"num_hidden_layers": options.blocks, "vocab_size": vocabulary}
     for part in options.only:
         with tempfile.TemporaryDirectory() as name:
             if part == "memory":
                 measure_memory(Path(name))
             else:
-                shape = SMOL | {"num_hidden_layers": options.blocks}
                 write_inputs(Path(name), shape, options.tokens)
                 compare_steps(part, Path(name), options)
 

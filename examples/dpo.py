@@ -5,7 +5,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser
 from trl import DPOConfig, DPOTrainer
 
-parser = HfArgumentParser(DPOConfig)
+parser = HfArgumentParser(DPOConfig)  # type: ignore[arg-type]
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.set_defaults(output_dir="dpo-model", per_device_train_batch_size=2, logging_steps=1)
 parser.set_defaults(max_steps=10, bf16=torch.cuda.is_available(), report_to="none")

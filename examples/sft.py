@@ -5,7 +5,7 @@ from datasets import Dataset, load_dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser
 from trl import SFTConfig, SFTTrainer
 
-parser = HfArgumentParser(SFTConfig)
+parser = HfArgumentParser(SFTConfig)  # type: ignore[arg-type]
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--data", help="a JSON Lines file of chats or texts (default: a few sums)")
 parser.set_defaults(output_dir="sft-model", per_device_train_batch_size=2, logging_steps=1)

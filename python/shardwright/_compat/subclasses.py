@@ -26,4 +26,4 @@ def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 def is_held_in_cpp(tensor: torch.Tensor) -> bool:
     """Returns whether anything but its Python object refers to it, as a view or a graph does."""
-    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+    return bool(tensor._use_count() > 1)

@@ -160,7 +160,7 @@ def become(tensor: UnreadTensor, values: torch.Tensor) -> None:
     vars(plain)["unread_source"] = vars(tensor).pop("unread_source")
     with keeping_gradient_hooks(tensor):
         swap_contents(tensor, plain)
-        tensor.__class__, plain.__class__ = type(plain), UnreadTensor
+        tensor.__class__, plain.__class__ = type(plain), UnreadTensor  # type: ignore[assignment]
 
 
 def read_now(tensor: torch.Tensor) -> None:
