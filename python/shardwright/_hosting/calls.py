@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._hosting.deferred import Seeded, call_twice
+from shardwright._hosting.deferred import Seeded, call_in_micro_batches, call_twice
+from shardwright._hosting.fused_calls import is_fused
 from shardwright._model.batch import Batch, count_rows
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import restoring_generators
@@ -60,6 +61,9 @@ def call_as_in_one_process(
         return call_twice(model, call, batch, seeded)
     if state.pipeline:
         with seeded():
+            # Joining other outputs, such as logits, would cost more than overlapping saves.
+            if is_fused(batch):
+                return call_in_micro_batches(model, call, batch)
             return map_nested_tensors(call(**batch), whole)
     if not model.training:
         output = call(**batch)

@@ -18,6 +18,7 @@ from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import SavedState
 from shardwright._model.row_facts import switches_of
 from shardwright._parallel.state import state_of
+from shardwright._step.call_facts import facts_of_call
 from shardwright._step.forward_backward import forward_backward
 from shardwright._step.output_losses import KeptOutput, OutputGradients
 from shardwright._tensor.nested import tensors_in
@@ -95,6 +96,18 @@ def _condition_of(model: nn.Module) -> Hashable:
     return switches_of(model), weights
 
 
+@torch.no_grad()
+def call_in_micro_batches(model: nn.Module, call: Callable[..., Any], batch: Batch) -> Any:
+    """Returns the whole output on every rank. Stages overlap unless something in it joins rows."""
+    state = state_of(model)
+    if state.pipeline:
+        facts = facts_of_call(model, state, batch)
+        if not (facts and facts.body) or facts.body[0].path or facts.mixes_samples:
+            return map_nested_tensors(call(**batch), whole)
+    forward_backward(model, batch, kept := KeptOutput(state.pipeline is not None))
+    return map_nested_tensors(kept.output, whole)
+
+
 def call_twice(model: nn.Module, call: Callable[..., Any], batch: Batch, seeded: Seeded) -> Any:
     """Returns the model's output. Its gradient then makes the model run again, with a graph."""
     state = state_of(model)
@@ -105,14 +118,8 @@ def call_twice(model: nn.Module, call: Callable[..., Any], batch: Batch, seeded:
         )
     saved = SavedState(model, False) if state.info and state.info.updates_buffers else None
     batch = map_nested_tensors(batch, torch.clone)
-    with seeded(), torch.no_grad():
-        arguments = map_nested_tensors(batch, torch.clone)
-        if state.pipeline:
-            output = call(**arguments)
-        else:
-            forward_backward(model, arguments, kept := KeptOutput())
-            output = kept.output
-        output = map_nested_tensors(output, whole)
+    with seeded():
+        output = call_in_micro_batches(model, call, map_nested_tensors(batch, torch.clone))
     tensors, condition = list(tensors_in(output)), _condition_of(model)
     real = {id(tensor): place for place, tensor in enumerate(tensors) if tensor.is_floating_point()}
 

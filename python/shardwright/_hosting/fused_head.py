@@ -16,13 +16,12 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._hf.interface import hugging_face_models_in
-from shardwright._model.boundaries import constrained
+from shardwright._model.boundaries import AXES, constrained
 from shardwright._model.kernels import mesh_among
 from shardwright._model.recording import current_recording
 from shardwright._model.row_runs import unwatched
 from shardwright._model.signatures import Term, signature_of
-from shardwright._parallel.state import state_in_step
-from shardwright._tensor.layout import AxisPart, Layout
+from shardwright._tensor.layout import Layout
 
 _NODE_NAME = "shardwright::token_scores"
 _WEIGHTS = ("weight", "bias")
@@ -42,11 +41,9 @@ def _signature(operands: dict[str, torch.Tensor], results: Sequence[torch.Tensor
 
 
 def _dealt_out(hidden: torch.Tensor, mesh: _C.Mesh) -> torch.Tensor:
-    if mesh.context_size * mesh.grid.shape[-1] == 1 or len(mesh.grid.shape) != 2:
-        return hidden
-    step = state_in_step()
-    first = AxisPart(0, mesh.context_size) if step and step.replicas.run_apart else 0
-    return constrained(hidden, Layout((first, 1), None), mesh)
+    """Splits the tokens over tp too. Their split over the other axis stays."""
+    has_tp = len(mesh.grid.shape) == len(AXES) and mesh.grid.shape[-1] > 1
+    return constrained(hidden, Layout("tp", None), mesh) if has_tp else hidden
 
 
 class _FusedHead:

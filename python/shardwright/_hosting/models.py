@@ -18,6 +18,7 @@ from shardwright._hf.interface import hugging_face_models_in
 from shardwright._hf.model_methods import allow_accelerate
 from shardwright._hosting.calls import by_name, call_as_in_one_process, seeded_apart
 from shardwright._hosting.deferred import OwnLossStep
+from shardwright._hosting.fused_calls import as_asked_for, with_shifted_labels
 from shardwright._hosting.planning import (
     autocast_policy,
     example_from_prompts,
@@ -171,7 +172,9 @@ class TrainersModels:
         seeded = functools.partial(seeded_apart, self._trainer.args.device, self._next_seed(model))
         if self._own_loss_step and model is self._trainer.model:
             return self._own_loss_step.call(model, batch, seeded)
-        return call_as_in_one_process(model, call, batch, seeded, self._kept_for_step)
+        given = with_shifted_labels(model, batch)
+        output = call_as_in_one_process(model, call, given, seeded, self._kept_for_step)
+        return as_asked_for(model, batch, output)
 
     def split(self, model: nn.Module, example: Batch) -> None:
         """Splits one of the models. A frozen one gets the degrees of the one that trains."""
@@ -249,7 +252,11 @@ class TrainersModels:
                 torch.autocast(args.device.type, enabled=False),
             ):
                 parallelize_and_fill(
-                    model, example, parallel, Options(**options), initialize.initialize
+                    model,
+                    with_shifted_labels(model, example),
+                    parallel,
+                    Options(**options),
+                    initialize.initialize,
                 )
         finally:
             self._is_splitting = False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from shardwright._compat.modules import override
+from shardwright._hosting.fused_calls import leave_mean_out
 from shardwright._hosting.fused_head import score_on_shards
 from shardwright._hosting.ranks import wait_for_all_ranks
 
@@ -36,6 +37,7 @@ class HostedTrlTrainer(_Base):
 
     def before_split(self, model: nn.Module) -> None:
         score_on_shards(model)
+        leave_mean_out(model)
 
 
 class HostedPreferenceTrainer(HostedTrlTrainer):

@@ -7,7 +7,11 @@ import torch
 
 from shardwright import _C
 from shardwright._model.loss_tracking import NotFollowedError
+from shardwright._parallel.state import state_in_step
+from shardwright._step.methods import AnotherMethodError, Method
 from shardwright._tensor.nested import tensors_in
+
+_REASON = "it is computed outside the step"
 
 
 class OutputLoss:
@@ -15,13 +19,17 @@ class OutputLoss:
 
 
 class KeptOutput(OutputLoss):
-    """Keeps the whole batch's output."""
+    """Keeps the whole batch's output on every rank."""
 
-    output: Any = None
+    def __init__(self, has_pipeline: bool) -> None:
+        self._has_pipeline = has_pipeline
+        self.output: Any = None
 
     def __call__(self, output: Any, batch: dict[str, Any]) -> torch.Tensor:
+        if self._has_pipeline and state_in_step() is not None:
+            raise AnotherMethodError(Method.ON_ALL_RANKS, _REASON)
         if any(map(_C.is_tracked, tensors_in(output))):
-            raise NotFollowedError("it is computed outside the step")
+            raise NotFollowedError(_REASON)
         self.output = output
         return torch.zeros(())
 

@@ -1,8 +1,12 @@
 """Each trainer, alone and split: logs, gradients, evaluation, files and final weights agree."""
 
 import pytest
+import torch
 
-from trainer_runs import compare_with_one_process
+from ranks import on_ranks
+from shardwright._hosting.install import host_all_trainers
+from shardwright._parallel.state import state_in_step
+from trainer_runs import compare_with_one_process, run_script, words_for, write_model
 
 ACCUMULATING = {"gradient_accumulation_steps": 2}
 CASES = {
@@ -46,3 +50,21 @@ CASES = {
 def test_a_script_gives_what_it_gives_alone(tmp_path, case):
     kind, parallel, choices = CASES[case]
     compare_with_one_process(tmp_path, kind, parallel, **choices)
+
+
+@on_ranks(2)
+def count_passes(words):
+    rows = []
+
+    def note(module, arguments):
+        if isinstance(module, torch.nn.Embedding) and state_in_step() is not None:
+            rows.append(len(arguments[0]))
+
+    with host_all_trainers("pp=2"), torch.nn.modules.module.register_module_forward_pre_hook(note):
+        run_script(*words)
+    assert set(rows) == {1}
+
+
+def test_a_pipeline_runs_both_passes_of_trl_in_micro_batches(tmp_path):
+    source = write_model(tmp_path / "model")
+    count_passes(words=words_for("sft", source, tmp_path / "out", 2, {"max_steps": 1}))
