@@ -102,7 +102,11 @@ def assert_same_gradients(model, reference, tolerance=1e-4):
             assert error <= tolerance * wanted.abs().max(), f"{name} is off by {error}"
 
 
-def assert_as_exact_as_plain(model, reference, batch, autocast_on=None):
+def _own_loss(model, batch):
+    return model(**batch).loss
+
+
+def assert_as_exact_as_plain(model, reference, batch, autocast_on=None, loss_of=_own_loss):
     """`model` has the batch's gradients, which are judged against float64.
 
     How plain PyTorch rounds depends on the processor, so its own error sets the bound. That is the
@@ -110,13 +114,13 @@ def assert_as_exact_as_plain(model, reference, batch, autocast_on=None):
     in bf16.
     """
     exact, plain = copy.deepcopy(reference).double(), copy.deepcopy(reference).to(autocast_on)
-    exact(**batch).loss.backward()
+    loss_of(exact, batch).backward()
     moved = {
         name: value.to(autocast_on) if torch.is_tensor(value) else value
         for name, value in batch.items()
     }
     with torch.autocast(autocast_on or "cpu", torch.bfloat16, enabled=autocast_on is not None):
-        loss = plain(**moved).loss
+        loss = loss_of(plain, moved)
     loss.backward()
 
     def worst_error(other):
