@@ -152,10 +152,10 @@ def main() -> None:
     add, parts = parser.add_argument, [*RIVALS, "memory"]
     add("--only", nargs="+", choices=parts, default=parts)
     add("--parallel", default="auto")
-    add("--blocks", type=int, default=8, help=f"{BLOCKS} gives all of SmolLM2-135M")
+    add("--blocks", type=int, default=BLOCKS, help="(default: all of SmolLM2-135M's)")
     add("--vocabulary", type=int, help="(default: in proportion to the blocks)")
     add("--tokens", type=int, default=512, help="in each rank's row")
-    add("--rounds", type=int, default=12)
+    add("--rounds", type=int, default=8)
     options, script_arguments = parser.parse_known_args()
     options.script_arguments = script_arguments
     logging.disable_progress_bar()

@@ -107,6 +107,8 @@ if choices.get("lora"):
     lora = peft.LoraConfig(
         task_type=task, r=4, target_modules="all-linear", init_lora_weights=False
     )
+    if choices["lora"] == "prompt":
+        lora = peft.PromptTuningConfig(task_type=task, num_virtual_tokens=3)
     if kind in ("sft", "dpo", "kto", "reward"):
         others["peft_config"] = lora
     else:

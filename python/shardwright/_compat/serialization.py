@@ -18,4 +18,5 @@ def save_without_data(value: Any, path: str) -> list[int]:
         torch.save(tree_map_only(torch.Tensor, lambda _: next(holes), value), path)
     with FakeTensorMode():
         stored = tree_leaves(torch.load(path, weights_only=False))
-    return [own.untyped_storage()._checkpoint_offset for own in stored if torch.is_tensor(own)]  # type: ignore[attr-defined]
+    storages: list[Any] = [own.untyped_storage() for own in stored if torch.is_tensor(own)]
+    return [storage._checkpoint_offset for storage in storages]

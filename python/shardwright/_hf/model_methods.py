@@ -96,7 +96,7 @@ def _refuse_accelerate(model: nn.Module) -> None:
 def allow_accelerate(model: nn.Module) -> Iterator[None]:
     """Lets an accelerator that sees one process prepare the model."""
     if is_split := isinstance(flag := vars(model).get(_PREPARED), _PreparedFlag):
-        vars(model)[_PREPARED] = flag.was_prepared  # type: ignore[union-attr]
+        vars(model)[_PREPARED] = flag.was_prepared
     try:
         yield
     finally:

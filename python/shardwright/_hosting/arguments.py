@@ -98,7 +98,8 @@ def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
 
 
 def view_of(args: Any, device_count: int, global_batch: int | None) -> Any:
-    return _with_attributes(_view_class(type(args), device_count, global_batch), vars(args))
+    kind: type = type(args)
+    return _with_attributes(_view_class(kind, device_count, global_batch), vars(args))
 
 
 def for_whole_job(args: Any, device_count: int, global_batch: int | None) -> Any:

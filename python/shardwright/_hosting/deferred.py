@@ -35,7 +35,8 @@ _waiting: list[list[Callable[[], None]]] = []
 @contextmanager
 def running_deferred_passes() -> Iterator[None]:
     """Runs the steps that a backward pass within it has asked for."""
-    _waiting.append(passes := [])
+    passes: list[Callable[[], None]] = []
+    _waiting.append(passes)
     try:
         yield
     finally:

@@ -1,11 +1,9 @@
 """The models that a trainer holds. Each is split at its first call, which is then its example."""
 
 import functools
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,31 +16,14 @@ from shardwright._hf.interface import hugging_face_models_in
 from shardwright._hf.model_methods import allow_accelerate
 from shardwright._hosting.calls import by_name, call_as_in_one_process, seeded_apart
 from shardwright._hosting.deferred import OwnLossStep
+from shardwright._hosting.examples import example_from_prompts
 from shardwright._hosting.fused_calls import as_asked_for, with_shifted_labels
-from shardwright._hosting.planning import (
-    autocast_policy,
-    example_from_prompts,
-    turn_checkpointing_off,
-    with_longest_rows,
-)
-from shardwright._hosting.ranks import is_first_rank
 from shardwright._hosting.request import Request
-from shardwright._model import initialize
+from shardwright._hosting.splitting import split_frozen, split_trained, turn_checkpointing_off
 from shardwright._model.batch import Batch
-from shardwright._model.blocks import find_blocks
 from shardwright._model.entries import map_nested_tensors
-from shardwright._model.isolation import restoring_generators
 from shardwright._parallel.accumulation import drop_held_gradients, holding_gradients_back
-from shardwright._parallel.generation import generate_plain_tensors
-from shardwright._parallel.parallelize import parallelize_and_fill
-from shardwright._parallel.queries import plan_of
-from shardwright._parallel.state import find_state, state_in_step, state_of
-from shardwright._plan import modes
-from shardwright._plan.options import Options
-from shardwright._plan.plan import Plan
-
-# These say how to hold weights and how to attend, and so apply to a frozen model too.
-_FOR_FROZEN_MODELS = ("device_type", "mp_policy", "offload_policy", "cluster", "cp_method")
+from shardwright._parallel.state import find_state, state_in_step
 
 
 class WeightsInUseError(RuntimeError):
@@ -164,7 +145,7 @@ class TrainersModels:
         call = functools.partial(call_beneath, model)
         if self._is_splitting or state_in_step() is not None:
             return call(*arguments, **keywords)
-        if not (find_state(model) or model in self._frozen or self._trainer.is_at_work):
+        if not (find_state(model) or model in self._frozen or self._trainer.samples_at_work):
             return call(*arguments, **keywords)
         batch = by_name(model, arguments, keywords)
         if find_state(model) is None:
@@ -177,90 +158,22 @@ class TrainersModels:
         return as_asked_for(model, batch, output)
 
     def split(self, model: nn.Module, example: Batch) -> None:
-        """Splits one of the models. A frozen one gets the degrees of the one that trains."""
-        trained = self._trainer.model
+        """Splits one of the models, and first the one that trains."""
+        trainer = self._trainer
+        if model is not trainer.model and not self.is_split:
+            self.split(trainer.model, example)
         if any(map(is_held_in_cpp, model.parameters())):
             raise WeightsInUseError(example)
         self._until_split.close()
-        self._trainer.accelerator.prepare_model(model)
-        if model is trained:
-            self._parallelize(
-                model, self._longest(example), self._request.parallel, self._options()
-            )
-            if is_first_rank():
-                print(f"shardwright: {plan_of(model).parallel}", file=sys.stderr, flush=True)
-            while self._after_split:
-                self._after_split.pop(0)()
-            return
-        if not self.is_split:
-            self.split(trained, example)
-        given = self._request.options
-        options = {name: given[name] for name in _FOR_FROZEN_MODELS if name in given}
-        degrees = dict(plan_of(trained).degrees)
-        # Another architecture may have no experts.
-        if type(model) is not type(next(iter(hugging_face_models_in(trained)), trained)):
-            degrees["ep"] = 1
-        turn_checkpointing_off(model)
-        parallel = ",".join(f"{name}={degree}" for name, degree in degrees.items())
-        self._parallelize(model, example, parallel, options | {"needs_whole_batch": True})
-
-    def _searches(self) -> bool:
-        parallel, limit = self._request.parallel, self._request.options.get("memory_limit")
-        return limit is not None or (isinstance(parallel, str) and modes.is_automatic(parallel))
-
-    def _longest(self, example: Batch) -> Batch:
-        if not self._searches():
-            return example
-        trainer, config = self._trainer, getattr(self._trainer.model, "config", None)
-        limits = (
-            getattr(trainer.args, "max_length", None),
-            getattr(config, "max_position_embeddings", None),
-        )
-        return with_longest_rows(example, trainer.train_dataset, *limits)
-
-    def _options(self) -> dict[str, Any]:
-        trainer, options = self._trainer, dict(self._request.options)
-        model, args = trainer.model, trainer.args
-        if any(True for _ in find_blocks(model)):
-            is_asked = getattr(args, "activation_checkpointing", args.gradient_checkpointing)
-            if (turn_checkpointing_off(model) or is_asked) and options.get("recompute") is None:
-                options["recompute"] = "full"
-        weights = (weight for frozen in self._frozen for weight in frozen.parameters())
-        options["frozen_bytes"] = sum(weight.numel() * weight.element_size() for weight in weights)
-        options["needs_whole_batch"] = not trainer.only_scales_own_loss()
-        result: dict[str, Any] = trainer.plan_options(options)
-        return result
-
-    def _parallelize(
-        self, model: nn.Module, example: Batch, parallel: str | Plan, options: dict[str, Any]
-    ) -> None:
-        args = self._trainer.args
-        options["device_type"] = options.get("device_type") or args.device.type
-        text = parallel.parallel if isinstance(parallel, Plan) else parallel
-        may_shard = modes.is_automatic(text) or modes.names(text, "fsdp")
-        accelerator, needs_autocast = self._trainer.accelerator, False
-        if may_shard and options.get("mp_policy") is None:
-            options["mp_policy"] = autocast_policy(model, accelerator.mixed_precision)
-            needs_autocast = options["mp_policy"] is not None
-        self._trainer.before_split(model)
+        trainer.accelerator.prepare_model(model)
+        example = with_shifted_labels(model, example)
         self._is_splitting = True
         try:
-            with (
-                restoring_generators(args.device, True),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                torch.autocast(args.device.type, enabled=False),
-            ):
-                parallelize_and_fill(
-                    model,
-                    with_shifted_labels(model, example),
-                    parallel,
-                    Options(**options),
-                    initialize.initialize,
-                )
+            if model is trainer.model:
+                split_trained(trainer, self._request, example, self._frozen)
+            else:
+                split_frozen(trainer, self._request, example, model)
         finally:
             self._is_splitting = False
-        generate_plain_tensors(model, accelerator.autocast if needs_autocast else nullcontext)
-        # A trainer accumulates by itself, and so a micro-batch must not change the result.
-        state = state_of(model)
-        state.plan = state.plan and replace(state.plan, accumulates=False)
+        while self._after_split:
+            self._after_split.pop(0)()

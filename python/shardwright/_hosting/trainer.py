@@ -38,6 +38,11 @@ _OPTIMIZER_FILE, _SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
 _DECIDING_EVENTS = frozenset({"on_step_end", "on_substep_end", "on_epoch_end", "on_evaluate"})
 
 
+def _is_scripts(function: Any) -> bool:
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package not in ("shardwright", "transformers", "trl")
+
+
 def _agreed(control: Any) -> Any:
     """A callback may decide by the clock, or only on the first rank. Then all ranks follow it."""
     names = [name for name in sorted(vars(type(control))) if name.startswith("should_")]
@@ -72,7 +77,7 @@ class Outermost:
 
     def training_step(self, model: nn.Module, inputs: Any, *others: Any, **keywords: Any) -> Any:
         step = functools.partial(super().training_step, model)  # type: ignore[misc]
-        with self.at_work():
+        with self.at_work(self.args.train_batch_size):
             if not self._models.is_split:
                 torch_states, others_states = (
                     generator_states(self.args.device),
@@ -89,7 +94,7 @@ class Outermost:
             return whole(step(inputs, *others, **keywords))
 
     def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
-        with self.at_work():
+        with self.at_work(self.args.eval_batch_size):
             return super().prediction_step(*arguments, **keywords)  # type: ignore[misc]
 
 
@@ -98,8 +103,8 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
 
     _request: Request
     _has_job_arguments = False
-    is_at_work = False
-    """Whether the trainer is what calls the model. Only then does a call split it."""
+    samples_at_work = 0
+    """The size of the batch for which the trainer is calling the model. No other call splits it."""
 
     def __init__(
         self, model: Any = None, args: Any = None, *arguments: Any, **keywords: Any
@@ -156,13 +161,18 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     # Steps
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
-        was_at_work, self.is_at_work = self.is_at_work, True
+    def at_work(self, samples: int) -> Iterator[None]:
+        before, self.samples_at_work = self.samples_at_work, samples
         try:
-            with nullcontext() if was_at_work else self._models.splitting_before_generation():
+            with nullcontext() if before else self._models.splitting_before_generation():
                 yield
         finally:
-            self.is_at_work = was_at_work
+            self.samples_at_work = before
+
+    def has_own(self, name: str) -> bool:
+        """Returns whether the script has overridden this method."""
+        owners = self, *type(self).__mro__
+        return any(_is_scripts(vars(owner)[name]) for owner in owners if name in vars(owner))
 
     def only_scales_own_loss(self) -> bool:
         """Returns whether training reads nothing of the model's output but its loss."""
@@ -177,10 +187,8 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
 
     def may_read_partial_gradients(self) -> bool:
         """Returns whether any of the script's code runs between the batches of one step."""
-        steps = [vars(kind).get("training_step") for kind in type(self).__mro__]
         events = [callback.on_substep_end for callback in self.callback_handler.callbacks]
-        packages = {method.__module__.partition(".")[0] for method in steps + events if method}
-        return not packages <= {"shardwright", "transformers", "trl"}
+        return self.has_own("training_step") or any(map(_is_scripts, events))
 
     def training_step(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         step = functools.partial(super().training_step, *arguments, **keywords)

@@ -47,9 +47,9 @@ class HostedPreferenceTrainer(HostedTrlTrainer):
         # KTO pairs its samples within batches of this size.
         return super()._prepare_dataset(dataset, processor, self.job_arguments(args), *others)
 
-    def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """Each rank keeps the scores in its own cache, since one in memory is not shared."""
-        with self.at_work(), self.accelerator.all_as_main():
-            dataset = super()._precompute_ref_logps(*arguments, **keywords)
+        with self.at_work(batch_size), self.accelerator.all_as_main():
+            dataset = super()._precompute_ref_logps(dataset, name, batch_size)
         wait_for_all_ranks("the reference's scores")
         return dataset

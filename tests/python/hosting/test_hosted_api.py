@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 
 import accelerate
+import datasets
 import peft
 import pytest
 import torch
@@ -18,6 +19,7 @@ from checks import assert_same, whole
 from models import build, make_batch
 from ranks import on_ranks
 from shardwright._hosting.install import host_all_trainers
+from trainer_runs import letter_tokenizer
 from training import Network
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in make_batch(8)["input_ids"]]
@@ -235,3 +237,22 @@ def test_a_pipeline_refuses_a_gradient_that_it_could_not_give(tmp_path):
     ]:
         with pytest.raises(RuntimeError, match=text):
             sw.trainer(kind, "pp=2")(build("llama"), arguments(tmp_path), None, ROWS).train()
+
+
+@on_ranks(2)
+def test_auto_plans_for_the_largest_training_batch(tmp_path):
+    def trained(memory_limit=None, **changes):
+        data = datasets.Dataset.from_list([{"input_ids": [3] * size} for size in [8] * 7 + [900]])
+        collator = transformers.DataCollatorForLanguageModeling(letter_tokenizer(), mlm=False)
+        args = arguments(tmp_path, max_steps=1, gradient_checkpointing=True, **changes)
+        hosted = sw.trainer(Trainer, "auto,dp=2", memory_limit=memory_limit, micro_batch=2)
+        hosted(model := build("llama"), args, collator, data, data).train()
+        return model
+
+    roomy = trained()
+    assert not sw.plan_of(roomy).recomputed
+    peak = sw.explain(roomy).peak_memory_bytes
+    # The first batch alone has a hundredth of the activations, and would fit.
+    assert sw.plan_of(trained(peak - 500_000)).recomputed
+    evaluated = trained(eval_on_start=True, per_device_eval_batch_size=4)
+    assert sw.explain(evaluated).peak_memory_bytes < peak

@@ -29,6 +29,7 @@ CASES = {
     "sft-cp-packing": ("sft", "cp=2", {"arguments": {"packing": True}}),
     "sft-pp": ("sft", "pp=2", {"arguments": ACCUMULATING}),
     "sft-ep": ("sft", "fsdp=2,ep=2", {"model": "mixtral"}),
+    "sft-fsdp-prompt-tuning": ("sft", "fsdp=2", {"lora": "prompt"}),
     "sft-auto-lora": ("sft", "auto", {"lora": True}),
     "dpo-fsdp": (
         "dpo",
