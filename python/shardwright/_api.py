@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch  # noqa: F401  # its libraries must be loaded before the extension
 
 from shardwright._C import CheckpointError, Partial, Placement, RaggedShard, Replicate, Shard
+from shardwright._checkpoint.export import save_model_alone as _save_model_alone
 from shardwright._checkpoint.export import save_pretrained
 from shardwright._checkpoint.load import load
 from shardwright._checkpoint.pretrained import from_pretrained
@@ -83,7 +84,7 @@ if TYPE_CHECKING:
 _install_tensor_methods()
 _keep_tensors_from_tracing()
 _watch_constructors()
-_export_through(save_pretrained)
+_export_through(_save_model_alone)
 
 __all__ = [
     "AxisPart",

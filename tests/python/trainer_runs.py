@@ -15,10 +15,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from models import build
 from ranks import on_ranks
+from shardwright._hf.unread_models import LOADER, load_unread
 from shardwright._hosting.install import host_all_trainers
+from shardwright._run.patches import wrap
 
 SCRIPT = Path(__file__).with_name("trainer_script.py")
-_TIMES = ("runtime", "per_second", "preparation_time")
+_TIMES = ("runtime", "per_second", "preparation_time", "step_time")
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "vocab_size": 101}
 # TRL would otherwise report each trainer to the Hub.
 _OFFLINE = {"CI": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -59,7 +61,10 @@ def run_script(script, *words):
 
 @on_ranks(lambda ranks, **_: ranks)
 def run_hosted(ranks, words, parallel, options):
-    with host_all_trainers(parallel, **options), contextlib.redirect_stdout(None):
+    """Does in a pool what `shardwright run` does to trainers and to `from_pretrained`."""
+    with contextlib.ExitStack() as undoing, contextlib.redirect_stdout(None):
+        undoing.enter_context(host_all_trainers(parallel, **options))
+        wrap(LOADER, load_unread, undoing)
         run_script(*words)
 
 

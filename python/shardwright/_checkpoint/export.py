@@ -160,6 +160,34 @@ def save_pretrained(
     tokenizer defaults to the one that came with the model. Of a peft model, the active adapter is
     written.
     """
+
+    def chosen() -> Any:
+        return (
+            model_files.own_tokenizer(objects.unwrapped(model)) if tokenizer is None else tokenizer
+        )
+
+    _export_model(model, path, chosen, max_shard_bytes, dtype)
+
+
+def save_model_alone(
+    model: nn.Module, path: str | os.PathLike[str], max_shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Does what the model's own `save_pretrained` does, which leaves a folder's tokenizer alone.
+
+    The path is the first rank's, since a script may have put the time into it.
+    """
+    wait_for_background_save()
+    first = checkpoint_ranks(f"save {path}").from_first("an export's path", os.fsencode(path), None)
+    _export_model(model, os.fsdecode(first), lambda: None, max_shard_bytes, None)
+
+
+def _export_model(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    tokenizer: Callable[[], Any],
+    max_shard_bytes: int,
+    dtype: ExportDtype,
+) -> None:
     wait_for_background_save()
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes is a positive number, not {max_shard_bytes!r}")
@@ -185,13 +213,7 @@ def save_pretrained(
     try:
         mark = Path(os.fsdecode(run_on_first(ranks, "an export's folder", export.create_files)))
         run_on_all(ranks, "an export's written files", lambda: export.write(mark, of_first_rank))
-        run_on_first(
-            ranks,
-            "an export's commit",
-            lambda: export.commit(
-                mark, model_files.own_tokenizer(model) if tokenizer is None else tokenizer
-            ),
-        )
+        run_on_first(ranks, "an export's commit", lambda: export.commit(mark, tokenizer()))
     finally:
         export.clean_up()
 

@@ -25,7 +25,7 @@ def _refuse_replacement(parent: nn.Module, name: str, module: nn.Module | None) 
         raise RuntimeError(
             f"'{name}' cannot be replaced by a module with new parameters, because its model is "
             "parallelized. Add adapters and heads before parallelize, or in from_pretrained's "
-            "`prepare`."
+            "`prepare`. If a trainer has split the model, save it, and load it again."
         )
 
 

@@ -2,16 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwright import _C
 from shardwright._hf.interface import hugging_face_models_in
-from shardwright._job.job import place_in_job
+from shardwright._job.agreement import agree
+from shardwright._job.job import current_job, place_in_job
 
 _PREPARED = "_is_accelerate_prepared"
 # Every rank takes part in an export, which always writes safetensors.
@@ -25,8 +27,23 @@ def export_through(export: Callable[..., None]) -> None:
     _export = export
 
 
+def _is_own_state(model: nn.Module, state: Mapping[str, torch.Tensor]) -> bool:
+    def place_of(tensor: torch.Tensor) -> tuple[torch.Size, int]:
+        local = _C.local_of(tensor.detach(), False, None) if _C.is_distributed(tensor) else tensor
+        return tensor.shape, local.data_ptr()
+
+    own = model.state_dict()
+    is_own = own.keys() == state.keys() and all(
+        place_of(own[name]) == place_of(state[name]) for name in own
+    )
+    # A stage sees only its own weights' memory.
+    job = current_job("cpu")
+    outcome = agree(job.communicator, range(job.rank_count), "a state dict", flags=[not is_own])
+    return not outcome.flags[0]
+
+
 def _save_pretrained(model: Any, /, *arguments: Any, **keywords: Any) -> None:
-    """Exports the model as shardwright.save_pretrained does. Every rank must call it."""
+    """Exports the model without gathering it. Every rank must call it."""
     from transformers.utils.hub import convert_file_size_to_int
 
     usual = functools.partial(type(model).save_pretrained, model)
@@ -42,7 +59,7 @@ def _save_pretrained(model: Any, /, *arguments: Any, **keywords: Any) -> None:
     refused = [
         name for name in given if name not in _WITHOUT_EFFECT and given[name] != defaults.get(name)
     ]
-    if state is not None:
+    if state is not None and not _is_own_state(model, state):
         refused.append("state_dict")
     if refused:
         raise ValueError(

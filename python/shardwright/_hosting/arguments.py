@@ -12,6 +12,8 @@ _CONFLICTS = {
     "deepspeed": _SPLITS_THE_MODEL,
     "parallelism_config": _SPLITS_THE_MODEL,
     "auto_find_batch_size": "ranks cannot all start again when one has run out of memory",
+    "bf16_full_eval": "sharded weights keep their dtype. bf16=True evaluates under autocast",
+    "fp16_full_eval": "sharded weights keep their dtype. fp16=True evaluates under autocast",
     "torch_compile": "a split model is compiled block by block, and not as a whole",
 }
 # These keep their state in blocks of raw memory, or step during a backward pass of their own.

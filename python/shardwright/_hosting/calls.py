@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._hosting.deferred import Seeded, call_in_micro_batches, call_twice
+from shardwright._hosting.deferred import Seeded, call_in_micro_batches, call_twice, is_cut_up
 from shardwright._hosting.fused_calls import is_fused
 from shardwright._model.batch import Batch, count_rows
 from shardwright._model.entries import map_nested_tensors
@@ -45,19 +45,13 @@ def by_name(model: nn.Module, arguments: tuple[Any, ...], keywords: Batch) -> Ba
     return {**dict(zip(names, arguments, strict=False)), **keywords}
 
 
-def _is_cut_up(model: nn.Module, batch: Batch) -> bool:
-    state = state_of(model)
-    size = state.plan.micro_batch if state.plan else None
-    return bool(state.pipeline or (size and size * state.replicas.count < count_rows(batch)))
-
-
 def call_as_in_one_process(
     model: nn.Module, call: Callable[..., Any], batch: Batch, seeded: Seeded, kept: list[object]
 ) -> Any:
     """`kept` gets what the call's backward pass needs besides its graph."""
     state = state_of(model)
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
-    if trains and _is_cut_up(model, batch):
+    if trains and is_cut_up(model, batch):
         return call_twice(model, call, batch, seeded)
     if state.pipeline:
         with seeded():

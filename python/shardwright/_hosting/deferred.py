@@ -5,7 +5,7 @@ That is how a pipeline, or micro-batches, serve a loss that the trainer computes
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -13,10 +13,13 @@ import torch
 from torch import nn
 
 from shardwright._compat.autograd import version_of
-from shardwright._model.batch import Batch
+from shardwright._hosting.script_state import refusing_counters, scripts_hooks
+from shardwright._model.batch import Batch, count_rows
+from shardwright._model.calls import tensor_attributes
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import SavedState
 from shardwright._model.row_facts import switches_of
+from shardwright._model.tracked_loss import newly_stored
 from shardwright._parallel.state import state_of
 from shardwright._step.call_facts import facts_of_call
 from shardwright._step.forward_backward import forward_backward
@@ -27,6 +30,11 @@ from shardwright._tensor.tensor import whole
 Gradients: TypeAlias = Sequence[torch.Tensor | None]
 # Gives the generators the states with which a call has begun.
 Seeded: TypeAlias = Callable[[], AbstractContextManager[object]]
+
+_WITHOUT_GRAPH = (
+    "under pp or micro_batch only the model's outputs get gradients, and not what {}. Return it "
+    "from the model, or use another layout."
+)
 
 # Autograd may run a node on a thread of its own, from which a step cannot run.
 _waiting: list[list[Callable[[], None]]] = []
@@ -71,6 +79,12 @@ def _leading_to(run: Callable[[Gradients], None], values: list[torch.Tensor]) ->
     return _Deferred.apply(run, values, torch.zeros((), requires_grad=True))
 
 
+def is_cut_up(model: nn.Module, batch: Batch) -> bool:
+    state = state_of(model)
+    size = state.plan.micro_batch if state.plan else None
+    return bool(state.pipeline or (size and size * state.replicas.count < count_rows(batch)))
+
+
 class OwnLossStep:
     """Serves a trainer that only scales the model's own loss, in one pass.
 
@@ -85,7 +99,11 @@ class OwnLossStep:
 
         def run(gradients: Gradients) -> None:
             factor = state.replicas.gradient_factor * float(gradients[0])  # type: ignore[arg-type]
-            with seeded(), state.using(replace(state.replicas, gradient_factor=factor)):
+            with (
+                seeded(),
+                state.using(replace(state.replicas, gradient_factor=factor)),
+                refusing_counters(model) if is_cut_up(model, batch) else nullcontext(),
+            ):
                 self.loss = forward_backward(model, batch)
 
         return {"loss": _leading_to(run, [torch.ones((), device=state.job_mesh.device)])[0]}
@@ -117,9 +135,11 @@ def call_twice(model: nn.Module, call: Callable[..., Any], batch: Batch, seeded:
             "under pp or micro_batch, the arguments of the model cannot require a gradient. "
             "Compute them within the model, or use another layout."
         )
+    if scripts_hooks(model):
+        raise ValueError(_WITHOUT_GRAPH.format("a hook of the model sees"))
     saved = SavedState(model, False) if state.info and state.info.updates_buffers else None
     batch = map_nested_tensors(batch, torch.clone)
-    with seeded():
+    with seeded(), refusing_counters(model):
         output = call_in_micro_batches(model, call, map_nested_tensors(batch, torch.clone))
     tensors, condition = list(tensors_in(output)), _condition_of(model)
     real = {id(tensor): place for place, tensor in enumerate(tensors) if tensor.is_floating_point()}
@@ -133,8 +153,11 @@ def call_twice(model: nn.Module, call: Callable[..., Any], batch: Batch, seeded:
         if saved:
             saved.restore()
         by_place = dict(zip(real.values(), gradients, strict=True))
+        before = tensor_attributes(model)
         with seeded():
             forward_backward(model, batch, OutputGradients(by_place))
+        if any(tensor.requires_grad for tensor in newly_stored(model, before)):
+            raise ValueError(_WITHOUT_GRAPH.format("a module stores in an attribute"))
 
     results = _leading_to(run, [tensors[place].clone() for place in real.values()])
     changes = dict(zip(real, results, strict=True))

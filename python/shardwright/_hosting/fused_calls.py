@@ -6,6 +6,8 @@ their mean, which would keep a step from cutting the batch. Both are done outsid
 
 import dataclasses
 import functools
+import inspect
+from types import MethodType
 from typing import Any
 
 import torch.nn.functional as F
@@ -43,15 +45,17 @@ def with_shifted_labels(model: nn.Module, batch: Batch) -> Batch:
 
 def leave_mean_out(model: nn.Module) -> None:
     usual = model.forward
+    # As a method, it goes with a deep copy to the new model.
+    function = getattr(usual, "__func__", usual)
 
     # Under the model's own name, a capture keeps it.
-    @functools.wraps(usual)
+    @functools.wraps(function)
     def forward(*arguments: Any, **keywords: Any) -> Any:
-        output = usual(*arguments, **keywords)
+        output = function(*arguments, **keywords)
         is_mean = is_fused(keywords) and output.aux_loss is None
         return dataclasses.replace(output, loss=None) if is_mean else output
 
-    model.forward = forward
+    model.forward = MethodType(forward, usual.__self__) if inspect.ismethod(usual) else forward
 
 
 def as_asked_for(model: nn.Module, batch: Batch, output: Any) -> Any:

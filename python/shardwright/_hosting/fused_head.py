@@ -163,4 +163,5 @@ def score_on_shards(model: nn.Module) -> None:
             if type(module) is nn.Linear:
                 module.__class__ = _ScoringLinear
                 vars(module)["own_forward"] = vars(module).pop("forward", None)
-                _heads.add(module)  # type: ignore[arg-type]
+            if isinstance(module, _ScoringLinear):
+                _heads.add(module)

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardwright._checkpoint.export import save_pretrained
+from shardwright._checkpoint.export import save_model_alone
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all
 from shardwright._compat.modules import override
 from shardwright._hf.stored_weights import StoredWeights
 from shardwright._hosting.ranks import is_first_rank
-from shardwright._model.isolation import remove_parallelism, restoring_attributes
-from shardwright._model.slots import ParameterSlots
+from shardwright._model.isolation import with_whole_weights
 from shardwright._parallel.state import find_state
 from shardwright._tensor.tensor import whole
 
@@ -50,26 +49,17 @@ def _gathered_on_first_rank(state: dict[str, torch.Tensor]) -> dict[str, torch.T
 
 
 @contextmanager
-def _running_alone(module: nn.Module) -> Iterator[None]:
-    """Lets one rank call a small module, as peft does to save a learned prompt."""
-    wholes = {id(weight): whole(weight.detach()) for weight in module.parameters()}
-    with restoring_attributes(map(vars, module.modules())):
-        remove_parallelism(module)
-        with ParameterSlots(module.modules()).substituted(wholes):
-            yield
-
-
-@contextmanager
 def weights_for_first_rank(model: Any, folder: str) -> Iterator[None]:
     """Lets the first rank save the model alone. All ranks enter it, and then wait for that one."""
     ranks, failure = checkpoint_ranks(f"save {folder}"), None
     with ExitStack() as undoing:
         if find_state(model) and _is_saved_whole(model):
-            save_pretrained(model, folder)
+            save_model_alone(model, folder)
             override(vars(model), "save_pretrained", lambda *_, **__: None, undoing)
         elif find_state(model):
+            # peft calls it to save a learned prompt.
             if encoder := getattr(model, "prompt_encoder", None):
-                undoing.enter_context(_running_alone(encoder))
+                undoing.enter_context(with_whole_weights(encoder))
             state = _gathered_on_first_rank(_saved_entries(model))
             override(vars(model), "state_dict", lambda *_, **__: dict(state), undoing)
             if usual := getattr(type(model), "save_pretrained", None):

@@ -24,6 +24,7 @@ from shardwright._model.batch import Batch
 from shardwright._model.entries import map_nested_tensors
 from shardwright._parallel.accumulation import drop_held_gradients, holding_gradients_back
 from shardwright._parallel.state import find_state, state_in_step
+from shardwright._step.call_facts import forget_facts
 
 
 class WeightsInUseError(RuntimeError):
@@ -48,8 +49,9 @@ def _refuse_other_parallelism(model: nn.Module) -> None:
     state = find_state(model)
     if state.replicas.compute_plain if state else any(map(_C.is_distributed, model.parameters())):
         raise ValueError(
-            "a trainer cannot take a model that has been split by hand. Remove fully_shard and "
-            "parallelize_module, and give the layout as `parallel`."
+            "a trainer cannot take a model that has been split by hand, or that shares modules "
+            "with a split one. Remove fully_shard and parallelize_module, and give the layout as "
+            "`parallel`."
         )
 
 
@@ -59,6 +61,7 @@ class TrainersModels:
     def __init__(self, trainer: Any, request: Request) -> None:
         self._trainer, self._request = trainer, request
         self._frozen: list[nn.Module] = []
+        self._known: set[nn.Module] = set()
         self._after_split: list[Callable[[], None]] = []
         self._until_split = ExitStack()
         self._own_loss_step: OwnLossStep | None = None
@@ -81,6 +84,11 @@ class TrainersModels:
             self._frozen.append(model)
         with allow_accelerate(model):
             usual()
+        # An earlier trainer has split it, and this one may have given it another `forward`.
+        if find_state(model) and model not in self._known:
+            self._trainer.before_split(model)
+            forget_facts(model)
+        self._known.add(model)
         # Each call of `train` turns it on again.
         if (state := find_state(model)) and state.plan and state.plan.recomputed:
             turn_checkpointing_off(model)

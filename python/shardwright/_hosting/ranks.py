@@ -1,5 +1,6 @@
 """The ranks that together stand for a script's one process."""
 
+import os
 from collections.abc import Sequence
 
 from shardwright._job.agreement import agree
@@ -19,6 +20,13 @@ def on_any_rank(use: str, flags: Sequence[bool]) -> list[bool]:
     job = current_job("cpu")
     joined = agree(job.communicator, range(job.rank_count), use, flags=list(map(int, flags)))
     return list(map(bool, joined.flags))
+
+
+def first_ranks_path(path: str | os.PathLike[str]) -> str:
+    """A script that puts the time into a path has another on each rank."""
+    job = current_job("cpu")
+    own = os.fsencode(path)
+    return os.fsdecode(agree(job.communicator, range(job.rank_count), "a path", text=own).text)
 
 
 def wait_for_all_ranks(use: str) -> None:

@@ -13,6 +13,7 @@ from shardwright._hf.interface import hugging_face_models_in
 from shardwright._hosting.examples import with_longest_rows, with_rows_scaled
 from shardwright._hosting.ranks import is_first_rank
 from shardwright._hosting.request import Request
+from shardwright._hosting.script_state import unnoticed_by_hooks
 from shardwright._model import initialize
 from shardwright._model.batch import Batch, count_rows
 from shardwright._model.blocks import find_blocks
@@ -129,6 +130,7 @@ def _split(
     trainer.before_split(model)
     with (
         restoring_generators(device, True),
+        unnoticed_by_hooks(model),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),

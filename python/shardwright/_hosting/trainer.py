@@ -12,12 +12,19 @@ from torch import nn
 
 from shardwright._checkpoint.optimizer_file import load_optimizer_file, save_optimizer_file
 from shardwright._hf.interface import hugging_face_model_behind
+from shardwright._hosting.accelerator import HostedAccelerator
 from shardwright._hosting.arguments import for_whole_job
 from shardwright._hosting.model_files import load_weights, weights_for_first_rank
 from shardwright._hosting.models import TrainersModels, WeightsInUseError
-from shardwright._hosting.one_process import HostedAccelerator
-from shardwright._hosting.ranks import is_first_rank, on_any_rank, rank_count, wait_for_all_ranks
+from shardwright._hosting.ranks import (
+    first_ranks_path,
+    is_first_rank,
+    on_any_rank,
+    rank_count,
+    wait_for_all_ranks,
+)
 from shardwright._hosting.request import Request
+from shardwright._hosting.script_state import is_scripts
 from shardwright._model.isolation import (
     generator_states,
     python_generator_states,
@@ -36,11 +43,6 @@ else:
 _OPTIMIZER_FILE, _SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
 # The trainer acts on its `control` right after these.
 _DECIDING_EVENTS = frozenset({"on_step_end", "on_substep_end", "on_epoch_end", "on_evaluate"})
-
-
-def _is_scripts(function: Any) -> bool:
-    package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return package not in ("shardwright", "transformers", "trl")
 
 
 def _agreed(control: Any) -> Any:
@@ -111,7 +113,9 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     ) -> None:
         args = args or TrainingArguments(output_dir="tmp_trainer")
         self._models = TrainersModels(self, self._request)
-        super().__init__(model, self.job_arguments(args), *arguments, **keywords)
+        args = self.job_arguments(args)
+        args.output_dir = type(args.output_dir)(first_ranks_path(args.output_dir))
+        super().__init__(model, args, *arguments, **keywords)
         self._models.watch(self.model)
         handler = self.callback_handler
         handler.call_event = functools.partial(_call_event, handler.call_event)
@@ -139,7 +143,7 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = HostedAccelerator
-        self.accelerator.models = self._models
+        self.accelerator.trainers_models = self._models
 
     def is_world_process_zero(self) -> bool:
         return is_first_rank()
@@ -172,7 +176,7 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     def has_own(self, name: str) -> bool:
         """Returns whether the script has overridden this method."""
         owners = self, *type(self).__mro__
-        return any(_is_scripts(vars(owner)[name]) for owner in owners if name in vars(owner))
+        return any(is_scripts(vars(owner)[name]) for owner in owners if name in vars(owner))
 
     def only_scales_own_loss(self) -> bool:
         """Returns whether training reads nothing of the model's output but its loss."""
@@ -188,7 +192,7 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     def may_read_partial_gradients(self) -> bool:
         """Returns whether any of the script's code runs between the batches of one step."""
         events = [callback.on_substep_end for callback in self.callback_handler.callbacks]
-        return self.has_own("training_step") or any(map(_is_scripts, events))
+        return self.has_own("training_step") or any(map(is_scripts, events))
 
     def training_step(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         step = functools.partial(super().training_step, *arguments, **keywords)
@@ -211,7 +215,7 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     # Files
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder = os.fspath(self.args.output_dir if output_dir is None else output_dir)
+        folder = first_ranks_path(self.args.output_dir if output_dir is None else output_dir)
         with weights_for_first_rank(self.model, folder):
             super().save_model(folder, _internal_call=True)
         if self.args.push_to_hub and not _internal_call:

@@ -15,8 +15,9 @@ from torch import nn
 
 from shardwright._compat import dynamo
 from shardwright._compat.modules import buffer_table, hook_tables, is_stored_buffer
-from shardwright._model.slots import modules_in
+from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._tensor.random import generators_of
+from shardwright._tensor.tensor import whole
 
 GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
 # Larger weights are written only in ways that can be repeated, as by `max_norm`.
@@ -150,3 +151,13 @@ def remove_parallelism(model: nn.Module) -> None:
         for hooks in hook_tables(module):
             for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
                 del hooks[key]
+
+
+@contextmanager
+def with_whole_weights(model: nn.Module) -> Iterator[None]:
+    """Makes a split model a plain one for a while. All ranks enter it, and each holds all of it."""
+    wholes = {id(weight): whole(weight.detach()) for weight in model.parameters()}
+    with restoring_attributes(map(vars, modules_in(model))):
+        remove_parallelism(model)
+        with ParameterSlots(modules_in(model)).substituted(wholes):
+            yield

@@ -10,13 +10,17 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from itertools import islice
 from typing import IO, Any
 
 from shardwright._hf.script_writes import SAVING_FUNCTIONS, is_collective_save
 from shardwright._job.launcher import launched_number
+from shardwright._model.entries import map_nested_tensors
+from shardwright._model.isolation import with_whole_weights
 from shardwright._run.patches import Wrapper, wrap_when_imported
 from shardwright._run.single_writer import SingleWriter, Write
+from shardwright._tensor.tensor import whole
 
 # By function, the position of the argument that names what it changes.
 _CHANGES = {
@@ -24,8 +28,6 @@ _CHANGES = {
     **{f"os:{name}": 1 for name in ("rename", "replace", "link", "symlink")},
     **{f"shutil:{name}": 1 for name in ("copyfile", "copy", "copy2", "copytree", "move")},
     **{f"shutil:{name}": 0 for name in ("rmtree", "make_archive")},
-    "safetensors.torch:save_file": 1,
-    "safetensors.torch:save_model": 1,
     **SAVING_FUNCTIONS,
 }
 # The frames between a wrapper's own code and the caller: the wrapper's, and that of `wrap`.
@@ -95,6 +97,19 @@ def _save_tensors(writer: SingleWriter, usual: Any, /, *arguments: Any, **keywor
     return _carry_out(writer, write, functools.partial(usual, *arguments, **keywords))
 
 
+def _save_safetensors(writer: SingleWriter, usual: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Stands in for `save_file` and `save_model`, which take plain tensors only."""
+    if (site := writer.site_of(sys._getframe(_OWN_FRAMES))) is None:
+        return usual(*arguments, **keywords)
+    given = inspect.signature(usual).bind(*arguments, **keywords)
+    (name, saved), (_, path) = islice(given.arguments.items(), 2)
+    with with_whole_weights(saved) if is_collective_save(saved) else nullcontext():
+        if isinstance(saved, dict):
+            given.arguments[name] = map_nested_tensors(saved, whole)
+        work = functools.partial(usual, *given.args, **given.kwargs)
+        return _carry_out(writer, writer.begin(site, path), work)
+
+
 class _Opener:
     """Stands in for `open`. Ranks that do not write get a file without a name in its place."""
 
@@ -156,6 +171,8 @@ def write_once(writer: SingleWriter, undoing: ExitStack) -> None:
         "builtins:open": opener,
         "io:open": opener,
         "torch:save": functools.partial(_save_tensors, writer),
+        "safetensors.torch:save_file": functools.partial(_save_safetensors, writer),
+        "safetensors.torch:save_model": functools.partial(_save_safetensors, writer),
         "tempfile:mkdtemp": functools.partial(_make_temporary_folder, writer),
         **{place: functools.partial(_change, writer, at) for place, at in _CHANGES.items()},
     }

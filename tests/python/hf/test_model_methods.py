@@ -11,6 +11,7 @@ import shardwright as sw
 from checks import whole
 from models import VOCABULARY, build, make_batch
 from ranks import on_ranks
+from trainer_runs import letter_tokenizer
 
 
 def assert_same_weights(loaded, reference):
@@ -37,6 +38,24 @@ def test_save_pretrained_exports_the_model(layout, tmp_path):
     if torch.distributed.get_rank() == 0:
         model.save_pretrained(tmp_path / "alone", state_dict=state)
         assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "alone"), loaded)
+
+
+@on_ranks(2)
+def test_save_pretrained_takes_the_models_own_state_and_keeps_a_tokenizer(tmp_path):
+    out = tmp_path / "out-0"
+    if torch.distributed.get_rank() == 0:
+        (tokenizer := letter_tokenizer()).save_pretrained(tmp_path / "source")
+        tokenizer.add_tokens(["<new>"])
+        tokenizer.save_pretrained(out)
+    model = sw.parallelize(build("llama"), make_batch(), "pp=2")
+    model.config.name_or_path = str(tmp_path / "source")
+    own_path = tmp_path / f"out-{torch.distributed.get_rank()}"
+    model.save_pretrained(own_path, state_dict=model.state_dict())
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(out), build("llama"))
+    assert "<new>" in (out / "tokenizer.json").read_text()
+    changed = model.state_dict() | {"lm_head.weight": 2 * model.lm_head.weight.detach()}
+    with pytest.raises(ValueError, match="cannot follow state_dict"):
+        model.save_pretrained(out, state_dict=changed)
 
 
 @on_ranks(2)

@@ -17,6 +17,7 @@ from checks import whole
 from models import build, make_batch
 from ranks import on_ranks
 from shardwright._hf.unread_models import LOADER, load_unread
+from shardwright._hosting.trl_trainers import _hash_module
 from shardwright._run.patches import wrap
 from shardwright._tensor import unread
 from training import check_step
@@ -218,6 +219,16 @@ def test_transformers_still_initialises_and_picks_dtypes(folders, kind, options,
     )
     assert names_read(model) == new
     assert_same_weights(model, reference)
+
+
+def test_hashing_a_reference_leaves_it_unread(folders):
+    from trl.trainer.utils import hash_module
+
+    lazy, eager = (load(folders / "llama", lazily=lazily) for lazily in (True, False))
+    assert _hash_module(hash_module, lazy) == _hash_module(hash_module, eager)
+    assert not names_read(lazy)
+    eager.model.norm.weight.data[0] += 1
+    assert _hash_module(hash_module, lazy) != _hash_module(hash_module, eager)
 
 
 def test_files_may_be_removed_but_not_written_over(folders, tmp_path):

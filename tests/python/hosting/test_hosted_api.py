@@ -107,9 +107,11 @@ def test_all_ranks_follow_a_callback_that_decides_on_the_first(tmp_path):
                 control.should_save = control.should_training_stop = True
 
     model = sw.parallelize(build("llama"), make_batch(), "fsdp=2")
-    trainer = sw.trainer(Trainer)(model, arguments(tmp_path), train_dataset=ROWS, callbacks=[Stop])
+    # A folder with the time in its name differs between ranks.
+    args = arguments(tmp_path / str(torch.distributed.get_rank()))
+    trainer = sw.trainer(Trainer)(model, args, train_dataset=ROWS, callbacks=[Stop])
     assert trainer.train().global_step == 1
-    assert (tmp_path / "checkpoint-1/trainer_state.json").exists()
+    assert (tmp_path / "0/checkpoint-1/trainer_state.json").exists()
     assert_same_weights(model, descend(build("llama"), steps=1))
 
 
@@ -230,12 +232,18 @@ def test_a_pipeline_refuses_a_gradient_that_it_could_not_give(tmp_path):
         def compute_loss(self, model, inputs, **_):
             return model.forward(**inputs).loss
 
+    class Hooked(SquaredLogits):
+        def compute_loss(self, model, inputs, **_):
+            with model.model.norm.register_forward_hook(lambda *_: None):
+                return super().compute_loss(model, inputs)
+
     for kind, text in [
+        (Hooked, "not what a hook of the model sees"),
         (OwnBackward, r"accelerator\.backward"),
         (Switching, "have changed since the call"),
         (WithoutCall, r"Call model\(\.\.\.\)"),
     ]:
-        with pytest.raises(RuntimeError, match=text):
+        with pytest.raises((RuntimeError, ValueError), match=text):
             sw.trainer(kind, "pp=2")(build("llama"), arguments(tmp_path), None, ROWS).train()
 
 
@@ -256,3 +264,44 @@ def test_auto_plans_for_the_largest_training_batch(tmp_path):
     assert sw.plan_of(trained(peak - 500_000)).recomputed
     evaluated = trained(eval_on_start=True, per_device_eval_batch_size=4)
     assert sw.explain(evaluated).peak_memory_bytes < peak
+
+
+@pytest.mark.parametrize("effect", ["counts", "stores"])
+@on_ranks(2)
+def test_micro_batches_refuse_a_model_that_would_notice_them(tmp_path, effect):
+    class Noticing(Network):
+        calls = 0
+
+        def forward(self, x):
+            output = super().forward(x)
+            self.calls += effect == "counts"
+            self.stored = output.sum(1) if effect == "stores" else None
+            return {"scores": output}
+
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs)["scores"].square().mean()
+
+    (model := Noticing(0)).calls = 0
+    hosted, rows = sw.trainer(Own, "dp=2", micro_batch=1), [{"x": row} for row in torch.ones(8, 4)]
+    with pytest.raises((RuntimeError, ValueError), match="under pp or micro_batch"):
+        hosted(model, arguments(tmp_path), None, rows).train()
+
+
+@on_ranks(2)
+def test_a_hook_collects_only_the_scripts_own_call(tmp_path):
+    def loss_with_hook(model):
+        seen = []
+        model.model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
+
+        def loss_of(model, batch, **_):
+            seen.clear()
+            return model(**batch).loss + sum(hidden.square().mean() for hidden in seen)
+
+        return loss_of
+
+    reference, model = build("llama"), build("llama")
+    descend(reference, loss_with_hook(reference))
+    own = type("Own", (Trainer,), {"compute_loss": staticmethod(loss_with_hook(model))})
+    sw.trainer(own, "fsdp=2")(model, arguments(tmp_path), None, ROWS).train()
+    assert_same_weights(model, reference)

@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainer_runs import run_script, write_model
+from commands import launch
+from trainer_runs import assert_same_runs, run_script, words_for, write_model
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SCRIPT = """
@@ -20,7 +21,7 @@ SCRIPT = """
     source, out, rows, seed = sys.argv[1:]
     os.environ["HF_DATASETS_CACHE"] = f"{out}-cache"
 
-    import datasets, peft, torch, transformers, trl
+    import datasets, peft, safetensors.torch, torch, transformers, trl
     from transformers import AutoModelForCausalLM
 
     class Journal(transformers.TrainerCallback):
@@ -59,6 +60,8 @@ SCRIPT = """
     trainer.train()
     trainer.save_model()
     torch.save(model.state_dict(), f"{out}/state.pt")
+    safetensors.torch.save_file(model.state_dict(), f"{out}/state.safetensors")
+    safetensors.torch.save_model(model, f"{out}/whole.safetensors")
     saved = AutoModelForCausalLM.from_pretrained(out, device_map="cpu")
     adapted = peft.get_peft_model(saved, peft.LoraConfig(r=2))
     adapted.save_pretrained(f"{out}/adapter", save_embedding_layers=False)
@@ -94,8 +97,39 @@ def test_a_script_reads_back_what_it_and_its_trainer_have_written(tmp_path):
     losses = [list(map(float, (out / "journal").read_text().split())) for out in (split, alone)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     expected = load_file(alone / "model.safetensors")
-    torch.testing.assert_close(load_file(split / "model.safetensors"), expected)
+    for name in ("model", "state", "whole"):
+        torch.testing.assert_close(load_file(split / f"{name}.safetensors"), expected)
     torch.testing.assert_close(dict(torch.load(split / "state.pt")), expected)
+
+
+IN_TURN = """
+    import json, runpy, sys
+
+    for sys.argv in json.loads(sys.argv[1]):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_each_trainer_gives_under_run_what_it_gives_alone(tmp_path):
+    kinds = ["trainer", "seq2seq", "sft", "dpo", "kto", "reward", "grpo"]
+    sources = {name: write_model(tmp_path / name, name) for name in ("llama", "t5")}
+
+    def words(kind, output, rows):
+        source = sources["t5" if kind == "seq2seq" else "llama"]
+        script, *others = words_for(kind, source, tmp_path / output / kind, rows, {"max_steps": 2})
+        return list(
+            map(str, [script.with_stem("grpo_script") if kind == "grpo" else script, *others])
+        )
+
+    (script := tmp_path / "in_turn.py").write_text(textwrap.dedent(IN_TURN))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CI", "1")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        split = json.dumps([words(kind, "split", 2) for kind in kinds])
+        launch("run", "--nproc", 2, "--device", "cpu", script, split)
+    for kind in kinds:
+        run_script(*words(kind, "alone", 4))
+        assert_same_runs(tmp_path / "split" / kind, tmp_path / "alone" / kind)
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
