@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale bench-trainer opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale bench-trainer sweeps opinfo kills draws clean
 
 setup: .venv/built
 
@@ -59,6 +59,9 @@ sanitize: .venv/tools
 
 test-python: cpp
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
+
+sweeps: cpp
+	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile -m sweep --sweeps
 
 build/device/build.ninja: .venv/tools
 	$(VENV)/bin/cmake -S tests/device -B build/device -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python

@@ -18,6 +18,7 @@ BYTES = ["--tokenizer", "bytes"]
 SHORT = ["--steps", "4", "--seq-len", "24", "--global-batch", "5", "--device", "cpu"]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("parallel", "flags"),
     [
@@ -68,6 +69,7 @@ def test_mfu_counts_the_operations_of_a_step(here, name):
         assert per_token == pytest.approx(counter.get_total_flops() / 24, rel=1e-3)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("words", ["tp=2", "fsdp=2 --zero-stage 2 --dtype bf16 --optimizer muon"])
 def test_verify_passes_in_parallel(words):
     result = launch("verify", "--nproc", 2, "--parallel", *words.split(), *SHORT)

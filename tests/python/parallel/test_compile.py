@@ -65,6 +65,7 @@ def rank_count(parallel, **_):
 PRODUCTS_OF_A_BLOCK = 21
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("parallel", "options"),
     [
@@ -93,6 +94,7 @@ def test_blocks_compile(parallel, options):
     assert counter.products >= PRODUCTS_OF_A_BLOCK * (1 if "pp" in parallel else 4)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("parallel", ["fsdp=2", "tp=2"])
 @pytest.mark.parametrize("way", ["before", "wrapped blocks", "whole model"])
 @on_ranks(2)
@@ -118,6 +120,7 @@ def test_any_way_of_asking(way, parallel):
     assert len(texts) == (way == "whole model")
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", ["gpt2", "llama-9-heads", "phi3"])
 @on_ranks(2)
 def test_a_ranks_program_outside_a_step_and_at_new_lengths(name):
@@ -197,6 +200,7 @@ def test_our_hooks_break_no_graph_of_another_model():
     assert not texts, texts
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("way", ["blocks", "whole model"])
 @pytest.mark.parametrize("parallel", ["dp=2", "tp=2"])
 @on_ranks(2)

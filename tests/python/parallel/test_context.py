@@ -26,6 +26,7 @@ def _pair(name, batch, parallel, changes=None, **options):
     return sw.parallelize(copy.deepcopy(reference), batch, parallel, **options), reference
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "llama-9-heads", "deepseek"])
 @on_ranks(4)
@@ -35,6 +36,7 @@ def test_every_method_on_any_mask_and_length(name, method):
         check_step(model, reference, make_batch(2, length, style=style))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("parallel", "options"),
     [

@@ -39,6 +39,7 @@ MESHES = [
 ]
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("parallel", MESHES)
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
 @on_ranks(_rank_count)
@@ -53,6 +54,7 @@ def test_every_gradient(name, parallel):
     train_side_by_side(model, reference, steps=2)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("parallel", MESHES[:4] + MESHES[6:7])
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
 @on_ranks(_rank_count)

@@ -40,6 +40,7 @@ def check_step(model, reference, batch, **options):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("parallel", LAYOUTS)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3"])
 @on_ranks(rank_count)
@@ -51,6 +52,7 @@ def test_matches_one_process_with_accumulation(name, parallel):
     check_step(model, reference, make_batch(3, 12, seed=2, style="padded"))
 
 
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("parallel", ["tp=2", "tp=4"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["gpt2-3-heads", "llama-9-heads", "llama-1-kv-head", "phi3"])

@@ -40,6 +40,7 @@ def compare_step(model, reference, batch, **options):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("parallel", ["pp=2", "pp=4"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -74,6 +75,7 @@ def test_training_with_clipping_matches_one_process(parallel, name, schedule):
     train_side_by_side(*pair(name, parallel, schedule=schedule), steps=3)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("parallel", ["pp=2,tp=2", "pp=2,dp=2", "pp=2,fsdp=2"])
 @on_ranks(4)
 def test_every_schedule_composes(parallel):

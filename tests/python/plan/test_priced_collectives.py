@@ -23,6 +23,7 @@ def test_the_seeds_reach_every_kind_of_parallelism():
     )
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_plan(seed):
     compare_with_a_warm_step(**arguments_for(draw(seed)))

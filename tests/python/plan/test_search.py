@@ -98,6 +98,7 @@ def is_split(layout):
     return any(factor.axes for dim in layout.dims for factor in dim)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", MODELS)
 @on_ranks(4)
 def test_searched_plans_match_one_process(name):

@@ -234,6 +234,7 @@ FAILING = """
 """
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("how", "status", "lines"),
     [

@@ -13,6 +13,7 @@ def test_the_draws_cover_every_kind_of_parallelism():
     assert used == {"dp", "fsdp", "tp", "pp", "cp", "ep"}
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("seed", SEEDS)
 @on_ranks(rank_count_of)
 def test_a_draw_matches_one_process(seed):

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[3]
 SHARES = 4
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("share", range(SHARES))
 @on_ranks(2)
 def test_one_sample_of_every_entry(share):

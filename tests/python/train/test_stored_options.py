@@ -185,7 +185,7 @@ def test_every_option_is_stored_and_read_back(here):
         if getattr(arguments, action.dest) is None:
             Path(key).touch()
             value = action.choices[0] if action.choices else key if action.type is None else "3"
-            setattr(arguments, action.dest, (action.type or str)(value))
+            setattr(arguments, action.dest, action.nargs == 0 or (action.type or str)(value))
     stored = options_to_store(arguments)
     left_out = set(options_by_key(train_parser())) - set(stored)
     assert left_out == {"out", "overwrite", "resume", "new-data"}

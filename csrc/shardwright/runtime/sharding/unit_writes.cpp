@@ -29,7 +29,15 @@ void Unit::show_gathered(bool shows) {
     parameter.shard_writes->follow_aliases(!shows);
     if (!shows) parameter.leaf_writes->forget_arrays();
   }
+  std::vector<WriteWatch*> unwritten;
+  for (const Parameter& parameter : parameters_) {
+    if (!parameter.leaf_writes->is_written()) unwritten.push_back(parameter.leaf_writes.get());
+  }
   swap(shows);
+  // The C++ interface swaps by assigning the leaves' data, which is no write of the user's.
+  for (WriteWatch* watch : unwritten) {
+    if (watch->is_written()) watch->reset();
+  }
 }
 
 // Undoes `leaf.data = values`, which leads the leaf away from its place, and returns the values.
