@@ -110,15 +110,16 @@ class RowTrace {
         unread_place = place;
         continue;
       }
-      entry.is_crossed = entry.is_crossed || !place || (entry.place && entry.place != place) ||
-                         (node.signature->factors[place->factor].splitting == Splitting::kNever &&
-                          !(looks_up && index > 0));
+      entry.is_crossed =
+          entry.is_crossed || !place || (entry.place && entry.place != place) ||
+          (required(node.signature).factors[place->factor].splitting == Splitting::kNever &&
+           !(looks_up && index > 0));
       entry.has_rows = true;
       if (!entry.place) entry.place = place;
     }
     if (!entry.has_rows) entry.place = unread_place;
     if (own_index >= 0 && name != "index")
-      entry.place = factor_of(*node.signature, 0, required(flow_.dims[node.operands[0]]));
+      entry.place = factor_of(required(node.signature), 0, required(flow_.dims[node.operands[0]]));
     return entry;
   }
 
