@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale bench-trainer sweeps opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale bench-trainer sweeps test-oldest opinfo kills draws clean
 
 setup: .venv/built
 
@@ -62,6 +62,13 @@ test-python: cpp
 
 sweeps: cpp
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile -m sweep --sweeps
+
+# Hosting relies on private methods of Trainer. The newer Hub's pytest plug-in cannot load here.
+test-oldest: setup
+	$(INSTALL) --target build/oldest --no-deps transformers==5.17.0 "huggingface-hub<2"
+	$(INSTALL) --target build/oldest httpx
+	CUDA_VISIBLE_DEVICES= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/build/oldest \
+		$(VENV)/bin/pytest -q tests/python/hosting $(OPTIONS)
 
 build/device/build.ninja: .venv/tools
 	$(VENV)/bin/cmake -S tests/device -B build/device -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python
