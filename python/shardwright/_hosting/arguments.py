@@ -76,6 +76,10 @@ class JobArguments:
 
     should_log = should_save
 
+    def to_dict(self) -> Any:
+        """Has the script's own sizes, from which it may build the arguments of another trainer."""
+        return _with_attributes(self.scripts_class, vars(self)).to_dict()
+
     def __copy__(self) -> Any:
         return _with_attributes(type(self), dict(vars(self)))
 

@@ -66,13 +66,13 @@ class Outermost:
         def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._has_job_arguments = False
+        self._given_arguments: Any = None
 
         def for_job(value: Any) -> Any:
             if not isinstance(value, TrainingArguments):
                 return value
-            self._has_job_arguments = True
-            return for_whole_job(value, rank_count(), self._request.global_batch)
+            self._given_arguments = for_whole_job(value, rank_count(), self._request.global_batch)
+            return self._given_arguments
 
         keywords = {name: for_job(value) for name, value in keywords.items()}
         super().__init__(*map(for_job, arguments), **keywords)
@@ -104,7 +104,7 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
     """Comes just before `Trainer`, so that a subclass's calls of `super()` arrive here."""
 
     _request: Request
-    _has_job_arguments = False
+    _given_arguments: Any = None
     samples_at_work = 0
     """The size of the batch for which the trainer is calling the model. No other call splits it."""
 
@@ -121,9 +121,13 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
         handler.call_event = functools.partial(_call_event, handler.call_event)
 
     def job_arguments(self, args: Any) -> Any:
-        # A subclass may have copied those that it was given into a class of its own.
-        sizes = (1, None) if self._has_job_arguments else (rank_count(), self._request.global_batch)
-        return for_whole_job(args, *sizes)
+        """A subclass may have copied those that it was given, with either kind of size."""
+        given, name = self._given_arguments, "per_device_train_batch_size"
+        if given is None:
+            return for_whole_job(args, rank_count(), self._request.global_batch)
+        if getattr(args, name) == vars(given)[name]:
+            return for_whole_job(args, given.device_count, given.global_batch_size)
+        return for_whole_job(args, 1, None)
 
     # What a kind of trainer may add.
 

@@ -180,6 +180,18 @@ def test_the_arguments_count_all_ranks_once(tmp_path):
     assert (own.max_steps, own.train_batch_size, args.train_batch_size) == (7, 4, 2)
     for again in (args, own, copy.deepcopy(own), dataclasses.replace(own, max_steps=1)):
         assert hosted(build("llama"), again).args.train_batch_size == 4
+    assert own.to_dict()["per_device_train_batch_size"] == 2
+
+    class Copying(Trainer):
+        def __init__(self, model, args, read):
+            rows = read(args)["per_device_train_batch_size"]
+            super().__init__(model, arguments(tmp_path, per_device_train_batch_size=rows))
+
+    for read in (
+        lambda args: args.to_dict(),
+        lambda args: {"per_device_train_batch_size": args.per_device_train_batch_size},
+    ):
+        assert sw.trainer(Copying)(build("llama"), args, read).args.train_batch_size == 4
     stored = pickle.dumps(own)
     assert b"shardwright" not in stored
     assert pickle.loads(stored).per_device_train_batch_size == 2
