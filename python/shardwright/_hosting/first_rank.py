@@ -15,9 +15,7 @@ from torch import nn
 
 from shardwright._compat.modules import intercept_call, override
 from shardwright._hf.interface import hugging_face_models_in
-from shardwright._hosting.ranks import is_first_rank
-from shardwright._job.agreement import from_first
-from shardwright._job.job import current_job
+from shardwright._hosting.ranks import from_first_rank, is_first_rank
 from shardwright._model.distributed_modules import distributed_modules
 from shardwright._model.entries import map_nested_tensors
 from shardwright._model.isolation import (
@@ -40,11 +38,6 @@ class _Outcome(NamedTuple):
 
 def _unchanged(value: Any) -> Any:
     return value
-
-
-def _from_first(use: str, work: Callable[[], Any]) -> Any:
-    job = current_job("cpu")
-    return from_first(job.communicator, range(job.rank_count), use, work)
 
 
 @contextmanager
@@ -76,7 +69,7 @@ class FirstRank:
     def _call_others(self) -> None:
         if self._is_alone:
             self._is_alone = False
-            _from_first(_USE, lambda: None)
+            from_first_rank(_USE, lambda: None)
 
     def _outcome(self, work: Callable[[], Any]) -> _Outcome:
         # A tensor would arrive on the first rank's device.
@@ -104,11 +97,11 @@ class FirstRank:
 
         # One wrapped function may call another.
         self._call_others()
-        if (outcome := _from_first(_USE, lead)) is None:
+        if (outcome := from_first_rank(_USE, lead)) is None:
             try:
                 self._outcome(work)
             finally:
-                outcome = _from_first(_USE, lead)
+                outcome = from_first_rank(_USE, lead)
         return self._taken(outcome)
 
     def wrap(self, function: Function, convert: Function = _unchanged) -> Function:
@@ -131,7 +124,7 @@ class FirstRank:
             task = asyncio.ensure_future(work())
             async with self._turn:
                 await asyncio.wait([task])
-                outcome = _from_first(f"{_USE}, awaited", lambda: self._outcome(task.result))
+                outcome = from_first_rank(f"{_USE}, awaited", lambda: self._outcome(task.result))
                 return self._taken(outcome)
 
         return call

@@ -1,9 +1,10 @@
 """The ranks that together stand for a script's one process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from shardwright._job.agreement import agree
+from shardwright._job.agreement import agree, from_first
 from shardwright._job.job import current_job, place_in_job
 
 
@@ -22,11 +23,16 @@ def on_any_rank(use: str, flags: Sequence[bool]) -> list[bool]:
     return list(map(bool, joined.flags))
 
 
+def from_first_rank(use: str, work: Callable[[], Any]) -> Any:
+    job = current_job("cpu")
+    return from_first(job.communicator, range(job.rank_count), use, work)
+
+
 def first_ranks_path(path: str | os.PathLike[str]) -> str:
     """A script that puts the time into a path has another on each rank."""
-    job = current_job("cpu")
-    own = os.fsencode(path)
-    return os.fsdecode(agree(job.communicator, range(job.rank_count), "a path", text=own).text)
+    own = os.fsdecode(path)
+    first: str = from_first_rank("a path", lambda: own)
+    return first
 
 
 def wait_for_all_ranks(use: str) -> None:

@@ -66,8 +66,6 @@ class Outermost:
         def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._given_arguments: Any = None
-
         def for_job(value: Any) -> Any:
             if not isinstance(value, TrainingArguments):
                 return value

@@ -39,10 +39,6 @@ def run_split(words, parallel, **options):
         return run_script(*words)
 
 
-def without_times(log):
-    return [{name: entry[name] for name in entry if "step_time" not in name} for entry in log]
-
-
 @on_ranks(lambda ranks, **_: ranks)
 def run_hosted(ranks, words, parallel, options, calls=None):
     variables = run_split(words, parallel, **options)
@@ -61,7 +57,7 @@ def run_hosted(ranks, words, parallel, options, calls=None):
 
 def assert_same_runs(actual, expected, tolerance=1e-4):
     assert files_in(actual) == files_in(expected)
-    assert_same_logs(without_times(log_of(actual)), without_times(log_of(expected)), tolerance)
+    assert_same_logs(log_of(actual), log_of(expected), tolerance)
     assert_same_weights(actual, expected, tolerance)
     for path in expected.rglob("*.parquet"):
         ours, theirs = map(pandas.read_parquet, (actual / path.relative_to(expected), path))
