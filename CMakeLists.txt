@@ -30,7 +30,9 @@ set_target_properties(shardwright_core PROPERTIES UNITY_BUILD ${SHARDWRIGHT_UNIT
 find_package(Threads REQUIRED)
 target_link_libraries(shardwright_core PUBLIC Threads::Threads)
 set_source_files_properties(csrc/shardwright/core/transport/adding.cpp
-                            PROPERTIES COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
+                            csrc/shardwright/core/loss/exponentials.cpp
+                            PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math"
+                                       SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SHARDWRIGHT_PYTHON OR SHARDWRIGHT_CPP)
   include(cmake/Torch.cmake)

@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-scale bench-trainer sweeps test-oldest opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer sweeps test-oldest opinfo kills draws clean
 
 setup: .venv/built
 
@@ -102,7 +102,13 @@ format: .venv/tools
 
 bench: setup
 	$(TORCHRUN) --nproc-per-node $(or $(RANKS),2) benchmarks/run.py $(if $(ONLY),--only $(ONLY)) \
-		$(if $(DATA),--data $(DATA)) $(if $(CHART),--chart $(CHART))
+		$(if $(DATA),--data $(DATA)) $(if $(CHART),--chart $(CHART)) $(OPTIONS)
+
+# It needs Open MPI's mpirun and library.
+bench-mpi: setup
+	$(INSTALL) --target build/mpi mpi4py
+	PYTHONPATH=$(CURDIR)/build/mpi mpirun -n $(or $(RANKS),2) --bind-to none \
+		$(VENV)/bin/python benchmarks/beside_mpi.py
 
 bench-memory: setup
 	$(VENV)/bin/python benchmarks/memory.py

@@ -17,6 +17,7 @@ import loss_cases
 import operators
 import overlap
 import pipelines
+import real_step
 import redistribution
 import spreading
 import steps
@@ -49,11 +50,25 @@ DATA_SECTIONS = {
     "balanced-bytes": lambda folder: balance.balanced_steps(folder, "byte"),
     "balanced-subwords": lambda folder: balance.balanced_steps(folder, "subword"),
 }
+# These take one of real_step.MODELS, and the options.
+REAL_SECTIONS = {
+    "real-step": lambda model, options: real_step.step_times(
+        model, options.cases, options.rounds, not options.as_they_are
+    ),
+    "real-memory": lambda model, options: real_step.peak_memory(model, options.cases),
+}
+
+
+def run_section(name: str, options: argparse.Namespace) -> dict[str, float]:
+    if name in REAL_SECTIONS:
+        parts = [REAL_SECTIONS[name](model, options) for model in options.models]
+        return {key: ratio for part in parts for key, ratio in part.items()}
+    return SECTIONS[name]() if name in SECTIONS else DATA_SECTIONS[name](options.data)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*SECTIONS, *DATA_SECTIONS]
+    names = [*REAL_SECTIONS, *SECTIONS, *DATA_SECTIONS]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument(
         "--data",
@@ -61,6 +76,13 @@ def main() -> None:
         help="a folder with pep_section_lengths.csv and document_length_histogram.csv",
     )
     parser.add_argument("--chart", type=Path, help="draws both step sections into this SVG file")
+    real = parser.add_argument_group("the sections real-step and real-memory")
+    for flag, choices in [("--models", list(real_step.MODELS)), ("--cases", list(real_step.CASES))]:
+        real.add_argument(flag, nargs="+", choices=choices, default=choices)
+    real.add_argument("--rounds", type=int, default=real_step.ROUNDS)
+    real.add_argument(
+        "--as-they-are", action="store_true", help="leave PyTorch's rivals their own bf16 products"
+    )
     options = parser.parse_args()
     if options.chart and not {"small-step", "medium-step"} <= set(options.only):
         parser.error("--chart needs the sections small-step and medium-step")
@@ -69,7 +91,7 @@ def main() -> None:
     say(f"torch {torch.__version__}, {platform.machine()}, {dist.get_world_size()} ranks")
     ratios = {}
     for name in options.only:
-        ratios.update(SECTIONS[name]() if name in SECTIONS else DATA_SECTIONS[name](options.data))
+        ratios.update(run_section(name, options))
         dist.barrier()
     say("\n" + json.dumps({name: round(value, 2) for name, value in ratios.items()}))
     if options.chart and dist.get_rank() == 0:

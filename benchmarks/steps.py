@@ -34,7 +34,10 @@ SIZES = {
 Step = Callable[[], object]
 
 
-def with_optimizer(parameters: Any, compute: Step, model: Any) -> Step:
+def with_optimizer(
+    parameters: Any, compute: Step, model: Any, max_norm: float | None = None
+) -> Step:
+    parameters = list(parameters)
     # PyTorch's fused optimizer cannot take plain and distributed tensors in one group.
     groups: dict[type, list[Any]] = {}
     for parameter in parameters:
@@ -46,13 +49,15 @@ def with_optimizer(parameters: Any, compute: Step, model: Any) -> Step:
     def step() -> object:
         model.zero_grad()
         loss = compute()
+        if max_norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, max_norm)
         optimizer.step()
         return loss
 
     return step
 
 
-def _backward(model: Any, batch: dict[str, Any], context: Any = contextlib.nullcontext) -> Step:
+def backward_of(model: Any, batch: dict[str, Any], context: Any = contextlib.nullcontext) -> Step:
     def compute() -> object:
         with context():
             loss = model(**batch).loss
@@ -62,23 +67,30 @@ def _backward(model: Any, batch: dict[str, Any], context: Any = contextlib.nullc
     return compute
 
 
-def _own_rows(batch: dict[str, Any]) -> dict[str, Any]:
+def own_rows(batch: dict[str, Any]) -> dict[str, Any]:
     ids = batch["input_ids"].chunk(dist.get_world_size())[dist.get_rank()]
     return {**batch, "input_ids": ids, "labels": ids}
 
 
-def _limit(model: Any, batch: dict[str, Any]) -> Step:
+def without_communication(
+    model: Any,
+    batch: dict[str, Any],
+    context: Any = contextlib.nullcontext,
+    max_norm: float | None = None,
+) -> Step:
     """Half the batch and half the optimizer, with no communication."""
     halves = [torch.nn.Parameter(whole.detach().chunk(2)[0]) for whole in model.parameters()]
-    backward = _backward(model, _own_rows(batch))
+    backward = backward_of(model, own_rows(batch), context)
 
     def compute() -> object:
+        for half in halves:
+            half.grad = None
         loss = backward()
         for half, whole in zip(halves, model.parameters(), strict=True):
             half.grad = whole.grad[: len(half)]
         return loss
 
-    return with_optimizer(halves, compute, model)
+    return with_optimizer(halves, compute, model, max_norm)
 
 
 def _shardwright(model: Any, batch: dict[str, Any], degrees: str) -> Step:
@@ -103,19 +115,22 @@ def _pytorch_tp(model: Any, batch: dict[str, Any]) -> Step:
     }
     parallel.parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
     return with_optimizer(
-        model.parameters(), _backward(model, batch, parallel.loss_parallel), model
+        model.parameters(), backward_of(model, batch, parallel.loss_parallel), model
     )
 
 
 def _pytorch_ddp(model: Any, batch: dict[str, Any]) -> Step:
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return with_optimizer(model.parameters(), _backward(wrapped, _own_rows(batch)), model)
+    return with_optimizer(model.parameters(), backward_of(wrapped, own_rows(batch)), model)
 
 
-def _fully_sharded(shard: Callable[[Any], object], model: Any, batch: dict[str, Any]) -> Step:
-    for module in [model.model.embed_tokens, *model.model.layers, model.lm_head, model]:
+def _fully_sharded(
+    shard: Callable[[Any], object], model: Any, batch: dict[str, Any], ends_in_root: bool = False
+) -> Step:
+    ends = [] if ends_in_root else [model.model.embed_tokens, model.lm_head]
+    for module in [*ends, *model.model.layers, model]:
         shard(module)
-    return with_optimizer(model.parameters(), _backward(model, _own_rows(batch)), model)
+    return with_optimizer(model.parameters(), backward_of(model, own_rows(batch)), model)
 
 
 def model_and_batch(size: str, rows: int) -> tuple[Any, dict[str, Any]]:
@@ -136,18 +151,19 @@ def training_step(size: str) -> dict[str, float]:
         "dp": _pytorch_ddp,
         "fsdp": functools.partial(_fully_sharded, fully_shard),
     }
-    rivals = {"limit": _limit(copy.deepcopy(model), batch)}
+    rivals = {"limit": without_communication(copy.deepcopy(model), batch)}
     for kind, pytorch in theirs.items():
         degrees = f"{kind}={ranks}"
         rivals[kind] = _shardwright(copy.deepcopy(model), batch, degrees)
         rivals[f"{kind} on Gloo"] = _shardwright_on_gloo(copy.deepcopy(model), batch, degrees)
         rivals[f"PyTorch's {kind}"] = pytorch(copy.deepcopy(model), batch)
     rivals["fully_shard"] = _fully_sharded(sw.fully_shard, copy.deepcopy(model), batch)
+    rivals["ends in the root"] = _fully_sharded(sw.fully_shard, copy.deepcopy(model), batch, True)
     seconds = interleave(rivals, rounds, warmup=2)
     # Having taken the same steps, the rivals must have arrived at the same loss.
     for names in [
         (*theirs, *(f"{kind} on Gloo" for kind in theirs), "PyTorch's tp"),
-        ("fully_shard", "PyTorch's fsdp"),
+        ("fully_shard", "ends in the root", "PyTorch's fsdp"),
     ]:
         losses: list[Any] = [rivals[name]() for name in names]
         for loss in losses[1:]:

@@ -483,15 +483,22 @@ def read_own_slices(
     target: torch.Tensor,
     boxes: Sequence[tuple[str, int, torch.dtype, Sequence[int], Sequence[int], Sequence[int]]],
 ) -> int: ...
-def chunked_cross_entropy(
+def deferred_linear(
     hidden: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    target: torch.Tensor,
-    ignored: int,
-    divisor: torch.Tensor | None,
-    chunk_rows: int,
+    mesh: Mesh,
+    most_rows: int,
+    compiler: Callable[..., Sequence[torch.Tensor]] | None,
 ) -> torch.Tensor: ...
+def is_deferred(tensor: torch.Tensor) -> bool: ...
+def stop_borrowing_head_weights() -> None: ...
+def widen_products_of(types: Sequence[torch.dtype]) -> None: ...
+
+class WideProductsEverywhere:
+    def __enter__(self) -> WideProductsEverywhere: ...
+    def __exit__(self, *error: object) -> None: ...
+
 def orthogonalise_each(
     like: Sequence[torch.Tensor],
     coefficients: Sequence[float],

@@ -4,12 +4,15 @@ import datetime
 import functools
 import importlib
 import inspect
+import mmap
 import multiprocessing
 import os
+import signal
 import traceback
 import warnings
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +23,8 @@ TEST_SECONDS = 300
 COLLECTIVE_SECONDS = int(os.environ.get("COLLECTIVE_SECONDS", "120"))
 # How long the other ranks get to report after one has failed.
 GRACE_SECONDS = 3
+MOST_IDLE_RANKS = 14
+MOST_IDLE_BYTES = 1200 << 20
 TRANSPORT = os.environ.get("SHARDWRIGHT_TRANSPORT") or "auto"
 
 
@@ -122,6 +127,16 @@ class Pool:
                     failures[rank] = report
         return failures | {self.connections.index(silent): "no answer" for silent in waiting}
 
+    def is_fit_for_more(self):
+        """The kernel kills the largest process when memory runs out, and ranks only ever grow."""
+        codes = [process.exitcode for process in self.processes]
+        assert set(codes) <= {None, -signal.SIGKILL}, f"idle ranks have ended with {codes}"
+        if -signal.SIGKILL in codes:
+            warnings.warn("an idle rank was killed, perhaps for its memory", stacklevel=1)
+            return False
+        pages = (Path(f"/proc/{own.pid}/statm").read_text().split() for own in self.processes)
+        return max(int(own[1]) - int(own[2]) for own in pages) * mmap.PAGESIZE < MOST_IDLE_BYTES
+
     def close(self):
         for process in self.processes:
             process.kill()
@@ -134,6 +149,17 @@ _pools = {}
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
+
+
+def _pool_for(job):
+    """Ends the pools that have been idle longest, since all of them together fill the memory."""
+    pool = _pools.pop(job, None)
+    if pool and not pool.is_fit_for_more():
+        pool = pool.close()
+    while _pools and job.size + sum(other.size for other in _pools) > MOST_IDLE_RANKS:
+        _pools.pop(next(iter(_pools))).close()
+    _pools[job] = pool or Pool(job)
+    return _pools[job]
 
 
 def on_ranks(
@@ -158,9 +184,7 @@ def on_ranks(
             count = size(**arguments) if callable(size) else size
             chosen = transport(**arguments) if callable(transport) else transport
             job = Job(count, backend, checks, breaks_after or COLLECTIVE_SECONDS, chosen, hosts)
-            if job not in _pools:
-                _pools[job] = Pool(job)
-            failures = _pools[job].run((test.__module__, test.__name__, arguments), dying)
+            failures = _pool_for(job).run((test.__module__, test.__name__, arguments), dying)
             if failures or breaks_after:
                 # The ranks may no longer be in step.
                 _pools.pop(job).close()

@@ -121,7 +121,7 @@ void bind_mesh(py::module_& module) {
           "sum_in_place",
           [](const DeviceMesh& mesh, const at::Tensor& tensor) {
             TORCH_CHECK(tensor.is_contiguous(), "only contiguous tensors can be summed in place");
-            mesh.group_along(mesh.grid().all_axes()).start_sum(tensor)();
+            mesh.group_along(mesh.grid().all_axes()).sum(tensor);
           },
           Unlocked())
       .def("sub_mesh", &DeviceMesh::sub_mesh, kBorrowed)

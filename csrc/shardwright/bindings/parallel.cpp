@@ -9,10 +9,12 @@
 #include "shardwright/core/search/token_mixing.h"
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/dispatch/foreign_kernel.h"
-#include "shardwright/runtime/kernels/chunked_loss.h"
+#include "shardwright/runtime/head/deferred_head.h"
+#include "shardwright/runtime/head/deferred_scores.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/kernels/seeding.h"
+#include "shardwright/runtime/kernels/wide_products.h"
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
 
@@ -175,7 +177,14 @@ void bind_parallel(py::module_& module) {
       module, "MicroBatchRandomness");
   module.def("key_plain_call", key_plain_call);
   module.def("pass_gradients_on", pass_gradients_on, Unlocked());
-  module.def("chunked_cross_entropy", chunked_cross_entropy, Unlocked());
+  module.def("deferred_linear", deferred_linear, Unlocked());
+  module.def("is_deferred", [](const at::Tensor& tensor) {
+    const DeferredScores* scores = DeferredScores::of(tensor);
+    return scores != nullptr && !scores->is_complete();
+  });
+  module.def("stop_borrowing_head_weights", [] { HeadWeights::stop_borrowing(); }, Unlocked());
+  module.def("widen_products_of", widen_products_of);
+  bind_scope<WideProductsEverywhere>(module, "WideProductsEverywhere").def(py::init<>());
   bind_scope<LabelCounter>(module, "LabelCounter")
       .def(py::init<>())
       .def("saw_only_means", [](Scope<LabelCounter>& self) { return self.get().saw_only_means; })

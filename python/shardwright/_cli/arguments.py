@@ -16,6 +16,7 @@ from shardwright._cli.planner_arguments import (
     add_model,
     add_plan_arguments,
     add_ranks,
+    add_speed_choices,
 )
 from shardwright._cli.run_arguments import add_run_arguments, split_at_script
 from shardwright._job.errors import UsageError
@@ -113,6 +114,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     )
     add_cluster(parser)
     add_choices(parser)
+    add_speed_choices(parser)
     parser.set_defaults(default_seq_len=seq_len)
 
 
@@ -182,11 +184,6 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 def _add_train(train: argparse.ArgumentParser) -> None:
     _add_shared(train, steps=100, seq_len=128)
-    train.add_argument(
-        "--float8",
-        action=argparse.BooleanOptionalAction,
-        help="run the products of the blocks' linear layers in FP8, which needs torchao",
-    )
     train.add_argument(
         "--out",
         metavar="DIR",

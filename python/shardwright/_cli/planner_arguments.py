@@ -112,10 +112,19 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
         "--loss-chunk",
         metavar="N",
         type=_COUNT,
-        help="hold the logits of this many tokens at a time (default: all)",
+        help="compute no more logits at a time than this many tokens have",
     )
-    # Only `train` has the flag.
-    parser.set_defaults(float8=None)
+    parser.set_defaults(float8=None, compile=None)
+
+
+def add_speed_choices(parser: argparse.ArgumentParser) -> None:
+    """Adds what changes how a rank computes, and not the plan."""
+    for flag, text in (
+        ("--compile", "run the blocks and the loss through torch.compile"),
+        ("--float8", "run the products of the blocks' linear layers in FP8, which needs torchao"),
+        ("--deterministic", "use only kernels that give the same bits in every run"),
+    ):
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:

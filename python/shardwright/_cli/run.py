@@ -4,6 +4,7 @@ import dataclasses
 from argparse import Namespace
 
 from shardwright._cli.printing import warn
+from shardwright._job.determinism import make_deterministic
 from shardwright._job.launcher import is_in_job
 from shardwright._job.local_ranks import launch
 from shardwright._run.rank import run_script
@@ -22,6 +23,8 @@ def run_script_command(arguments: Namespace, words: list[str]) -> int:
     check_parallel(plan, rank_count, is_in_job() or arguments.nproc is not None)
     if not is_in_job() and rank_count > 1:
         return launch(words, rank_count, 0, warn)
+    if arguments.deterministic:
+        make_deterministic()
     given = parallelize_arguments(plan, False) | {"device_type": arguments.device}
     options = {name: value for name, value in given.items() if value is not None}
     options |= {"parallel": given_plan(plan), "global_batch": arguments.global_batch}

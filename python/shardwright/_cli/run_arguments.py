@@ -4,7 +4,12 @@ import argparse
 import itertools
 
 from shardwright._cli.numbers import at_least
-from shardwright._cli.planner_arguments import add_choices, add_cluster, add_ranks
+from shardwright._cli.planner_arguments import (
+    add_choices,
+    add_cluster,
+    add_ranks,
+    add_speed_choices,
+)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +26,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_cluster(parser)
     add_choices(parser)
+    add_speed_choices(parser)
 
 
 def split_at_script(

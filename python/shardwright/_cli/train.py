@@ -17,6 +17,7 @@ from shardwright._cli.stored_options import (
     with_found_defaults,
 )
 from shardwright._cli.typed_options import run_options, trainer_options
+from shardwright._job.determinism import make_deterministic
 from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._job.local_ranks import launch
 from shardwright._train.inputs import check_inputs
@@ -53,6 +54,8 @@ def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
         changes = changes_between(earlier, stored) if earlier else {}
         run = run_options(arguments, stored, None if earlier is None else frozenset(changes))
     options = trainer_options(arguments)
+    if options.deterministic:
+        make_deterministic()
     if is_in_job() and "TORCHELASTIC_RUN_ID" not in os.environ:
         # Nothing ends the others if one rank refuses its inputs, so they must be able to notice.
         rank_count, device_type = check_ranks(options.nproc, options.device)

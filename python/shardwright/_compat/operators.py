@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "jit_cuda_kernel", "overload_of"]
 
 # Distributed tensors have this key.
 DISTRIBUTED_KEY = torch._C.DispatchKey.PrivateUse3
+
+
+def without_dispatch_modes() -> Any:
+    return _disable_current_modes()  # type: ignore[no-untyped-call]
 
 
 def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:

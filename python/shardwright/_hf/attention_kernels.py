@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright import _C
+from shardwright._compat import dynamo
 from shardwright._compat.autograd import version_of
-from shardwright._compat.dynamo import trace_when_called
 from shardwright._hf import block_masks
 from shardwright._hf.interface import hugging_face_models_in
 from shardwright._model.kernels import mesh_among
@@ -22,7 +22,7 @@ from shardwright._model.recording import current_recording
 from shardwright._model.row_runs import unwatched
 from shardwright._model.signatures import Term, signature_of
 
-trace_when_called(__file__)
+dynamo.trace_when_called(__file__)
 
 # The planner prices a node of this name as attention.
 _NODE_NAME = "shardwright::attention_kernel"
@@ -161,6 +161,8 @@ class _LocalAttention:
     ) -> Any:
         arguments = query, key, value, attention_mask, *further
         is_compiling = torch.compiler.is_compiling()
+        if is_compiling and dynamo.takes_distributed_tensors:
+            return dynamo.eagerly(self, module, *arguments, **keywords)
         if is_compiling or (mesh := mesh_among([*arguments, *keywords.values()])) is None:
             return self._usual(module, *arguments, **keywords)
         values: dict[Any, Any] = dict(enumerate(arguments))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat import dynamo
 from shardwright._model.row_runs import unwatched
 
 
@@ -75,6 +76,7 @@ class _Routed:
         self.__wrapped__ = module.forward
         self._module, self._path, self._features = module, path, _features_of(module)
 
+    @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         module = self._module
         if keywords:

@@ -14,7 +14,6 @@ _CONFLICTS = {
     "auto_find_batch_size": "ranks cannot all start again when one has run out of memory",
     "bf16_full_eval": "sharded weights keep their dtype. bf16=True evaluates under autocast",
     "fp16_full_eval": "sharded weights keep their dtype. fp16=True evaluates under autocast",
-    "torch_compile": "a split model is compiled block by block, and not as a whole",
 }
 # These keep their state in blocks of raw memory, or step during a backward pass of their own.
 _UNSPLIT_OPTIMIZERS = ("8bit", "4bit", "bnb", "paged", "lomo", "apex")

@@ -28,7 +28,8 @@ from shardwright._plan.plan import Plan
 from shardwright._plan.policies import MixedPrecisionPolicy
 
 # These say how to hold weights and how to compute, and so apply to a frozen model too.
-_FOR_FROZEN = ("device_type", "mp_policy", "offload_policy", "cluster", "cp_method", "float8")
+_FOR_FROZEN = ("device_type", "mp_policy", "offload_policy", "cluster", "cp_method")
+_FOR_FROZEN += ("float8", "compile")
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # A narrower matrix is an adapter's or a router's, which models also use outside autocast.
 _MOST_ASPECT_RATIO = 8
@@ -122,6 +123,8 @@ def _split(
 ) -> None:
     device, accelerator = trainer.args.device, trainer.accelerator
     options["device_type"] = options.get("device_type") or device.type
+    if trainer.args.torch_compile:
+        options["compile"] = options.get("compile") or trainer.args.torch_compile_backend or True
     text = parallel.parallel if isinstance(parallel, Plan) else parallel
     may_shard, needs_autocast = modes.is_automatic(text) or modes.names(text, "fsdp"), False
     if may_shard and options.get("mp_policy") is None:

@@ -131,10 +131,6 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
 
     def plan_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """Returns the options with which the model that trains is split."""
-        if options.get("loss_chunk") and not self.only_scales_own_loss():
-            raise ValueError(
-                "remove loss_chunk, because this trainer computes its loss outside the model"
-            )
         return options
 
     def before_split(self, model: nn.Module) -> None:
@@ -204,15 +200,6 @@ class HostedTrainer(Trainer):  # type: ignore[misc]
             factor: torch.Tensor = step()
         assert own.loss is not None
         return factor * own.loss
-
-    def evaluation_loop(
-        self, loader: Any, description: str, prediction_loss_only: Any = None, **keywords: Any
-    ) -> Any:
-        if self._request.options.get("loss_chunk") and not (
-            prediction_loss_only or self.args.prediction_loss_only
-        ):
-            raise ValueError("remove loss_chunk, because predictions need all of the logits")
-        return super().evaluation_loop(loader, description, prediction_loss_only, **keywords)
 
     # Files
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from shardwright import _C
 from shardwright._compat.process_groups import device_types_of, new_named_group, timeout_of
+from shardwright._compat.processor import types_without_fast_products
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.gloo import patient_network_threads
 from shardwright._job.launcher import is_in_job, launched_number
@@ -157,6 +158,7 @@ def current_job(device_type: str) -> Job:
         if _job is not None:
             _job.close()
         _job = Job(world)
+        _C.widen_products_of(types_without_fast_products())
     return _job
 
 

@@ -10,10 +10,13 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._compat.pytree import tree_map_only
+from shardwright._compat import dynamo
+from shardwright._compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from shardwright._tensor.layout import Layout, to_shaped
 from shardwright._tensor.nested import tensors_in
 from shardwright._tensor.overlap import scattering
+
+dynamo.trace_when_called(__file__)
 
 # The axes of a plan's mesh. The first counts through dp, fsdp and cp, so the ranks that shard one
 # copy are neighbours on it.
@@ -54,6 +57,31 @@ def with_tensors_replaced(values: Any, changes: Mapping[int, torch.Tensor]) -> A
     return tree_map_only(torch.Tensor, lambda tensor: changes.get(id(tensor), tensor), values)
 
 
+# A graph of the compiler can hold a number, but no layout. Alike blocks get the same numbers.
+_targets: list[tuple[Layout, _C.Mesh]] = []
+
+
+def _number_of(layout: Layout, mesh: _C.Mesh) -> int:
+    if (layout, mesh) not in _targets:
+        _targets.append((layout, mesh))
+    return _targets.index((layout, mesh))
+
+
+@dynamo.opaque_when_traced
+def _constrained_to(tensor: torch.Tensor, target: int) -> torch.Tensor:
+    return tensor.clone() if dynamo.is_traced(tensor) else constrained(tensor, *_targets[target])
+
+
+def _traced_moves(values: Any, targets: Sequence[tuple[int, int]]) -> Any:
+    leaves, outline = tree_flatten(values)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    for position, target in targets:
+        if position < len(tensors):
+            moved = _constrained_to(tensors[position], target)
+            leaves = [moved if leaf is tensors[position] else leaf for leaf in leaves]
+    return tree_unflatten(leaves, outline)
+
+
 class _BoundedForward:
     """Wraps a module's `forward`, and moves its arguments and results into their layouts."""
 
@@ -62,6 +90,10 @@ class _BoundedForward:
         self._inputs = [boundary for boundary in boundaries if not boundary.is_output]
         self._outputs = [boundary for boundary in boundaries if boundary.is_output]
         self._columns = module.out_features if isinstance(module, nn.Linear) else None
+        self._traced_inputs, self._traced_outputs = (
+            tuple((own.position, _number_of(own.layout, mesh)) for own in side)
+            for side in (self._inputs, self._outputs)
+        )
 
     def _moved(self, values: Any, boundaries: Sequence[Boundary]) -> Any:
         tensors = list(tensors_in(values))
@@ -73,6 +105,11 @@ class _BoundedForward:
         return with_tensors_replaced(values, changes)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if not dynamo.takes_distributed_tensors:
+                return dynamo.eagerly(self, *arguments, **keywords)
+            arguments, keywords = _traced_moves((arguments, keywords), self._traced_inputs)
+            return _traced_moves(self.__wrapped__(*arguments, **keywords), self._traced_outputs)
         if self._inputs:
             arguments, keywords = self._moved((arguments, keywords), self._inputs)
         overlap: Any = nullcontext()

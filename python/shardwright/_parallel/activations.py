@@ -35,7 +35,7 @@ def _costly_operators() -> list[Any]:
     return [operator.default for operator in (*operators, own) if operator is not None]
 
 
-def _needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:
+def needs_cache(module: nn.Module, values: Sequence[Any]) -> bool:
     """Returns whether a cache holds earlier tokens, or the caller generates and wants it filled."""
     is_generating = not module.training and state_in_step() is None
     return any(is_generating or value.get_seq_length() > 0 for value in values if is_cache(value))
@@ -59,7 +59,7 @@ class _Recomputed:
 
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled() or _needs_cache(
+        if not torch.is_grad_enabled() or needs_cache(
             self.module, [*arguments, *keywords.values()]
         ):
             return self.__wrapped__(*arguments, **keywords)
@@ -90,7 +90,8 @@ def _stays(tensor: torch.Tensor) -> bool:
     # A weight is on the device anyway, or is gathered again.
     is_weight = isinstance(base_of(tensor), nn.Parameter)
     # A broadcast tensor would be written out in full.
-    return is_weight or tensor.is_cpu or 0 in tensor.stride() or _C.is_shape_only(tensor)
+    has_no_memory = _C.is_shape_only(tensor) or _C.is_deferred(tensor)
+    return is_weight or tensor.is_cpu or 0 in tensor.stride() or has_no_memory
 
 
 def offload_saved_tensors(model: nn.Module) -> None:

@@ -11,13 +11,14 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._compat.autograd import base_of
 from shardwright._compat.modules import has_users_hooks
-from shardwright._hf.experts import find_experts
 from shardwright._model.blocks import find_blocks
 from shardwright._model.boundaries import with_tensors_replaced
 from shardwright._model.slots import ParameterSlots, dressed_as, pass_assignment_on, place_in_memory
-from shardwright._parallel.compile.blocks import BlockPrograms
+from shardwright._parallel.activations import needs_cache
+from shardwright._parallel.compile.blocks import hindrance, run_split_block
+from shardwright._parallel.compile.pieces import Lockstep
 from shardwright._parallel.state import ParallelState, Replicas, state_in_step
-from shardwright._tensor.nested import tensors_in
+from shardwright._tensor.nested import is_cache, tensors_in, without_cache
 
 
 def _tensors_in_tuples(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
@@ -60,20 +61,17 @@ class _LocalBlock:
         needs_dispatch: bool,
         has_kernels: bool,
         is_last: bool,
+        compiler: dynamo.Compiler | None,
     ) -> None:
         self.__wrapped__ = block.forward
         self._block, self._replicas = block, replicas
         self._needs_dispatch, self._is_last = needs_dispatch, is_last
         self._modules = list(block.modules())
-        self._programs = BlockPrograms()
+        self._has_kernels, self._compiler = has_kernels, compiler
         self._is_alone = len(replicas.mesh.grid.ranks) == replicas.count
-        # Their kernels read tensors' memory, which no trace would show.
-        self._is_traceable = not (
-            has_kernels or replicas.mesh.context_size > 1 or find_experts(block)
-        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_LocalBlock":
-        memo[id(self._replicas)], memo[id(self._programs)] = self._replicas, BlockPrograms()
+        memo[id(self._replicas)] = self._replicas
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -88,6 +86,18 @@ class _LocalBlock:
 
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._compiler is None or dynamo.is_asked_for():
+            return self._run(arguments, keywords)
+        # A cache goes by each block's number, so no two blocks would be alike. A step needs none.
+        values = [*arguments, *keywords.values()]
+        if any(map(is_cache, values)) and (
+            state_in_step() is None or needs_cache(self._block, values)
+        ):
+            return self._run(arguments, keywords)
+        keywords = {name: without_cache(value) for name, value in keywords.items()}
+        return self._compiler.ask_for(self._run, tuple(map(without_cache, arguments)), keywords)
+
+    def _run(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         is_compiled, step = dynamo.is_asked_for(), state_in_step()
         if self._may_be_plain(step, is_compiled):
             slots = ParameterSlots(self._modules)
@@ -98,14 +108,21 @@ class _LocalBlock:
                 return self._run_plain(slots, weights, given, aliases, arguments, keywords)
         if not is_compiled:
             return self.__wrapped__(*arguments, **keywords)
-        if self._is_traceable:
-            mesh = self._replicas.mesh
-            together = mesh.sub_mesh([1]) if step and step.replicas.run_apart else mesh
-            return self._programs.run(self._block, self.__wrapped__, arguments, keywords, together)
-        dynamo.warn_of_eager_run(
-            "a split block", "it has experts or kernels of its own, or attends across ranks"
-        )
-        return self.__wrapped__(*arguments, **keywords)
+        return self._run_split(arguments, keywords, step)
+
+    def _run_split(self, arguments: Any, keywords: Any, step: ParallelState | None) -> Any:
+        values, replicas = [*arguments, *keywords.values()], self._replicas
+        if not any(map(_C.is_distributed, tensors_in([values, *self._block.parameters()]))):
+            return dynamo.compiled(self.__wrapped__, *arguments, **keywords)
+        # Such kernels read tensors' memory, which no recording would show.
+        why = "it has kernels of its own" if self._has_kernels else hindrance(self._block, values)
+        if why:
+            dynamo.warn_of_eager_run("a split block", why)
+            return self.__wrapped__(*arguments, **keywords)
+        is_apart = step is not None and step.replicas.run_apart
+        ranks = replicas.own_ranks if is_apart else tuple(replicas.mesh.grid.ranks)
+        lockstep = Lockstep(replicas.mesh.communicator, ranks)
+        return run_split_block(self.__wrapped__, arguments, keywords, lockstep)
 
     def _run_plain(
         self,
@@ -167,6 +184,7 @@ def localize_blocks(
     needs_dispatch: bool,
     has_kernels: bool,
     entered: Collection[str],
+    compiler: dynamo.Compiler | None,
 ) -> None:
     """Lets the model's blocks run on plain tensors.
 
@@ -178,5 +196,5 @@ def localize_blocks(
         if not any(other.startswith(f"{path}.") for other in entered):
             inner = dynamo.uncompiled(block)
             inner.forward = _LocalBlock(
-                inner, replicas, needs_dispatch, has_kernels, block is blocks[-1][1]
+                inner, replicas, needs_dispatch, has_kernels, block is blocks[-1][1], compiler
             )

@@ -15,8 +15,7 @@ from shardwright._compat import dynamo, flex_attention
 from shardwright._compat.modules import replace_call
 from shardwright._compat.pytree import tree_map_only
 from shardwright._hf.adapters import refuse_adapters
-from shardwright._hf.attention_kernels import attention_kernels_of, localize_attention
-from shardwright._hf.chunked_loss import ChunkedLoss
+from shardwright._hf.attention_kernels import localize_attention
 from shardwright._hf.context_attention import attend_in_context
 from shardwright._hf.experts import route_experts
 from shardwright._hf.hub_kernels import choose_training_kernels, keep_kernels
@@ -37,6 +36,7 @@ from shardwright._parallel.dataset import dataset_strategy_of
 from shardwright._parallel.float8.layers import check_float8, float8_layers, use_float8
 from shardwright._parallel.fsdp.units import ShardGroup
 from shardwright._parallel.generation import adapt_generation
+from shardwright._parallel.heads import DeferringForward, find_heads
 from shardwright._parallel.local_blocks import localize_blocks
 from shardwright._parallel.pipeline.call import call_pipelined
 from shardwright._parallel.pipeline.pipeline import Pipeline, stage_meshes
@@ -147,9 +147,11 @@ class _Parallelization:
         self.parameters = shared_parameters(model)
         self.job = job = current_job(device_type)
         self.is_planned = self.mode in modes.PLANNED_MODES
-        self.chunked_loss = (
-            None if options.loss_chunk is None else ChunkedLoss(model, options.loss_chunk)
-        )
+        # The other modes promise plain tensors, which deferred logits are not.
+        defers = self.is_planned or options.loss_chunk
+        self.heads = find_heads(model, options.loss_chunk) if defers else []
+        backend = "inductor" if options.compile is True else options.compile
+        self.compiler = dynamo.Compiler(backend) if backend else None
         if options.float8:
             check_float8(device_type)
         self.float8_layers = float8_layers(model) if options.float8 else []
@@ -291,6 +293,8 @@ class _Parallelization:
         keep_tensors_on_load(model)
         dynamo.keep_package_from_tracing()
         dynamo.keep_draws_from_fusing()
+        for head in self.heads:
+            head.forward = DeferringForward(head, self.options.loss_chunk, self.compiler)  # type: ignore[method-assign]
         if self.float8_layers:
             use_float8(model, self.float8_layers, self.planned.info)
         if self.is_planned:
@@ -301,20 +305,15 @@ class _Parallelization:
         localize_modules(model, plan.kernel_modules)
         if plan.degrees["cp"] > 1:
             attend_in_context(model)
-        if self.chunked_loss:
-            self.chunked_loss.install(model)
         install_boundaries(model, plan.activations, self.mesh._handle)
-        if self.is_planned:
+        if self.is_planned or self.compiler:
             stage_modules = (
                 [path for stage in plan.stages.modules for path in stage] if plan.stages else []
             )
             entered = [*plan.gathered_by, *stage_modules, *plan.recomputed]
-            has_kernels = bool(
-                plan.kernel_functions or plan.kernel_modules or attention_kernels_of(model)
-            )
-            localize_blocks(
-                model, replicas, self.planned.info.blocks_need_dispatch, has_kernels, entered
-            )
+            has_kernels = bool(plan.kernel_functions or plan.kernel_modules)
+            needs_dispatch = self.is_planned and self.planned.info.blocks_need_dispatch
+            localize_blocks(model, replicas, needs_dispatch, has_kernels, entered, self.compiler)
         recomputed = [model.get_submodule(path) for path in plan.recomputed]
         activations.recompute_in_backward(
             recomputed, plan.recomputes_selectively, self.planned.info.draws_in_python
@@ -384,6 +383,7 @@ def parallelize(
     cp_method: str | None = None,
     loss_fn: LossFunction | None = None,
     float8: bool = False,
+    compile: bool | dynamo.Backend = False,
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
@@ -403,9 +403,12 @@ def parallelize(
     `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
     says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
     parameters too. `recompute` is "none", "full", "selective" or a list of module names.
-    `loss_chunk` is the most tokens whose logits a language model holds at once. `cp_method` is
-    "ulysses", "ring" or "hybrid"; by default the fastest. `float8` runs the products of the blocks'
-    linear layers in FP8, through torchao.
+    `cp_method` is "ulysses", "ring" or "hybrid"; by default the fastest. Large logits that go only
+    to a class loss are computed in parts, and `loss_chunk` limits a part to so many tokens' logits.
+
+    `compile=True` runs the blocks and that loss through torch.compile. It may also be a backend, in
+    place of Inductor. `float8` runs the products of the blocks' linear layers in FP8, through
+    torchao.
 
     The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
     begins each stage but the first. `transport` is "edges", "batched" or "plain".
@@ -429,6 +432,7 @@ def parallelize(
         cp_method,
         loss_fn,
         float8,
+        compile,
     )
     initialize.expect_repeatable_values(model)
     parallelize_and_fill(model, example_batch, parallel, options, initialize.initialize)

@@ -65,6 +65,11 @@ class Replicas:
     def splits_each_row(self) -> bool:
         return math.prod(self.mesh.grid.shape) > self.count
 
+    @property
+    def counts_labels_alone(self) -> bool:
+        """Returns whether a loss on plain tensors is given a mesh of this one rank."""
+        return self.mesh is self.data_mesh or self.have_own_batches
+
     @functools.cached_property
     def count(self) -> int:
         return len(self.data_mesh.grid.ranks)
@@ -72,6 +77,13 @@ class Replicas:
     @property
     def index(self) -> int:
         return self.data_mesh.grid.ranks.index(self.data_mesh.rank)
+
+    @property
+    def own_ranks(self) -> tuple[int, ...]:
+        """Returns the ranks of this rank's replica."""
+        ranks = self.mesh.grid.ranks
+        size = len(ranks) // self.count
+        return tuple(ranks[self.index * size : (self.index + 1) * size])
 
     def deal_out(self, tensor: torch.Tensor) -> torch.Tensor:
         """Splits a tensor's rows among the replicas."""

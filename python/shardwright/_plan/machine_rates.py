@@ -59,7 +59,8 @@ def product_rate(watch: Stopwatch, dtype: torch.dtype) -> float:
 
 def measure_device(watch: Stopwatch, cluster: Cluster) -> Cluster:
     device, is_cpu = watch.device, watch.device.type == "cpu"
-    rates = {dtype: product_rate(watch, dtype) for dtype in (torch.float32, torch.bfloat16)}
+    with _C.WideProductsEverywhere():
+        rates = {dtype: product_rate(watch, dtype) for dtype in (torch.float32, torch.bfloat16)}
     dtype = torch.float32 if is_cpu else torch.bfloat16
     large = torch.ones(2**23 if is_cpu else 2**27, device=device)
     small = large[: max(int(cluster.device["cache_bytes"]) // 8, 1)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardwright import _C
+from shardwright._compat.dynamo import Backend
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._plan.plan_fields import check_micro_batch
 from shardwright._plan.policies import (
@@ -40,6 +41,7 @@ class Options:
     cp_method: str | None = None
     loss_fn: LossFunction | None = None
     float8: bool = False
+    compile: bool | Backend = False
     # A hosted trainer gives these two. The first is the size of the frozen models that it holds.
     frozen_bytes: int = field(default=0, kw_only=True)
     # If it generates between steps, what each rank needs for that, besides the weights.
@@ -69,6 +71,10 @@ class Options:
         if not isinstance(self.sequence_parallel, bool | None):
             raise TypeError(
                 f"sequence_parallel is True, False or None, not {self.sequence_parallel!r}"
+            )
+        if not (isinstance(self.compile, bool | str) or callable(self.compile)):
+            raise TypeError(
+                f"compile is True, False or a backend of torch.compile, not {self.compile!r}"
             )
         if not isinstance(self.float8, bool):
             raise TypeError(f"float8 is True or False, not {self.float8!r}")

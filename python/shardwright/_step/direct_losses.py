@@ -92,7 +92,7 @@ def _with_countable_labels(replicas: Replicas, arguments: Batch) -> Batch:
         or labels.is_floating_point()
     ):
         return arguments
-    if replicas.mesh is not replicas.data_mesh and not replicas.have_own_batches:
+    if not replicas.counts_labels_alone:
         # Under tensor parallel the logits are distributed, and on another mesh.
         return arguments
     alone = DeviceMesh(labels.device.type, [replicas.mesh.rank])

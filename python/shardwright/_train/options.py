@@ -31,6 +31,7 @@ class ParallelOptions:
     offload: Sequence[str]
     loss_chunk: int | None
     float8: bool | None
+    compile: bool | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class TrainerOptions:
     max_grad_norm: float
     seed: int
     dtype: Precision | None
+    deterministic: bool | None
 
 
 @dataclass(frozen=True)

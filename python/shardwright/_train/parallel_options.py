@@ -82,4 +82,5 @@ def parallelize_arguments(options: ParallelOptions, gathers_in_bf16: bool) -> di
         "cluster": options.cluster,
         "cp_method": options.cp_method,
         "float8": bool(options.float8),
+        "compile": bool(options.compile),
     }

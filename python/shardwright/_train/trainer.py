@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 import shardwright as sw
-from shardwright._hf.chunked_loss import UnchunkableLossError
 from shardwright._hf.packing_facts import packing_facts
 from shardwright._job.agreement import expect_same
 from shardwright._job.devices import local_device
@@ -158,24 +157,21 @@ class Trainer:
         return total / tokens
 
     def _loss_on(self, batch: dict[str, Any]) -> float:
-        try:
-            with self.precision():
-                return float(
-                    sw.forward_backward(
-                        self.model, batch, micro_batch=self.options.plan.micro_batch
-                    )
-                )
-        except UnchunkableLossError as error:
-            raise UsageError(f"--loss-chunk does not suit {self.options.model}: {error}") from error
+        with self.precision():
+            size = self.options.plan.micro_batch
+            return float(sw.forward_backward(self.model, batch, micro_batch=size))
 
     def update(self, step: int, loss: float) -> float:
         """Clips the gradients and steps the optimizer. Returns the norm before clipping."""
-        limit = self.options.max_grad_norm or math.inf
-        norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit))
+        weights = [weight for weight in self.model.parameters() if weight.grad is not None]
+        total = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+        norm = float(total)
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise RunError(
                 f"step {step} gave the loss {loss} and the gradient norm {norm}. Try a lower --lr."
             )
+        if norm > (limit := self.options.max_grad_norm or math.inf):
+            torch.nn.utils.clip_grads_with_norm_(weights, limit, total)
         # The command line wins over what a checkpoint has brought.
         for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
             group.update(lr=self.learning_rate(step), weight_decay=decay)

@@ -152,6 +152,27 @@ TEST(Lowering, ReducesEachGradientAfterItsLastUseAndAsOftenAsItsZeroStageSays) {
   }
 }
 
+TEST(Lowering, CompletesEachTrainedUnitInThePassThatReducesItLast) {
+  for (int seed = 0; seed < kRandomSteps; ++seed) {
+    SCOPED_TRACE(seed);
+    const auto [zero_stage, outline, program] = random_step(seed);
+    std::set<int> completed;
+    for (const Instruction& instruction : program.instructions) {
+      if (!instruction.visits) continue;
+      std::vector<int> expected;
+      for (const Visit& visit : *instruction.visits) {
+        for (const int unit : visit.reduced) {
+          ASSERT_FALSE(completed.contains(unit));
+          if (std::ranges::count(instruction.completed, unit) > 0) expected.push_back(unit);
+        }
+      }
+      ASSERT_EQ(instruction.completed, expected);
+      completed.insert(expected.begin(), expected.end());
+    }
+    EXPECT_EQ(completed.size(), users_of_trained_units(outline).size());
+  }
+}
+
 TEST(Lowering, SumsTheLossOnceAndOnlyWhenAllForwardPassesAreDone) {
   for (int seed = 0; seed < kRandomSteps; ++seed) {
     const Instructions all = random_step(seed).program.instructions;

@@ -97,6 +97,38 @@ TEST(SharedMemory, ScattersUnevenPiecesAndLeavesItsInput) {
   });
 }
 
+TEST(SharedMemory, SumsStretchesOfEitherWidthOntoAnOutput) {
+  constexpr int64_t kCount = 90'000;
+  const std::vector<Range> pieces{{0, 40'001}, {40'001, 40'001}, {40'001, kCount}};
+  // The first member has gaps, the second has nothing, and the third has one buffer.
+  constexpr Range kNarrow{7, 50'000};
+  constexpr Range kWide{50'003, kCount - 2};
+  const std::vector<float> first = terms_of(0, kCount);
+  std::vector<uint16_t> narrow;
+  std::vector<float> total = terms_of(2, kCount);
+  for (int64_t at = kNarrow.begin; at < kNarrow.end; ++at) {
+    narrow.push_back(std::bit_cast<uint32_t>(first[at]) >> 16U);
+    total[at] += std::bit_cast<float>(uint32_t{narrow.back()} << 16U);
+  }
+  for (int64_t at = kWide.begin; at < kWide.end; ++at) total[at] += first[at];
+  on_members(3, [&](Endpoint& endpoint, int own) {
+    std::vector<float> values = terms_of(own, kCount);
+    std::vector<float> piece(pieces[own].size(), 0.25F);
+    SumRequest request = in_place(Element::kFloat, values);
+    if (own == 0) {
+      request.stretches = {{kNarrow, std::as_bytes(std::span(narrow)).data(), true},
+                           {kWide, request.input + kWide.begin * sizeof(float)}};
+    }
+    if (own < 2) request.input = nullptr;
+    request.pieces = pieces;
+    request.output = in_place(Element::kFloat, piece).output;
+    request.adds_to_output = true;
+    endpoint.wait(*endpoint.sum(request), kLongEnough);
+    EXPECT_TRUE(std::ranges::equal(piece, std::span(total).subspan(pieces[own].begin, piece.size()),
+                                   [](float got, float sum) { return got == sum + 0.25F; }));
+  });
+}
+
 TEST(SharedMemory, RoundsBFloat16Once) {
   const auto brain = [](float value) {
     return static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16U);

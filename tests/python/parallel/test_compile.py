@@ -136,32 +136,86 @@ def test_a_ranks_program_outside_a_step_and_at_new_lengths(name):
         with torch.no_grad():
             assert_same(model(**batch).logits, reference(**batch).logits)
     assert not texts, texts
-    # The first block is given a pending sum, and so has programs of its own.
-    assert counter.graphs == 2 * 5
+    # Both passes for each kind of mask, and one without gradients.
+    assert counter.graphs == 5
 
 
-@pytest.mark.parametrize(
-    ("parallel", "name", "changes", "extra", "reason"),
-    [
-        ("tp=2", "llama", {}, {"use_cache": True}, "it is given a DynamicCache"),
-        ("cp=2", "llama", {}, {}, "attends across ranks"),
-        ("dp=2,ep=2", "mixtral", {}, {}, "it has experts"),
-        ("tp=2", "llama", {"attention_dropout": 0.5}, {}, "it draws random numbers"),
-    ],
-)
+def with_adapters(model):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        r=2, target_modules="all-linear", lora_dropout=0.1, init_lora_weights=False
+    )
+    return peft.get_peft_model(model, config).train()
+
+
+def packed(rows, length, seed):
+    positions = torch.arange(length).remainder(7 + seed).expand(rows, -1)
+    return uncached(rows, length, seed) | {"position_ids": positions}
+
+
+_DROPOUT = {"resid_pdrop": 0.2, "attn_pdrop": 0.2}
+# The model, its batches, the options, and the products that must be compiled.
+OPTION_CASES = {
+    "fsdp=2": (lambda: build("llama"), make_batch, {"recompute": "full"}, 42),
+    "tp=2": (lambda: build("llama"), make_batch, {}, 42),
+    "tp=2 by sequence": (
+        lambda: build("llama"),
+        make_batch,
+        {"sequence_parallel": True, "recompute": "full"},
+        42,
+    ),
+    "tp=2 selective": (lambda: build("llama"), make_batch, {"recompute": "selective"}, 42),
+    "dp=2 selective": (lambda: build("llama"), make_batch, {"recompute": "selective"}, 42),
+    "tp=2 with dropout": (lambda: build("gpt2", **_DROPOUT), make_batch, {}, 16),
+    "dp=2 with dropout": (lambda: build("gpt2", **_DROPOUT), make_batch, {}, 16),
+    "tp=2 with adapters": (lambda: with_adapters(build("llama")), make_batch, {}, 90),
+    "tp=2 packed": (lambda: build("llama"), packed, {}, 42),
+    "fsdp=2 packed": (lambda: build("llama"), packed, {}, 42),
+    "tp=2 with experts": (lambda: build("mixtral"), uncached, {}, 24),
+    "dp=2,ep=2": (lambda: build("mixtral"), uncached, {}, 24),
+    "cp=2": (lambda: build("llama"), uncached, {}, 42),
+    "pp=2": (lambda: build("llama"), uncached, {"micro_batch": 2}, 21),
+}
+
+
+@pytest.mark.sweep(6)
+@pytest.mark.parametrize("case", OPTION_CASES)
 @on_ranks(2)
-def test_what_cannot_compile_runs_eagerly(parallel, name, changes, extra, reason):
-    batch = uncached() | extra
-    model, eager = (sw.parallelize(build(name, **changes), batch, parallel) for _ in range(2))
+def test_the_option_compiles_once_for_all_blocks_and_lengths(case):
+    make_model, make, options, least_products = OPTION_CASES[case]
+    counter, graphs = Counting(), []
+    with eager_warnings() as texts:
+        model, eager = (
+            sw.parallelize(make_model(), make(4, 16, 0), case.split()[0], compile=how, **options)
+            for how in (counter.backend, False)
+        )
+        for own in (model, eager):
+            sw.attend_by_document(own)
+        for seed, length in enumerate((16, 22, 27)):
+            counter.products = 0
+            for own in (model, eager):
+                own.zero_grad()
+                torch.manual_seed(seed)
+                sw.forward_backward(own, make(4, length, seed))
+            graphs.append(counter.graphs)
+            for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+                assert (ours.grad is None) == (theirs.grad is None)
+                if ours.grad is not None:
+                    assert_same(ours.grad, theirs.grad.full_tensor())
+    assert not texts, texts
+    assert counter.products >= least_products
+    assert graphs == [2 if case in ("fsdp=2", "tp=2") else graphs[0]] * 3, graphs
+
+
+@on_ranks(2)
+def test_a_split_block_with_a_cache_runs_eagerly():
+    reference = build("llama")
+    model = sw.parallelize(copy.deepcopy(reference), make_batch(), "tp=2")
     with eager_warnings() as texts:
         compile_blocks(model, "eager")
-        for own in (model, eager) * 2:
-            torch.manual_seed(0)
-            sw.forward_backward(own, batch)
+        check_step(model, reference, make_batch())
     (text,) = texts
-    assert reason in text
-    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
-        assert_same(ours.grad, theirs.grad.full_tensor())
+    assert "it is given a cache" in text
 
 
 @on_ranks(2)
@@ -216,9 +270,8 @@ def test_compiled_blocks_attend_by_document(parallel, way):
         else:
             model.compile(backend=counter.backend)
         check_step(model, reference, batch)
-    is_split = parallel == "tp=2"
-    assert len(texts) == is_split + (way == "whole model")
-    assert counter.products == (0 if is_split else 2 * PRODUCTS_OF_A_BLOCK)
+    assert len(texts) == (way == "whole model")
+    assert counter.products == 2 * PRODUCTS_OF_A_BLOCK
 
 
 @on_ranks(2)

@@ -2,6 +2,7 @@
 model."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -67,38 +68,18 @@ def test_full_recomputation_repeats_products_and_selective_only_what_is_cheap():
 
 
 @on_ranks(2)
-def test_the_chunked_loss_never_holds_all_logits():
-    model, batch = sw.parallelize(build("llama"), make_batch(), "dp=2", loss_chunk=6), make_batch()
-    with Watch() as watch:
+def test_the_chunked_loss_holds_the_logits_of_so_many_tokens():
+    batch = make_batch(4, 40)
+    model = sw.parallelize(build("llama"), batch, "dp=2", loss_chunk=6)
+    with torch.profiler.profile(record_shapes=True) as profile:
         sw.forward_backward(model, batch)
-    assert (
-        max(
-            torch.Size(shape).numel()
-            for _, shape in watch.calls
-            if shape[-1:] == (VOCABULARY,) and 32 not in shape
-        )
-        == 6 * VOCABULARY
-    )
+    tiles = [event.input_shapes[0] for event in profile.events() if event.name == "aten::exp_"]
+    assert 5 * VOCABULARY < max(map(math.prod, tiles)) <= 6 * VOCABULARY
     counted = {**batch, "num_items_in_batch": torch.tensor(50)}
     assert_same(sw.forward_backward(model, counted), build("llama")(**counted).loss.detach())
-    assert model(batch["input_ids"]).logits.shape == (4, 10, VOCABULARY)
-
-
-@on_ranks(2)
-def test_the_chunked_loss_refuses_models_that_it_would_get_wrong():
-    config = transformers.GraniteConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        logits_scaling=4.0,
-    )
-    model = sw.parallelize(transformers.GraniteForCausalLM(config), make_batch(), loss_chunk=6)
-    with pytest.raises(ValueError, match="changes its logits"):
-        sw.forward_backward(model, make_batch())
-    with pytest.raises(ValueError, match="causal language model"):
-        sw.parallelize(Network(), {"x": torch.ones(2, 4)}, loss_chunk=6)
+    assert_same(model(**batch).logits, build("llama")(**batch).logits)
+    with pytest.raises(ValueError, match=r"whose head is an nn\.Linear"):
+        sw.parallelize(nn.LayerNorm(4), {"input": torch.ones(2, 4)}, loss_chunk=6)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

@@ -1,6 +1,7 @@
 #include "shardwright/core/step/lowering.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 namespace shardwright {
@@ -11,17 +12,27 @@ using UnitSet = std::set<int>;
 // Follows which units are gathered, and which hold a gradient, from one pass to the next.
 class UnitScheduler {
  public:
-  explicit UnitScheduler(const StepOutline& outline) : outline_(outline) {
+  UnitScheduler(const StepOutline& outline, const Instructions& order) : outline_(outline) {
+    std::set<int> stages;
+    for (const Instruction& instruction : std::views::reverse(order)) {
+      const auto path = outline.paths.find(instruction.action.stage);
+      if (instruction.kind != Instruction::Kind::kCompute || path == outline.paths.end() ||
+          !stages.insert(path->first).second)
+        continue;
+      for (const int unit : path->second.backward | std::views::join)
+        last_pass_of_unit_.try_emplace(unit, &instruction);
+    }
     for (int unit = 0; unit < std::ssize(outline.units); ++unit) {
       if (outline.units[unit].stays_gathered && !outline.units[unit].has_changed)
         gathered_.insert(unit);
     }
   }
 
-  std::shared_ptr<const Visits> visits_of(const Action& action, bool is_loss_summed) {
+  std::shared_ptr<const Visits> visits_of(const Instruction& pass) {
+    const Action& action = pass.action;
     const auto path = outline_.paths.find(action.stage);
     if (path == outline_.paths.end()) return nullptr;
-    is_loss_summed_ = is_loss_summed;
+    pass_ = &pass;
     Visits visits = action.work == Work::kForward ? forward_visits(path->second)
                                                   : backward_visits(path->second, action.work);
     std::shared_ptr<const Visits>& last = last_visits_[{action.stage, action.work}];
@@ -83,7 +94,7 @@ class UnitScheduler {
     for (const int unit : units) {
       const UnitPolicy::Reduction reduction = outline_.units[unit].reduction;
       if (reduction == UnitPolicy::Reduction::kEachMicroBatch ||
-          (reduction == UnitPolicy::Reduction::kOnce && is_loss_summed_)) {
+          (reduction == UnitPolicy::Reduction::kOnce && last_pass_of_unit_.at(unit) == pass_)) {
         reduced.push_back(unit);
         unreduced_.erase(unit);
       } else if (reduction != UnitPolicy::Reduction::kNone) {
@@ -120,9 +131,24 @@ class UnitScheduler {
   UnitSet gathered_;
   UnitSet kept_;
   UnitSet unreduced_;
-  bool is_loss_summed_ = false;
+  std::map<int, const Instruction*> last_pass_of_unit_;
+  const Instruction* pass_ = nullptr;
   std::map<std::pair<int, Work>, std::shared_ptr<const Visits>> last_visits_;
 };
+
+void note_completed_units(Instructions& instructions) {
+  UnitSet reduced_later;
+  for (Instruction& instruction : std::views::reverse(instructions)) {
+    if (!instruction.visits) continue;
+    for (const Visit& visit : std::views::reverse(*instruction.visits)) {
+      for (const int unit : std::views::reverse(visit.reduced)) {
+        if (reduced_later.insert(unit).second && instruction.kind == Instruction::Kind::kCompute)
+          instruction.completed.push_back(unit);
+      }
+    }
+    std::ranges::reverse(instruction.completed);
+  }
+}
 
 }  // namespace
 
@@ -133,19 +159,19 @@ StepProgram lower_step(const Schedule& schedule, const Instructions& order,
   // send finished gradients on their way.
   const bool sums_early = outline.sums_loss && schedule.stage_count() == 1 &&
                           order.back().action.work == Work::kBackward;
-  UnitScheduler units(outline);
+  UnitScheduler units(outline, order);
   Instructions instructions;
   if (outline.sends_tied_weights) instructions.push_back({Kind::kSendTiedWeights});
   for (const Instruction& instruction : order) {
-    const bool is_after_sum = sums_early && &instruction == &order.back();
-    if (is_after_sum) instructions.push_back({Kind::kSumLoss});
+    if (sums_early && &instruction == &order.back()) instructions.push_back({Kind::kSumLoss});
     instructions.push_back(instruction);
     if (instruction.kind == Kind::kCompute)
-      instructions.back().visits = units.visits_of(instruction.action, is_after_sum);
+      instructions.back().visits = units.visits_of(instruction);
   }
   if (outline.sums_loss && !sums_early) instructions.push_back({Kind::kSumLoss});
   instructions.push_back({.kind = Kind::kSumGradients, .visits = units.closing_visits()});
   if (outline.sums_tied_gradients) instructions.push_back({Kind::kSumTiedGradients});
+  note_completed_units(instructions);
   return {schedule, std::move(instructions)};
 }
 

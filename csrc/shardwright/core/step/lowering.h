@@ -25,7 +25,7 @@ struct UnitPolicy {
     // It is frozen, or its gradient is held back beyond this step.
     kNone,
     kEachMicroBatch,
-    // ZeRO 1: during the last backward pass if the loss is summed by then, and else afterwards.
+    // ZeRO 1: during the last backward pass that uses it.
     kOnce,
     kAfterStep,
   };

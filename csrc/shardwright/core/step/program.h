@@ -49,6 +49,9 @@ struct Instruction {
   // Null without units. The last one needs nothing, and is made when the pass ends. Passes that are
   // alike share them.
   std::shared_ptr<const Visits> visits;
+  // The units that this pass reduces for the last time in the step, in that order. Their shards can
+  // then be summed over the replicas, beside the rest of the step.
+  std::vector<int> completed;
 };
 using Instructions = std::vector<Instruction>;
 

@@ -6,6 +6,8 @@
 #include <array>
 #include <bit>
 
+#include "shardwright/core/vectors.h"
+
 namespace shardwright {
 namespace {
 
@@ -30,6 +32,14 @@ struct BrainFloat {
 template <typename Format>
 void add_as(std::span<const std::byte* const> terms, std::byte* total, size_t count) {
   using Stored = Format::Stored;
+  if (terms.size() == 2) {
+    const auto* first = reinterpret_cast<const Stored*>(terms[0]);
+    const auto* second = reinterpret_cast<const Stored*>(terms[1]);
+    auto* result = reinterpret_cast<Stored*>(total);
+    for (size_t at = 0; at < count; ++at)
+      result[at] = Format::narrow(Format::widen(first[at]) + Format::widen(second[at]));
+    return;
+  }
   constexpr size_t kBlock = 512;
   std::array<decltype(Format::widen(0)), kBlock> sums;
   for (size_t begin = 0; begin < count; begin += kBlock) {
@@ -57,6 +67,13 @@ size_t width_of(Element element) {
   return element == Element::kFloat || element == Element::kInt32 ? 4 : 8;
 }
 
+SHARDWRIGHT_WIDEST_VECTORS
+void widen_to_float(const std::byte* source, std::byte* target, size_t count) {
+  const auto* narrow = reinterpret_cast<const uint16_t*>(source);
+  std::transform(narrow, narrow + count, reinterpret_cast<float*>(target), BrainFloat::widen);
+}
+
+SHARDWRIGHT_WIDEST_VECTORS
 void add_in_order(Element element, std::span<const std::byte* const> terms, std::byte* total,
                   size_t count) {
   switch (element) {

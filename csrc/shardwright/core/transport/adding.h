@@ -15,4 +15,7 @@ size_t width_of(Element element);
 void add_in_order(Element element, std::span<const std::byte* const> terms, std::byte* total,
                   size_t count);
 
+// Converts bf16 to fp32, which is exact.
+void widen_to_float(const std::byte* source, std::byte* target, size_t count);
+
 }  // namespace shardwright

@@ -13,6 +13,7 @@ using std::chrono::milliseconds;
 
 // A peer that is waiting too answers sooner than this.
 constexpr microseconds kPromptAnswer{20};
+constexpr int kUntimedTries = 32;
 // How often a sleeper looks for dead peers.
 constexpr milliseconds kWatchInterval{100};
 
@@ -130,13 +131,16 @@ bool Endpoint::advance_while_locked() {
 // Returns whether it is done. It gives up once nothing has moved for `patience_`.
 bool Endpoint::spin(const Operation& operation) {
   const Spinning spinning(seat_);
-  Clock::time_point last_move = Clock::now();
-  while (!operation.is_done && !seat_.has_left) {
+  // Reading the clock takes as long as a small sum's own work, so the first tries do without.
+  std::optional<Clock::time_point> idle_since;
+  for (int64_t tries = 0; !operation.is_done && !seat_.has_left; ++tries) {
     if (advance()) {
-      last_move = Clock::now();
+      idle_since.reset();
       continue;
     }
-    const Duration idle = Clock::now() - last_move;
+    if (tries < kUntimedTries) continue;
+    if (!idle_since) idle_since = Clock::now();
+    const Duration idle = Clock::now() - *idle_since;
     if (idle > patience_) break;
     if (idle < kPromptAnswer / 4) continue;
     if (idle > kPromptAnswer) nudge_peers(operation, false);

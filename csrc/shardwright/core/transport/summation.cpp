@@ -15,6 +15,35 @@ uint64_t stamp_of(const SumRequest& request) {
   return mix_hash(stamp, static_cast<uint64_t>(request.element));
 }
 
+// Returns the stretches from the first that reaches past `element`.
+std::span<const Stretch> stretches_from(const SumRequest& request, int64_t element) {
+  const auto has_ended = [&](const Stretch& stretch) { return stretch.range.end <= element; };
+  return {std::ranges::partition_point(request.stretches, has_ended), request.stretches.end()};
+}
+
+void copy_terms(const SumRequest& request, Range part, std::byte* target) {
+  const size_t width = width_of(request.element);
+  if (request.input != nullptr) {
+    std::copy_n(request.input + part.begin * width, part.size() * width, target);
+    return;
+  }
+  const auto place = [&](int64_t element) { return target + (element - part.begin) * width; };
+  int64_t end = part.begin;
+  for (const auto& [range, data, is_narrow] : stretches_from(request, part.begin)) {
+    if (range.begin >= part.end) break;
+    const int64_t begin = std::max(range.begin, part.begin);
+    std::fill(place(end), place(begin), std::byte{});
+    end = std::min(range.end, part.end);
+    const int64_t skipped = begin - range.begin;
+    if (is_narrow) {
+      widen_to_float(data + skipped * width_of(Element::kBFloat16), place(begin), end - begin);
+    } else {
+      std::copy_n(data + skipped * width, (end - begin) * width, place(begin));
+    }
+  }
+  std::fill(place(end), place(part.end), std::byte{});
+}
+
 }  // namespace
 
 void Summation::start(SumRequest request, Ticket ticket) {
@@ -89,17 +118,38 @@ bool Summation::stage(const Job& job) {
   const uint64_t round = seat.staged;
   if (round == job.end_round) return false;
   if (round >= kSlotCount && !have_all_reached(&Seat::consumed, round - kSlotCount)) return false;
-  const size_t width = width_of(job.request.element);
   for (int adder = 0; adder < board_.member_count(); ++adder) {
     if (adder == own_) continue;
-    const Range part = part_of(job, adder, round);
-    std::copy_n(job.request.input + part.begin * width, part.size() * width,
-                place_of(job, own_, adder, round));
+    copy_terms(job.request, part_of(job, adder, round), place_of(job, own_, adder, round));
     if (job.method == Method::kWhole) break;
   }
   seat.stamps[round % kSlotCount].store(job.stamp, std::memory_order_relaxed);
   seat.staged = round + 1;
   return true;
+}
+
+const std::byte* Summation::own_terms_of(const SumRequest& request, Range part) {
+  const size_t width = width_of(request.element);
+  if (request.input != nullptr) return request.input + part.begin * width;
+  if (const std::span rest = stretches_from(request, part.begin); !rest.empty()) {
+    const auto& [range, data, is_narrow] = rest.front();
+    if (!is_narrow && range.begin <= part.begin && part.end <= range.end)
+      return data + (part.begin - range.begin) * width;
+  }
+  own_terms_.resize(board_.slot_size());
+  copy_terms(request, part, own_terms_.data());
+  return own_terms_.data();
+}
+
+// The sum is rounded to bf16 first, as any other backend would round it.
+void Summation::add_widened(const SumRequest& request, std::byte* total, size_t count) {
+  narrow_total_.resize(board_.slot_size());
+  wide_total_.resize(2 * board_.slot_size());
+  add_in_order(request.element, terms_, narrow_total_.data(), count);
+  widen_to_float(narrow_total_.data(), request.adds_to_output ? wide_total_.data() : total, count);
+  if (!request.adds_to_output) return;
+  terms_ = {wide_total_.data(), total};
+  add_in_order(Element::kFloat, terms_, total, count);
 }
 
 bool Summation::add(const Job& job) {
@@ -113,12 +163,18 @@ bool Summation::add(const Job& job) {
   for (int member = 0; member < board_.member_count(); ++member) {
     if (board_.seat(member).stamps[round % kSlotCount].load(std::memory_order_relaxed) != job.stamp)
       throw TransportError("another rank is in a different sum");
-    terms_.push_back(member == own_ ? request.input + part.begin * width
+    terms_.push_back(member == own_ ? own_terms_of(request, part)
                                     : place_of(job, member, own_, round));
   }
   const int64_t first = job.method == Method::kScatter ? request.pieces[own_].begin : 0;
-  std::byte* total = request.output + (part.begin - first) * width;
-  add_in_order(request.element, terms_, total, part.size());
+  std::byte* total =
+      request.output + (part.begin - first) * (request.widens_output ? sizeof(float) : width);
+  if (request.widens_output) {
+    add_widened(request, total, part.size());
+  } else {
+    if (request.adds_to_output) terms_.push_back(total);
+    add_in_order(request.element, terms_, total, part.size());
+  }
   if (job.method == Method::kScatterAndGather)
     std::copy_n(total, part.size() * width, place_of(job, own_, own_, round));
   seat.summed = round + 1;

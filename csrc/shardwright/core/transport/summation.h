@@ -10,7 +10,15 @@
 
 namespace shardwright {
 
-// Every member gives the same, apart from the two pointers.
+// Some of a member's terms, which lie apart from its others.
+struct Stretch {
+  Range range;
+  const std::byte* data = nullptr;
+  // Whether they are bf16 in a sum of fp32.
+  bool is_narrow = false;
+};
+
+// Every member gives the same, apart from where its terms lie and where its sum goes.
 struct SumRequest {
   Element element = Element::kFloat;
   const std::byte* input = nullptr;
@@ -21,6 +29,12 @@ struct SumRequest {
   std::byte* output = nullptr;
   // Tells calls apart that are alike in the rest.
   int tag = 0;
+  // The terms, if `input` is null. They ascend, and what none of them covers counts as zero.
+  std::vector<Stretch> stretches;
+  // Whether `output` keeps what it holds, as the last term. That needs `pieces`.
+  bool adds_to_output = false;
+  // Whether `output` is fp32 in a sum of bf16. That needs `pieces` too.
+  bool widens_output = false;
 };
 
 // One member's part in the group's sums, which run one after another, in rounds of a slot each.
@@ -64,6 +78,10 @@ class Summation {
   std::byte* place_of(const Job& job, int holder, int adder, uint64_t round) const;
   bool have_all_reached(std::atomic<uint64_t> Seat::* count, uint64_t round) const;
 
+  const std::byte* own_terms_of(const SumRequest& request, Range part);
+
+  void add_widened(const SumRequest& request, std::byte* total, size_t count);
+
   bool stage(const Job& job);
   bool add(const Job& job);
   bool gather(const Job& job);
@@ -73,6 +91,11 @@ class Summation {
   std::deque<Job> jobs_;
   uint64_t next_round_ = 0;
   std::vector<const std::byte*> terms_;
+  // A round's own terms, where they have to be put together.
+  std::vector<std::byte> own_terms_;
+  // A round's sum of bf16, and the same in fp32.
+  std::vector<std::byte> narrow_total_;
+  std::vector<std::byte> wide_total_;
 };
 
 }  // namespace shardwright

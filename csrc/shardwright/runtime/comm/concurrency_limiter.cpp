@@ -11,6 +11,8 @@ void ConcurrencyLimiter::set_concurrency(Concurrency concurrency) {
 
 void ConcurrencyLimiter::admit(const void* group, bool is_within_host) {
   const std::scoped_lock lock(mutex_);
+  peak_ = std::max<size_t>(peak_, 1);
+  if (started_.empty()) return;
   std::set<const void*> groups{group};
   std::erase_if(started_, [&](const std::weak_ptr<Started>& entry) {
     const std::shared_ptr<Started> other = entry.lock();

@@ -68,8 +68,17 @@ Parts DeviceMesh::replica_parts_in(const Parts& data_parts) const {
 }
 
 const Group& DeviceMesh::group_along(const Parts& parts) const {
-  return communicator_->group(is_member_ ? grid_.ranks_along(parts, coordinate_)
-                                         : std::vector<int>{rank()});
+  // Finding it takes a fifth of a small sum's time, and neither meshes nor groups are ever freed.
+  thread_local struct {
+    const DeviceMesh* mesh = nullptr;
+    Parts parts;
+    const Group* group = nullptr;
+  } last;
+  if (last.mesh == this && last.parts == parts) return *last.group;
+  const Group& group = communicator_->group(is_member_ ? grid_.ranks_along(parts, coordinate_)
+                                                       : std::vector<int>{rank()});
+  last = {this, parts, &group};
+  return group;
 }
 
 bool DeviceMesh::runs_apart() const {

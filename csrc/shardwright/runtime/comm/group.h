@@ -46,7 +46,8 @@ class Group {
   // For a caller that has the monitor watch its own messages.
   const Transport& transport() const { return transport_; }
 
-  // Sums in place.
+  // Both sum in place.
+  void sum(const at::Tensor& tensor) const;
   Wait start_sum(const at::Tensor& tensor) const;
   // Fills a flat buffer in which each member has its own of `pieces`. It starts after the work of
   // the stream `after`, by default the current one.
@@ -56,6 +57,10 @@ class Group {
   // `scratch` has `scratch_for_scatter` elements.
   Wait start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,
                          const at::Tensor& scratch, const at::Tensor& total) const;
+  // The same for terms that lie in no buffer, where the transport `has_loose_sums`. Other members
+  // may call either.
+  Wait start_scatter_sum(const LooseTerms& terms, const std::vector<Range>& pieces,
+                         const at::Tensor& total, bool adds_to_total) const;
   int64_t scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const;
 
   // Starts an `exchange`, and keeps its messages alive. `own` is the part that stays here, which is
@@ -117,6 +122,7 @@ class Group {
   void deliver(const Call& call, const std::vector<Message>& sent,
                const std::vector<Message>& received) const;
   Wait keep_going(Call call, const std::function<Requests()>& start, Wait afterwards = {}) const;
+  Requests request_sum(const Call& call, const at::Tensor& tensor) const;
   at::Tensor stack_of(const Call& call, const at::Tensor& tensor) const;
   at::Tensor reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp reduce,
                            const at::Tensor& like) const;

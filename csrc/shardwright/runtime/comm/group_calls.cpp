@@ -17,6 +17,7 @@ namespace shardwright {
 namespace {
 
 constexpr size_t kTextBytes = 1024;
+constexpr size_t kUsualTextBytes = 192;
 constexpr size_t kHashDigits = 16;
 
 std::string hexadecimal(uint64_t value) {
@@ -61,14 +62,15 @@ Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count
   limiter_.admit(this, is_within_host_);
   announce_collective(kind, ranks_, largest * like.element_size());
   const Purpose& purpose = current_purpose();
-  std::string text(purpose.step.empty() ? kind : purpose.step);
-  text += ", ";
-  if (purpose.step.empty()) text += std::to_string(count) + " of ";
+  std::string text;
+  text.reserve(kUsualTextBytes);
+  text.append(purpose.step.empty() ? kind : purpose.step).append(", ");
+  if (purpose.step.empty()) text.append(std::to_string(count)).append(" of ");
   text += c10::toString(like.scalar_type());
   // Ranks may come to the same collective through different operators.
   const uint64_t hash = mix_hash(hash_bytes(0, text), count);
   if (!purpose.operation.empty()) text.append(", for ").append(purpose.operation);
-  text += " (call " + std::to_string(++call_count_) + " of " + name_ + ")";
+  text.append(" (call ").append(std::to_string(++call_count_)).append(" of ").append(name_) += ')';
   if (is_checking()) {
     const uint64_t origin = purpose.origin.value_or(0);
     const std::string tensor =
@@ -103,7 +105,7 @@ void Group::complete(const Call& call, const std::function<Requests()>& start) c
     const c10::DeviceGuard guard(device);
     return event->query();
   };
-  monitor_.watch(call.text, wait, event ? is_done : std::function<bool()>(), call.mark);
+  monitor_.watch(call.text, std::cref(wait), event ? is_done : std::function<bool()>(), call.mark);
 }
 
 void Group::deliver(const Call& call, const std::vector<Message>& sent,

@@ -36,14 +36,25 @@ Wait Group::keep_going(Call call, const std::function<Requests()>& start, Wait a
                                });
 }
 
+Requests Group::request_sum(const Call& call, const at::Tensor& tensor) const {
+  Requests requests;
+  requests.push_back(transport_.has_shared_sums(tensor)
+                         ? transport_.start_shared_sum(tensor, tensor, {}, call.tag)
+                         : transport_.start_sum(tensor));
+  return requests;
+}
+
+void Group::sum(const at::Tensor& tensor) const {
+  if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return;
+  const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
+  const auto start = [&] { return request_sum(call, tensor); };
+  complete(call, std::cref(start));
+}
+
 Wait Group::start_sum(const at::Tensor& tensor) const {
   if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return [] {};
   const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
-  return keep_going(call, [&] {
-    return Requests{transport_.has_shared_sums(tensor)
-                        ? transport_.start_shared_sum(tensor, tensor, {}, call.tag)
-                        : transport_.start_sum(tensor)};
-  });
+  return keep_going(call, [&] { return request_sum(call, tensor); });
 }
 
 Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pieces,
@@ -82,6 +93,15 @@ int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, const at::T
   const bool is_in_place = transport_.has_shared_sums(like) ||
                            (!prefers_messages(like.device()) && are_equal_and_in_order(pieces));
   return is_in_place ? 0 : (size() - 1) * pieces[own_index_].size();
+}
+
+Wait Group::start_scatter_sum(const LooseTerms& terms, const std::vector<Range>& pieces,
+                              const at::Tensor& total, bool adds_to_total) const {
+  const int64_t count = std::ranges::max(pieces, {}, &Range::end).end;
+  const Call call = begin("reduce_scatter", total.new_empty({0}, terms.type), count, count);
+  return keep_going(call, [&] {
+    return Requests{transport_.start_loose_sum(terms, total, adds_to_total, pieces, call.tag)};
+  });
 }
 
 Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>& pieces,

@@ -42,6 +42,10 @@ class SharedMemoryBackend : public c10d::Backend {
   // range of the elements. `output` may be the memory of what it sums.
   Handle sum(const at::Tensor& input, const at::Tensor& output, std::vector<Range> pieces, int tag);
   static bool can_sum(at::ScalarType type);
+  // Does `Transport::start_loose_sum`, which needs all members on one host.
+  Handle sum_loosely(const LooseTerms& terms, const at::Tensor& output, bool adds_to_output,
+                     std::vector<Range> pieces, int tag);
+  bool can_sum_loosely(at::ScalarType type) const;
 
  private:
   class Transfer;

@@ -33,6 +33,31 @@ bool SharedMemoryBackend::can_sum(at::ScalarType type) {
   return type == at::kHalf || element_of(type);
 }
 
+bool SharedMemoryBackend::can_sum_loosely(at::ScalarType type) const {
+  return hosts_.size() == 1 && element_of(type);
+}
+
+SharedMemoryBackend::Handle SharedMemoryBackend::sum_loosely(const LooseTerms& terms,
+                                                             const at::Tensor& output,
+                                                             bool adds_to_output,
+                                                             std::vector<Range> pieces, int tag) {
+  const int64_t count = std::ranges::max(pieces, {}, &Range::end).end;
+  SumRequest request{.element = element_of(terms.type).value_or(Element::kFloat),
+                     .count = count,
+                     .pieces = std::move(pieces),
+                     .output = bytes_of(output),
+                     .tag = tag,
+                     .adds_to_output = adds_to_output,
+                     .widens_output = output.scalar_type() != terms.type};
+  std::vector<at::Tensor> tensors{output};
+  for (const auto& [begin, term] : terms.tensors) {
+    request.stretches.push_back(
+        {{begin, begin + term.numel()}, bytes_of(term), term.scalar_type() != terms.type});
+    tensors.push_back(term);
+  }
+  return keep(endpoint_->sum(std::move(request)), std::move(tensors));
+}
+
 Ticket SharedMemoryBackend::sum_on_host(const at::Tensor& input, const at::Tensor& output,
                                         std::vector<Range> pieces, int tag) const {
   return endpoint_->sum({element_of(input.scalar_type()).value_or(Element::kFloat), bytes_of(input),

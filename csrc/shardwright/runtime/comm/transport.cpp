@@ -38,9 +38,9 @@ auto reduce_scatter_into(ProcessGroup& group, at::Tensor output, at::Tensor inpu
   }
 }
 
-Request request_of(const c10::intrusive_ptr<c10d::Work>& work, int peer = -1) {
+Request request_of(c10::intrusive_ptr<c10d::Work> work, int peer = -1) {
   if (!work) return {[] {}};
-  return {[work] { work->wait(); }, peer};
+  return {[work = std::move(work)] { work->wait(); }, peer};
 }
 
 }  // namespace
@@ -79,6 +79,10 @@ bool Transport::shares_memory() const { return static_cast<bool>(backend_->share
 bool Transport::has_shared_sums(const at::Tensor& like) const {
   return backend_->shared && like.is_cpu() &&
          SharedMemoryBackend::can_sum(c10::toRealValueType(like.scalar_type()));
+}
+
+bool Transport::has_loose_sums(const at::Tensor& like) const {
+  return backend_->shared && like.is_cpu() && backend_->shared->can_sum_loosely(like.scalar_type());
 }
 
 int Transport::index_of(int rank) const {
@@ -219,6 +223,12 @@ Request Transport::start_shared_sum(const at::Tensor& input, const at::Tensor& o
     return request_of(backend_->shared->sum(input, output, std::move(pieces), tag));
   for (Range& piece : pieces) piece = {2 * piece.begin, 2 * piece.end};
   return start_shared_sum(as_reals(input), as_reals(output), std::move(pieces), tag);
+}
+
+Request Transport::start_loose_sum(const LooseTerms& terms, const at::Tensor& output,
+                                   bool adds_to_output, std::vector<Range> pieces, int tag) const {
+  return request_of(
+      backend_->shared->sum_loosely(terms, output, adds_to_output, std::move(pieces), tag));
 }
 
 Request Transport::start_broadcast(const at::Tensor& tensor) const {

@@ -21,6 +21,15 @@ struct Message {
   at::Tensor data;
 };
 
+// A rank's terms of a sum, as they lie.
+struct LooseTerms {
+  // What is summed. Under fp32 a tensor may also be of bf16, and under bf16 the total of fp32.
+  at::ScalarType type = at::kFloat;
+  // Contiguous tensors, each with its first element's place. They ascend, and what none of them
+  // covers counts as zero.
+  std::vector<std::pair<int64_t, at::Tensor>> tensors;
+};
+
 // One send or receive, in which only this rank and its peer take part.
 struct PointToPoint {
   bool sends = false;
@@ -62,6 +71,8 @@ class Transport {
   bool shares_memory() const;
   // Whether `start_shared_sum` takes such tensors.
   bool has_shared_sums(const at::Tensor& like) const;
+  // Whether `start_loose_sum` sums this tensor's type.
+  bool has_loose_sums(const at::Tensor& like) const;
 
   // True on Gloo. Its collectives copy more than its messages do, and abort the process if ranks
   // disagree on a size, where a message with another tag only stays undelivered.
@@ -77,6 +88,9 @@ class Transport {
   // With `pieces`, each member gets only its own. `output` may be the memory of what it sums.
   Request start_shared_sum(const at::Tensor& input, const at::Tensor& output,
                            std::vector<Range> pieces, int tag) const;
+  // The same for terms that lie in no buffer.
+  Request start_loose_sum(const LooseTerms& terms, const at::Tensor& output, bool adds_to_output,
+                          std::vector<Range> pieces, int tag) const;
   Request start_broadcast(const at::Tensor& tensor) const;
 
   // Starts sends and receives, and gives a request for each.

@@ -9,6 +9,8 @@
 #include "shardwright/runtime/dispatch/overlapped_products.h"
 #include "shardwright/runtime/dispatch/results.h"
 #include "shardwright/runtime/dispatch/shards.h"
+#include "shardwright/runtime/head/deferred_scores.h"
+#include "shardwright/runtime/kernels/row_gradient.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
 
@@ -78,6 +80,7 @@ void move_operands(Invocation& call, const Decision& decision) {
     const Decision::Input& input = decision.inputs[index];
     if (!input.move) continue;
     Operand& operand = call.operands[index];
+    if (operand.impl != nullptr && input.is_read) operand.impl->local();
     if (!input.is_read) {
       operand.local = at::empty(input.move->local_shape(), operand.local.options());
       continue;
@@ -168,6 +171,8 @@ void run_by_decision(Invocation& call) {
 }
 
 void run(Invocation& call) {
+  if (call.info.may_defer && (run_deferred(call) || add_to_earlier_gradient(call))) return;
+  if (call.info.may_defer || call.info.kernel != nullptr) call.await_operands();
   if (call.info.kind == Kind::kEach && run_on_each(call)) return;
   if (!call.has_one_mesh()) {
     run_on_one_mesh(call);

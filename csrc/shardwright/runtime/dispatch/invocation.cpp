@@ -58,7 +58,7 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
   if (impl.is_shape_only()) shape_only_device_ = impl.device();
   has_flat_shard_ = has_flat_shard_ || impl.is_flat_shard();
   // A product can only work along its left factor, which is its last operand but one.
-  const bool can_wait = info.kind == OperatorInfo::Kind::kView ||
+  const bool can_wait = info.kind == OperatorInfo::Kind::kView || info.may_defer ||
                         (info.is_product && argument == (info.argument_count > 2 ? 1 : 0));
   operand.local = can_wait ? impl.local_so_far() : impl.local();
   operand.layout = impl.layout_if_any();
@@ -78,7 +78,7 @@ void Invocation::add_operand(const at::Tensor& tensor, int argument) {
 
 bool Invocation::is_arriving() const {
   return std::ranges::any_of(operands, [](const Operand& operand) {
-    return operand.impl != nullptr && operand.impl->pending_gather() != nullptr;
+    return operand.impl != nullptr && operand.impl->pending_shard() != nullptr;
   });
 }
 

@@ -71,7 +71,8 @@ class Invocation {
   // The call as rules see it. Its inference borrows this invocation, and needs its arguments.
   Call describe() const;
 
-  // Views and products are given shards that may still be arriving, and must see to that.
+  // Views, products and operators that `may_defer` are given shards that may be pending, and must
+  // see to that.
   bool is_arriving() const;
   void await_operands() const;
 

@@ -3,6 +3,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <mutex>
+#include <set>
 
 #include "shardwright/runtime/dispatch/user_rules.h"
 #include "shardwright/runtime/kernels/kernels.h"
@@ -91,6 +92,11 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& operator_handle)
   const std::string short_name = aten_name(handle);
   is_class_loss = short_name == "cross_entropy_loss" || short_name == "nll_loss_nd";
   is_product = name == "aten::mm" || name == "aten::addmm";
+  static const std::set<std::string> deferring{
+      "aten::add.Tensor", "aten::_to_copy",        "aten::clone",      "aten::div.Scalar",
+      "aten::div.Tensor", "aten::mul.Scalar",      "aten::mul.Tensor", "aten::tanh",
+      "aten::gather",     "aten::log_softmax.int", "aten::logsumexp"};
+  may_defer = is_class_loss || deferring.contains(name);
   has_out_argument = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
   kernel = has_out_argument ? nullptr : find_local_kernel(short_name, schema.overload_name());
   rule = rule_table().find(short_name, schema.overload_name());

@@ -45,6 +45,8 @@ struct OperatorInfo {
   bool is_class_loss = false;
   // `mm` or `addmm`, which can work on rows that are still arriving.
   bool is_product = false;
+  // Whether it can do without the values of deferred scores, or of an embedding's gradient.
+  bool may_defer = false;
   size_t argument_count = 0;
   std::vector<bool> argument_takes_tensors;
   std::vector<bool> writes_argument;

@@ -79,8 +79,9 @@ at::Tensor overlapped_product(Invocation& call, const Decision& decision) {
     return {};
   }
   const Layout& layout = *decision.outputs[0].layout;
-  PendingGather* const pending_gather = left.impl->pending_gather();
+  auto* const pending_gather = dynamic_cast<PendingGather*>(left.impl->pending_shard());
   if (pending_gather == nullptr) {
+    call.await_operands();
     PendingReduceScatter* const pending_reduce_scatter = PendingReduceScatter::open();
     const bool leaves = pending_reduce_scatter != nullptr && !has_bias &&
                         is_wished(*pending_reduce_scatter, layout);

@@ -5,6 +5,8 @@
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/dispatch/unboxed.h"
 #include "shardwright/runtime/dispatch/view_replay.h"
+#include "shardwright/runtime/head/deferred_scores.h"
+#include "shardwright/runtime/head/fused_losses.h"
 #include "shardwright/runtime/kernels/kernels.h"
 
 namespace shardwright {
@@ -20,6 +22,16 @@ void run_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
 void run_autograd_with_replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                               torch::jit::Stack* stack) {
   const ViewReplay replay;
+  run_autograd(handle, keys, stack);
+}
+
+void run_fused_or_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                           torch::jit::Stack* stack) {
+  const OperatorInfo& info = info_of(handle);
+  if (DeferredScores::of(torch::jit::peek(*stack, 0, info.argument_count).toTensor()) != nullptr) {
+    Invocation call(info, *stack);
+    if (run_fused(call)) return;
+  }
   run_autograd(handle, keys, stack);
 }
 
@@ -95,6 +107,8 @@ void register_kernels() {
         std::ranges::any_of(handle->schema().arguments(), takes_tensors)) {
       below_autograd.impl(full_name.c_str(), boxed<dispatch>());
     }
+    if (full_name == "aten::gather" || full_name == "aten::logsumexp")
+      at_autograd.impl(full_name.c_str(), boxed<run_fused_or_autograd>());
     if (is_view_operator(handle->schema()) && full_name != "aten::detach" &&
         !handle->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
       at_autograd.impl(full_name.c_str(), boxed<run_autograd_with_replay>());

@@ -45,9 +45,9 @@ struct Survey {
     if (impl == nullptr) return;
     if (first == nullptr) first = impl;
     const AliasGroup* alias_group = impl->alias_group_if_any();
-    is_simple = is_simple && &impl->mesh() == &first->mesh() && impl->pending_gather() == nullptr &&
-                !impl->local().is_meta() && !impl->is_flat_shard() &&
-                (alias_group == nullptr || !alias_group->is_cut());
+    is_simple = is_simple && &impl->mesh() == &first->mesh() &&
+                impl->pending_shard_if_any() == nullptr && !impl->local().is_meta() &&
+                !impl->is_flat_shard() && (alias_group == nullptr || !alias_group->is_cut());
     const Layout* layout = impl->layout_if_any().get();
     if (layout == nullptr) return;
     is_replicated = false;

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 
+#include "shardwright/runtime/head/fused_losses.h"
 #include "shardwright/runtime/kernels/kernels.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/kernels/split_softmax.h"
@@ -38,7 +39,8 @@ class ClassLoss {
   }
 
   at::Tensor run() {
-    if (decision_.split_parts.empty()) {
+    const bool fuses = can_fuse();
+    if (decision_.split_parts.empty() && !fuses) {
       at::Tensor loss = run_natively(reduction_);
       if (LabelCounter::current() != nullptr) report_count(denominator());
       return loss;
@@ -46,8 +48,7 @@ class ClassLoss {
     check_arguments();
     const at::Tensor divisor = denominator();
     report_count(divisor);
-    at::Tensor losses =
-        classes_.is_split() ? run_on_split_classes() : run_natively(at::Reduction::None);
+    at::Tensor losses = fuses ? run_on_deferred_scores() : run_on_held_scores();
     if (reduction_ == at::Reduction::None) return losses.reshape(decision_.outputs[0].local_sizes);
     const at::ScalarType type = losses.scalar_type();
     losses = losses.sum(at::toOpMathType(type));
@@ -58,6 +59,14 @@ class ClassLoss {
   }
 
  private:
+  // Probabilities, and smoothing by class weights, are as large as the logits themselves.
+  bool can_fuse() const {
+    return !has_probabilities_ && !decision_.inputs[0].move &&
+           !(smoothing_ > 0 && whole_weight_.defined()) &&
+           can_fuse_class_loss(call_.operands[0].tensor, static_cast<int64_t>(class_dim_),
+                               takes_logits_);
+  }
+
   void report_count(const at::Tensor& count) const {
     LabelCounter* counter = LabelCounter::current();
     // A loss without a gradient is only a metric.
@@ -112,9 +121,32 @@ class ClassLoss {
     return at::cross_entropy_loss(scores, target, weight, reduction, ignored_, smoothing_);
   }
 
-  at::Tensor run_on_split_classes() const {
+  // Each rank needs only the gradient of its own term, so the others' join as constants.
+  at::Tensor sum_of_terms(const at::Tensor& own) const {
+    const Group& group = call_.mesh().group_along(classes_.parts);
+    const at::Tensor terms = group.all_reduce(own.detach().contiguous(), ReduceOp::kSum);
+    return terms + at::where(own.isfinite(), own - own.detach(), 0);
+  }
+
+  at::Tensor run_on_deferred_scores() const {
+    const at::Tensor& scores = call_.operands[0].tensor;
+    const at::ScalarType type = at::toOpMathType(scores.scalar_type());
+    const at::Tensor target = local_target().to(at::kLong).reshape({-1, 1, 1});
+    const at::Tensor losses =
+        fused_class_loss(scores, static_cast<int64_t>(class_dim_), weigh_indices(target, type),
+                         weights_of(target, type));
+    return takes_logits_ || !classes_.is_split() ? losses : sum_of_terms(losses);
+  }
+
+  at::Tensor run_on_held_scores() const {
+    if (!classes_.is_split()) return run_natively(at::Reduction::None);
     const at::Tensor scores = around(local_operand(call_, decision_, 0), class_dim_);
-    const ClassWeights weights = has_probabilities_ ? weigh_probabilities() : weigh_indices(scores);
+    const ClassWeights weights =
+        has_probabilities_
+            ? weigh_probabilities()
+            : weigh_indices(
+                  local_target().to(at::kLong).reshape({scores.size(0), 1, scores.size(2)}),
+                  at::toOpMathType(scores.scalar_type()));
     const Group& group = call_.mesh().group_along(classes_.parts);
     const ClassShard shard{classes_.held_at(call_.mesh().coordinate()).begin, classes_.extent};
     if (takes_logits_) return split_cross_entropy(scores, weights, shard, group);
@@ -124,9 +156,7 @@ class ClassLoss {
             ? -at::where(weights.at_index != 0, scores.gather(1, weights.index), 0) *
                   weights.at_index
             : scores.sum(1, true);
-    // Each rank needs only the gradient of its own term, so the others' join as constants.
-    const at::Tensor terms = group.all_reduce(own.detach().contiguous(), ReduceOp::kSum);
-    return (terms + at::where(own.isfinite(), own - own.detach(), 0)).to(scores.scalar_type());
+    return sum_of_terms(own).to(scores.scalar_type());
   }
 
   ClassWeights weigh_probabilities() const {
@@ -137,12 +167,9 @@ class ClassLoss {
     return {dense, {}, {}};
   }
 
-  ClassWeights weigh_indices(const at::Tensor& scores) const {
+  ClassWeights weigh_indices(const at::Tensor& target, at::ScalarType type) const {
     const Range held = classes_.held_at(call_.mesh().coordinate());
     if (held.size() == 0) return {};
-    const at::ScalarType type = at::toOpMathType(scores.scalar_type());
-    const at::Tensor target =
-        local_target().to(at::kLong).reshape({scores.size(0), 1, scores.size(2)});
     const at::Tensor is_own = (target >= held.begin) & (target < held.end);
     ClassWeights weights{{}, (target - held.begin) * is_own, weights_of(target, type) * is_own};
     if (smoothing_ == 0) return weights;

@@ -26,6 +26,7 @@ void run_region_operator(const c10::OperatorHandle& handle, torch::jit::Stack* s
 // An operand's shard as the decision wants it. Its gradient is pending wherever ranks hold the same
 // shard but do different work with it.
 at::Tensor local_operand(const Invocation& call, const Decision& decision, size_t index);
+LayoutRef gradient_layout_of(const Decision& decision, size_t index);
 
 // An operand in full, without a gradient.
 at::Tensor whole_operand(const Invocation& call, size_t index);

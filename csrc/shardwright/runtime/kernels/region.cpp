@@ -4,6 +4,7 @@
 #include <map>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/head/fused_losses.h"
 #include "shardwright/runtime/kernels/kernels.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/tensor/alias_group.h"
@@ -37,6 +38,7 @@ void run_region(Invocation& call) {
     call.set_results(unfused_dropout_attention(call));
     return;
   }
+  if (kernel == log_softmax_kernel && run_fused(call)) return;
   const std::shared_ptr<const Decision> decision = decide(call);
   const c10::Device device = call.operands[0].tensor.device();
   LabelCounter* const counter = call.info.is_class_loss ? LabelCounter::current() : nullptr;
@@ -76,11 +78,15 @@ void run_region_operator(const c10::OperatorHandle& handle, torch::jit::Stack* s
   run_observed(call, run_region);
 }
 
-at::Tensor local_operand(const Invocation& call, const Decision& decision, size_t index) {
+LayoutRef gradient_layout_of(const Decision& decision, size_t index) {
   const LayoutRef& layout = decision.inputs[index].to;
   const Parts repeated = required(without(decision.split_parts, layout->split_parts()));
-  return to_local(call.operands[index].tensor, call.mesh(), layout,
-                  repeated.empty() ? layout : layout->with_pending({{ReduceOp::kSum, repeated}}));
+  return repeated.empty() ? layout : layout->with_pending({{ReduceOp::kSum, repeated}});
+}
+
+at::Tensor local_operand(const Invocation& call, const Decision& decision, size_t index) {
+  return to_local(call.operands[index].tensor, call.mesh(), decision.inputs[index].to,
+                  gradient_layout_of(decision, index));
 }
 
 at::Tensor whole_operand(const Invocation& call, size_t index) {

@@ -23,66 +23,40 @@ int64_t measure_lane_count() {
 }
 
 template <int64_t kLanes>
-void add_in_lanes(std::array<float, kLanes>& lanes, const float* terms, int64_t count,
-                  int64_t first_class, float scale) {
+void add_row_to_lanes(float* lanes, const float* terms, int64_t count, int64_t first_class) {
   int64_t index = 0;
-  for (; index < count && (first_class + index) % kLanes != 0; ++index) {
-    lanes[(first_class + index) % kLanes] += terms[index] * scale;
-  }
-  std::array<float, kLanes> sums = lanes;
+  for (; index < count && (first_class + index) % kLanes != 0; ++index)
+    lanes[(first_class + index) % kLanes] += terms[index];
+  std::array<float, kLanes> sums{};
+  std::copy_n(lanes, kLanes, sums.begin());
   for (; index + kLanes <= count; index += kLanes) {
-    for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += terms[index + lane] * scale;
+    for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += terms[index + lane];
   }
-  lanes = sums;
-  for (int64_t lane = 0; index + lane < count; ++lane) lanes[lane] += terms[index + lane] * scale;
-}
-
-template <int64_t kLanes>
-at::Tensor continue_in(const at::Tensor& terms, int64_t first_class, const at::Tensor& scale,
-                       const at::Tensor& carried) {
-  const int64_t count = terms.size(1);
-  at::Tensor added = at::empty_like(scale);
-  for (int64_t row = 0; row < terms.size(0); ++row) {
-    std::array<float, kLanes> before{};
-    for (int64_t lane = 0; lane < kLaneCount; ++lane) {
-      before[lane % kLanes] += carried.const_data_ptr<float>()[row * kLaneCount + lane];
-    }
-    std::array<float, kLanes> after = before;
-    add_in_lanes<kLanes>(after, terms.const_data_ptr<float>() + row * count, count, first_class,
-                         scale.const_data_ptr<float>()[row]);
-    float& sum = added.data_ptr<float>()[row] = 0;
-    for (int64_t lane = 0; lane < kLanes; ++lane) sum += after[lane] - before[lane];
-  }
-  return added;
+  std::ranges::copy(sums, lanes);
+  for (int64_t lane = 0; index + lane < count; ++lane) lanes[lane] += terms[index + lane];
 }
 
 }  // namespace
 
-at::Tensor sum_by_lane(const at::Tensor& terms, int64_t first_class) {
-  const int64_t count = terms.size(1);
-  at::Tensor sums = at::empty({terms.size(0), kLaneCount, 1}, terms.options());
-  for (int64_t row = 0; row < terms.size(0); ++row) {
-    std::array<float, kLaneCount> lanes{};
-    add_in_lanes<kLaneCount>(lanes, terms.const_data_ptr<float>() + row * count, count, first_class,
-                             1);
-    std::ranges::copy(lanes, sums.data_ptr<float>() + row * kLaneCount);
-  }
-  return sums;
+int64_t cpu_lane_count() {
+  static const int64_t count = measure_lane_count();
+  return count;
 }
 
-at::Tensor continue_lanes(const at::Tensor& terms, int64_t first_class, const at::Tensor& scale,
-                          const at::Tensor& carried) {
-  static const int64_t lane_count = measure_lane_count();
-  switch (lane_count) {
-    case 4:
-      return continue_in<4>(terms, first_class, scale, carried);
-    case kLaneCount / 2:
-      return continue_in<kLaneCount / 2>(terms, first_class, scale, carried);
-    case kLaneCount:
-      return continue_in<kLaneCount>(terms, first_class, scale, carried);
-    default:
-      // This PyTorch does not lose the terms.
-      return terms.sum(1, true).mul_(scale);
+void add_to_lanes(const at::Tensor& lanes, const at::Tensor& terms, int64_t first_class,
+                  int64_t lane_count) {
+  if (lane_count == 0) {
+    lanes.select(1, 0).add_(terms.sum(1).view({terms.size(0), 1}));
+    return;
+  }
+  auto* add_row = add_row_to_lanes<1>;
+  if (lane_count == 4) add_row = add_row_to_lanes<4>;
+  if (lane_count == kLaneCount / 2) add_row = add_row_to_lanes<kLaneCount / 2>;
+  if (lane_count == kLaneCount) add_row = add_row_to_lanes<kLaneCount>;
+  const int64_t count = terms.size(1);
+  for (int64_t row = 0; row < terms.size(0); ++row) {
+    add_row(lanes.data_ptr<float>() + row * kLaneCount, terms.const_data_ptr<float>() + row * count,
+            count, first_class);
   }
 }
 

@@ -15,53 +15,21 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// The largest local score of each row, kept finite so that differences from it are never NaN.
-at::Tensor local_peak(const at::Tensor& scores, at::ScalarType type) {
-  const double lowest = type == at::kDouble ? std::numeric_limits<double>::lowest()
-                                            : std::numeric_limits<float>::lowest();
-  if (scores.size(1) == 0) {
-    return at::full({scores.size(0), 1, scores.size(2)}, lowest, scores.options().dtype(type));
-  }
-  return scores.amax(1, true).to(type).clamp_min_(lowest);
-}
-
-// log(sum(exp(scores))) is `peak + log_mass`. The two stay apart because their sum would round away
-// the second when scores are large.
-struct Normalizer {
-  at::Tensor peak;
-  at::Tensor log_mass;
-};
-
 // Takes each rank's peak, and its sum of exp(score - peak), stacked by rank.
 Normalizer merge(const at::Tensor& peaks, const at::Tensor& masses) {
   const at::Tensor peak = peaks.amax(0);
   return {peak, (masses * (peaks - peak).exp_()).sum(0).log_()};
 }
 
-bool follows_cpu_lanes(const at::Tensor& scores, const ClassShard& classes) {
-  return scores.is_cpu() && scores.scalar_type() == at::kFloat && scores.size(2) == 1 &&
-         classes.count >= kFewestClassesForLanes;
-}
-
 // Each rank's message ends with its first class and its lane sums. See softmax_lanes.h.
-at::Tensor mass_as_in_one_process(const at::Tensor& terms, const at::Tensor& own_peak,
-                                  const at::Tensor& messages, const ClassShard& classes,
-                                  const Group& group) {
+at::Tensor mass_as_in_one_process(const LocalStatistics& own, const at::Tensor& messages,
+                                  const ClassShard& classes, const Group& group) {
   const at::Tensor peaks = messages.narrow(2, 0, 1);
   const at::Tensor peak = peaks.amax(0);
   const at::Tensor is_before = messages.narrow(2, -kLaneCount - 1, 1) < classes.first;
   const at::Tensor carried =
       (messages.narrow(2, -kLaneCount, kLaneCount) * (peaks - peak).exp_() * is_before).sum(0);
-  return group.all_reduce(
-      continue_lanes(terms, classes.first, (own_peak - peak).exp_().contiguous(),
-                     carried.contiguous()),
-      ReduceOp::kSum);
-}
-
-void refuse_second_derivative() {
-  TORCH_CHECK(!at::GradMode::is_enabled(),
-              "a softmax over split classes has no second derivative; redistribute the logits so "
-              "that their classes are whole");
+  return group.all_reduce(own.continue_lanes(peak, carried.contiguous()), ReduceOp::kSum);
 }
 
 struct SplitCrossEntropy : torch::autograd::Function<SplitCrossEntropy> {
@@ -84,23 +52,22 @@ struct SplitCrossEntropy : torch::autograd::Function<SplitCrossEntropy> {
     }
     const at::Tensor terms = shifted.exp_().contiguous();
 
-    std::vector<at::Tensor> message{peak, terms.sum(1, true), weight, weighted};
-    const bool follows_lanes = follows_cpu_lanes(scores, classes);
-    if (follows_lanes) {
-      message.insert(message.end(),
-                     {at::full_like(peak, classes.first), sum_by_lane(terms, classes.first)});
+    LocalStatistics own{peak, terms.sum(1, true), weight, weighted};
+    if (scores.size(2) == 1 && follows_cpu_lanes(scores, classes)) {
+      own.lanes = peak.new_zeros({peak.size(0), kLaneCount, 1});
+      add_to_lanes(own.lanes, terms.squeeze(2), classes.first, cpu_lane_count());
+      own.continue_lanes = [&](const at::Tensor& whole_peak, const at::Tensor& carried) {
+        const at::Tensor lanes = carried.clone();
+        add_to_lanes(lanes, terms.mul_((peak - whole_peak).exp_()).squeeze(2), classes.first,
+                     cpu_lane_count());
+        return (lanes - carried).sum(1, true);
+      };
     }
-    const at::Tensor messages = group->all_gather(at::cat(message, 1).contiguous());
-    const auto all = messages.narrow(2, 0, kLossStatisticCount).split(1, 2);
-    Normalizer normalizer = merge(all[0], all[1]);
-    if (follows_lanes) {
-      normalizer.log_mass = mass_as_in_one_process(terms, peak, messages, classes, *group).log();
-    }
-    const at::Tensor gap = (normalizer.peak - all[0]) + normalizer.log_mass;
+    const auto [loss, whole_weight, normalizer] = join_statistics(own, classes, *group);
     context->save_for_backward({scores, dense.value_or(at::Tensor()), weights.index,
                                 weights.at_index, normalizer.peak, normalizer.log_mass,
-                                all[2].sum(0)});
-    return (at::where(all[2] != 0, all[2] * gap, 0) - all[3]).sum(0).to(scores.scalar_type());
+                                whole_weight});
+    return loss.to(scores.scalar_type());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -141,17 +108,57 @@ struct SplitLogSoftmax : torch::autograd::Function<SplitLogSoftmax> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    refuse_second_derivative();
-    const at::Tensor result = context->get_saved_variables()[0];
     const auto* group = std::bit_cast<const Group*>(context->saved_data["group"].toInt());
-    const at::Tensor total = group->all_reduce(
-        gradients[0].sum(1, true, at::toOpMathType(result.scalar_type())).contiguous(),
-        ReduceOp::kSum);
-    return {(gradients[0] - result.exp() * total).to(result.scalar_type()), {}};
+    return {log_softmax_gradient(gradients[0], context->get_saved_variables()[0], 1, *group), {}};
   }
 };
 
 }  // namespace
+
+at::Tensor local_peak(const at::Tensor& scores, at::ScalarType type) {
+  const double lowest = type == at::kDouble ? std::numeric_limits<double>::lowest()
+                                            : std::numeric_limits<float>::lowest();
+  if (scores.size(1) == 0) {
+    return at::full({scores.size(0), 1, scores.size(2)}, lowest, scores.options().dtype(type));
+  }
+  return scores.amax(1, true).to(type).clamp_min_(lowest);
+}
+
+void refuse_second_derivative() {
+  TORCH_CHECK(!at::GradMode::is_enabled(),
+              "a softmax over split classes has no second derivative; redistribute the logits so "
+              "that their classes are whole");
+}
+
+bool follows_cpu_lanes(const at::Tensor& scores, const ClassShard& classes) {
+  return scores.is_cpu() && scores.scalar_type() == at::kFloat &&
+         classes.count >= kFewestClassesForLanes;
+}
+
+JoinedStatistics join_statistics(const LocalStatistics& own, const ClassShard& classes,
+                                 const Group& group) {
+  std::vector<at::Tensor> parts{own.peak, own.mass, own.weight, own.weighted};
+  if (own.lanes.defined())
+    parts.insert(parts.end(), {at::full_like(own.peak, classes.first), own.lanes});
+  const at::Tensor message = at::cat(parts, 1).contiguous();
+  const at::Tensor messages = group.size() > 1 ? group.all_gather(message) : message.unsqueeze(0);
+  const auto all = messages.narrow(2, 0, kLossStatisticCount).split(1, 2);
+  Normalizer normalizer = merge(all[0], all[1]);
+  if (own.lanes.defined())
+    normalizer.log_mass = mass_as_in_one_process(own, messages, classes, group).log();
+  const at::Tensor gap = (normalizer.peak - all[0]) + normalizer.log_mass;
+  return {(at::where(all[2] != 0, all[2] * gap, 0) - all[3]).sum(0), all[2].sum(0), normalizer};
+}
+
+at::Tensor log_softmax_gradient(const at::Tensor& gradient, const at::Tensor& result, int64_t dim,
+                                const Group& group) {
+  at::Tensor total = gradient.sum(dim, true, at::toOpMathType(result.scalar_type()));
+  if (group.size() > 1) {
+    refuse_second_derivative();
+    total = group.all_reduce(total.contiguous(), ReduceOp::kSum);
+  }
+  return (gradient - result.exp() * total).to(result.scalar_type());
+}
 
 at::Tensor split_cross_entropy(const at::Tensor& scores, const ClassWeights& weights,
                                const ClassShard& classes, const Group& group) {

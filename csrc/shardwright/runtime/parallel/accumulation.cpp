@@ -32,20 +32,6 @@ void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard, bool runs
   if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameter)) (*hook)(parameter);
 }
 
-bool is_only_holder(const at::Tensor& gradient) {
-  const auto is_unshared = [](const at::Tensor& tensor) {
-    return tensor.use_count() == 1 && local_part_of(tensor).use_count() == 1;
-  };
-  const at::Tensor& local = local_part_of(gradient);
-  if (!local.has_storage() || !is_unshared(gradient)) return false;
-  // A product's gradient is a view.
-  if (!gradient.is_view()) return local.storage().use_count() == 1;
-  const at::Tensor& base =
-      torch::autograd::impl::get_view_autograd_meta(gradient)->get_backward_view().base_;
-  return is_unshared(base) && local_part_of(base).is_alias_of(local) &&
-         local.storage().use_count() == 2;
-}
-
 void GradientFactor::apply_to(const at::Tensor& gradient) {
   if (gradient.is_cpu()) {
     if (!on_host_) on_host_ = factor_.item<double>();

@@ -11,9 +11,6 @@ namespace shardwright {
 void add_to_grad(const at::Tensor& parameter, const at::Tensor& shard,
                  bool runs_tensor_hooks = false);
 
-// Whether nothing but the caller's reference leads to a gradient's memory, so that it can be kept.
-bool is_only_holder(const at::Tensor& gradient);
-
 // Multiplies gradients by one number that lies on a device. It reads that number only for gradients
 // on the host, and only once.
 class GradientFactor {

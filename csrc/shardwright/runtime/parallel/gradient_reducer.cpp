@@ -10,6 +10,7 @@
 #include "shardwright/runtime/parallel/accumulation.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
+#include "shardwright/runtime/tensor/gradient_hooks.h"
 
 namespace shardwright {
 namespace {

@@ -2,6 +2,10 @@
 
 #include <ATen/Functions.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "shardwright/runtime/comm/buffers.h"
 
 namespace shardwright {
@@ -47,8 +51,9 @@ void give_memory(const at::Tensor& buffer, at::DataPtr memory) {
 }  // namespace
 
 at::Tensor BufferPool::make_hollow(int64_t count, const at::TensorOptions& options) {
-  at::Tensor buffer = at::empty({count}, options);
+  at::Tensor buffer = at::empty({0}, options);
   take_memory(buffer);
+  buffer.unsafeGetTensorImpl()->set_sizes_contiguous({count});
   return buffer;
 }
 
@@ -86,6 +91,19 @@ bool BufferPool::take_over(const at::Tensor& buffer, const at::Tensor& donor) {
                     donor.storage().nbytes() == buffer.nbytes() && donor.storage().resizable();
   if (fits) give_memory(buffer, take_memory(donor));
   return fits;
+}
+
+// The backward pass frees activations as fast as it makes gradients, but glibc can rarely fit one
+// into the other's holes, and would keep both. Beside large blocks, the page faults that follow
+// cost little. An embedding and a head alone are not worth them.
+void BufferPool::note_reduction_of([[maybe_unused]] const at::Tensor& whole_gradient) {
+#ifdef __GLIBC__
+  constexpr size_t kLargeUnitBytes = 48U << 20U;
+  if (whole_gradient.is_cpu() && whole_gradient.nbytes() >= kLargeUnitBytes &&
+      ++large_reduction_count_ > 2) {
+    malloc_trim(0);
+  }
+#endif
 }
 
 void BufferPool::empty(const at::Tensor& buffer) {

@@ -21,7 +21,12 @@ class BufferPool {
   // Returns false, and does nothing, unless that memory is just what the buffer needs.
   static bool take_over(const at::Tensor& buffer, const at::Tensor& donor);
 
+  // Hands free host memory back to the system, where that keeps the peak down.
+  void note_reduction_of(const at::Tensor& whole_gradient);
+  void end_pass() { large_reduction_count_ = 0; }
+
  private:
+  int large_reduction_count_ = 0;
   struct Spare {
     at::DataPtr memory;
     size_t bytes = 0;

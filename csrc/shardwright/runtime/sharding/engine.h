@@ -94,7 +94,8 @@ class ShardingEngine final : public GradientSync,
 
   // Goes on to the visit that needs these units, and returns whether they are on their way.
   bool follow_program(const Units& in_use);
-  void make_visit(const Visit& visit);
+  void make_visit(const Instruction& instruction, size_t position);
+  void start_replica_sum_early(int index);
 
   void request(const Units& in_use, const Units& ahead);
   GatherRequests negotiate(GatherRequests requests);

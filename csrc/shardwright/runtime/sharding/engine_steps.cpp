@@ -16,6 +16,9 @@ enum UnitFlag : uint8_t {
   kCannotBePlanned = 8,
 };
 
+// And when it ends.
+enum UnitRest : uint8_t { kNeedsReducing = 1, kNeedsSumming = 2 };
+
 }  // namespace
 
 std::vector<at::Tensor> ShardingEngine::foreign_leaves(const at::Tensor& loss) const {
@@ -50,8 +53,10 @@ void ShardingEngine::begin_step(const Step& step, StepOutline& outline) {
     policy = {unit.options().keeps_whole_gradients ? Reduction::kOnce : Reduction::kEachMicroBatch,
               unit.options().stays_gathered, (flags & kHasChanged) != 0};
     if (policy.has_changed) unit.mark_stale();
+    if (!unit.is_shared())
+      policy.reduction = unit.has_replicas() ? Reduction::kOnce : Reduction::kAfterStep;
     // An earlier step's gradient joins only once this step is known to have succeeded.
-    if ((flags & kHasEarlierGradient) != 0 || accumulation_steps_ > 1 || !unit.is_shared())
+    if ((flags & kHasEarlierGradient) != 0 || accumulation_steps_ > 1)
       policy.reduction = Reduction::kAfterStep;
     if ((flags & kHoldsGradientBack) != 0) policy.reduction = Reduction::kNone;
     unit.set_gradient_aside();
@@ -80,7 +85,15 @@ void ShardingEngine::begin_pass(const Instruction& instruction) {
   path_ = {};
 }
 
-void ShardingEngine::make_visit(const Visit& visit) {
+// An offloaded shard waits for the step's end, since the host would have to wait for its download.
+void ShardingEngine::start_replica_sum_early(int index) {
+  const std::shared_ptr<Unit> unit = unit_at(index);
+  if (unit->has_replicas() && !unit->has_replica_sum() && !unit->options().offloads)
+    unit->start_replica_sum();
+}
+
+void ShardingEngine::make_visit(const Instruction& instruction, size_t position) {
+  const Visit& visit = (*instruction.visits)[position];
   for (const int index : visit.freed) planned_.erase(index);
   release_besides(units_in_use());
   // The last reduction has had a whole site's time, and its buffers serve the next.
@@ -89,6 +102,11 @@ void ShardingEngine::make_visit(const Visit& visit) {
     planned_.insert(index);
     start_gather(index);
   }
+  // Those that an earlier visit has completed come before the first that this one completes.
+  const auto& completed = instruction.completed;
+  const auto first = std::ranges::find_first_of(completed, visit.reduced);
+  for (auto earlier = completed.begin(); first != completed.end() && earlier != first; ++earlier)
+    start_replica_sum_early(*earlier);
   for (const int index : visit.reduced) start_reduce(index);
 }
 
@@ -103,7 +121,7 @@ bool ShardingEngine::follow_program(const Units& in_use) {
     const auto rest = std::span(visits).subspan(next_visit_);
     const auto found = std::ranges::find_if(rest, is_needed);
     for (auto visit = rest.begin(); found != rest.end() && visit <= found; ++visit, ++next_visit_)
-      make_visit(*visit);
+      make_visit(*running_, next_visit_);
   }
   return std::ranges::none_of(in_use, [&](int index) { return unit_at(index)->needs_gather(); });
 }
@@ -113,7 +131,9 @@ void ShardingEngine::run_rest_of(const Instruction& instruction) {
   const PlainMode mode;
   if (!instruction.visits) return;
   const size_t first = &instruction == running_ ? next_visit_ : 0;
-  for (const Visit& visit : std::span(*instruction.visits).subspan(first)) make_visit(visit);
+  for (size_t position = first; position < instruction.visits->size(); ++position)
+    make_visit(instruction, position);
+  for (const int index : instruction.completed) start_replica_sum_early(index);
 }
 
 PassPath ShardingEngine::end_pass() {
@@ -121,6 +141,8 @@ PassPath ShardingEngine::end_pass() {
   const PlainMode mode;
   forget_running_calls();
   if (leave_program_) run_rest_of(*running_);
+  // Other groups of replicas make these sums, even if this one has left the program.
+  for (const int index : running_->completed) start_replica_sum_early(index);
   running_ = nullptr;
   Units kept;
   for (const int index : path_.visits | std::views::join) {
@@ -162,9 +184,9 @@ std::vector<at::Tensor> ShardingEngine::parameters_with_gradients() const {
   return shards;
 }
 
-// There is a flag for each parameter that has been used, and one for each unit whose gradient has
-// yet to be reduced. Then come the count of forward passes and its complement, which overlap if
-// groups of replicas have counted differently.
+// There is a flag for each parameter that has been used, and each unit's UnitRest. Then come the
+// count of forward passes and its complement, which overlap if groups of replicas have counted
+// differently.
 Flags ShardingEngine::closing_flags(bool /*has_stopped*/) {
   const std::scoped_lock lock(mutex_);
   const PlainMode mode;
@@ -174,7 +196,8 @@ Flags ShardingEngine::closing_flags(bool /*has_stopped*/) {
   Flags flags(parameter_count_ + entries_.size());
   for_each_unit([&](int index, const Unit& unit) {
     unit.write_usage(std::span(flags).subspan(entries_[index].first_parameter, unit.size()));
-    flags[parameter_count_ + index] = unit.has_unreduced_gradient() ? 1 : 0;
+    flags[parameter_count_ + index] = (unit.has_unreduced_gradient() ? kNeedsReducing : 0) |
+                                      (unit.has_unsummed_gradient() ? kNeedsSumming : 0);
   });
   flags.insert(flags.end(), {forward_passes_, static_cast<uint8_t>(~forward_passes_)});
   return flags;
@@ -200,13 +223,16 @@ void ShardingEngine::finish_step(const Flags& joined) {
     if (!delivers(unit)) return;
     if (!has_any(usage_of(index, unit))) return unit.drop_gradients();
     finished.emplace_back(index, &unit);
-    if (joined[parameter_count_ + index] == 0) return;
+    if ((joined[parameter_count_ + index] & kNeedsReducing) == 0) return;
     // One at a time, so that their buffers for receiving do not add up.
     finish_reductions();
     start_reduce(index);
   });
   finish_reductions();
-  for (const auto& [index, unit] : finished) unit->start_replica_sum();
+  for (const auto& [index, unit] : finished) {
+    if (!unit->has_replica_sum() || joined[parameter_count_ + index] != 0)
+      unit->start_replica_sum();
+  }
   if (was_step || has_any(std::span(joined).first(parameter_count_))) ++passes_;
   try {
     // A step has weighted its replicas itself.

@@ -4,13 +4,15 @@
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "shardwright/runtime/tensor/gradient_hooks.h"
+
 namespace shardwright {
 namespace {
 
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-struct Notify final : torch::autograd::FunctionPreHook {
+struct Notify final : WatchingHook {
   explicit Notify(std::function<void()> function) : notify(std::move(function)) {}
 
   variable_list operator()(const variable_list& gradients) override {

@@ -98,7 +98,11 @@ class Unit {
   // Writes a flag for each parameter: whether this rank has had a gradient for it.
   void write_usage(std::span<uint8_t> flags) const;
   void add_used_shards_to(std::vector<at::Tensor>& shards) const;
-  // Sums the reduced shards over the replicas of the group, and then adds them to `.grad`.
+  // Sums the reduced shards over the replicas of the group, and then adds them to `.grad`. What is
+  // reduced after a sum has started needs another.
+  bool has_replicas() const { return replicas_.size() > 1; }
+  bool has_replica_sum() const { return summing_ || summed_.defined(); }
+  bool has_unsummed_gradient() const { return reduced_.defined(); }
   void start_replica_sum();
   void deliver(std::span<const uint8_t> is_used, double by);
 
@@ -137,6 +141,8 @@ class Unit {
     uint64_t stamp = 0;
     std::unique_ptr<WriteWatch> leaf_writes;
     std::unique_ptr<WriteWatch> shard_writes;
+    // Its whole gradient, for as long as that need not be in the flat buffer.
+    at::Tensor loose_gradient;
     bool is_in_whole = false;
     bool is_used = false;
     bool was_used = false;
@@ -155,7 +161,13 @@ class Unit {
   void adopt_assigned_shards();
   void watch_leaf(size_t index);
   void receive(size_t index, const at::Tensor& gradient);
+  bool keeps_gradients_loose() const;
+  void keep_loose(Parameter& parameter, const at::Tensor& gradient, bool is_spare) const;
+  void add_to_whole(Parameter& parameter, const at::Tensor& gradient);
   void complete_whole_gradient();
+  void start_loose_reduce();
+  void start_flat_reduce();
+  void finish_replica_sum();
   at::Tensor own_piece_of(const at::Tensor& buffer) const;
   std::vector<at::Tensor> pieces_of(const at::Tensor& buffer) const;
   at::ScalarType reduced_type() const;
@@ -192,6 +204,7 @@ class Unit {
   at::Tensor downloaded_;
   HostCopy download_;
   Wait summing_;
+  at::Tensor summed_;
 };
 
 }  // namespace shardwright

@@ -4,6 +4,7 @@
 
 #include "shardwright/core/sharding/flat.h"
 #include "shardwright/runtime/comm/buffers.h"
+#include "shardwright/runtime/head/head_weights.h"
 #include "shardwright/runtime/sharding/unit.h"
 #include "shardwright/runtime/tensor/alias_group.h"
 
@@ -24,8 +25,11 @@ Unit::Unit(const std::vector<Member>& members, const DeviceMesh& mesh, const Axi
   const int64_t count = std::ranges::max(pieces_, {}, &Range::end).end;
   const int64_t own_count = pieces_[shards_.own_index()].size();
   gathered_ = BufferPool::make_hollow(count, on_device.dtype(compute_type));
-  const auto reduce_options =
-      on_device.dtype(at::isFloatingType(type) ? options.reduce_type.value_or(compute_type) : type);
+  at::ScalarType reduce_type =
+      at::isFloatingType(type) ? options.reduce_type.value_or(compute_type) : type;
+  // With nothing to send, gradients go straight into the memory that becomes `.grad`.
+  if (!is_shared() && !options.offloads) reduce_type = at::promote_types(reduce_type, type);
+  const auto reduce_options = on_device.dtype(reduce_type);
   whole_gradient_ = BufferPool::make_hollow(count, reduce_options);
   scratch_ = BufferPool::make_hollow(shards_.scratch_for_scatter(pieces_, whole_gradient_),
                                      reduce_options);
@@ -172,7 +176,8 @@ void Unit::catch_up() {
 }
 
 bool Unit::holds_memory_of(const at::Tensor& tensor) const {
-  const at::Tensor& local = local_part_of(tensor);
+  const DistributedImpl* impl = distributed_impl(tensor);
+  const at::Tensor& local = impl != nullptr ? impl->local_so_far() : tensor;
   return local.has_storage() && local.is_alias_of(gathered_);
 }
 
@@ -222,6 +227,7 @@ void Unit::release() {
     parameter.leaf_writes->forget_arrays();
     parameter.shard_writes->forget_arrays();
   }
+  HeadWeights::stop_borrowing(gathered_);
   if (!keeps_memory) pool_->empty(gathered_);
   is_current_ = false;
 }

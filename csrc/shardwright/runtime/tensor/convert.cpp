@@ -113,7 +113,7 @@ at::Tensor move_beside_product(const DistributedImpl& source, const LayoutRef& l
   const auto pending_gather =
       std::make_shared<PendingGather>(std::move(*pieces), source.local(), layout->shape());
   at::Tensor result = wrap_replicated(pending_gather->whole(), mesh, source.device());
-  distributed_impl(result)->set_pending_gather(pending_gather);
+  distributed_impl(result)->set_pending_shard(pending_gather);
   return result;
 }
 

@@ -65,6 +65,20 @@ void add_once(std::vector<std::unique_ptr<FunctionPreHook>>& hooks, const Distri
 
 }  // namespace
 
+bool is_only_holder(const at::Tensor& gradient) {
+  const auto is_unshared = [](const at::Tensor& tensor) {
+    return tensor.use_count() == 1 && local_part_of(tensor).use_count() == 1;
+  };
+  const at::Tensor& local = local_part_of(gradient);
+  if (!local.has_storage() || !is_unshared(gradient)) return false;
+  // A product's gradient is a view.
+  if (!gradient.is_view()) return local.storage().use_count() == 1;
+  const at::Tensor& base =
+      torch::autograd::impl::get_view_autograd_meta(gradient)->get_backward_view().base_;
+  return is_unshared(base) && local_part_of(base).is_alias_of(local) &&
+         local.storage().use_count() == 2;
+}
+
 void watch_gradient(const at::Tensor& tensor) {
   torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
   if (meta == nullptr) return;

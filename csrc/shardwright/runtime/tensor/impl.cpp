@@ -2,7 +2,7 @@
 
 #include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/geometry.h"
-#include "shardwright/runtime/tensor/overlap.h"
+#include "shardwright/runtime/tensor/pending_shard.h"
 
 namespace shardwright {
 namespace {
@@ -36,10 +36,10 @@ void DistributedImpl::mirror_lazy_signs() {
   key_set_ = (key_set_ - kSigns) | (local_.key_set() & kSigns);
 }
 
-void DistributedImpl::await_pending_gather() const { pending_gather_->complete(); }
+void DistributedImpl::await_pending_shard() const { pending_shard_->complete(); }
 
-PendingGather* DistributedImpl::unfinished_pending_gather() const {
-  return pending_gather_->is_complete() ? nullptr : pending_gather_.get();
+PendingShard* DistributedImpl::incomplete_pending_shard() const {
+  return pending_shard_->is_complete() ? nullptr : pending_shard_.get();
 }
 
 const std::shared_ptr<AliasGroup>& DistributedImpl::alias_group() const {
@@ -59,7 +59,7 @@ void DistributedImpl::become_view_of(const DistributedImpl& base,
   version_counter_ =
       base.version_counter_.enabled() ? c10::VariableVersion(0) : base.version_counter_;
   alias_group_ = std::move(alias_group);
-  pending_gather_ = base.pending_gather_;
+  pending_shard_ = base.pending_shard_;
   is_flat_shard_ = base.is_flat_shard_;
   storage_offset_ += offset;
 }
@@ -69,6 +69,7 @@ void DistributedImpl::rebind(const DistributedImpl& other) {
   set_storage_access_should_throw();
   alias_group_ = other.alias_group();
   local_ = other.local();
+  pending_shard_.reset();
   layout_ = other.layout_;
   mesh_ = other.mesh_;
   origin_ = other.origin_;
@@ -80,7 +81,7 @@ c10::intrusive_ptr<c10::TensorImpl> DistributedImpl::shallow_copy_and_detach(
   auto copy = c10::make_intrusive<DistributedImpl>(local_, layout_, *mesh_, device(), *this);
   copy_tensor_metadata(this, copy.get(), version, allow_metadata_change);
   copy->alias_group_ = alias_group();
-  copy->pending_gather_ = pending_gather_;
+  copy->pending_shard_ = pending_shard_;
   copy->origin_ = origin_;
   copy->is_flat_shard_ = is_flat_shard_;
   return copy;
@@ -100,7 +101,7 @@ void DistributedImpl::release_resources() {
   TensorImpl::release_resources();
   local_.reset();
   alias_group_.reset();
-  pending_gather_.reset();
+  pending_shard_.reset();
 }
 
 const char* DistributedImpl::tensorimpl_type_name() const {

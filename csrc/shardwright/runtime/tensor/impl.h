@@ -12,7 +12,7 @@ constexpr c10::DispatchKey kDistributedKey = c10::DispatchKey::PrivateUse3;
 constexpr c10::DispatchKey kDistributedAutogradKey = c10::DispatchKey::AutogradPrivateUse3;
 
 class AliasGroup;
-class PendingGather;
+class PendingShard;
 
 // A tensor whose elements lie on the ranks of a mesh. To PyTorch it has the global shape, the real
 // device and dtype, and no storage.
@@ -23,18 +23,19 @@ class DistributedImpl final : public c10::TensorImpl {
                   const c10::TensorImpl& geometry);
 
   const at::Tensor& local() const {
-    if (pending_gather_) [[unlikely]]
-      await_pending_gather();
+    if (pending_shard_) [[unlikely]]
+      await_pending_shard();
     return local_;
   }
-  // Returns the shard without waiting for rows that are still being gathered. `pending_gather` is
-  // null once none are.
+  // Returns the shard without waiting for values that are pending. `pending_shard` is null once
+  // none are.
   const at::Tensor& local_so_far() const { return local_; }
-  PendingGather* pending_gather() const {
-    return pending_gather_ ? unfinished_pending_gather() : nullptr;
+  PendingShard* pending_shard() const {
+    return pending_shard_ ? incomplete_pending_shard() : nullptr;
   }
-  void set_pending_gather(std::shared_ptr<PendingGather> pending_gather) {
-    pending_gather_ = std::move(pending_gather);
+  const std::shared_ptr<PendingShard>& pending_shard_if_any() const { return pending_shard_; }
+  void set_pending_shard(std::shared_ptr<PendingShard> pending_shard) {
+    pending_shard_ = std::move(pending_shard);
   }
   const DeviceMesh& mesh() const { return *mesh_; }
 
@@ -81,14 +82,14 @@ class DistributedImpl final : public c10::TensorImpl {
  private:
   // A conjugated or negated view says so, as its shard does, so that PyTorch resolves it in time.
   void mirror_lazy_signs();
-  void await_pending_gather() const;
-  PendingGather* unfinished_pending_gather() const;
+  void await_pending_shard() const;
+  PendingShard* incomplete_pending_shard() const;
 
   at::Tensor local_;
   LayoutRef layout_;
   const DeviceMesh* mesh_;
   mutable std::shared_ptr<AliasGroup> alias_group_;
-  std::shared_ptr<PendingGather> pending_gather_;
+  std::shared_ptr<PendingShard> pending_shard_;
   uint64_t origin_ = 0;
   bool gradient_is_deferred_ = false;
   bool is_flat_shard_ = false;

@@ -20,7 +20,8 @@ thread_local bool is_in_step_operator = false;
 struct KnownSteps {
   std::mutex mutex;
   std::map<MoveRecording::Identity, int64_t> numbers;
-  std::deque<MoveRecording::Runner> runners;
+  // The numbers begin at two, because a compiler makes special cases of zero and one.
+  std::deque<MoveRecording::Runner> runners = std::deque<MoveRecording::Runner>(2);
 };
 
 KnownSteps& known_steps() {
@@ -41,9 +42,9 @@ ResultAndToken run_known_step(const at::Tensor& shard, const at::Tensor& token, 
   return {result.is_alias_of(shard) ? result.clone() : result, token.new_empty({1})};
 }
 
-ResultAndToken shapes_of_step(const at::Tensor& shard, const at::Tensor& token, int64_t /*number*/,
-                              at::IntArrayRef shape) {
-  return {shard.new_empty(shape), token.new_empty({1})};
+ResultAndToken shapes_of_step(const at::Tensor& shard, const at::Tensor& token,
+                              c10::SymInt /*number*/, c10::SymIntArrayRef shape) {
+  return {shard.new_empty_symint(shape), token.new_empty({1})};
 }
 
 auto step_operator() {
@@ -51,13 +52,13 @@ auto step_operator() {
     auto* const library = new torch::Library(torch::Library::FRAGMENT, "shardwright", std::nullopt,
                                              __FILE__, __LINE__);
     library->def(
-        "run_step(Tensor shard, Tensor token, int number, int[] shape) -> (Tensor, Tensor)");
+        "run_step(Tensor shard, Tensor token, SymInt number, SymInt[] shape) -> (Tensor, Tensor)");
     library->impl("run_step",
                   torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, run_known_step));
     library->impl("run_step", torch::dispatch(c10::DispatchKey::Meta, shapes_of_step));
     return c10::Dispatcher::singleton()
         .findSchemaOrThrow("shardwright::run_step", "")
-        .typed<decltype(run_known_step)>();
+        .typed<decltype(shapes_of_step)>();
   }();
   return handle;
 }
@@ -91,7 +92,8 @@ at::Tensor MoveRecording::run(const Identity& identity, Runner runner, const at:
   const int64_t number = entry->second;
   lock.unlock();
   // Whoever records the operator puts the real token in this one's place.
-  return std::get<0>(step_operator().call(shard, shard.new_empty({1}), number, result_shape));
+  return std::get<0>(step_operator().call(shard, shard.new_empty({1}), number,
+                                          c10::fromIntArrayRefSlow(result_shape)));
 }
 
 }  // namespace shardwright

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardwright/runtime/tensor/move.h"
+#include "shardwright/runtime/tensor/pending_shard.h"
 
 // Gathers and reduce-scatters of a matrix's rows that go a piece at a time, so that a product can
 // work on one piece while the next travels. In round k a rank sends to the member k places on.
@@ -31,20 +32,19 @@ struct RowPieces {
 };
 
 // A whole tensor whose rows are still arriving.
-class PendingGather {
+class PendingGather final : public PendingShard {
  public:
   PendingGather(RowPieces pieces, const at::Tensor& shard, const Shape& shape);
-  ~PendingGather();
+  ~PendingGather() override;
   PendingGather(const PendingGather&) = delete;
   PendingGather& operator=(const PendingGather&) = delete;
 
   const RowPieces& pieces() const { return pieces_; }
   const at::Tensor& whole() const { return whole_; }
-  bool is_complete() const { return is_complete_; }
 
   // Calls `use` with each member and its rows, as soon as they are there.
   void consume(const std::function<void(int64_t member, const at::Tensor& rows)>& use);
-  void complete();
+  void complete() override;
 
  private:
   RowPieces pieces_;
@@ -52,7 +52,6 @@ class PendingGather {
   // By round. The first is this rank's own.
   std::vector<at::Tensor> parts_;
   std::vector<Wait> waits_;
-  std::atomic<bool> is_complete_ = false;
 };
 
 // While it lives, it requests the next product of this thread to be reduce-scattered as it is made.

@@ -111,7 +111,7 @@ class Tracer(TorchDispatchMode):
         if function is aten.as_strided.default:
             self.addressed.add(results.untyped_storage().data_ptr())
         arguments, keywords = tree_map_only(torch.Tensor, self.node_of, (arguments, keywords))
-        if function.namespace != "shardwright":
+        if name_of(function) != "run_step":
             own.add_results(results, own.graph.call_function(function, tuple(arguments), keywords))
             return
         step = own.graph.call_function(function, (arguments[0], own.token, *arguments[2:]))

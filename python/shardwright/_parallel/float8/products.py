@@ -14,10 +14,10 @@ from torchao.float8 import GemmInputRole, LinearMMConfig, ScaledMMConfig
 from torchao.float8.config import e4m3_dtype, e5m2_dtype
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 
-from shardwright._compat.dynamo import trace_when_called
+from shardwright._compat import dynamo
 from shardwright._tensor.rules import register_rule
 
-trace_when_called(__file__)
+dynamo.trace_when_called(__file__)
 
 WEIGHT_DTYPE: torch.dtype = e4m3_dtype
 # What the two operands are, by what their product is.
@@ -64,7 +64,8 @@ register_rule(_operator, "mk,kn->mn")
 
 def _product(left: torch.Tensor, right: torch.Tensor, kind: str) -> torch.Tensor:
     # The compiler fuses the casts only if it sees them.
-    return (_local_product if torch.compiler.is_compiling() else _operator)(left, right, kind)
+    is_seen = torch.compiler.is_compiling() and not dynamo.takes_distributed_tensors
+    return (_local_product if is_seen else _operator)(left, right, kind)
 
 
 class _Float8Product(torch.autograd.Function):
