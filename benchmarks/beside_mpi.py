@@ -18,7 +18,9 @@ def main() -> None:
     world = MPI.COMM_WORLD
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    store = None if world.rank else dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+    store = (
+        None if world.rank else dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+    )
     port = world.bcast(store and store.port)
     store = store or dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)

@@ -130,13 +130,23 @@ def taking_distributed_tensors() -> Iterator[None]:
         takes_distributed_tensors = before
 
 
-def traced_sizes(placeholder: fx.Node) -> list[Any]:
-    """Returns the sizes of a traced tensor, or a traced integer alone, as expressions of SymPy."""
+def traced_sizes(traced: fx.GraphModule) -> tuple[list[list[Any]], list[Any]]:
+    """Returns each input's sizes, and the conditions on them, as expressions of SymPy.
+
+    An integer is its own one size.
+    """
     import sympy
 
-    value = placeholder.meta["example_value"]
-    sizes = value.shape if torch.is_tensor(value) else [value] * isinstance(value, torch.SymInt)
-    return [sympy.sympify(size if type(size) is int else size.node.expr) for size in sizes]
+    values = [node.meta["example_value"] for node in traced.graph.find_nodes(op="placeholder")]
+    shapes = [
+        value.shape if torch.is_tensor(value) else [value] * isinstance(value, torch.SymInt)
+        for value in values
+    ]
+    known = {size.node.shape_env for shape in shapes for size in shape if type(size) is not int}
+    return [
+        [sympy.sympify(size if type(size) is int else size.node.expr) for size in shape]
+        for shape in shapes
+    ], [symbols.replace(guard.expr) for symbols in known for guard in symbols.guards]
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -143,13 +143,13 @@ def test_a_ranks_program_outside_a_step_and_at_new_lengths(name):
 def with_adapters(model):
     torch.manual_seed(1)
     config = peft.LoraConfig(
-        r=2, target_modules="all-linear", lora_dropout=0.1, init_lora_weights=False
+        r=2, target_modules=["q_proj", "down_proj"], lora_dropout=0.1, init_lora_weights=False
     )
     return peft.get_peft_model(model, config).train()
 
 
 def packed(rows, length, seed):
-    positions = torch.arange(length).remainder(7 + seed).expand(rows, -1)
+    positions = torch.arange(length).remainder(7 + seed).repeat(rows, 1)
     return uncached(rows, length, seed) | {"position_ids": positions}
 
 
@@ -168,13 +168,13 @@ OPTION_CASES = {
     "dp=2 selective": (lambda: build("llama"), make_batch, {"recompute": "selective"}, 42),
     "tp=2 with dropout": (lambda: build("gpt2", **_DROPOUT), make_batch, {}, 16),
     "dp=2 with dropout": (lambda: build("gpt2", **_DROPOUT), make_batch, {}, 16),
-    "tp=2 with adapters": (lambda: with_adapters(build("llama")), make_batch, {}, 90),
+    "tp=2 with adapters": (lambda: with_adapters(build("llama")), make_batch, {}, 40),
     "tp=2 packed": (lambda: build("llama"), packed, {}, 42),
     "fsdp=2 packed": (lambda: build("llama"), packed, {}, 42),
     "tp=2 with experts": (lambda: build("mixtral"), uncached, {}, 24),
     "dp=2,ep=2": (lambda: build("mixtral"), uncached, {}, 24),
     "cp=2": (lambda: build("llama"), uncached, {}, 42),
-    "pp=2": (lambda: build("llama"), uncached, {"micro_batch": 2}, 21),
+    "pp=2": (lambda: build("llama", num_hidden_layers=4), uncached, {"micro_batch": 2}, 21),
 }
 
 

@@ -71,10 +71,11 @@ def test_full_recomputation_repeats_products_and_selective_only_what_is_cheap():
 def test_the_chunked_loss_holds_the_logits_of_so_many_tokens():
     batch = make_batch(4, 40)
     model = sw.parallelize(build("llama"), batch, "dp=2", loss_chunk=6)
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile() as profile:
         sw.forward_backward(model, batch)
-    tiles = [event.input_shapes[0] for event in profile.events() if event.name == "aten::exp_"]
-    assert 5 * VOCABULARY < max(map(math.prod, tiles)) <= 6 * VOCABULARY
+    tiles = [own for own in profile.events() if own.name == "aten::addmm_"]
+    # The hidden states' gradient takes one product for each tile.
+    assert len(tiles) == math.ceil(VOCABULARY / (6 * VOCABULARY // 80))
     counted = {**batch, "num_items_in_batch": torch.tensor(50)}
     assert_same(sw.forward_backward(model, counted), build("llama")(**counted).loss.detach())
     assert_same(model(**batch).logits, build("llama")(**batch).logits)

@@ -13,6 +13,7 @@ from torch.fx.passes.split_module import split_module
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._compat.autograd import base_of
 from shardwright._compat.operators import without_dispatch_modes
 from shardwright._job.agreement import agree
 from shardwright._model.isolation import have_advanced, restoring_generators
@@ -66,6 +67,14 @@ def _describe(value: Any) -> Any:
         return value
     place = _C.is_distributed(value) and (_C.mesh_of(value), repr(_C.layout_of(value).to_tuple()))
     return value.shape, value.stride(), value.dtype, value.requires_grad, place
+
+
+def _split_dims(value: Any) -> object:
+    """Says how an activation is split, whatever its sizes."""
+    if not _C.is_distributed(value) or isinstance(value, torch.nn.Parameter):
+        return None
+    dims, pending, _ = _C.layout_of(value).to_tuple()
+    return bool(pending), *(any(parts for _, parts, _ in factors) for factors in dims)
 
 
 def _device_of(inputs: Sequence[Any]) -> torch.device:
@@ -123,20 +132,34 @@ class _Piece:
 
 
 class _Trial(fx.Interpreter):
-    """Runs a graph, and notes the nodes that draw random numbers, or talk to other ranks by
-    themselves, as attention does under cp. No recording could repeat those."""
+    """Runs a graph, to find the nodes that no recording could repeat."""
 
-    def __init__(self, traced: fx.GraphModule, device: torch.device) -> None:
+    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any]) -> None:
         super().__init__(traced)
         self.extra_traceback = False
-        self._device = device
-        self.flags: list[bool] = []
+        self._inputs, self._device = inputs, _device_of(inputs)
+        self._eager: set[fx.Node] = set()
+        self._views_of_inputs: set[fx.Node] = set()
 
     def run_node(self, node: fx.Node) -> Any:
         with restoring_generators(self._device, False) as states, _C.MoveRecording() as recording:
             result = super().run_node(node)
-            self.flags.append(have_advanced(states) or recording.has_missed_calls())
+            if have_advanced(states) or recording.has_missed_calls():
+                self._eager.add(node)
+        is_call = node.op.startswith("call") and torch.is_tensor(result)
+        if is_call and any(base_of(result) is own for own in self._inputs):
+            self._views_of_inputs.add(node)
         return result
+
+    def eager_nodes(self) -> list[bool]:
+        """Flags those that draw random numbers, that talk to other ranks by themselves as attention
+        does under cp, or that pass a view of an input on to such a node or to the caller."""
+        self.run(*self._inputs)
+        for node in reversed(self.graph.nodes):
+            leaves = any(user.op == "output" or user in self._eager for user in node.users)
+            if leaves and node in self._views_of_inputs:
+                self._eager.add(node)
+        return [node in self._eager for node in self.graph.nodes]
 
 
 def _copies_of(inputs: Sequence[Any]) -> list[Any]:
@@ -156,10 +179,8 @@ class GlobalGraph:
         self._rehearsed: set[object] = set()
 
     def _cut_around_eager_nodes(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        trial = _Trial(self._traced, _device_of(inputs))
         with _unseen():
-            trial.run(*_copies_of(inputs))
-        flags = _on_any_rank(trial.flags, inputs)
+            flags = _on_any_rank(_Trial(self._traced, _copies_of(inputs)).eager_nodes(), inputs)
         if not any(flags):
             return _Piece(self._traced.forward)
         # The eager nodes get the odd numbers.
@@ -175,21 +196,21 @@ class GlobalGraph:
 
     def _rehearse(self, cut: Callable[..., Any], inputs: Sequence[Any]) -> None:
         """Records the pieces at other sizes first, which shows the numbers that go with those."""
-        if (others := at_other_sizes(self._traced, inputs)) is None:
-            return
-        with (
-            _within(_call.get()._replace(is_rehearsal=True)),
-            restoring_generators(_device_of(inputs), False),
-            _unseen(),
-            # The graph may take only some sizes. A second real one then shows the same.
-            suppress(RuntimeError, ValueError, IndexError),
-        ):
-            cut(*_copies_of(others))
+        for others in at_other_sizes(self._traced, inputs):
+            with (
+                _within(_call.get()._replace(is_rehearsal=True)),
+                restoring_generators(_device_of(inputs), False),
+                _unseen(),
+                # The graph may take only some sizes. A second real one then shows the same.
+                suppress(RuntimeError, ValueError, IndexError),
+            ):
+                cut(*_copies_of(others))
 
     def run(self, *inputs: Any) -> Any:
         if self._cut is None:
             self._cut = self._cut_around_eager_nodes(inputs)
-        if (kind := (torch.is_grad_enabled(), _call.get().lockstep.ranks)) not in self._rehearsed:
+        kind = torch.is_grad_enabled(), _call.get().lockstep.ranks, *map(_split_dims, inputs)
+        if kind not in self._rehearsed:
             self._rehearsed.add(kind)
             self._rehearse(self._cut, inputs)
         return self._cut(*inputs)
