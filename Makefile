@@ -62,6 +62,7 @@ test-python: cpp
 
 sweeps: cpp
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile -m sweep --sweeps
+	$(MAKE) test-device OPTIONS="-m sweep --sweeps"
 
 # Hosting relies on private methods of Trainer. The newer Hub's pytest plug-in cannot load here.
 test-oldest: setup
@@ -75,8 +76,9 @@ build/device/build.ninja: .venv/tools
 
 test-device: setup build/device/build.ninja
 	$(VENV)/bin/cmake --build build/device
-	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/build/device $(VENV)/bin/pytest -q tests/python/device
-	$(MAKE) gpu-check DEVICE=sim OPTIONS="--tests test_random_numbers"
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/build/device $(VENV)/bin/pytest -q tests/python/device \
+		--numprocesses 2 --dist loadfile $(OPTIONS)
+	$(MAKE) gpu-check DEVICE=sim OPTIONS="--tests test_random_numbers_are"
 
 # On a GPU it uses the Python and the torch at hand, and installs nothing. DEVICE=sim or DEVICE=cpu
 # rehearses it in .venv.

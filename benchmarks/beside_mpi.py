@@ -5,7 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from mpi4py import MPI
+from mpi4py import MPI  # type: ignore[import-not-found]
 
 import shardwright as sw
 from timing import interleave, say

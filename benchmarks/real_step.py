@@ -41,7 +41,7 @@ MODELS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 TOKENS = 512
 MAX_NORM = 1.0
-ROUNDS = 9
+ROUNDS = 7
 
 Batch = dict[str, Any]
 _in_bf16 = functools.partial(torch.autocast, "cpu", torch.bfloat16)
@@ -158,7 +158,7 @@ def _step_times(name: str, cases: Sequence[str], rounds: int) -> dict[str, float
     del model
     last: dict[str, Any] = {}
     seconds = interleave(
-        {case: lambda case=case: last.update({case: steps[case]()}) for case in cases},  # type: ignore[misc]
+        {case: lambda case=case: last.update({case: steps[case]()}) for case in cases},
         rounds,
         warmup=2,
     )

@@ -22,7 +22,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("build", "tests", "train", "bench")
+PARTS = ("build", "tests", "train", "bench", "lora")
 _SHOWN_LINES = 30
 _NO_GPU = "no GPU that torch can use"
 _DESCRIBE_GPU = """
@@ -140,7 +140,7 @@ class Check:
     def tests(self) -> str:
         # Each worker keeps pools of 1, 2 and 4 ranks.
         workers = min(len(os.sched_getaffinity(0)) // 4, 4)
-        words = ["-q", "-p", "no:cacheprovider", "--tb=short", "--durations=5"]
+        words = ["-q", "-p", "no:cacheprovider", "--tb=short", "--durations=5", "--sweeps"]
         if workers > 1 and importlib.util.find_spec("xdist"):
             words += ["--numprocesses", str(workers), "--dist", "worksteal"]
         if self.options.tests:
@@ -151,24 +151,43 @@ class Check:
     def train(self) -> str:
         out = self.folder / "run"
         words = ["--device", self.device, "--nproc", 2, "--steps", 6, "--seq-len", 64]
-        words += ["--save-every", 3, "--out", out, "--overwrite"]
-        self.run("train", sys.executable, "-m", "shardwright", "train", *words)
-        lines = (out / "metrics.jsonl").read_text().splitlines()
-        losses = [json.loads(line)["loss"] for line in lines]
+        words += ["--save-every", 3, "--out", out, "--overwrite", "--deterministic"]
+        # Inductor knows nothing of the simulated device.
+        words += ["--compile"] * (self.device != "sim")
+
+        def run_once() -> list[float]:
+            self.run("train", sys.executable, "-m", "shardwright", "train", *words)
+            lines = (out / "metrics.jsonl").read_text().splitlines()
+            return [json.loads(line)["loss"] for line in lines]
+
+        losses, again = run_once(), run_once()
         text = f"A small Llama on two ranks had the losses {[round(loss, 3) for loss in losses]}."
         if not losses[-1] < losses[0]:
             raise PartError(f"{text} They do not fall.")
-        return text
+        if again != losses:
+            raise PartError(f"With --deterministic, the losses were {losses} and then {again}.")
+        return f"{text} A second run with --deterministic gave the same bits."
 
-    def bench(self) -> str:
-        table = self.folder / "bench.md"
+    def bench(self, job: str = "full") -> str:
+        table = self.folder / f"bench-{job}.md"
         table.write_text("")
-        words = ["--device", self.device, "--out", table, *["--small"] * self.is_small]
+        words = [
+            "--device",
+            self.device,
+            "--job",
+            job,
+            "--out",
+            table,
+            *["--small"] * self.is_small,
+        ]
         try:
-            self.run("bench", sys.executable, "benchmarks/accelerator.py", *words)
+            self.run(f"bench-{job}", sys.executable, "benchmarks/accelerator.py", *words)
         except PartError as error:
             raise PartError(f"{table.read_text()}\n{error}") from error
         return table.read_text().strip()
+
+    def lora(self) -> str:
+        return self.bench("lora")
 
     def _describe_device(self) -> str:
         if self.is_small:

@@ -61,18 +61,21 @@ Executor::Result run_step(Executor& executor, const std::shared_ptr<RankOrder>& 
                           const std::vector<MicroBatchTuple>& micro_batches, py::handle owner,
                           std::shared_ptr<GradientSync> sync, bool replicas_run_apart,
                           const std::optional<LossTuple>& loss, py::handle closing_flags,
-                          size_t closing_flag_count, py::handle sum_tied_gradients) {
-  Executor::Step step{.order = order,
-                      .forward = as_forward(forward),
-                      .lockstep_ranks = std::move(lockstep_ranks),
-                      .note_error = clear_python_error,
-                      .opening = std::move(opening),
-                      .owner = owner.ptr(),
-                      .sync = std::move(sync),
-                      .replicas_run_apart = replicas_run_apart,
-                      .closing_flags = as_callback<Flags, at::Tensor>(closing_flags),
-                      .closing_flag_count = closing_flag_count,
-                      .sum_tied_gradients = as_callback<void, Flags>(sum_tied_gradients)};
+                          size_t closing_flag_count, py::handle sum_tied_gradients,
+                          py::handle hand_over_gradients) {
+  Executor::Step step{
+      .order = order,
+      .forward = as_forward(forward),
+      .lockstep_ranks = std::move(lockstep_ranks),
+      .note_error = clear_python_error,
+      .opening = std::move(opening),
+      .owner = owner.ptr(),
+      .sync = std::move(sync),
+      .replicas_run_apart = replicas_run_apart,
+      .closing_flags = as_callback<Flags, at::Tensor>(closing_flags),
+      .closing_flag_count = closing_flag_count,
+      .sum_tied_gradients = as_callback<void, Flags>(sum_tied_gradients),
+      .hand_over_gradients = as_callback<void, std::optional<Action>>(hand_over_gradients)};
   for (const auto& [begin, end, is_filler] : micro_batches)
     step.micro_batches.push_back({{begin, end}, is_filler});
   if (loss) {
@@ -143,7 +146,8 @@ void bind_executor(py::module_& module) {
       .def("run", run_step, "order"_a, "forward"_a, "lockstep_ranks"_a, "opening"_a = py::none(),
            "micro_batches"_a = py::tuple(), "owner"_a = py::none(), "sync"_a = py::none(),
            "replicas_run_apart"_a = false, "loss"_a = py::none(), "closing_flags"_a = py::none(),
-           "closing_flag_count"_a = 0, "sum_tied_gradients"_a = py::none())
+           "closing_flag_count"_a = 0, "sum_tied_gradients"_a = py::none(),
+           "hand_over_gradients"_a = py::none())
       .def("has_failed_together", &Executor::has_failed_together)
       .def("measured", &Executor::measured);
 }

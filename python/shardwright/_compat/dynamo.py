@@ -135,10 +135,10 @@ def traced_sizes(traced: fx.GraphModule) -> tuple[list[list[Any]], list[Any]]:
 
     An integer is its own one size.
     """
-    import sympy
+    import sympy  # type: ignore[import-untyped]
 
     values = [node.meta["example_value"] for node in traced.graph.find_nodes(op="placeholder")]
-    shapes = [
+    shapes: list[Any] = [
         value.shape if torch.is_tensor(value) else [value] * isinstance(value, torch.SymInt)
         for value in values
     ]
@@ -175,7 +175,8 @@ class Compiler:
         return result
 
     def run(self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
-        return self.ask_for(compiled, function, *arguments, **keywords)
+        call = functools.partial(compiled, function, *arguments, **keywords)
+        return self.ask_for(call)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
         return self
@@ -220,7 +221,7 @@ def _skip_package() -> Any:
     from torch._dynamo import trace_rules
 
     trace_rules.add("shardwright")
-    torch.compiler.allow_in_graph(_opaque_functions)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(_opaque_functions)
     return trace_rules
 
 

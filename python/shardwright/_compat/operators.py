@@ -14,7 +14,7 @@ DISTRIBUTED_KEY = torch._C.DispatchKey.PrivateUse3
 
 
 def without_dispatch_modes() -> Any:
-    return _disable_current_modes()  # type: ignore[no-untyped-call]
+    return _disable_current_modes()
 
 
 def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:

@@ -7,7 +7,7 @@ import torch
 
 def types_without_fast_products() -> list[torch.dtype]:
     """Returns the 16-bit types whose products PyTorch leaves to a plain loop."""
-    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return []
     is_fast = {
         torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),

@@ -28,8 +28,15 @@ from shardwright._plan.plan import Plan
 from shardwright._plan.policies import MixedPrecisionPolicy
 
 # These say how to hold weights and how to compute, and so apply to a frozen model too.
-_FOR_FROZEN = ("device_type", "mp_policy", "offload_policy", "cluster", "cp_method")
-_FOR_FROZEN += ("float8", "compile")
+_FOR_FROZEN = (
+    "device_type",
+    "mp_policy",
+    "offload_policy",
+    "cluster",
+    "cp_method",
+    "float8",
+    "compile",
+)
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # A narrower matrix is an adapter's or a router's, which models also use outside autocast.
 _MOST_ASPECT_RATIO = 8

@@ -126,7 +126,7 @@ def with_drift_check(
         if callbacks:
             callbacks["sum_tied_gradients"](flags[1:])
 
-    return {
+    return callbacks | {
         "closing_flags": closing_flags,
         "closing_flag_count": 1 + callbacks.get("closing_flag_count", 0),
         "sum_tied_gradients": finish,

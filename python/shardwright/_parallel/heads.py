@@ -68,6 +68,6 @@ class DeferringForward:
             self._loss_chunk or self._gains(math.prod(input.shape[:-1]), weight)
         ):
             return F.linear(input, weight, bias)
-        compile = self._compiler and functools.partial(tiles.run_compiled, self._compiler)
+        compile = functools.partial(tiles.run_compiled, self._compiler) if self._compiler else None
         mesh = self._mesh_for(weight)
         return _C.deferred_linear(input, weight, bias, mesh, self._loss_chunk or 0, compile)

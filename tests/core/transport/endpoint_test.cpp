@@ -129,6 +129,25 @@ TEST(SharedMemory, SumsStretchesOfEitherWidthOntoAnOutput) {
   });
 }
 
+TEST(SharedMemory, WidensASumOfBFloat16) {
+  constexpr int64_t kCount = 150'000;
+  const std::vector<Range> pieces{{0, 70'001}, {70'001, kCount}};
+  on_members(2, [&](Endpoint& endpoint, int own) {
+    const auto bits = static_cast<uint16_t>(std::bit_cast<uint32_t>(own == 0 ? 1.5F : 2.0F) >> 16U);
+    std::vector<uint16_t> values(kCount, bits);
+    std::vector<float> piece(pieces[own].size(), 0.001F);
+    SumRequest request = in_place(Element::kBFloat16, values);
+    request.pieces = pieces;
+    request.output = in_place(Element::kFloat, piece).output;
+    request.widens_output = true;
+    for (const bool adds : {true, false}) {
+      request.adds_to_output = adds;
+      endpoint.wait(*endpoint.sum(request), kLongEnough);
+      EXPECT_EQ(std::ranges::count(piece, adds ? 3.5F + 0.001F : 3.5F), std::ssize(piece));
+    }
+  });
+}
+
 TEST(SharedMemory, RoundsBFloat16Once) {
   const auto brain = [](float value) {
     return static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16U);

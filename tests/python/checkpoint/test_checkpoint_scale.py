@@ -5,6 +5,7 @@ import pytest
 from checkpoint_scale import LAYOUTS, save_cost
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_metadata_grows_no_faster_than_the_ranks(layout):
     small, large = (save_cost(rank_count, *LAYOUTS[layout]) for rank_count in (1024, 16384))

@@ -56,6 +56,16 @@ def test_parallel_training_equals_one_rank(here, parallel, flags):
     assert models[0].lm_head.weight is models[0].transformer.wte.weight
 
 
+@pytest.mark.sweep(0)
+def test_a_compiled_run_follows_an_eager_one(here, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := tmp_path / "compiled"))
+    assert here("train", *SHORT, "--out", "eager") == 0
+    launch("train", *SHORT, "--nproc", 2, "--parallel", "tp=2", "--compile", "--out", "run")
+    for ours, eager in zip(metrics_in("run"), metrics_in("eager"), strict=True):
+        assert without_times(ours) == pytest.approx(without_times(eager), rel=1e-4)
+    assert any(cache.rglob("*.so"))
+
+
 @pytest.mark.parametrize("name", ["llama-9-heads", "mixtral"])
 def test_mfu_counts_the_operations_of_a_step(here, name):
     model, ids = build(name, "eager", vocab_size=257), torch.ones(1, 24, dtype=torch.long)

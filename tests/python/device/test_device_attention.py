@@ -128,6 +128,7 @@ def test_dropout_is_fused_and_the_same_under_any_split(bias, is_causal):
     assert len(kept.flatten(0, 1).unique(dim=0)) == 12
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("parallel", ["fsdp=2", "tp=2", "pp=2", "cp=2"])
 @on_ranks(rank_count)
 def test_training_with_dropout_is_the_same_under_any_layout(parallel):

@@ -43,6 +43,7 @@ def distance(model, reference):
     return torch.stack(errors).max()
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("parallel", "options"),
     [
@@ -66,6 +67,19 @@ def test_gradients_are_those_of_torchao_in_one_process(parallel, options):
     cost = distance(reference, exact)
     assert cost / 2 < distance(model, exact) < 2 * cost
     assert DEVICE == "cuda" or distance(model, reference) < cost / 4
+
+
+@on_ranks(2)
+def test_a_compiled_split_block_keeps_its_fp8_products():
+    batch, backend = make_batch() | {"use_cache": False}, "aot_eager"
+    compiled, eager = (
+        sw.parallelize(build("llama"), batch, "tp=2", float8=True, compile=how)
+        for how in (backend, False)
+    )
+    for model in (compiled, eager):
+        sw.forward_backward(model, batch)
+    for ours, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
+        assert_same(ours.grad, whole(theirs.grad))
 
 
 class Reader(nn.Module):

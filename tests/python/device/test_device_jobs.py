@@ -59,6 +59,7 @@ def outputs_of(tasks, code):
     return outputs
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("parallel", "place"),
     [("tp=2", "between steps"), ("fsdp=2,tp=2", "forward"), ("pp=2,tp=2", "forward")],

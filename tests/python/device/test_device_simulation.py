@@ -155,6 +155,7 @@ def test_a_tensor_that_is_left_on_the_cpu_fails():
         check_step(model, build("gpt2"), make_batch())
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("blocks", [4, 12])
 @pytest.mark.parametrize(
     "parallel",

@@ -16,6 +16,7 @@ def cases(*rows):
     return pytest.mark.parametrize(("parallel", "name", "options"), rows, ids=str)
 
 
+@pytest.mark.sweep(8)
 @cases(
     ("dp=1", "gpt2", {}),
     ("dp=2", "llama-9-heads", {}),
@@ -47,6 +48,7 @@ def test_training_matches_one_process(parallel, name, options):
     train_side_by_side(model, reference, steps=2)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("schedule", "transport"),
     [("1f1b", "plain"), ("interleaved", "batched"), ("zb-v", "edges"), ("gpipe", "edges")],
@@ -60,6 +62,7 @@ def test_long_pipelines_with_growing_payloads(schedule, transport):
         check_step(model, reference, make_batch(8, length), micro_batch=1)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("parallel", ["auto", "dp=2", "fsdp=2", "tp=2", "pp=2", "cp=2"])
 @on_ranks(2)
 def test_a_script_for_cpus_runs_on_the_device(parallel):
@@ -71,6 +74,7 @@ def test_a_script_for_cpus_runs_on_the_device(parallel):
     check_step(model, reference, batch)
 
 
+@pytest.mark.sweep(2)
 @needs_simulation
 @pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
 @on_ranks(2)
@@ -103,6 +107,7 @@ def test_weights_that_are_gathered_in_bf16():
     assert_as_exact_as_plain(model, reference, batch, DEVICE)
 
 
+@pytest.mark.sweep(3)
 @needs_accelerator
 @cases(
     ("fsdp=2", "llama-9-heads", {"offload_policy": sw.CPUOffloadPolicy()}),
@@ -167,6 +172,7 @@ def test_tensors_in_flat_buffers_are_aligned(parallel):
     assert not any(address % 16 for address in addresses)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("saved", "loaded"), [("fsdp=2,tp=2", "dp=2,pp=2"), ("cp=2,pp=2", "fsdp=4")]
 )
@@ -264,3 +270,13 @@ def test_random_numbers_are_the_cpus():
     on_host = sw._C.counter_uniform(7, like.cpu(), False)
     assert on_host.is_cpu
     assert torch.equal(sw._C.counter_uniform(7, like, True).cpu(), on_host)
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("parallel", ["fsdp=2", "tp=2"])
+@on_ranks(2)
+def test_compiled_blocks_and_a_fused_loss(parallel):
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+    batch, reference = make_batch(4, 40) | {"use_cache": False}, build("llama")
+    model = sw.parallelize(build("llama"), batch, parallel, compile=backend, loss_chunk=32)
+    check_step(model, reference, batch)

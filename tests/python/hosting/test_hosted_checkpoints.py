@@ -24,6 +24,7 @@ from training import Network, mean_square
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 5}
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("kind", "model", "lora", "first", "second"),
     [

@@ -113,6 +113,7 @@ SAMPLED = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("parallel", SAMPLED)
 def test_its_own_samples_are_those_of_one_process(tmp_path, parallel):
     compare(tmp_path, parallel, **SAMPLED[parallel])

@@ -23,6 +23,7 @@ def info_of(model, batch):
     return capture(model, batch, "cpu").info
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3", "mistral", "mixtral", "qwen3-moe"])
 def test_language_models_have_a_fixed_path(name, attention):

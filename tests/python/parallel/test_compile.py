@@ -65,7 +65,7 @@ def rank_count(parallel, **_):
 PRODUCTS_OF_A_BLOCK = 21
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("parallel", "options"),
     [
@@ -94,7 +94,7 @@ def test_blocks_compile(parallel, options):
     assert counter.products >= PRODUCTS_OF_A_BLOCK * (1 if "pp" in parallel else 4)
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("parallel", ["fsdp=2", "tp=2"])
 @pytest.mark.parametrize("way", ["before", "wrapped blocks", "whole model"])
 @on_ranks(2)
@@ -178,7 +178,7 @@ OPTION_CASES = {
 }
 
 
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("case", OPTION_CASES)
 @on_ranks(2)
 def test_the_option_compiles_once_for_all_blocks_and_lengths(case):
@@ -254,7 +254,7 @@ def test_our_hooks_break_no_graph_of_another_model():
     assert not texts, texts
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("way", ["blocks", "whole model"])
 @pytest.mark.parametrize("parallel", ["dp=2", "tp=2"])
 @on_ranks(2)

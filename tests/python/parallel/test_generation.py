@@ -43,6 +43,7 @@ def pair(name, parallel, has_adapter=False, **options):
     return sw.parallelize(copy.deepcopy(reference), make_batch(), parallel, **options), reference
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("name", "parallel", "has_adapter", "zero_stage"),
     [

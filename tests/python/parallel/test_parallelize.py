@@ -77,6 +77,7 @@ def test_plain_backward_works_too(name, parallel):
     check_step(model, reference, make_batch(seed=3))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 @on_ranks(2)
 def test_real_models(name):
@@ -90,6 +91,7 @@ def test_real_models(name):
     assert held < 0.54 * reference.num_parameters()
 
 
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("style", ["plain", "packed"])
 @pytest.mark.parametrize("parallel", ["tp=2", "tp=4"])
 @pytest.mark.parametrize("name", ["llama", "llama-9-heads", "gpt2", "qwen3"])

@@ -40,7 +40,7 @@ def compare_step(model, reference, batch, **options):
     assert_same_gradients(model, reference)
 
 
-@pytest.mark.sweep(7)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("parallel", ["pp=2", "pp=4"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -53,6 +53,7 @@ def test_every_schedule_and_transport(parallel, name, schedule):
             compare_step(model, reference, make_batch(rows, length), micro_batch=2)
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize(
     ("parallel", "name", "schedule"),
     [

@@ -34,6 +34,7 @@ def compare_tuples(found, expected):
         assert_same(ours, theirs.detach())
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "options",
     [{}, {"schedule": "zb-v"}, {"recompute": "full", "mp_policy": sw.MixedPrecisionPolicy()}],

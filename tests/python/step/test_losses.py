@@ -48,6 +48,7 @@ def count_rows_run(model):
     return rows
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("parallel", LAYOUTS)
 @on_ranks(2)
 def test_the_losses_that_people_write(parallel):
@@ -59,6 +60,7 @@ def test_the_losses_that_people_write(parallel):
             assert kind_of(model) is kind, name
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("parallel", LAYOUTS)
 @on_ranks(2)
 def test_a_models_own_loss(parallel):
@@ -199,6 +201,7 @@ ODD_LOSSES = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("parallel", ["dp=2", "tp=2", "pp=2"])
 @on_ranks(2)
 def test_what_else_a_loss_may_do(parallel):

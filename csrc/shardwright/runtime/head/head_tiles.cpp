@@ -13,7 +13,7 @@ namespace shardwright {
 namespace {
 
 // A CPU wants its tile in the cache, and an accelerator few kernels.
-constexpr int64_t kCpuTileElements = 1U << 19U;
+constexpr int64_t kCpuTileElements = 1U << 20U;
 constexpr int64_t kAcceleratorTileElements = 1U << 26U;
 // With fewer rows than this share of the features, the gradient would take its memory too early.
 constexpr int64_t kFeaturesPerParkedRow = 4;

@@ -44,16 +44,16 @@ void GradientFactor::apply_to(const at::Tensor& gradient) {
 }
 
 void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
-                       const at::Tensor& factor) {
+                       const std::optional<at::Tensor>& factor) {
   const at::NoGradGuard no_grad;
-  GradientFactor shared(factor);
+  GradientFactor shared(factor.value_or(at::Tensor()));
   for (const auto& [parameter, leaf] : parameters_and_leaves) {
     at::Tensor local = std::exchange(leaf.mutable_grad(), {}).to_dense();
     const DistributedImpl& impl = expect_distributed(parameter);
     // A user's autograd.Function may have made it distributed.
     if (distributed_impl(local) != nullptr)
       local = to_local(local, impl.mesh(), impl.distribution());
-    shared.apply_to(local);
+    if (factor) shared.apply_to(local);
     torch::autograd::variable_list gradients{
         wrap_replicated(std::move(local), impl.mesh(), parameter.device())};
     for (const auto& hook : torch::autograd::impl::hooks(parameter)) gradients = (*hook)(gradients);

@@ -27,7 +27,7 @@ class GradientFactor {
 // Takes the `.grad` of each pair's plain leaf, scales it, and gives it, as autograd would, to the
 // replicated parameter whose memory the leaf shares.
 void pass_gradients_on(const std::vector<std::pair<at::Tensor, at::Tensor>>& parameters_and_leaves,
-                       const at::Tensor& factor);
+                       const std::optional<at::Tensor>& factor);
 
 // Returns the leaves that would get a gradient from this loss, other than those with the given
 // accumulators.

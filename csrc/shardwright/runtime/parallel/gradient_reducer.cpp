@@ -190,11 +190,17 @@ void GradientReducer::begin_step(const Step& step, StepOutline& /*outline*/) {
   set_per_replica(step.replicas_run_apart);
   for (Parameter& parameter : parameters_) parameter.set_aside = std::exchange(parameter.held, {});
   phase_ = Phase::kGathering;
+  scales_sums_ = false;
+  late_factor_.reset();
 }
 
 void GradientReducer::scale_gradients(const at::Tensor& factor) {
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
+  if (scales_sums_) {
+    late_factor_ = factor;
+    return;
+  }
   GradientFactor shared(factor);
   for (const Parameter& parameter : parameters_) {
     if (parameter.held.defined()) shared.apply_to(shard_of(parameter.held));
@@ -207,11 +213,30 @@ void GradientReducer::before_last_backward() {
   if (options_.accumulation_steps == 1) phase_ = Phase::kReducing;
 }
 
+bool GradientReducer::sum_before_scaling() {
+  const std::scoped_lock lock(mutex_);
+  // An earlier step's gradients have been scaled already.
+  const auto is_earlier = [](const Parameter& own) { return own.set_aside.defined(); };
+  scales_sums_ = per_replica_ && replica_buckets_ && options_.accumulation_steps == 1 &&
+                 std::ranges::none_of(parameters_, is_earlier);
+  if (scales_sums_) phase_ = Phase::kReducing;
+  return scales_sums_;
+}
+
+void GradientReducer::start_remaining_sums() {
+  const std::scoped_lock lock(mutex_);
+  const PurposeScope purpose({kReducingGradients});
+  flush();
+}
+
 std::vector<at::Tensor> GradientReducer::parameters_with_gradients() const {
   std::vector<at::Tensor> tensors;
-  for (const Parameter& parameter : parameters_) {
-    if (is_last_pass() && (parameter.held.defined() || parameter.set_aside.defined()))
-      tensors.push_back(parameter.tensor);
+  const Flags usage = usage_flags();
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const Parameter& parameter = parameters_[index];
+    const bool is_used = usage.empty() ? parameter.held.defined() || parameter.set_aside.defined()
+                                       : usage[index] != 0;
+    if (is_last_pass() && is_used) tensors.push_back(parameter.tensor);
   }
   return tensors;
 }
@@ -315,8 +340,12 @@ void GradientReducer::deliver(const Flags& joined, double divisor) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     summed = replica_buckets_->finish(joined);
   }
-  for (const auto& [index, shard] : summed)
+  std::optional<GradientFactor> factor;
+  if (late_factor_.defined()) factor.emplace(std::exchange(late_factor_, {}));
+  for (const auto& [index, shard] : summed) {
+    if (factor) factor->apply_to(shard);
     add_to_grad(parameters_[index].tensor, divisor == 1 ? shard : shard.div_(divisor));
+  }
 }
 
 void GradientReducer::finish_plain_backward() {
@@ -374,6 +403,7 @@ void GradientReducer::abandon_step(bool is_job_alive) {
   const std::scoped_lock lock(mutex_);
   for (Parameter& parameter : parameters_) parameter.held = std::exchange(parameter.set_aside, {});
   ready_.clear();
+  late_factor_.reset();
   pending_buckets_.clear();
   if (replica_buckets_ && is_job_alive) replica_buckets_->wait();
   if (replica_buckets_) replica_buckets_->clear();

@@ -41,6 +41,8 @@ class GradientReducer final : public GradientSync,
   void begin_step(const Step& step, StepOutline& outline) override;
   void scale_gradients(const at::Tensor& factor) override;
   void before_last_backward() override;
+  bool sum_before_scaling() override;
+  void start_remaining_sums() override;
   std::vector<at::Tensor> parameters_with_gradients() const override;
   Flags closing_flags(bool has_stopped) override;
   void finish_step(const Flags& joined) override;
@@ -89,6 +91,9 @@ class GradientReducer final : public GradientSync,
   bool per_replica_ = false;
   bool finish_is_queued_ = false;
   bool holds_back_ = false;
+  // Whether the sums have started before `scale_gradients`, and the factor that they are then owed.
+  bool scales_sums_ = false;
+  at::Tensor late_factor_;
   int64_t passes_ = 0;
   // Gradients that need no further sum.
   Summed ready_;

@@ -66,6 +66,12 @@ class GradientSync {
   // Says that the next backward pass is the last, and that its gradients need no scaling.
   virtual void before_last_backward() = 0;
 
+  // In a pipeline the last backward pass comes before the factor is known. The first returns
+  // whether the replicas' sums may start in it all the same, and the second starts those that are
+  // left.
+  virtual bool sum_before_scaling() { return false; }
+  virtual void start_remaining_sums() {}
+
   // Returns the parameters whose `.grad` this rank's passes are going to add to.
   virtual std::vector<at::Tensor> parameters_with_gradients() const = 0;
   // `has_stopped` says that this rank knows of a failure. It may be called twice.

@@ -113,12 +113,19 @@ class Executor::Run {
     const double start = seconds();
     const bool has_rows = enter_micro_batch(action);
     if (sync_ != nullptr) sync_->begin_pass(instruction);
+    const bool starts_sums = is_pipeline() && is_last_pass() && sync_->sum_before_scaling();
+    const auto hand_over = [&](std::optional<Action> coming) {
+      if (starts_sums && step_.hand_over_gradients) step_.hand_over_gradients(coming);
+    };
     if (!has_stopped_) {
       guarded(&action, [&] {
+        hand_over(action);
         links_.pass_on(action, has_rows ? run_action(action, std::move(input)) : StageMessage{});
       });
     }
     if (has_stopped_) links_.pass_on(action, {.has_failed = true});
+    if (!has_stopped_) guarded(&action, [&] { hand_over({}); });
+    has_started_sums_ = starts_sums;
     if (sync_ != nullptr) {
       PassPath path = sync_->end_pass();
       if (has_rows) known_paths_.note_pass(action, std::move(path.visits), std::move(path.kept));
@@ -128,6 +135,11 @@ class Executor::Run {
     context_->stage = -1;
     context_->randomness = nullptr;
     executor_.measured_.push_back({action, start, seconds()});
+  }
+
+  bool is_last_pass() const {
+    return sync_ != nullptr && has_backward_ && totals_ &&
+           std::ranges::find(rest_.subspan(1), Kind::kCompute, &Instruction::kind) == rest_.end();
   }
 
   // Tells the context what is running, and returns whether the micro-batch has any rows.
@@ -205,6 +217,8 @@ class Executor::Run {
 
   void sum_loss(bool is_complete) {
     const bool is_last_pass_next = rest_.size() > 1 && rest_[1].kind == Kind::kCompute;
+    // The last gradients for the stage before have left by now.
+    if (std::exchange(has_started_sums_, false)) sync_->start_remaining_sums();
     links_.finish_step();
     if (sync_ != nullptr && is_complete) sync_->wait_for_replicas();
     {
@@ -338,6 +352,7 @@ class Executor::Run {
 
   bool has_begun_sync_ = false;
   bool has_stopped_ = false;
+  bool has_started_sums_ = false;
   bool has_run_ahead_ = false;
   bool has_closed_ = false;
 };

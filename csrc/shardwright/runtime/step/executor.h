@@ -101,6 +101,9 @@ class Executor {
     std::function<Flags(at::Tensor factor)> closing_flags;
     size_t closing_flag_count = 0;
     std::function<void(const Flags&)> sum_tied_gradients;
+    // Where `sync` sums before the factor is known, this is called with a rank's last pass before
+    // that runs, and with nothing afterwards. The caller hands its own gradients to `sync` by then.
+    std::function<void(std::optional<Action>)> hand_over_gradients;
   };
   struct Result {
     at::Tensor loss;

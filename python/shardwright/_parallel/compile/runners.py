@@ -60,8 +60,8 @@ def _rewritten(graph: fx.Graph, for_size: Callable[[fx.Graph, fx.Node, int], Any
         return for_size(copy, sizes, value) if _is_size(value) else value
 
     for node in graph.nodes:
-        values: Any = fx.node.map_aggregate((node.args, node.kwargs), translate)
-        nodes[node] = copy.create_node(node.op, node.target, *values, name=node.name)
+        arguments, keywords = fx.node.map_aggregate((node.args, node.kwargs), translate)
+        nodes[node] = copy.create_node(node.op, node.target, arguments, keywords, node.name)
     return copy
 
 

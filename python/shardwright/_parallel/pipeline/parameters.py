@@ -53,7 +53,7 @@ class StageParameters:
             for place, paths in zip(split.rank_of_stage, plan.stages.modules, strict=True)
             for path in paths
         }
-        self._plain_names = split.plain
+        self._plain_names, self._names_by_stage = split.plain, split.parameters
         named = dict(model.named_parameters())
         # By place, the parameters and the copies that its stages compute with.
         self._used: list[dict[str, nn.Parameter]] = [{} for _ in meshes]
@@ -168,7 +168,16 @@ class StageParameters:
             ),
             "closing_flag_count": 1 + len(self._all) + len(self.buffers),
             "sum_tied_gradients": self._share_results,
+            "hand_over_gradients": self._hand_over_gradients,
         }
+
+    def _hand_over_gradients(self, last_pass: _C.Action | None) -> None:
+        """Lets the replicas' sums start, for all that this rank's last pass will not add to."""
+        used = self._used[self.place]
+        names = () if last_pass is None else self._names_by_stage[last_pass.stage]
+        least_dims = 2 * (last_pass is not None and last_pass.work == _C.Work.WEIGHT_GRADIENT)
+        coming = {id(used[name]) for name in names if used[name].dim() >= least_dims}
+        self._plain.pass_on_when_complete(lambda parameter: id(parameter) in coming)
 
     def _have_gradients(self, coming: Sequence[torch.Tensor]) -> list[bool]:
         ids = set(map(id, coming))

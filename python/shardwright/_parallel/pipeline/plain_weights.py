@@ -1,6 +1,7 @@
 """Running a step on plain tensors, where no parameter is split and dispatch only costs time."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -25,6 +26,19 @@ class PlainWeights:
     def pass_on(self, factor: torch.Tensor) -> None:
         """Hands the leaves' gradients, times `factor`, to the parameters, whose hooks then run."""
         _C.pass_gradients_on([pair for pair in self._pairs if pair[1].grad is not None], factor)
+
+    def pass_on_when_complete(self, is_coming: Callable[[nn.Parameter], bool]) -> None:
+        """Hands on each gradient as it is: at once, or if more `is_coming` when that is there."""
+
+        def pass_on(parameter: nn.Parameter, leaf: torch.Tensor) -> None:
+            if leaf.grad is not None:
+                _C.pass_gradients_on([(parameter, leaf)], None)
+
+        for parameter, leaf in self._pairs:
+            if not is_coming(parameter):
+                pass_on(parameter, leaf)
+            elif leaf.requires_grad:
+                leaf.register_post_accumulate_grad_hook(functools.partial(pass_on, parameter))
 
 
 def _leaf_for(parameter: nn.Parameter) -> torch.Tensor:
