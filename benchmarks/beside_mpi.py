@@ -5,7 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from mpi4py import MPI  # type: ignore[import-not-found]
+from mpi4py import MPI
 
 import shardwright as sw
 from timing import interleave, say

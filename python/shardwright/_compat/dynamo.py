@@ -135,7 +135,7 @@ def traced_sizes(traced: fx.GraphModule) -> tuple[list[list[Any]], list[Any]]:
 
     An integer is its own one size.
     """
-    import sympy  # type: ignore[import-untyped]
+    import sympy
 
     values = [node.meta["example_value"] for node in traced.graph.find_nodes(op="placeholder")]
     shapes: list[Any] = [
