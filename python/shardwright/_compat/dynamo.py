@@ -17,6 +17,7 @@ import torch
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.meta_utils import MetaConverter
+from torch.utils.checkpoint import checkpoint
 
 from shardwright import _C
 
@@ -149,6 +150,25 @@ def traced_sizes(traced: fx.GraphModule) -> tuple[list[list[Any]], list[Any]]:
     ], [symbols.replace(guard.expr) for symbols in known for guard in symbols.guards]
 
 
+def _checkpoint_of(body: Callable[..., Any], *inputs: Any, **_: Any) -> Any:
+    return checkpoint(body, *inputs, use_reentrant=False)
+
+
+def with_real_checkpoints(traced: fx.GraphModule, _: object = None) -> fx.GraphModule:
+    """Lets a graph run as it is. The compiler's own checkpoint would draw new random numbers."""
+    for part in traced.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.nodes:
+                if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                    node.target = _checkpoint_of
+            part.recompile()
+    return traced
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return node.target is _checkpoint_of
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
@@ -164,6 +184,7 @@ class Compiler:
         # torch.compile would wrap a function of any other name in one that it traces.
         enter.__name__ = "_wrapped_call_impl"
         keep_package_from_tracing()
+        backend = with_real_checkpoints if backend == "eager" else backend
         self._enter, self._settings = torch.compile(enter, backend=backend), settings
 
     def ask_for(

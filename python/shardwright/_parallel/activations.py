@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,20 +63,33 @@ class _Recomputed:
             self.module, [*arguments, *keywords.values()]
         ):
             return self.__wrapped__(*arguments, **keywords)
-        keywords = {name: without_cache(value) for name, value in keywords.items()}
-        contexts: Any = checkpoint.noop_context_fn
-        if self.is_selective:
-            contexts = functools.partial(
-                checkpoint.create_selective_checkpoint_contexts, _costly_operators()
-            )
-        forward = dynamo.as_asked_now(functools.partial(self.__wrapped__, **keywords))
-        return checkpoint.checkpoint(
-            repeating_python_draws(forward) if self.draws_in_python else forward,
-            *map(without_cache, arguments),
-            use_reentrant=False,
-            context_fn=contexts,
-            **(_RESPECTING_HOOKS if self.is_selective else {}),
+        return checkpointed(
+            self.__wrapped__, arguments, keywords, self.is_selective, self.draws_in_python
         )
+
+
+def checkpointed(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    is_selective: bool = False,
+    draws_in_python: bool = True,
+) -> Any:
+    """Calls the function, and has the backward pass call it again."""
+    keywords = {name: without_cache(value) for name, value in keywords.items()}
+    contexts: Any = checkpoint.noop_context_fn
+    if is_selective:
+        contexts = functools.partial(
+            checkpoint.create_selective_checkpoint_contexts, _costly_operators()
+        )
+    forward = dynamo.as_asked_now(functools.partial(function, **keywords))
+    return checkpoint.checkpoint(
+        repeating_python_draws(forward) if draws_in_python else forward,
+        *map(without_cache, arguments),
+        use_reentrant=False,
+        context_fn=contexts,
+        **(_RESPECTING_HOOKS if is_selective else {}),
+    )
 
 
 def recompute_in_backward(

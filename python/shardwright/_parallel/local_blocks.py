@@ -14,7 +14,7 @@ from shardwright._compat.modules import has_users_hooks
 from shardwright._model.blocks import find_blocks
 from shardwright._model.boundaries import with_tensors_replaced
 from shardwright._model.slots import ParameterSlots, dressed_as, pass_assignment_on, place_in_memory
-from shardwright._parallel.activations import needs_cache
+from shardwright._parallel.activations import checkpointed, needs_cache
 from shardwright._parallel.compile.blocks import hindrance, run_split_block
 from shardwright._parallel.compile.pieces import Lockstep
 from shardwright._parallel.state import ParallelState, Replicas, state_in_step
@@ -49,6 +49,12 @@ def _may_be_aliased(given: Sequence[torch.Tensor], values: tuple[Any, ...]) -> b
     return len(bases) == len(distinct) and seen == sum(
         tensor.requires_grad for tensor in tensors_in(values)
     )
+
+
+def _checkpoints_itself(block: nn.Module) -> bool:
+    """Older releases of transformers checkpoint around a block's `forward`, and not within it."""
+    is_on = vars(block).get("gradient_checkpointing") is True and block.training
+    return is_on and torch.is_grad_enabled() and type(block).__call__ is nn.Module.__call__
 
 
 class _LocalBlock:
@@ -86,6 +92,8 @@ class _LocalBlock:
 
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if (self._compiler or dynamo.is_asked_for()) and _checkpoints_itself(self._block):
+            return checkpointed(self._run_without_own_checkpoint, arguments, keywords)
         if self._compiler is None or dynamo.is_asked_for():
             return self._run(arguments, keywords)
         # A cache goes by each block's number, so no two blocks would be alike. A step needs none.
@@ -96,6 +104,14 @@ class _LocalBlock:
             return self._run(arguments, keywords)
         keywords = {name: without_cache(value) for name, value in keywords.items()}
         return self._compiler.ask_for(self._run, tuple(map(without_cache, arguments)), keywords)
+
+    def _run_without_own_checkpoint(self, *arguments: Any, **keywords: Any) -> Any:
+        """Within a graph, its checkpoint would keep a split block from being compiled."""
+        vars(self._block)["gradient_checkpointing"] = False
+        try:
+            return self(*arguments, **keywords)
+        finally:
+            vars(self._block)["gradient_checkpointing"] = True
 
     def _run(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         is_compiled, step = dynamo.is_asked_for(), state_in_step()

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from checks import S0, assert_same, assert_same_gradients, counting, line
@@ -205,6 +206,43 @@ def test_the_option_compiles_once_for_all_blocks_and_lengths(case):
     assert not texts, texts
     assert counter.products >= least_products
     assert graphs == [2 if case in ("fsdp=2", "tp=2") else graphs[0]] * 3, graphs
+
+
+class Noisy(torch.nn.Module):
+    """It draws within a checkpoint, and within `no_grad`."""
+
+    def forward(self, rows):
+        with torch.no_grad():
+            kept = torch.rand_like(rows) > 0.3
+        return checkpoint(torch.nn.functional.dropout, rows * kept, use_reentrant=False)
+
+
+@pytest.mark.parametrize("parallel", ["tp=2", "dp=2"])
+@on_ranks(2)
+def test_draws_within_checkpoints_and_other_modes(parallel):
+    def make(compile):
+        model = build("llama", num_hidden_layers=1)
+        model.model.layers[0].mlp.act_fn = Noisy()
+        model.gradient_checkpointing_enable()
+        return sw.parallelize(model.train(), uncached(), parallel, compile=compile)
+
+    model, eager = make("eager"), make(False)
+    for own in (model, eager):
+        torch.manual_seed(0)
+        sw.forward_backward(own, uncached())
+    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad.full_tensor())
+
+
+@pytest.mark.sweep(0)
+@on_ranks(4)
+def test_replicas_that_have_traced_other_graphs_meet_in_a_plain_call():
+    reference, batch = build("llama", num_hidden_layers=1), uncached()
+    batch["attention_mask"] = torch.ones(4, 10, dtype=torch.long)
+    batch["attention_mask"][3, -2:] = 0
+    model = sw.parallelize(copy.deepcopy(reference), batch, "dp=2,tp=2", compile="eager")
+    check_step(model, reference, batch)
+    assert_same(model(**batch).loss, reference(**batch).loss)
 
 
 @on_ranks(2)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from checks import assert_as_exact_as_plain, assert_same, assert_same_gradients, whole
@@ -90,6 +91,7 @@ READING = {
     "afterwards": lambda logits, batch: class_loss(logits, batch) + logits.square().mean(),
     "before": lambda logits, batch: logits.mean() + class_loss(logits, batch),
     "written": written,
+    "last tokens": lambda logits, batch: logits[:, -1].clone().square().mean(),
     "fewer classes": lambda logits, batch: logits[..., :9].log_softmax(-1)[..., 0].mean(),
     "entropy": lambda logits, batch: (logits.log_softmax(-1) * logits.softmax(-1)).sum(-1).mean(),
     "reversed": lambda logits, batch: class_loss(Reversed.apply(logits), batch),
@@ -156,6 +158,58 @@ def test_their_gradient_can_be_seen(parallel, name):
     for ours, theirs in zip(*seen, strict=True):
         assert_same(ours, theirs, rtol=1e-4, atol=1e-7)
     assert_same_gradients(*networks)
+
+
+def after_a_metric(logits, batch):
+    with torch.inference_mode():
+        class_loss(logits, batch)
+    return class_loss(logits, batch)
+
+
+def read_after_a_checkpoint(logits, batch):
+    loss = checkpoint(class_loss, logits, batch, use_reentrant=False)
+    logits.argmax(-1)
+    return loss
+
+
+def written_unseen(logits, batch):
+    (logits.to_local() if isinstance(logits, sw.DTensor) else logits).data.mul_(2)
+    return class_loss(logits, batch)
+
+
+def on_bytes(logits, batch):
+    return class_loss(logits, {"labels": (batch["input_ids"] % 4 + 154).to(torch.uint8)})
+
+
+@pytest.mark.parametrize("parallel", ["fsdp=2", "tp=2"])
+@on_ranks(2)
+def test_what_else_may_happen_around_a_loss(parallel):
+    batch, networks = tokens(), (split(Tagger(), parallel), Tagger())
+    for loss_fn in (after_a_metric, read_after_a_checkpoint, written_unseen, on_bytes):
+        for network in networks:
+            network.zero_grad()
+            loss_fn(network(batch["input_ids"]), batch).backward()
+        assert_same_gradients(*networks)
+    logits = networks[0](batch["input_ids"])
+    assert not _C.is_deferred(logits[:, -1].clone())
+    logits.retain_grad()
+    loss = class_loss(logits, batch)
+    logits.data.mul_(2)
+    with pytest.raises(RuntimeError, match="written to after their loss"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("parallel", ["dp=2", "tp=2"])
+@on_ranks(2)
+def test_a_certain_token_has_no_loss(parallel):
+    reference, ids = Tagger(), tokens()["input_ids"]
+    with torch.no_grad():
+        reference.head.weight.mul_(300)
+    expected, best = reference(ids).detach().log_softmax(-1).max(-1, keepdim=True)
+    scores = whole(split(reference, parallel)(ids).log_softmax(-1).gather(-1, best))
+    assert (expected == 0).sum() > 100
+    assert (scores <= 0).all()
+    assert (scores[expected == 0] > -1e-6).all()
 
 
 @on_ranks(2)

@@ -121,6 +121,7 @@ at::Tensor deferred_linear(const at::Tensor& hidden, const at::Tensor& weight,
   call->hidden = own_rows.variable_data().clone(at::MemoryFormat::Contiguous);
   call->weights = HeadWeights::of(own_matrix.detach().t(), own_shift,
                                   !matrix.is_same(weight) && (!bias || !shift.is_same(*bias)));
+  call->row_count = rows.size(0);
   call->classes = layout->dims()[1][0];
   call->own_classes = call->classes.held_at(product.mesh().coordinate());
   const bool parks = at::GradMode::is_enabled() && weight.requires_grad();

@@ -1,7 +1,6 @@
 #include "shardwright/runtime/head/deferred_scores.h"
 
 #include <ATen/Functions.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "shardwright/runtime/tensor/alias_group.h"
@@ -82,6 +81,12 @@ DeferredScores* DeferredScores::of(const at::Tensor& tensor) {
                          : nullptr;
 }
 
+bool DeferredScores::is_written(const at::Tensor& tensor) {
+  const DeferredScores* own = of(tensor);
+  return own != nullptr && (distributed_impl(tensor)->alias_group()->stamp() != own->stamp_ ||
+                            (own->writes_ && own->writes_->is_written()));
+}
+
 int64_t DeferredScores::class_dim_of(const at::Tensor& tensor) {
   for (int64_t dim = tensor.dim(); dim-- > 0;) {
     if (behind(tensor, dim)) return dim;
@@ -94,10 +99,8 @@ std::shared_ptr<DeferredScores> DeferredScores::behind(const at::Tensor& tensor,
   if (own == nullptr) return nullptr;
   const DistributedImpl& impl = *distributed_impl(tensor);
   const Factor& classes = own->head->classes;
-  // One rank alone may have read its shard, and the others would wait for its collectives.
-  if (own->is_complete() && !classes.is_split()) return nullptr;
-  const bool is_intact = impl.local_so_far().is_alias_of(own->shard_) &&
-                         impl.alias_group()->stamp() == own->stamp_ &&
+  if (!own->head->weights) return nullptr;
+  const bool is_intact = impl.local_so_far().is_alias_of(own->shard_) && !is_written(tensor) &&
                          tensor.dtype() == own->shard_.dtype() && !tensor.is_neg();
   const LayoutRef layout = impl.distribution();
   if (!is_intact || tensor.numel() == 0 || tensor.storage_offset() % classes.extent != 0 ||
@@ -110,6 +113,13 @@ std::shared_ptr<DeferredScores> DeferredScores::behind(const at::Tensor& tensor,
 
 at::Tensor DeferredScores::head_rows_of(const at::Tensor& tensor, int64_t dim) const {
   return by_rows_of(head_rows_, distributed_impl(tensor)->local_so_far(), dim);
+}
+
+at::Tensor DeferredScores::compute_rows_of(const at::Tensor& tensor, int64_t dim) const {
+  const CompletingShard plain;
+  const at::Tensor rows = at::embedding(head->hidden, head_rows_of(tensor, dim).contiguous());
+  const at::Tensor logits = at::linear(rows, head->weights->weight, head->weights->bias);
+  return transform.apply(logits).to(tensor.scalar_type()).movedim(-1, dim);
 }
 
 at::Tensor DeferredScores::attach(const std::shared_ptr<DeferredScores>& own,
@@ -133,10 +143,8 @@ at::Tensor DeferredScores::begin(const std::shared_ptr<HeadCall>& call, const La
   own->shard_ = shard_without_memory(sizes, {sizes[1], 1}, call->hidden.options());
   own->head_rows_ = at::arange(sizes[0], call->hidden.options().dtype(at::kLong));
   own->compute_ = [call] {
-    const HeadWeights& weights = *call->weights;
     call->gradients->tiles.forget_parked();
-    return weights.bias.defined() ? at::addmm(weights.bias, call->hidden, weights.weight.t())
-                                  : call->hidden.mm(weights.weight.t());
+    return at::linear(call->hidden, call->weights->weight, call->weights->bias);
   };
   return attach(own, layout, mesh, contiguous_strides(layout->shape()));
 }
@@ -164,20 +172,20 @@ void DeferredScores::complete() {
   if (is_complete_) return;
   const std::shared_ptr<HeadCall> call = head;
   const std::scoped_lock lock(call->mutex);
-  // The reader may be under autocast, or be a loss that is being followed.
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
-                                               c10::default_excluded_set);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const CompletingShard plain;
   for (const std::weak_ptr<DeferredScores>& known : call->scores) {
     const std::shared_ptr<DeferredScores> own = known.lock();
     if (!own || own->is_complete_) continue;
     give_values(own->shard_, own->compute_());
     own->compute_ = nullptr;
+    own->writes_ = std::make_unique<WriteWatch>(own->shard_);
+    own->writes_->follow_aliases(true);
     own->is_complete_ = true;
   }
   call->is_read = true;
-  // No loss will ask for them now, so they need not be copied when the step ends.
-  if (!call->classes.is_split()) call->weights.reset();
+  // Later losses take the values, but for two cases. One rank alone may have read its shard, and
+  // the others would wait for its collectives. And a checkpoint must repeat a loss as it first ran.
+  if (!call->classes.is_split() && !call->has_fused_loss) call->weights.reset();
 }
 
 bool run_deferred(Invocation& call) {
@@ -196,6 +204,15 @@ bool run_deferred(Invocation& call) {
   if (!step || (format != at::MemoryFormat::Preserve && format != at::MemoryFormat::Contiguous) ||
       !has_rows_along(scores.sizes(), strides, dim, scores.size(dim))) {
     return false;
+  }
+  // A few rows, such as each sample's last, may be kept, and must not keep the head's weight.
+  const int64_t row_count = scores.numel() / scores.size(dim);
+  if (!source->is_complete() && 2 * row_count <= source->head->row_count &&
+      row_count < source->head->hidden.size(1)) {
+    const DistributedImpl& impl = *call.operands[0].impl;
+    const at::Tensor values = step->apply(source->compute_rows_of(scores, dim));
+    call.set_results(wrap(values, impl.distribution(), impl.mesh(), scores.device(), strides));
+    return true;
   }
   at::Tensor result =
       DeferredScores::derive(scores, step->type, strides, [step = *step](const at::Tensor& shard) {

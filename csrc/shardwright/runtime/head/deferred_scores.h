@@ -5,6 +5,7 @@
 #include "shardwright/runtime/dispatch/invocation.h"
 #include "shardwright/runtime/head/head_tiles.h"
 #include "shardwright/runtime/tensor/pending_shard.h"
+#include "shardwright/runtime/tensor/write_watch.h"
 
 // Logits that are computed only if something reads them. They are an ordinary distributed tensor
 // with an ordinary autograd graph, whose shard is pending. Views, casts, scaling and capping defer
@@ -35,8 +36,11 @@ struct HeadCall {
   HeadTiles::Operands operands() const { return {hidden, *weights}; }
 
   at::Tensor hidden;
+  // Null once no loss will be fused.
   std::shared_ptr<const HeadWeights> weights;
   std::shared_ptr<HeadGradients> gradients;
+  // The rows of all ranks.
+  int64_t row_count = 0;
   // The classes, and those of this rank.
   Factor classes;
   Range own_classes;
@@ -44,6 +48,7 @@ struct HeadCall {
   // Its logits, and all that has been deferred from them, in the order of their making.
   std::vector<std::weak_ptr<DeferredScores>> scores;
   bool is_read = false;
+  bool has_fused_loss = false;
   std::recursive_mutex mutex;
 };
 
@@ -54,6 +59,8 @@ class DeferredScores final : public PendingShard {
   // Returns those behind a tensor whose dimension `dim` has all the classes, if a loss may use them
   // in its place. All ranks that split the classes get the same answer.
   static std::shared_ptr<DeferredScores> behind(const at::Tensor& tensor, int64_t dim);
+  // Whether such a tensor no longer has the values that it was made with.
+  static bool is_written(const at::Tensor& tensor);
   // The dimension of such a tensor that has the classes, or -1.
   static int64_t class_dim_of(const at::Tensor& tensor);
 
@@ -70,6 +77,9 @@ class DeferredScores final : public PendingShard {
   // The head's row for each row of a tensor that views this, in the shape of its other dimensions.
   at::Tensor head_rows_of(const at::Tensor& tensor, int64_t dim) const;
 
+  // The shard of such a tensor, without any of the other rows.
+  at::Tensor compute_rows_of(const at::Tensor& tensor, int64_t dim) const;
+
   std::shared_ptr<HeadCall> head;
   ScoreTransform transform;
   // For log-probabilities, by the head's rows: the peak of this rank's classes, that of all, and
@@ -85,6 +95,7 @@ class DeferredScores final : public PendingShard {
   at::Tensor shard_;
   at::Tensor head_rows_;
   uint64_t stamp_ = 0;
+  std::unique_ptr<WriteWatch> writes_;
   std::function<at::Tensor()> compute_;
 };
 

@@ -27,7 +27,9 @@ class ScoreRows {
         operands_(head_.operands()),
         mesh_(distributed_impl(tensor)->mesh()),
         rows_(scores_->head_rows_of(tensor, dim).flatten()),
-        type_(at::toOpMathType(tensor.scalar_type())) {}
+        type_(at::toOpMathType(tensor.scalar_type())) {
+    scores_->head->has_fused_loss = true;
+  }
 
   const Group& group() const { return mesh_.group_along(head_.classes.parts); }
 
@@ -37,7 +39,7 @@ class ScoreRows {
     if (!weights.index.defined()) return {at::zeros_like(peak), at::zeros_like(peak)};
     const at::Tensor at_index = column(weights.at_index);
     const at::Tensor picked =
-        HeadTiles::pick(operands_, scores_->transform, rows_, weights.index.flatten());
+        HeadTiles::pick(operands_, scores_->transform, rows_, weights.index.flatten(), head_peak_);
     // A score of -inf at a class that does not count must not turn into NaN.
     return {at::where(at_index != 0, (column(picked) - peak) * at_index, 0), at_index};
   }

@@ -15,6 +15,7 @@ namespace {
 // A CPU wants its tile in the cache, and an accelerator few kernels.
 constexpr int64_t kCpuTileElements = 1U << 20U;
 constexpr int64_t kAcceleratorTileElements = 1U << 26U;
+constexpr int64_t kFewestTiles = 4;
 // With fewer rows than this share of the features, the gradient would take its memory too early.
 constexpr int64_t kFeaturesPerParkedRow = 4;
 
@@ -22,7 +23,9 @@ int64_t tile_width(const at::Tensor& hidden, int64_t classes, int64_t most_rows)
   const int64_t rows = std::max<int64_t>(hidden.size(0), 1);
   const int64_t elements = hidden.is_cpu() ? kCpuTileElements : kAcceleratorTileElements;
   // Each tile adds to the hidden states' gradient, which must not outweigh the tile itself.
-  const int64_t width = round_up(std::max(elements / rows, hidden.size(1)), 64);
+  const int64_t wanted = std::max(elements / rows, hidden.size(1));
+  const int64_t width =
+      round_up(std::clamp<int64_t>(classes / kFewestTiles, 1, std::max<int64_t>(wanted, 1)), 64);
   return most_rows > 0 ? std::clamp<int64_t>(most_rows * classes / rows, 1, width) : width;
 }
 
@@ -97,8 +100,11 @@ RowStatistics HeadTiles::statistics(const Operands& operands, const ScoreTransfo
       return known.statistics;
     }
   }
-  if (known_.empty() && parked_rows_ > 0)
+  if (known_.empty() && parked_rows_ > 0) {
+    // The first loss may be a metric, and the backward pass writes here.
+    const c10::InferenceMode ordinary(false);
     parking_ = new_buffer(operands.weights.weight.sizes(), operands.hidden.options());
+  }
   const at::Tensor none = operands.hidden.slice(1, 0, 0);
   const at::ScalarType type = transform.type_to_compute_in(none.scalar_type());
   RowStatistics own{.peak = local_peak(none.unsqueeze(2), type).squeeze(2)};
@@ -145,15 +151,26 @@ void HeadTiles::continue_lanes(const Operands& operands, const ScoreTransform& t
 }
 
 at::Tensor HeadTiles::pick(const Operands& operands, const ScoreTransform& transform,
-                           const at::Tensor& rows, const at::Tensor& classes) {
+                           const at::Tensor& rows, const at::Tensor& classes,
+                           const at::Tensor& peak) {
   const at::ScalarType type = operands.hidden.scalar_type();
   const at::ScalarType wide = at::toOpMathType(type);
   const HeadWeights& weights = operands.weights;
-  at::Tensor logits = (operands.hidden.index_select(0, rows).to(wide) *
-                       weights.weight.index_select(0, classes).to(wide))
-                          .sum(1);
-  if (weights.bias.defined()) logits += weights.bias.index_select(0, classes);
-  return transform.apply(logits.to(type));
+  at::Tensor terms = operands.hidden.index_select(0, rows).to(wide) *
+                     weights.weight.index_select(0, classes).to(wide);
+  if (weights.bias.defined())
+    terms = at::cat({terms, weights.bias.index_select(0, classes).unsqueeze(1).to(wide)}, 1);
+  const at::Tensor logits = terms.sum(1);
+  const auto score_of = [&](const at::Tensor& own) { return transform.apply(own.to(type)); };
+  if (!peak.defined()) return score_of(logits);
+  // A tile's product adds in another order. Where this may be the row's peak it must be just that,
+  // or a confident token's loss would be all rounding, and even negative.
+  const double epsilon = wide == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                             : std::numeric_limits<float>::epsilon();
+  const at::Tensor doubt = terms.abs().sum(1) * (4 * epsilon);
+  const at::Tensor own_peak = peak.flatten().index_select(0, rows);
+  const at::Tensor most = at::maximum(score_of(logits - doubt), score_of(logits + doubt));
+  return at::where(most >= own_peak, own_peak, score_of(logits));
 }
 
 at::Tensor HeadTiles::gradient_of(const at::Tensor& logits, Range tile,

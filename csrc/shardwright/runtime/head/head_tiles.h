@@ -60,9 +60,9 @@ class HeadTiles {
   // Adds exp(score - peak) to lanes that other ranks have begun.
   void continue_lanes(const Operands& operands, const ScoreTransform& transform,
                       int64_t first_class, const at::Tensor& peak, const at::Tensor& lanes);
-  // Returns one transformed logit for each of `rows`.
+  // Returns one transformed logit for each of `rows`. `peak` is that of the statistics, if known.
   static at::Tensor pick(const Operands& operands, const ScoreTransform& transform,
-                         const at::Tensor& rows, const at::Tensor& classes);
+                         const at::Tensor& rows, const at::Tensor& classes, const at::Tensor& peak);
 
   // Returns the gradients of the hidden states, the weight and the bias, as far as they are wanted.
   std::array<at::Tensor, 3> backward(const Operands& operands,

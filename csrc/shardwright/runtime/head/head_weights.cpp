@@ -24,7 +24,7 @@ std::vector<Loan>& open_loans() {
   return *loans;
 }
 
-bool is_same_view(const at::Tensor& first, const at::Tensor& second) {
+bool is_same_weight(const at::Tensor& first, const at::Tensor& second) {
   if (!first.defined() || !second.defined()) return first.defined() == second.defined();
   return first.is_alias_of(second) && first.storage_offset() == second.storage_offset() &&
          first.sizes() == second.sizes() && first.strides() == second.strides();
@@ -44,8 +44,8 @@ std::shared_ptr<const HeadWeights> HeadWeights::of(const at::Tensor& weight, con
   const std::scoped_lock lock(loans_mutex);
   for (const Loan& loan : open_loans()) {
     auto known = loan.borrower.lock();
-    if (known && is_same_view(loan.source.weight, weight) && is_same_view(loan.source.bias, bias) &&
-        loan.version == weight._version()) {
+    if (known && is_same_weight(loan.source.weight, weight) &&
+        is_same_weight(loan.source.bias, bias) && loan.version == weight._version()) {
       return known;
     }
   }

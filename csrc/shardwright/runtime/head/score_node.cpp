@@ -146,8 +146,13 @@ struct RowValues : torch::autograd::Function<RowValues> {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::Tensor outer =
         gradients[0].flatten().to(at::toOpMathType(gradients[0].scalar_type()));
-    if (at::GradMode::is_enabled() || !leads_unseen_to(saved.next, formula.gradients->node))
-      return {whole_gradient(formula, outer, context->get_saved_variables()[0]), {}, {}};
+    if (at::GradMode::is_enabled() || !leads_unseen_to(saved.next, formula.gradients->node)) {
+      const at::Tensor scores = context->get_saved_variables()[0];
+      TORCH_CHECK(!DeferredScores::is_written(scores),
+                  "logits have been written to after their loss, and a hook or a second derivative "
+                  "needs their gradient. Write to a clone");
+      return {whole_gradient(formula, outer, scores), {}, {}};
+    }
     formula.gradients->post(compact_gradient(formula, outer));
     return {{}, {}, {}};
   }

@@ -46,10 +46,13 @@ at::Tensor ScoreTransform::gradient(
 }
 
 std::string ScoreTransform::key() const {
-  std::string text;
-  for (const Step& step : steps)
-    text += concatenate(static_cast<int>(step.kind), step.type, std::hexfloat, step.number, ";");
-  return text;
+  std::string kinds;
+  std::string numbers;
+  for (const Step& step : steps) {
+    kinds += concatenate(" ", static_cast<int>(step.kind), step.type);
+    numbers += concatenate(" ", std::hexfloat, step.number);
+  }
+  return kinds + "|" + numbers;
 }
 
 }  // namespace shardwright

@@ -30,7 +30,7 @@ struct ScoreTransform {
   // Returns the logits' gradient. `of_scores` gives that of the transformed ones, from those.
   at::Tensor gradient(const at::Tensor& logits,
                       const std::function<at::Tensor(const at::Tensor&)>& of_scores) const;
-  // Differs between any two that are not equal.
+  // Differs between any two that are not equal. Its numbers come after a bar.
   std::string key() const;
   bool operator==(const ScoreTransform&) const = default;
 

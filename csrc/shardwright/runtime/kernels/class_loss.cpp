@@ -94,7 +94,7 @@ class ClassLoss {
 
   // The weight of each target's own class, and zero for a target that is ignored.
   at::Tensor weights_of(const at::Tensor& target, at::ScalarType type) const {
-    const at::Tensor is_live = target != ignored_;
+    const at::Tensor is_live = target.to(at::kLong) != ignored_;
     if (!whole_weight_.defined()) return is_live.to(type);
     return whole_weight_.to(type).take(target.to(at::kLong) * is_live) * is_live;
   }

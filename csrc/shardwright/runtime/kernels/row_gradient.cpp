@@ -2,7 +2,6 @@
 
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "shardwright/runtime/comm/buffers.h"
@@ -29,7 +28,7 @@ struct PendingRows final : PendingShard {
 
   void complete() override {
     if (is_complete_) return;
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const CompletingShard plain;
     at::Tensor sum;
     if (!earlier.defined()) {
       sum = new_buffer(shard.sizes(), shard.options()).zero_();

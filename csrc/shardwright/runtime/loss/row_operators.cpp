@@ -278,7 +278,7 @@ at::Tensor LossTracker::class_loss(const OperatorCall& call) {
   const std::optional<Tensors> wholes = rows != nullptr ? wholes_of(weighing) : std::nullopt;
   const Scope scope(wholes ? nullptr : this);
   if (wholes) weighing = *wholes;
-  at::Tensor weights = weighing[0] != call.argument("ignore_index").toInt();
+  at::Tensor weights = weighing[0].to(at::kLong) != call.argument("ignore_index").toInt();
   if (weighing.size() > 1)
     weights = at::embedding(weighing[1].unsqueeze(1), weighing[0] * weights).squeeze(-1) * weights;
   const at::Tensor count = weights.sum();

@@ -215,10 +215,7 @@ void GradientReducer::before_last_backward() {
 
 bool GradientReducer::sum_before_scaling() {
   const std::scoped_lock lock(mutex_);
-  // An earlier step's gradients have been scaled already.
-  const auto is_earlier = [](const Parameter& own) { return own.set_aside.defined(); };
-  scales_sums_ = per_replica_ && replica_buckets_ && options_.accumulation_steps == 1 &&
-                 std::ranges::none_of(parameters_, is_earlier);
+  scales_sums_ = per_replica_ && replica_buckets_ && options_.accumulation_steps == 1;
   if (scales_sums_) phase_ = Phase::kReducing;
   return scales_sums_;
 }

@@ -196,8 +196,9 @@ Flags ShardingEngine::closing_flags(bool /*has_stopped*/) {
   Flags flags(parameter_count_ + entries_.size());
   for_each_unit([&](int index, const Unit& unit) {
     unit.write_usage(std::span(flags).subspan(entries_[index].first_parameter, unit.size()));
-    flags[parameter_count_ + index] = (unit.has_unreduced_gradient() ? kNeedsReducing : 0) |
-                                      (unit.has_unsummed_gradient() ? kNeedsSumming : 0);
+    flags[parameter_count_ + index] =
+        (unit.has_unreduced_gradient() ? unsigned{kNeedsReducing} : 0U) |
+        (unit.has_unsummed_gradient() ? unsigned{kNeedsSumming} : 0U);
   });
   flags.insert(flags.end(), {forward_passes_, static_cast<uint8_t>(~forward_passes_)});
   return flags;

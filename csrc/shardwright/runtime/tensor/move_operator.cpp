@@ -42,10 +42,13 @@ ResultAndToken run_known_step(const at::Tensor& shard, const at::Tensor& token, 
   return {result.is_alias_of(shard) ? result.clone() : result, token.new_empty({1})};
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes this signature.
 ResultAndToken shapes_of_step(const at::Tensor& shard, const at::Tensor& token,
                               c10::SymInt /*number*/, c10::SymIntArrayRef shape) {
   return {shard.new_empty_symint(shape), token.new_empty({1})};
 }
+
+// NOLINTEND(performance-unnecessary-value-param)
 
 auto step_operator() {
   static const auto handle = [] {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
@@ -21,6 +22,14 @@ class PendingShard {
 
  protected:
   std::atomic<bool> is_complete_ = false;
+};
+
+// While it lives, operators run plainly. The reader of a pending shard may be under autocast, or be
+// a loss that is being followed.
+class CompletingShard {
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
 };
 
 // A dense shard that has no memory yet, but can be viewed.

@@ -27,7 +27,7 @@ def _global_graph(traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any
     has_constants = next(traced.buffers(), None) is not None
     key = id(traced) if has_constants else tuple(part.code for part in parts)
     if key not in _graphs:
-        _graphs[key] = GlobalGraph(traced)
+        _graphs[key] = GlobalGraph(dynamo.with_real_checkpoints(traced))
     return _graphs[key].run
 
 
@@ -43,9 +43,6 @@ def hindrance(block: nn.Module, values: Sequence[Any]) -> str | None:
     # The user's hooks must go on seeing distributed tensors.
     if has_users_hooks(list(block.modules())[1:]):
         return "one of its modules has a hook"
-    checkpoints = vars(block).get("gradient_checkpointing") is True and block.training
-    if checkpoints and type(block).__call__ is nn.Module.__call__:
-        return "it checkpoints its own parts; use parallelize's recompute"
     if _C.is_checking() or torch.is_inference_mode_enabled():
         return "SHARDWRIGHT_CHECK or inference_mode is on"
     return None

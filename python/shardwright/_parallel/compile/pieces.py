@@ -117,7 +117,7 @@ class _Piece:
             return self._forward(*inputs)
         device = _device_of(inputs).type
         casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        key = call.lockstep.ranks, torch.is_grad_enabled(), casts, *map(_describe, inputs)
+        key = torch.is_grad_enabled(), casts, *map(_describe, inputs)
         if (program := self._programs.get(key)) is None:
             program = self._programs[key] = self._record(inputs)
             if len(self._programs) > _MOST_PROGRAMS:
@@ -140,26 +140,38 @@ class _Trial(fx.Interpreter):
         self._inputs, self._device = inputs, _device_of(inputs)
         self._eager: set[fx.Node] = set()
         self._views_of_inputs: set[fx.Node] = set()
+        # Those that give nothing, such as the beginning and the end of `no_grad`.
+        self._effects: list[fx.Node] = []
 
     def run_node(self, node: fx.Node) -> Any:
         with restoring_generators(self._device, False) as states, _C.MoveRecording() as recording:
             result = super().run_node(node)
-            if have_advanced(states) or recording.has_missed_calls():
+            if have_advanced(states) or recording.has_missed_calls() or dynamo.is_checkpoint(node):
                 self._eager.add(node)
-        is_call = node.op.startswith("call") and torch.is_tensor(result)
-        if is_call and any(base_of(result) is own for own in self._inputs):
-            self._views_of_inputs.add(node)
+        if node.op.startswith("call") and torch.is_tensor(result):
+            if any(base_of(result) is own for own in self._inputs):
+                self._views_of_inputs.add(node)
+        elif node.op.startswith("call") and not isinstance(result, int | float | tuple | list):
+            self._effects.append(node)
         return result
 
     def eager_nodes(self) -> list[bool]:
-        """Flags those that draw random numbers, that talk to other ranks by themselves as attention
-        does under cp, or that pass a view of an input on to such a node or to the caller."""
-        self.run(*self._inputs)
+        """Flags those that draw random numbers, checkpoint, talk to other ranks by themselves as
+        attention does under cp, or pass a view of an input on to such a node or to the caller."""
+        nodes, had_gradients = list(self.graph.nodes), torch.is_grad_enabled()
+        with torch.set_grad_enabled(had_gradients):
+            self.run(*self._inputs)
+            if torch.is_grad_enabled() != had_gradients:
+                return [True] * len(nodes)
         for node in reversed(self.graph.nodes):
             leaves = any(user.op == "output" or user in self._eager for user in node.users)
             if leaves and node in self._views_of_inputs:
                 self._eager.add(node)
-        return [node in self._eager for node in self.graph.nodes]
+        # A program does not repeat a change of mode, so no cut may lie within one.
+        if self._eager and self._effects:
+            first, last = nodes.index(self._effects[0]), nodes.index(self._effects[-1])
+            self._eager.update(nodes[first : last + 1])
+        return [node in self._eager for node in nodes]
 
 
 def _copies_of(inputs: Sequence[Any]) -> list[Any]:
@@ -175,7 +187,8 @@ def _copies_of(inputs: Sequence[Any]) -> list[Any]:
 class GlobalGraph:
     def __init__(self, traced: fx.GraphModule) -> None:
         self._traced = traced
-        self._cut: Callable[..., Any] | None = None
+        # By the ranks that have made it together.
+        self._cuts: dict[object, Callable[..., Any]] = {}
         self._rehearsed: set[object] = set()
 
     def _cut_around_eager_nodes(self, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -183,9 +196,10 @@ class GlobalGraph:
             flags = _on_any_rank(_Trial(self._traced, _copies_of(inputs)).eager_nodes(), inputs)
         if not any(flags):
             return _Piece(self._traced.forward)
-        # The eager nodes get the odd numbers.
-        counts = zip(self._traced.graph.nodes, itertools.accumulate(flags), flags, strict=True)
-        numbers = {node: 2 * count - is_eager for node, count, is_eager in counts}
+        # Runs of eager nodes get the odd numbers.
+        changes = (bool(one) != bool(other) for one, other in itertools.pairwise([False, *flags]))
+        counts = itertools.accumulate(map(int, changes))
+        numbers = dict(zip(self._traced.graph.nodes, counts, strict=True))
         cut = split_module(
             self._traced, self._traced, numbers.__getitem__, keep_original_order=True
         )
@@ -201,16 +215,17 @@ class GlobalGraph:
                 _within(_call.get()._replace(is_rehearsal=True)),
                 restoring_generators(_device_of(inputs), False),
                 _unseen(),
+                torch.set_grad_enabled(torch.is_grad_enabled()),
                 # The graph may take only some sizes. A second real one then shows the same.
                 suppress(RuntimeError, ValueError, IndexError),
             ):
                 cut(*_copies_of(others))
 
     def run(self, *inputs: Any) -> Any:
-        if self._cut is None:
-            self._cut = self._cut_around_eager_nodes(inputs)
-        kind = torch.is_grad_enabled(), _call.get().lockstep.ranks, *map(_split_dims, inputs)
+        if (ranks := _call.get().lockstep.ranks) not in self._cuts:
+            self._cuts[ranks] = self._cut_around_eager_nodes(inputs)
+        kind = torch.is_grad_enabled(), ranks, *map(_split_dims, inputs)
         if kind not in self._rehearsed:
             self._rehearsed.add(kind)
-            self._rehearse(self._cut, inputs)
-        return self._cut(*inputs)
+            self._rehearse(self._cuts[ranks], inputs)
+        return self._cuts[ranks](*inputs)

@@ -1,7 +1,7 @@
 """Recorded passes as functions for the compiler, which serve all sizes.
 
 A recording has its sizes written into it. Those that differ between recordings of the same
-operators become arguments. Every recording is checked against that, so no guess can go wrong.
+operators become arguments. Every recording's sizes are checked against that choice.
 """
 
 import itertools
