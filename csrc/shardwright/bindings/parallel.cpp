@@ -182,7 +182,6 @@ void bind_parallel(py::module_& module) {
     const DeferredScores* scores = DeferredScores::of(tensor);
     return scores != nullptr && !scores->is_complete();
   });
-  module.def("stop_borrowing_head_weights", [] { HeadWeights::stop_borrowing(); }, Unlocked());
   module.def("widen_products_of", widen_products_of);
   bind_scope<WideProductsEverywhere>(module, "WideProductsEverywhere").def(py::init<>());
   bind_scope<LabelCounter>(module, "LabelCounter")

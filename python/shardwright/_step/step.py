@@ -3,7 +3,6 @@
 import functools
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -153,8 +152,7 @@ class Step:
         callbacks = pipeline.parameters.callbacks(state.gradient_sync) if pipeline else {}
         pass_count = sum(map(bool, self._micro_batches.rows))
         seeds_python = call.facts.draws_in_python or call.loss_fn is not None
-        with restoring_generators(replicas.mesh.device, seeds_python), ExitStack() as ending:
-            ending.callback(_C.stop_borrowing_head_weights)
+        with restoring_generators(replicas.mesh.device, seeds_python):
             result = state.executor.run(
                 order,
                 functools.partial(self._forward, loss_of),

@@ -37,7 +37,8 @@ std::shared_ptr<const HeadWeights> HeadWeights::of(const at::Tensor& weight, con
   auto own = std::make_shared<HeadWeights>(weight.variable_data(),
                                            bias.defined() ? bias.variable_data() : bias);
   if (are_copies) return own;
-  if (StepContext::current() == nullptr || weight.is_inference()) {
+  const StepContext* step = StepContext::current();
+  if (step == nullptr || step->mesh == nullptr || weight.is_inference()) {
     *own = {own->weight.clone(), bias.defined() ? own->bias.clone() : bias};
     return own;
   }

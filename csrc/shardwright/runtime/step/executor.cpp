@@ -7,6 +7,7 @@
 #include "shardwright/runtime/comm/agreement.h"
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/comm/timing.h"
+#include "shardwright/runtime/head/head_weights.h"
 #include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
 #include "shardwright/runtime/step/stage_graph.h"
@@ -51,8 +52,10 @@ class Executor::Run {
       // Ranks that wait for this one would otherwise learn of it only when the process ends.
       if (!has_closed_) job_.abort();
       if (has_begun_sync_) sync_->abandon_step(has_closed_ && !job_.monitor().has_ended());
+      HeadWeights::stop_borrowing();
       throw;
     }
+    HeadWeights::stop_borrowing();
     return {totals_ ? totals_->loss() : at::Tensor(), std::move(context_->expert_loads)};
   }
 
