@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat import dynamo
 from shardwright._hf import masks
 from shardwright._hf.host_copies import host_copy_of
 from shardwright._hf.mask_spans import spans_of
@@ -21,6 +22,7 @@ class _TiledMask(masks.DeferredMask):
         super().__init__(dense)
         self.tiles, self.length = tiles, length
 
+    @dynamo.untraced
     def attend(
         self,
         query: torch.Tensor,

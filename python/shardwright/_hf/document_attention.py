@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat import dynamo
 from shardwright._hf import masks
 from shardwright._hf.mask_spans import spans_of
 
@@ -21,6 +22,7 @@ class _DocumentMask(masks.DeferredMask):
         super().__init__(dense)
         self.documents = documents
 
+    @dynamo.untraced
     def attend(
         self,
         query: torch.Tensor,

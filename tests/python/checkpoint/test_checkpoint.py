@@ -68,6 +68,7 @@ def test_resuming_is_exact_on_the_same_layout(parallel, tmp_path):
     assert all(map(torch.equal, run_until(resumed, 6), straight))
 
 
+@pytest.mark.sweep(0)
 @on_ranks(4)
 def test_resuming_between_every_pair_of_layouts(tmp_path):
     straight = run_until(start("one process"), 6)

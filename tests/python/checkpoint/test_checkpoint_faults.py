@@ -125,6 +125,7 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
         sw.save({}, tmp_path)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("rank", "step"), [(0, 1), (0, 2), (1, 1)])
 def test_a_kill_at_each_stage_of_a_save(rank, step):
     values = []

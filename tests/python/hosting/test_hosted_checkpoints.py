@@ -74,6 +74,7 @@ def test_checkpoints_go_to_and_from_a_plain_trainer(tmp_path):
         assert_same_weights(tmp_path / name / "final", tmp_path / "alone/final")
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("parallel", "lora"), [("fsdp=2", False), ("pp=2", True)])
 def test_the_best_model_is_kept_and_loaded(tmp_path, parallel, lora):
     # Calling the highest loss the best makes an early checkpoint win.

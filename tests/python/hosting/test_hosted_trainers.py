@@ -54,6 +54,7 @@ def test_a_script_gives_what_it_gives_alone(tmp_path, case):
     compare_with_one_process(tmp_path, kind, parallel, **choices)
 
 
+@pytest.mark.sweep(0)
 def test_torch_compile_compiles_the_blocks(tmp_path):
     asked = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 2}
     compare_with_one_process(tmp_path, "trainer", "fsdp=2", arguments=asked)

@@ -138,7 +138,7 @@ def test_predicted_memory(name, parallel, rows):
     assert sw.explain(model).peak_memory_bytes == pytest.approx(int(peak), rel=0.15)
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.sweep(0)
 @pytest.mark.parametrize("has_auxiliary_loss", [False, True])
 def test_training_resuming_and_exporting(here, has_auxiliary_loss):
     start = build("mixtral", vocab_size=257, output_router_logits=has_auxiliary_loss)

@@ -42,6 +42,7 @@ def train(here):
     return lambda *words: here(*RUN, *words)
 
 
+@pytest.mark.sweep(0)
 def test_a_balanced_run_equals_one_rank_and_goes_on_from_it(train):
     write_texts("a.jsonl", drawn_texts(30, 0))
     write_texts("held.jsonl", held := [text[:31] for text in drawn_texts(15, 1)])
