@@ -137,7 +137,7 @@ class _LocalBlock:
             return self.__wrapped__(*arguments, **keywords)
         is_apart = step is not None and step.replicas.run_apart
         ranks = replicas.own_ranks if is_apart else tuple(replicas.mesh.grid.ranks)
-        lockstep = Lockstep(replicas.mesh.communicator, ranks)
+        lockstep = Lockstep(replicas.mesh, ranks)
         return run_split_block(self.__wrapped__, arguments, keywords, lockstep)
 
     def _run_plain(

@@ -27,7 +27,7 @@ _MOST_PROGRAMS = 1024
 class Lockstep(NamedTuple):
     """The ranks that run a block together, on tensors of the same shapes."""
 
-    communicator: _C.Communicator
+    mesh: _C.Mesh
     ranks: Sequence[int]
 
 
@@ -58,7 +58,8 @@ def _on_any_rank(flags: Sequence[bool], inputs: Sequence[Any]) -> Sequence[int]:
     # Plain tensors may be a rank's own, which the others meet at another time or never.
     if not any(map(_C.is_distributed, inputs)):
         return flags
-    return agree(*_call.get().lockstep, "the programs of a block", flags=flags).flags
+    mesh, ranks = _call.get().lockstep
+    return agree(mesh.communicator, ranks, "the programs of a block", flags=flags).flags
 
 
 def _describe(value: Any) -> Any:
@@ -187,7 +188,7 @@ def _copies_of(inputs: Sequence[Any]) -> list[Any]:
 class GlobalGraph:
     def __init__(self, traced: fx.GraphModule) -> None:
         self._traced = traced
-        # By the ranks that have made it together.
+        # By the ranks that have made it together, and their mesh, which says how attention runs.
         self._cuts: dict[object, Callable[..., Any]] = {}
         self._rehearsed: set[object] = set()
 
@@ -222,10 +223,10 @@ class GlobalGraph:
                 cut(*_copies_of(others))
 
     def run(self, *inputs: Any) -> Any:
-        if (ranks := _call.get().lockstep.ranks) not in self._cuts:
-            self._cuts[ranks] = self._cut_around_eager_nodes(inputs)
-        kind = torch.is_grad_enabled(), ranks, *map(_split_dims, inputs)
+        if (lockstep := _call.get().lockstep) not in self._cuts:
+            self._cuts[lockstep] = self._cut_around_eager_nodes(inputs)
+        kind = torch.is_grad_enabled(), lockstep, *map(_split_dims, inputs)
         if kind not in self._rehearsed:
             self._rehearsed.add(kind)
-            self._rehearse(self._cuts[ranks], inputs)
-        return self._cuts[ranks](*inputs)
+            self._rehearse(self._cuts[lockstep], inputs)
+        return self._cuts[lockstep](*inputs)
