@@ -174,7 +174,9 @@ def run_experts(
     is_transposed: bool,
     features: tuple[int, int],
     gate: Callable[[torch.Tensor], torch.Tensor],
+    adapters: Sequence[tuple[int, float]],
     operands: Sequence[torch.Tensor],
+    is_real: torch.Tensor | None,
 ) -> torch.Tensor: ...
 def deal_out_experts(layout: ShapedLayout, degrees: dict[str, int]) -> ShapedLayout: ...
 def ranks_in_step(mesh: Mesh, degrees: dict[str, int], run_apart: bool) -> list[int]: ...

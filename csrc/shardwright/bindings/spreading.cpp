@@ -62,13 +62,15 @@ void bind_experts(py::module_& module) {
       "run_experts",
       [](std::string name, int64_t layer, bool is_transposed, std::pair<int64_t, int64_t> features,
          std::function<at::Tensor(const at::Tensor&)> gate,
-         const std::vector<at::Tensor>& operands) {
-        const ExpertsResult result = run_experts(
-            {std::move(name), is_transposed, features.first, features.second, std::move(gate)},
-            operands);
+         const std::vector<std::pair<int64_t, double>>& adapters,
+         const std::vector<at::Tensor>& operands, const std::optional<at::Tensor>& is_real) {
+        ExpertLayer own{std::move(name), is_transposed, features.first, features.second,
+                        std::move(gate)};
+        for (const auto& [product, scale] : adapters) own.adapters.push_back({product, scale});
+        const ExpertsResult result = run_experts(own, operands, is_real.value_or(at::Tensor()));
         StepContext* step = StepContext::current();
         const bool is_recomputed = torch::autograd::get_current_graph_task_id() != -1;
-        if (step != nullptr && !step->is_filler && !is_recomputed) {
+        if (step != nullptr && !step->is_filler && !is_recomputed && result.load.defined()) {
           at::Tensor& load = step->expert_loads[layer];
           load = load.defined() ? load + result.load : result.load;
         }

@@ -1,7 +1,9 @@
 """Hugging Face's layers of experts, run as one operator that can be split."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,11 +11,18 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._hf.expert_adapters import ADAPTERS, active_adapters, hand_down_adapters
 from shardwright._model.row_runs import unwatched
+
+_real_tokens: ContextVar[torch.Tensor | None] = ContextVar("shardwright_real_tokens", default=None)
+
+
+def _matrix_names(module: Any) -> list[str]:
+    return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
 def _weight_names(module: Any) -> list[str]:
-    matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    matrices = _matrix_names(module)
     return matrices + [f"{name}_bias" for name in matrices if module.has_bias]
 
 
@@ -69,6 +78,16 @@ def _features_of(module: Any) -> tuple[int, int]:
     return blocks * run, 0
 
 
+@contextmanager
+def marking_real_tokens(is_real: torch.Tensor | None) -> Iterator[None]:
+    """Tells the layers which of a micro-batch's tokens are no padding, for their loads."""
+    token = _real_tokens.set(None if is_real is None else is_real.flatten())
+    try:
+        yield
+    finally:
+        _real_tokens.reset(token)
+
+
 class _Routed:
     """Replaces an expert layer's `forward`, and routes its tokens to the experts' ranks."""
 
@@ -79,16 +98,28 @@ class _Routed:
     @dynamo.untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         module = self._module
+        adapters = active_adapters(keywords.pop(ADAPTERS, ()))
         if keywords:
             arguments = inspect.signature(self.__wrapped__).bind(*arguments, **keywords).args
         operands = [*arguments[:3], *(getattr(module, name) for name in _weight_names(module))]
-        gate = _gate_of(module)
+        operands += [weight for adapter in adapters for weight in adapter.factors]
+        products = _matrix_names(module)
+        is_real = _real_tokens.get()
         with unwatched():
             return _C.run_experts(
-                self._path, id(module), module.is_transposed, self._features, gate, operands
+                self._path,
+                id(module),
+                module.is_transposed,
+                self._features,
+                _gate_of(module),
+                [(products.index(adapter.target), adapter.scale) for adapter in adapters],
+                operands,
+                is_real if is_real is not None and is_real.shape == operands[0].shape[:1] else None,
             )
 
 
 def route_experts(model: nn.Module) -> None:
-    for path, module in find_experts(model).items():
+    layers = find_experts(model)
+    for path, module in layers.items():
         module.forward = _Routed(module, path)
+    hand_down_adapters(model, {module: _matrix_names(module) for module in layers.values()})

@@ -44,7 +44,7 @@ class ContextAndExperts:
             raise ValueError(
                 "ep has no effect: the example reaches no layer of experts that it can deal out. "
                 "Those are transformers' own, with a tensor for all experts' weights that nothing "
-                "else reads, and that no adapter wraps."
+                "else reads."
             )
         if any(degrees["cp"] == 1 for degrees in candidates):
             return

@@ -19,15 +19,18 @@ int Graph::parameter_count() const {
 }
 
 std::vector<int> Graph::expert_parameters() const {
-  // The tokens and their routing come before the weights.
+  // The tokens and their routing come before the weights, and pairs of adapters after them.
   constexpr size_t kFirstWeight = 3;
   std::set<int> found;
   std::set<int> others;
   for (const Node& node : nodes) {
     const bool is_layer = node.operator_name() == "experts";
+    const size_t end =
+        is_layer ? node.operands.size() - 2 * node.call.integers("adapted").value_or(Shape{}).size()
+                 : 0;
     for (size_t index = 0; index < node.operands.size(); ++index) {
       if (values[node.operands[index]].is_parameter)
-        (is_layer && index >= kFirstWeight ? found : others).insert(node.operands[index]);
+        (index >= kFirstWeight && index < end ? found : others).insert(node.operands[index]);
     }
   }
   std::vector<int> only;

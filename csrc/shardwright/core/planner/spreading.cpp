@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardwright/core/sharding/expert_rounds.h"
+
 namespace shardwright {
 namespace {
 
@@ -204,10 +206,22 @@ std::vector<Traffic> Spreading::traffic_of(int node, double rows, double routed_
         routed_bytes(node, std::max(own_rows(rows), routed_rows * own_share(node)));
     // The counts are gathered first, with two for choices out of range and a mark of the layer.
     const int64_t counts = (own.call.shape(3)[0] + 3) * arrangement_.degrees.ep;
-    all = {{StepKind::kAllToAll, kExperts, Work::kForward, bytes, 2, 2},
-           {StepKind::kAllToAll, kExperts, Work::kInputGradient, bytes, 2, 2},
+    const double bare =
+        1.0 / expert_round_count(static_cast<int64_t>(routed_bytes(node, routed_rows)),
+                                 own.call.shape(3)[0], arrangement_.degrees.ep);
+    all = {{StepKind::kAllToAll, kExperts, Work::kForward, bytes, 2, 2 * bare},
            {StepKind::kAllGather, kExperts, Work::kForward,
             static_cast<double>(counts * sizeof(int64_t))}};
+    // A gradient goes to the experts if they or the tokens need one, and comes back for the tokens.
+    const auto has_gradient = [&](int value) { return usage_.values[value].has_gradient; };
+    const int backward = has_gradient(own.operands[0])
+                             ? 2
+                             : static_cast<int>(std::any_of(own.operands.begin() + 3,
+                                                            own.operands.end(), has_gradient));
+    if (backward > 0) {
+      all.push_back(
+          {StepKind::kAllToAll, kExperts, Work::kInputGradient, bytes, backward, backward * bare});
+    }
   } else if (attends_in_context(node)) {
     add_attention_traffic(all, node, rows);
   } else if (node == lookup_) {

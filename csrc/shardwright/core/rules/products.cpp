@@ -75,8 +75,11 @@ Signature attention(const Call& call) {
 // Tokens, and each one's chosen experts and their weights. Then the experts' first and second
 // matrices, and perhaps a bias for each. The first gives `blocks` runs of features, such as a
 // gate's and a value's, of which `run` belong together; no `run` means that they must be whole.
+// Last come A and B of each low-rank adapter, as peft stores them. `adapted` has its product.
 Signature experts(const Call& call) {
-  covered_if((call.operand_count() == 5 || call.operand_count() == 7) && call.dim_count(0) == 2 &&
+  const Shape adapted = required(call.integers("adapted"));
+  const int first_adapter = call.operand_count() - 2 * static_cast<int>(adapted.size());
+  covered_if((first_adapter == 5 || first_adapter == 7) && call.dim_count(0) == 2 &&
              call.dim_count(1) == 2 && call.dim_count(4) == 3);
   const bool is_transposed = call.flag("is_transposed");
   const int64_t run = required(call.integer("run"));
@@ -101,9 +104,15 @@ Signature experts(const Call& call) {
                         {{{tokens}, {choices}}},
                         {matrix(gated, {width})},
                         {matrix({width}, {inner})}};
-  if (call.operand_count() == 7) {
+  if (first_adapter == 7) {
     signature.operands.push_back({{{count}, gated}});
     signature.operands.push_back({{{count}, {width}}, Linearity::kBias});
+  }
+  for (const int64_t product : adapted) {
+    const int rank =
+        whole(call.shape(static_cast<int>(signature.operands.size()))[0] / call.shape(4)[0]);
+    signature.operands.push_back({{{count, rank}, {product == 0 ? width : inner}}});
+    signature.operands.push_back({{product == 0 ? gated : FactorList{width}, {rank, count}}});
   }
   signature.results = {{{{tokens}, {width}}}};
   // Replicas with different numbers of tokens share their experts, and so must split them alike.

@@ -18,7 +18,12 @@ Listeners& listeners() {
   return *all;
 }
 
+thread_local int open_round_count = 0;
+
 }  // namespace
+
+RoundOfCollective::RoundOfCollective() { ++open_round_count; }
+RoundOfCollective::~RoundOfCollective() { --open_round_count; }
 
 CollectiveListener::CollectiveListener(Callback callback) {
   const std::scoped_lock lock(listeners().mutex);
@@ -32,6 +37,7 @@ CollectiveListener::~CollectiveListener() {
 }
 
 void announce_collective(const char* kind, const std::vector<int>& ranks, int64_t bytes) {
+  if (open_round_count > 0) return;
   std::unique_lock lock(listeners().mutex);
   // A callback may wait for Python's interpreter lock, so it runs without ours.
   const auto callbacks = listeners().callbacks;

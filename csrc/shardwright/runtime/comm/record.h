@@ -28,6 +28,15 @@ class CollectiveListener {
   uint64_t id_;
 };
 
+// While it lives, what this thread starts is a round of a collective that is announced as a whole.
+class RoundOfCollective {
+ public:
+  RoundOfCollective();
+  ~RoundOfCollective();
+  RoundOfCollective(const RoundOfCollective&) = delete;
+  RoundOfCollective& operator=(const RoundOfCollective&) = delete;
+};
+
 void announce_collective(const char* kind, const std::vector<int>& ranks, int64_t bytes);
 
 }  // namespace shardwright
