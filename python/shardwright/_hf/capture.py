@@ -11,12 +11,14 @@ from torch import nn
 from shardwright._hf.attention_kernels import localize_attention
 from shardwright._hf.experts import route_experts
 from shardwright._hf.masks import masks_as_shapes
+from shardwright._hf.media import find_media, keeps_media_apart
 from shardwright._job.devices import local_device
 from shardwright._model.batch import Batch
 from shardwright._model.capture import capture_model
 from shardwright._model.info import CapturedModel
 from shardwright._model.isolation import isolated, remove_parallelism
 from shardwright._model.made_up_weights import make_plain_state
+from shardwright._model.media_facts import MediaReader
 from shardwright._model.recording import Recording, ignoring_host_reads
 from shardwright._model.row_facts import RowFacts
 from shardwright._model.row_runs import seed_alike, trusted_mask_maker
@@ -73,8 +75,9 @@ def capture(
             yield
 
     localize_attention(model)
+    reader = MediaReader(find_media, keeps_media_apart)
     return capture_model(
-        model, example, device_type, adapted, dtype, is_exact, only_estimates, loss_fn
+        model, example, device_type, adapted, reader, dtype, is_exact, only_estimates, loss_fn
     )
 
 

@@ -121,7 +121,8 @@ def call_in_micro_batches(model: nn.Module, call: Callable[..., Any], batch: Bat
     state = state_of(model)
     if state.pipeline:
         facts = facts_of_call(model, state, batch)
-        if not (facts and facts.body) or facts.body[0].path or facts.mixes_samples:
+        has_rows = facts and facts.body and not facts.body[0].path and not facts.media_inputs
+        if not (facts and has_rows) or facts.mixes_samples:
             return map_nested_tensors(call(**batch), whole)
     forward_backward(model, batch, kept := KeptOutput(state.pipeline is not None))
     return map_nested_tensors(kept.output, whole)

@@ -12,6 +12,7 @@ import torch
 from shardwright._compat import dynamo
 from shardwright._compat.pytree import tree_map
 from shardwright._model.entries import find_entries, is_array, is_list, map_entries
+from shardwright._model.media import Media
 
 Batch: TypeAlias = Mapping[str, Any]
 # The label of a token that counts in no loss.
@@ -30,6 +31,8 @@ class Samples:
     ambiguous: tuple[str, ...] = ()
     """The lists that have a tensor for each row, and whose tensors each have the rows too.
     `names` has their tensors."""
+    media: Media | None = None
+    """The images and videos that follow the rows. They are not among `names`."""
 
     def expect_unambiguous(self) -> None:
         if self.ambiguous and self.rows > 1:

@@ -28,6 +28,13 @@ from shardwright._model.info import CapturedModel, ModelInfo, TokenFlops, info_w
 from shardwright._model.kernel_search import FoundKernels
 from shardwright._model.loss_facts import LossFacts, LossKind
 from shardwright._model.loss_probe import probe_loss
+from shardwright._model.media import Media
+from shardwright._model.media_facts import (
+    MediaReader,
+    facts_with_media,
+    first_block_after_encoders,
+    media_flops,
+)
 from shardwright._model.row_analysis import estimate_row_facts, find_row_facts
 from shardwright._model.row_facts import RowFacts, call_signature
 from shardwright._model.row_log import RowRun
@@ -128,6 +135,39 @@ class _Tracer:
     example_rows: int
     # Says how the loss depends on the rows.
     probe: Callable[[Tracing, RowFacts], LossFacts]
+    reader: MediaReader
+
+    def rows_of(self, arguments: Batch, rows: list[int]) -> Batch:
+        media = self.reader.find(self.model, arguments)
+        samples = find_samples(arguments, shared=media.names if media else ())
+        taken = map_samples(arguments, samples.rows, lambda own: own[rows], samples.names)
+        return media.take(taken, rows) if media else taken
+
+    def few_rows_of(self, arguments: Batch) -> Batch:
+        """Takes the first rows, but one for each combination of images and videos at least."""
+        rows, media = range(count_rows(arguments)), self.reader.find(self.model, arguments)
+        needed = {media.kind_of(row): row for row in reversed(rows)}.values() if media else ()
+        kept = list(dict.fromkeys([*needed, *rows]))[: max(_FEW_ROWS, len(needed))]
+        return self.rows_of(arguments, sorted(kept))
+
+    def _text_of(
+        self, arguments: Batch, media: Media, with_weights: bool, kernels: FoundKernels
+    ) -> CapturedModel | None:
+        """Captures the call without its images, unless the model cannot do without them."""
+        with suppress(Exception):
+            tracer = replace(self, probe=lambda *_: LossFacts())
+            return tracer._run(media.without(arguments), with_weights, kernels)
+        return None
+
+    def _facts_with_media(
+        self, captured: CapturedModel, text: CapturedModel, arguments: Batch, media: Media
+    ) -> RowFacts | None:
+        facts = facts_with_media(captured, text, media)
+        if facts is None or self.only_estimates:
+            return facts
+        trains = (self.trains or self.model.training) and not captured.graph.random_nodes()
+        is_apart = self.reader.keeps_apart(self.model, arguments, media, self.mesh.device, trains)
+        return facts if is_apart else None
 
     def _run(self, arguments: Batch, with_weights: bool, kernels: FoundKernels) -> CapturedModel:
         model, known = self.model, self.known
@@ -136,7 +176,14 @@ class _Tracer:
             model, self.mesh, self.adapted, self.dtype, self.trains, with_weights, kernels
         )
         samples = find_samples(arguments, shared=known.shared_inputs)
-        with tracing.prepared(arguments, samples) as run:
+        media = self.reader.find(model, arguments)
+        pixels = media.pixels_in(arguments) if media else {}
+        # Pixels count as samples, so that the encoder's work grows with the rows. They come last,
+        # because the first such input gives the number of rows.
+        with tracing.prepared(
+            {name: arguments[name] for name in sorted(arguments, key=pixels.__contains__)},
+            replace(samples, names=samples.names | pixels.keys()),
+        ) as run:
             recording, capture = run.recording, run.recording.capture
             ranges = {
                 path: _follow_nodes(model.get_submodule(path), capture)
@@ -173,7 +220,23 @@ class _Tracer:
             model, arguments, lambda: _inputs_that_meet_weights(graph, values, len(names))
         )
         main_value = values[main_input] if main_input else -1
-        rows = estimate_row_facts(log) if self.only_estimates else None
+        captured = CapturedModel(
+            known,
+            graph,
+            names,
+            calls,
+            ranges,
+            list(outcome.stored),
+            run.uses,
+            main_value,
+            self.example_rows,
+        )
+        text = self._text_of(arguments, media, with_weights, kernels) if media else None
+        rows = None
+        has_effects = updates_buffers or recording.draws_in_python or recording.draws_plain_tensors
+        if media and text and not has_effects:
+            rows = self._facts_with_media(captured, text, arguments, media)
+        rows = rows or (estimate_row_facts(log) if self.only_estimates else None)
         rows = rows or find_row_facts(tracing, arguments, samples, main_input)
         shared = known.shared_inputs | rows.shared_inputs
         info = replace(
@@ -193,21 +256,13 @@ class _Tracer:
             or recording.reads_on_host(graph),
             blocks_need_dispatch=_blocks_need_dispatch(graph, calls),
             only_multiplied=_read_only_within(products, names, graph),
-            flops=_token_flops(graph, calls, main_value),
+            flops=text.info.flops if text else _token_flops(graph, calls, main_value),
+            media_flops=media_flops(captured, text, pixels) if text else {},
             kernel_functions=tuple(sorted(kernels.functions)),
             kernel_modules=tuple(sorted(kernels.modules)),
         )
-        return CapturedModel(
-            info,
-            graph,
-            names,
-            calls,
-            ranges,
-            list(outcome.stored),
-            run.uses,
-            main_value,
-            self.example_rows,
-        )
+        encoder_end = first_block_after_encoders(captured, text) if text else None
+        return replace(captured, info=info, encoder_end=encoder_end)
 
     def _run_finding_kernels(
         self, arguments: Batch, with_weights: bool, kernels: FoundKernels
@@ -217,7 +272,7 @@ class _Tracer:
         Kernels really run, so they get few rows. Many take only half precision, which a step may
         get from autocast.
         """
-        arguments = map_samples(arguments, count_rows(arguments), lambda tensor: tensor[:_FEW_ROWS])
+        arguments = self.few_rows_of(arguments)
         kernels.blames_values = False
         for casts in (False, True):
             count = -1
@@ -266,6 +321,7 @@ def capture_model(
     example: Batch,
     device_type: str,
     adapted: Adaptation,
+    reader: MediaReader,
     dtype: torch.dtype | None = None,
     is_exact: bool = False,
     only_estimates: bool = False,
@@ -284,11 +340,13 @@ def capture_model(
         def probe(tracing: Tracing, facts: RowFacts) -> LossFacts:
             if is_exact:
                 return LossFacts(LossKind.UNKNOWN)
-            return probe_loss(tracing, example if loss_fn else arguments, facts, loss_fn)
+            given = example if loss_fn else arguments
+            text = {name: given[name] for name in given if name not in facts.media_inputs}
+            return probe_loss(tracing, text, facts, loss_fn)
 
         rows = count_rows(arguments)
         tracer = _Tracer(
-            model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows, probe
+            model, mesh, adapted, dtype, not is_exact, only_estimates, known, rows, probe, reader
         )
         return _capture_few_rows(tracer, arguments)
 
@@ -303,13 +361,13 @@ def capture_model(
 def _capture_few_rows(tracer: _Tracer, arguments: Batch) -> CapturedModel:
     if (rows := tracer.example_rows) == 1:
         # One sample cannot show whether samples affect each other.
-        arguments = map_samples(arguments, 1, lambda tensor: torch.cat([tensor, tensor]))
+        arguments = tracer.rows_of(arguments, [0, 0])
     # A model may expect its exact batch size, or casts that only a real step makes.
     refusals = RuntimeError, ValueError, IndexError, AssertionError
     size = sum(tensor.numel() for tensor in tensors_in(arguments))
     if rows > _FEW_ROWS and size > _LARGE_EXAMPLE:
         with suppress(*refusals):
-            return tracer.capture(map_samples(arguments, rows, lambda tensor: tensor[:_FEW_ROWS]))
+            return tracer.capture(tracer.few_rows_of(arguments))
     if tracer.dtype is not None:
         with suppress(*refusals):
             return tracer.capture(arguments)

@@ -1,6 +1,6 @@
 """What one capture has shown about a model."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,6 +67,8 @@ class ModelInfo:
     only_multiplied: frozenset[str] = frozenset()
     """The weights that nothing reads but their own nn.Linear."""
     flops: TokenFlops | None = None
+    media_flops: Mapping[str, float] = field(default_factory=dict)
+    """For each input with pixels, what one entry of its first dimension adds to `flops`."""
     kernel_functions: tuple[str, ...] = ()
     kernel_modules: tuple[str, ...] = ()
     """What launches the model's own kernels, as in a Plan."""
@@ -111,3 +113,5 @@ class CapturedModel:
     main_value: int
     """The graph's value for the main input, or -1."""
     example_rows: int
+    encoder_end: str | None = None
+    """The first block after those that only images or videos need."""

@@ -61,6 +61,8 @@ def make_up_weights(
     def substitute_for(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or tensor.is_meta):
             return pool.like(tensor)
+        if tensor.is_meta:
+            return torch.zeros_like(tensor, device=device)
         # Tables that a model keeps in fp32 whatever its type, such as rotary ones, stay so.
         is_cast = tensor.is_floating_point() and tensor.dtype != torch.float32
         return whole(tensor.detach()).to(device, dtype if is_cast else None, copy=True)

@@ -36,6 +36,8 @@ class BodyCall:
     """The module's, which is "" if the body is the whole model."""
     row_dims: tuple[int | None, ...]
     """For each of `tensors_in(output)`, the dim whose major factor is the rows, if it has any."""
+    may_return_more: bool = False
+    """Whether further tensors may follow, such as images' features, which the loss cannot read."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class RowFacts:
     """Whether the mixing is a read of the batch's values in Python, which may well be harmless."""
     draws_in_python: bool = True
     """Whether it uses the global generator of `random` or of NumPy."""
+    media_inputs: frozenset[str] = frozenset()
+    """The inputs with images or videos. These facts hold only if those follow their rows."""
+    media_kinds: frozenset[frozenset[str]] = frozenset()
+    """The `Media.kinds` of the call."""
 
 
 def _kind_of(value: Any, is_entry: bool = False) -> Hashable:

@@ -64,6 +64,12 @@ def row_dims_of(output: Any, known: Sequence[int | None], rows: int) -> Sequence
     return known
 
 
+def _known_part(output: Any, call: BodyCall) -> list[torch.Tensor]:
+    """Returns the tensors of a result that `call` describes."""
+    tensors = list(tensors_in(output))
+    return tensors[: len(call.row_dims)] if call.may_return_more else tensors
+
+
 @dataclass
 class Rows:
     """One micro-batch among those of all replicas."""
@@ -93,9 +99,9 @@ class TrackedLoss:
     def __post_init__(self) -> None:
         self.tracker = _C.LossTracker(self.rows.counts, self.rows.own, self.rows.whole_limit)
 
-    def track_outputs(self, output: Any, row_dims: Sequence[int | None]) -> Any:
-        tensors = list(tensors_in(output))
-        row_dims = row_dims_of(tensors, row_dims, self.rows.counts[self.rows.own])
+    def track_outputs(self, output: Any, call: BodyCall) -> Any:
+        tensors = _known_part(output, call)
+        row_dims = row_dims_of(tensors, call.row_dims, self.rows.counts[self.rows.own])
         tracked = {
             id(tensor): self.tracker.track(tensor, dim, None, False)
             for tensor, dim in zip(tensors, row_dims, strict=True)
@@ -137,14 +143,20 @@ class TrackedLoss:
             by_body = state.changes()
             self.hidden += tensors_in([change.now for change in by_body])
             self.hidden += [] if stored is None else newly_stored(model, stored)
-            self.outputs = list(tensors_in(outputs))
+            parts = list(map(_known_part, outputs, body))
+            self.outputs = list(tensors_in(parts))
+            described = set(map(id, self.outputs))
+            self.hidden += [own for own in tensors_in(outputs) if id(own) not in described]
             own_rows = self.rows.counts[self.rows.own]
             dims = [
                 dim
-                for output, own in zip(outputs, body, strict=True)
-                for dim in row_dims_of(output, own.row_dims, own_rows)
+                for part, own in zip(parts, body, strict=True)
+                for dim in row_dims_of(part, own.row_dims, own_rows)
             ]
             shared = [tensor for tensor, dim in zip(self.outputs, dims, strict=True) if dim is None]
+            # With images, a result without rows may be made of this micro-batch's.
+            if body[0].may_return_more:
+                self.hidden, shared = self.hidden + shared, []
             self.tracker.end_body(self.hidden, shared, self.averages_numbers)
             unwritten = {
                 id(tensor) for tensor, version in versions if version_of(tensor) == version
@@ -164,7 +176,7 @@ class TrackedLoss:
 
         if body[0].path == "":
             output = call(**inputs)
-            finish([output], lambda _: self.track_outputs(output, body[0].row_dims))
+            finish([output], lambda _: self.track_outputs(output, body[0]))
         else:
             self._run_with_tail(model, call, body, inputs, finish)
         return results.pop()
@@ -196,8 +208,7 @@ class TrackedLoss:
                 def skip(_: nn.Module, run: Any, arguments: Any, named: Any) -> Any:
                     if not waiting:
                         return run(*arguments, **named)
-                    output, own = waiting.pop(0)
-                    return self.track_outputs(output, own.row_dims)
+                    return self.track_outputs(*waiting.pop(0))
 
                 with intercepting(set(modules), skip):
                     return usual(**self._track_batch(keywords, unwritten))

@@ -114,6 +114,9 @@ class Follower:
         hidden = list(micro_batch.received)
         if step.share.bins:
             hidden += [own for own in tensors_in(micro_batch.batch) if own.dim() > 0]
+        # The loss sees the shapes of the whole batch's images, and needs all rows to read them.
+        media = {name: self.batch[name] for name in call.facts.media_inputs}
+        hidden += media.values()
         loss = TrackedLoss(rows, call.state.replicas.mesh, self.averages_numbers, hidden)
 
         def loss_fn(output: Any, batch: dict[str, Any]) -> Any:
@@ -127,7 +130,7 @@ class Follower:
                 micro_batch.run_model,
                 self.body,
                 micro_batch.inputs,
-                micro_batch.batch,
+                micro_batch.batch | media,
                 call.loss_fn and loss_fn,
                 self.loss_state,
                 needs_tape=counts is not None,

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from shardwright._hf.media import find_media
 from shardwright._model.batch import Batch, map_tensors, model_arguments
 from shardwright._model.row_facts import RowFacts, call_signature
 from shardwright._model.tracked_loss import LossFunction
@@ -54,15 +55,20 @@ def _run(
                 state.pipeline.check_arguments(arguments)
                 batch = bins_for(state.replicas, batch) or map_tensors(batch, whole)
 
+            # Ranks with batches of their own would not all find the same.
+            is_shared = not state.replicas.have_own_batches or state.replicas.count == 1
+            media = find_media(model, arguments) if is_shared else None
+
             def find_facts(has_changed: bool) -> RowFacts | None:
                 if has_changed:
                     forget_facts(model)
-                return facts_of_call(model, state, arguments)
+                return facts_of_call(model, state, arguments, media)
 
             has_backward, seed = torch.is_grad_enabled(), draw_seed(state.job_mesh)
             return MethodSearch(
                 Call(model, state, checked, loss_fn, RowFacts(), seed, has_backward),
                 batch,
+                media,
                 micro_batch,
                 history_of(model, loss_fn, (call_signature(arguments), has_backward)),
                 find_facts,

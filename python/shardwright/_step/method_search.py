@@ -10,6 +10,7 @@ from shardwright._hf.experts import find_experts
 from shardwright._model.batch import Batch
 from shardwright._model.entries import find_entries
 from shardwright._model.loss_facts import LossFacts, LossKind
+from shardwright._model.media import Media
 from shardwright._model.row_facts import BodyCall, OwnLoss, RowFacts
 from shardwright._model.tracked_loss import LEADING_ROWS, returns_pair
 from shardwright._parallel.bins import Bins
@@ -25,6 +26,7 @@ class MethodSearch:
         self,
         call: Call,
         batch: Batch,
+        media: Media | None,
         given_size: int | None,
         history: LossHistory,
         find_facts: Callable[[bool], RowFacts | None],
@@ -32,7 +34,7 @@ class MethodSearch:
     ) -> None:
         """`find_facts` says how the model treats rows, and is told whether that has changed."""
         self._call, self._batch, self._samples = call, batch, call.checked.samples
-        self._given_size, self._history = given_size, history
+        self._media, self._given_size, self._history = media, given_size, history
         self._find_facts, self._ready = find_facts, ready
         self._replicas, self._is_joined = call.state.replicas, False
         self._accumulates = bool(given_size or (call.state.plan and call.state.plan.accumulates))
@@ -44,8 +46,12 @@ class MethodSearch:
         state, loss_fn = self._call.state, self._call.loss_fn
         declared = state.declared_mixing
         known = facts or RowFacts(state.plan.mixes_samples if state.plan else None)
+        media = self._media if self._media and self._media.kinds == known.media_kinds else None
+        if known.media_inputs and media is None:
+            known = RowFacts("images whose rows cannot be told")
         self._call = replace(self._call, facts=known)
-        self._samples = replace(self._samples, names=self._samples.names - known.shared_inputs)
+        names = self._samples.names - known.shared_inputs - known.media_inputs
+        self._samples = replace(self._samples, names=names, media=media)
         # With parallelism by hand, a user who deals the samples out has chosen what each rank sees,
         # and as in PyTorch each may branch on its own.
         is_users_choice = state.replicas.compute_plain and (

@@ -1,7 +1,7 @@
 """Cutting a batch into a replica's share, and that share into micro-batches."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -10,6 +10,7 @@ from shardwright import _C
 from shardwright._hf.host_copies import HostCopies
 from shardwright._model.batch import Batch, Samples, find_samples, map_samples, map_tensors
 from shardwright._model.entries import map_nested_tensors
+from shardwright._model.media import Media
 from shardwright._parallel.bins import Bins
 from shardwright._parallel.dataset import DatasetStrategy
 from shardwright._parallel.state import ParallelState, Replicas
@@ -33,15 +34,17 @@ class Share:
     """A row for fillers, if some replica has none of its own."""
     names: frozenset[str] = frozenset()
     """The entries of `arguments` that have the samples."""
+    media: Media | None = None
+    """Its entries of `arguments` are still the whole batch's."""
 
 
 def _own_rows(replicas: Replicas, batch: Batch, samples: Samples) -> Share:
-    rows, names = samples.rows, samples.names
+    rows, names, media = samples.rows, samples.names, samples.media
     labels = batch["labels"].numel() if isinstance(batch.get("labels"), torch.Tensor) else rows
     if replicas.have_own_batches:
-        return Share(dict(batch), range(rows), rows, labels, names=names)
+        return Share(dict(batch), range(rows), rows, labels, names=names, media=media)
     if not replicas.run_apart or replicas.repeat_batch:
-        return Share(map_tensors(batch, whole), range(rows), rows, labels, names=names)
+        return Share(map_tensors(batch, whole), range(rows), rows, labels, names=names, media=media)
     size = -(-rows // replicas.count)
     own = range(rows)[replicas.index * size :][:size]
 
@@ -52,10 +55,11 @@ def _own_rows(replicas: Replicas, batch: Batch, samples: Samples) -> Share:
 
     # What has no rows may be another model's output too, which a replica cannot gather alone.
     arguments = map_tensors(map_samples(batch, rows, take, names), whole)
-    share = Share(arguments, own, rows, labels, names=names)
+    share = Share(arguments, own, rows, labels, names=names, media=media)
     if replicas.share_experts and (replicas.count - 1) * size >= rows:
         spare = map_samples(batch, rows, lambda tensor: whole(tensor)[:1], names)
-        share.spare = map_tensors(spare, whole)
+        spare = map_tensors(spare, whole)
+        share.spare = media.take(spare, range(1)) if media else spare
     return share
 
 
@@ -92,7 +96,9 @@ def joined_batch(replicas: Replicas, batch: Batch, samples: Samples) -> tuple[Ba
                 f"the loss needs the ranks' batches as one, but they do not fit ({error}). "
                 "Pad them alike, or return (loss, divisor) from loss_fn."
             ) from error
-        samples = find_samples(batch, samples.names)
+        media = samples.media
+        samples = find_samples(batch, samples.names, media.names if media else ())
+        samples = replace(samples, media=media)
     return map_nested_tensors(dict(batch), whole), samples
 
 
@@ -215,4 +221,5 @@ class MicroBatches:
             return share.bins.cut(rows) if rows else share.bins.padding()
         if rows is None:
             return dict(share.spare or {})
-        return map_samples(share.arguments, len(share.rows), lambda own: own[rows], share.names)
+        cut = map_samples(share.arguments, len(share.rows), lambda own: own[rows], share.names)
+        return share.media.take(cut, share.rows[rows]) if share.media else cut

@@ -18,6 +18,7 @@ from shardwright._model.batch import find_samples, map_samples
 from shardwright._model.distributed_modules import distributed_modules, intercepting
 from shardwright._model.entries import find_entries, map_nested_tensors
 from shardwright._model.loss_tracking import NotFollowedError
+from shardwright._model.row_facts import BodyCall
 from shardwright._model.tracked_loss import TrackedLoss
 from shardwright._parallel.state import ParallelState, find_state, state_of
 from shardwright._step.call_facts import facts_of_call
@@ -134,11 +135,13 @@ class OtherModels:
             positional = list(map(named.pop, names))
             output = call(*positional, **named)
             output = map_nested_tensors(output, whole) if is_foreign else output
-            return self._loss.track_outputs(output, dims) if self._loss else output
+            return self._loss.track_outputs(output, BodyCall("", dims)) if self._loss else output
 
     def _own_rows(self, arguments: _Keywords) -> _Keywords:
         if (loss := self._loss) is None:
             return arguments
+        if any(given is own for given in tensors_in(arguments) for own in loss.hidden):
+            raise NotFollowedError("it gives another model inputs that have no rows")
         samples = find_samples(arguments, rows=sum(loss.rows.counts))
         entries = find_entries(arguments, lambda name, _: name in samples.names)
         if not samples.names or not all(torch.is_tensor(entry) for _, entry in entries):
@@ -154,6 +157,7 @@ class OtherModels:
         with _C.OutsideStep():
             facts = facts_of_call(module, other, arguments)
         draws = other.info is not None and other.info.draws_random_numbers and module.training
-        if facts is None or facts.mixes_samples or not facts.body or facts.body[0].path or draws:
+        needs_all = facts is None or facts.mixes_samples or facts.media_inputs or draws
+        if facts is None or needs_all or not facts.body or facts.body[0].path:
             raise AnotherMethodError(Method.OPAQUE, "it calls a model that needs all rows at once")
         return facts.body[0].row_dims

@@ -65,13 +65,15 @@ def _single_stage_order(count: int, has_backward: bool) -> _C.RankOrder:
     return _C.RankOrder(schedule if has_backward else schedule.without_backward(), costs, 0)
 
 
-def _path_key(state: ParallelState, share: Share, slices: list[slice]) -> int | None:
+def _path_key(
+    state: ParallelState, samples: Samples, share: Share, slices: list[slice]
+) -> int | None:
     """Returns a number that replicas must share to gather by a program, or None if they never may.
 
     A replica that leaves the program needs the others to get to the end of the step without it.
     Where they wait for its messages or its experts, they must all have the same shapes instead.
     """
-    if state.info is None or state.info.path_depends_on_data:
+    if state.info is None or state.info.path_depends_on_data or samples.media:
         return None
     if state.pipeline is None and not state.replicas.share_experts:
         return 0
@@ -81,7 +83,7 @@ def _path_key(state: ParallelState, share: Share, slices: list[slice]) -> int | 
 
 def _method_key(replicas: Replicas, samples: Samples, size: int | None, method: int) -> int:
     """Returns a number for what each rank has decided alone, and all must have decided alike."""
-    cuts = () if replicas.have_own_batches else (size, sorted(samples.names))
+    cuts = () if replicas.have_own_batches else (size, sorted(samples.names), not samples.media)
     return zlib.crc32(repr((int(method), replicas.share_rows, cuts)).encode())
 
 
@@ -106,7 +108,7 @@ class Step:
             len(slices),
             share.total_rows * state.replicas.have_own_batches,
             share.total_labels * state.replicas.have_own_batches,
-            _path_key(state, share, slices),
+            _path_key(state, samples, share, slices),
             _method_key(state.replicas, samples, size, method),
         )
         if state.replicas.have_own_batches:
