@@ -19,7 +19,7 @@ from shardwright._hosting.install import trainer
 from shardwright._job.record import record_collectives
 from shardwright._model.annotations import shard
 from shardwright._model.initialize import watch_constructors as _watch_constructors
-from shardwright._parallel.expert_loads import expert_loads
+from shardwright._parallel.expert_loads import balance_experts, expert_loads
 from shardwright._parallel.fsdp.fully_shard import fully_shard
 from shardwright._parallel.parallelize import parallelize
 from shardwright._parallel.pipeline.stage import PipelineStage
@@ -127,6 +127,7 @@ __all__ = [
     "UnshardHandle",
     "attend_by_document",
     "balance",
+    "balance_experts",
     "describe_redistribution",
     "distribute_module",
     "distribute_tensor",

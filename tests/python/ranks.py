@@ -4,6 +4,7 @@ import datetime
 import functools
 import importlib
 import inspect
+import math
 import mmap
 import multiprocessing
 import os
@@ -160,6 +161,12 @@ def _pool_for(job):
         _pools.pop(next(iter(_pools))).close()
     _pools[job] = pool or Pool(job)
     return _pools[job]
+
+
+def ranks_in(parallel, **_):
+    """The ranks that degrees such as "fsdp=2,ep=2" take."""
+    degrees = dict(item.split("=") for item in parallel.split(","))
+    return math.prod(int(degree) for key, degree in degrees.items() if key != "ep")
 
 
 def on_ranks(

@@ -9,6 +9,7 @@ from torch import nn
 import shardwright as sw
 from checks import assert_same, assert_same_gradients
 from models import make_batch
+from shardwright import _C
 
 
 @contextlib.contextmanager
@@ -18,6 +19,16 @@ def settings(**values):
         yield
     finally:
         sw.reset_auto_parallel_context()
+
+
+@contextlib.contextmanager
+def overlapping_from(size):
+    usual = _C.least_overlapped_bytes()
+    _C.set_least_overlapped_bytes(size)
+    try:
+        yield
+    finally:
+        _C.set_least_overlapped_bytes(usual)
 
 
 def own_rows(batch):

@@ -99,6 +99,14 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         default=1.0,
         help="0 turns clipping off (default: %(default)s)",
     )
+    add(
+        "--expert-bias-rate",
+        metavar="X",
+        type=amount,
+        default=0.0,
+        help="balances experts by moving their routers' bias so far after each step, such as 1e-3 "
+        "(default: not at all)",
+    )
     add("--seed", metavar="N", type=at_least(int, 0), default=0, help="(default: %(default)s)")
     add(
         "--dtype",

@@ -41,3 +41,8 @@ def refuse_adapters(model: nn.Module) -> None:
     """
     _watch_replacements()
     _parallelized.update(model.modules())
+
+
+def is_left_out_of_adapter(model: nn.Module, name: str) -> bool:
+    """Returns whether the model is saved as a `peft` adapter that lacks the named tensor."""
+    return bool(getattr(model, "peft_config", None)) and ".modules_to_save." not in name

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._compat import dynamo
-from shardwright._hf.expert_adapters import ADAPTERS, active_adapters, hand_down_adapters
+from shardwright._hf.parameter_adapters import ADAPTERS, active_adapters, run_parameter_adapters
 from shardwright._model.row_runs import unwatched
 
 _real_tokens: ContextVar[torch.Tensor | None] = ContextVar("shardwright_real_tokens", default=None)
@@ -122,4 +122,4 @@ def route_experts(model: nn.Module) -> None:
     layers = find_experts(model)
     for path, module in layers.items():
         module.forward = _Routed(module, path)
-    hand_down_adapters(model, {module: _matrix_names(module) for module in layers.values()})
+    run_parameter_adapters(model, {module: _matrix_names(module) for module in layers.values()})

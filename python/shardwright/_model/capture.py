@@ -38,6 +38,7 @@ from shardwright._model.media_facts import (
 from shardwright._model.row_analysis import estimate_row_facts, find_row_facts
 from shardwright._model.row_facts import RowFacts, call_signature
 from shardwright._model.row_log import RowRun
+from shardwright._model.selection_biases import find_selection_biases
 from shardwright._model.tracing import Adaptation, Tracing
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._tensor.mesh import lone_mesh
@@ -210,6 +211,11 @@ class _Tracer:
             # A buffer that was None has no slot to reassign.
             updates_buffers |= len(stored_buffers(model)) != buffer_count
             graph = capture.graph()
+            state = {
+                name: capture.value_of(run.state[id(tensor)])
+                for name, tensor in (*model.named_parameters(), *model.named_buffers())
+                if id(tensor) in run.state
+            }
             log = RowRun(
                 samples.rows, state=set(map(capture.value_of, run.state.values())), calls=calls
             )
@@ -255,6 +261,7 @@ class _Tracer:
             or recording.draws_plain_tensors
             or recording.reads_on_host(graph),
             blocks_need_dispatch=_blocks_need_dispatch(graph, calls),
+            selection_biases=find_selection_biases(graph, calls, state),
             only_multiplied=_read_only_within(products, names, graph),
             flops=text.info.flops if text else _token_flops(graph, calls, main_value),
             media_flops=media_flops(captured, text, pixels) if text else {},

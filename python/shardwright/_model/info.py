@@ -66,6 +66,8 @@ class ModelInfo:
     """Whether blocks must compute on distributed tensors even where nothing is split."""
     only_multiplied: frozenset[str] = frozenset()
     """The weights that nothing reads but their own nn.Linear."""
+    selection_biases: tuple[tuple[str, str], ...] = ()
+    """The name of each bias by which a router chooses, with the path of its layer of experts."""
     flops: TokenFlops | None = None
     media_flops: Mapping[str, float] = field(default_factory=dict)
     """For each input with pixels, what one entry of its first dimension adds to `flops`."""

@@ -1,5 +1,6 @@
 """Counting the tokens that chose each expert, and evening those loads out."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._compat import dynamo
+from shardwright._hf.adapters import is_left_out_of_adapter
 from shardwright._hf.experts import find_experts
-from shardwright._parallel.state import ParallelState, find_state
+from shardwright._parallel.state import ParallelState, find_state, state_in_step
 from shardwright._tensor.tensor import whole
 
 # The rows of a layer's loads.
@@ -45,3 +48,65 @@ def expert_loads(model: nn.Module) -> dict[str, torch.Tensor]:
     state, layers = _planned_state(model), find_experts(model)
     loads = _of_all_ranks(state, layers, state.expert_loads, _ALL_TOKENS) if layers else {}
     return {path: load.cpu() for path, load in loads.items()}
+
+
+def selection_biases(model: nn.Module) -> dict[str, tuple[torch.Tensor, list[str]]]:
+    """Returns by name each router's bias and its layers, or raises if they cannot be balanced."""
+    info = _planned_state(model).info
+    if info is None or not info.selection_biases:
+        raise ValueError(
+            "this model's routers have no selection bias: a tensor with an entry for each expert, "
+            "which is added to the scores that choose experts and not to their weights. Balance it "
+            "by the auxiliary loss instead, with output_router_logits=True."
+        )
+    inner = dynamo.uncompiled(model)
+    tensors = dict([*inner.named_parameters(), *inner.named_buffers()])
+    biases: dict[str, tuple[torch.Tensor, list[str]]] = {}
+    for name, path in info.selection_biases:
+        if (dtype := tensors[name].dtype).itemsize < 4:
+            raise ValueError(
+                f"{name} is {dtype}, in which small steps are rounded away. Keep it in fp32."
+            )
+        if is_left_out_of_adapter(model, name):
+            raise ValueError(
+                f"{name} would change, but a saved adapter would not have it. Add its module to "
+                "the adapter's modules_to_save."
+            )
+        biases.setdefault(name, (tensors[name], []))[1].append(path)
+    return biases
+
+
+@torch.no_grad()
+def balance_experts(model: nn.Module, rate: float = 1e-3) -> None:
+    """Moves each router's selection bias against its experts' loads, as DeepSeek-V3 does.
+
+    An expert's bias falls by `rate` if more tokens than the mean have chosen it, and rises if fewer
+    have. It counts all training steps of forward_backward since the last call, without padding.
+    Every rank must call it, after the optimizer's step.
+    """
+    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+        raise ValueError(f"rate is a number of at least 0, such as 1e-3, not {rate!r}")
+    state, biases = _planned_state(model), selection_biases(model)
+    if state_in_step() is not None:
+        raise RuntimeError("balance_experts cannot run inside forward_backward; call it afterwards")
+    if state.unbalanced_loads is None:
+        raise RuntimeError(
+            "balance_experts has no loads: forward_backward has not computed gradients since "
+            "the last call, and only it counts tokens"
+        )
+    layers = find_experts(dynamo.uncompiled(model))
+    loads = _of_all_ranks(state, layers, state.unbalanced_loads, _REAL_TOKENS)
+    state.unbalanced_loads = None
+    for bias, paths in biases.values():
+        load = torch.stack([loads[path] for path in paths]).sum(0)
+        # In integers, so that no rounding decides for an expert that is near the mean.
+        direction = (load.sum() - load * len(load)).sign()
+        bias.add_(direction.view(bias.shape).to(bias.device, bias.dtype), alpha=rate)
+
+
+def keep_loads(state: ParallelState) -> None:
+    """Adds the last step's loads to those that balance_experts will use."""
+    kept = state.unbalanced_loads or {}
+    state.unbalanced_loads = kept | {
+        layer: load + kept.get(layer, 0) for layer, load in state.expert_loads.items()
+    }

@@ -20,6 +20,7 @@ from shardwright._hf.context_attention import attend_in_context
 from shardwright._hf.experts import route_experts
 from shardwright._hf.hub_kernels import choose_training_kernels, keep_kernels
 from shardwright._hf.model_methods import adapt_methods
+from shardwright._hf.parameter_adapters import run_parameter_adapters
 from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.job import current_job, place_in_job
@@ -300,6 +301,8 @@ class _Parallelization:
         if self.is_planned:
             route_experts(model)
             adapt_generation(model)
+        else:
+            run_parameter_adapters(model, {})
         localize_attention(model)
         localize_functions(plan.kernel_functions)
         localize_modules(model, plan.kernel_modules)

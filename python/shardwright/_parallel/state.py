@@ -112,6 +112,8 @@ class ParallelState:
     example_switches: Hashable = None
     # By the id of a layer, the tokens that this rank has sent to each expert in the last step.
     expert_loads: dict[int, torch.Tensor] = field(default_factory=dict)
+    # Their sums over the training steps since balance_experts last ran, if there were any.
+    unbalanced_loads: dict[int, torch.Tensor] | None = None
     # Without an example batch, this tells a batch's samples from its tables.
     argument_order: Sequence[str] = ()
 
@@ -208,6 +210,10 @@ class ParallelState:
         finally:
             self.replicas = usual
 
+    @property
+    def has_selection_biases(self) -> bool:
+        return self.info is not None and bool(self.info.selection_biases)
+
     def report_loss(self, facts: LossFacts) -> None:
         """Has the printed plan say what a step has found out about its loss."""
         if self.plan and self.plan.loss != facts:
@@ -254,7 +260,7 @@ class ParallelState:
         return value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelState:
-        twin = memo[id(self)] = replace(self, expert_loads={})
+        twin = memo[id(self)] = replace(self, expert_loads={}, unbalanced_loads=None)
         if isinstance(self.gradient_sync, _C.GradientReducer):
             assert self.settings is not None
             twin.gradient_sync = make_reducer(self.replicas, self.settings)

@@ -11,6 +11,7 @@ from shardwright._model.batch import Batch, map_tensors, model_arguments
 from shardwright._model.row_facts import RowFacts, call_signature
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel.bins import Bins
+from shardwright._parallel.expert_loads import keep_loads
 from shardwright._parallel.fsdp.controls import expect_averaged_gradients
 from shardwright._parallel.randomness import draw_seed
 from shardwright._parallel.state import ParallelState, state_in_step, state_of
@@ -44,6 +45,7 @@ def _run(
     loss_fn: LossFunction | None,
     micro_batch: int | None,
 ) -> torch.Tensor:
+    loaded = batch if isinstance(batch, Bins) else None
     first_run = ExitStack()
     waiting = [first_run]
     with first_run:
@@ -66,7 +68,7 @@ def _run(
 
             has_backward, seed = torch.is_grad_enabled(), draw_seed(state.job_mesh)
             return MethodSearch(
-                Call(model, state, checked, loss_fn, RowFacts(), seed, has_backward),
+                Call(model, state, checked, loss_fn, RowFacts(), seed, has_backward, loaded),
                 batch,
                 media,
                 micro_batch,
@@ -104,4 +106,6 @@ def forward_backward(
     has_backward = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(has_backward):
         loss = _run(model, state, batch, state.loss_fn if loss_fn is None else loss_fn, micro_batch)
+    if has_backward and state.has_selection_biases:
+        keep_loads(state)
     return loss.to(torch.promote_types(next(model.parameters()).dtype, torch.float32))

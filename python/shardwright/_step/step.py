@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from shardwright import _C
+from shardwright._hf.experts import marking_real_tokens
 from shardwright._hf.masks import reading_masks_from
 from shardwright._model.batch import IGNORED_LABEL, Batch, Samples, model_arguments
 from shardwright._model.isolation import restoring_generators
 from shardwright._model.row_facts import RowFacts
+from shardwright._parallel.bins import Bins
 from shardwright._parallel.drift import with_drift_check
 from shardwright._parallel.randomness import MicroBatchSeed
 from shardwright._parallel.state import ParallelState, Replicas
@@ -21,6 +23,7 @@ from shardwright._step.checked_batch import CheckedBatch
 from shardwright._step.foreign_leaves import ForeignLeaves
 from shardwright._step.micro_batches import MicroBatches, Share, own_share, slices_of
 from shardwright._step.output_losses import hides_labels
+from shardwright._step.padding import real_tokens, row_lengths
 
 # The step's loss is the sum of each loss times its weight, over the sum of the divisors. A mean has
 # one number for both.
@@ -41,6 +44,8 @@ class Call:
     seed: int
     """This rank's term of the step's seed."""
     has_backward: bool
+    loaded: Bins | None
+    """The batch as it was given, if a loader has made it."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,9 @@ class Step:
         self._micro_batches = MicroBatches(
             state, share, slices, opening.micro_batch_count, call.checked.host_copies
         )
+        self._lengths = (
+            row_lengths(state, call.loaded, share) if state.has_selection_biases else None
+        )
         self._copies_arguments = may_be_repeated
         self._foreign_leaves = ForeignLeaves(state)
 
@@ -193,7 +201,10 @@ class Step:
             loss, weight = loss_of(MicroBatch(model, inputs, batch, rows, is_filler, tensors))
             return [loss], b"", torch.zeros((), device="cpu") if is_filler else weight
 
-        with reading_masks_from(self._micro_batches.host_copies):
+        is_real = (
+            real_tokens(batch, rows, self._lengths) if call.state.has_selection_biases else None
+        )
+        with reading_masks_from(self._micro_batches.host_copies), marking_real_tokens(is_real):
             if pipeline is None:
                 forward = run_to_loss(call.model)
             else:

@@ -58,6 +58,7 @@ class TrainerOptions:
     warmup_steps: int | None
     weight_decay: float
     max_grad_norm: float
+    expert_bias_rate: float
     seed: int
     dtype: Precision | None
     deterministic: bool | None

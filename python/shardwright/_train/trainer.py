@@ -10,6 +10,7 @@ from shardwright._hf.packing_facts import packing_facts
 from shardwright._job.agreement import expect_same
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError, UsageError
+from shardwright._parallel.expert_loads import selection_biases
 from shardwright._parallel.state import state_of
 from shardwright._train.batches import (
     Batches,
@@ -81,6 +82,11 @@ class Trainer:
             name = f" {options.model}" if options.model else ""
             raise UsageError(f"cannot load and run the model{name}: {error}") from error
         self.device = local_device(inputs.device_type)
+        if options.expert_bias_rate:
+            try:
+                selection_biases(self.model)
+            except ValueError as error:
+                raise UsageError(f"--expert-bias-rate does not apply: {error}") from error
 
         self.optimizer = _optimizer_for(self.model, options, inputs.peak_lr)
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
@@ -176,4 +182,6 @@ class Trainer:
         for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
             group.update(lr=self.learning_rate(step), weight_decay=decay)
         self.optimizer.step()
+        if rate := self.options.expert_bias_rate:
+            sw.balance_experts(self.model, rate)
         return norm

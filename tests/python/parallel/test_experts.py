@@ -10,8 +10,8 @@ import torch.distributed as dist
 import shardwright as sw
 from checks import assert_same, assert_same_gradients, whole
 from models import build, make_batch
-from ranks import on_ranks
-from training import check_step, train_side_by_side
+from ranks import on_ranks, ranks_in
+from training import check_step, overlapping_from, train_side_by_side
 
 AUXILIARY = {"output_router_logits": True}
 
@@ -20,11 +20,6 @@ def _pair(name, batch, parallel, changes=None, **options):
     reference = build(name, "eager" if name == "gpt-oss" else "sdpa", **(changes or {}))
     model = sw.parallelize(copy.deepcopy(reference), batch, parallel, **options)
     return model, reference
-
-
-def _rank_count(parallel, **_):
-    degrees = dict(item.split("=") for item in parallel.split(","))
-    return torch.Size(int(degree) for key, degree in degrees.items() if key != "ep").numel()
 
 
 MESHES = [
@@ -42,7 +37,7 @@ MESHES = [
 @pytest.mark.sweep(7)
 @pytest.mark.parametrize("parallel", MESHES)
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
-@on_ranks(_rank_count)
+@on_ranks(ranks_in)
 def test_every_gradient(name, parallel):
     model, reference = _pair(name, make_batch(), parallel)
     assert sw.plan_of(model).mixes_samples is None
@@ -57,7 +52,7 @@ def test_every_gradient(name, parallel):
 @pytest.mark.sweep(5)
 @pytest.mark.parametrize("parallel", MESHES[:4] + MESHES[6:7])
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
-@on_ranks(_rank_count)
+@on_ranks(ranks_in)
 def test_the_auxiliary_loss(name, parallel):
     model, reference = _pair(name, make_batch() | AUXILIARY, parallel)
     degrees = sw.plan_of(model).degrees
@@ -104,6 +99,43 @@ def test_the_auxiliary_loss_of_each_replica_and_its_weight_under_accumulation():
 def test_shared_biased_and_uneven_experts(name, parallel, changes, options):
     model, reference = _pair(name, make_batch(), parallel, changes, **options)
     check_step(model, reference, make_batch(5, 7), micro_batch=2)
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("name", "parallel", "changes", "options"),
+    [
+        ("qwen3-moe", "dp=2,ep=2", {}, {"recompute": "selective"}),
+        ("qwen3-moe", "fsdp=4,ep=4", {"num_experts": 6}, {"recompute": "full"}),
+        ("mixtral", "dp=4,ep=4", {"num_local_experts": 3}, {}),
+        ("gpt-oss", "dp=2,tp=2,ep=2", {}, {}),
+        ("qwen3-moe", "pp=2,dp=2,ep=2", {"num_hidden_layers": 4}, {"schedule": "dualpipe-v"}),
+    ],
+)
+@on_ranks(ranks_in)
+def test_tokens_that_travel_in_rounds(name, parallel, changes, options):
+    model, reference = _pair(name, batch := make_batch(7), parallel, changes, **options)
+    exchanges = []
+    for least_bytes in (1 << 20, 1):
+        with overlapping_from(least_bytes), sw.record_collectives() as records:
+            check_step(model, reference, batch, micro_batch=1)
+        exchanges.append([record for record in records if record.kind == "all_to_all"])
+    assert exchanges[0] == exchanges[1] != []
+
+
+@on_ranks(2)
+def test_each_round_computes_while_others_travel():
+    model, _ = _pair("mixtral", batch := make_batch(), "dp=2,ep=2", {"num_hidden_layers": 1})
+    with overlapping_from(1), torch.profiler.profile() as profile:
+        sw.forward_backward(model, batch)
+    travelling, during_products = 0, []
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if "all_to_all" in event.name:
+            travelling += 1 if "start" in event.name else -1
+        elif event.name == "aten::_grouped_mm":
+            during_products.append(travelling)
+    # Each of two rounds has two products in the forward pass, and four in the backward pass.
+    assert during_products == [1] * 12
 
 
 @pytest.mark.parametrize("zero_stage", [1, 2, 3])
@@ -249,7 +281,7 @@ def test_a_loader_leaves_a_replica_without_a_bin():
 
 
 @pytest.mark.parametrize("parallel", ["dp=2,ep=2", "pp=2,dp=2,ep=2"])
-@on_ranks(_rank_count)
+@on_ranks(ranks_in)
 def test_a_constant_in_place_of_one_replicas_loss(parallel):
     def loss_fn(output, micro_batch):
         labels = micro_batch["labels"].flatten()

@@ -1,6 +1,5 @@
 """Products that run while their rows are gathered, or while their result is scattered."""
 
-import contextlib
 import copy
 
 import pytest
@@ -12,18 +11,7 @@ import shardwright as sw
 from checks import S1, R, assert_same, assert_same_gradients, kinds, line
 from models import build, make_batch
 from ranks import on_ranks
-from shardwright import _C
-from training import check_step
-
-
-@contextlib.contextmanager
-def overlapping_from(size):
-    usual = _C.least_overlapped_bytes()
-    _C.set_least_overlapped_bytes(size)
-    try:
-        yield
-    finally:
-        _C.set_least_overlapped_bytes(usual)
+from training import check_step, overlapping_from
 
 
 def split_layers(bias):

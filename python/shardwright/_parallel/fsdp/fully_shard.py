@@ -7,6 +7,7 @@ from torch import nn
 
 from shardwright import _C
 from shardwright._hf.model_methods import adapt_methods
+from shardwright._hf.parameter_adapters import run_parameter_adapters
 from shardwright._job.devices import default_device_type
 from shardwright._job.job import current_job
 from shardwright._parallel.fsdp.controls import add_controls
@@ -126,5 +127,6 @@ def fully_shard(
         Site(target, engine, group, units, mp_policy, reshards)
         add_controls(target)
         adapt_methods(target)
+        run_parameter_adapters(target, {})
         keep_tensors_on_load(target)
     return module
