@@ -101,6 +101,7 @@ void bind_sharding(py::module_& module) {
       .def("enter", &ShardingEngine::enter, Unlocked())
       .def("leave", &ShardingEngine::leave, Unlocked())
       .def("hold", &ShardingEngine::hold, Unlocked())
+      .def("wait_for_replicas", &ShardingEngine::wait_for_replicas, Unlocked())
       .def("finish_plain_backward", &ShardingEngine::finish_plain_backward, Unlocked())
       .def("forget_iteration", &ShardingEngine::forget_iteration, Unlocked());
   module.def(

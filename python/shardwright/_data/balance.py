@@ -1,5 +1,6 @@
 """What a sample costs, and which rank should run it."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,20 +46,21 @@ class Cost(NamedTuple):
         return length * (self.linear + self.quadratic * length)
 
 
-def _cost_of_config(config: Any) -> Cost:
+def _setting(config: Any, names: str, default: int = 0) -> int:
+    for name in names.split():
+        value = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+        if isinstance(value, int) and value > 0:
+            return value
+    return default
+
+
+def _products_of_config(config: Any) -> Cost:
     """Counts the multiplications in a forward pass, with attention's causal half."""
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()
     elif isinstance(config, Mapping):
         config = config.get("text_config") or config
-
-    def setting(names: str, default: int = 0) -> int:
-        for name in names.split():
-            value = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
-            if isinstance(value, int) and value > 0:
-                return value
-        return default
-
+    setting = functools.partial(_setting, config)
     hidden = setting("hidden_size n_embd d_model dim")
     if not hidden:
         raise ValueError(
@@ -84,7 +86,40 @@ def _cost_of_config(config: Any) -> Cost:
         )
     layers = setting("num_hidden_layers n_layer n_layers num_layers", 1)
     linear = layers * (projections + hidden * inner) + hidden * setting("vocab_size")
-    return Cost(1.0, layers * heads * both_sizes / 2 / linear)
+    return Cost(linear, layers * heads * both_sizes / 2)
+
+
+def _cost_of_config(config: Any) -> Cost:
+    linear, quadratic = _products_of_config(config)
+    return Cost(1.0, quadratic / linear)
+
+
+def _media_costs_of_config(config: Any) -> dict[str, float]:
+    is_mapping = isinstance(config, Mapping)
+    vision = config.get("vision_config") if is_mapping else getattr(config, "vision_config", None)
+    setting = functools.partial(_setting, vision)
+    if not (hidden := setting("embed_dim hidden_size")):
+        return {}
+    # An encoder without a size for its images is given their patches.
+    patches = (setting("image_size") // setting("patch_size", 16)) ** 2 or 1
+    layer = 2 * hidden * (2 * hidden + setting("intermediate_size", 4 * hidden) + patches)
+    products = patches * layer * setting("num_hidden_layers depth", 1)
+    try:
+        cost = products / _products_of_config(config).linear
+    except ValueError:
+        return {}
+    return {"pixel_values": cost} | ({"pixel_values_videos": cost} if patches == 1 else {})
+
+
+def media_costs_from(given: Any, model: Any) -> dict[str, float]:
+    """Returns for each field with pixels what one entry of its first dimension costs, in tokens."""
+    if given is not None:
+        return {} if isinstance(given, tuple | list) else _media_costs_of_config(given)
+    costs = _media_costs_of_config(getattr(model, "config", None))
+    state = None if model is None else find_state(model)
+    if (info := state and state.info) and info.flops and info.flops.with_weights:
+        costs |= {name: flops / info.flops.with_weights for name, flops in info.media_flops.items()}
+    return costs
 
 
 def cost_from(given: Any, model: Any) -> Cost:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardwright import _C
 from shardwright._data.balance import Cost
 from shardwright._data.feeds import Held, Listed, checksum_of_samples, dealt_in_order
 from shardwright._data.locality import Channels, Places
-from shardwright._data.samples import IDS, Sample, sizes_of
+from shardwright._data.samples import IDS, Sample, Sizes, sizes_of
 
 
 @dataclass
@@ -45,6 +45,18 @@ class Dealer:
     cost: Cost
     tolerance: float
     min_gain: float
+    media_costs: Mapping[str, float]
+    """What each entry of these fields adds to a sample's cost."""
+
+    def _costs_by_size(self, sizes: Sizes) -> list[float]:
+        costs = list(map(self.cost.of, sizes[IDS]))
+        for name in sorted(self.media_costs.keys() & sizes.keys()):
+            pairs = zip(costs, sizes[name], strict=True)
+            costs = [cost + amount * self.media_costs[name] for cost, amount in pairs]
+        return costs
+
+    def costs_of(self, samples: list[Sample]) -> list[float]:
+        return self._costs_by_size(sizes_of(samples, [IDS, *self.media_costs]))
 
     def deal(self, steps: Iterator[Listed | Held]) -> Dealt:
         try:
@@ -57,11 +69,11 @@ class Dealer:
         return self._deal_listed(step) if isinstance(step, Listed) else self._deal_held(step)
 
     def _replicas_for(
-        self, lengths: list[int], homes: list[int], sizes: list[int], tolerance: float
+        self, costs: list[float], homes: list[int], sizes: list[int], tolerance: float
     ) -> list[int]:
         members = {replica: member for member, replica in enumerate(self.group)}
         found = _C.balance_samples(
-            [self.cost.of(length) for length in lengths],
+            costs,
             len(self.group),
             [members[home] for home in homes],
             sizes,
@@ -74,10 +86,11 @@ class Dealer:
         own, lengths, group = self.places.index, step.sizes[IDS], set(self.group)
         homes = dealt_in_order(len(lengths), len(self.places.replicas))
         ours = [place for place, home in enumerate(homes) if home in group]
-        our_lengths = [lengths[place] for place in ours]
+        costs = self._costs_by_size(step.sizes)
+        our_homes, our_lengths = ([column[place] for place in ours] for column in (homes, lengths))
         # No bytes move, so there is nothing to trade time for.
-        targets = self._replicas_for(our_lengths, [homes[place] for place in ours], our_lengths, 0)
-        cost_before = sum(self.cost.of(lengths[place]) for place in ours if homes[place] == own)
+        targets = self._replicas_for([costs[place] for place in ours], our_homes, our_lengths, 0)
+        cost_before = sum(costs[place] for place in ours if homes[place] == own)
         seen = json.dumps([step.sizes, step.checksum, step.skipped_checksum])
         reading = Reading(cost_before, step_checksum=zlib.crc32(seen.encode()))
         # The replicas' checksums are added up, so one of them speaks for the whole step.
@@ -93,16 +106,16 @@ class Dealer:
         )
 
     def _deal_held(self, step: Held) -> Dealt:
-        lengths = sizes_of(step.samples, [IDS])[IDS]
+        costs = self.costs_of(step.samples)
         reading = Reading(
-            sum(map(self.cost.of, lengths)),
+            sum(costs),
             skipped_checksum=step.skipped_checksum,
             read_checksum=checksum_of_samples(step.samples),
             goes_on=step.goes_on,
         )
         dealt = Dealt(step.samples, reading)
         if self.channels:
-            sizes = list(zip(lengths, map(_C.encoded_size, step.samples), strict=True))
+            sizes = list(zip(costs, map(_C.encoded_size, step.samples), strict=True))
             entry = json.dumps([self.places.index, sizes]).encode()
             outcome = self.channels.share_sizes([entry] * self.places.is_reader)
             if outcome.failure is None:
@@ -113,8 +126,8 @@ class Dealer:
         assert self.channels is not None
         places, rank = self.places, self.places.mesh.get_rank()
         listed = [(home, *sizes) for home in self.group for sizes in sizes_by_replica[home]]
-        homes, lengths, sizes = ([entry[column] for entry in listed] for column in range(3))
-        targets = self._replicas_for(lengths, homes, sizes, self.tolerance)
+        homes, costs, sizes = ([entry[column] for entry in listed] for column in range(3))
+        targets = self._replicas_for(costs, homes, sizes, self.tolerance)
         held = iter(dealt.samples)
         outgoing: dict[int, list[Sample]] = {}
         incoming: dict[int, int] = {}

@@ -108,6 +108,7 @@ class DatasetFeed(Feed):
         batch_tokens: int | None,
         lengths: Any,
         seed: int | None,
+        priced: Collection[str],
     ) -> None:
         super().__init__(source, places, budgets)
         self._count, self._seed = len(source), seed
@@ -115,7 +116,8 @@ class DatasetFeed(Feed):
         self.moves_samples = lengths is None
         given = lengths if isinstance(lengths, Mapping) else {IDS: lengths}
         self._columns: dict[str, Any] = {}
-        for name in () if lengths is None else set(budgets) - {SAMPLES}:
+        self._sized = list(dict.fromkeys([*budgets, *filter(given.__contains__, priced)]))
+        for name in () if lengths is None else set(self._sized) - {SAMPLES}:
             if name not in given:
                 raise ValueError(f"lengths must be a dict that has each sample's '{name}' too")
             self._columns[name] = _as_column(given[name])
@@ -157,12 +159,12 @@ class DatasetFeed(Feed):
             name: np.asarray(self._columns[name][indices], np.int64).tolist()
             if name != SAMPLES
             else [1] * len(indices)
-            for name in self.budgets
+            for name in self._sized
         }
 
         def read(place: int) -> Sample:
             sample = self._read(int(indices[place]))
-            for name, (amount,) in sizes_of([sample], self.budgets).items():
+            for name, (amount,) in sizes_of([sample], self._sized).items():
                 if amount != sizes[name][place]:
                     raise ValueError(
                         f"sample {indices[place]} has {amount} of '{name}', but lengths says "
@@ -192,10 +194,15 @@ class StreamFeed(Feed):
     kind = "a stream of samples"
 
     def __init__(
-        self, source: Any, places: Places, budgets: Collection[str], batch_size: int
+        self,
+        source: Any,
+        places: Places,
+        budgets: Collection[str],
+        batch_size: int,
+        priced: Collection[str],
     ) -> None:
         super().__init__(source, places, budgets)
-        self._batch_size = batch_size
+        self._batch_size, self._sized = batch_size, [*budgets, *priced]
 
     def steps(self, epoch: int, position: int) -> Iterator[Listed | Held]:
         self.begin_pass(epoch)
@@ -203,7 +210,7 @@ class StreamFeed(Feed):
         skipped = checksum_of_samples(itertools.islice(rest, position))
         while True:
             samples = list(itertools.islice(rest, self._batch_size))
-            sizes = sizes_of(samples, self.budgets)
+            sizes = sizes_of(samples, self._sized)
             yield Listed(sizes, samples.__getitem__, checksum_of_samples(samples), skipped)
 
 
@@ -263,15 +270,19 @@ def feed_for(
     batch_tokens: int | None,
     lengths: Any,
     seed: int | None,
+    priced: Collection[str],
 ) -> Feed:
-    """Chooses the feed for a kind of source. `seed` is None if samples keep their order."""
+    """Chooses the feed for a kind of source. `seed` is None if samples keep their order.
+
+    `priced` are the fields besides the tokens whose sizes count in a sample's cost.
+    """
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
         raise ValueError(f"seed is a whole number from 0 up to 2**63, not {seed!r}")
     if batch_tokens is not None and lengths is None:
         raise ValueError("batch_tokens needs the dataset's `lengths`")
     has_indices = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if (batch_size or batch_tokens) and has_indices and not isinstance(source, IterableDataset):
-        return DatasetFeed(source, places, budgets, batch_size, batch_tokens, lengths, seed)
+        return DatasetFeed(source, places, budgets, batch_size, batch_tokens, lengths, seed, priced)
     if lengths is not None or seed is not None:
         raise ValueError(
             "lengths and shuffle need a dataset with indices, and batch_size or batch_tokens"
@@ -281,5 +292,5 @@ def feed_for(
             f"a {type(source).__name__} cannot be iterated; if it is a dataset, pass batch_size"
         )
     if batch_size:
-        return StreamFeed(source, places, budgets, batch_size)
+        return StreamFeed(source, places, budgets, batch_size, priced)
     return LoaderFeed(source, places, budgets)

@@ -13,7 +13,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._data import locality as localities
 from shardwright._data.assembly import assemble
-from shardwright._data.balance import cost_from
+from shardwright._data.balance import cost_from, media_costs_from
 from shardwright._data.dealing import Dealer, Dealt
 from shardwright._data.feeds import DatasetFeed, Held, Listed, LoaderFeed, feed_for
 from shardwright._data.model_check import ModelCheck
@@ -123,6 +123,7 @@ class BalancedLoader:
         self._limits = limits = {IDS: max_tokens or _UNLIMITED, **(budgets or {})}
         self._is_plain = mesh is None and places.mesh.size() == 1
         self._is_plain &= not localities.is_parallel(model)
+        sample_cost, media_costs = cost_from(cost, model), media_costs_from(cost, model)
         self._feed = feed = feed_for(
             source,
             places,
@@ -131,9 +132,10 @@ class BalancedLoader:
             batch_tokens,
             lengths,
             seed if shuffle else None,
+            media_costs,
         )
-        sample_cost = cost_from(cost, model)
-        settings = [feed.order(), feed.moves_samples, counts, sample_cost, tolerance, min_gain]
+        costs = sample_cost, media_costs, tolerance, min_gain
+        settings = [feed.order(), feed.moves_samples, counts, *costs]
         localities.expect_same_settings(places, repr([*settings, locality, backend, padding]))
         self._needs = needs_of(model, places.mesh._handle.device, limits.get(SAMPLES) != 1)
         self._model_check = ModelCheck(places.mesh._handle.device) if model is None else None
@@ -147,7 +149,9 @@ class BalancedLoader:
             if feed.moves_samples and has_peers
             else None
         )
-        self._dealer = Dealer(places, group, channels, sample_cost, tolerance, min_gain)
+        self._dealer = Dealer(
+            places, group, channels, sample_cost, tolerance, min_gain, media_costs
+        )
         self._worker = ThreadPoolExecutor(1, "shardwright-loader")
         weakref.finalize(self, _shut_down, self._worker, channels)
         self._steps: Iterator[Listed | Held] = iter(())
@@ -261,6 +265,11 @@ class BalancedLoader:
     def _add_to_report(self, step: AgreedStep, seconds: float) -> None:
         cost = self._dealer.cost
         whole_cost = cost.linear * step.tokens + cost.quadratic * step.squared_lengths
+        whole_cost += sum(
+            self._dealer.media_costs.get(name, 0) * amount
+            for fields in step.shape.other_fields.values()
+            for name, (_, amount, *_) in fields.items()
+        )
         self._costs[0] += step.largest_cost_before
         self._costs[1] += step.largest_cost_after
         self._costs[2] += whole_cost / len(self._places.replicas)

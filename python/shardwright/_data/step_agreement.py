@@ -81,7 +81,7 @@ def pack_step(dealer: Dealer, dealt: Dealt, pack: Callable[[list[Sample]], Packe
         packed = pack(dealt.samples)
     except Exception as error:
         return Prepared(error=error)
-    cost = sum(dealer.cost.of(len(sample[IDS])) for sample in dealt.samples)
+    cost = sum(dealer.costs_of(dealt.samples))
     checksum = packed.checksum() if packed.lengths else 0
     return Prepared(packed, dealt.reading, dealt.samples, cost, checksum)
 

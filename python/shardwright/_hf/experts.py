@@ -15,6 +15,7 @@ from shardwright._hf.parameter_adapters import ADAPTERS, active_adapters, run_pa
 from shardwright._model.row_runs import unwatched
 
 _real_tokens: ContextVar[torch.Tensor | None] = ContextVar("shardwright_real_tokens", default=None)
+_meeting: ContextVar[Callable[[], None] | None] = ContextVar("shardwright_meeting", default=None)
 
 
 def _matrix_names(module: Any) -> list[str]:
@@ -88,6 +89,16 @@ def marking_real_tokens(is_real: torch.Tensor | None) -> Iterator[None]:
         _real_tokens.reset(token)
 
 
+@contextmanager
+def meeting_before_exchanges(meet: Callable[[], None] | None) -> Iterator[None]:
+    """Has each layer call `meet` before it waits for the tokens of other ranks."""
+    token = _meeting.set(meet)
+    try:
+        yield
+    finally:
+        _meeting.reset(token)
+
+
 class _Routed:
     """Replaces an expert layer's `forward`, and routes its tokens to the experts' ranks."""
 
@@ -105,6 +116,8 @@ class _Routed:
         operands += [weight for adapter in adapters for weight in adapter.factors]
         products = _matrix_names(module)
         is_real = _real_tokens.get()
+        if meet := _meeting.get():
+            meet()
         with unwatched():
             return _C.run_experts(
                 self._path,

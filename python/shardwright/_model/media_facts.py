@@ -1,4 +1,4 @@
-"""The facts about a call with images, which are those of its text if the images keep to their rows."""
+"""The facts about a call with images: those of its text, if the images keep to their rows."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -41,11 +41,13 @@ def _only_adds_results(captured: CapturedModel, text: CapturedModel, path: str) 
 
 
 def facts_with_media(captured: CapturedModel, text: CapturedModel, media: Media) -> RowFacts | None:
-    """Returns the facts of its text for a call, or None if its graph shows that they do not hold."""
+    """Returns the facts of a call's text, or None if its graph shows that they do not hold."""
     facts = text.info.rows
     # An image's random numbers would go by its place among those of a micro-batch.
     draws = len(captured.graph.random_nodes()) != len(text.graph.random_nodes())
-    if facts.mixes_samples or draws or _after_blocks(captured) != _after_blocks(text):
+    # A replica without images would not serve an encoder's experts.
+    routes = captured.graph.expert_parameters() != text.graph.expert_parameters()
+    if facts.mixes_samples or draws or routes or _after_blocks(captured) != _after_blocks(text):
         return None
     body = tuple(replace(call, may_return_more=True) for call in facts.body or ())
     is_kept = body and all(_only_adds_results(captured, text, call.path) for call in body)

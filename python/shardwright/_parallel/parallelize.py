@@ -19,6 +19,7 @@ from shardwright._hf.attention_kernels import localize_attention
 from shardwright._hf.context_attention import attend_in_context
 from shardwright._hf.experts import route_experts
 from shardwright._hf.hub_kernels import choose_training_kernels, keep_kernels
+from shardwright._hf.media import find_media
 from shardwright._hf.model_methods import adapt_methods
 from shardwright._hf.parameter_adapters import run_parameter_adapters
 from shardwright._job.agreement import from_first, gather_json
@@ -126,6 +127,8 @@ def _dry_run(model: nn.Module, batch: Batch, task: Task) -> None:
     if dataset := dataset_strategy_of(settings, batch, task.device_type, task.rank_count):
         batch, rows = dataset.example_for_planning(batch)
         task = replace(task, rows=rows)
+    # The trial of a model's images computes, which one process could not afford for a large one.
+    task = replace(task, only_estimates=find_media(model, batch) is not None)
     planned, answer = Planning(model, batch, task).run()
     rehearsed = dry_run.price_rank(planned, answer, settings["global_rank"] or 0)
     dry_run.become_rank(model, dry_run.DryState(planned, rehearsed), local_device(task.device_type))

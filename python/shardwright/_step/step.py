@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwright import _C
-from shardwright._hf.experts import marking_real_tokens
+from shardwright._hf.experts import marking_real_tokens, meeting_before_exchanges
 from shardwright._hf.masks import reading_masks_from
 from shardwright._model.batch import IGNORED_LABEL, Batch, Samples, model_arguments
 from shardwright._model.isolation import restoring_generators
@@ -181,6 +181,14 @@ class Step:
             pipeline.last_step = order, state.executor.measured()
         return result.loss
 
+    def _wait_for_encoders(self) -> Callable[[], None] | None:
+        """A replica without images must serve the encoder's gathers before it waits for tokens."""
+        state = self._call.state
+        may_be_ahead = self._call.facts.media_inputs and state.replicas.share_experts
+        if may_be_ahead and isinstance(state.gradient_sync, _C.ShardingEngine):
+            return state.gradient_sync.wait_for_replicas
+        return None
+
     def _forward(
         self,
         loss_of: Callable[[MicroBatch], tuple[torch.Tensor, Weight]],
@@ -204,7 +212,11 @@ class Step:
         is_real = (
             real_tokens(batch, rows, self._lengths) if call.state.has_selection_biases else None
         )
-        with reading_masks_from(self._micro_batches.host_copies), marking_real_tokens(is_real):
+        with (
+            reading_masks_from(self._micro_batches.host_copies),
+            marking_real_tokens(is_real),
+            meeting_before_exchanges(self._wait_for_encoders()),
+        ):
             if pipeline is None:
                 forward = run_to_loss(call.model)
             else:
