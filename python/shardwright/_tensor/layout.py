@@ -39,7 +39,8 @@ class Factor:
     """One digit of a dimension's index, whole or split over `axes` (the first is outermost).
 
     An `extent` of None takes what the dimension's other factors leave. `sizes` states each rank's
-    share; without it the factor is chunked, axis by axis.
+    share; without it the factor is chunked, axis by axis. The sizes may go round the ranks several
+    times: (4, 4, 1, 1, 1, 1) gives each of two ranks its half of 8 queries, 2 keys and 2 values.
     """
 
     extent: int | None
@@ -157,6 +158,7 @@ def from_shaped(shaped: _C.ShapedLayout, grid: _C.Grid) -> Layout:
             [
                 Factor(extent if len(factors) > 1 else None, list(map(axis, parts)), sizes)
                 for extent, parts, sizes in factors
+                if len(factors) == 1 or extent > 1 or parts
             ]
             for factors in dims
         ),

@@ -36,7 +36,7 @@ TEST(TensorParallel, ResidualMlpsAreSplitByTheirWidth) {
   }
   const Mesh mesh = Mesh::of_shape({4}, {"tp"});
   const Ties ties(graph);
-  const auto layouts = ParameterSplitter(ties).split(mesh.whole_axis(0));
+  const auto layouts = ParameterSplitter(ties).split(mesh.whole_axis(0)).layouts;
   for (size_t index = 0; index < weights.size(); ++index) {
     EXPECT_EQ(to_string(*layouts.at(weights[index]), mesh),
               index % 2 == 0 ? "[8, 30 over tp]" : "[30 over tp, 8]");

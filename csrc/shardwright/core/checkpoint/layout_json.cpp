@@ -53,7 +53,8 @@ DimLayout dim_from_json(const Json& json, int64_t extent, const std::vector<int>
   for (const Json& factor : json.items()) {
     const Parts parts = parts_from_json(factor.member("parts"), mesh_shape);
     dim.push_back(sized_factor(
-        parts, from_run_lengths(factor.member("sizes"), position_count(parts), extent)));
+        parts,
+        from_run_lengths(factor.member("sizes"), kMostSegments * position_count(parts), extent)));
     if (dim.back().extent == 0 || extent % dim.back().extent != 0) break;
     extent /= dim.back().extent;
   }

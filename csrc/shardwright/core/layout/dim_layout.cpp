@@ -8,13 +8,48 @@
 namespace shardwright {
 namespace {
 
+int64_t size_at(const Factor& factor, int position, int count) {
+  int64_t size = 0;
+  for (size_t index = position; index + 1 < factor.bounds.size(); index += count)
+    size += factor.bounds[index + 1] - factor.bounds[index];
+  return size;
+}
+
+// None is empty.
+std::vector<Range> ranges_at(const Factor& factor, const Coordinate& coordinate) {
+  if (!factor.is_split()) return std::vector<Range>(factor.extent > 0 ? 1 : 0, {0, factor.extent});
+  std::vector<Range> ranges;
+  for (size_t index = position_in(factor.parts, coordinate); index + 1 < factor.bounds.size();
+       index += position_count(factor.parts)) {
+    if (factor.bounds[index + 1] > factor.bounds[index])
+      ranges.push_back({factor.bounds[index], factor.bounds[index + 1]});
+  }
+  return ranges;
+}
+
 int64_t largest_piece(const Factor& factor) {
   if (!factor.is_split()) return factor.extent;
   int64_t largest = 0;
-  for (size_t position = 1; position < factor.bounds.size(); ++position) {
-    largest = std::max(largest, factor.bounds[position] - factor.bounds[position - 1]);
-  }
+  for (int position = 0, count = position_count(factor.parts); position < count; ++position)
+    largest = std::max(largest, size_at(factor, position, count));
   return largest;
+}
+
+// Equal segments are a whole factor before a split one. Empty ones are dropped.
+DimLayout with_fewest_segments(const Factor& factor) {
+  const int count = position_count(factor.parts);
+  Shape sizes;
+  for (auto first = factor.bounds.begin(); first + 1 != factor.bounds.end(); first += count) {
+    for (int position = 0; first[count] > *first && position < count; ++position)
+      sizes.push_back(first[position + 1] - first[position]);
+  }
+  int64_t period = count;
+  while (std::ssize(sizes) % period != 0 ||
+         !std::equal(sizes.begin() + period, sizes.end(), sizes.begin()))
+    period += count;
+  const int64_t repeats = std::ssize(sizes) / period;
+  sizes.resize(period);
+  return {whole_factor(repeats), sized_factor(factor.parts, sizes)};
 }
 
 // Requires that no rank holds more than one index of `major`, so that what it holds is contiguous.
@@ -29,6 +64,21 @@ Factor join_split_factors(const Factor& major, const Factor& minor) {
     }
   }
   return joined;
+}
+
+void append_factor(DimLayout& dim, const Factor& factor) {
+  if (dim.empty()) {
+    if (factor.segment_count() > 1) dim.push_back(whole_factor(1));
+    if (factor.is_split() || factor.extent != 1) dim.push_back(factor);
+  } else if (!factor.is_split()) {
+    dim.back().extent *= factor.extent;
+    for (int64_t& bound : dim.back().bounds) bound *= factor.extent;
+  } else if (largest_piece(dim.back()) == 1 && dim.back().segment_count() == 1 &&
+             factor.segment_count() == 1) {
+    dim.back() = join_split_factors(dim.back(), factor);
+  } else {
+    dim.push_back(factor);
+  }
 }
 
 // Undoes join_split_factors, with `minor_count` positions on the minor side.
@@ -58,7 +108,7 @@ std::optional<std::pair<Factor, Factor>> cut_factor(const Factor& factor, int64_
     for (int64_t& bound : major.bounds) bound /= minor_extent;
     return std::pair(major, whole_factor(minor_extent));
   }
-  const int count = position_count(factor.parts);
+  const int count = factor.segment_count() == 1 ? position_count(factor.parts) : 0;
   for (int minor_count = 2; minor_count < count; ++minor_count) {
     if (count % minor_count != 0) continue;
     if (auto halves = cut_with_parts(factor, minor_extent, minor_count)) return halves;
@@ -68,8 +118,13 @@ std::optional<std::pair<Factor, Factor>> cut_factor(const Factor& factor, int64_
 
 }  // namespace
 
+int64_t Factor::segment_count() const {
+  return is_split() ? (std::ssize(bounds) - 1) / position_count(parts) : 1;
+}
+
 Range Factor::held_at(const Coordinate& coordinate) const {
   if (!is_split()) return {0, extent};
+  if (segment_count() > 1) fail("a rank holds several ranges of a factor with segments");
   const int position = position_in(parts, coordinate);
   return {bounds[position], bounds[position + 1]};
 }
@@ -98,8 +153,13 @@ Factor chunked_factor(int64_t extent, const Parts& parts) {
 }
 
 Factor sized_factor(const Parts& parts, const std::vector<int64_t>& sizes) {
-  if (std::ssize(sizes) != position_count(parts) || std::ranges::min(sizes) < 0) {
+  if (sizes.empty() || std::ssize(sizes) % position_count(parts) != 0 ||
+      std::ranges::min(sizes) < 0) {
     fail("a split over ", position_count(parts), " ranks cannot have the sizes ", bracketed(sizes));
+  }
+  const int64_t most = position_count(parts) > 1 ? kMostSegments : 1;
+  if (std::ssize(sizes) > most * position_count(parts)) {
+    fail("a split over ", position_count(parts), " ranks cannot have ", sizes.size(), " sizes");
   }
   Factor factor{0, simplified(parts), {0}};
   for (const int64_t size : sizes) factor.bounds.push_back(factor.extent += size);
@@ -134,16 +194,11 @@ DimLayout canonical(const DimLayout& dim) {
   if (extent_of(dim) == 0) return {whole_factor(0)};
   DimLayout result;
   for (const Factor& factor : dim) {
-    if (result.empty()) {
-      if (factor.is_split() || factor.extent != 1) result.push_back(factor);
-    } else if (!factor.is_split()) {
-      result.back().extent *= factor.extent;
-      for (int64_t& bound : result.back().bounds) bound *= factor.extent;
-    } else if (largest_piece(result.back()) == 1) {
-      result.back() = join_split_factors(result.back(), factor);
-    } else {
-      result.push_back(factor);
+    if (factor.segment_count() == 1) {
+      append_factor(result, factor);
+      continue;
     }
+    for (const Factor& own : with_fewest_segments(factor)) append_factor(result, own);
   }
   if (result.empty()) result.push_back(whole_factor(1));
   return result;
@@ -180,7 +235,11 @@ int64_t extent_of(const DimLayout& dim) {
 
 int64_t local_extent(const DimLayout& dim, const Coordinate& coordinate) {
   int64_t extent = 1;
-  for (const Factor& factor : dim) extent *= factor.held_at(coordinate).size();
+  for (const Factor& factor : dim) {
+    extent *= factor.is_split() ? size_at(factor, position_in(factor.parts, coordinate),
+                                          position_count(factor.parts))
+                                : factor.extent;
+  }
   return extent;
 }
 
@@ -209,16 +268,17 @@ bool is_split(const DimLayout& dim) { return std::ranges::any_of(dim, &Factor::i
 std::vector<Range> runs_of(const DimLayout& dim, const Coordinate& coordinate) {
   std::vector<Range> runs{{0, 1}};
   for (const Factor& factor : dim) {
-    const Range held = factor.held_at(coordinate);
-    if (held.size() == 0) return {};
+    const std::vector<Range> held = ranges_at(factor, coordinate);
+    if (held.empty()) return {};
     std::vector<Range> finer;
     for (const Range& run : runs) {
-      if (held.size() == factor.extent) {
+      if (held[0].size() == factor.extent) {
         finer.push_back({run.begin * factor.extent, run.end * factor.extent});
         continue;
       }
       for (int64_t index = run.begin; index < run.end; ++index) {
-        finer.push_back({index * factor.extent + held.begin, index * factor.extent + held.end});
+        for (const Range& own : held)
+          finer.push_back({index * factor.extent + own.begin, index * factor.extent + own.end});
       }
     }
     runs = std::move(finer);

@@ -97,6 +97,7 @@ void check_ragged(const Ragged& ragged, size_t dim_count) {
 std::string describe_dim(const DimLayout& dim, const Mesh& mesh) {
   std::string text;
   for (const Factor& factor : dim) {
+    if (dim.size() > 1 && factor == whole_factor(1)) continue;
     text += concatenate(text.empty() ? "" : " x ", factor.extent);
     if (!factor.is_split()) continue;
     text += " over " + to_string(factor.parts, mesh);
@@ -125,7 +126,7 @@ LayoutRef Layout::make(std::vector<DimLayout> dims, const std::vector<Pending>& 
   Parts used;
   layout.shape_.reserve(dims.size());
   for (DimLayout& dim : dims) {
-    if (dim.size() != 1 || dim[0].extent == 0) dim = canonical(dim);
+    if (dim.size() != 1 || dim[0].extent == 0 || dim[0].segment_count() > 1) dim = canonical(dim);
     layout.shape_.push_back(extent_of(dim));
     for (const Factor& factor : dim) claim(used, factor.parts);
   }

@@ -63,7 +63,14 @@ PlannedModel::SplitRef PlannedModel::megatron(int tp, const Network& network) {
   return known_split("Megatron", tp, network, [&] {
     TensorPlan plan = unsplit_plan(usage_.graph, tp);
     const ParameterSplitter& splitter = splitter_ ? *splitter_ : splitter_.emplace(ties());
-    for (const auto& [value, layout] : splitter.split(plan.axis())) plan.parameters[value] = layout;
+    const ParameterSplitter::Split split = splitter.split(plan.axis());
+    for (const auto& [value, layout] : split.layouts) plan.parameters[value] = layout;
+    for (const auto& [weight, product] : split.gathered) {
+      const auto gate = places().gates.find(places().base_of[product]);
+      if (gate == places().gates.end() || annotations_for(tp).parameters.contains(weight)) continue;
+      Constraint& whole = plan.constraints.emplace_back(gate->second);
+      whole.layout = Layout::replicated(usage_.graph.values[whole.value].type.shape);
+    }
     return with_annotations(std::move(plan), annotations_for(tp));
   });
 }

@@ -30,7 +30,9 @@ void add_linear_algebra_rules(RuleTable& rules) {
   add({"linalg_qr."}, "...MN->...??,...??");
   add({"_linalg_svd."}, "...MN->...??,...?,...??");
   add({"_linalg_eigh."}, "...NN->...N,...NN");
-  add({"linalg_solve_triangular.", "cholesky_solve."}, "...??,...??->...??");
+  add({"cholesky_solve."}, "...??,...??->...??");
+  // It checks nothing, and gives infinities for a singular matrix.
+  rules.add({"linalg_solve_triangular."}, "...??,...??->...??");
   add({"linalg_lu_solve."}, "...NN,...N,...??->...??");
   add({"linalg_householder_product."}, "...MN,...K->...MN");
   rules.add({"_linalg_solve_ex."}, Rule{solve, "the batch", true}.may_refuse_values());

@@ -137,7 +137,7 @@ Signature expand(const Call& call) {
   signature.pass_local_shape("size", to);
   signature = rearrangement(std::move(signature), from, to);
   const int64_t given = element_count(call.shape(0));
-  signature.operands[0].is_repeated = element_count(size) > given;
+  signature.operands[0].is_reduced_first = element_count(size) > given;
   // A norm's gradient repeats along the features alone, and soon joins other pending ones. One that
   // repeats along the batch would instead be reduced whole, to meet the split samples.
   const bool spans_features = size.size() > 1 && element_count(size) == given * size.back();

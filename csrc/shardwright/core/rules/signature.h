@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -43,9 +44,9 @@ struct Signature {
     bool is_read = true;
     // Whether some values are an error, as an index out of range is. One rank alone may see them.
     bool may_be_refused = false;
-    // Whether the result only repeats it. What is pending is then cheaper to reduce first, unless
-    // it is a gradient, which will join other pending ones.
-    bool is_repeated = false;
+    // Whether what is pending is cheaper to reduce first, as when the result only repeats it. A
+    // gradient stays pending all the same, since it will join others.
+    bool is_reduced_first = false;
   };
   struct Result {
     FactorDims dims;
@@ -68,10 +69,20 @@ struct Signature {
     std::vector<LocalSize> sizes;
   };
 
+  // A dimension that the call cuts into pieces, or joins from them. Whatever its factors say, it
+  // can stay split where the ranks share each piece.
+  struct Pieces {
+    int dim = 0;
+    bool are_joined = false;
+    // Where each result lies in the operand, or each operand in the result.
+    std::vector<Range> ranges;
+  };
+
   std::vector<FactorInfo> factors;
   std::vector<Operand> operands;
   std::vector<Result> results;
   std::vector<LocalArgument> local_arguments;
+  std::optional<Pieces> pieces;
   // A factor over which the kernel reduces with a collective of its own, leaving nothing pending.
   int finished_factor = -1;
   // An operand that keeps its splits, whatever it costs to move the others.

@@ -2,8 +2,10 @@
 //
 // Where the pieces are equal, the dimension is (piece, index within the piece) and the second
 // factor may be split. That is how a fused QKV or gate-and-up product comes apart for free.
+// Unequal pieces come apart for free if each is a segment of the layout; see pieces.h.
 
 #include <algorithm>
+#include <numeric>
 
 #include "shardwright/core/rules/table.h"
 
@@ -16,6 +18,10 @@ struct Cut {
   FactorDims large;
   FactorDims piece;
   int dim = 0;
+  // Factors of which the piece takes nothing, so that they may stay split.
+  FactorList unread;
+  // Where the pieces lie along `dim`, if each is one range of it.
+  std::vector<Range> ranges;
 };
 
 Cut cut_along(const Shape& large, int64_t dim) {
@@ -40,6 +46,8 @@ void into_any_piece(Cut& cut, int64_t size) {
 Signature taking(Cut cut) {
   cut.signature.operands = {{cut.large, Linearity::kMoved}};
   cut.signature.results = {{cut.piece}};
+  cut.signature.results[0].unaffected_by = cut.unread;
+  if (!cut.ranges.empty()) cut.signature.pieces = {cut.dim, false, cut.ranges};
   return std::move(cut.signature);
 }
 
@@ -62,8 +70,15 @@ Cut slice(const Call& call, const Shape& large) {
       std::max<int64_t>(clamped(call.integer("end").value_or(extent)) - begin, 0);
   const int64_t step = required(call.integer("step"));
   covered_if(step > 0);
-  if (step != 1 || length == 0 || extent % length != 0 || begin % length != 0) {
-    into_any_piece(cut, length == 0 ? 0 : (length - 1) / step + 1);
+  if (length == 0) {
+    cut.unread = cut.large[cut.dim];
+    cut.piece[cut.dim] = {cut.signature.add_factor(0, Splitting::kNever)};
+    cut.signature.local_arguments = {{"start", {{{}, 0}}}, {"end", {{{}, 0}}}};
+    return cut;
+  }
+  if (step == 1) cut.ranges = {{begin, begin + length}};
+  if (step != 1 || extent % length != 0 || begin % length != 0) {
+    into_any_piece(cut, (length - 1) / step + 1);
     return cut;
   }
   into_equal_pieces(cut, extent / length, length);
@@ -88,6 +103,10 @@ Signature unbind(const Call& call) {
 
 // The dimensions of each piece of the given sizes.
 std::vector<FactorDims> into_pieces(Cut& cut, const Shape& sizes) {
+  for (int64_t end = 0; const int64_t size : sizes) {
+    cut.ranges.push_back({end, end + size});
+    end += size;
+  }
   if (!sizes.empty() && std::ranges::count(sizes, sizes[0]) == std::ssize(sizes)) {
     into_equal_pieces(cut, std::ssize(sizes), sizes[0]);
     return {sizes.size(), cut.piece};
@@ -108,8 +127,10 @@ Signature split(const Call& call) {
     covered_if(*size > 0 && extent > 0);
     for (int64_t rest = extent; rest > 0; rest -= *size) sizes.push_back(std::min(rest, *size));
   }
+  covered_if(std::reduce(sizes.begin(), sizes.end()) == extent);
   const std::vector<FactorDims> pieces = into_pieces(cut, sizes);
   Signature signature = taking(cut);
+  signature.operands[0].is_reduced_first = true;
   signature.results.clear();
   for (const FactorDims& piece : pieces) signature.results.push_back({piece});
   return signature;
@@ -143,7 +164,9 @@ Signature concatenation(const Call& call) {
   const std::vector<FactorDims> pieces = into_pieces(cut, sizes);
   const Linearity linearity = linearity_of_joined(call);
   auto piece = pieces.begin();
+  Signature::Pieces& all = cut.signature.pieces.emplace(Signature::Pieces{dim, true, {}});
   for (int operand = 0; operand < call.operand_count(); ++operand) {
+    all.ranges.push_back(is_skipped(operand) ? Range{} : cut.ranges[piece - pieces.begin()]);
     cut.signature.operands.push_back(
         is_skipped(operand) ? Signature::Operand{cut.signature.add_dims({0}, Splitting::kNever)}
                             : Signature::Operand{*piece++, linearity});
@@ -246,7 +269,7 @@ void add_slicing_rules(RuleTable& rules) {
     rules.add({name + "_scatter."},
               {[=](const Call& call) { return embedding_in(cut(call, call.shape(0))); }, summary});
   };
-  const char* const equal_pieces = "all but `dim`; that too within equal pieces";
+  const char* const equal_pieces = "all but `dim`; that too within each piece";
   add_cut("slice", "Tensor", slice, equal_pieces);
   rules.add({"split.Tensor", "split_with_sizes"}, {split, equal_pieces});
   rules.add({"cat"}, {concatenation, equal_pieces});

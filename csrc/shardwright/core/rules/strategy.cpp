@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardwright/core/reshard/plan.h"
+#include "shardwright/core/rules/pieces.h"
 #include "shardwright/core/rules/ragged.h"
 
 namespace shardwright {
@@ -101,7 +102,7 @@ std::optional<Pending> passable(const StrategyRequest& request, int operand, con
   const Linearity linearity = request.signature.operands[operand].linearity;
   if (pending.size() != 1 || linearity == Linearity::kNone || linearity == Linearity::kBias ||
       (linearity != Linearity::kMoved && !commutes_with_sums(pending[0].reduce)) ||
-      (request.signature.operands[operand].is_repeated && !request.accumulates) ||
+      (request.signature.operands[operand].is_reduced_first && !request.accumulates) ||
       !shares_survive(request, operand)) {
     return std::nullopt;
   }
@@ -226,6 +227,7 @@ double seconds_with_reductions(const Strategy& strategy, const StrategyRequest& 
 
 Strategy choose_strategy(const StrategyRequest& request) {
   if (auto ragged = keep_ragged(request)) return std::move(*ragged);
+  if (auto pieces = keep_pieces_split(request)) return std::move(*pieces);
   if (const auto written = written_operand(request.call)) return strategy_led_by(request, *written);
   if (request.signature.leader >= 0) return strategy_led_by(request, request.signature.leader);
   Strategy best = strategy_led_by(request, 0);

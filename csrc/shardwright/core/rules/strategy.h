@@ -16,6 +16,8 @@ struct Strategy {
   double seconds = 0;
   // Set if the kernel runs on flat shards of this ragged layout, to which operands are broadcast.
   LayoutRef flat;
+  // Whether the dimension of the signature's `pieces` stays split, as the last of `factors` says.
+  bool keeps_pieces_split = false;
 };
 
 struct StrategyRequest {

@@ -6,6 +6,7 @@ namespace shardwright {
 namespace {
 
 using Candidate = ParameterSplitter::Candidate;
+using Products = ParameterSplitter::Products;
 
 double size_of(const Graph& graph, int value) {
   return static_cast<double>(element_count(graph.values[value].type.shape));
@@ -33,7 +34,8 @@ void add_node(Candidate& candidate, int member, int index, const Graph& graph, c
   };
   candidate.nodes.insert(index);
   for (const int value : node.results) {
-    if (lacks_it(value)) candidate.pending_values.insert(value);
+    if (lacks_it(value) && !(node.signature && node.signature->pieces))
+      candidate.pending_values.insert(value);
   }
   for (const int value : node.operands) {
     if (lacks_it(value) && !graph.values[base[value]].is_parameter) {
@@ -42,20 +44,38 @@ void add_node(Candidate& candidate, int member, int index, const Graph& graph, c
   }
 }
 
+// Whether a weight has many more features along its other dimensions than along the class's.
+bool is_narrow(const Graph& graph, const Ties& ties, int weight, int member) {
+  constexpr int64_t kLeastRatio = 8;
+  const Shape& shape = graph.values[weight].type.shape;
+  const int dim = std::ranges::count(ties.dims_of(weight)[0], member) > 0 ? 0 : 1;
+  return shape.size() == 2 && shape[dim] * kLeastRatio <= shape[1 - dim];
+}
+
 std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
   std::map<int, Candidate> by_member;
+  std::set<int> wide;
   for (int value = 0; value < std::ssize(graph.values); ++value) {
     if (!graph.values[value].is_parameter || ties.dims_of(value).size() < 2) continue;
     for (const int member : ties.classes_in(value)) {
-      if (!ties.is_whole(member)) by_member[member].weights += size_of(graph, value);
+      if (ties.is_whole(member)) continue;
+      by_member[member].weights += size_of(graph, value);
+      if (!is_narrow(graph, ties, value, member)) wide.insert(member);
     }
   }
+  // The rank of a low-rank pair saves too little for the two reductions that it costs.
+  std::erase_if(by_member, [&](const auto& entry) { return !wide.contains(entry.first); });
   const std::vector<int> base = bases_of_views(graph);
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     const Graph::Node& node = graph.nodes[index];
     std::set<int> touched;
     for (const int value : node.operands)
       touched.insert(ties.classes_in(value).begin(), ties.classes_in(value).end());
+    // The gradient of a split piece of a whole tensor has to be put together again.
+    if (node.signature && node.signature->pieces) {
+      for (const int value : node.results)
+        touched.insert(ties.classes_in(value).begin(), ties.classes_in(value).end());
+    }
     for (const int member : touched) {
       const auto candidate = by_member.find(member);
       if (candidate == by_member.end()) continue;
@@ -105,9 +125,9 @@ Scheme choose_classes(const std::vector<Candidate>& candidates, const Ties& ties
   return chosen;
 }
 
-std::map<int, int> find_output_dims(const Graph& graph, const Ties& ties) {
+std::map<int, Products> find_products(const Graph& graph, const Ties& ties) {
   const std::vector<int> base = bases_of_views(graph);
-  std::map<int, int> found;
+  std::map<int, Products> found;
   for (const Graph::Node& node : graph.nodes) {
     if (!node.signature || node.operands.size() < 2) continue;
     const Signature& signature = *node.signature;
@@ -119,33 +139,35 @@ std::map<int, int> find_output_dims(const Graph& graph, const Ties& ties) {
       }
       for (const int dim : {0, 1}) {
         const Ties::Product& members = ties.dims_of(weight)[dim];
-        if (!members.empty() && ties.contains(node.results[0], members[0]))
-          found.try_emplace(weight, dim);
+        if (members.empty() || !ties.contains(node.results[0], members[0])) continue;
+        found.try_emplace(weight, Products{dim, {}})
+            .first->second.results.push_back(node.results[0]);
+        break;
       }
     }
   }
   return found;
 }
 
-// A large weight that no class splits for free, such as a QKV product fused from unequal pieces, is
-// split all the same. Its output is then gathered where an operator needs it whole.
-void split_large_leftovers(std::map<int, LayoutRef>& layouts, const Graph& graph,
-                           const std::map<int, int>& output_dims, const AxisPart& axis) {
-  std::optional<double> smallest_split;
-  for (const auto& [value, layout] : layouts) {
-    if (!layout->is_split() || layout->shape().size() < 2) continue;
-    smallest_split =
-        std::min(size_of(graph, value), smallest_split.value_or(size_of(graph, value)));
+// Large weights that no class splits for free, such as QKV fused with one KV head, are split all
+// the same. A few small ones, such as a router's, are not worth a collective each.
+void split_large_leftovers(ParameterSplitter::Split& split, const Graph& graph,
+                           const std::map<int, Products>& products, const AxisPart& axis) {
+  constexpr double kLeastShare = 0.08;
+  double total = 0;
+  std::map<Shape, double> left_by_shape;
+  for (const auto& [value, own] : products) {
+    total += size_of(graph, value);
+    if (!split.layouts[value]->is_split())
+      left_by_shape[graph.values[value].type.shape] += size_of(graph, value);
   }
-  for (const auto& [value, dim] : output_dims) {
-    LayoutRef& layout = layouts[value];
-    if (layout->is_split()) continue;
-    // A small projection to few features, such as a lone KV head's, is not worth a collective.
-    const bool narrows = layout->shape()[dim] < layout->shape()[1 - dim];
-    if (narrows && size_of(graph, value) < smallest_split.value_or(0)) continue;
+  for (const auto& [value, own] : products) {
+    LayoutRef& layout = split.layouts[value];
+    if (layout->is_split() || left_by_shape[layout->shape()] < kLeastShare * total) continue;
     std::vector<DimLayout> dims = layout->dims();
-    dims[dim] = {chunked_factor(layout->shape()[dim], {axis})};
+    dims[own.output_dim] = {chunked_factor(layout->shape()[own.output_dim], {axis})};
     layout = Layout::make(std::move(dims));
+    for (const int result : own.results) split.gathered.emplace(value, result);
   }
 }
 
@@ -154,17 +176,17 @@ void split_large_leftovers(std::map<int, LayoutRef>& layouts, const Graph& graph
 ParameterSplitter::ParameterSplitter(const Ties& ties)
     : ties_(ties),
       candidates_(find_candidates(ties.graph(), ties)),
-      output_dims_(find_output_dims(ties.graph(), ties)) {}
+      products_(find_products(ties.graph(), ties)) {}
 
-std::map<int, LayoutRef> ParameterSplitter::split(const AxisPart& axis) const {
+ParameterSplitter::Split ParameterSplitter::split(const AxisPart& axis) const {
   const Graph& graph = ties_.graph();
   const Scheme chosen = choose_classes(candidates_, ties_, axis);
-  std::map<int, LayoutRef> layouts;
+  Split split;
   for (int value = 0; value < std::ssize(graph.values); ++value) {
-    if (graph.values[value].is_parameter) layouts[value] = ties_.layout_under(chosen, value);
+    if (graph.values[value].is_parameter) split.layouts[value] = ties_.layout_under(chosen, value);
   }
-  split_large_leftovers(layouts, graph, output_dims_, axis);
-  return layouts;
+  split_large_leftovers(split, graph, products_, axis);
+  return split;
 }
 
 }  // namespace shardwright

@@ -26,14 +26,26 @@ class ParameterSplitter {
 
   explicit ParameterSplitter(const Ties& ties);
 
-  // The layout of each parameter, by its index in the graph's values.
-  std::map<int, LayoutRef> split(const AxisPart& axis) const;
+  struct Split {
+    // Of each parameter, by its index in the graph's values.
+    std::map<int, LayoutRef> layouts;
+    // The products with each weight that no class splits. They must be gathered at once, or their
+    // split would spread to all that is added to them.
+    std::multimap<int, int> gathered;
+  };
+  Split split(const AxisPart& axis) const;
+
+  // Where a matrix of weights is multiplied.
+  struct Products {
+    // Its dimension that survives.
+    int output_dim = 0;
+    std::vector<int> results;
+  };
 
  private:
   const Ties& ties_;
   std::vector<Candidate> candidates_;
-  // By matrix, the dimension that survives a product with it.
-  std::map<int, int> output_dims_;
+  std::map<int, Products> products_;
 };
 
 }  // namespace shardwright

@@ -1,27 +1,71 @@
 #include "shardwright/core/search/ties.h"
 
 #include <algorithm>
-#include <set>
+
+#include "shardwright/core/layout/segments.h"
 
 namespace shardwright {
+namespace {
+
+const Signature::Pieces* pieces_of(const Graph::Node& node) {
+  return node.signature && node.signature->pieces ? &*node.signature->pieces : nullptr;
+}
+
+int large_value(const Graph::Node& node) {
+  return pieces_of(node)->are_joined ? node.results[0] : node.operands[0];
+}
+
+// Several slices may cut one tensor, and are unequal only together.
+std::set<const Graph::Node*> find_unequal_cuts(const Graph& graph) {
+  std::map<std::pair<int, int>, std::vector<const Graph::Node*>> by_dim;
+  for (const Graph::Node& node : graph.nodes) {
+    if (const auto* pieces = pieces_of(node))
+      by_dim[{large_value(node), pieces->dim}].push_back(&node);
+  }
+  std::set<const Graph::Node*> unequal;
+  for (const auto& [dim, nodes] : by_dim) {
+    std::set<int64_t> sizes;
+    for (const Graph::Node* node : nodes) {
+      for (const Range& range : pieces_of(*node)->ranges) sizes.insert(range.size());
+    }
+    // A cache starts empty.
+    if (pieces_of(*nodes[0])->are_joined) sizes.erase(0);
+    if (sizes.size() > 1) unequal.insert(nodes.begin(), nodes.end());
+  }
+  return unequal;
+}
+
+}  // namespace
 
 Ties::Ties(const Graph& graph)
     : graph_(graph),
       has_classes_(graph.values.size()),
+      products_(graph.values.size()),
       dims_(graph.values.size()),
       sorted_(graph.values.size()) {
   for (int value = 0; value < std::ssize(graph.values); ++value) {
     if (graph.values[value].is_parameter) add_value(value);
   }
-  for (const Graph::Node& node : graph.nodes) tie_node(node);
+  const std::set<const Graph::Node*> unequal = find_unequal_cuts(graph);
+  Nodes postponed;
+  for (const Graph::Node& node : graph.nodes) {
+    if (std::ranges::none_of(node.operands, [&](int value) { return has_classes(value); }))
+      continue;
+    if (unequal.contains(&node)) postponed.push_back(&node);
+    tie_node(node, !unequal.contains(&node), true);
+  }
+  fuse(postponed);
   for (size_t value = 0; value < dims_.size(); ++value) {
     Product& sorted = sorted_[value];
-    for (Product& dim : dims_[value]) {
-      dim = classes_.finest(dim);
+    for (Product& product : products_[value]) {
+      product = classes_.finest(product);
+      const Product& dim = dims_[value].emplace_back(with_shared_classes(product));
       sorted.insert(sorted.end(), dim.begin(), dim.end());
     }
     std::ranges::sort(sorted);
-    // One axis cannot split a tensor twice.
+  }
+  // One axis cannot split a tensor twice.
+  for (const Product& sorted : sorted_) {
     for (size_t index = 1; index < sorted.size(); ++index) {
       if (sorted[index] == sorted[index - 1]) classes_.keep_whole({sorted[index]});
     }
@@ -31,11 +75,10 @@ Ties::Ties(const Graph& graph)
 void Ties::add_value(int value) {
   has_classes_[value] = true;
   for (const int64_t extent : graph_.values[value].type.shape)
-    dims_[value].push_back({classes_.add(extent)});
+    products_[value].push_back({classes_.add(extent)});
 }
 
-void Ties::tie_node(const Graph::Node& node) {
-  if (std::ranges::none_of(node.operands, [&](int value) { return has_classes(value); })) return;
+void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
   std::vector<int> members;
   if (node.signature) {
     for (const auto& factor : node.signature->factors) {
@@ -43,13 +86,15 @@ void Ties::tie_node(const Graph::Node& node) {
       if (factor.splitting == Splitting::kNever) classes_.keep_whole({members.back()});
     }
   }
+  const int cut = pieces_of(node) != nullptr ? pieces_of(node)->dim : -1;
   const auto tie = [&](int value, const FactorDims* factors) {
-    for (size_t dim = 0; dim < dims_[value].size(); ++dim) {
+    for (int dim = 0; dim < std::ssize(products_[value]); ++dim) {
+      if (!(dim == cut ? cut_dim : other_dims)) continue;
       Product product;
       if (factors != nullptr) {
         for (const int factor : (*factors)[dim]) product.push_back(members[factor]);
       }
-      classes_.unify(dims_[value][dim], product);
+      classes_.unify(products_[value][dim], product);
     }
   };
   for (size_t index = 0; index < node.operands.size(); ++index) {
@@ -58,30 +103,134 @@ void Ties::tie_node(const Graph::Node& node) {
   }
   for (size_t index = 0; index < node.results.size(); ++index) {
     const int value = node.results[index];
-    if (value < 0 || has_classes(value)) continue;
-    add_value(value);
+    if (value < 0 || (has_classes(value) && other_dims)) continue;
+    if (other_dims) add_value(value);
     if (node.signature) tie(value, &node.signature->results[index].dims);
   }
+}
+
+// A fusion holds as long as its pieces share a class that can be split.
+void Ties::fuse(const Nodes& unequal_cuts) {
+  std::set<int> in_parameters;
+  for (int value = 0, count = graph_.parameter_count(); value < count; ++value) {
+    for (const Product& dim : products_[value])
+      std::ranges::copy(classes_.finest(dim), std::inserter(in_parameters, in_parameters.end()));
+  }
+  Nodes others;
+  for (const Graph::Node* node : unequal_cuts) {
+    const Product large = classes_.finest(products_[large_value(*node)][pieces_of(*node)->dim]);
+    const bool is_fused = large.size() == 1 && in_parameters.contains(large[0]);
+    (is_fused ? fusions_[large[0]].nodes : others).push_back(node);
+  }
+  give_up(others, false);
+  for (auto& [member, fusion] : fusions_) {
+    if (is_whole(member) || !line_up_pieces(fusion, extent(member))) fusion.pieces.clear();
+  }
+  const auto has_failed = [&](const auto& entry) {
+    return is_whole(entry.first) || classes_.finest({entry.first}) != Product{entry.first} ||
+           shared_classes(entry.second).empty();
+  };
+  for (auto failed = fusions_.begin();
+       (failed = std::ranges::find_if(fusions_, has_failed)) != fusions_.end();) {
+    const auto entry = fusions_.extract(failed);
+    give_up(entry.mapped().nodes, true);
+  }
+}
+
+// Returns whether all nodes cut the dimension at the same places, and leave none of it out.
+bool Ties::line_up_pieces(Fusion& fusion, int64_t extent) {
+  std::map<std::pair<int64_t, int64_t>, std::vector<Product>> by_range;
+  for (const Graph::Node* node : fusion.nodes) {
+    const Signature::Pieces& cut = *pieces_of(*node);
+    for (size_t index = 0; index < cut.ranges.size(); ++index) {
+      const Range range = cut.ranges[index];
+      const int value = (cut.are_joined ? node->operands : node->results)[index];
+      if (range.size() == 0) continue;
+      by_range[{range.begin, range.end}].push_back(
+          has_classes(value) ? products_[value][cut.dim] : Product{classes_.add(range.size())});
+    }
+  }
+  int64_t end = 0;
+  for (const auto& [range, products] : by_range) {
+    if (range.first != std::exchange(end, range.second)) return false;
+  }
+  if (end != extent || by_range.size() < 2) return false;
+  for (const auto& [range, products] : by_range) {
+    for (const Product& product : products) classes_.unify(products[0], product);
+    fusion.pieces.push_back(products[0]);
+  }
+  return true;
+}
+
+// What is cut from a whole dimension can be sliced for free, so `frees_pieces` leaves it open.
+void Ties::give_up(const Nodes& nodes, bool frees_pieces) {
+  for (const Graph::Node* node : nodes) {
+    const Signature::Pieces& cut = *pieces_of(*node);
+    if (frees_pieces && !cut.are_joined) {
+      classes_.keep_whole(products_[node->operands[0]][cut.dim]);
+    } else {
+      tie_node(*node, true, false);
+    }
+  }
+}
+
+Ties::Product Ties::with_shared_classes(const Product& product) const {
+  Product members;
+  for (const int member : classes_.finest(product)) {
+    const auto fusion = fusions_.find(member);
+    const Product own = fusion == fusions_.end() ? Product{member} : shared_classes(fusion->second);
+    members.insert(members.end(), own.begin(), own.end());
+  }
+  return members;
+}
+
+Ties::Product Ties::shared_classes(const Fusion& fusion) const {
+  if (fusion.pieces.empty()) return {};
+  Product shared = with_shared_classes(fusion.pieces[0]);
+  for (const Product& piece : fusion.pieces) {
+    const Product own = with_shared_classes(piece);
+    std::erase_if(shared,
+                  [&](int member) { return is_whole(member) || !std::ranges::count(own, member); });
+  }
+  return shared;
 }
 
 bool Ties::contains(int value, int member) const {
   return std::ranges::binary_search(sorted_[value], member);
 }
 
+// A class that a tensor has twice is split where it comes first.
+DimLayout Ties::dim_under(const Scheme& scheme, const Product& product, std::set<int>& used) const {
+  DimLayout dim;
+  for (const int member : classes_.finest(product)) {
+    const auto fusion = fusions_.find(member);
+    if (fusion == fusions_.end()) {
+      const auto parts = used.insert(member).second ? scheme.find(member) : scheme.end();
+      dim.push_back(
+          chunked_factor(extent(member), parts == scheme.end() ? Parts{} : parts->second));
+      continue;
+    }
+    Scheme shared;
+    for (const int own : shared_classes(fusion->second)) {
+      if (used.insert(own).second && scheme.contains(own)) shared[own] = scheme.at(own);
+    }
+    std::vector<DimLayout> pieces;
+    for (const Product& piece : fusion->second.pieces) {
+      std::set<int> none;
+      pieces.push_back(canonical(dim_under(shared, piece, none)));
+    }
+    std::ranges::copy(concatenated(pieces).value_or(DimLayout{whole_factor(extent(member))}),
+                      std::back_inserter(dim));
+  }
+  return dim;
+}
+
 LayoutRef Ties::layout_under(const Scheme& scheme, int value) const {
   const Shape& shape = graph_.values[value].type.shape;
   if (element_count(shape) == 0 || !has_classes(value)) return Layout::replicated(shape);
   std::vector<DimLayout> dims;
-  // A class that a tensor has twice is split where it comes first.
   std::set<int> used;
-  for (const Product& product : dims_[value]) {
-    DimLayout& dim = dims.emplace_back();
-    for (const int member : product) {
-      const auto parts = used.insert(member).second ? scheme.find(member) : scheme.end();
-      dim.push_back(
-          chunked_factor(extent(member), parts == scheme.end() ? Parts{} : parts->second));
-    }
-  }
+  for (const Product& product : products_[value]) dims.push_back(dim_under(scheme, product, used));
   return Layout::make(std::move(dims));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "shardwright/core/graph/graph.h"
 #include "shardwright/core/search/factor_classes.h"
@@ -13,6 +14,9 @@ using Scheme = std::map<int, Parts>;
 // The dimensions that the rules tie together form a class, which can be split without moving data
 // unless some operator needs it whole. Only values that depend on a parameter have classes. Others,
 // such as masks and rotary tables, are whole on every rank and can be sliced to fit anything.
+//
+// A dimension that is fused from unequal pieces counts as the classes that all its pieces have. For
+// queries, keys and values, those are the KV heads.
 class Ties {
  public:
   using Product = FactorClasses::Product;
@@ -33,14 +37,29 @@ class Ties {
   LayoutRef layout_under(const Scheme& scheme, int value) const;
 
  private:
+  using Nodes = std::vector<const Graph::Node*>;
+  struct Fusion {
+    Nodes nodes;
+    std::vector<Product> pieces;
+  };
+
   void add_value(int value);
-  void tie_node(const Graph::Node& node);
+  void tie_node(const Graph::Node& node, bool cut_dim, bool other_dims);
+  void fuse(const Nodes& unequal_cuts);
+  bool line_up_pieces(Fusion& fusion, int64_t extent);
+  void give_up(const Nodes& nodes, bool frees_pieces);
+  Product with_shared_classes(const Product& product) const;
+  Product shared_classes(const Fusion& fusion) const;
+  DimLayout dim_under(const Scheme& scheme, const Product& product, std::set<int>& used) const;
 
   const Graph& graph_;
   FactorClasses classes_;
   std::vector<bool> has_classes_;
+  // The first still has the class of each fused dimension.
+  std::vector<std::vector<Product>> products_;
   std::vector<std::vector<Product>> dims_;
   std::vector<Product> sorted_;
+  std::map<int, Fusion> fusions_;
 };
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "shardwright/core/layout/segments.h"
 #include "shardwright/runtime/kernels/loss_parallel.h"
 #include "shardwright/runtime/tensor/geometry.h"
 
@@ -143,6 +144,13 @@ void add_local_arguments(Decision& decision, const Invocation& call, const Signa
   if (call.info.name == "aten::view" || call.info.name == "aten::_unsafe_view") {
     const Shape& sizes = decision.outputs[0].local_sizes;
     decision.local_arguments.push_back({1, sizes, sizes});
+  }
+  if (strategy.keeps_pieces_split && signature.pieces && call.index_of("start")) {
+    const Range own =
+        local_range(strategy.factors.back(), signature.pieces->ranges[0], call.mesh().coordinate());
+    decision.local_arguments = {{required(call.index_of("start")), {own.begin}, own.begin},
+                                {required(call.index_of("end")), {own.end}, own.end}};
+    return;
   }
   for (const Signature::LocalArgument& argument : signature.local_arguments) {
     Shape sizes;

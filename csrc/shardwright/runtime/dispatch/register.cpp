@@ -3,6 +3,7 @@
 #include <set>
 
 #include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/dispatch/gradient_layouts.h"
 #include "shardwright/runtime/dispatch/unboxed.h"
 #include "shardwright/runtime/dispatch/view_replay.h"
 #include "shardwright/runtime/head/deferred_scores.h"
@@ -23,6 +24,14 @@ void run_autograd_with_replay(const c10::OperatorHandle& handle, c10::DispatchKe
                               torch::jit::Stack* stack) {
   const ViewReplay replay;
   run_autograd(handle, keys, stack);
+}
+
+void run_split(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+               torch::jit::Stack* stack) {
+  const at::Tensor operand =
+      torch::jit::peek(*stack, 0, handle.schema().arguments().size()).toTensor();
+  run_autograd_with_replay(handle, keys, stack);
+  keep_gradient_layouts(operand, stack->back().toTensorVector());
 }
 
 void run_fused_or_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
@@ -109,6 +118,10 @@ void register_kernels() {
     }
     if (full_name == "aten::gather" || full_name == "aten::logsumexp")
       at_autograd.impl(full_name.c_str(), boxed<run_fused_or_autograd>());
+    if (full_name == "aten::split.Tensor" || full_name == "aten::split_with_sizes") {
+      at_autograd.impl(full_name.c_str(), boxed<run_split>());
+      continue;
+    }
     if (is_view_operator(handle->schema()) && full_name != "aten::detach" &&
         !handle->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
       at_autograd.impl(full_name.c_str(), boxed<run_autograd_with_replay>());

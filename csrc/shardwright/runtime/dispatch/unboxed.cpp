@@ -24,6 +24,7 @@
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
+#include "shardwright/runtime/dispatch/gradient_layouts.h"
 #include "shardwright/runtime/dispatch/results.h"
 #include "shardwright/runtime/dispatch/view_replay.h"
 #include "shardwright/runtime/tensor/alias_group.h"
@@ -97,6 +98,10 @@ struct Unboxed;
 
 template <typename Operator, typename... Arguments>
 struct Unboxed<Operator, at::Tensor(Arguments...)> {
+  static constexpr bool kKeepsGradientLayout = std::is_same_v<Operator, at::_ops::slice_Tensor> ||
+                                               std::is_same_v<Operator, at::_ops::mean_dim> ||
+                                               std::is_same_v<Operator, at::_ops::sum_dim_IntList>;
+
   static const c10::OperatorHandle& handle() {
     static const c10::OperatorHandle own =
         c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
@@ -142,13 +147,18 @@ struct Unboxed<Operator, at::Tensor(Arguments...)> {
 
   static at::Tensor run_autograd(c10::DispatchKeySet keys, Arguments... arguments) {
     const ViewReplay replay;
-    return Operator::redispatch(with_usual_autograd(keys), std::forward<Arguments>(arguments)...);
+    const at::Tensor& operand = std::get<0>(std::tie(arguments...));
+    at::Tensor result =
+        Operator::redispatch(with_usual_autograd(keys), std::forward<Arguments>(arguments)...);
+    if constexpr (kKeepsGradientLayout) keep_gradient_layouts(operand, result);
+    return result;
   }
 
   static std::string register_in(torch::Library& below_autograd, torch::Library& at_autograd) {
     std::string name = c10::toString(handle().operator_name());
     below_autograd.impl(name.c_str(), TORCH_FN(run));
-    if (is_view_operator(handle().schema())) at_autograd.impl(name.c_str(), TORCH_FN(run_autograd));
+    if (kKeepsGradientLayout || is_view_operator(handle().schema()))
+      at_autograd.impl(name.c_str(), TORCH_FN(run_autograd));
     return name;
   }
 };

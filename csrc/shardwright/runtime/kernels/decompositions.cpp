@@ -9,6 +9,7 @@
 #include <cmath>
 #include <map>
 
+#include "shardwright/runtime/dispatch/gradient_layouts.h"
 #include "shardwright/runtime/kernels/kernels.h"
 
 namespace shardwright {
@@ -168,6 +169,7 @@ Decomposition find_decomposition(const std::string& full_name) {
       {"aten::_softmax", softmax<false>},
       {"aten::_safe_softmax", softmax<true>},
       {"aten::_softmax_backward_data", softmax_gradient},
+      {"aten::slice_backward", slice_gradient_in_segments},
       {"aten::_index_put_impl_", put_into_fresh_zeros},
   };
   const auto found = decompositions.find(full_name);

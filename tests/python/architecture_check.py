@@ -1,0 +1,111 @@
+"""One step of a shrunk architecture under one layout, beside the same step in one process."""
+
+import contextlib
+import copy
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+import shardwright as sw
+from checks import may_gather, whole
+from shardwright._model.blocks import find_blocks
+
+TOLERANCE = 1e-4
+# A gradient that cancels, such as that of a key's bias, is judged against the model's largest.
+SMALLEST_SCALE = 1e-2
+
+
+@dataclass
+class Outcome:
+    verdict: str
+    """right, refused, wrong, or failed with an error that is no refusal."""
+    reason: str = ""
+    weights: float = 1
+    activations: float = 1
+    collectives: int = 0
+    blocks: int = 0
+
+    @property
+    def splits_well(self):
+        is_quiet = self.collectives <= 6 * self.blocks + 8
+        return self.verdict == "right" and self.weights <= 0.65 and is_quiet
+
+
+def _local(tensor):
+    return tensor.to_local() if isinstance(tensor, sw.DTensor) else tensor
+
+
+@contextlib.contextmanager
+def saved_bytes(model):
+    """Yields a dict with the size of each storage that autograd keeps, but for the weights."""
+    sizes, kept = {}, []
+
+    def note(tensor):
+        base = tensor if tensor._base is None else tensor._base
+        if not (base.is_leaf and base.requires_grad) and tensor.layout == torch.strided:
+            with torch.no_grad():
+                kept.append(storage := _local(tensor).untyped_storage())
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
+
+
+def _largest(number):
+    numbers = [None] * dist.get_world_size()
+    dist.all_gather_object(numbers, number)
+    return max(numbers)
+
+
+def _mismatch(model, reference, loss, expected):
+    if not torch.isclose(whole(loss), expected, rtol=TOLERANCE, atol=0):
+        return f"the loss is {loss.item()}, not {expected.item()}"
+    wanted = {name: own.grad for name, own in reference.named_parameters()}
+    largest = max(own.abs().max() for own in wanted.values() if own is not None and own.numel())
+    for name, parameter in model.named_parameters():
+        ours, theirs = (
+            torch.zeros(parameter.shape) if own is None else whole(own)
+            for own in (parameter.grad, wanted[name])
+        )
+        if theirs.numel() == 0:
+            continue
+        scale = max(theirs.abs().max(), SMALLEST_SCALE * largest)
+        if not (error := (ours - theirs).abs().max() / scale) <= TOLERANCE:
+            return f"the gradient of {name} is off by {error:.1e}"
+    return ""
+
+
+def check_architecture(model, batch, parallel, loss_fn=None):
+    reference = copy.deepcopy(model)
+    calls = []
+    for _, block in find_blocks(reference):
+        # Some lists hold single layers.
+        if any(block.children()):
+            block.register_forward_hook(lambda *_: calls.append(None))
+    with saved_bytes(reference) as alone:
+        output = reference(**batch)
+        expected = loss_fn(output, batch) if loss_fn else output.loss
+    expected.backward()
+    try:
+        with may_gather():
+            sw.parallelize(model, batch, parallel, loss_fn=loss_fn)
+            loss = sw.forward_backward(model, batch)
+    except (ValueError, NotImplementedError) as refusal:
+        return Outcome("refused", str(refusal))
+    if mismatch := _mismatch(model, reference, loss, expected.detach()):
+        return Outcome("wrong", mismatch)
+    # The first step also makes the agreements that later ones are spared.
+    with may_gather(), sw.record_collectives() as records, saved_bytes(model) as own:
+        sw.forward_backward(model, batch)
+    # A tower that the batch does not reach says nothing about the split.
+    used = {name: own for name, own in reference.named_parameters() if own.grad is not None}
+    held = sum(_local(model.get_parameter(name).detach()).numel() for name in used)
+    return Outcome(
+        "right",
+        weights=_largest(held) / sum(parameter.numel() for parameter in used.values()),
+        activations=_largest(sum(own.values())) / sum(alone.values()),
+        collectives=_largest(len(records)),
+        blocks=len(calls),
+    )
