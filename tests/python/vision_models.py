@@ -48,6 +48,15 @@ _CONFIGS = {
         "projection_dim": 32,
         "hidden_size": 32,
     },
+    "llava_next": {
+        "text_config": _LLAMA,
+        "vision_config": _CLIP | {"num_hidden_layers": 3},
+        "image_grid_pinpoints": [[8, 8], [8, 16], [16, 8], [16, 16]],
+    },
+    "mistral3": {
+        "text_config": _TEXT | {"model_type": "mistral"},
+        "vision_config": _SQUARES | {"model_type": "pixtral", "image_size": 12, "head_dim": 8},
+    },
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
 }
@@ -68,7 +77,7 @@ def build_vision_model(family, **changes):
     model = transformers.AutoModelForImageTextToText.from_config(config)
     # Gemma 3's projector begins as zeros, which would hide the images.
     for weight in model.parameters():
-        if weight.dim() > 1 and not weight.any():
+        if weight.dim() > 1 and not (weight.is_meta or weight.any()):
             torch.nn.init.normal_(weight, std=0.1)
     return model
 
@@ -85,8 +94,10 @@ def _sample(family, pictures, words, generator):
     parts = [text(2)]
     for *frames, height, width in pictures:
         count = _TOKENS_OF_AN_IMAGE.get(family, height * width)
-        # Qwen3-VL writes a time before each frame.
-        runs = [count] * frames[0] if frames else [count]
+        if family == "llava_next":
+            count = 16 + 4 * min(height, 2) * (4 * min(width, 2) + 1)
+        # Qwen3-VL writes a time before each frame, and Mistral 3 a break after each line.
+        runs = [width] * height if family == "mistral3" else [count] * (frames or [1])[0]
         for run in [sum(runs)] if family == "qwen2_5_vl" else runs:
             parts += [torch.full((run,), VIDEO if frames else IMAGE), text(1)]
     ids = torch.cat([*parts, text(words)])
@@ -98,6 +109,13 @@ def _sample(family, pictures, words, generator):
     elif family == "paligemma":
         sample["token_type_ids"] = (torch.arange(len(ids)) >= len(ids) - words).long()
         sample["labels"] = ids.masked_fill(sample["token_type_ids"] == 0, -100)
+    if family in ("llava_next", "mistral3"):
+        sizes, is_tiled = torch.tensor(pictures), family == "llava_next"
+        images = {
+            "pixel_values": pixels(len(sizes), *((5, 3, 8, 8) if is_tiled else (3, 12, 12))),
+            "image_sizes": 8 * sizes.clamp(max=2) if is_tiled else 4 * sizes,
+        }
+        return sample | (images if pictures else {})
     if family in _TOKENS_OF_AN_IMAGE:
         return sample | ({"pixel_values": pixels(len(pictures), 3, 8, 8)} if pictures else {})
     sample["mm_token_type_ids"] = kinds

@@ -78,6 +78,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("own_schedule", &JobRequest::own_schedule)
       .def_readwrite("stages_per_rank", &JobRequest::stages_per_rank)
       .def_readwrite("takes_usual_stage_count", &JobRequest::takes_usual_stage_count)
+      .def_readwrite("encoder_end", &JobRequest::encoder_end)
       .def_readwrite("cuts", &JobRequest::cuts)
       .def_readwrite("stage_modules", &JobRequest::stage_modules)
       .def_readwrite("recomputed", &JobRequest::recomputed)

@@ -142,12 +142,15 @@ class Planning:
     def _add_pipeline(self, request: _C.JobRequest) -> None:
         schedule, cuts = self.task.schedule, self.options.cuts
         stages = self.task.stored and self.task.stored.stages
+        # A single micro-batch gains nothing from more stages.
+        encoder_end = None if self.why_whole or stages or cuts else self.captured.encoder_end
+        request.encoder_end = encoder_end
         if isinstance(schedule, PipelineSchedule):
             request.own_schedule = schedule._handle
         elif schedule == "auto":
             # Each of the others needs more memory than one of these, and is no faster.
             names = ["1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v"]
-            request.schedules = names if self.searches else names[:2]
+            request.schedules = names if self.searches else names[: 4 if encoder_end else 2]
         else:
             request.schedules = ["zb-h1" if schedule == "search" else schedule]
         request.takes_usual_stage_count = not self.searches

@@ -30,6 +30,25 @@ std::vector<int> cuts_before(const StageModules& modules, const std::vector<std:
   return cuts;
 }
 
+// Balances the encoder over the first stage of each rank, and the rest over the other stages.
+std::vector<int> cuts_within_towers(const std::vector<Segment>& segments, int encoder_end,
+                                    int rank_count, int stage_count) {
+  std::vector<int> cuts;
+  const auto cut_tower = [&](int64_t first, int64_t last, int count) {
+    const std::vector<Segment> tower(segments.begin() + first, segments.begin() + last);
+    const LongSchedule schedule("1f1b", count, count, count);
+    const Staging staging =
+        choose_stages({.segments = tower, .schedule = schedule, .refines = false});
+    for (const StageChoice& stage : staging.stages) {
+      if (const int64_t cut = first + stage.segments.begin; cut > 0)
+        cuts.push_back(static_cast<int>(cut));
+    }
+  };
+  cut_tower(0, encoder_end, rank_count);
+  cut_tower(encoder_end, std::ssize(segments), stage_count - rank_count);
+  return cuts;
+}
+
 }  // namespace
 
 int Estimator::best_head_ways(const Candidate& candidate) const {
@@ -72,6 +91,18 @@ int Estimator::place_count() {
   const StageModules& modules = *model_.modules_for(2, {}, request_.cluster);
   return 1 + static_cast<int>(std::ranges::count_if(
                  modules.ports, [](const auto& own) { return own.has_value(); }));
+}
+
+bool Estimator::can_spread_encoder(int rank_count) {
+  if (!request_.encoder_end || request_.cuts) return false;
+  const StageModules& modules = *model_.modules_for(2, {}, request_.cluster);
+  const int end = modules.flow.module_at(*request_.encoder_end);
+  std::array<int, 2> blocks{};
+  for (int index = 0; index < modules.flow.module_count(); ++index) {
+    if (modules.flow.stage_module(index).is_block && modules.ports[index])
+      ++blocks[index < end ? 0 : 1];
+  }
+  return std::min(blocks[0], blocks[1]) >= rank_count && modules.ports[end].has_value();
 }
 
 const Profile& Estimator::profile_of(const Candidate& candidate,
@@ -224,13 +255,21 @@ Estimate Estimator::estimate_with(const Candidate& candidate,
                            candidate.micro_batch_count, candidate.stage_count);
   const Prices prices = prices_of(candidate, profile, costs);
   const LongSchedule& schedule = schedule_of(candidate);
+  const int ranks = candidate.arrangement.degrees.pp;
+  const bool spreads =
+      cuts.empty() && ranks > 1 && candidate.stage_count >= 2 * ranks && can_spread_encoder(ranks);
   const auto with = [&](bool is_selective) {
     const Accountant accountant(request_, profile, costs, prices,
                                 is_selective ? Replay::kSelective : Replay::kFull);
     const std::vector<Segment> segments = accountant.segments(*modules, candidate);
+    const std::vector<int> given =
+        spreads ? cuts_within_towers(segments,
+                                     modules->flow.module_at(request_.encoder_end.value_or("")),
+                                     ranks, candidate.stage_count)
+                : cuts_before(*modules, cuts);
     Estimate estimate{candidate, modules, is_selective,
-                      choose_stages({segments, schedule, cuts_before(*modules, cuts),
-                                     tensor_limit(), action_seconds(candidate), refines}),
+                      choose_stages({segments, schedule, given, tensor_limit(),
+                                     action_seconds(candidate), refines}),
                       schedule.sample().rank_of_stage};
     accountant.settle(estimate, segments);
     return estimate;

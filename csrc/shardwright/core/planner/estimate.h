@@ -86,6 +86,8 @@ class Estimator {
 
   // How many stages the model's blocks allow.
   int place_count();
+  // Whether the model has an encoder, and both of its towers can be cut into so many stages.
+  bool can_spread_encoder(int rank_count);
 
  private:
   // By kind of segment, and by Replay.

@@ -50,6 +50,9 @@ struct JobRequest {
   // The module that begins each stage but the first, and the stage modules of a stored plan.
   std::optional<std::vector<std::string>> cuts;
   std::set<std::string> stage_modules;
+  // The first block after an encoder of images. Each rank then gets a part of both towers, so that
+  // their work stays equal whatever a micro-batch's share of images is.
+  std::optional<std::string> encoder_end;
 
   // The modules that are recomputed whatever the memory, and whether further blocks may be.
   std::set<std::string> recomputed;

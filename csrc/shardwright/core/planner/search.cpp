@@ -192,6 +192,14 @@ class JobSearch {
     return least_pipeline_;
   }
 
+  // An encoder is spread by the schedules that give a rank several stages.
+  std::vector<std::string> schedules_for(int ranks) {
+    std::vector<std::string> names = request_.schedules;
+    if (!estimator_.can_spread_encoder(ranks)) return names;
+    std::erase_if(names, [](const std::string& name) { return usual_stages_per_rank(name) == 1; });
+    return names.empty() ? request_.schedules : names;
+  }
+
   void add_schedules(Candidate candidate) {
     const int ranks = candidate.arrangement.degrees.pp;
     if (ranks > least_pipeline() && !request_.cuts && ranks > place_count()) return;
@@ -204,12 +212,13 @@ class JobSearch {
       add();
       return;
     }
-    for (const std::string& name : request_.schedules) {
+    const std::vector<std::string> names = schedules_for(ranks);
+    for (const std::string& name : names) {
       candidate.schedule = name;
       candidate.splits_backward = pattern_named(name).splits_backward;
       for (const int count : stage_counts_for(name, ranks)) {
         candidate.stage_count = count;
-        if (is_worth_trying(candidate, name == request_.schedules[0])) add();
+        if (is_worth_trying(candidate, name == names[0])) add();
       }
     }
   }

@@ -2,6 +2,8 @@
 
 #include <ATen/Functions.h>
 
+#include <ranges>
+
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/dispatch/dispatch.h"
 #include "shardwright/runtime/tensor/convert.h"
@@ -18,6 +20,24 @@ bool writes_only_to_plain_tensors(const Invocation& call) {
                                 return operand.is_written && operand.impl != nullptr;
                               }) &&
          StepContext::current() == nullptr;
+}
+
+// In a capture, x[mask] has a shape even if x has no values, as long as the mask has.
+bool index_shape_by_masks(Invocation& call) {
+  const auto indices = call.operands | std::views::drop(1);
+  if (call.info.name != "aten::index.Tensor" || !call.is_replicated() ||
+      std::ranges::any_of(indices, [](const Operand& index) { return index.local.is_meta(); })) {
+    return false;
+  }
+  const at::Tensor source = call.operands[0].tensor;
+  call.operands[0].local =
+      at::zeros({}, indices.front().local.options().dtype(at::kBool)).expand(source.sizes());
+  call.pass_as_they_are();
+  call.call_operator();
+  const auto options = at::dtype(source.scalar_type()).device(at::kMeta);
+  call.set_results(wrap_replicated(at::empty(call.slot(0).toTensor().sizes(), options), call.mesh(),
+                                   source.device()));
+  return true;
 }
 
 }  // namespace
@@ -37,7 +57,8 @@ bool run_for_observers(Invocation& call) {
     }
   }
   const DeviceMesh* observers = call.mesh().observers();
-  if (observers == nullptr) return false;
+  if (observers == nullptr)
+    return call.is_shape_only() && call.needs_data() && index_shape_by_masks(call);
   if (!(call.info.writes ? writes_only_to_plain_tensors(call) : call.needs_data())) return false;
   for (Operand& operand : call.operands) {
     operand.local =
