@@ -27,6 +27,7 @@ def write_files(folder):
     byte_tokenizer(257).save_pretrained(folder / "my-model")
     model.config.to_json_file(folder / "config.json")
     build("mixtral").save_pretrained(folder / "path" / "to" / "mixtral")
+    build("deepseek").save_pretrained(folder / "path" / "to" / "deepseek")
     records = [{"text": f"Document {index} is short. " * (index % 7 + 1)} for index in range(60)]
     for name in ("corpus.jsonl", "held-out.jsonl", "corpus/first.jsonl"):
         (folder / name).parent.mkdir(exist_ok=True)
@@ -142,6 +143,8 @@ GIVEN = {
     "data-1": _with_data,
     "data-2": lambda: {"costs": range(1, 17), "ranks_now": [*range(8)] * 2, "sizes": [1] * 16},
     "experts-1": _plain,
+    "experts-2": _plain,
+    "experts-3": _plain,
     "losses-1": _plain,
     "operators-1": _own_operators,
     "operators-2": lambda: {

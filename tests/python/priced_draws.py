@@ -29,6 +29,7 @@ class PricedDraw:
     frozen: str | None = None
     """A part of the names of the parameters that are not trained."""
     settings: dict = field(default_factory=dict)
+    lora: dict | None = None
 
     @property
     def rank_count(self):
@@ -39,6 +40,10 @@ class PricedDraw:
         batch["use_cache"] = False
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not self.frozen or self.frozen not in name)
+        if self.lora:
+            import peft
+
+            model = peft.get_peft_model(model, peft.LoraConfig(**self.lora))
         parallel = ",".join(f"{key}={degree}" for key, degree in self.degrees.items())
         with settings(**self.settings, **dry_run):
             return sw.parallelize(model, batch, parallel, cluster="cpu", **self.options), batch

@@ -55,9 +55,9 @@ def selection_biases(model: nn.Module) -> dict[str, tuple[torch.Tensor, list[str
     info = _planned_state(model).info
     if info is None or not info.selection_biases:
         raise ValueError(
-            "this model's routers have no selection bias: a tensor with an entry for each expert, "
-            "which is added to the scores that choose experts and not to their weights. Balance it "
-            "by the auxiliary loss instead, with output_router_logits=True."
+            "this model's routers have no selection bias that can be balanced. It must have one "
+            "entry for each expert of a layer that ep could deal out, and change which experts are "
+            "chosen but not their weights. Use the auxiliary loss, with output_router_logits=True."
         )
     inner = dynamo.uncompiled(model)
     tensors = dict([*inner.named_parameters(), *inner.named_buffers()])

@@ -17,7 +17,7 @@ def row_lengths(state: ParallelState, loaded: Bins | None, share: Share) -> Sequ
 
     Every rank must call it.
     """
-    if loaded is None:
+    if loaded is None or "input_ids" not in loaded:
         return None
     lengths = [0] * len(loaded["input_ids"])
     lengths[loaded.own_rows.start : loaded.own_rows.stop] = loaded.sizes()[0]

@@ -139,6 +139,36 @@ def test_predicted_memory(name, parallel, rows):
 
 
 @pytest.mark.sweep(0)
+def test_training_balances_experts_alike_on_any_layout(here):
+    build("deepseek", vocab_size=257).save_pretrained("start")
+    arguments = ["train", "--model", "start", "--lr", "1e-3", "--steps", 3, "--seq-len", 40]
+    arguments += ["--global-batch", 3, "--device", "cpu", "--save-every", 2, "--tokenizer", "bytes"]
+    arguments += ["--expert-bias-rate", 0.01]
+    assert here(*arguments, "--out", "alone") == 0
+    launch(*arguments, "--nproc", 2, "--parallel", "fsdp=2,ep=2", "--out", "run")
+    assert (
+        here(
+            "train",
+            "--resume",
+            "run/checkpoints/step-2",
+            "--nproc",
+            1,
+            "--parallel",
+            "dp=1",
+            "--out",
+            "resumed",
+        )
+        == 0
+    )
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    alone, *others = (
+        load_file(f"{out}/model/model.safetensors")[name] for out in ("alone", "run", "resumed")
+    )
+    assert alone.abs().max() == pytest.approx(0.03)
+    torch.testing.assert_close(others, [alone, alone], rtol=0, atol=0)
+
+
+@pytest.mark.sweep(0)
 @pytest.mark.parametrize("has_auxiliary_loss", [False, True])
 def test_training_resuming_and_exporting(here, has_auxiliary_loss):
     start = build("mixtral", vocab_size=257, output_router_logits=has_auxiliary_loss)

@@ -49,3 +49,13 @@ def test_a_chosen_plan(case):
     changes, batch = {"tie_word_embeddings": True}, {"rows": rows, "length": 12}
     drawn = PricedDraw("llama", changes, degrees, options, batch, settings=settings)
     compare_with_a_warm_step(**arguments_for(drawn))
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("degrees", [{"fsdp": 2, "ep": 2}, {"dp": 2, "tp": 2, "ep": 2}], ids=str)
+def test_adapters_on_experts(degrees):
+    # The first layer's tokens need no gradient.
+    lora = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+    changes, batch = {"num_experts_per_tok": 4}, {"rows": 4, "length": 12}
+    drawn = PricedDraw("mixtral", changes, degrees, {}, batch, lora=lora)
+    compare_with_a_warm_step(**arguments_for(drawn))

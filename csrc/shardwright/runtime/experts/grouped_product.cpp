@@ -2,6 +2,7 @@
 
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 namespace shardwright {
 namespace {
@@ -18,9 +19,36 @@ bool suits_grouped_kernel(const at::Tensor& rows, const at::Tensor& matrices) {
   return has_type && is_aligned(rows) && is_aligned(matrices);
 }
 
+// PyTorch's own derivative gives transposed matrices a gradient in the other memory order, which
+// then takes a slow copy of the weights' size.
+struct GroupedProduct : torch::autograd::Function<GroupedProduct> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& rows,
+                            const at::Tensor& matrices, const at::Tensor& ends) {
+    context->save_for_backward({matrices.requires_grad() ? rows : at::Tensor(),
+                                rows.requires_grad() ? matrices : at::Tensor(), ends});
+    context->saved_data["is_transposed"] = matrices.stride(-1) != 1;
+    return at::_grouped_mm(rows, matrices, ends);
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const torch::autograd::variable_list saved = context->get_saved_variables();
+    const auto& [rows, matrices, ends] = std::tie(saved[0], saved[1], saved[2]);
+    const at::Tensor gradient = gradients[0].contiguous();
+    torch::autograd::variable_list results(3);
+    if (context->needs_input_grad(0)) results[0] = at::_grouped_mm(gradient, matrices.mT(), ends);
+    if (context->needs_input_grad(1)) {
+      results[1] = context->saved_data["is_transposed"].toBool()
+                       ? at::_grouped_mm(gradient.mT(), rows, ends).mT()
+                       : at::_grouped_mm(rows.mT(), gradient, ends);
+    }
+    return results;
+  }
+};
+
 at::Tensor products(const at::Tensor& rows, const at::Tensor& matrices, const Shape& counts) {
   if (suits_grouped_kernel(rows, matrices))
-    return at::_grouped_mm(
+    return GroupedProduct::apply(
         rows.contiguous(), matrices,
         at::tensor(counts).cumsum(0, at::kInt).to(rows.device(), at::kInt, /*non_blocking=*/true));
   // A rank without experts must still reach the exchanges of the backward pass.
