@@ -6,10 +6,12 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
+#include "shardwright/core/context/exchanges.h"
 #include "shardwright/core/context/split.h"
 #include "shardwright/core/rules/call.h"
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/context/attention.h"
+#include "shardwright/runtime/context/sequence_layers.h"
 #include "shardwright/runtime/experts/layer.h"
 #include "shardwright/runtime/tensor/convert.h"
 
@@ -22,16 +24,33 @@ LayoutRef split_along(const LayoutRef& layout, size_t dim, const Parts& parts) {
   return Layout::make(std::move(dims));
 }
 
+void bind_sequence_layers(py::module_& module) {
+  py::class_<HeadedTensor>(module, "HeadedTensor").def(py::init<at::Tensor, int, int>());
+  module.def("has_split_tokens", has_split_tokens);
+  module.def("deal_out_heads", deal_out_heads, Unlocked());
+  module.def("collect_heads", collect_heads, Unlocked());
+  module.def("split_over_context", split_over_context, Unlocked());
+  module.def("with_earlier_tokens", with_earlier_tokens, Unlocked());
+  for (const auto& [function, name] : {std::pair("mark_fetched_edge", exchange::kFetchEdge),
+                                       std::pair("mark_dropped_edge", exchange::kDropEdge),
+                                       std::pair("mark_window", exchange::kWindow)}) {
+    module.def(function, [name](const at::Tensor& tensor, int tokens, int64_t reach) {
+      return marked(tensor, name, tokens, reach);
+    });
+  }
+}
+
 void bind_context(py::module_& module) {
+  bind_sequence_layers(module);
   using Block = std::function<at::Tensor(int64_t, int64_t, int64_t, int64_t)>;
-  using Spans = std::optional<std::pair<at::Tensor, at::Tensor>>;
+  using Spans = std::optional<std::tuple<at::Tensor, at::Tensor, std::optional<int64_t>>>;
   py::class_<AttentionMask>(module, "AttentionMask")
       .def(py::init([](const Block& block, const Spans& spans) {
         return AttentionMask(
             [block](Range queries, Range keys) {
               return block(queries.begin, queries.end, keys.begin, keys.end);
             },
-            spans ? std::optional(AttentionMask::Spans{spans->first, spans->second})
+            spans ? std::optional(std::make_from_tuple<AttentionMask::Spans>(*spans))
                   : std::nullopt);
       }));
   module.def("is_in_context",
@@ -41,8 +60,9 @@ void bind_context(py::module_& module) {
   module.def(
       "attend_in_context",
       [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-         AttentionMask& mask, double dropout, std::optional<double> scale) {
-        return attend_in_context({query, key, value}, mask, dropout, scale);
+         AttentionMask& mask, double dropout, std::optional<double> scale,
+         std::optional<double> cap, const std::optional<at::Tensor>& sinks) {
+        return attend_in_context({query, key, value}, mask, dropout, scale, {cap, sinks});
       },
       Unlocked());
   module.def(

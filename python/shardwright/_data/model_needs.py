@@ -15,6 +15,7 @@ from shardwright._hf import interface
 from shardwright._hf.attention_kernels import localize_attention
 from shardwright._hf.document_attention import attend_by_document
 from shardwright._hf.packing_facts import packing_facts
+from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 
 _Ask: TypeAlias = Callable[[Callable[[RowProbe], bool]], bool | None]
 
@@ -24,6 +25,8 @@ class ModelNeeds:
     shares_bins: bool = True
     takes_positions: bool = True
     takes_mask: bool = False
+    takes_document_numbers: bool = False
+    """Whether samples that share a bin need `seq_idx`, for the model's scans and convolutions."""
     predicts_next: bool = True
     """Otherwise labels are not ours to make or change."""
     joins_rows: bool = False
@@ -105,7 +108,14 @@ def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> 
         constants=interface.cache_arguments(called) if predicts_next else {},
     )
     answer = functools.partial(ask, model, device, needs.constants, needs.pad_token)
-    if positions is None or not predicts_next:
+    is_numbered = (
+        known is not None
+        and may_share
+        and predicts_next
+        and adapt_sequence_kernels(model)
+        and packing_facts(model, device).packs_with_document_numbers
+    )
+    if (positions is None and not is_numbered) or not predicts_next:
         return _padded(needs, answer)
     if known is None:
         is_other = needs.makes_positions and answer(RowProbe.counts_positions_from_zero) is False
@@ -113,9 +123,14 @@ def needs_of(model: nn.Module | None, device: torch.device, may_share: bool) -> 
         shares = may_share and not is_other and answer(RowProbe.keeps_samples_apart)
     else:
         # Alone in its bin, a sample has the positions that a Hugging Face model would give it.
-        shares = may_share and packing_facts(model, device).allow_packing
+        shares = is_numbered or (may_share and packing_facts(model, device).allow_packing)
     if not shares:
         return _padded(needs, answer)
     # Flash attention would otherwise keep samples apart only in a batch of one row.
     localize_attention(model)
-    return replace(needs, takes_positions=True, joins_rows=attend_by_document(model))
+    return replace(
+        needs,
+        takes_positions=positions is not None,
+        takes_document_numbers=is_numbered,
+        joins_rows=attend_by_document(model),
+    )

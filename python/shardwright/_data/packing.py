@@ -20,6 +20,7 @@ from shardwright._data.samples import (
     sizes_of,
 )
 from shardwright._data.targets import Findings, findings_in, labels_in_bins
+from shardwright._hf.sequence_calls import DOCUMENTS
 
 
 @dataclass
@@ -91,6 +92,8 @@ def pack(
     if needs.takes_positions and POSITIONS not in tokens:
         # Positions that restart are how Hugging Face models tell documents apart.
         tokens[POSITIONS] = torch.arange(len(tokens[IDS])) - starts.repeat_interleave(lengths)
+    if needs.takes_document_numbers and needs.shares_bins:
+        tokens[DOCUMENTS] = torch.arange(len(samples), dtype=torch.int32).repeat_interleave(lengths)
     if needs.takes_mask:
         tokens[MASK] = torch.ones_like(tokens[IDS])
     if needs.predicts_next and LABELS not in packed.others:

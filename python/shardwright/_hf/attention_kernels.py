@@ -67,10 +67,7 @@ def _has_dropout(values: Mapping[Any, Any]) -> bool:
     return bool(values.get("dropout", values.get(_DROPOUT)))
 
 
-def _signature(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, Any]) -> _C.Signature:
-    """Returns how a call may be split. Both mappings go by the arguments' positions or names."""
-    (rows, heads, length, _), key_heads = tensors[_QUERY].shape, tensors[_KEY].shape[1]
-    splittable = {"rows": rows, "key heads": key_heads, "group": heads // key_heads}
+def _needs_all_heads(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, Any]) -> bool:
     known = (_QUERY, _KEY, _VALUE, _MASK, "s_aux", "position_bias")
     has_unknown_weights = any(
         name not in known and tensor.dim() > (0 if tensor.is_floating_point() else 2)
@@ -81,7 +78,14 @@ def _signature(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, Any]) -
         mask is None or torch.is_tensor(mask) or block_masks.is_for_all_heads(mask)
     )
     # A kernel's dropout goes by an element's place in the tensors that it is given.
-    is_whole = has_unknown_weights or has_other_mask or _has_dropout(values)
+    return has_unknown_weights or has_other_mask or _has_dropout(values)
+
+
+def _signature(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, Any]) -> _C.Signature:
+    """Returns how a call may be split. Both mappings go by the arguments' positions or names."""
+    (rows, heads, length, _), key_heads = tensors[_QUERY].shape, tensors[_KEY].shape[1]
+    splittable = {"rows": rows, "key heads": key_heads, "group": heads // key_heads}
+    is_whole = _needs_all_heads(tensors, values)
     # These lengths count through all rows.
     keeps_rows = is_whole or "cu_seq_lens_q" in tensors or tensors[_KEY].shape[0] != rows
     row_dim: list[str | int] = [rows if keeps_rows else "rows"]
@@ -115,32 +119,41 @@ def _attend_on_shards(
             tensors[name] = _C.local_of(tensor, True, None)
     # Its shard says which rows this rank has got.
     tensors["row numbers"] = torch.arange(len(query), device=query.device)[:, None]
+    recording, key_heads = current_recording(), values[_KEY].shape[1]
+    # Under cp, the kernel gets all tokens of some heads.
+    deals_out_heads = (
+        (recording.splits_tokens if recording else _C.has_split_tokens(query, 2))
+        and len(values[_KEY]) == len(query)
+        and not _needs_all_heads(tensors, values)
+    )
+    if deals_out_heads:
+        headed = [_C.HeadedTensor(tensors[name], 2, 1) for name in (_QUERY, _KEY, _VALUE)]
+        tensors.update(enumerate(_C.deal_out_heads(headed, key_heads)))
     signature, operands = _signature(tensors, values), list(tensors.values())
 
-    def attend(shards: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
-        if 0 in shape:
+    def attend(shards: list[torch.Tensor], shapes: list[list[int]]) -> list[torch.Tensor]:
+        if 0 in (shape := shapes[0]):
             # A rank without heads or rows must still reach the collectives of the backward pass.
             zero = sum(shard.sum() for shard in shards if shard.requires_grad)
-            return (shards[0].new_zeros(shape) + zero).to(query.dtype)
+            return [(shards[0].new_zeros(shape) + zero).to(query.dtype)]
         local = {**values, **dict(zip(tensors, shards, strict=True))}
         rows = local.pop("row numbers")[:, 0]
         if len(rows) < len(query):
             local = {name: block_masks.for_rows(value, rows) for name, value in local.items()}
         arguments = [local.pop(name) for name in values if isinstance(name, int)]
-        result: torch.Tensor = usual(module, *arguments, **local)[0]
-        return result
+        return [usual(module, *arguments, **local)[0]]
 
     if any(map(_C.is_shape_only, operands)):
         rows, heads, length, _ = query.shape
         like = torch.empty(rows, length, heads, values[_VALUE].shape[3], device="meta")
         result = _C.make_shape_only(mesh, like.shape, like.stride(), query.dtype)
     else:
-        result = _C.run_foreign_kernel(_NODE_NAME, signature, operands, mesh, attend)
-    if recording := current_recording():
+        (result,) = _C.run_foreign_kernel(_NODE_NAME, signature, operands, mesh, attend)
+    if recording:
         recording.draws_random_numbers |= _has_dropout(values)
         is_causal = bool(values.get("is_causal", getattr(module, "is_causal", False)))
         recording.capture.add_kernel(_NODE_NAME, signature, operands, [result], is_causal)
-    return result
+    return _C.collect_heads(_C.HeadedTensor(result, 1, 2), key_heads) if deals_out_heads else result
 
 
 class _LocalAttention:

@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 from shardwright._hf.attention_kernels import localize_attention
+from shardwright._hf.eager_attention import adapt_eager_attention
 from shardwright._hf.experts import route_experts
+from shardwright._hf.interface import files_of
 from shardwright._hf.masks import masks_as_shapes
+from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._hf.media import find_media, keeps_media_apart
 from shardwright._job.devices import local_device
 from shardwright._model.batch import Batch
@@ -42,8 +45,7 @@ def _ignoring_reads_of_masks(model: nn.Module) -> Iterator[None]:
         for name, function in (vars(library) if library else {}).items()
         if name.startswith("create_") and isinstance(function, FunctionType)
     }
-    classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
-    files = {library, *(sys.modules.get(kind.__module__) for kind in classes)} if makers else set()
+    files = {library, *files_of(model)} if makers else set()
     with ExitStack() as undoing:
         for file in filter(None, files):
             for name, value in list(vars(file).items()):
@@ -68,13 +70,16 @@ def capture(
     @contextmanager
     def adapted(model: nn.Module, recording: Recording) -> Iterator[None]:
         with _ignoring_reads_of_masks(model), ExitStack() as stack:
+            recording.splits_tokens = splits_tokens
             if not recording.has_weights:
                 least_length = 2 if splits_tokens else _LONG_ROW
-                stack.enter_context(masks_as_shapes(recording.mesh, least_length))
+                stack.enter_context(masks_as_shapes(recording.mesh, least_length, with_eager))
             route_experts(model)
             yield
 
     localize_attention(model)
+    adapt_sequence_kernels(model)
+    with_eager = splits_tokens and bool(adapt_eager_attention(model))
     reader = MediaReader(find_media, keeps_media_apart)
     return capture_model(
         model, example, device_type, adapted, reader, dtype, is_exact, only_estimates, loss_fn

@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -19,7 +19,7 @@ from shardwright._hf.interface import hugging_face_models_in
 trace_when_called(__file__)
 
 NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-# It is given the function that "sdpa" would use, and that function's arguments.
+# It is given the function that the model would use, and that function's arguments.
 MaskMaker: TypeAlias = Callable[..., Any]
 
 
@@ -67,20 +67,29 @@ class _MaskChoice:
     The attention keeps its name, because models' own code branches on "sdpa".
     """
 
-    running: ClassVar[dict[int, MaskMaker]] = {}
+    running: ClassVar[dict[int, "_MaskChoice"]] = {}
 
-    def __init__(self, make_mask: MaskMaker) -> None:
-        self.make_mask = make_mask
+    def __init__(self, make_mask: MaskMaker, implementation: str) -> None:
+        self.make_mask, self.implementation = make_mask, implementation
 
     def __call__(self, model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
-        self.running[id(model)] = self.make_mask
+        self.running[id(model)] = self
         # A model that is handed a finished mask knows that only by its type.
         if isinstance(mask := keywords.get("attention_mask"), DeferredMask):
             return arguments, keywords | {"attention_mask": mask.dense()}
         return None
 
+    def attach(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self, with_kwargs=True)
+        model.register_forward_hook(self.leave, always_call=True)
+
     def leave(self, model: nn.Module, *_: object) -> None:
         self.running.pop(id(model), None)
+
+    @classmethod
+    def make(cls, implementation: str, usual: Callable[..., Any], given: dict[str, Any]) -> Any:
+        choices = [own for own in cls.running.values() if own.implementation == implementation]
+        return choices[-1].make_mask(usual, **given) if choices else usual(**given)
 
 
 def _make_mask(usual: Callable[..., Any], /, *arguments: Any, **given: Any) -> Any:
@@ -90,9 +99,13 @@ def _make_mask(usual: Callable[..., Any], /, *arguments: Any, **given: Any) -> A
     live = host_copy_of(given.get("attention_mask"))
     if live is not None and is_square(given) and live.shape[-1] == given["kv_length"]:
         given |= {"attention_mask": None} if live.all() else NO_SKIPS
-    if not _MaskChoice.running:
-        return usual(**given)
-    return [*_MaskChoice.running.values()][-1](usual, **given)
+    return _MaskChoice.make("sdpa", usual, given)
+
+
+def _make_eager_mask(usual: Callable[..., Any], /, *arguments: Any, **given: Any) -> Any:
+    if arguments or torch.compiler.is_compiling():
+        return usual(*arguments, **given)
+    return _MaskChoice.make("eager", usual, given)
 
 
 def _attend(
@@ -128,6 +141,14 @@ def _wrap_sdpa() -> None:
         interface.register("sdpa", functools.partial(own, interface()["sdpa"]))
 
 
+@functools.cache
+def _wrap_eager() -> None:
+    from transformers import AttentionMaskInterface
+
+    usual = AttentionMaskInterface()["eager"]
+    AttentionMaskInterface.register("eager", functools.partial(_make_eager_mask, usual))
+
+
 @contextmanager
 def reading_masks_from(copies: HostCopies) -> Iterator[None]:
     """Has masks chosen from these values, where `transformers` would read the device."""
@@ -151,12 +172,18 @@ def defer_masks(model: nn.Module, make_mask: MaskMaker, overrides: bool) -> None
     """Has `make_mask` make the masks of the Hugging Face models in it that use "sdpa"."""
     for owner in hugging_face_models_in(model):
         if choice := _choice_of(owner):
-            choice.make_mask = make_mask if overrides else choice.make_mask
+            if overrides and choice.implementation == "sdpa":
+                choice.make_mask = make_mask
         elif owner.config._attn_implementation == "sdpa" and owner._can_set_attn_implementation():
             _wrap_sdpa()
-            choice = _MaskChoice(make_mask)
-            owner.register_forward_pre_hook(choice, with_kwargs=True)
-            owner.register_forward_hook(choice.leave, always_call=True)
+            _MaskChoice(make_mask, "sdpa").attach(owner)
+
+
+def defer_eager_masks(owners: Sequence[Any], make_mask: MaskMaker) -> None:
+    """Has `make_mask` make the masks of these models, which use "eager"."""
+    for owner in owners:
+        _wrap_eager()
+        _MaskChoice(make_mask, "eager").attach(owner)
 
 
 def is_square(given: dict[str, Any]) -> bool:
@@ -176,24 +203,37 @@ def may_be_left_out(given: dict[str, Any]) -> bool:
     )
 
 
+def stands_for_tiles(mask: Any) -> bool:
+    """Returns whether a capture has this in the place of an eager mask that cp would defer."""
+    return isinstance(mask, torch.Tensor) and hasattr(mask, "_stands_for_tiles")
+
+
 @contextmanager
-def masks_as_shapes(mesh: _C.Mesh, least_length: int) -> Iterator[None]:
+def masks_as_shapes(mesh: _C.Mesh, least_length: int, with_eager: bool = False) -> Iterator[None]:
     """Makes the masks of rows of at least this length shape-only tensors, for a capture."""
     if "transformers.masking_utils" not in sys.modules:
         yield
         return
     from transformers import AttentionMaskInterface
 
-    def make_mask(usual: Callable[..., Any], /, **given: Any) -> Any:
-        if not is_square(given) or given["q_length"] < least_length or may_be_left_out(given):
+    def make_mask(is_eager: bool, usual: Callable[..., Any], /, **given: Any) -> Any:
+        may_skip = given.get("allow_is_bidirectional_skip") if is_eager else True
+        is_large = is_square(given) and given["q_length"] >= least_length
+        if not is_large or (may_skip and may_be_left_out(given)):
             return usual(**given)
-        length = given["q_length"]
+        length, dtype = given["q_length"], given["dtype"] if is_eager else torch.bool
         like = torch.empty(given["batch_size"], 1, length, length, device="meta")
-        return _C.make_shape_only(mesh, like.shape, like.stride(), torch.bool)
+        mask = _C.make_shape_only(mesh, like.shape, like.stride(), dtype)
+        if window := given.get("local_size"):
+            mask = _C.mark_window(mask, 2, window - 1)
+        if is_eager:
+            vars(mask)["_stands_for_tiles"] = True
+        return mask
 
-    before = AttentionMaskInterface()["sdpa"]
-    AttentionMaskInterface.register("sdpa", functools.partial(make_mask, before))
-    try:
+    with ExitStack() as undoing:
+        for name in ("sdpa", "eager")[: 1 + with_eager]:
+            before = AttentionMaskInterface()[name]
+            undoing.callback(AttentionMaskInterface.register, name, before)
+            own = functools.partial(make_mask, name == "eager", before)
+            AttentionMaskInterface.register(name, own)
         yield
-    finally:
-        AttentionMaskInterface.register("sdpa", before)

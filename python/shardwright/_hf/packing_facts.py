@@ -10,7 +10,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +24,15 @@ from shardwright._hf.interface import (
     hugging_face_models_in,
     takes_positions,
 )
+from shardwright._hf.sequence_calls import DOCUMENTS
+from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._model.isolation import isolated, remove_parallelism
 from shardwright._model.made_up_weights import make_up_weights
 
 # A row is two samples of this length. Its ids leave out the usual special tokens.
 _LENGTH = 4
 _FIRST_ID = 3
+_REFUSALS = RuntimeError, ValueError, TypeError, AssertionError
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class PackingFacts:
     counts_positions_from_zero: bool
     keeps_samples_apart: bool
     """Whether, in a row whose positions restart, a sample does not see those before it."""
+    packs_with_document_numbers: bool = False
+    """Whether it can be packed only if `seq_idx` also restarts its scans and convolutions."""
 
     @property
     def allow_packing(self) -> bool:
@@ -90,7 +95,7 @@ class _Probe:
         ids = self.places + _FIRST_ID
         return torch.equal(self._logits(ids, self.places), self._logits(ids, None))
 
-    def _passes_ids_on(self, positions: torch.Tensor) -> bool:
+    def _passes_ids_on(self, positions: torch.Tensor | None) -> bool:
         """Returns whether the first sample's ids reach the second past the embedding, as n-grams
         do. No gradient shows that. The embedding's input stays, so that experts round alike."""
         ids = self.places + _FIRST_ID
@@ -104,12 +109,22 @@ class _Probe:
             first, second = (self._logits(row, positions)[_LENGTH:] for row in (ids, others))
         return not torch.equal(first, second)
 
-    def keeps_samples_apart(self) -> bool:
-        positions = self.places % _LENGTH
+    def keeps_samples_apart(self, with_positions: bool = True) -> bool:
+        positions = self.places % _LENGTH if with_positions else None
         seen = self._tokens_seen(positions, slice(_LENGTH, None))
         return (
             all(seen[_LENGTH:]) and not any(seen[:_LENGTH]) and not self._passes_ids_on(positions)
         )
+
+    def keeps_numbered_samples_apart(self, with_positions: bool) -> bool:
+        numbers = {DOCUMENTS: (self.places // _LENGTH).int()[None]}
+        probe = _Probe(
+            self._model, self._embedding, self.places.device, {**self._constants, **numbers}
+        )
+        # A model may refuse the keyword.
+        with suppress(*_REFUSALS):
+            return probe.keeps_samples_apart(with_positions)
+        return False
 
 
 def pattern(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
@@ -161,11 +176,20 @@ def on_made_up_weights(
 def _probe(model: nn.Module, owner: Any, device: torch.device, dtype: torch.dtype) -> PackingFacts:
     with on_made_up_weights(model, device, dtype):
         probe = _Probe(model, owner.get_input_embeddings(), device, cache_arguments(owner))
-        has_positions = takes_positions(owner)
+        has_positions, may_restart = takes_positions(owner), not attends_in_chunks(owner)
+        is_causal = probe.is_causal()
+        counts_from_zero = has_positions and probe.counts_positions_from_zero()
+        keeps_apart = has_positions and may_restart and probe.keeps_samples_apart()
+        may_take_numbers = (
+            is_causal and may_restart and not keeps_apart and counts_from_zero == has_positions
+        )
         return PackingFacts(
-            probe.is_causal(),
-            has_positions and probe.counts_positions_from_zero(),
-            has_positions and not attends_in_chunks(owner) and probe.keeps_samples_apart(),
+            is_causal,
+            counts_from_zero,
+            keeps_apart,
+            may_take_numbers
+            and adapt_sequence_kernels(model)
+            and probe.keeps_numbered_samples_apart(has_positions),
         )
 
 
@@ -183,7 +207,7 @@ def packing_facts(model: nn.Module, device: torch.device) -> PackingFacts:
     if key not in known:
         try:
             known[key] = _probe(model, owner, device, torch.float32)
-        except (RuntimeError, ValueError, TypeError, AssertionError):
+        except _REFUSALS:
             # Many kernels take only half precision.
             known[key] = _probe(model, owner, device, torch.bfloat16)
     return known[key]

@@ -26,6 +26,8 @@ class Recording:
     mesh: _C.Mesh
     has_weights: bool
     """Whether the parameters' tracing tensors have values, and not only shapes."""
+    splits_tokens: bool = False
+    """Whether the model is to run under cp, whose exchanges then leave marks in the graph."""
     draws_random_numbers: bool = False
     """From any generator."""
     draws_plain_tensors: bool = False

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,14 @@ from shardwright._compat.modules import replace_call
 from shardwright._compat.pytree import tree_map_only
 from shardwright._hf.adapters import refuse_adapters
 from shardwright._hf.attention_kernels import localize_attention
+from shardwright._hf.caches import keep_convolution_states_split
 from shardwright._hf.context_attention import attend_in_context
+from shardwright._hf.eager_attention import adapt_eager_attention
 from shardwright._hf.experts import route_experts
 from shardwright._hf.hub_kernels import choose_training_kernels, keep_kernels
 from shardwright._hf.media import find_media
 from shardwright._hf.model_methods import adapt_methods
+from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._hf.parameter_adapters import run_parameter_adapters
 from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
@@ -175,6 +179,8 @@ class _Parallelization:
         example = self.dataset.whole_batch(batch) if self.dataset else batch
         self.planned = decision.decide(model, example, task, everyone._handle)
         self.plan = plan = self.planned.plan
+        if plan.poor_splits and job.rank == 0:
+            warnings.warn(" ".join(plan.poor_splits), stacklevel=4)
         self.is_sharded = options.is_sharded(plan.degrees)
         self.pipeline: Pipeline | None = None
         if self.planned.split:
@@ -309,8 +315,9 @@ class _Parallelization:
         localize_attention(model)
         localize_functions(plan.kernel_functions)
         localize_modules(model, plan.kernel_modules)
+        adapt_sequence_kernels(model, plan.degrees["cp"] > 1)
         if plan.degrees["cp"] > 1:
-            attend_in_context(model)
+            attend_in_context(model, adapt_eager_attention(model))
         install_boundaries(model, plan.activations, self.mesh._handle)
         if self.is_planned or self.compiler:
             stage_modules = (
@@ -357,6 +364,7 @@ def parallelize_and_fill(
     flex_attention.refuse_distributed_operands()
     task = replace(_task_for(model, parallel, options), is_example_guessed=is_example_guessed)
     choose_training_kernels(model)
+    keep_convolution_states_split()
     # A strategy of parts counts the batch's tensors in their order.
     if isinstance(task.settings["dataset_strategy"], str):
         example_batch = with_samples_first(model, example_batch)

@@ -122,7 +122,9 @@ class Trainer:
         facts = packing_facts(model, self.device)
         if not facts.is_causal:
             raise UsageError(f"{options.model} is not causal: its tokens see later ones.")
-        shares_rows = facts.keeps_samples_apart
+        shares_rows = facts.keeps_samples_apart or (
+            facts.packs_with_document_numbers and can_move_documents(model)
+        )
         if not shares_rows:
             self.notify(
                 "This model cannot keep packed documents apart, so each row holds one document."

@@ -219,7 +219,7 @@ class Pricer {
       add_softmax_statistics(node, pass, count);
       for (const Traffic& traffic : spreading_.traffic_of(node, pass.rows, pass.routed_rows)) {
         if ((traffic.pass == Work::kForward) != pass.is_forward) continue;
-        list_.add(to_string(traffic.kind), spreading_.parts_of(traffic.among), traffic.bytes,
+        list_.add(to_string(traffic.kind), spreading_.parts_of(traffic), traffic.bytes,
                   traffic.among == Traffic::Among::kExperts ? "ep" : "cp", traffic.count * count);
       }
     }

@@ -45,7 +45,11 @@ Spreading::Spreading(const Usage& usage, const Trace& trace, const Arrangement& 
       trace_(trace),
       arrangement_(arrangement),
       cluster_(cluster),
-      shards_(usage, std::move(coordinate)) {
+      shards_(usage, coordinate),
+      context_traffic_(arrangement.context(),
+                       coordinate
+                           ? std::optional(position_in(arrangement.context().parts(), *coordinate))
+                           : std::nullopt) {
   if (arrangement.degrees.cp == 1) return;
   for (int node = 0; token_bounds_.empty() && node < std::ssize(usage.nodes); ++node) {
     const Graph::Node& own = usage.graph.nodes[node];
@@ -54,6 +58,8 @@ Spreading::Spreading(const Usage& usage, const Trace& trace, const Arrangement& 
       lookup_ = node;
     if (attends_in_context(node))
       token_bounds_ = bounds_of_tokens(own.call.shape(0)[2], arrangement);
+    if (const std::optional<int64_t> dim = exchanged_dim(own))
+      token_bounds_ = bounds_of_tokens(own.call.shape(0)[*dim], arrangement);
   }
 }
 
@@ -64,7 +70,9 @@ double Spreading::share_of_tokens(const std::optional<Coordinate>& coordinate) c
          static_cast<double>(token_bounds_.back());
 }
 
-Parts Spreading::parts_of(Traffic::Among among) const {
+Parts Spreading::parts_of(const Traffic& traffic) const {
+  if (!traffic.parts.empty()) return traffic.parts;
+  const Traffic::Among among = traffic.among;
   if (among == Traffic::Among::kExperts) return arrangement_.degrees.expert_parts();
   const ContextSplit context = arrangement_.context();
   return among == Traffic::Among::kRing ? context.ring_parts() : context.parts();
@@ -75,9 +83,14 @@ bool Spreading::routes_tokens(int node) const {
          usage_.nodes[node].derivative.family == Derivative::Family::kExperts;
 }
 
+bool Spreading::exchanges_tokens(int node) const {
+  return arrangement_.degrees.cp > 1 && exchanged_dim(usage_.graph.nodes[node]);
+}
+
+// Other attention kernels are given whole rows, between the marks of an exchange.
 bool Spreading::attends_in_context(int node) const {
   return arrangement_.degrees.cp > 1 &&
-         usage_.nodes[node].derivative.family == Derivative::Family::kAttention &&
+         usage_.graph.nodes[node].operator_name() == "scaled_dot_product_attention" &&
          usage_.graph.nodes[node].call.dim_count(0) == 4;
 }
 
@@ -110,8 +123,15 @@ int64_t Spreading::key_heads_at(int node) const {
 Spreading::Attention Spreading::attention_at(int node, double rows) const {
   const Graph::Node& own = usage_.graph.nodes[node];
   const Shape query = shards_.shape(*trace_.nodes[node].strategy->operands[0]);
-  const ContextSplit split = arrangement_.context();
-  Attention attention{rounds_of_heads(query[1], std::min(key_heads_at(node), query[1]), split)};
+  const std::optional<int64_t> reach = narrow_window_of(usage_, node);
+  const ContextSplit split =
+      reach ? ContextSplit{arrangement_.degrees.cp, 1} : arrangement_.context();
+  const int64_t key_heads = std::min(key_heads_at(node), query[1]);
+  Attention attention{rounds_of_heads(query[1], key_heads, split)};
+  if (reach) {
+    attention.rounds = {{Heads{{0, query[1]}, {0, key_heads}}}};
+    attention.edge = context_traffic_.edge_tokens(own.call.shape(0)[2], *reach);
+  }
   const auto queries_of = [&](int way) {
     int64_t count = 0;
     for (const std::vector<Heads>& round : attention.rounds) count += round[way].query.size();
@@ -143,6 +163,13 @@ void Spreading::add_attention_traffic(std::vector<Traffic>& all, int node, doubl
   using enum Traffic::Among;
   const Graph::Node& own = usage_.graph.nodes[node];
   const Attention attention = attention_at(node, rows);
+  if (attention.edge) {
+    const double bytes = attention.key_bytes *
+                         static_cast<double>(*attention.edge * attention.rounds[0][0].key.size());
+    for (const Work pass : {Work::kForward, Work::kInputGradient})
+      all.push_back({StepKind::kPermute, kContext, pass, bytes});
+    return;
+  }
   const ContextSplit split = arrangement_.context();
   const int ring_size = split.ring_size();
   const int place = attention.position / split.head_ways;
@@ -190,6 +217,18 @@ void Spreading::add_attention_traffic(std::vector<Traffic>& all, int node, doubl
   }
 }
 
+void Spreading::add_marked_traffic(std::vector<Traffic>& all, int node, double rows) const {
+  const Graph::Node& own = usage_.graph.nodes[node];
+  const Shape shape = shards_.shape(*trace_.nodes[node].strategy->operands[0]);
+  for (const ContextMessage& message : context_traffic_.messages_of(own, shape)) {
+    const auto bytes =
+        static_cast<double>(message.element_count * own.call.operands[0].element_size);
+    all.push_back({message.kind, Traffic::Among::kContext,
+                   message.is_forward ? Work::kForward : Work::kInputGradient,
+                   shards_.scaled(own.operands[0], bytes).at(rows), 1, 1, message.parts});
+  }
+}
+
 // A token travels once for each expert that it has chosen.
 double Spreading::routed_bytes(int node, double own_rows) const {
   const Graph::Node& own = usage_.graph.nodes[node];
@@ -224,6 +263,8 @@ std::vector<Traffic> Spreading::traffic_of(int node, double rows, double routed_
     }
   } else if (attends_in_context(node)) {
     add_attention_traffic(all, node, rows);
+  } else if (exchanges_tokens(node)) {
+    add_marked_traffic(all, node, rows);
   } else if (node == lookup_) {
     // Every rank checks all ids, so that all refuse a bad one together.
     const Amount ids = shards_.bytes(own.operands[1], *Layout::replicated(own.call.shape(1)));
@@ -237,8 +278,11 @@ std::vector<Traffic> Spreading::traffic_of(int node, double rows, double routed_
 double Spreading::seconds_of(const Traffic& traffic) const {
   const Network& network = cluster_.network;
   const ContextSplit split = arrangement_.context();
-  if (traffic.among == Traffic::Among::kRing) {
-    const AxisPlace ring = arrangement_.place_in_shard_axis(split.ring_size(), split.head_ways);
+  if (traffic.kind == StepKind::kPermute) {
+    const AxisPlace ring =
+        traffic.among == Traffic::Among::kRing
+            ? arrangement_.place_in_shard_axis(split.ring_size(), split.head_ways)
+            : arrangement_.place_in_shard_axis(split.size, 1);
     return send_cost(ring.reach(network), network).seconds(traffic.bytes);
   }
   const int size = traffic.among == Traffic::Among::kExperts ? arrangement_.degrees.ep : split.size;
@@ -259,7 +303,7 @@ Effort Spreading::effort_of(int node, Work pass, double rows) const {
     effort +=
         {kernel.operator_count, device_seconds(kernel, own_rows(rows) * load, cluster_.device)};
   }
-  if (!attends && !routes && node != lookup_) return effort;
+  if (!attends && !routes && node != lookup_ && !exchanges_tokens(node)) return effort;
   const double computing = effort.device_seconds;
   double hideable = 0;
   for (const Traffic& traffic : traffic_of(node, rows, own_rows(rows) * arrangement_.degrees.ep)) {
@@ -274,7 +318,7 @@ Effort Spreading::effort_of(int node, Work pass, double rows) const {
   effort.network_seconds -= cluster_.software.overlap * std::min(hideable, computing);
   if (attends && computing > 0) {
     const auto rounds = static_cast<double>(attention.rounds.size());
-    const double steps = rounds * arrangement_.context().ring_size();
+    const double steps = attention.edge ? 1 : rounds * arrangement_.context().ring_size();
     const double results = attention.result_bytes * attention.query_count / rounds;
     effort += {kOperatorsPerStep * steps, steps * stream_seconds(3 * results, cluster_.device)};
   }

@@ -2,11 +2,13 @@
 
 #include "shardwright/core/estimate/trace.h"
 #include "shardwright/core/planner/arrangement.h"
+#include "shardwright/core/planner/context_traffic.h"
 
 // Adds the work of cp and ep to a trace of tp alone.
 //
 // Under cp, a rank does the traced work for its share of a micro-batch's rows, however small, and
-// attention exchanges data. Under ep, it has a share of the experts, and tokens travel to them.
+// attention, scans and convolutions exchange data. Under ep, it has a share of the experts, and
+// tokens travel to them.
 
 namespace shardwright {
 
@@ -35,6 +37,8 @@ struct Traffic {
   int count = 1;
   // How many of them no computation can hide.
   double bare_count = 1;
+  // Set if only some of those ranks take part.
+  Parts parts;
 };
 
 // It prices the rank at `coordinate`, or else the busiest one, and borrows all that it is given.
@@ -49,7 +53,7 @@ class Spreading {
   // Returns the rank's share of what does not grow with the rows in a node, such as its weights.
   double own_share(int node) const;
   bool attends_in_context(int node) const;
-  Parts parts_of(Traffic::Among among) const;
+  Parts parts_of(const Traffic& traffic) const;
 
   // The rest take the rows of a micro-batch. `routed_rows` adds up the `own_rows` of all ranks that
   // share experts with this one. Experts are taken to be chosen equally often.
@@ -76,11 +80,15 @@ class Spreading {
     double key_count = 0;
     // Its work over an even share.
     double imbalance = 1;
+    // Under a narrow window, the earlier tokens whose keys it fetches.
+    std::optional<int64_t> edge;
   };
 
   int64_t key_heads_at(int node) const;
   Attention attention_at(int node, double rows) const;
   void add_attention_traffic(std::vector<Traffic>& all, int node, double rows) const;
+  bool exchanges_tokens(int node) const;
+  void add_marked_traffic(std::vector<Traffic>& all, int node, double rows) const;
   double routed_bytes(int node, double own_rows) const;
   bool routes_tokens(int node) const;
   double seconds_of(const Traffic& traffic) const;
@@ -90,6 +98,7 @@ class Spreading {
   const Arrangement& arrangement_;
   const Cluster& cluster_;
   Shards shards_;
+  ContextTraffic context_traffic_;
   // Under cp: the node that looks up the main input, and where each rank's tokens begin.
   int lookup_ = -1;
   Shape token_bounds_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/context/exchanges.h"
 #include "shardwright/core/rules/strategy.h"
 
 namespace shardwright {
@@ -47,6 +48,16 @@ TokenFlow follow_tokens(const Graph& graph, int input) {
     std::vector<LayoutRef> from;
     from.reserve(node.operands.size());
     for (const int value : node.operands) from.push_back(layouts[value]);
+    // Between the marks of an exchange, a rank has all the tokens that it reads.
+    if (node.name == exchange::kDealOutHeads || node.name == exchange::kFetchEdge) {
+      flow.reaches_attention |= from[0]->is_split();
+      continue;
+    }
+    if (node.name == exchange::kCollectHeads || node.name == exchange::kDropEdge) {
+      const auto dim = static_cast<size_t>(required(node.call.integer("tokens")));
+      split_along(node.results[0], dim, {chunked_factor(node.call.shape(0)[dim], mesh.all_axes())});
+      continue;
+    }
     if (std::ranges::none_of(from, &Layout::is_split)) continue;
     if (attends_to_split_tokens(node, *from[0])) {
       flow.reaches_attention = true;

@@ -6,9 +6,10 @@ namespace shardwright {
 
 // What becomes of a model's input if it is split along its second dimension, as tokens are.
 struct TokenFlow {
-  // Whether the split reaches the queries of an attention.
+  // Whether the split reaches the queries of an attention, or a scan or a convolution that
+  // exchanges what it needs.
   bool reaches_attention = false;
-  // The first operator but attention that needs other ranks' tokens.
+  // The first other operator that needs other ranks' tokens.
   std::optional<std::string> mixing;
 };
 

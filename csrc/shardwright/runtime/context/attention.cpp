@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "shardwright/core/context/exchanges.h"
+#include "shardwright/core/rules/call.h"
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/context/ring.h"
 #include "shardwright/runtime/kernels/attention_shards.h"
@@ -29,9 +31,11 @@ at::Tensor zeros_outside(const Shape& shape, const at::TensorOptions& options) {
 // or after it computes.
 class Rounds : public torch::CustomClassHolder {
  public:
-  Rounds(const QueryKeyValue& shards, const DeviceMesh& mesh, Regrouping queries, Regrouping keys,
-         Ring ring)
-      : heads_(rounds_of_heads(shards.query.size(1), shards.key.size(1), mesh.context())),
+  // `heads` are by round, and then by way. This rank takes those of `way`.
+  Rounds(const QueryKeyValue& shards, std::vector<std::vector<Heads>> heads, int way,
+         Regrouping queries, Regrouping keys, Ring ring)
+      : heads_(std::move(heads)),
+        way_(way),
         queries_(std::move(queries)),
         keys_(std::move(keys)),
         ring_(std::move(ring)),
@@ -40,7 +44,8 @@ class Rounds : public torch::CustomClassHolder {
         value_width_(shards.value.size(3)) {}
 
   // `kept` gets what `gradients` needs.
-  at::Tensor attend(const QueryKeyValue& shards, variable_list& kept) const {
+  at::Tensor attend(const QueryKeyValue& shards, const at::Tensor& sinks,
+                    variable_list& kept) const {
     const Quiet quiet;
     const at::Tensor keys = tokens_first(at::cat({shards.key, shards.value}, 3));
     Shape shape = query_shape_;
@@ -58,12 +63,14 @@ class Rounds : public torch::CustomClassHolder {
       const at::Tensor own_keys = next.second();
       if (round + 1 < heads_.size())
         next = start(round + 1, [own_keys] { return at::Tensor(own_keys); });
-      const Attended total = ring_.attend(own_queries, own_keys);
+      const Attended total =
+          ring_.attend(own_queries, own_keys, sinks.defined() ? own_heads(sinks, round) : sinks);
       kept.insert(kept.end(), {own_queries, own_keys, total.result, total.log_sum});
       std::exchange(leaving, queries_.start_out(total.result, of(round, &Heads::query),
                                                 tokens_first(result)))();
     }
     leaving();
+    kept.push_back(sinks);
     return result;
   }
 
@@ -74,6 +81,8 @@ class Rounds : public torch::CustomClassHolder {
     shape[3] += value_width_;
     const at::Tensor of_queries = zeros_outside(query_shape_, result_gradient.options());
     const at::Tensor of_keys = zeros_outside(shape, result_gradient.options());
+    const at::Tensor& sinks = kept.back();
+    const at::Tensor of_sinks = sinks.defined() ? at::zeros_like(sinks) : sinks;
     const auto start = [&](size_t round) {
       return queries_.start_in(tokens_first(result_gradient), of(round, &Heads::query));
     };
@@ -85,6 +94,11 @@ class Rounds : public torch::CustomClassHolder {
       if (round + 1 < heads_.size()) next = start(round + 1);
       const auto own = std::span(kept).subspan(kKeptInRound * round);
       const auto [own_queries, own_keys] = ring_.gradients(own[0], own[1], {own[2], own[3]}, outer);
+      if (sinks.defined()) {
+        const at::Tensor weights = (own_heads(sinks, round) - own[3]).exp_();
+        const at::Tensor pulls = (outer.to(weights.scalar_type()) * own[2]).sum(3);
+        own_heads(of_sinks, round).sub_((weights * pulls).sum({0, 1}));
+      }
       key_sum = has_new_keys(round) ? own_keys : key_sum.add_(own_keys);
       for (const Wait& wait : std::exchange(leaving, {})) wait();
       leaving.push_back(queries_.start_out(own_queries.to(type), of(round, &Heads::query),
@@ -94,7 +108,8 @@ class Rounds : public torch::CustomClassHolder {
           keys_.start_out(key_sum.to(type), of(round, &Heads::key), tokens_first(of_keys)));
     }
     for (const Wait& wait : leaving) wait();
-    return {of_queries, of_keys.slice(3, 0, key_shape_[3]), of_keys.slice(3, key_shape_[3])};
+    return {of_queries, of_keys.slice(3, 0, key_shape_[3]), of_keys.slice(3, key_shape_[3]),
+            of_sinks};
   }
 
  private:
@@ -110,6 +125,11 @@ class Rounds : public torch::CustomClassHolder {
     return round == 0 || !share_keys(heads_[round - 1], heads_[round]);
   }
 
+  at::Tensor own_heads(const at::Tensor& by_head, size_t round) const {
+    const Range own = heads_[round][way_].query;
+    return by_head.slice(0, own.begin, own.end);
+  }
+
   // By way.
   std::vector<Range> of(size_t round, Range Heads::* kind) const {
     std::vector<Range> ranges;
@@ -118,6 +138,7 @@ class Rounds : public torch::CustomClassHolder {
   }
 
   std::vector<std::vector<Heads>> heads_;
+  int way_;
   Regrouping queries_;
   Regrouping keys_;
   Ring ring_;
@@ -129,10 +150,12 @@ class Rounds : public torch::CustomClassHolder {
 struct ContextAttention : torch::autograd::Function<ContextAttention> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& query,
                             const at::Tensor& key, const at::Tensor& value,
+                            const std::optional<at::Tensor>& sinks,
                             const c10::intrusive_ptr<Rounds>& rounds) {
     variable_list kept;
     // A view could not be written in place afterwards.
-    at::Tensor result = rounds->attend({query, key, value}, kept).variable_data();
+    at::Tensor result =
+        rounds->attend({query, key, value}, sinks.value_or(at::Tensor()), kept).variable_data();
     context->saved_data["rounds"] = at::IValue::make_capsule(rounds);
     context->save_for_backward(kept);
     return result;
@@ -165,6 +188,54 @@ at::Tensor attend_with_dropout(const QueryKeyValue& inputs, const AttentionMask&
       scale, true);
 }
 
+// Ranks keep their queries, and fetch only the keys that the window lets those see.
+c10::intrusive_ptr<Rounds> rounds_within_window(const QueryKeyValue& shards, const DeviceMesh& mesh,
+                                                const Layout& result, AttentionMask& mask,
+                                                const Scoring& scoring) {
+  const Factor& tokens = result.dims()[kTokenDim][0];
+  const Regrouping queries = Regrouping::with_edges(mesh, tokens, 0);
+  const Regrouping keys = Regrouping::with_edges(mesh, tokens, required(mask.reach()));
+  const int own = position_in(mesh.context().parts(), mesh.coordinate());
+  const Ring alone(mesh, {}, {keys.token_count(own)},
+                   mask.tiling(result.dims()[0][0].held_at(mesh.coordinate()), queries.runs()[own],
+                               {keys.runs()[own]}, shards.query.device()),
+                   scoring);
+  const Heads all{{0, shards.query.size(1)}, {0, shards.key.size(1)}};
+  return c10::make_intrusive<Rounds>(shards, std::vector(1, std::vector{all}), 0, queries, keys,
+                                     alone);
+}
+
+c10::intrusive_ptr<Rounds> rounds_over_all_keys(const QueryKeyValue& shards, const DeviceMesh& mesh,
+                                                const Layout& result, int64_t key_count,
+                                                AttentionMask& mask, const Scoring& scoring) {
+  const ContextSplit& split = mesh.context();
+  const auto regrouping_of = [&](int64_t length) {
+    return Regrouping(mesh, split_further({whole_factor(length)}, split.parts())[0],
+                      !mask.hides_nothing());
+  };
+  const Regrouping queries = regrouping_of(result.shape()[kTokenDim]);
+  const Regrouping keys = regrouping_of(key_count);
+  Shape key_counts;
+  for (int place = 0; place < split.ring_size(); ++place)
+    key_counts.push_back(keys.token_count(place));
+  const int own = position_in(split.parts(), mesh.coordinate());
+  const Ring ring(
+      mesh, split.ring_parts(), key_counts,
+      mask.tiling(result.dims()[0][0].held_at(mesh.coordinate()),
+                  queries.runs()[own / split.head_ways], keys.runs(), shards.query.device()),
+      scoring);
+  return c10::make_intrusive<Rounds>(
+      shards, rounds_of_heads(shards.query.size(1), shards.key.size(1), split),
+      own % split.head_ways, queries, keys, ring);
+}
+
+// Ranks with the same heads each have a term of the gradient.
+at::Tensor local_sinks(const at::Tensor& sinks, const DeviceMesh& mesh, const Layout& result) {
+  const LayoutRef layout = Layout::make({result.dims()[1]});
+  const Parts sharing = required(without(result.split_parts(), layout->split_parts()));
+  return to_local(sinks, mesh, layout, layout->with_pending({{ReduceOp::kSum, sharing}}));
+}
+
 }  // namespace
 
 bool is_in_context(const QueryKeyValue& inputs) {
@@ -189,30 +260,25 @@ bool is_in_context(const QueryKeyValue& inputs) {
 }
 
 at::Tensor attend_in_context(const QueryKeyValue& inputs, AttentionMask& mask, double dropout,
-                             std::optional<double> scale) {
+                             std::optional<double> scale, const ScoreExtras& extras) {
+  TORCH_CHECK(dropout == 0 || (!extras.cap && !extras.sinks),
+              "attention under cp takes no dropout beside sinks or a soft cap");
   if (dropout > 0) return attend_with_dropout(inputs, mask, dropout, scale);
   const DeviceMesh& mesh = expect_distributed(inputs.query).mesh();
-  const Parts context = mesh.context().parts();
-  const AttentionShards own(autocast_inputs(inputs), mesh, context);
+  const AttentionShards own(autocast_inputs(inputs), mesh, mesh.context().parts());
   const QueryKeyValue& shards = own.local();
-  const LayoutRef& layout = own.result_layout();
-  const auto regrouping_of = [&](const at::Tensor& operand) {
-    return Regrouping(mesh, split_further({whole_factor(operand.size(kTokenDim))}, context)[0],
-                      !mask.hides_nothing());
-  };
-  const Regrouping queries = regrouping_of(inputs.query);
-  const Regrouping keys = regrouping_of(inputs.key);
-  Shape key_counts;
-  for (int place = 0; place < mesh.context().ring_size(); ++place)
-    key_counts.push_back(keys.token_count(place));
-  const int place = position_in(mesh.context().ring_parts(), mesh.coordinate());
-  const Ring ring(mesh, key_counts,
-                  mask.tiling(layout->dims()[0][0].held_at(mesh.coordinate()),
-                              queries.runs()[place], keys.runs(), shards.query.device()),
-                  scale.value_or(1 / std::sqrt(static_cast<double>(shards.query.size(3)))));
+  const Layout& result = *own.result_layout();
+  const Scoring scoring{scale.value_or(1 / std::sqrt(static_cast<double>(shards.query.size(3)))),
+                        extras.cap};
+  const int64_t key_count = inputs.key.size(kTokenDim);
+  const c10::intrusive_ptr<Rounds> rounds =
+      is_narrow_window(mask.reach().value_or(key_count), key_count)
+          ? rounds_within_window(shards, mesh, result, mask, scoring)
+          : rounds_over_all_keys(shards, mesh, result, key_count, mask, scoring);
+  std::optional<at::Tensor> sinks;
+  if (extras.sinks) sinks = local_sinks(*extras.sinks, mesh, result);
   return own.distribute_result(
-      ContextAttention::apply(shards.query, shards.key, shards.value,
-                              c10::make_intrusive<Rounds>(shards, mesh, queries, keys, ring)));
+      ContextAttention::apply(shards.query, shards.key, shards.value, sinks, rounds));
 }
 
 }  // namespace shardwright

@@ -30,11 +30,13 @@ class AttentionMask {
   // Gives booleans as (rows or 1, 1, queries, keys).
   using Block = std::function<at::Tensor(Range queries, Range keys)>;
   // Describes on the host a mask in which each query sees the live keys from some first one up to
-  // itself. Its tiles are then found without reading the device. Both are (rows or 1, tokens).
+  // itself. Its tiles are then found without reading the device. Tensors are (rows or 1, tokens).
   struct Spans {
     // They never decrease along a row.
     at::Tensor first_keys;
     at::Tensor live_keys;
+    // Under a window, the most earlier keys that a query sees.
+    std::optional<int64_t> reach;
   };
 
   explicit AttentionMask(bool is_causal) : is_causal_(is_causal) {}
@@ -42,6 +44,7 @@ class AttentionMask {
       : block_(std::move(block)), spans_(std::move(spans)) {}
 
   bool hides_nothing() const { return !is_causal_ && !block_; }
+  std::optional<int64_t> reach() const { return spans_ ? spans_->reach : std::nullopt; }
   // Returns a block of the mask, as `Block` gives it, for some rows of the batch.
   at::Tensor block(Range rows, Range queries, Range keys, c10::Device device) const;
 

@@ -2,6 +2,8 @@
 
 #include <ATen/Functions.h>
 
+#include "shardwright/core/context/exchanges.h"
+
 namespace shardwright {
 namespace {
 
@@ -29,6 +31,19 @@ Regrouping::Regrouping(const DeviceMesh& mesh, const Factor& tokens, bool is_zig
   }
 }
 
+Regrouping Regrouping::with_edges(const DeviceMesh& mesh, const Factor& tokens, int64_t reach) {
+  Regrouping regrouping(mesh, tokens, false);
+  regrouping.split_.head_ways = 1;
+  regrouping.reach_ = reach;
+  regrouping.runs_.clear();
+  for (int position = 0; position < regrouping.split_.size; ++position) {
+    const Range all = with_edge(tokens.bounds, position, reach);
+    const int64_t own = tokens.bounds[position];
+    regrouping.runs_.push_back({{all.begin, own}, {own, all.end}});
+  }
+  return regrouping;
+}
+
 int64_t Regrouping::token_count(int place) const {
   int64_t count = 0;
   for (const Range run : runs_[place]) count += run.size();
@@ -51,9 +66,13 @@ Regrouping::Shared Regrouping::shared_by(int holder, int attender) const {
   return shared;
 }
 
-at::Tensor Regrouping::own_part_of(const at::Tensor& inside) const {
+Wait Regrouping::start_exchange(const std::vector<Message>& sent,
+                                const std::vector<Message>& received,
+                                const at::Tensor& inside) const {
+  if (reach_ == 0) return [] {};
+  if (reach_) return group_.start_exchange("permute", sent, received, inside.slice(0, 0, 0));
   const Range own = shared_by(own_, own_).inside;
-  return inside.slice(0, own.begin, own.end);
+  return group_.start_exchange("all_to_all", sent, received, inside.slice(0, own.begin, own.end));
 }
 
 Arriving Regrouping::start_in(const at::Tensor& outside, const std::vector<Range>& heads) const {
@@ -76,7 +95,7 @@ Arriving Regrouping::start_in(const at::Tensor& outside, const std::vector<Range
     Group::add_message(sent, ranks_[other], packed);
     Group::add_message(received, ranks_[other], place);
   }
-  return [inside, wait = group_.start_exchange("all_to_all", sent, received, own_part_of(inside))] {
+  return [inside, wait = start_exchange(sent, received, inside)] {
     wait();
     return inside;
   };
@@ -104,11 +123,10 @@ Wait Regrouping::start_out(const at::Tensor& inside, const std::vector<Range>& h
     Group::add_message(sent, ranks_[other], leaving);
     Group::add_message(received, ranks_[other], packed);
   }
-  return
-      [additions, wait = group_.start_exchange("all_to_all", sent, received, own_part_of(inside))] {
-        wait();
-        for (const auto& [place, piece] : additions) place.add_(piece);
-      };
+  return [additions, wait = start_exchange(sent, received, inside)] {
+    wait();
+    for (const auto& [place, piece] : additions) place.add_(piece);
+  };
 }
 
 }  // namespace shardwright

@@ -17,6 +17,8 @@ class Regrouping {
   // `tokens` is how they are split outside. Without `is_zigzag`, a place on the ring has the tokens
   // that its ranks hold anyway.
   Regrouping(const DeviceMesh& mesh, const Factor& tokens, bool is_zigzag);
+  // Each rank keeps all heads of its own tokens, and gets up to `reach` tokens before them.
+  static Regrouping with_edges(const DeviceMesh& mesh, const Factor& tokens, int64_t reach);
 
   // By place on the ring.
   const std::vector<std::vector<Range>>& runs() const { return runs_; }
@@ -37,7 +39,8 @@ class Regrouping {
     Range inside;
   };
   Shared shared_by(int holder, int attender) const;
-  at::Tensor own_part_of(const at::Tensor& inside) const;
+  Wait start_exchange(const std::vector<Message>& sent, const std::vector<Message>& received,
+                      const at::Tensor& inside) const;
 
   const Group& group_;
   ContextSplit split_;
@@ -46,6 +49,7 @@ class Regrouping {
   int own_;
   Shape bounds_;
   std::vector<std::vector<Range>> runs_;
+  std::optional<int64_t> reach_;
 };
 
 }  // namespace shardwright

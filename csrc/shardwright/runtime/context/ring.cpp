@@ -23,14 +23,14 @@ at::TensorOptions in_full_precision(const at::Tensor& tensor) {
 
 }  // namespace
 
-Ring::Ring(const DeviceMesh& mesh, Shape key_counts, std::shared_ptr<const Tiling> tiling,
-           double scale)
-    : group_(mesh.group_along(mesh.context().ring_parts())),
-      ranks_(mesh.grid().ranks_along(mesh.context().ring_parts(), mesh.coordinate())),
-      own_(position_in(mesh.context().ring_parts(), mesh.coordinate())),
+Ring::Ring(const DeviceMesh& mesh, const Parts& parts, Shape key_counts,
+           std::shared_ptr<const Tiling> tiling, const Scoring& scoring)
+    : group_(mesh.group_along(parts)),
+      ranks_(mesh.grid().ranks_along(parts, mesh.coordinate())),
+      own_(position_in(parts, mesh.coordinate())),
       key_counts_(std::move(key_counts)),
       tiling_(std::move(tiling)),
-      scale_(scale) {}
+      scoring_(scoring) {}
 
 Arriving Ring::pass_on(const at::Tensor& tensor, int step) const {
   if (size() == 1) return [tensor] { return tensor; };
@@ -47,17 +47,19 @@ Arriving Ring::pass_on(const at::Tensor& tensor, int step) const {
   };
 }
 
-Attended Ring::attend(const at::Tensor& queries, const at::Tensor& keys) const {
+Attended Ring::attend(const at::Tensor& queries, const at::Tensor& keys,
+                      const at::Tensor& sinks) const {
   Shape shape = queries.sizes().vec();
   shape[3] = keys.size(3) - queries.size(3);
   const at::Tensor result = at::zeros(shape, in_full_precision(queries));
   const at::Tensor log_sum = at::full(queries.sizes().slice(0, 3), -INFINITY, result.options());
+  if (sinks.defined()) log_sum.copy_(sinks);
   at::Tensor current = keys;
   for (int step = 0; step < size(); ++step) {
     const Arriving next = step + 1 < size() ? pass_on(current, step) : Arriving();
     for (const Tile& tile : (*tiling_)[source_at(step)]) {
       if (queries.numel() == 0) break;
-      attend_to_tile(for_kernels(queries, current), tile, scale_,
+      attend_to_tile(for_kernels(queries, current), tile, scoring_,
                      {heads_first(result), heads_first(log_sum)});
     }
     if (next) current = next();
@@ -78,7 +80,7 @@ std::pair<at::Tensor, at::Tensor> Ring::gradients(const at::Tensor& queries, con
     const at::Tensor of_keys = at::zeros(current.sizes(), in_full_precision(current));
     for (const Tile& tile : (*tiling_)[source_at(step)]) {
       if (queries.numel() == 0) break;
-      add_tile_gradients(for_kernels(queries, current), tile, scale_,
+      add_tile_gradients(for_kernels(queries, current), tile, scoring_,
                          {heads_first(total.result), heads_first(total.log_sum)},
                          heads_first(result_gradient), for_kernels(of_queries, of_keys));
     }

@@ -11,12 +11,13 @@ namespace shardwright {
 // Tensors are (tokens, rows, heads, features). `keys` have the values behind their own features.
 class Ring {
  public:
-  // `key_counts` are the tokens of each place.
-  Ring(const DeviceMesh& mesh, Shape key_counts, std::shared_ptr<const Tiling> tiling,
-       double scale);
+  // The ranks lie along `parts`. `key_counts` are the tokens of each place.
+  Ring(const DeviceMesh& mesh, const Parts& parts, Shape key_counts,
+       std::shared_ptr<const Tiling> tiling, const Scoring& scoring);
 
   // Attends to the keys of every place. The result's `log_sum` is (tokens, rows, heads).
-  Attended attend(const at::Tensor& queries, const at::Tensor& keys) const;
+  // `sinks`, if defined, are each head's score for one more key, whose value is zero.
+  Attended attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& sinks) const;
 
   // Returns the gradients of the queries and of the keys, in full precision.
   std::pair<at::Tensor, at::Tensor> gradients(const at::Tensor& queries, const at::Tensor& keys,
@@ -35,7 +36,7 @@ class Ring {
   int own_;
   Shape key_counts_;
   std::shared_ptr<const Tiling> tiling_;
-  double scale_;
+  Scoring scoring_;
 };
 
 }  // namespace shardwright

@@ -13,7 +13,8 @@ namespace {
 enum class TileKernel : uint8_t { kHostFlash, kFlash, kEfficient, kProducts };
 
 // `torch.nn.attention.sdpa_kernel` is honoured as far as it rules kernels out.
-TileKernel kernel_for(const QueryKeyValue& inputs, const Tile& tile) {
+TileKernel kernel_for(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring) {
+  if (scoring.cap) return TileKernel::kProducts;
   if (inputs.query.is_cpu())
     return at::globalContext().userEnabledFlashSDP() ? TileKernel::kHostFlash
                                                      : TileKernel::kProducts;
@@ -73,18 +74,24 @@ at::Tensor by_group(const at::Tensor& tensor, const QueryKeyValue& inputs) {
   return tensor.unflatten(1, {inputs.key.size(1), -1}).to(at::toOpMathType(tensor.scalar_type()));
 }
 
-at::Tensor scores_of(const QueryKeyValue& inputs, const Tile& tile, double scale) {
+at::Tensor scores_of(const QueryKeyValue& inputs, const Scoring& scoring) {
   at::Tensor scores =
-      by_group(inputs.query, inputs).matmul(by_group(inputs.key, inputs).mT()).mul_(scale);
+      by_group(inputs.query, inputs).matmul(by_group(inputs.key, inputs).mT()).mul_(scoring.scale);
+  return scoring.cap ? scores.div_(*scoring.cap).tanh_().mul_(*scoring.cap) : scores;
+}
+
+// Works in place.
+at::Tensor with_hidden_scores(const at::Tensor& scores, const Tile& tile) {
   if (tile.mask.defined()) return scores.masked_fill_(~tile.mask.unsqueeze(1), -INFINITY);
   if (!tile.is_causal) return scores;
   const at::Tensor all = at::ones(scores.sizes().slice(3), scores.options().dtype(at::kBool));
   return scores.masked_fill_(all.triu_(1), -INFINITY);
 }
 
-Attended attended(const QueryKeyValue& inputs, const Tile& tile, double scale, TileKernel kernel) {
+Attended attended(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring,
+                  TileKernel kernel) {
   if (kernel == TileKernel::kProducts) {
-    const at::Tensor scores = scores_of(inputs, tile, scale);
+    const at::Tensor scores = with_hidden_scores(scores_of(inputs, scoring), tile);
     const at::Tensor log_sum = scores.logsumexp(-1);
     const at::Tensor weights =
         scores.sub_(log_sum.masked_fill(log_sum.isneginf(), 0).unsqueeze(-1)).exp_();
@@ -94,53 +101,59 @@ Attended attended(const QueryKeyValue& inputs, const Tile& tile, double scale, T
   if (kernel == TileKernel::kHostFlash) {
     const auto [query, key, value] = of_one_width(inputs);
     std::tie(part.result, part.log_sum) = at::_scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0, tile.is_causal, as_bias(tile, query), scale);
+        query, key, value, 0, tile.is_causal, as_bias(tile, query), scoring.scale);
   } else {
-    part = fused_partial_attention(as_fused(kernel), inputs, options_of(tile, inputs.query, scale));
+    part = fused_partial_attention(as_fused(kernel), inputs,
+                                   options_of(tile, inputs.query, scoring.scale));
   }
   if (tile.mask.defined()) part.log_sum.masked_fill_(~tile.mask.any(3), -INFINITY);
   return {part.result.slice(3, 0, inputs.value.size(3)), part.log_sum};
 }
 
-QueryKeyValue gradients_by_products(const QueryKeyValue& inputs, const Tile& tile, double scale,
-                                    const Attended& total, const at::Tensor& result_gradient) {
+QueryKeyValue gradients_by_products(const QueryKeyValue& inputs, const Tile& tile,
+                                    const Scoring& scoring, const Attended& total,
+                                    const at::Tensor& result_gradient) {
+  const at::Tensor scores = scores_of(inputs, scoring);
+  const at::Tensor slopes = scoring.cap ? 1 - (scores / *scoring.cap).square_() : at::Tensor();
   const at::Tensor weights =
-      scores_of(inputs, tile, scale).sub_(by_group(total.log_sum, inputs).unsqueeze(-1)).exp_();
+      with_hidden_scores(scores, tile).sub_(by_group(total.log_sum, inputs).unsqueeze(-1)).exp_();
   const at::Tensor outer = by_group(result_gradient, inputs);
   const at::Tensor of_scores = outer.matmul(by_group(inputs.value, inputs).mT())
                                    .sub_((outer * by_group(total.result, inputs)).sum(-1, true))
                                    .mul_(weights)
-                                   .mul_(scale);
+                                   .mul_(scoring.scale);
+  if (scoring.cap) of_scores.mul_(slopes);
   return {of_scores.matmul(by_group(inputs.key, inputs)).flatten(1, 2),
           of_scores.mT().matmul(by_group(inputs.query, inputs)).sum(2),
           weights.mT().matmul(outer).sum(2)};
 }
 
-QueryKeyValue gradients_of(const QueryKeyValue& inputs, const Tile& tile, double scale,
+QueryKeyValue gradients_of(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring,
                            const Attended& total, const at::Tensor& result_gradient,
                            TileKernel kernel) {
   if (kernel == TileKernel::kProducts)
-    return gradients_by_products(inputs, tile, scale, total, result_gradient);
+    return gradients_by_products(inputs, tile, scoring, total, result_gradient);
   if (kernel != TileKernel::kHostFlash)
-    return fused_partial_gradients(as_fused(kernel), inputs, options_of(tile, inputs.query, scale),
-                                   total, result_gradient);
+    return fused_partial_gradients(as_fused(kernel), inputs,
+                                   options_of(tile, inputs.query, scoring.scale), total,
+                                   result_gradient);
   const auto [query, key, value] = of_one_width(inputs);
   const auto [of_query, of_key, of_value] =
       at::_scaled_dot_product_flash_attention_for_cpu_backward(
           widened(result_gradient, query.size(3)), query, key, value,
           widened(total.result, query.size(3)), total.log_sum, 0, tile.is_causal,
-          as_bias(tile, query), scale);
+          as_bias(tile, query), scoring.scale);
   return {of_query.slice(3, 0, inputs.query.size(3)), of_key.slice(3, 0, inputs.key.size(3)),
           of_value.slice(3, 0, inputs.value.size(3))};
 }
 
 }  // namespace
 
-void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, double scale,
+void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring,
                     const Attended& total) {
-  const TileKernel kernel = kernel_for(inputs, tile);
+  const TileKernel kernel = kernel_for(inputs, tile, scoring);
   for (const Tile& piece : pieces_of(tile, kernel)) {
-    const Attended part = attended(within(inputs, piece), piece, scale, kernel);
+    const Attended part = attended(within(inputs, piece), piece, scoring, kernel);
     const at::Tensor log_sum = tokens_in(total.log_sum, piece.queries);
     const at::Tensor share =
         (part.log_sum - log_sum).sigmoid_().masked_fill_(part.log_sum.isneginf(), 0);
@@ -150,13 +163,13 @@ void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, double scale,
   }
 }
 
-void add_tile_gradients(const QueryKeyValue& inputs, const Tile& tile, double scale,
+void add_tile_gradients(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring,
                         const Attended& total, const at::Tensor& result_gradient,
                         const QueryKeyValue& gradients) {
-  const TileKernel kernel = kernel_for(inputs, tile);
+  const TileKernel kernel = kernel_for(inputs, tile, scoring);
   for (const Tile& piece : pieces_of(tile, kernel)) {
     const QueryKeyValue part = gradients_of(
-        within(inputs, piece), piece, scale,
+        within(inputs, piece), piece, scoring,
         {tokens_in(total.result, piece.queries), tokens_in(total.log_sum, piece.queries)},
         tokens_in(result_gradient, piece.queries), kernel);
     const QueryKeyValue sums = within(gradients, piece);

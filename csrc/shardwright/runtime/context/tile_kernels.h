@@ -8,13 +8,19 @@
 
 namespace shardwright {
 
+// A score is the product of a query and a key times `scale`, and then `cap * tanh(score / cap)`.
+struct Scoring {
+  double scale = 1;
+  std::optional<double> cap;
+};
+
 // Merges a tile's attention into `total`. `inputs` hold all of a rank's tokens, and `total` what
 // earlier tiles have given, in full precision.
-void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, double scale,
+void attend_to_tile(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring,
                     const Attended& total);
 
 // Adds the tile's share to `gradients`. `total` is of all tiles, with a finite `log_sum`.
-void add_tile_gradients(const QueryKeyValue& inputs, const Tile& tile, double scale,
+void add_tile_gradients(const QueryKeyValue& inputs, const Tile& tile, const Scoring& scoring,
                         const Attended& total, const at::Tensor& result_gradient,
                         const QueryKeyValue& gradients);
 

@@ -35,9 +35,9 @@ Call call_on(const std::vector<at::Tensor>& operands) {
   return call;
 }
 
-at::Tensor run_foreign_kernel(const std::string& name, const Signature& signature,
-                              const std::vector<at::Tensor>& operands, const DeviceMesh& mesh,
-                              const ForeignKernel& kernel) {
+std::vector<at::Tensor> run_foreign_kernel(const std::string& name, const Signature& signature,
+                                           const std::vector<at::Tensor>& operands,
+                                           const DeviceMesh& mesh, const ForeignKernel& kernel) {
   const PurposeScope purpose({name});
   std::vector<LayoutRef> layouts;
   layouts.reserve(operands.size());
@@ -53,7 +53,14 @@ at::Tensor run_foreign_kernel(const std::string& name, const Signature& signatur
     shards.push_back(
         to_local(operands[index], mesh, layout, layout->with_pending({{ReduceOp::kSum, sharing}})));
   }
-  return from_local(kernel(shards, result->local_shape(mesh.coordinate())), mesh, result);
+  std::vector<Shape> shapes;
+  shapes.reserve(strategy.results.size());
+  for (const LayoutRef& layout : strategy.results)
+    shapes.push_back(layout->local_shape(mesh.coordinate()));
+  std::vector<at::Tensor> results = kernel(shards, shapes);
+  for (size_t index = 0; index < results.size(); ++index)
+    results[index] = from_local(results[index], mesh, strategy.results.at(index));
+  return results;
 }
 
 }  // namespace shardwright

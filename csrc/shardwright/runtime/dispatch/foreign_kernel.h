@@ -19,13 +19,14 @@ Signature foreign_signature(const Shape& extents, size_t splittable_count,
 // A call with these operands and no other arguments.
 Call call_on(const std::vector<at::Tensor>& operands);
 
-// From this rank's shards to its shard of the result, whose shape it is told.
-using ForeignKernel = std::function<at::Tensor(const std::vector<at::Tensor>&, const Shape&)>;
+// From this rank's shards to its shards of the results, whose shapes it is told.
+using ForeignKernel = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&,
+                                                            const std::vector<Shape>&)>;
 
 // Splits the operands as `signature` allows, and runs `kernel` on the shards, differentiably.
-// Operands are plain or on `mesh`, and the signature has one result.
-at::Tensor run_foreign_kernel(const std::string& name, const Signature& signature,
-                              const std::vector<at::Tensor>& operands, const DeviceMesh& mesh,
-                              const ForeignKernel& kernel);
+// Operands are plain or on `mesh`, and all results have the same splittable factors.
+std::vector<at::Tensor> run_foreign_kernel(const std::string& name, const Signature& signature,
+                                           const std::vector<at::Tensor>& operands,
+                                           const DeviceMesh& mesh, const ForeignKernel& kernel);
 
 }  // namespace shardwright
