@@ -15,7 +15,7 @@ from torch import nn
 from shardwright._hf.experts import find_experts
 from shardwright._hf.interface import hugging_face_model_behind
 from shardwright._hf.packing_facts import on_made_up_weights, pattern
-from shardwright._model.batch import Batch, find_samples, map_samples, map_tensors
+from shardwright._model.batch import Batch, map_tensors, take_rows
 from shardwright._model.entries import is_array, is_list
 from shardwright._model.media import Media, locate_items
 from shardwright._tensor.nested import tensors_in
@@ -110,9 +110,8 @@ class _Trial:
     def _run(self, variants: Mapping[int, int]) -> torch.Tensor:
         """Runs the rows at these places together, each with a variant of its pixels."""
         media, like, rows = self._media, self._like, [self._rows[place] for place in variants]
-        samples = find_samples(self._inputs, shared=media.names)
-        batch = map_samples(self._inputs, samples.rows, lambda own: own[rows], samples.names)
-        batch = map_tensors(media.take(batch, rows), lambda own: own.to(like.device, copy=True))
+        batch = take_rows(self._inputs, rows, media)
+        batch = map_tensors(batch, lambda tensor: tensor.to(like.device, copy=True))
         for name, offsets in (item for own in media.modalities for item in own.offsets.items()):
             if name in batch and name in media.pixels_in(self._inputs):
                 parts = batch[name].split([offsets[row + 1] - offsets[row] for row in rows])

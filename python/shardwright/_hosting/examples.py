@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from torch import nn
 
-from shardwright._model.batch import Batch, count_rows, map_samples
+from shardwright._hf.media import find_media
+from shardwright._model.batch import Batch, count_rows, take_rows
 
 
 def _longest_row(dataset: Any) -> int:
@@ -37,11 +39,11 @@ def with_longest_rows(example: Batch, dataset: Any, *limits: int | None) -> Batc
     return {**example, **{name: example[name][:, columns] for name in shaped}}
 
 
-def with_rows_scaled(example: Batch, factor: float) -> Batch:
+def with_rows_scaled(model: nn.Module, example: Batch, factor: float) -> Batch:
     """Repeats or drops rows, for an example that has come from a batch of another size."""
     rows = count_rows(example)
-    kept = torch.arange(max(round(rows * factor), 1)) % rows
-    return map_samples(example, rows, lambda tensor: tensor[kept.to(tensor.device)])
+    kept = [row % rows for row in range(max(round(rows * factor), 1))]
+    return take_rows(example, kept, find_media(model, example))
 
 
 def example_from_prompts(model: Any, arguments: tuple[Any, ...], keywords: Batch) -> Batch:

@@ -83,7 +83,8 @@ def _largest_call(trainer: Any, example: Batch) -> tuple[Batch, bool]:
     args, config = trainer.args, getattr(trainer.model, "config", None)
     is_from_training = trainer.samples_at_work in (0, args.train_batch_size)
     if not is_from_training:
-        example = with_rows_scaled(example, args.train_batch_size / trainer.samples_at_work)
+        factor = args.train_batch_size / trainer.samples_at_work
+        example = with_rows_scaled(trainer.model, example, factor)
     limits = getattr(args, "max_length", None), getattr(config, "max_position_embeddings", None)
     if (longest := with_longest_rows(example, trainer.train_dataset, *limits)) is None:
         return example, False

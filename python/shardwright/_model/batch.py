@@ -228,6 +228,13 @@ def map_samples(
     return changed
 
 
+def take_rows(batch: Batch, rows: list[int], media: Media | None) -> dict[str, Any]:
+    """Returns these rows, in this order, each with its images."""
+    samples = find_samples(batch, shared=media.names if media else ())
+    taken = map_samples(batch, samples.rows, lambda tensor: tensor[rows], samples.names)
+    return media.take(taken, rows) if media else taken
+
+
 def repeat_one_row(batch: Batch, samples: Samples, count: int, varies: bool) -> dict[str, Any]:
     """Returns `count` copies of the first row.
 

@@ -18,9 +18,9 @@ from shardwright._model.batch import (
     choose_main_input,
     count_rows,
     find_samples,
-    map_samples,
     map_tensors,
     model_arguments,
+    take_rows,
 )
 from shardwright._model.blocks import find_sites
 from shardwright._model.calls import Call, follow_calls
@@ -138,18 +138,12 @@ class _Tracer:
     probe: Callable[[Tracing, RowFacts], LossFacts]
     reader: MediaReader
 
-    def rows_of(self, arguments: Batch, rows: list[int]) -> Batch:
-        media = self.reader.find(self.model, arguments)
-        samples = find_samples(arguments, shared=media.names if media else ())
-        taken = map_samples(arguments, samples.rows, lambda own: own[rows], samples.names)
-        return media.take(taken, rows) if media else taken
-
     def few_rows_of(self, arguments: Batch) -> Batch:
         """Takes the first rows, but one for each combination of images and videos at least."""
         rows, media = range(count_rows(arguments)), self.reader.find(self.model, arguments)
         needed = {media.kind_of(row): row for row in reversed(rows)}.values() if media else ()
         kept = list(dict.fromkeys([*needed, *rows]))[: max(_FEW_ROWS, len(needed))]
-        return self.rows_of(arguments, sorted(kept))
+        return take_rows(arguments, sorted(kept), media)
 
     def _text_of(
         self, arguments: Batch, media: Media, with_weights: bool, kernels: FoundKernels
@@ -368,7 +362,7 @@ def capture_model(
 def _capture_few_rows(tracer: _Tracer, arguments: Batch) -> CapturedModel:
     if (rows := tracer.example_rows) == 1:
         # One sample cannot show whether samples affect each other.
-        arguments = tracer.rows_of(arguments, [0, 0])
+        arguments = take_rows(arguments, [0, 0], tracer.reader.find(tracer.model, arguments))
     # A model may expect its exact batch size, or casts that only a real step makes.
     refusals = RuntimeError, ValueError, IndexError, AssertionError
     size = sum(tensor.numel() for tensor in tensors_in(arguments))

@@ -1,5 +1,6 @@
 """The facts about a call with images: those of its text, if the images keep to their rows."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -40,6 +41,21 @@ def _only_adds_results(captured: CapturedModel, text: CapturedModel, path: str) 
     return with_media[: len(without)] == without
 
 
+def _weights_used(captured: CapturedModel) -> frozenset[str]:
+    uses = captured.graph.uses_of_parameters()
+    return frozenset(itertools.compress(captured.parameter_names, uses))
+
+
+def _weights_before_experts(text: CapturedModel) -> frozenset[str]:
+    nodes = text.graph.nodes
+    first = min(text.graph.uses_of_parameters()[own][0] for own in text.graph.expert_parameters())
+    sources = {nodes[first].operands[0]}
+    for node in reversed(nodes[:first]):
+        if not sources.isdisjoint(node.results):
+            sources.update(node.operands)
+    return frozenset(name for value, name in enumerate(text.parameter_names) if value in sources)
+
+
 def facts_with_media(captured: CapturedModel, text: CapturedModel, media: Media) -> RowFacts | None:
     """Returns the facts of a call's text, or None if its graph shows that they do not hold."""
     facts = text.info.rows
@@ -51,6 +67,12 @@ def facts_with_media(captured: CapturedModel, text: CapturedModel, media: Media)
         return None
     body = tuple(replace(call, may_return_more=True) for call in facts.body or ())
     is_kept = body and all(_only_adds_results(captured, text, call.path) for call in body)
+    if text.graph.expert_parameters():
+        facts = replace(
+            facts,
+            encoder_weights=_weights_used(captured) - _weights_used(text),
+            weights_before_experts=_weights_before_experts(text),
+        )
     return replace(
         facts,
         body=body if is_kept else None,

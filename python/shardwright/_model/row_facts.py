@@ -61,6 +61,10 @@ class RowFacts:
     """The inputs with images or videos. These facts hold only if those follow their rows."""
     media_kinds: frozenset[frozenset[str]] = frozenset()
     """The `Media.kinds` of the call."""
+    encoder_weights: frozenset[str] = frozenset()
+    weights_before_experts: frozenset[str] = frozenset()
+    """With images and experts: the parameters that only the images meet, and those that the text
+    has met when it comes to the first experts."""
 
 
 def _kind_of(value: Any, is_entry: bool = False) -> Hashable:

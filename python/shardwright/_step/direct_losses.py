@@ -49,8 +49,15 @@ def with_backward_pass(call: Call, loss: torch.Tensor, output: Any) -> torch.Ten
     return loss if largest is None else loss + largest.nan_to_num().mul(0).sum()
 
 
+def _may_be_constant(call: Call, micro_batch: MicroBatch) -> bool:
+    """Rows without images meet no trained weight if only an encoder trains."""
+    media = [micro_batch.inputs.get(name) for name in call.facts.media_inputs]
+    has_pixels = any(own.is_floating_point() for own in tensors_in(media))
+    return micro_batch.is_filler or (bool(media) and not has_pixels)
+
+
 def expect_gradient(call: Call, micro_batch: MicroBatch, loss: torch.Tensor) -> torch.Tensor:
-    if call.has_backward and not loss.requires_grad and not micro_batch.is_filler:
+    if call.has_backward and not loss.requires_grad and not _may_be_constant(call, micro_batch):
         raise RuntimeError("the loss does not depend on any parameter that requires a gradient")
     return loss
 

@@ -157,6 +157,16 @@ class MethodSearch:
             torch.is_tensor(own) for _, own in entries
         )
 
+    def _may_miss_experts(self) -> bool:
+        """Returns whether a replica without images would end its backward pass before the others
+        have sent its experts all their gradients."""
+        facts = self._call.facts
+        if not self._replicas.share_experts or frozenset() not in facts.media_kinds:
+            return False
+        trained = {name for name, own in self._call.model.named_parameters() if own.requires_grad}
+        trains_encoder = not trained.isdisjoint(facts.encoder_weights)
+        return trains_encoder and trained.isdisjoint(facts.weights_before_experts)
+
     def _attempt(self, request: Request) -> torch.Tensor:
         state, history, method = self._call.state, self._history, request.method
         if self._needs_whole_batch(method) and not self._is_whole_here():
@@ -169,7 +179,8 @@ class MethodSearch:
         )
         is_auxiliary = self._has_auxiliary_loss and method is Method.OWN_CLASS_LOSS
         replicas, size = self._replicas, self._size(is_one_pass)
-        if is_one_pass or self._mixes or (is_auxiliary and state.declared_mixing is None):
+        is_one_program = is_one_pass or self._mixes or self._may_miss_experts()
+        if is_one_program or (is_auxiliary and state.declared_mixing is None):
             replicas = state.sharing_rows(replicas)
         is_whole = (
             replicas.share_rows

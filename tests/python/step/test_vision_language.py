@@ -77,7 +77,7 @@ def test_images_of_unequal_number_and_size(family, parallel):
     check_family(family, parallel)
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.sweep(0)
 @pytest.mark.parametrize("parallel", ["dp=2", "pp=2", "fsdp=2,pp=2"])
 @pytest.mark.parametrize("family", FAMILIES)
 @on_ranks(ranks_for)
@@ -96,6 +96,18 @@ def test_a_model_without_its_weights_is_captured():
 @on_ranks(2)
 def test_a_replica_without_images_serves_the_gathers_before_it_waits_for_experts():
     check_family("qwen3_vl_moe", "fsdp=2,ep=2")
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("parallel", ["dp=2", "fsdp=2", "pp=2", "dp=2,ep=2", "fsdp=2,ep=2"])
+@on_ranks(2)
+def test_rows_without_images_when_only_the_encoder_trains(parallel):
+    reference, batch = vision_case("qwen3_vl_moe")
+    for name, parameter in reference.named_parameters():
+        parameter.requires_grad_("visual" in name)
+    model = sw.parallelize(copy.deepcopy(reference), batch, parallel)
+    rows = check(model, reference, vision_batch("qwen3_vl_moe", FIRST_HALF_WITHOUT), 1)
+    assert max(rows) == (2 if "ep" in parallel else 1)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
@@ -170,7 +182,7 @@ MIXINGS = {
 }
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("mixing", MIXINGS)
 @on_ranks(2)
 def test_an_encoder_that_mixes_images_gets_the_whole_batch(mixing):
@@ -211,6 +223,7 @@ def test_a_padded_stack_of_images_belongs_to_its_row():
     assert offsets_for(["...", "x..", "x.x"], pixels=stacks) == {"pixels": [0, 1, 2, 3]}
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 @on_ranks(2)
 def test_the_loader_balances_both_towers(family):
