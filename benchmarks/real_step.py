@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3MoeConfig
 
 import shardwright as sw
 from live_bytes import peak_of_second_step
@@ -38,6 +38,23 @@ MODELS: dict[str, tuple[Any, dict[str, Any]]] = {
         },
     ),
     "gpt2": (GPT2Config, {"n_layer": 4, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+}
+# Each token chooses 4 of 16 experts, which have four fifths of the weights.
+MIXTURES: dict[str, tuple[Any, dict[str, Any]]] = {
+    "qwen3-moe": (
+        Qwen3MoeConfig,
+        {
+            "hidden_size": 512,
+            "moe_intermediate_size": 384,
+            "num_experts": 16,
+            "num_experts_per_tok": 4,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "vocab_size": 8192,
+        },
+    ),
 }
 TOKENS = 512
 MAX_NORM = 1.0
@@ -101,7 +118,8 @@ def _fsdp2(model: Any, batch: Batch) -> Step:
 
 def _shardwright(kind: str, model: Any, batch: Batch, **options: Any) -> Step:
     policy = sw.MixedPrecisionPolicy(torch.bfloat16)
-    sw.parallelize(model, batch, f"{kind}={dist.get_world_size()}", mp_policy=policy, **options)
+    parallel = ",".join(f"{degree}={dist.get_world_size()}" for degree in kind.split(","))
+    sw.parallelize(model, batch, parallel, mp_policy=policy, **options)
     compute = functools.partial(sw.forward_backward, model, batch)
     return with_optimizer(model.parameters(), compute, model, MAX_NORM)
 
@@ -121,10 +139,16 @@ CASES: dict[str, Callable[[Any, Batch], Step]] = {
     "compiled-fsdp": functools.partial(_shardwright, "fsdp", compile=True),
     "compiled-tp": functools.partial(_shardwright, "tp", compile=True),
 }
+EXPERT_CASES: dict[str, Callable[[Any, Batch], Step]] = {
+    "compiled-fsdp2": _fsdp2,
+    "fsdp": CASES["fsdp"],
+    "ep": functools.partial(_shardwright, "fsdp,ep"),
+    "compiled-ep": functools.partial(_shardwright, "fsdp,ep", compile=True),
+}
 
 
 def model_and_batch(name: str) -> tuple[Any, Batch]:
-    config, settings = MODELS[name]
+    config, settings = (MODELS | MIXTURES)[name]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config(**settings))
     ids = torch.randint(model.config.vocab_size, (dist.get_world_size(), TOKENS))
@@ -152,9 +176,13 @@ def step_times(
         return _step_times(name, cases, rounds)
 
 
+def expert_times(rounds: int, shares_products: bool) -> dict[str, float]:
+    return step_times("qwen3-moe", list(EXPERT_CASES), rounds, shares_products)
+
+
 def _step_times(name: str, cases: Sequence[str], rounds: int) -> dict[str, float]:
     model, batch = model_and_batch(name)
-    steps = {case: CASES[case](copy.deepcopy(model), batch) for case in cases}
+    steps = {case: (CASES | EXPERT_CASES)[case](copy.deepcopy(model), batch) for case in cases}
     del model
     last: dict[str, Any] = {}
     seconds = interleave(

@@ -60,6 +60,8 @@ REAL_SECTIONS = {
 
 
 def run_section(name: str, options: argparse.Namespace) -> dict[str, float]:
+    if name == "real-experts":
+        return real_step.expert_times(options.rounds, not options.as_they_are)
     if name in REAL_SECTIONS:
         parts = [REAL_SECTIONS[name](model, options) for model in options.models]
         return {key: ratio for part in parts for key, ratio in part.items()}
@@ -68,7 +70,7 @@ def run_section(name: str, options: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*REAL_SECTIONS, *SECTIONS, *DATA_SECTIONS]
+    names = [*REAL_SECTIONS, "real-experts", *SECTIONS, *DATA_SECTIONS]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument(
         "--data",
@@ -76,7 +78,7 @@ def main() -> None:
         help="a folder with pep_section_lengths.csv and document_length_histogram.csv",
     )
     parser.add_argument("--chart", type=Path, help="draws both step sections into this SVG file")
-    real = parser.add_argument_group("the sections real-step and real-memory")
+    real = parser.add_argument_group("the sections whose names begin with real")
     for flag, choices in [("--models", list(real_step.MODELS)), ("--cases", list(real_step.CASES))]:
         real.add_argument(flag, nargs="+", choices=choices, default=choices)
     real.add_argument("--rounds", type=int, default=real_step.ROUNDS)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from draws import DENSE, ROUTED, SCHEDULES, draw_changes, draw_degrees, draw_options, run_on_pools
+from hybrid_models import FIELDS, build_hybrid
 from models import build, make_batch
 from ranks import on_ranks
 from training import settings
@@ -36,7 +37,8 @@ class PricedDraw:
         return math.prod(self.degrees.values()) // self.degrees.get("ep", 1)
 
     def parallelize(self, **dry_run):
-        model, batch = build(self.name, **self.changes), make_batch(**self.batch)
+        builder = build_hybrid if self.name in FIELDS else build
+        model, batch = builder(self.name, **self.changes), make_batch(**self.batch)
         batch["use_cache"] = False
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not self.frozen or self.frozen not in name)

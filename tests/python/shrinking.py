@@ -131,10 +131,8 @@ def shrunk_config(config):
     for name, value in fields.items():
         if isinstance(value, list) and len(value) == depth > 1 and value != list(range(depth)):
             changes[name] = [value[layer] for layer in kept]
-        elif (
-            value is None
-            or defaults[name] is None
-            and not isinstance(value, transformers.PreTrainedConfig)
+        elif value is None or (
+            defaults[name] is None and not isinstance(value, transformers.PreTrainedConfig)
         ):
             # The config derives it from the others.
             continue

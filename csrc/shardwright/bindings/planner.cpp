@@ -2,6 +2,7 @@
 
 #include "shardwright/bindings/bindings.h"
 #include "shardwright/core/planner/describe.h"
+#include "shardwright/core/planner/poor_splits.h"
 #include "shardwright/core/planner/pricer.h"
 #include "shardwright/core/planner/search.h"
 
@@ -225,6 +226,17 @@ void bind_answers(py::module_& module) {
            [](const Answer& self) {
              return operators_of(self.model->usage(), *self.best().candidate.split);
            })
+      .def(
+          "poor_splits",
+          [](const Answer& self) {
+            PlannedModel& model = *self.model;
+            const auto usual = model.megatron(self.best().candidate.arrangement.degrees.tp,
+                                              self.request.cluster.network);
+            py::list all;
+            for (const auto& [path, reason] : find_poor_splits(model.usage(), model.ties(), *usual))
+              all.append(py::make_tuple(path, reason));
+            return all;
+          })
       .def("collectives", [](const Answer& self, int rank, const decltype(Holdings::sites)& sites,
                              const decltype(Holdings::by_stage)& by_stage,
                              const Settings& settings) {

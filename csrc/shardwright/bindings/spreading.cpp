@@ -28,6 +28,7 @@ void bind_sequence_layers(py::module_& module) {
   py::class_<HeadedTensor>(module, "HeadedTensor").def(py::init<at::Tensor, int, int>());
   module.def("has_split_tokens", has_split_tokens);
   module.def("deal_out_heads", deal_out_heads, Unlocked());
+  module.def("shared_by_heads", shared_by_heads);
   module.def("collect_heads", collect_heads, Unlocked());
   module.def("split_over_context", split_over_context, Unlocked());
   module.def("with_earlier_tokens", with_earlier_tokens, Unlocked());

@@ -1,6 +1,6 @@
 """What autograd knows about tensors and passes, which is private in torch 2.11 to 2.16."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -95,17 +95,23 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def nodes_before(results: Iterable[Any], stops: Iterable[Any] = ()) -> Iterator[Any]:
+    """Yields each node of the tensors' autograd graph that is reached without passing a stop."""
+    waiting = [result.grad_fn for result in results if torch.is_tensor(result)]
+    seen = {None, *stops}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
 def leaves_since(tensor: torch.Tensor, first_node: int) -> list[torch.Tensor] | None:
     """Returns the leaves that a tensor depends on, or None if its graph has an earlier node."""
-    leaves, waiting = [], [tensor.grad_fn]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) in seen or node is None:
-            continue
-        seen.add(node)
+    leaves = []
+    for node in nodes_before([tensor]):
         if hasattr(node, "variable"):
             leaves.append(node.variable)
         elif node._sequence_nr() < first_node:
             return None
-        waiting += [following for following, _ in node.next_functions]
     return leaves

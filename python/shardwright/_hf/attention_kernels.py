@@ -5,7 +5,7 @@ These are `flex_attention`, the flash kernels, and whatever else is registered w
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch

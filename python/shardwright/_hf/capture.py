@@ -13,8 +13,8 @@ from shardwright._hf.eager_attention import adapt_eager_attention
 from shardwright._hf.experts import route_experts
 from shardwright._hf.interface import files_of
 from shardwright._hf.masks import masks_as_shapes
-from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._hf.media import find_media, keeps_media_apart
+from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._job.devices import local_device
 from shardwright._model.batch import Batch
 from shardwright._model.capture import capture_model
@@ -79,7 +79,7 @@ def capture(
 
     localize_attention(model)
     adapt_sequence_kernels(model)
-    with_eager = splits_tokens and bool(adapt_eager_attention(model))
+    with_eager = bool(adapt_eager_attention(model))
     reader = MediaReader(find_media, keeps_media_apart)
     return capture_model(
         model, example, device_type, adapted, reader, dtype, is_exact, only_estimates, loss_fn

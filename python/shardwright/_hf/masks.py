@@ -15,6 +15,7 @@ from shardwright._compat.modules import forward_pre_hooks
 from shardwright._compat.pytree import tree_map_only
 from shardwright._hf.host_copies import HostCopies, host_copy_of
 from shardwright._hf.interface import hugging_face_models_in
+from shardwright._model.recording import current_recording
 
 trace_when_called(__file__)
 
@@ -226,7 +227,7 @@ def masks_as_shapes(mesh: _C.Mesh, least_length: int, with_eager: bool = False) 
         mask = _C.make_shape_only(mesh, like.shape, like.stride(), dtype)
         if window := given.get("local_size"):
             mask = _C.mark_window(mask, 2, window - 1)
-        if is_eager:
+        if is_eager and (recording := current_recording()) and recording.splits_tokens:
             vars(mask)["_stands_for_tiles"] = True
         return mask
 

@@ -2,10 +2,11 @@
 
 All such models call the same few functions, which go on to a kernel library or to plain PyTorch.
 Each is described here by its operands' dimensions. That is enough to run it on a rank's shards
-under cp, and to restart it at each packed document.
+under tp and cp, and to restart it at each packed document.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._hf.interface import wrap_functions
 from shardwright._hf.sequence_calls import DOCUMENTS, Interface, SequenceCall
-from shardwright._model.kernels import mesh_among
-from shardwright._model.recording import current_recording
+from shardwright._model.kernels import launches_kernel, mesh_among
+from shardwright._model.recording import Recording, current_recording
+from shardwright._model.row_runs import unwatched
 from shardwright._model.signatures import Term, signature_of
 
 dynamo.trace_when_called(__file__)
@@ -50,8 +52,9 @@ _INTERFACES = {
 }
 # Each runs most of a layer in one kernel. If it returns None, the layer calls the others.
 _FUSED = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
-# The compiler cannot see how a tensor is split.
-_may_split_tokens = False
+# The compiler cannot see how a tensor is split, and cannot record a library's kernel.
+_hides_from_compiler = False
+_is_from_library: dict[tuple[Callable[..., Any], str], bool] = {}
 
 
 def _signature(call: SequenceCall, tokens_may_split: bool) -> _C.Signature:
@@ -122,7 +125,12 @@ def _scan_by_heads(
     ]
     operands = [_headed(call.tensors[name], call.letters[name]) for name in names]
     dealt = dict(zip(names, _C.deal_out_heads(operands, call.groups), strict=True))
-    result, *state = run(call.replaced(dealt))
+    weights = {
+        name: _C.shared_by_heads(tensor)
+        for name, tensor in call.tensors.items()
+        if call.letters[name].startswith("h")
+    }
+    result, *state = run(call.replaced(dealt | weights))
     return [_C.collect_heads(_headed(result, call.letters[first]), call.groups), *state]
 
 
@@ -149,57 +157,97 @@ def _reach_of(call: SequenceCall) -> int | None:
     return int((call.extents["w"] - 1) * call.values.get("dilation", 1))
 
 
-def _run_with_marks(call: SequenceCall) -> list[torch.Tensor]:
-    """Runs it in a capture, which gets its operators between the marks of its exchanges."""
+def _calls_library(call: SequenceCall, mesh: _C.Mesh) -> bool:
+    global _hides_from_compiler
+    if (key := (call.function, mesh.device.type)) not in _is_from_library:
+        shapes = [
+            [
+                2 if letter == "t" else extent
+                for letter, extent in itertools.zip_longest(call.letters[name], tensor.shape)
+            ]
+            for name, tensor in call.tensors.items()
+        ]
+
+        def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            return call.replaced(dict(zip(call.tensors, operands, strict=True))).run()
+
+        dtypes = [tensor.dtype for tensor in call.tensors.values()]
+        _is_from_library[key] = launches_kernel(run, shapes, dtypes, mesh)
+    _hides_from_compiler |= _is_from_library[key]
+    return _is_from_library[key]
+
+
+def _record(recording: Recording, call: SequenceCall) -> list[torch.Tensor]:
+    """Records a library's kernel as one node, and otherwise the operators that stand in for it."""
+    mesh, operands = recording.mesh, list(call.tensors.values())
+    with unwatched():
+        if _calls_library(call, mesh):
+            if any(map(_C.is_shape_only, operands)):
+                results = _results_as_shapes(call, mesh)
+            else:
+                results = _run_on_shards(call, mesh)
+            signature = _signature(call, tokens_may_split=False)
+            recording.capture.add_kernel(call.name, signature, operands, results, False)
+            return results
+    return call.run()
+
+
+def _results_as_shapes(call: SequenceCall, mesh: _C.Mesh) -> list[torch.Tensor]:
+    """Kernels keep their states in fp32."""
+    likes = [
+        torch.empty([call.extents[letter] for letter in letters], device="meta")
+        for letters in call.result_letters
+    ]
+    return [
+        _C.make_shape_only(mesh, like.shape, like.stride(), dtype)
+        for like, dtype in zip(likes, (call.leading.dtype, torch.float32), strict=False)
+    ]
+
+
+def _record_with_marks(recording: Recording, call: SequenceCall) -> list[torch.Tensor]:
+    """Records it between the marks of its exchanges under cp."""
     if (reach := _reach_of(call)) is None:
-        return _scan_by_heads(call, SequenceCall.run)
-    (result,) = call.replaced({"hidden_states": _C.mark_fetched_edge(call.leading, 2, reach)}).run()
-    return [_C.mark_dropped_edge(result, 2, reach)]
+        return _scan_by_heads(call, functools.partial(_record, recording))
+    fetched = call.replaced({"hidden_states": _C.mark_fetched_edge(call.leading, 2, reach)})
+    return [_C.mark_dropped_edge(_record(recording, fetched)[0], 2, reach)]
 
 
-def _results_of(call: SequenceCall) -> list[torch.Tensor] | None:
-    """Returns the results, or None if the function may as well be called as it is."""
-    tensors, recording = list(call.tensors.values()), current_recording()
-    if recording is not None or any(map(_C.is_shape_only, tensors)):
+def _results_of(call: SequenceCall) -> list[torch.Tensor]:
+    tensors = list(call.tensors.values())
+    if (recording := current_recording()) is not None:
         # Documents change no shape.
-        call = call.without(DOCUMENTS)
-        return _run_with_marks(call) if recording and recording.splits_tokens else call.run()
+        record = _record_with_marks if recording.splits_tokens else _record
+        return record(recording, call.without(DOCUMENTS))
     if (mesh := mesh_among([call.leading, *tensors])) is None:
         return call.run()
+    if any(map(_C.is_shape_only, tensors)):
+        return _results_as_shapes(call, mesh)
     if not _C.has_split_tokens(call.leading, call.letters[call.interface.result_like].index("t")):
-        return _run_on_shards(call, mesh) if DOCUMENTS in call.tensors else None
+        return _run_on_shards(call, mesh)
     if (reach := _reach_of(call)) is not None:
         return _convolve_own_tokens(call, mesh, reach)
     return _scan_by_heads(call, functools.partial(_run_on_shards, mesh=mesh))
 
 
-def _is_under_cp(values: Sequence[Any]) -> bool:
-    if (recording := current_recording()) is not None:
-        return recording.splits_tokens
-    mesh = mesh_among([value for value in values if isinstance(value, torch.Tensor)])
-    return mesh is not None and mesh.context_size > 1
-
-
 def _call_kernel(name: str, usual: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     has_documents = keywords.get(DOCUMENTS) is not None
     if torch.compiler.is_compiling():
-        if has_documents or (_may_split_tokens and dynamo.takes_distributed_tensors):
+        if has_documents or (_hides_from_compiler and dynamo.takes_distributed_tensors):
             return dynamo.eagerly(_call_kernel, name, usual, *arguments, **keywords)
-    elif has_documents or _is_under_cp(arguments):
+    elif has_documents or mesh_among(list(filter(torch.is_tensor, arguments))) is not None:
         if name in _FUSED:
             return None
-        call = SequenceCall.of(name, _INTERFACES[name], usual, arguments, keywords)
-        if call is not None and (results := _results_of(call)) is not None:
-            return call.as_returned(results)
+        if call := SequenceCall.of(name, _INTERFACES[name], usual, arguments, keywords):
+            return call.as_returned(_results_of(call))
     return usual(*arguments, **keywords)
 
 
 def adapt_sequence_kernels(model: nn.Module, splits_tokens: bool = False) -> bool:
-    """Lets the model's scans and convolutions take split tokens and `seq_idx` from now on.
+    """Lets the model's scans and convolutions take split tensors and `seq_idx` from now on.
 
     Nothing changes for any other call. Returns whether the model's code has any.
     """
-    global _may_split_tokens
-    _may_split_tokens |= splits_tokens
+    global _hides_from_compiler
+    _hides_from_compiler |= splits_tokens
     names = [*_INTERFACES, *_FUSED]
     return wrap_functions(model, {name: functools.partial(_call_kernel, name) for name in names})

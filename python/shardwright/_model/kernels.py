@@ -6,7 +6,7 @@ module that does. `kernel_search.py` finds out which those are.
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,12 +14,14 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction
 
 from shardwright import _C
-from shardwright._compat.autograd import version_of
+from shardwright._compat.autograd import nodes_before, version_of
 from shardwright._compat.dynamo import trace_when_called
 from shardwright._model import kernel_trials
 from shardwright._model.boundaries import with_tensors_replaced
+from shardwright._model.recording import record
 from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._tensor.nested import tensors_in
 
@@ -336,3 +338,20 @@ def recording_kernels(active: Recorder | None) -> Iterator[None]:
         yield
     finally:
         recorder.reset(token)
+
+
+def launches_kernel(
+    run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]],
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[torch.dtype],
+    mesh: _C.Mesh,
+) -> bool:
+    """Returns whether a function needs its operands' memory, or has a backward pass of its own."""
+    with recording_kernels(None), record(mesh, False), torch.enable_grad(), suppress(Exception):
+        operands = [
+            _C.make_shape_only(mesh, shape, torch.empty(shape, device="meta").stride(), dtype)
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
+        results = run([own.requires_grad_(own.is_floating_point()) for own in operands])
+        return any(isinstance(node, BackwardCFunction) for node in nodes_before(results))
+    return True

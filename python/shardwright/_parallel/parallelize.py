@@ -24,8 +24,8 @@ from shardwright._hf.experts import route_experts
 from shardwright._hf.hub_kernels import choose_training_kernels, keep_kernels
 from shardwright._hf.media import find_media
 from shardwright._hf.model_methods import adapt_methods
-from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._hf.parameter_adapters import run_parameter_adapters
+from shardwright._hf.sequence_kernels import adapt_sequence_kernels
 from shardwright._job.agreement import from_first, gather_json
 from shardwright._job.devices import default_device_type, local_device
 from shardwright._job.job import current_job, place_in_job

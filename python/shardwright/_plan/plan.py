@@ -36,6 +36,12 @@ def describe_context(cp: int, head_ways: int) -> str:
     return f"Ulysses {head_ways} x ring {cp // head_ways}"
 
 
+def describe_poor_splits(found: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    """Returns a sentence for each module and reason, with repeated blocks once."""
+    lines = (f"Under tp, {path or 'the model'} splits badly: it {why}." for path, why in found)
+    return tuple(dict.fromkeys(re.sub(r"\.\d+\b", ".*", line) for line in lines))
+
+
 def unusual_order(order: Sequence[str], degrees: Mapping[str, int]) -> list[str]:
     """Returns the degrees above 1, outermost first, or nothing if they lie as usual."""
     names = [degree for name in order for degree in (("fsdp", "cp") if name == "fsdp" else (name,))]
@@ -64,13 +70,15 @@ class Plan(PlanFields):
     without one.
 
     `loss` says how the loss that was seen last depends on the batch's rows. `accumulates` says that
-    the user has asked for micro-batches, which then stand even where they change the result. These
-    two and `updates_buffers` are only printed, and neither compared nor stored.
+    the user has asked for micro-batches, which then stand even where they change the result.
+    `poor_splits` names the modules that split badly over tp, and says why. These three and
+    `updates_buffers` are only printed, and neither compared nor stored.
     """
 
     loss: LossFacts = field(default_factory=LossFacts, compare=False)
     updates_buffers: bool = field(default=False, compare=False)
     accumulates: bool = field(default=False, compare=False)
+    poor_splits: tuple[str, ...] = field(default=(), compare=False)
 
     def to_json(self) -> str:
         return encode_plan(self)
@@ -111,7 +119,7 @@ class Plan(PlanFields):
                 f"Plan {self.parallel} for {total:,} parameters.",
                 *self.stages.describe(self.recomputed),
             ]
-        lines += [*self._notes(), *micro_batch_notes(self), _loss_note(self)]
+        lines += [*self._notes(), *self.poor_splits, *micro_batch_notes(self), _loss_note(self)]
         rows = layout_rows(self) if self.degrees["tp"] > 1 else []
         width = max((len(name) for name, _ in rows), default=0)
         return "\n".join(lines + [f"  {name:<{width}}  {layout}" for name, layout in rows])

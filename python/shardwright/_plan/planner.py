@@ -25,7 +25,7 @@ from shardwright._plan.forecast import Forecast, in_bytes
 from shardwright._plan.loss_cases import may_take_two_passes
 from shardwright._plan.modes import Degrees
 from shardwright._plan.pins import Annotated, pins_for
-from shardwright._plan.plan import Plan
+from shardwright._plan.plan import Plan, describe_poor_splits
 from shardwright._plan.plan_fields import Stages, tp_grid
 from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._plan.schedules import PipelineSchedule
@@ -323,6 +323,7 @@ class Planning:
         recomputed |= {path for path in stage_modules if is_within(path, asked - recomputed)}
         recomputed |= {path for stage in stages for path in stage.recomputed}
         schedule = self.task.schedule
+        derives_split = best.degrees["tp"] > 1 and self._splitter() != _C.Splitter.annotations
         plan = Plan(
             best.degrees,
             {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()},
@@ -350,6 +351,7 @@ class Planning:
             else self.extra_degrees.experts * (best.degrees["ep"] > 1),
             kernel_functions=self.info.kernel_functions,
             kernel_modules=self.info.kernel_modules,
+            poor_splits=describe_poor_splits(answer.poor_splits()) if derives_split else (),
         )
         plan = with_facts(plan, self.info, self.task)
         return replace(plan, micro_batch=plan.micro_batch or self._chosen_micro_batch(best))

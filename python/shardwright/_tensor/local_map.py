@@ -10,6 +10,7 @@ import torch
 
 from shardwright import _C
 from shardwright._compat import pytree
+from shardwright._compat.autograd import nodes_before
 from shardwright._tensor.layout import Layout, to_shaped
 from shardwright._tensor.mesh import DeviceMesh, mesh_or_current
 from shardwright._tensor.tensor import Placements, layout_of
@@ -54,13 +55,8 @@ def _expect_no_other_weights(
 ) -> None:
     """Raises if a gradient would leave the region without being summed over `split_axes`."""
     axes = [axis for axis in split_axes if mesh.size(axis) > 1]
-    seen = {shard.grad_fn for shard in shards if isinstance(shard, torch.Tensor)} | {None}
-    waiting: list[Any] = [result.grad_fn for result in results if torch.is_tensor(result)]
-    while axes and waiting:
-        if (node := waiting.pop()) in seen:
-            continue
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
+    stops = [shard.grad_fn for shard in shards if isinstance(shard, torch.Tensor)]
+    for node in nodes_before(results if axes else (), stops):
         leaf = getattr(node, "variable", None)
         if leaf is not None and not _is_split_along(leaf, mesh, axes):
             raise ValueError(

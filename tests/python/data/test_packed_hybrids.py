@@ -37,6 +37,9 @@ def _check_loader(name, parallel, with_library=False):
     with kernel_library(model) if with_library else contextlib.nullcontext():
         sw.parallelize(model, make_batch() | {"use_cache": False}, parallel)
         (batch,) = sw.BalancedLoader(_samples(), model, batch_size=len(LENGTHS), max_tokens=16)
+        # The first step with such a batch also captures the model.
+        sw.forward_backward(model, batch)
+        model.zero_grad()
         launches.clear()
         assert_same(sw.forward_backward(model, batch), expected)
     assert_same_gradients(model, reference)

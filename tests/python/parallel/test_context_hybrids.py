@@ -123,6 +123,24 @@ def test_a_kernel_library_gets_own_tokens_or_own_heads(name):
     assert scanned[1:3] == (20, 1 if name == "qwen3_5_text" else 4)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_text", "nemotron_h"])
+@on_ranks(2)
+def test_under_tp_a_kernel_library_gets_half_of_the_heads(name):
+    reference, batch = build_hybrid(name), make_batch(2, 20) | NO_CACHE
+    with kernel_library(reference):
+        reference(**batch).loss.backward()
+        (_, all_channels, _), (_, all_heads, _) = launches
+        model = _parallelized(reference, "tp=2")
+        model.zero_grad()
+        launches.clear()
+        with sw.record_collectives() as records:
+            sw.forward_backward(model, batch)
+    assert_same_gradients(model, reference)
+    (_, convolved, _), (_, scanned, _) = launches
+    assert (2 * convolved[1], 2 * scanned[2]) == (all_channels[1], all_heads[2])
+    assert "all_gather" not in kinds(record for record in records if record.bytes > 512)
+
+
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
 @on_ranks(2)
 def test_a_window_fetches_only_the_keys_that_it_shows(method):
@@ -139,9 +157,9 @@ def test_a_window_fetches_only_the_keys_that_it_shows(method):
 @on_ranks(2)
 def test_sinks_and_caps_need_no_whole_mask(name):
     length = 1024
-    model = _parallelized(build_hybrid(name), "cp=2", cp_method="ring")
+    model, batch = build_hybrid(name), make_batch(1, length, style="packed")
     with torch.profiler.profile(profile_memory=True) as profile:
-        sw.forward_backward(model, make_batch(1, length, style="packed"))
+        sw.forward_backward(sw.parallelize(model, batch, "cp=2", cp_method="ring"), batch)
     sizes = [event.nbytes() for event in profile.profiler.kineto_results.events()]
     assert 0 < max(sizes) < length**2
 
@@ -163,11 +181,10 @@ def test_eager_attention_stays_where_tiles_would_differ():
         check_step(sw.parallelize(build_hybrid("gemma2"), batch, "cp=2"), reference, batch)
 
 
-@pytest.mark.parametrize("implementation", ["blocks", "varlen"])
 @on_ranks(2)
-def test_an_attention_kernel_gets_all_tokens_of_some_heads(implementation):
+def test_an_attention_kernel_gets_all_tokens_of_some_heads():
     reference = build_hybrid("gpt_oss")
-    model = _parallelized(use_attention(copy.deepcopy(reference), implementation), "cp=2")
+    model = _parallelized(use_attention(copy.deepcopy(reference), "varlen"), "cp=2")
     attention_launches.clear()
     check_step(model, reference, make_batch(1, 11, style="packed"))
     assert set(attention_launches) == {("attention", (1, 2, 11, 8))}

@@ -59,3 +59,20 @@ def test_adapters_on_experts(degrees):
     changes, batch = {"num_experts_per_tok": 4}, {"rows": 4, "length": 12}
     drawn = PricedDraw("mixtral", changes, degrees, {}, batch, lora=lora)
     compare_with_a_warm_step(**arguments_for(drawn))
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize(
+    ("name", "degrees"),
+    [
+        *((name, {"cp": 4}) for name in ("qwen3_5_text", "nemotron_h", "jamba", "gpt_oss")),
+        ("mistral", {"cp": 4}),
+        ("gpt_oss", {"cp": 2, "tp": 2}),
+        ("qwen3_5_text", {"cp": 2, "tp": 2}),
+        ("nemotron_h", {"cp": 2, "fsdp": 2}),
+    ],
+    ids=str,
+)
+def test_scans_convolutions_and_windows_under_cp(name, degrees):
+    drawn = PricedDraw(name, {}, degrees, {}, {"rows": 2, "length": 14})
+    compare_with_a_warm_step(**arguments_for(drawn))

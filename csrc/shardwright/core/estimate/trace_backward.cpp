@@ -1,5 +1,6 @@
 // A gradient lies as its value does, and is pending wherever ranks did different work with copies
-// of that value. It stays pending until it meets an operator that is split over the same ranks.
+// of that value. It stays pending until it meets an operator that is split over the same ranks,
+// or a sum over them that the forward pass has reduced.
 
 #include <algorithm>
 #include <set>
@@ -61,13 +62,7 @@ class BackwardTrace {
   }
 
   void move_gradient(NodeTrace& own, int value, const LayoutRef& to) {
-    const size_t before = own.collectives.size();
     moves_.add(own.collectives, value, gradients_[value], to, Work::kInputGradient);
-    if (second_lookups_.contains(value) && own.collectives.size() == before + 1 &&
-        own.collectives.back().kind == StepKind::kAllReduce) {
-      own.collectives.back().needs_several_rows = true;
-      if (usage_.values[value].has_samples) own.collectives.pop_back();
-    }
     set_gradient(value, to);
   }
 
@@ -93,25 +88,23 @@ class BackwardTrace {
     for (size_t result = 0; result < node.results.size(); ++result) {
       const int value = node.results[result];
       if (value < 0 || !gradients_[value]) continue;
-      const Parts free = without(pending_parts(*gradients_[value]), working).value_or(Parts{});
+      const Parts needed = both_parts(working, reduced_[value]);
+      const Parts free = without(pending_parts(*gradients_[value]), needed).value_or(Parts{});
       passing = both_parts(passing, node.signature ? free : Parts{});
       move_gradient(own, value, summed_over(*own.strategy->results[result], passing));
     }
     return passing;
   }
 
-  // Whether a node adds one pending lookup to another, as learned positions are added to tokens.
-  // Unless it repeats the second for each row, both get the same gradient tensor, which remembers
-  // its reduced sum.
-  bool adds_lookups(int index) const {
-    const Graph::Node& node = usage_.graph.nodes[index];
-    const auto is_lookup = [&](int value) {
-      const int maker = usage_.values[value].maker;
-      return maker >= 0 && usage_.values[value].has_gradient &&
-             usage_.nodes[maker].derivative.family == Derivative::Family::kLookup;
-    };
-    return node.operands.size() == 2 && std::ranges::all_of(node.operands, is_lookup) &&
-           node.operator_name() == "add" && !trace_.nodes[index].arrivals[0]->pending().empty();
+  // A sum that a reader has had to reduce gets its gradient reduced.
+  void note_reduced(int value, const Layout& read) {
+    const int maker = usage_.values[value].maker;
+    if (maker < 0) return;
+    const std::vector<int>& results = usage_.graph.nodes[maker].results;
+    const Layout& made =
+        *trace_.nodes[maker].strategy->results[std::ranges::find(results, value) - results.begin()];
+    const Parts parts = without(pending_parts(made), read.used_parts()).value_or(Parts{});
+    if (!parts.empty()) reduced_[value] = parts;
   }
 
   void run_node(int index) {
@@ -121,7 +114,6 @@ class BackwardTrace {
     const Parts working = working_parts(strategy);
     const Parts passing = take_gradients(node, own, working);
     const Amount before = live_;
-    if (adds_lookups(index)) second_lookups_.insert(node.operands[1]);
     // These run above autograd, which thus keeps their operands as they were moved.
     using enum Derivative::Family;
     const Derivative::Family family = usage_.nodes[index].derivative.family;
@@ -137,6 +129,7 @@ class BackwardTrace {
                    Work::kInputGradient);
       }
       if (!usage_.values[value].has_gradient) continue;
+      if (!keeps_shards) note_reduced(value, *strategy.operands[operand]);
       const bool is_bias =
           node.signature && node.signature->operands[operand].linearity == Linearity::kBias;
       Parts shared = is_bias ? strategy.results[0]->split_parts() : working;
@@ -199,7 +192,7 @@ class BackwardTrace {
   std::vector<LayoutRef> gradients_;
   std::vector<int> first_use_;
   std::multimap<int64_t, size_t> beginning_;
-  std::set<int> second_lookups_;
+  std::map<int, Parts> reduced_;
   // Values whose gradient is the very tensor that a pending branch beside them has had to reduce.
   std::set<int> residuals_;
   Amount live_;

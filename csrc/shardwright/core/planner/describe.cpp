@@ -146,11 +146,15 @@ std::vector<ModelStage> stages_of(const Estimate& estimate) {
   return stages;
 }
 
+std::vector<int> innermost_calls(const ModuleCalls& calls, size_t node_count) {
+  std::vector<int> call_of(node_count);
+  for (int call = 0; call < std::ssize(calls); ++call)
+    std::fill_n(call_of.begin() + calls[call].nodes.begin, calls[call].nodes.size(), call);
+  return call_of;
+}
+
 std::vector<std::string> operators_of(const Usage& usage, const TensorSplit& split) {
-  std::vector<int> call_of(usage.nodes.size());
-  for (int call = 0; call < std::ssize(usage.calls); ++call)
-    std::fill_n(call_of.begin() + usage.calls[call].nodes.begin, usage.calls[call].nodes.size(),
-                call);
+  const std::vector<int> call_of = innermost_calls(usage.calls, usage.nodes.size());
   std::vector<std::string> lines;
   std::set<const Strategy*> seen;
   for (size_t index = 0; index < usage.nodes.size(); ++index) {

@@ -42,6 +42,9 @@ Crossings crossings_of(const Graph& graph, const ModuleCalls& calls,
                        const std::vector<std::set<std::string>>& stages,
                        const std::set<std::string>& storing);
 
+// By node, the call that runs it itself.
+std::vector<int> innermost_calls(const ModuleCalls& calls, size_t node_count);
+
 // A line for each operator whose ranks do different work, in the first of the blocks that are
 // alike: "model.layers.0.mlp.down_proj: mm of [16, 56 over tp], [56 over tp, 32] gives [16, 32],
 // pending ..."

@@ -18,6 +18,7 @@ class PlannedModel {
   PlannedModel& operator=(const PlannedModel&) = delete;
 
   const Usage& usage() const { return usage_; }
+  const Ties& ties();
   const Places& places();
   const Annotations& annotations_for(int tp) { return annotations_[tp]; }
 
@@ -32,7 +33,6 @@ class PlannedModel {
                          const Cluster& cluster);
 
  private:
-  const Ties& ties();
   template <typename Maker>
   SplitRef known_split(const char* name, int tp, const Network& network, const Maker& make_plan);
 

@@ -21,6 +21,23 @@ Signature linear_in_first(const Call& call) {
 Signature product(const Call& call) {
   Signature signature = linear_in_first(call);
   mark(signature, call, call.operand("other"), Linearity::kScaled);
+  const int64_t count = element_count(signature.shape_of(signature.results[0].dims));
+  for (int operand = 0; operand < call.operand_count(); ++operand)
+    signature.operands[operand].is_reduced_first = element_count(call.shape(operand)) < count;
+  return signature;
+}
+
+// With zeros, it is the gradient of a fill with any value.
+Signature masked_fill(const Call& call) {
+  return call.number("value") == 0 ? linear_in_first(call) : pointwise(call);
+}
+
+Signature one_of_two(const Call& call) {
+  Signature signature = pointwise(call);
+  if (call.operands[1].kind != NumberKind::kFloating ||
+      call.operands[2].kind != NumberKind::kFloating)
+    return signature;
+  signature.operands[1].linearity = signature.operands[2].linearity = Linearity::kAdded;
   return signature;
 }
 
@@ -129,8 +146,12 @@ void add_pointwise_rules(RuleTable& rules) {
   rules.add({"mul.Tensor", "mul.Scalar"}, {product, linear});
   rules.add(
       {"neg.", "div.Tensor", "div.Scalar", "gelu_backward.", "silu_backward.", "tanh_backward.",
-       "sigmoid_backward.", "threshold_backward.", "native_dropout_backward."},
+       "sigmoid_backward.", "threshold_backward.", "native_dropout_backward.", "elu_backward.",
+       "leaky_relu_backward.", "hardtanh_backward.", "softplus_backward.", "mish_backward."},
       {linear_in_first, linear});
+  rules.add({"masked_fill.Scalar"},
+            {masked_fill, "any; a pending sum passes a fill with zeros", true});
+  rules.add({"where.self"}, {one_of_two, "any; pending sums pass together"});
   rules.add({"clone.", "alias", "detach", "lift_fresh"},
             {same_values, "any; anything pending passes"});
   rules.add({"_to_copy."}, {cast, "any; anything pending passes to a wider floating type"});
@@ -144,7 +165,6 @@ void add_pointwise_rules(RuleTable& rules) {
   rules.add({"frexp.Tensor", "_prelu_kernel_backward."}, {two_results, "any"});
   // Element-wise, though PyTorch does not tag them so.
   rules.add({"masked_fill",
-             "where.self",
              "gelu",
              "elu_backward",
              "leaky_relu",

@@ -248,7 +248,10 @@ Signature constant_pad(const Call& call) {
     }
   }
   Signature signature = taking(cut);
-  signature.operands[0].linearity = Linearity::kNone;
+  signature.operands[0].linearity =
+      call.number("value") == 0 && call.operands[0].kind == NumberKind::kFloating
+          ? Linearity::kScaled
+          : Linearity::kNone;
   return signature;
 }
 
@@ -279,7 +282,7 @@ void add_slicing_rules(RuleTable& rules) {
   add_cut("diagonal", "", diagonal, "all but the diagonal's two");
   rules.add({"diag_embed."}, {embed_diagonal, "all but the diagonal's two"});
   rules.add({"stack"}, {stack, "any"});
-  rules.add({"constant_pad_nd."}, {constant_pad, "all that is not padded"});
+  rules.add({"constant_pad_nd."}, {constant_pad, "all that is not padded", true});
 }
 
 }  // namespace shardwright

@@ -19,7 +19,7 @@ void FactorClasses::refine(int member, int64_t major_extent) {
   if (major_extent == extent(member)) return;
   const int major = add(major_extent);
   const int minor = add(extent(member) / major_extent);
-  members_[major].whole = members_[minor].whole = is_whole(member);
+  members_[major].whole_for = members_[minor].whole_for = members_[member].whole_for;
   members_[member].major = major;
   members_[member].minor = minor;
 }
@@ -44,7 +44,9 @@ FactorClasses::Product FactorClasses::finest(const Product& product) const {
 }
 
 void FactorClasses::keep_whole(const Product& product) {
-  for (const int member : finest(product)) members_[member].whole = true;
+  for (const int member : finest(product)) {
+    if (!is_whole(member)) members_[member].whole_for = cause_;
+  }
 }
 
 void FactorClasses::unify(const Product& first, const Product& second) {
@@ -56,7 +58,7 @@ void FactorClasses::unify(const Product& first, const Product& second) {
     if (extent(left_factor) == extent(right_factor)) {
       // The older member stays the root, which keeps paths short in a graph read front to back.
       const auto [kept, joined] = std::minmax(left_factor, right_factor);
-      members_[kept].whole = is_whole(left_factor) || is_whole(right_factor);
+      if (!is_whole(kept)) members_[kept].whole_for = members_[joined].whole_for;
       if (kept != joined) members_[joined].parent = kept;
       left.pop_back();
       right.pop_back();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "shardwright/core/shape.h"
@@ -14,6 +15,8 @@ class FactorClasses {
   using Product = std::vector<int>;
 
   int add(int64_t extent);
+  // Names the cause of whatever is made whole from now on.
+  void blame(int cause) { cause_ = cause; }
 
   // Declares two products to be one dimension. What cannot be lined up must stay whole.
   void unify(const Product& first, const Product& second);
@@ -23,7 +26,8 @@ class FactorClasses {
   Product finest(const Product& product) const;
 
   int64_t extent(int member) const { return members_[member].extent; }
-  bool is_whole(int member) const { return members_[member].whole; }
+  bool is_whole(int member) const { return members_[member].whole_for.has_value(); }
+  int cause_of(int member) const { return members_[member].whole_for.value_or(-1); }
 
  private:
   struct Member {
@@ -31,7 +35,7 @@ class FactorClasses {
     int parent = -1;
     int major = -1;
     int minor = -1;
-    bool whole = false;
+    std::optional<int> whole_for;
   };
 
   int root(int member) const;
@@ -40,6 +44,7 @@ class FactorClasses {
   bool expose_next(Product& stack) const;
 
   std::vector<Member> members_;
+  int cause_ = -1;
 };
 
 }  // namespace shardwright

@@ -44,11 +44,9 @@ void add_node(Candidate& candidate, int member, int index, const Graph& graph, c
   }
 }
 
-// Whether a weight has many more features along its other dimensions than along the class's.
-bool is_narrow(const Graph& graph, const Ties& ties, int weight, int member) {
+// Whether a matrix has far more features along its other dimension.
+bool is_narrow(const Shape& shape, int dim) {
   constexpr int64_t kLeastRatio = 8;
-  const Shape& shape = graph.values[weight].type.shape;
-  const int dim = std::ranges::count(ties.dims_of(weight)[0], member) > 0 ? 0 : 1;
   return shape.size() == 2 && shape[dim] * kLeastRatio <= shape[1 - dim];
 }
 
@@ -60,7 +58,8 @@ std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
     for (const int member : ties.classes_in(value)) {
       if (ties.is_whole(member)) continue;
       by_member[member].weights += size_of(graph, value);
-      if (!is_narrow(graph, ties, value, member)) wide.insert(member);
+      const int dim = std::ranges::count(ties.dims_of(value)[0], member) > 0 ? 0 : 1;
+      if (!is_narrow(graph.values[value].type.shape, dim)) wide.insert(member);
     }
   }
   // The rank of a low-rank pair saves too little for the two reductions that it costs.
@@ -140,8 +139,13 @@ std::map<int, Products> find_products(const Graph& graph, const Ties& ties) {
       for (const int dim : {0, 1}) {
         const Ties::Product& members = ties.dims_of(weight)[dim];
         if (members.empty() || !ties.contains(node.results[0], members[0])) continue;
-        found.try_emplace(weight, Products{dim, {}})
-            .first->second.results.push_back(node.results[0]);
+        Products& products = found.try_emplace(weight, Products{dim, {}}).first->second;
+        products.results.push_back(node.results[0]);
+        if (signature.operands[0].linearity == Linearity::kBias &&
+            graph.values[node.operands[0]].is_parameter &&
+            graph.values[node.operands[0]].type.shape ==
+                Shape{graph.values[weight].type.shape[dim]})
+          products.bias = node.operands[0];
         break;
       }
     }
@@ -150,7 +154,7 @@ std::map<int, Products> find_products(const Graph& graph, const Ties& ties) {
 }
 
 // Large weights that no class splits for free, such as QKV fused with one KV head, are split all
-// the same. A few small ones, such as a router's, are not worth a collective each.
+// the same. Small and narrow ones, such as a router's, are not worth a collective each.
 void split_large_leftovers(ParameterSplitter::Split& split, const Graph& graph,
                            const std::map<int, Products>& products, const AxisPart& axis) {
   constexpr double kLeastShare = 0.08;
@@ -163,9 +167,13 @@ void split_large_leftovers(ParameterSplitter::Split& split, const Graph& graph,
   }
   for (const auto& [value, own] : products) {
     LayoutRef& layout = split.layouts[value];
-    if (layout->is_split() || left_by_shape[layout->shape()] < kLeastShare * total) continue;
+    if (layout->is_split() || left_by_shape[layout->shape()] < kLeastShare * total ||
+        is_narrow(layout->shape(), own.output_dim) ||
+        is_narrow(layout->shape(), 1 - own.output_dim))
+      continue;
     std::vector<DimLayout> dims = layout->dims();
     dims[own.output_dim] = {chunked_factor(layout->shape()[own.output_dim], {axis})};
+    if (own.bias >= 0) split.layouts[own.bias] = Layout::make({dims[own.output_dim]});
     layout = Layout::make(std::move(dims));
     for (const int result : own.results) split.gathered.emplace(value, result);
   }

@@ -40,6 +40,7 @@ class ParameterSplitter {
     // Its dimension that survives.
     int output_dim = 0;
     std::vector<int> results;
+    int bias = -1;
   };
 
  private:

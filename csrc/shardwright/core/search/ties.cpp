@@ -65,6 +65,7 @@ Ties::Ties(const Graph& graph)
     std::ranges::sort(sorted);
   }
   // One axis cannot split a tensor twice.
+  classes_.blame(-1);
   for (const Product& sorted : sorted_) {
     for (size_t index = 1; index < sorted.size(); ++index) {
       if (sorted[index] == sorted[index - 1]) classes_.keep_whole({sorted[index]});
@@ -79,6 +80,7 @@ void Ties::add_value(int value) {
 }
 
 void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
+  classes_.blame(static_cast<int>(&node - graph_.nodes.data()));
   std::vector<int> members;
   if (node.signature) {
     for (const auto& factor : node.signature->factors) {
@@ -167,6 +169,7 @@ void Ties::give_up(const Nodes& nodes, bool frees_pieces) {
   for (const Graph::Node* node : nodes) {
     const Signature::Pieces& cut = *pieces_of(*node);
     if (frees_pieces && !cut.are_joined) {
+      classes_.blame(static_cast<int>(node - graph_.nodes.data()));
       classes_.keep_whole(products_[node->operands[0]][cut.dim]);
     } else {
       tie_node(*node, true, false);

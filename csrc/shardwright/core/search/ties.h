@@ -33,6 +33,8 @@ class Ties {
   bool contains(int value, int member) const;
   int64_t extent(int member) const { return classes_.extent(member); }
   bool is_whole(int member) const { return classes_.is_whole(member); }
+  // It is -1 for a class that some tensor has twice.
+  int node_that_needs_whole(int member) const { return classes_.cause_of(member); }
 
   LayoutRef layout_under(const Scheme& scheme, int value) const;
 

@@ -112,6 +112,23 @@ std::vector<at::Tensor> deal_out_heads(const std::vector<HeadedTensor>& operands
   return dealt;
 }
 
+at::Tensor shared_by_heads(const at::Tensor& weight) {
+  if (!weight.requires_grad() || !at::GradMode::is_enabled() || Capture::current() != nullptr)
+    return weight;
+  const at::Tensor alias = at::alias(weight);
+  alias.register_hook([](const at::Tensor& gradient) {
+    const DistributedImpl* impl = distributed_impl(gradient);
+    if (impl == nullptr) return gradient;
+    const LayoutRef given = impl->distribution();
+    std::vector<DimLayout> dims = given->dims();
+    for (DimLayout& dim : dims) dim = split_before(dim, impl->mesh().context().parts());
+    const LayoutRef whole = Layout::make(std::move(dims));
+    const Parts terms = required(without(given->used_parts(), whole->used_parts()));
+    return redistribute(gradient, impl->mesh(), whole->with_pending({{ReduceOp::kSum, terms}}));
+  });
+  return alias;
+}
+
 at::Tensor collect_heads(const HeadedTensor& result, int64_t groups) {
   if (Capture::current() != nullptr) {
     return marked_for_heads(result, exchange::kCollectHeads, groups,

@@ -22,6 +22,9 @@ struct HeadedTensor {
 
 // Gives each rank of cp all tokens of some heads. The first tensor has an entry for each head.
 std::vector<at::Tensor> deal_out_heads(const std::vector<HeadedTensor>& operands, int64_t groups);
+// Returns an alias of a weight of which each rank will use only its own heads. Its gradient comes
+// back as a pending sum, which joins the other weights' instead of being gathered.
+at::Tensor shared_by_heads(const at::Tensor& weight);
 // Gives each its own tokens of all heads again.
 at::Tensor collect_heads(const HeadedTensor& result, int64_t groups);
 

@@ -5,6 +5,7 @@
 #include "shardwright/runtime/comm/purpose.h"
 #include "shardwright/runtime/dispatch/capture.h"
 #include "shardwright/runtime/dispatch/decision.h"
+#include "shardwright/runtime/dispatch/gradient_layouts.h"
 #include "shardwright/runtime/dispatch/lineage.h"
 #include "shardwright/runtime/dispatch/overlapped_products.h"
 #include "shardwright/runtime/dispatch/results.h"
@@ -85,6 +86,8 @@ void move_operands(Invocation& call, const Decision& decision) {
       operand.local = at::empty(input.move->local_shape(), operand.local.options());
       continue;
     }
+    if (input.move->reduction_steps() > 0 && !operand.is_written)
+      reduce_gradient_with(operand.tensor, *input.to);
     operand.local = input.move->reduction_steps() > 0 ? read_shard(operand.tensor, *input.move)
                                                       : input.move->run(operand.local);
     // Some kernels take for granted that what is dense in one process has no gaps.

@@ -3,7 +3,10 @@
 #include <ATen/Functions.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "shardwright/runtime/comm/purpose.h"
+#include "shardwright/runtime/tensor/alias_group.h"
 #include "shardwright/runtime/tensor/convert.h"
+#include "shardwright/runtime/tensor/geometry.h"
 
 namespace shardwright {
 namespace {
@@ -23,9 +26,35 @@ at::Tensor zeros_in(const LayoutRef& layout, const DeviceMesh& mesh, const at::T
       layout);
 }
 
-class ResultLayouts final : public torch::autograd::FunctionPreHook {
+class ReducedGradient final : public torch::autograd::FunctionPreHook {
  public:
-  ResultLayouts(const at::Tensor& operand, at::TensorList results)
+  ReducedGradient(size_t output, Parts parts) : output_(output), parts_(std::move(parts)) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    const at::Tensor& gradient = gradients[output_];
+    const DistributedImpl* impl = gradient.defined() ? distributed_impl(gradient) : nullptr;
+    if (impl == nullptr || !impl->layout_if_any() || !impl->mesh().is_member()) return gradients;
+    const LayoutRef& now = impl->layout_if_any();
+    const LayoutRef wanted = now->with_pending(pending_besides(*now, parts_));
+    if (wanted == now) return gradients;
+    const PurposeScope purpose({"the gradient of a reduced sum"});
+    variable_list reduced = gradients;
+    // A residual connection has the same gradient, and so finds its sum remembered.
+    reduced[output_] = gradient.requires_grad()
+                           ? redistribute(gradient, impl->mesh(), wanted)
+                           : from_local(read_shard(gradient, impl->mesh(), wanted), impl->mesh(),
+                                        wanted, dense_strides_of(gradient));
+    return reduced;
+  }
+
+ private:
+  size_t output_;
+  Parts parts_;
+};
+
+class PieceLayouts final : public torch::autograd::FunctionPreHook {
+ public:
+  PieceLayouts(const at::Tensor& operand, at::TensorList results)
       : mesh_(distributed_impl(operand)->mesh()), operand_(layout_of(operand)->with_pending({})) {
     for (const at::Tensor& result : results) results_.push_back(layout_of(result));
   }
@@ -56,39 +85,45 @@ class ResultLayouts final : public torch::autograd::FunctionPreHook {
   std::vector<LayoutRef> results_;
 };
 
-// Whether the results have come of work that ranks share along a dimension which the call changes.
-bool changes_split_dim(const Layout& operand, const Layout& result) {
-  if (operand.ragged() || result.ragged() || !includes(result.used_parts(), operand.split_parts()))
-    return false;
-  if (!includes(result.split_parts(), operand.split_parts())) return !result.shape().empty();
-  if (operand.dims().size() != result.dims().size()) return false;
-  return !std::ranges::equal(operand.dims(), result.dims(), [](const auto& from, const auto& to) {
-    return !is_split(from) || from == to;
-  });
+bool is_split_piece(const Layout& operand, const Layout& result) {
+  return !operand.ragged() && !result.ragged() && result.split_parts() == operand.split_parts() &&
+         !std::ranges::equal(operand.dims(), result.dims(), [](const auto& from, const auto& to) {
+           return !is_split(from) || from == to;
+         });
 }
 
 }  // namespace
 
-void keep_gradient_layouts(const at::Tensor& operand, at::TensorList results) {
+void reduce_gradient_with(const at::Tensor& pending, const Layout& reduced) {
+  if (!pending.requires_grad() || !at::GradMode::is_enabled() || !pending.grad_fn()) return;
+  const LayoutRef layout = layout_of(pending);
+  if (layout->pending().size() != 1 || layout->pending()[0].reduce != ReduceOp::kSum) return;
+  Parts parts = without(layout->pending()[0].parts, reduced.used_parts()).value_or(Parts{});
+  if (parts.empty()) return;
+  pending.grad_fn()->add_tensor_pre_hook(
+      std::make_unique<ReducedGradient>(pending.output_nr(), std::move(parts)));
+}
+
+void keep_layouts_of_pieces(const at::Tensor& operand, at::TensorList pieces) {
   const DistributedImpl* impl = distributed_impl(operand);
-  if (impl == nullptr || !impl->layout_if_any() || results.empty() || !results[0].requires_grad() ||
+  if (impl == nullptr || !impl->layout_if_any() || pieces.empty() || !pieces[0].requires_grad() ||
       !impl->mesh().is_member()) {
     return;
   }
-  const auto is_changed = [&](const at::Tensor& result) {
-    return changes_split_dim(*impl->layout_if_any(), *layout_of(result));
+  const auto stays_split = [&](const at::Tensor& piece) {
+    return is_split_piece(*impl->layout_if_any(), *layout_of(piece));
   };
-  if (std::ranges::none_of(results, is_changed) || impl->local().is_meta()) return;
-  if (const auto& node = results[0].grad_fn())
-    node->add_pre_hook(std::make_unique<ResultLayouts>(operand, results));
+  if (std::ranges::none_of(pieces, stays_split) || impl->local().is_meta()) return;
+  if (const auto& node = pieces[0].grad_fn())
+    node->add_pre_hook(std::make_unique<PieceLayouts>(operand, pieces));
 }
 
 bool slice_gradient_in_segments(Invocation& call) {
   const auto node = torch::autograd::get_current_node();
   if (!node) return false;
-  const ResultLayouts* known = nullptr;
+  const PieceLayouts* known = nullptr;
   for (const auto& hook : node->pre_hooks()) {
-    if (const auto* own = dynamic_cast<const ResultLayouts*>(hook.get())) known = own;
+    if (const auto* own = dynamic_cast<const PieceLayouts*>(hook.get())) known = own;
   }
   if (known == nullptr || known->operand()->shape() != call.argument("input_sizes").toIntVector())
     return false;

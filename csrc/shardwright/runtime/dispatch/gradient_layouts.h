@@ -7,10 +7,12 @@
 
 namespace shardwright {
 
-// For the results of a sum or a mean over a split dimension, and for the pieces of a dimension
-// that has stayed split. Their gradients come to their node in the results' own layouts. A
-// statistic's gradient is thus reduced while it is small, and pieces' gradients join as they were.
-void keep_gradient_layouts(const at::Tensor& operand, at::TensorList results);
+// For a pending sum that an operator has had to reduce, to `reduced`. All that made it needs its
+// gradient reduced, so that is done once, here, before a branch or a broadcast multiplies it.
+void reduce_gradient_with(const at::Tensor& pending, const Layout& reduced);
+
+// For the pieces of a dimension that has stayed split. Their gradients then join as they were cut.
+void keep_layouts_of_pieces(const at::Tensor& operand, at::TensorList pieces);
 
 // Puts a slice's gradient into zeros that lie as the sliced tensor did, if its node knows how.
 bool slice_gradient_in_segments(Invocation& call);

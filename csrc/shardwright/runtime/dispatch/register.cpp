@@ -31,7 +31,7 @@ void run_split(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
   const at::Tensor operand =
       torch::jit::peek(*stack, 0, handle.schema().arguments().size()).toTensor();
   run_autograd_with_replay(handle, keys, stack);
-  keep_gradient_layouts(operand, stack->back().toTensorVector());
+  keep_layouts_of_pieces(operand, stack->back().toTensorVector());
 }
 
 void run_fused_or_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,

@@ -98,10 +98,6 @@ struct Unboxed;
 
 template <typename Operator, typename... Arguments>
 struct Unboxed<Operator, at::Tensor(Arguments...)> {
-  static constexpr bool kKeepsGradientLayout = std::is_same_v<Operator, at::_ops::slice_Tensor> ||
-                                               std::is_same_v<Operator, at::_ops::mean_dim> ||
-                                               std::is_same_v<Operator, at::_ops::sum_dim_IntList>;
-
   static const c10::OperatorHandle& handle() {
     static const c10::OperatorHandle own =
         c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
@@ -150,15 +146,15 @@ struct Unboxed<Operator, at::Tensor(Arguments...)> {
     const at::Tensor& operand = std::get<0>(std::tie(arguments...));
     at::Tensor result =
         Operator::redispatch(with_usual_autograd(keys), std::forward<Arguments>(arguments)...);
-    if constexpr (kKeepsGradientLayout) keep_gradient_layouts(operand, result);
+    if constexpr (std::is_same_v<Operator, at::_ops::slice_Tensor>)
+      keep_layouts_of_pieces(operand, result);
     return result;
   }
 
   static std::string register_in(torch::Library& below_autograd, torch::Library& at_autograd) {
     std::string name = c10::toString(handle().operator_name());
     below_autograd.impl(name.c_str(), TORCH_FN(run));
-    if (kKeepsGradientLayout || is_view_operator(handle().schema()))
-      at_autograd.impl(name.c_str(), TORCH_FN(run_autograd));
+    if (is_view_operator(handle().schema())) at_autograd.impl(name.c_str(), TORCH_FN(run_autograd));
     return name;
   }
 };

@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardwright import _C
-from shardwright._compat.autograd import base_of, function_of, version_of
+from shardwright._compat.autograd import base_of, function_of, nodes_before, version_of
 from shardwright._compat.pytree import TreeSpec, tree_flatten, tree_unflatten
 from shardwright._model.isolation import have_advanced, restoring_generators
 from shardwright._parallel.compile.runners import Recording, runner_for
@@ -82,12 +82,7 @@ def _end(tracer: Tracer, own: Pass, results: Sequence[fx.Node | None]) -> None:
 
 def _has_reentrant_checkpoint(results: Sequence[torch.Tensor]) -> bool:
     """Looks for a checkpoint that nests backward passes, which `autograd.grad` forbids."""
-    waiting, seen = [result.grad_fn for result in results], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return any(function_of(node) is CheckpointFunction for node in seen)
+    return any(function_of(node) is CheckpointFunction for node in nodes_before(results))
 
 
 def _overlap(results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> bool:
