@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer sweeps test-oldest opinfo kills draws clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer sweeps test-oldest opinfo kills draws models clean
 
 setup: .venv/built
 
@@ -132,6 +132,9 @@ kills: setup
 draws: setup
 	$(VENV)/bin/python tests/python/draws.py $(OPTIONS)
 	$(VENV)/bin/python tests/python/priced_draws.py $(OPTIONS)
+
+models: setup
+	$(VENV)/bin/python tests/python/architectures.py $(OPTIONS)
 
 clean:
 	rm -rf build .venv/built

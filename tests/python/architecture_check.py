@@ -1,7 +1,8 @@
-"""One step of a shrunk architecture under one layout, beside the same step in one process."""
+"""One step of a shrunk architecture under a layout, beside the same step in one process."""
 
 import contextlib
 import copy
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -40,10 +41,13 @@ def _local(tensor):
 def saved_bytes(model):
     """Yields a dict with the size of each storage that autograd keeps, but for the weights."""
     sizes, kept = {}, []
+    # Gathered weights and their plain aliases are no leaves.
+    shapes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
 
     def note(tensor):
         base = tensor if tensor._base is None else tensor._base
-        if not (base.is_leaf and base.requires_grad) and tensor.layout == torch.strided:
+        is_weight = (base.is_leaf and base.requires_grad) or tuple(sorted(tensor.shape)) in shapes
+        if not is_weight and tensor.layout == torch.strided:
             with torch.no_grad():
                 kept.append(storage := _local(tensor).untyped_storage())
             sizes[storage.data_ptr()] = storage.nbytes()
@@ -77,35 +81,44 @@ def _mismatch(model, reference, loss, expected):
     return ""
 
 
-def check_architecture(model, batch, parallel, loss_fn=None):
-    reference = copy.deepcopy(model)
-    calls = []
-    for _, block in find_blocks(reference):
-        # Some lists hold single layers.
-        if any(block.children()):
-            block.register_forward_hook(lambda *_: calls.append(None))
-    with saved_bytes(reference) as alone:
-        output = reference(**batch)
-        expected = loss_fn(output, batch) if loss_fn else output.loss
-    expected.backward()
-    try:
-        with may_gather():
-            sw.parallelize(model, batch, parallel, loss_fn=loss_fn)
-            loss = sw.forward_backward(model, batch)
-    except (ValueError, NotImplementedError) as refusal:
-        return Outcome("refused", str(refusal))
-    if mismatch := _mismatch(model, reference, loss, expected.detach()):
-        return Outcome("wrong", mismatch)
-    # The first step also makes the agreements that later ones are spared.
-    with may_gather(), sw.record_collectives() as records, saved_bytes(model) as own:
-        sw.forward_backward(model, batch)
-    # A tower that the batch does not reach says nothing about the split.
-    used = {name: own for name, own in reference.named_parameters() if own.grad is not None}
-    held = sum(_local(model.get_parameter(name).detach()).numel() for name in used)
-    return Outcome(
-        "right",
-        weights=_largest(held) / sum(parameter.numel() for parameter in used.values()),
-        activations=_largest(sum(own.values())) / sum(alone.values()),
-        collectives=_largest(len(records)),
-        blocks=len(calls),
-    )
+class Reference:
+    """The step in one process. `check` repeats it on a copy of the model."""
+
+    def __init__(self, model, batch, loss_fn=None):
+        self.model, self.batch, self.loss_fn = model, batch, loss_fn
+        self.trained, calls = copy.deepcopy(model), []
+        for _, block in find_blocks(self.trained):
+            # Some lists hold single layers.
+            if any(block.children()):
+                block.register_forward_hook(lambda *_: calls.append(None))
+        with saved_bytes(model) as saved:
+            output = self.trained(**batch)
+            loss = loss_fn(output, batch) if loss_fn else output.loss
+        loss.backward()
+        self.loss, self.saved, self.blocks = loss.detach(), sum(saved.values()), len(calls)
+
+    def check(self, parallel):
+        model, batch = copy.deepcopy(self.model), self.batch
+        try:
+            with may_gather(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Under tp|cp gives this model")
+                sw.parallelize(model, batch, parallel, loss_fn=self.loss_fn)
+                loss = sw.forward_backward(model, batch)
+        except (ValueError, NotImplementedError) as refusal:
+            return Outcome("refused", str(refusal))
+        if mismatch := _mismatch(model, self.trained, loss, self.loss):
+            return Outcome("wrong", mismatch)
+        # The first step also makes the agreements that later ones are spared.
+        with may_gather(), sw.record_collectives() as records, saved_bytes(model) as saved:
+            sw.forward_backward(model, batch)
+        # A tower that the batch does not reach says nothing about the split.
+        used = [name for name, own in self.trained.named_parameters() if own.grad is not None]
+        held = sum(_local(model.get_parameter(name).detach()).numel() for name in used)
+        return Outcome(
+            "right",
+            " ".join(sw.plan_of(model).poor_splits),
+            weights=_largest(held) / sum(model.get_parameter(name).numel() for name in used),
+            activations=_largest(sum(saved.values())) / self.saved,
+            collectives=_largest(len(records)),
+            blocks=self.blocks,
+        )

@@ -62,6 +62,9 @@ _FIELDS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blenderbot": {"encoder_layers": BLOCKS, "decoder_layers": BLOCKS},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots3_note_text": {"swa_num_attention_heads": HEADS, "swa_num_key_value_heads": HEADS}
+    | {"swa_q_lora_rank": 8, "swa_kv_lora_rank": 8, "swa_head_dim": 3 * HEAD_SIZE // 2}
+    | {"swa_qk_nope_head_dim": HEAD_SIZE, "swa_v_head_dim": HEAD_SIZE},
     "dots1": {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "falcon_h1": {"mamba_d_head": HEAD_SIZE},
     "gemma3n_text": {"intermediate_size": 192, "layer_types": _WINDOWS},
@@ -84,6 +87,7 @@ _FIELDS = {
     "mamba2": {"num_heads": 2 * HEADS},
     "phi3": {"num_key_value_heads": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -162,3 +166,53 @@ def causal_language_model(name):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     return with_varied_weights(model), make_batch(4, 14)
+
+
+ENCODER_DECODERS = ("bart", "longt5", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5")
+ENCODER_DECODERS += ("t5gemma", "umt5")
+
+
+def encoder_decoder(name):
+    config = shrunk_config(transformers.CONFIG_MAPPING[name]())
+    config.decoder_start_token_id = 0
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32)
+    # mBART looks for the last token of the labels that is no padding.
+    labels = make_batch(4, 10, seed=1)["input_ids"].clamp(min=3)
+    labels[1:3, 6:] = -100
+    return with_varied_weights(model), make_batch(4, 14, style="padded") | {"labels": labels}
+
+
+_WAVES = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
+_WAVES |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 4}
+_WAVES |= {"apply_spec_augment": False, "ctc_loss_reduction": "mean"}
+_FIELDS |= dict.fromkeys(("wav2vec2", "hubert", "wavlm"), _WAVES)
+_FIELDS |= {
+    "whisper": {"max_source_positions": 16, "num_mel_bins": 8},
+    "speech_to_text": {
+        "max_source_positions": 32,
+        "input_feat_per_channel": 8,
+        "conv_channels": 32,
+    },
+    "moonshine": {"encoder_num_hidden_layers": BLOCKS, "decoder_num_hidden_layers": BLOCKS}
+    | {"partial_rotary_factor": 0.5, "pad_token_id": 0},
+}
+# By model, its class, its input and the shape of one row of that.
+SPEECH = {
+    "hubert": ("AutoModelForCTC", "input_values", (400,)),
+    "moonshine": ("AutoModelForSpeechSeq2Seq", "input_values", (6000,)),
+    "speech_to_text": ("AutoModelForSpeechSeq2Seq", "input_features", (48, 8)),
+    "wav2vec2": ("AutoModelForCTC", "input_values", (400,)),
+    "wavlm": ("AutoModelForCTC", "input_values", (400,)),
+    "whisper": ("AutoModelForSpeechSeq2Seq", "input_features", (8, 32)),
+}
+
+
+def speech_model(name):
+    kind, argument, shape = SPEECH[name]
+    config = shrunk_config(transformers.CONFIG_MAPPING[name]())
+    torch.manual_seed(0)
+    model = getattr(transformers, kind).from_config(config, dtype=torch.float32)
+    labels = torch.randint(3, 30, (4, 8))
+    labels[1:3, 5:] = -100
+    return with_varied_weights(model), {argument: torch.randn(4, *shape), "labels": labels}

@@ -97,7 +97,7 @@ def next_node_number() -> int:
 
 def nodes_before(results: Iterable[Any], stops: Iterable[Any] = ()) -> Iterator[Any]:
     """Yields each node of the tensors' autograd graph that is reached without passing a stop."""
-    waiting = [result.grad_fn for result in results if torch.is_tensor(result)]
+    waiting: list[Any] = [result.grad_fn for result in results if torch.is_tensor(result)]
     seen = {None, *stops}
     while waiting:
         if (node := waiting.pop()) not in seen:

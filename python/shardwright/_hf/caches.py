@@ -5,6 +5,14 @@ import sys
 from typing import Any
 
 from shardwright import _C
+from shardwright._tensor.layout import Layout
+from shardwright._tensor.tensor import layout_of
+
+
+def _reduced(tensor: Any) -> Any:
+    if not _C.is_distributed(tensor) or not (layout := layout_of(tensor)).pending:
+        return tensor
+    return tensor.redistribute(placements=Layout(*layout.dims))
 
 
 @functools.cache
@@ -24,7 +32,14 @@ def _keep_states_split(layer_class: Any) -> None:
         if conv_states is not None and _C.is_distributed(conv_states):
             layer.conv_states[state_idx] = conv_states.new_zeros(layer.conv_states[state_idx].shape)
 
-    layer_class.lazy_initialization = initialize
+    update = layer_class.update_conv_state
+
+    @functools.wraps(update)
+    def update_with_sum(layer: Any, conv_states: Any, *rest: Any, **keywords: Any) -> Any:
+        # Otherwise the cache would reduce its slice, and the convolution all of it again.
+        return update(layer, _reduced(conv_states), *rest, **keywords)
+
+    layer_class.lazy_initialization, layer_class.update_conv_state = initialize, update_with_sum
 
 
 def keep_convolution_states_split() -> None:

@@ -87,7 +87,7 @@ def _make_mask(usual: Callable[..., Any], is_eager: bool, given: dict[str, Any])
         given["attention_mask"] = whole(given["attention_mask"])
     if masks.may_be_left_out(given | {"allow_is_causal_skip": False} if is_eager else given):
         return None
-    as_booleans = sdpa_mask if is_eager else usual
+    as_booleans: Callable[..., Any] = sdpa_mask if is_eager else usual
 
     def block(first_query: int, query_end: int, first_key: int, key_end: int) -> Any:
         queries = {"q_offset": first_query, "q_length": query_end - first_query}

@@ -99,7 +99,7 @@ def _suits_tiles(
 
 
 def _attend(usual: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    mask = arguments[4] if len(arguments) == 5 else keywords.get("attention_mask")
+    mask: Any = arguments[4] if len(arguments) == 5 else keywords.get("attention_mask")
     is_deferred = isinstance(mask, TiledMask)
     if torch.compiler.is_compiling():
         if is_deferred:

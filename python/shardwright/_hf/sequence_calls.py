@@ -157,8 +157,8 @@ class SequenceCall:
             if call.has_tokens(name)
         }
         ends = torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero()[:, 0]
-        result = call.replaced(changes | {"cu_seqlens": ends.int()})._call()[0]
-        return result[0].unflatten(0, begins.shape)
+        row = call.replaced(changes | {"cu_seqlens": ends.int()})._call()[0][0]
+        return torch.unflatten(row, 0, begins.shape)
 
     def _run_each_document(self, begins: torch.Tensor) -> torch.Tensor:
         dims = {

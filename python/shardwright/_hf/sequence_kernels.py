@@ -21,6 +21,8 @@ from shardwright._model.kernels import launches_kernel, mesh_among
 from shardwright._model.recording import Recording, current_recording
 from shardwright._model.row_runs import unwatched
 from shardwright._model.signatures import Term, signature_of
+from shardwright._tensor.layout import Layout
+from shardwright._tensor.tensor import layout_of
 
 dynamo.trace_when_called(__file__)
 
@@ -105,6 +107,21 @@ def _run_on_shards(
 
     signature, operands = _signature(call, tokens_may_split), list(call.tensors.values())
     return _C.run_foreign_kernel(call.name, signature, operands, mesh, kernel)
+
+
+def _with_state_features_whole(call: SequenceCall) -> SequenceCall:
+    """Gathers B and C in one collective, where tp has cut them for want of several groups."""
+    names = [name for name in call.tensors if {"n", "t"} <= set(call.letters[name])]
+    if not names or not _C.is_distributed(first := call.tensors[names[0]]):
+        return call
+    dim = call.letters[names[0]].index("n")
+    if not any(factor.axes for factor in layout_of(first).dims[dim]):
+        return call
+    stacked: Any = torch.stack([call.tensors[name] for name in names])
+    dims: list[Any] = list(layout_of(stacked).dims)
+    dims[1 + dim] = None
+    gathered = stacked.redistribute(placements=Layout(*dims))
+    return call.replaced(dict(zip(names, gathered.unbind(), strict=True)))
 
 
 def _headed(tensor: torch.Tensor, letters: str) -> _C.HeadedTensor:
@@ -222,6 +239,7 @@ def _results_of(call: SequenceCall) -> list[torch.Tensor]:
         return call.run()
     if any(map(_C.is_shape_only, tensors)):
         return _results_as_shapes(call, mesh)
+    call = _with_state_features_whole(call)
     if not _C.has_split_tokens(call.leading, call.letters[call.interface.result_like].index("t")):
         return _run_on_shards(call, mesh)
     if (reach := _reach_of(call)) is not None:

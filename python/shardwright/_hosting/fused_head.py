@@ -86,19 +86,19 @@ class _FusedHead:
         operands["hidden"] = _dealt_out(operands["hidden"], mesh)
         local: list[torch.Tensor | None] = []
 
-        def score(shards: Sequence[torch.Tensor], _: Sequence[int]) -> Any:
+        def score(shards: Sequence[torch.Tensor], _: Any) -> list[Any]:
             local.extend(self._run(given | dict(zip(operands, shards, strict=True))))
-            return local[0]
+            return local[:1]
 
         def like(shape: Sequence[int]) -> list[torch.Tensor]:
             return [torch.empty(len(given["hidden"]), *shape, device="meta")]
 
         signature = _signature(operands, like(()))
-        first = _C.run_foreign_kernel(_NODE_NAME, signature, list(operands.values()), mesh, score)
+        (first,) = _C.run_foreign_kernel(_NODE_NAME, signature, [*operands.values()], mesh, score)
 
         def split_as_first(own: torch.Tensor) -> torch.Tensor:
             signature = _signature({"first": first}, like(own.shape[1:]))
-            return _C.run_foreign_kernel(_NODE_NAME, signature, [first], mesh, lambda *_: own)
+            return _C.run_foreign_kernel(_NODE_NAME, signature, [first], mesh, lambda *_: [own])[0]
 
         return [first, *(None if own is None else split_as_first(own) for own in local[1:])]
 

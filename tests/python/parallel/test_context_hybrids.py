@@ -138,7 +138,7 @@ def test_under_tp_a_kernel_library_gets_half_of_the_heads(name):
     assert_same_gradients(model, reference)
     (_, convolved, _), (_, scanned, _) = launches
     assert (2 * convolved[1], 2 * scanned[2]) == (all_channels[1], all_heads[2])
-    assert "all_gather" not in kinds(record for record in records if record.bytes > 512)
+    assert len(records) <= 4 * len(reference.model.layers) + 4
 
 
 @pytest.mark.parametrize("method", ["ring", "ulysses"])

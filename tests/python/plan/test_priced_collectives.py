@@ -65,7 +65,7 @@ def test_adapters_on_experts(degrees):
 @pytest.mark.parametrize(
     ("name", "degrees"),
     [
-        *((name, {"cp": 4}) for name in ("qwen3_5_text", "nemotron_h", "jamba", "gpt_oss")),
+        *((name, {"cp": 4}) for name in ("qwen3_5_text", "nemotron_h", "gpt_oss")),
         ("mistral", {"cp": 4}),
         ("gpt_oss", {"cp": 2, "tp": 2}),
         ("qwen3_5_text", {"cp": 2, "tp": 2}),

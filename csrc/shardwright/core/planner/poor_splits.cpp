@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/planner/describe.h"
@@ -31,8 +32,9 @@ class PoorSplitFinder {
   std::vector<PoorSplit> find() && {
     find_whole_weights();
     find_gathered_results();
+    const int64_t least_size = usual_sum_size() / 2;
     for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
-      if (usage_.folding.nodes[node] == node) note_gathered_operand(node);
+      if (usage_.folding.nodes[node] == node) note_gathered_operand(node, least_size);
     }
     for (const ModuleCall& call : usage_.calls) {
       if (call.is_block && call.nodes.size() > 0 &&
@@ -56,19 +58,22 @@ class PoorSplitFinder {
                        module.empty() ? "the model's forward" : module);
   }
 
-  // The hidden features are in every weight, so the class that fewest weights have says most.
+  // The hidden features are in every weight, so the class that fewest weights have says most. One
+  // that merely counts a few fused parts says nothing.
   std::string why_whole(int value) const {
-    std::optional<std::pair<int, int>> best;
+    constexpr int64_t kMostParts = 3;
+    std::set<std::tuple<bool, int, int>> causes;
     for (const int member : ties_.classes_in(value)) {
       const auto count = parameter_counts_.find(member);
       if (count == parameter_counts_.end() || !ties_.is_whole(member)) continue;
-      best = std::min(best.value_or(std::pair(INT32_MAX, 0)),
-                      std::pair(count->second, ties_.node_that_needs_whole(member)));
+      causes.emplace(ties_.extent(member) <= kMostParts, count->second,
+                     ties_.node_that_needs_whole(member));
     }
-    if (!best) return "no split of its features fits those of the layers around it";
-    if (best->second < 0) return "one weight mixes those features with each other";
-    const Graph::Node& node = graph_.nodes[best->second];
-    return operator_in_module(best->second) +
+    if (causes.empty()) return "no split of its features fits those of the layers around it";
+    const int cause = std::get<2>(*causes.begin());
+    if (cause < 0) return "one weight mixes those features with each other";
+    const Graph::Node& node = graph_.nodes[cause];
+    return operator_in_module(cause) +
            (!node.signature          ? " has no rule, and takes only whole tensors"
             : node.signature->pieces ? " cuts or joins parts that have no heads in common"
                                      : " needs those features whole");
@@ -102,12 +107,25 @@ class PoorSplitFinder {
     }
   }
 
-  void note_gathered_operand(int index) {
+  // The median number of elements in a pending sum, which is that of a transformer's hidden states.
+  int64_t usual_sum_size() const {
+    std::vector<int64_t> sizes;
+    for (const NodeTrace& trace : split_.trace.nodes) {
+      for (const LayoutRef& layout : trace.arrivals) {
+        if (layout && !layout->pending().empty()) sizes.push_back(element_count(layout->shape()));
+      }
+    }
+    std::ranges::sort(sizes);
+    return sizes.empty() ? 0 : sizes[sizes.size() / 2];
+  }
+
+  void note_gathered_operand(int index, int64_t least_size) {
     const Graph::Node& node = graph_.nodes[index];
     const NodeTrace& trace = split_.trace.nodes[index];
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
       if ((node.signature && !node.signature->operands[operand].is_read) ||
-          !trace.arrivals[operand]->is_split() || trace.strategy->operands[operand]->is_split())
+          !trace.arrivals[operand]->is_split() || trace.strategy->operands[operand]->is_split() ||
+          element_count(trace.arrivals[operand]->shape()) < least_size)
         continue;
       add(module_of(index), concatenate("gathers an operand of ", node.operator_name(),
                                         node.signature ? ", which cannot take it split that way"

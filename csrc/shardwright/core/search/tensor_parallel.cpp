@@ -157,11 +157,11 @@ std::map<int, Products> find_products(const Graph& graph, const Ties& ties) {
 // the same. Small and narrow ones, such as a router's, are not worth a collective each.
 void split_large_leftovers(ParameterSplitter::Split& split, const Graph& graph,
                            const std::map<int, Products>& products, const AxisPart& axis) {
-  constexpr double kLeastShare = 0.08;
+  constexpr double kLeastShare = 0.1;
   double total = 0;
+  for (const auto& [value, layout] : split.layouts) total += size_of(graph, value);
   std::map<Shape, double> left_by_shape;
   for (const auto& [value, own] : products) {
-    total += size_of(graph, value);
     if (!split.layouts[value]->is_split())
       left_by_shape[graph.values[value].type.shape] += size_of(graph, value);
   }

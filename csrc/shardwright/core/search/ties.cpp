@@ -89,9 +89,16 @@ void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
     }
   }
   const int cut = pieces_of(node) != nullptr ? pieces_of(node)->dim : -1;
+  // A factory such as new_zeros gathers nothing, and what it makes whole can be sliced for free.
+  const bool is_factory = node.signature && std::ranges::none_of(node.signature->operands,
+                                                                 &Signature::Operand::is_read);
+  const auto stays_whole = [&](int factor) {
+    return node.signature->factors[factor].splitting == Splitting::kNever;
+  };
   const auto tie = [&](int value, const FactorDims* factors) {
     for (int dim = 0; dim < std::ssize(products_[value]); ++dim) {
       if (!(dim == cut ? cut_dim : other_dims)) continue;
+      if (is_factory && std::ranges::any_of((*factors)[dim], stays_whole)) continue;
       Product product;
       if (factors != nullptr) {
         for (const int factor : (*factors)[dim]) product.push_back(members[factor]);
@@ -187,15 +194,30 @@ Ties::Product Ties::with_shared_classes(const Product& product) const {
   return members;
 }
 
+// Small pieces need not have them, such as the B and C that all heads of a Mamba layer share.
 Ties::Product Ties::shared_classes(const Fusion& fusion) const {
-  if (fusion.pieces.empty()) return {};
-  Product shared = with_shared_classes(fusion.pieces[0]);
-  for (const Product& piece : fusion.pieces) {
-    const Product own = with_shared_classes(piece);
-    std::erase_if(shared,
-                  [&](int member) { return is_whole(member) || !std::ranges::count(own, member); });
+  constexpr int64_t kLeastRatio = 10;
+  int64_t total = 0;
+  for (const Product& piece : fusion.pieces) total += extent_of(piece);
+  for (const int64_t least_extent : {int64_t{0}, total / kLeastRatio}) {
+    std::optional<Product> shared;
+    for (const Product& piece : fusion.pieces) {
+      if (extent_of(piece) < least_extent) continue;
+      const Product own = with_shared_classes(piece);
+      if (!shared) shared = own;
+      std::erase_if(*shared, [&](int member) {
+        return is_whole(member) || !std::ranges::count(own, member);
+      });
+    }
+    if (shared && !shared->empty()) return *shared;
   }
-  return shared;
+  return {};
+}
+
+int64_t Ties::extent_of(const Product& product) const {
+  int64_t total = 1;
+  for (const int member : product) total *= extent(member);
+  return total;
 }
 
 bool Ties::contains(int value, int member) const {
@@ -214,13 +236,18 @@ DimLayout Ties::dim_under(const Scheme& scheme, const Product& product, std::set
       continue;
     }
     Scheme shared;
+    Parts parts;
     for (const int own : shared_classes(fusion->second)) {
-      if (used.insert(own).second && scheme.contains(own)) shared[own] = scheme.at(own);
+      if (!used.insert(own).second || !scheme.contains(own)) continue;
+      shared[own] = scheme.at(own);
+      parts.insert(parts.end(), shared[own].begin(), shared[own].end());
     }
     std::vector<DimLayout> pieces;
     for (const Product& piece : fusion->second.pieces) {
       std::set<int> none;
-      pieces.push_back(canonical(dim_under(shared, piece, none)));
+      const DimLayout own = canonical(dim_under(shared, piece, none));
+      // A piece without the classes is cut evenly, and whatever needs it whole gathers it.
+      pieces.push_back(is_split(own) ? own : canonical({chunked_factor(extent_of(piece), parts)}));
     }
     std::ranges::copy(concatenated(pieces).value_or(DimLayout{whole_factor(extent(member))}),
                       std::back_inserter(dim));

@@ -52,6 +52,7 @@ class Ties {
   void give_up(const Nodes& nodes, bool frees_pieces);
   Product with_shared_classes(const Product& product) const;
   Product shared_classes(const Fusion& fusion) const;
+  int64_t extent_of(const Product& product) const;
   DimLayout dim_under(const Scheme& scheme, const Product& product, std::set<int>& used) const;
 
   const Graph& graph_;
