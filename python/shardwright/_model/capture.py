@@ -1,6 +1,7 @@
 """Runs a model on tracing tensors, to learn its graph and its `ModelInfo`."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -199,7 +200,8 @@ class _Tracer:
             buffer_count = len(stored_buffers(model))
             with _C.WriteWatches([run.state[key] for key in kept]) as watches:
                 outcome = run.call(recording.watching())
-                updates_buffers = any(watches.written()) or any(
+                are_written = watches.written()
+                updates_buffers = any(are_written) or any(
                     id(slot.tensor) in kept for slot in outcome.reassigned
                 )
             # A buffer that was None has no slot to reassign.
@@ -250,6 +252,7 @@ class _Tracer:
             draws_random_numbers=recording.draws_random_numbers or bool(graph.random_nodes()),
             draws_in_python=recording.draws_in_python,
             updates_buffers=updates_buffers,
+            written_parameter=next(itertools.compress(names, are_written), None),
             path_depends_on_data=with_weights
             or recording.draws_in_python
             or recording.draws_plain_tensors

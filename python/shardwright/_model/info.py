@@ -58,6 +58,8 @@ class ModelInfo:
     """Whether it uses the global generator of `random` or of NumPy."""
     updates_buffers: bool = True
     """Whether running it changes its parameters or stored buffers, as batch norm does."""
+    written_parameter: str | None = None
+    """The first parameter that it writes to while it runs, as Gemma 3n does to clamp one."""
     path_depends_on_data: bool = True
     """Whether another batch may call other modules, or the same in another order. It may if the
     model reads tensors on the host other than to build Hugging Face's masks, needs its weights'

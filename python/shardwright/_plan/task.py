@@ -65,9 +65,17 @@ class Task:
 
 def with_facts(plan: Plan, info: ModelInfo, task: Task) -> Plan:
     """Returns the plan with what the capture and the options say about a step's samples."""
+    mixing, options = task.mixing(info), task.options
+    # A sharded weight keeps a write only if all replicas make it together.
+    if (
+        info.written_parameter
+        and options.mixes_samples is None
+        and options.is_sharded(plan.degrees)
+    ):
+        mixing = mixing or f"the write to {info.written_parameter}"
     return replace(
         plan,
-        mixes_samples=task.mixing(info),
+        mixes_samples=mixing,
         micro_batch=task.given_micro_batch(info),
         loss=task.loss(info),
         updates_buffers=info.updates_buffers,
