@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from object_store import variables_for
 from ranks import close_pools
 from shardwright._cli import main
 
@@ -34,6 +35,9 @@ def pytest_sessionfinish():
 def _own_token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDWRIGHT_CACHE", str(tmp_path_factory.mktemp("tokens")))
+        # Unless a test starts a store, an address reaches only a closed port of this host.
+        for name, value in variables_for("http://127.0.0.1:9").items():
+            patch.setenv(name, value)
         yield
 
 

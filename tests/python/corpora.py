@@ -13,10 +13,17 @@ def tokenizer_with(template, tokens=()):
     return tokenizer
 
 
-def open_corpus(*words, seq_len=200, tokenizer=None):
+def open_corpus(*words, seq_len=200, tokenizer=None, is_held_out=False):
     options = parse_arguments(["verify", "--data-cache", ".cache", "--data", *map(str, words)])
     tokenizer = tokenizer or tokenizer_with(None)
-    return Corpus(options.data, corpus_options(options), tokenizer, len(tokenizer), seq_len)
+    return Corpus(
+        options.data,
+        corpus_options(options),
+        tokenizer,
+        len(tokenizer),
+        seq_len,
+        is_held_out=is_held_out,
+    )
 
 
 def decoded(corpus, field="input_ids", tokenizer=None):

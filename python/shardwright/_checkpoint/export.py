@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -17,11 +17,11 @@ from shardwright import _C
 from shardwright._checkpoint import objects, sources
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_first
 from shardwright._checkpoint.save import wait_for_background_save
-from shardwright._checkpoint.slabs import own_slabs
+from shardwright._checkpoint.slabs import Computed, own_slabs
 from shardwright._checkpoint.values import Reference
 from shardwright._checkpoint.weight_files import WEIGHTS, WeightFiles
 from shardwright._hf import conversions, model_files
-from shardwright._hf.boxes import whole_box
+from shardwright._hf.boxes import Box, whole_box
 from shardwright._hf.safetensors import TensorSpec
 from shardwright._hf.untrained import Untrained, untrained_of
 
@@ -51,7 +51,9 @@ class _Export:
         folder: Path,
         state: dict[str, torch.Tensor],
         files: dict[str, bytes],
+        computed: Computed,
     ) -> None:
+        self._computed = computed
         self._ranks, self._folder, self._state, self._files = ranks, folder, state, files
         self._checksums: list[int] = []
         self._staging: _C.Staging | None = None
@@ -85,9 +87,9 @@ class _Export:
         self._tensors = {name: self._state[name] for name in stored.boxes}
         for name, tensor in self._tensors.items():
             objects.expect_own_memory(tensor, name)
-            if tensor.is_meta:
+            if tensor.is_meta and name not in self._computed:
                 raise ValueError(f"{name} is on meta, and has no values")
-            is_plain = not _C.is_distributed(tensor)
+            is_plain = not (_C.is_distributed(tensor) or tensor.is_meta)
             self._checksums.append(_C.checksum_of(tensor.detach()) if is_plain else -1)
         return hashlib.sha256(repr((tensors, list(self._tensors), most_bytes)).encode()).digest()
 
@@ -117,7 +119,9 @@ class _Export:
         return bytes(mark)
 
     def write(self, mark: Path, of_first_rank: set[str]) -> None:
-        slabs = own_slabs(self._tensors, of_first_rank, self._ranks.rank, self._ranks.count)
+        slabs = own_slabs(
+            self._tensors, self._computed, of_first_rank, self._ranks.rank, self._ranks.count
+        )
         try:
             if not mark.exists():
                 raise ValueError(
@@ -169,6 +173,11 @@ def save_pretrained(
     _export_model(model, path, chosen, max_shard_bytes, dtype)
 
 
+def save_merged(model: Any, path: Path, tokenizer: Any, dtype: ExportDtype) -> None:
+    """Writes a peft model's base with its LoRA added in, in fp32 and one weight at a time."""
+    _export_model(model, path, lambda: tokenizer, SHARD_BYTES, dtype, merges=True)
+
+
 def save_model_alone(
     model: nn.Module, path: str | os.PathLike[str], max_shard_bytes: int = SHARD_BYTES
 ) -> None:
@@ -187,6 +196,7 @@ def _export_model(
     tokenizer: Callable[[], Any],
     max_shard_bytes: int,
     dtype: ExportDtype,
+    merges: bool = False,
 ) -> None:
     wait_for_background_save()
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
@@ -197,8 +207,14 @@ def _export_model(
     folder, state = Path(path), objects.state_of_module(model)
     ranks = checkpoint_ranks(f"save {folder}")
     ranks.expect_same_folder(bytes(folder))
-    if is_adapted := hasattr(type(model), "active_peft_config"):
+    computed: Computed = {}
+    if is_adapted := hasattr(type(model), "active_peft_config") and not merges:
         state, files = model_files.adapter_of(model, state)
+    elif merges:
+        from shardwright._hf.lora import merged_weights
+
+        (state, computed), model = merged_weights(model), model.get_base_model()  # type: ignore[operator]
+        files = {name: text.encode() for name, text in model_files.own_configs(model).items()}
     elif not (
         files := {name: text.encode() for name, text in model_files.config_files(model).items()}
     ):
@@ -206,7 +222,7 @@ def _export_model(
             "save_pretrained takes a Hugging Face model without adapters, or one from "
             f"peft.get_peft_model, not this {type(model).__name__}"
         )
-    export = _Export(ranks, folder, state, files)
+    export = _Export(ranks, folder, state, files, computed)
     plan = functools.partial(export.plan, None if is_adapted else model, dtype, max_shard_bytes)
     export.expect_same_plan(run_on_all(ranks, "an export's plan", plan))
     of_first_rank = export.differing_tensors()
@@ -222,6 +238,50 @@ def _at(state: Any, path: str) -> Any:
     for key in path.split("/") if path else ():
         state = state[int(key) if isinstance(state, list | tuple) else key]
     return state
+
+
+def _tokenizer_in(source: sources.Source) -> dict[str, bytes]:
+    return {
+        name: sources.read_whole(source, reference.name).numpy().tobytes()
+        for path, about in source.contents.about.items()
+        if about.get("kind") == "tokenizer"
+        for name, reference in _at(source.contents.state, path).items()
+    }
+
+
+def _write_stored(
+    source: sources.Source,
+    folder: Path,
+    weights: WeightFiles,
+    boxes: Iterable[tuple[str, Sequence[Box]]],
+    files: dict[str, bytes],
+) -> None:
+    """`boxes` says where each of the checkpoint's tensors goes."""
+    if odd := [
+        name for name in files if not re.fullmatch(r"\w[\w.-]*", name) or WEIGHTS.fullmatch(name)
+    ]:
+        raise ValueError(f"{source.contents.path} is damaged: it holds a file called {odd[0]!r}")
+    staging = _C.Staging(folder)
+    try:
+        weights.create(staging.path)
+        for name, own in boxes:
+            weights.write(staging.path, own, 0, sources.read_whole(source, name))
+        weights.sync()
+        weights.commit(folder, staging.path, files)
+    finally:
+        staging.close()
+
+
+def export_adapter(
+    source: sources.Source, folder: Path, stored: Mapping[str, Reference], config: str
+) -> int:
+    """Writes a checkpoint's trained weights as peft's adapter, and returns their number."""
+    names = {name.replace(".default", ""): value.name for name, value in stored.items()}
+    specs = {name: source.contents.tensors[own] for name, own in names.items()}
+    boxes = [(own, [whole_box(name, specs[name].shape)]) for name, own in names.items()]
+    files = _tokenizer_in(source) | {model_files.ADAPTER_CONFIG: config.encode()}
+    _write_stored(source, folder, WeightFiles(specs, 2**62, "adapter_model"), boxes, files)
+    return len(specs)
 
 
 def export_checkpoint(
@@ -250,11 +310,7 @@ def export_checkpoint(
         untrained = contents.about.get(key, {}).get("untrained", {})
         kept = {name: value.name for name, value in untrained.get("tensors", {}).items()}
         kept_files = {name: text.encode() for name, text in untrained.get("files", {}).items()}
-        for path, about in contents.about.items():
-            for name, reference in (
-                _at(contents.state, path).items() if about.get("kind") == "tokenizer" else ()
-            ):
-                files[name] = sources.read_whole(source, reference.name).numpy().tobytes()
+        files |= _tokenizer_in(source)
     except (LookupError, AttributeError, TypeError):
         stored = {}
     if not stored:
@@ -273,12 +329,6 @@ def export_checkpoint(
     files |= complete(state)
     if "config.json" not in files:
         raise ValueError(f"{contents.path} holds no Hugging Face config; give one with --model")
-    if odd := [
-        name
-        for name in files | kept_files
-        if not re.fullmatch(r"\w[\w.-]*", name) or WEIGHTS.fullmatch(name)
-    ]:
-        raise ValueError(f"{contents.path} is damaged: it holds a file called {odd[0]!r}")
     exported = conversions.stored_format(model_for(files["config.json"]), state, origin)
     for name in sorted(kept.keys() - exported.tensors.keys()):
         spec = exported.tensors[name] = contents.tensors[kept[name]]
@@ -289,13 +339,6 @@ def export_checkpoint(
         dtype = conversions.main_dtype(exported.tensors)
         files["config.json"] = model_files.config_with_dtype(files["config.json"], dtype)
     weights = WeightFiles(exported.tensors, SHARD_BYTES, "model")
-    staging = _C.Staging(folder)
-    try:
-        weights.create(staging.path)
-        for name, boxes in exported.boxes.items():
-            weights.write(staging.path, boxes, 0, sources.read_whole(source, stored[name]))
-        weights.sync()
-        weights.commit(folder, staging.path, files)
-    finally:
-        staging.close()
+    boxes = [(stored[name], own) for name, own in exported.boxes.items()]
+    _write_stored(source, folder, weights, boxes, files)
     return len(exported.tensors)

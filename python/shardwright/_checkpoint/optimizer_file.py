@@ -15,7 +15,7 @@ from shardwright._tensor.nested import tensors_in
 
 def _write_slabs(path: str, state: Any, offsets: list[int], ranks: _C.CheckpointRanks) -> None:
     tensors = {str(place): tensor for place, tensor in enumerate(tensors_in(state))}
-    slabs = own_slabs(tensors, tensors.keys(), ranks.rank, ranks.count)
+    slabs = own_slabs(tensors, {}, tensors.keys(), ranks.rank, ranks.count)
     try:
         with open(path, "r+b") as file:
             for name, first_row, rows in slabs:

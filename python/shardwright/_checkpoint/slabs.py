@@ -5,8 +5,8 @@ of a tensor's mesh first exchange it for slabs, which are runs of whole rows.
 """
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -15,6 +15,10 @@ from shardwright._tensor.layout import Factor, Layout, to_shaped
 
 # A smaller tensor goes to one rank.
 SLAB_BYTES = 32 << 20
+
+
+# By name, a tensor on the mesh that has a computed one, and the function that computes it.
+Computed: TypeAlias = Mapping[str, tuple[torch.Tensor, Callable[[], torch.Tensor]]]
 
 
 class Slab(NamedTuple):
@@ -43,23 +47,29 @@ def _exchanged(tensor: torch.Tensor, shares: list[int]) -> torch.Tensor:
 
 
 def own_slabs(
-    tensors: Mapping[str, torch.Tensor], of_first_rank: Collection[str], rank: int, rank_count: int
+    tensors: Mapping[str, torch.Tensor],
+    computed: Computed,
+    of_first_rank: Collection[str],
+    rank: int,
+    rank_count: int,
 ) -> Iterator[Slab]:
     """Yields what this rank writes. It must take all of them, since they come by collectives.
 
-    Plain tensors count as replicated, but for those `of_first_rank`.
+    Plain tensors count as replicated, but for those `of_first_rank`. Those that are `computed` are
+    on meta in `tensors`, and are made one at a time.
     """
     turns: collections.Counter[tuple[int, ...]] = collections.Counter()
     waiting: list[Slab] = []
     everyone = tuple(range(rank_count))
     # Neighbours in this order take about as long to write.
     for name in sorted(tensors, key=lambda name: -tensors[name].nbytes):
-        tensor = tensors[name].detach()
+        tensor, compute = computed.get(name) or (tensors[name], tensors[name].detach)
         is_distributed = _C.is_distributed(tensor)
         plain_ranks = (0,) if name in of_first_rank else everyone
         ranks = tuple(_C.mesh_of(tensor).grid.ranks) if is_distributed else plain_ranks
         if rank not in ranks or tensor.numel() == 0:
             continue
+        tensor = compute()
         shares, position = _shares(tensor, len(ranks), turns[ranks]), ranks.index(rank)
         first_row = sum(shares[:position])
         if is_distributed:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardwright._cli.data_arguments import add_data_arguments, add_evaluation_arguments
-from shardwright._cli.numbers import at_least
-from shardwright._cli.option_files import further_words, takes_paths
+from shardwright._cli.numbers import at_least, positive
+from shardwright._cli.option_files import further_words, options_by_key, takes_paths
 from shardwright._cli.planner_arguments import (
     add_calibrate_arguments,
     add_choices,
     add_cluster,
+    add_lora_arguments,
     add_model,
     add_plan_arguments,
     add_ranks,
@@ -20,7 +21,7 @@ from shardwright._cli.planner_arguments import (
 )
 from shardwright._cli.run_arguments import add_run_arguments, split_at_script
 from shardwright._job.errors import UsageError
-from shardwright._job.paths import local_path
+from shardwright._job.paths import Address, local_path, place
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,13 +29,14 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Parses, and refuses an address in any option that takes a path."""
+        """Parses, and refuses an address in any option that takes only a path."""
         arguments, rest = super().parse_known_args(args, namespace)
         for action in filter(takes_paths, self._actions):
             value = getattr(arguments, action.dest)
             for path in filter(None, value if isinstance(value, list) else [value]):
                 try:
-                    local_path(path)
+                    if not isinstance(path, Address):
+                        local_path(path)
                 except ValueError as error:
                     raise UsageError(f"{error}.") from error
         return arguments, rest
@@ -59,7 +61,10 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     )
     add_data_arguments(parser)
     add_ranks(parser)
-    add("--steps", metavar="N", type=count, default=steps, help="(default: %(default)s)")
+    add_lora_arguments(parser)
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--steps", metavar="N", type=count, help=f"(default: {steps})")
+    length("--epochs", metavar="X", type=positive, help="passes over the data, instead of --steps")
     add(
         "--seq-len",
         metavar="N",
@@ -77,8 +82,15 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         "--lr",
         metavar="X",
         type=amount,
-        help="peak learning rate (default: 5e-5 for trained weights, 1e-3 for random ones)",
+        help="peak learning rate (default: 5e-5 for trained weights, 2e-4 for LoRA, 1e-3 for "
+        "random weights)",
     )
+    add(
+        "--lr-schedule",
+        choices=["cosine", "linear", "constant", "wsd"],
+        help="after the warm-up; wsd stays at --lr, and falls in the last fifth (default: cosine)",
+    )
+    add("--min-lr", metavar="X", type=amount, help="of the last step (default: a tenth of --lr)")
     add(
         "--warmup-steps",
         metavar="N",
@@ -123,7 +135,7 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add_cluster(parser)
     add_choices(parser)
     add_speed_choices(parser)
-    parser.set_defaults(default_seq_len=seq_len)
+    parser.set_defaults(default_seq_len=seq_len, default_steps=steps)
 
 
 def _add_recovery(parser: argparse.ArgumentParser) -> None:
@@ -138,7 +150,7 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
     add(
         "--resume",
         metavar="DIR",
-        type=Path,
+        type=place,
         help="go on from this checkpoint, or from the newest whole one of this run, with the run's "
         "options where none are given",
     )
@@ -176,7 +188,7 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     }
     for own in parsers.values():
         own.add_argument(
-            "folder", metavar="DIR", type=Path, help="a checkpoint, or a run for its newest one"
+            "folder", metavar="DIR", type=place, help="a checkpoint, or a run for its newest one"
         )
     parsers["inspect"].add_argument("--tensors", action="store_true", help="list every tensor")
     add = parsers["export"].add_argument
@@ -195,9 +207,9 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--out",
         metavar="DIR",
-        type=Path,
-        help="receives the options, the metrics, the plan, checkpoints/ and model/ (default: the "
-        "run that --resume names)",
+        type=place,
+        help="a folder or an address such as s3://bucket/run, which receives the options, the "
+        "metrics, the plan, checkpoints/ and model/ (default: the run that --resume names)",
     )
     train.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
     train.add_argument(
@@ -206,10 +218,22 @@ def _add_train(train: argparse.ArgumentParser) -> None:
         help="of the weights in model/ (default: the one that each was loaded from, or fp32)",
     )
     train.add_argument(
+        "--merge",
+        action=argparse.BooleanOptionalAction,
+        help="export the model with its adapters added in, instead of the adapters",
+    )
+    train.add_argument(
+        "--report-to",
+        nargs="+",
+        action="extend",
+        choices=["tensorboard", "wandb", "mlflow"],
+        help="also log the metrics there",
+    )
+    train.add_argument(
         "--tensorboard",
         action=argparse.BooleanOptionalAction,
         default=False,
-        help="also log the metrics to tensorboard/ in --out",
+        help="the same as --report-to tensorboard, which writes tensorboard/ in --out",
     )
     train.add_argument(
         "--peak-flops",
@@ -252,14 +276,16 @@ def parse_arguments(
         "plan": "find the best plan for a cluster, and explain it",
         "calibrate": "measure this machine for the planner",
     }
-    for name, add_arguments in (
-        ("plan", add_plan_arguments),
-        ("calibrate", add_calibrate_arguments),
-    ):
-        add_arguments(commands.add_parser(name, help=texts[name], allow_abbrev=False))
+    plan, calibrate = (
+        commands.add_parser(name, help=text, allow_abbrev=False) for name, text in texts.items()
+    )
+    add_plan_arguments(plan)
+    add_calibrate_arguments(calibrate)
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
-    if words and (command := {"train": train, "verify": verify}.get(words[0])):
-        words = [words[0], *further_words(command, words[1:], stored or {}), *words[1:]]
+    if words and (command := {"train": train, "verify": verify, "plan": plan}.get(words[0])):
+        # One file serves all three, and each takes the options that it has.
+        further = further_words(command, words[1:], stored or {}, options_by_key(train))
+        words = [words[0], *further, *words[1:]]
     if words[:1] == ["run"]:
         own_words, script_arguments = split_at_script(run, words[1:])
         run.set_defaults(script_arguments=script_arguments)
@@ -267,4 +293,6 @@ def parse_arguments(
     arguments = parser.parse_args(words)
     if arguments.command == "train" and arguments.out is None and arguments.resume is None:
         train.error("give --out for a new run, or --resume to go on with one")
+    if "default_steps" in arguments and not arguments.epochs:
+        arguments.steps = arguments.steps or arguments.default_steps
     return arguments

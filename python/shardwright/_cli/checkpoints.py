@@ -6,8 +6,12 @@ from typing import Any
 from shardwright._checkpoint import sources
 from shardwright._checkpoint.contents import Contents
 from shardwright._checkpoint.values import map_references
+from shardwright._cli.printing import say
 from shardwright._job.errors import UsageError
+from shardwright._job.paths import Address
 from shardwright._train.run_checkpoints import export, open_newest
+from shardwright._train.stored_run import copy_around, local_copy
+from shardwright._train.uploads import discard_copies
 
 
 def _size(count: float) -> str:
@@ -31,24 +35,29 @@ def _inspect(source: sources.Source, lists_tensors: bool) -> None:
     contents = source.contents
     count = contents.rank_count
     writer = f"{count} rank{'s' * (count > 1)}" if count else "torch.distributed.checkpoint"
-    print(f"{contents.path.parent}, written by {writer}:")
+    say(f"{contents.path.parent}, written by {writer}:")
     for key, value in contents.state.items():
-        print(f"  {key}: {_summary(contents, key, value)}")
+        say(f"  {key}: {_summary(contents, key, value)}")
     for name, tensor in contents.tensors.items() if lists_tensors else ():
-        print(f"{name}\t{tensor.dtype}\t{list(tensor.shape)}\tpieces: {source.piece_count(name)}")
+        say(f"{name}\t{tensor.dtype}\t{list(tensor.shape)}\tpieces: {source.piece_count(name)}")
 
 
 def run_checkpoint_command(options: Namespace) -> int:
+    is_remote = isinstance(options.folder, Address)
+    given = local_copy(options.folder, with_checkpoint=True) if is_remote else options.folder
     try:
-        source = open_newest(options.folder, options.action == "export", print)
+        source = open_newest(given, options.action == "export", say)
         folder = source.contents.path.parent
         if options.action == "verify":
-            print(f"{folder} is whole: {_size(source.verify_all())} match their checksums.")
+            say(f"{folder} is whole: {_size(source.verify_all())} match their checksums.")
         elif options.action == "inspect":
             _inspect(source, options.tensors)
         else:
             count = export(source, options.out, options.key, options.model, options.overwrite)
-            print(f"Wrote {count} tensors of {folder} to {options.out}.")
+            say(f"Wrote {count} tensors of {folder} to {options.out}.")
     except (ValueError, OSError) as error:
         raise UsageError(f"{error}.") from error
+    finally:
+        if copy := copy_around(given):
+            discard_copies(copy)
     return 0

@@ -5,6 +5,7 @@ import datetime
 from pathlib import Path
 
 from shardwright._cli.numbers import at_least
+from shardwright._job.paths import place
 
 
 def date(text: str) -> str:
@@ -18,15 +19,29 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         nargs="+",
         action="extend",
-        type=Path,
-        help="files, folders or patterns: text, JSON Lines, JSON, CSV, TSV, Parquet, or Megatron's "
-        ".bin and .idx (default: Python's help topics)",
+        type=place,
+        help="files, folders or patterns, also at an address such as s3://bucket/data: text, JSON "
+        "Lines, JSON, CSV, TSV, Parquet, Arrow, or Megatron's .bin and .idx. Or a dataset, as in "
+        "hf://datasets/OWNER/NAME (default: Python's help topics)",
+    )
+    add(
+        "--data-weights",
+        metavar="W",
+        nargs="+",
+        action="extend",
+        type=at_least(float, 0),
+        help="for each of --data, its share of the tokens (default: each sample counts alike)",
+    )
+    add(
+        "--packing",
+        action=argparse.BooleanOptionalAction,
+        help="fill a step's rows with samples, or else take --global-batch of them (default: on)",
     )
     add(
         "--text-field",
         metavar="KEY",
-        help="where records hold a text or a chat (default: text, else messages, else prompt and "
-        "completion)",
+        help="where records hold a text, a chat or tokens (default: the usual names, such as text "
+        "or messages)",
     )
     add("--prompt-field", metavar="KEY", help="what is read but not learned (default: prompt)")
     add("--completion-field", metavar="KEY", help="what follows it (default: completion)")
@@ -79,7 +94,7 @@ def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         nargs="+",
         action="extend",
-        type=Path,
+        type=place,
         help="report the loss on all of these, read as --data is",
     )
     add(

@@ -1,6 +1,7 @@
 """Numbers on the command line."""
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -20,3 +21,10 @@ def at_least(kind: Callable[[str], Number], least: int) -> Callable[[str], Numbe
         raise argparse.ArgumentTypeError(f"expected {noun} of at least {least}, not '{text}'")
 
     return parse
+
+
+def positive(text: str) -> float:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        if value := at_least(float, 0)(text):
+            return value
+    raise argparse.ArgumentTypeError(f"expected a number above 0, not '{text}'")

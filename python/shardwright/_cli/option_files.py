@@ -2,7 +2,7 @@
 
 import argparse
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from shardwright._job.file_limits import read_limited
 
 VERSION = 1
 _PLACES = ("FILE", "DIR")
+# Whichever of these counts more takes the place of the other.
+_LENGTHS = frozenset({"--steps", "--epochs"})
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -85,11 +87,16 @@ def takes_paths(action: argparse.Action) -> bool:
 
 
 def _words_of(
-    entries: Iterable[tuple[str, Any]], parser: argparse.ArgumentParser, given: set[str]
+    entries: Iterable[tuple[str, Any]],
+    parser: argparse.ArgumentParser,
+    given: set[str],
+    ignored: Collection[str],
 ) -> list[str]:
     """Returns the words for the entries whose flags are not `given`, and adds those flags to it."""
     actions = options_by_key(parser)
     words, seen = [], set()
+    if given & _LENGTHS:
+        given |= _LENGTHS
     for spelling, value in entries:
         key = spelling.replace("_", "-")
         if key in seen:
@@ -99,6 +106,8 @@ def _words_of(
             if str(value) != str(VERSION):
                 raise ValueError(f"it has version {value}, and this Shardwright reads {VERSION}")
         elif key not in actions:
+            if key in ignored:
+                continue
             near = difflib.get_close_matches(key, actions, 1)
             raise ValueError(
                 f"there is no option {spelling}" + "".join(f"; try {name}" for name in near)
@@ -110,21 +119,24 @@ def _words_of(
 
 
 def further_words(
-    parser: argparse.ArgumentParser, words: list[str], stored: Mapping[str, Any]
+    parser: argparse.ArgumentParser,
+    words: list[str],
+    stored: Mapping[str, Any],
+    ignored: Collection[str],
 ) -> list[str]:
     """Returns words for the options that `words` lack: those of the file that --config names, and
-    those that a resumed run has `stored`. The file wins."""
+    those that a resumed run has `stored`. The file wins, and may have `ignored` keys."""
     finder = type(parser)(prog=parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
     path = finder.parse_known_args(words)[0].config
     given = {word.partition("=")[0] for word in words}
     try:
-        further = _words_of(_entries_in(path), parser, given) if path else []
+        further = _words_of(_entries_in(path), parser, given, ignored) if path else []
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
     except (ValueError, ImportError, RecursionError) as error:
         raise UsageError(f"cannot use {path}: {error}.") from error
     try:
-        return further + _words_of(stored.items(), parser, given)
+        return further + _words_of(stored.items(), parser, given, ())
     except ValueError as error:
         raise UsageError(f"cannot use the options that the run has stored: {error}.") from error

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from shardwright._cli.numbers import at_least
+from shardwright._cli.numbers import at_least, positive
 
 # Repeated here, so that the grammar needs no torch.
 SCHEDULES = (
@@ -31,6 +31,28 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="transformers' name for it, such as sdpa, eager or flex_attention (default: sdpa "
         "where that is exact, and otherwise flex_attention on CUDA, or eager)",
+    )
+
+
+def add_lora_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("LoRA").add_argument
+    add("--lora-rank", metavar="R", type=_COUNT, help="freeze the weights, and train adapters")
+    add(
+        "--lora-alpha",
+        metavar="A",
+        type=positive,
+        help="adapters count A / R times (default: twice the rank)",
+    )
+    add(
+        "--lora-targets",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        help="the last names of layers or of experts' weights, such as q_proj (default: all linear "
+        "layers but the head)",
+    )
+    add(
+        "--quantize", choices=["nf4"], help="hold the frozen linear layers in 4 bits, as QLoRA does"
     )
 
 
@@ -129,7 +151,9 @@ def add_speed_choices(parser: argparse.ArgumentParser) -> None:
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_lora_arguments(parser)
     add = parser.add_argument
+    add("--config", metavar="FILE", type=Path, help="take these options from a file for train")
     add(
         "--cluster",
         metavar="PRESET:COUNT|FILE",

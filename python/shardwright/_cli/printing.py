@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from shardwright._job.launcher import is_first_rank
+from shardwright._job.paths import with_addresses
 
 
 def say(text: object) -> None:
@@ -14,12 +15,14 @@ def say(text: object) -> None:
     if is_first_rank():
         # It may quote data, which the terminal's encoding need not cover.
         encoding = sys.stdout.encoding or "utf-8"
-        print(str(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(
+            with_addresses(text).encode(encoding, "backslashreplace").decode(encoding), flush=True
+        )
 
 
 def warn(text: object) -> None:
     """Prints to the standard error of this rank."""
-    print(f"shardwright: {text}", file=sys.stderr)
+    print(f"shardwright: {with_addresses(text)}", file=sys.stderr)
 
 
 class _ExpendableStream:

@@ -10,7 +10,9 @@ from shardwright._cli.arguments import parse_arguments, train_parser
 from shardwright._cli.option_files import VERSION, options_by_key, takes_paths
 from shardwright._cli.typed_options import trainer_options
 from shardwright._job.errors import UsageError
-from shardwright._train import resumed_run, run_folder
+from shardwright._job.local_ranks import is_restart
+from shardwright._job.paths import Address
+from shardwright._train import resumed_run, run_folder, stored_run
 from shardwright._train.inputs import Inputs, check_fields
 from shardwright._train.options import StoredOptions
 from shardwright._train.parallel_options import check_parallel
@@ -43,6 +45,8 @@ def _stored_value(action: argparse.Action, value: Any) -> Any:
     """Gives a value as an option file has it, with paths that hold from any working folder."""
     if isinstance(value, list):
         return [_stored_value(action, item) for item in value]
+    if isinstance(value, Address):
+        return str(value)
     if isinstance(value, Path):
         return _absolute(value)
     if isinstance(value, str) and takes_paths(action):
@@ -89,14 +93,32 @@ def _fitting(words: list[str], stored: StoredOptions) -> StoredOptions:
     return kept
 
 
+def _local_places(out: Any, resume: Any) -> tuple[Path | None, Path | None, Address | None]:
+    """Returns --out and --resume as local paths, and the address that the run is to write to."""
+    resumed = stored_run.split_address(resume)[0] if isinstance(resume, Address) else None
+    out = out or resumed
+    store = out if isinstance(out, Address) else None
+    # A restart goes on from the newest checkpoint, whichever the job began with.
+    if store and is_restart():
+        out = stored_run.local_copy(store, with_checkpoint=True)
+    if resumed:
+        resume = stored_run.local_copy(resume, with_checkpoint=True)
+    if isinstance(out, Address):
+        own = stored_run.copy_around(resume) if out == resumed else None
+        out = own or stored_run.local_copy(out, with_checkpoint=False)
+    return out, resume, store
+
+
 def resumed_arguments(
     arguments: argparse.Namespace, words: list[str]
 ) -> tuple[argparse.Namespace, StoredOptions | None]:
     """Fills in what --resume leaves to the run: its folder, and the options that are not given.
     Also returns the options of the checkpoint that it goes on from, or None if that has none."""
-    if (resume := arguments.resume) is None:
+    out, resume, store = _local_places(arguments.out, arguments.resume)
+    if resume is None:
+        arguments.out, arguments.store = out, store
         return arguments, {}
-    out = arguments.out or run_folder.run_of(resume)
+    out = out or run_folder.run_of(resume)
     stored, saved = resumed_run.stored_options(resume, out)
     if arguments.out is None and not (stored and out):
         if not resume.exists():
@@ -105,7 +127,7 @@ def resumed_arguments(
             raise UsageError(f"{resume} is not in a run's folder, so give --out.")
         raise UsageError(f"{resume} holds no options, so repeat those of its run, with --out.")
     arguments = parse_arguments(words, _fitting(words, stored))
-    arguments.out = out
+    arguments.out, arguments.resume, arguments.store = out, resume, store
     return arguments, saved or None
 
 

@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 from shardwright._data.corpus import CorpusOptions
 from shardwright._data.readers.documents import Fields
 from shardwright._train.offline_planning import JobDescription
-from shardwright._train.options import ParallelOptions, RunOptions, StoredOptions, TrainerOptions
+from shardwright._train.options import (
+    LoraOptions,
+    ParallelOptions,
+    RunOptions,
+    StoredOptions,
+    TrainerOptions,
+)
 
 Options = TypeVar("Options")
 
@@ -25,15 +31,19 @@ def corpus_options(arguments: Namespace) -> CorpusOptions:
 
 
 def trainer_options(arguments: Namespace) -> TrainerOptions:
-    plan = _filled(ParallelOptions, arguments)
-    return _filled(TrainerOptions, arguments, corpus=corpus_options(arguments), plan=plan)
+    plan, lora = _filled(ParallelOptions, arguments), _filled(LoraOptions, arguments)
+    return _filled(
+        TrainerOptions, arguments, corpus=corpus_options(arguments), plan=plan, lora=lora
+    )
 
 
 def run_options(
     arguments: Namespace, stored: StoredOptions, changed: frozenset[str] | None
 ) -> RunOptions:
-    return _filled(RunOptions, arguments, stored=stored, changed=changed)
+    report_to = [*(arguments.report_to or ()), *["tensorboard"] * arguments.tensorboard]
+    return _filled(RunOptions, arguments, stored=stored, changed=changed, report_to=report_to)
 
 
 def job_description(arguments: Namespace) -> JobDescription:
-    return _filled(JobDescription, arguments, plan=_filled(ParallelOptions, arguments))
+    plan, lora = _filled(ParallelOptions, arguments), _filled(LoraOptions, arguments)
+    return _filled(JobDescription, arguments, plan=plan, lora=lora)

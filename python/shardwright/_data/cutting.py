@@ -38,6 +38,8 @@ class Counts:
     learned_reply_labels: int = 0
     shown: int = 0
     """The index of the sample that the user is shown."""
+    has_pictures: bool = False
+    """Whether any sample has some. The one that is shown then does."""
     checksum: int = 0
 
 
@@ -45,17 +47,23 @@ class Kind(enum.IntEnum):
     TEXT = 0
     COMPLETION = 1
     CHAT = 2
+    PICTURED = 3
 
     @classmethod
     def of(cls, document: Document) -> "Kind":
-        return cls.CHAT if document.chat else cls.COMPLETION if document.prompt else cls.TEXT
+        if document.chat:
+            return cls.PICTURED if document.chat.pictures else cls.CHAT
+        has_prompt = (
+            not document.tokens.is_learned[1:].all() if document.tokens else document.prompt
+        )
+        return cls.COMPLETION if has_prompt else cls.TEXT
 
 
 class SampleWriter:
     """Writes the samples of documents. Only plain text is ever continued in another sample.
 
     `tokens_of` reads a sample. `parts_of` splits a chat, given its number among the chats and its
-    length.
+    length. `needed_by` says how many tokens the chat with pictures at a start must keep.
     """
 
     def __init__(
@@ -66,7 +74,9 @@ class SampleWriter:
         splits: bool,
         tokens_of: Callable[[Any], Any],
         parts_of: Callable[[int, int], Iterator[Tokens]],
+        needed_by: Callable[[int], int],
     ) -> None:
+        self._needed_by = needed_by
         self._samples, self._parts, self._most, self._splits = samples, parts, most, splits
         self._tokens_of, self._parts_of = tokens_of, parts_of
         self._chat_count, self._shown_kind = 0, Kind.TEXT
@@ -90,6 +100,9 @@ class SampleWriter:
         for index in np.flatnonzero(is_long & ~is_split & (table["kind"] != Kind.TEXT)):
             row = {"start": table["start"][index], "length": self._most, "file": file}
             table["labels"][index] = count_labels(self._tokens_of(row))
+            # The model needs all tokens of a picture.
+            if table["kind"][index] == Kind.PICTURED and self._needed_by(row["start"]) > self._most:
+                table["labels"][index] = 0
         self._write(file, table[~is_split])
         numbers = self._chat_count + is_chat.cumsum() - 1
         self._chat_count += int(is_chat.sum())
@@ -127,6 +140,7 @@ class SampleWriter:
         if kinds.max(initial=0) > self._shown_kind:
             self._shown_kind = kinds.max()
             self.counts.shown = self.counts.samples + int(kinds.argmax())
+            self.counts.has_pictures = bool(self._shown_kind == Kind.PICTURED)
         self._count(
             cut_off=lengths - kept,
             unused=kept.sum() - samples["length"].sum(),

@@ -16,7 +16,7 @@ from shardwright._job.errors import UsageError
 from shardwright._job.paths import local_path
 
 # Part of every entry's name, so versions can share a cache. Raise it when tokens or files change.
-VERSION = 3
+VERSION = 4
 _ABOUT = "about.json"
 _BYTES_AT_ONCE = 1 << 20
 

@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from shardwright._data.chats.renderer import TEMPLATE_FAILURES
 from shardwright._data.chats.template import ChatTemplate
 from shardwright._data.chats.tracing import Span
+from shardwright._data.pictured import Pictured, PictureEncoder
 from shardwright._data.readers.documents import Document
+from shardwright._data.readers.given_tokens import GivenTokens
+from shardwright._data.workers import on_all_cores
 from shardwright._job.errors import UsageError
 
 Tokens: TypeAlias = NDArray[np.uint32]
@@ -22,6 +25,8 @@ Tokens: TypeAlias = NDArray[np.uint32]
 NOT_LEARNED = 1 << 31
 # A tokenizer takes a few hundred bytes for each token of the texts that it is given together.
 _CHARACTERS_AT_ONCE = 1 << 17
+# A picture takes about as long as so many characters.
+_PICTURE_SIZE = 1 << 14
 _LONGEST_PART = 1 << 15
 # Records may each have fields of their own.
 _MOST_NOTES = 200
@@ -64,12 +69,19 @@ def _overlap(offsets: Any, spans: list[Span]) -> NDArray[np.bool_]:
     return overlaps
 
 
+def _with_marks(ids: Any, is_learned: Any) -> Tokens:
+    return np.array(ids + NOT_LEARNED * ~is_learned, np.uint32)
+
+
 class Encoder:
     """Turns documents into tokens, and notes what of their records is not used."""
 
-    def __init__(self, tokenizer: Any, chat_date: str) -> None:
+    def __init__(
+        self, tokenizer: Any, chat_date: str, vocabulary_size: int, pictures: PictureEncoder | None
+    ) -> None:
+        self._vocabulary_size, self._pictures = vocabulary_size, pictures
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, chat_date)
-        self.notes = collections.Counter[str]()
+        self._notes = collections.Counter[str]()
 
     @functools.cached_property
     def _added(self) -> tuple[list[int], list[int]]:
@@ -80,9 +92,7 @@ class Encoder:
         return ids[:before], ids[max(len(ids) - after, before) :]
 
     def _note(self, text: str) -> None:
-        if text not in self.notes and len(self.notes) >= _MOST_NOTES:
-            text = "further fields are not used"
-        self.notes[text] += 1
+        self._notes[text] += 1
 
     def text_of(self, document: Document, is_start: bool, takes_notes: bool = True) -> _Text:
         for name in document.unused_fields:
@@ -137,6 +147,37 @@ class Encoder:
                 results[place] = self._with_one_of_each_end(texts[place], tokens)
         return [results[place] for place in range(len(texts))]
 
+    def _marked(self, document: Document, given: GivenTokens) -> Tokens:
+        if len(unknown := given.ids[(given.ids < 0) | (given.ids >= self._vocabulary_size)]):
+            raise UsageError(
+                f"{document.place}: this has the token {unknown[0]}, but the model has "
+                f"{self._vocabulary_size}. Was it made with another tokenizer?"
+            )
+        return _with_marks(given.ids, given.is_learned)
+
+    def _finished(self, text: _Text, tokens: Tokens) -> tuple[Tokens, Pictured | None]:
+        document = text.document
+        if document.tokens:
+            return self._marked(document, document.tokens), None
+        if not (document.chat and document.chat.pictures and self._pictures):
+            return tokens, None
+        ids, is_learned, pictured = self._pictures.expand(
+            document.place,
+            text.text,
+            document.chat.pictures,
+            tokens % NOT_LEARNED,
+            tokens < NOT_LEARNED,
+        )
+        return _with_marks(ids, is_learned), pictured
+
+    def encode_batch(
+        self, batch: list[tuple[Document, bool]]
+    ) -> tuple[list[tuple[Tokens, Pictured | None]], collections.Counter[str]]:
+        """Each document comes with whether it begins a text. Also returns the batch's notes."""
+        self._notes = collections.Counter()
+        texts = [self.text_of(document, is_start) for document, is_start in batch]
+        return list(map(self._finished, texts, self.encode(texts))), self._notes
+
     def _with_one_of_each_end(self, text: _Text, tokens: Tokens) -> Tokens:
         """Leaves one first and one last token, whether the text or the tokenizer has brought it."""
         before, after = self._added if text.is_start else ([], [])
@@ -153,18 +194,27 @@ class Encoder:
         return np.append(tokens[:-1] if is_written else tokens, np.uint32(end))
 
 
-def tokenise(encoder: Encoder, documents: Iterable[Document]) -> Iterator[tuple[Document, Tokens]]:
-    """Yields documents with their tokens. A long text comes in parts."""
-    texts: list[_Text] = []
+def _batches(documents: Iterable[Document]) -> Iterator[list[tuple[Document, bool]]]:
+    batch: list[tuple[Document, bool]] = []
     size, is_start = 0, True
-
-    def flush() -> Iterator[tuple[Document, Tokens]]:
-        return zip([text.document for text in texts], encoder.encode(texts), strict=True)
-
     for document in _in_parts(documents):
-        texts.append(encoder.text_of(document, is_start))
-        size, is_start = size + len(texts[-1].text) + 64, not document.goes_on
+        batch.append((document, is_start))
+        pictures = len(document.chat.pictures) if document.chat else 0
+        size += document.size() + 64 + _PICTURE_SIZE * pictures
+        is_start = not document.goes_on
         if size >= _CHARACTERS_AT_ONCE:
-            yield from flush()
-            texts, size = [], 0
-    yield from flush()
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def tokenise(
+    encoder: Encoder, documents: Iterable[Document], notes: collections.Counter[str]
+) -> Iterator[tuple[Document, Tokens, Pictured | None]]:
+    """Yields documents with their tokens, and adds to `notes`. A long text comes in parts."""
+    for batch, (results, own) in on_all_cores(encoder.encode_batch, _batches(documents)):
+        for text, count in own.items():
+            has_room = text in notes or len(notes) < _MOST_NOTES
+            notes[text if has_room else "further fields are not used"] += count
+        for (document, _), result in zip(batch, results, strict=True):
+            yield document, *result

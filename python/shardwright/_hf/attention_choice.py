@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from shardwright._hf.causal_lm import class_for
+
 # The compiled kernel's products need this many features in a head.
 _LEAST_FLEX_HEAD_DIM = 16
 
@@ -49,9 +51,7 @@ def choose_attention(config: Any, name: str | None, device_type: str) -> None:
     cannot be used. By default a model takes "sdpa" if that computes it exactly. Otherwise it takes
     "flex_attention" on CUDA, whose memory is linear in the tokens, and "eager" elsewhere.
     """
-    import transformers
-
-    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class = class_for(config)
     if name := name or config._attn_implementation:
         if reason := _objection(config, name, device_type) or _refusal(model_class, config, name):
             raise ValueError(

@@ -26,6 +26,7 @@ from shardwright._hf.stored_weights import listed
 from shardwright._job.errors import UsageError
 
 MODEL_CLASS: Any = transformers.AutoModelForCausalLM
+PICTURE_MODEL_CLASS: Any = transformers.AutoModelForImageTextToText
 _SMALL_LLAMA = {
     "vocab_size": 257,
     "hidden_size": 128,
@@ -63,6 +64,32 @@ def _first_line(error: Exception) -> str:
     return " ".join(lines[: 2 if lines[0].endswith(":") else 1])
 
 
+def takes_pictures(config: Any) -> bool:
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_known and not config.is_encoder_decoder
+
+
+def text_model_class(config: Any) -> Any:
+    """Returns the class that learns text alone. Some vision-language models have only the whole."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return MODEL_CLASS if is_causal else PICTURE_MODEL_CLASS
+
+
+def class_for(config: Any) -> Any:
+    return text_model_class(config)._model_mapping[type(config)]
+
+
+def read_processor(place: str, tokenizer: Any) -> Any:
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(place, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"cannot read the processor in {place}: {_first_line(error)}") from error
+    if not hasattr(processor, "image_processor"):
+        raise UsageError(f"the data has pictures, but {place} has no processor for them.")
+    processor.tokenizer = tokenizer
+    return processor
+
+
 def read_config(name: str) -> Any:
     if not os.path.exists(name) and (name.endswith(".json") or name.startswith((".", "/", "~"))):
         raise UsageError(f"cannot find the model {name}: there is no such file or folder.")
@@ -77,7 +104,7 @@ def read_config(name: str) -> Any:
             f"cannot find the model {name}: it is no file or folder, and the Hugging Face Hub "
             f"did not give it ({_first_line(error)})"
         ) from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not takes_pictures(config):
         raise UsageError(f"{name} is a '{config.model_type}' model, not a causal language model.")
     return config
 
@@ -92,13 +119,17 @@ def config_from_json(text: bytes) -> Any:
     return transformers.AutoConfig.for_model(**json.loads(text))
 
 
+def stored_dtype(config: Any) -> torch.dtype:
+    """Returns the dtype in which the config says that its weights are stored, or else bf16."""
+    return config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
+
+
 def position_limit(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def takes_positions(config: Any) -> bool:
-    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return "position_ids" in inspect.signature(model_class.forward).parameters
+    return "position_ids" in inspect.signature(class_for(config).forward).parameters
 
 
 def read_tokenizer(place: str) -> Any:
@@ -135,15 +166,15 @@ def can_dequantize(config: Any) -> bool:
     return hasattr(settings, "dequantize") and config.get_text_config() is config
 
 
-def load_whole(config: Any, weights: str | None) -> tuple[Any, list[str]]:
+def load_whole(config: Any, weights: str | None, model_class: Any) -> tuple[Any, list[str]]:
     """Has transformers build the plain model in fp32, with random weights unless `weights` says
     where some are. Also returns the names of the stored tensors that it has not used."""
     config = copy.deepcopy(config)
     if weights is None:
-        return MODEL_CLASS.from_config(config, dtype=torch.float32), []
+        return model_class.from_config(config, dtype=torch.float32), []
     if quantization := getattr(config, "quantization_config", None):
         config.quantization_config = {**quantization, "dequantize": True}
-    empty = build_pretrained_without_weights(weights, config, MODEL_CLASS, torch.float32)
+    empty = build_pretrained_without_weights(weights, config, model_class, torch.float32)
     stored = {
         weight_folder.without_wrappers(name): tensor
         for path in weight_folder.weight_files(weights)

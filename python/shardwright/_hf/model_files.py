@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwright._job.file_limits import read_limited
 
+ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -59,10 +60,12 @@ def processor_chat_template(place: str) -> str | None:
 
 def config_files(module: Any) -> dict[str, str]:
     """Returns a Hugging Face model's configs by file name, and nothing for any other module."""
-    config: Any = getattr(module, "config", None)
-    if not hasattr(config, "to_json_string") or hasattr(module, "peft_config"):
-        return {}
-    config = copy.deepcopy(config)
+    has_config = hasattr(getattr(module, "config", None), "to_json_string")
+    return own_configs(module) if has_config and not hasattr(module, "peft_config") else {}
+
+
+def own_configs(module: Any) -> dict[str, str]:
+    config = copy.deepcopy(module.config)
     config.update({"architectures": [type(module).__name__], "dtype": module.dtype})
     texts = {"config.json": config.to_json_string()}
     if (generation := getattr(module, "generation_config", None)) is not None:
@@ -125,6 +128,11 @@ def own_tokenizer(model: Any) -> Any:
     return None
 
 
+def adapter_config_of(model: Any) -> str:
+    config = {**model.peft_config[model.active_adapter].to_dict(), "inference_mode": True}
+    return json.dumps(config, indent=2, default=sorted)
+
+
 def adapter_of(
     model: Any, state: dict[str, torch.Tensor]
 ) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:
@@ -132,6 +140,5 @@ def adapter_of(
     import peft
 
     name = model.active_adapter
-    config = {**model.peft_config[name].to_dict(), "inference_mode": True}
     weights = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers="auto")
-    return weights, {"adapter_config.json": json.dumps(config, indent=2, default=sorted).encode()}
+    return weights, {ADAPTER_CONFIG: adapter_config_of(model).encode()}

@@ -176,6 +176,18 @@ class StoredWeights:
         if id(old) in self._misfits:
             self._misfits[id(cast)] = self._misfits.pop(id(old))
 
+    def dtype_of(self, tensor: torch.Tensor) -> torch.dtype:
+        """Returns the dtype that holds all of a tensor's stored values."""
+        match = self._matches.get(id(tensor))
+        stored = [self._specs[name].dtype for name in match.conversion.sources] if match else []
+        return functools.reduce(torch.promote_types, stored or [tensor.dtype])
+
+    def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Reads the whole of one of the model's tensors."""
+        match, values = self._matches[id(tensor)], torch.empty_like(tensor, device="cpu")
+        WeightReader(self._stored).read(values, match.name, match.conversion, match.boxes)
+        return values
+
     def account_for(self, model: nn.Module) -> list[str]:
         """Raises unless each tensor of `model`, which may wrap or change the matched one, is stored
         or new on purpose. Returns sentences that say what is new, and what is stored but unused."""

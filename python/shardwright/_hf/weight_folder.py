@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import TypeAlias
@@ -10,7 +11,7 @@ from typing import TypeAlias
 import torch
 
 from shardwright._hf import safetensors
-from shardwright._hf.model_files import find_file, has_any_file
+from shardwright._hf.model_files import ADAPTER_CONFIG, find_file, has_any_file
 from shardwright._job.file_limits import read_limited
 
 # In the order in which transformers looks for them. Each may be an index of several files instead.
@@ -19,6 +20,7 @@ _WEIGHT_ENDING = re.compile(r"\.(safetensors|bin|pth?|ckpt|distcp|gguf|h5|msgpac
 # What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to a name.
 _WRAPPER = r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 _WRAPPERS = re.compile(rf"^(?:module\.|{_WRAPPER})+|(?<=\.){_WRAPPER}")
+_SAMPLED_BYTES = 1 << 14
 
 # A place in a safetensors file, or a pickle's tensor, which is mapped into memory.
 StoredTensor: TypeAlias = safetensors.Stored | torch.Tensor
@@ -70,7 +72,7 @@ def unread_files(source: str, paths: list[str]) -> list[str]:
 
 def refuse_adapter(source: str) -> None:
     """Raises for a folder with a peft adapter, whose training would otherwise be left out."""
-    if has_any_file(source, ("adapter_config.json",)):
+    if has_any_file(source, (ADAPTER_CONFIG,)):
         raise ValueError(
             f"{source} holds a peft adapter, which would not be loaded. Merge it into its base "
             "model with peft's merge_and_unload and save that, or take the adapter's files out"
@@ -122,3 +124,17 @@ def stored_tensors(paths: list[str]) -> dict[str, StoredTensor]:
                 )
             places[name] = place
     return tensors
+
+
+def fingerprint_of(source: str) -> int:
+    """Returns a checksum of each stored tensor's name and first values, which training changes."""
+    checksum = 0
+    for name, tensor in sorted(stored_tensors(weight_files(source)).items()):
+        if isinstance(tensor, torch.Tensor):
+            data = tensor.flatten().view(torch.uint8)[:_SAMPLED_BYTES].numpy().tobytes()
+        else:
+            with open(tensor.path, "rb") as file:
+                size = min(safetensors.spec_of(tensor).nbytes, _SAMPLED_BYTES)
+                data = os.pread(file.fileno(), size, tensor.offset)
+        checksum = zlib.crc32(name.encode() + data, checksum)
+    return checksum

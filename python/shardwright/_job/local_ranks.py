@@ -24,11 +24,15 @@ def heeded_signals() -> list[signal.Signals]:
     return [number for number in STOP_SIGNALS if not (ignores_hangup and number == signal.SIGHUP)]
 
 
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def end_with_launcher() -> None:
     """Has the kernel kill this rank when torchrun dies, which has no say under SIGKILL."""
     if sys.platform != "linux" or (name := os.environ.get("TORCHELASTIC_RUN_ID")) is None:
         return
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    end_with_parent()
     # It may have died while Python was starting.
     if name.startswith(_OWN_JOB) and not name.startswith(f"{_OWN_JOB}{os.getppid()}-"):
         signal.raise_signal(signal.SIGKILL)

@@ -46,7 +46,8 @@ class _WeightPool:
             strides[0] = 1
         self._count += 1
         offset = self._count % _OFFSET_COUNT * _OFFSET_STEP
-        return nn.Parameter(self._pool.as_strided(weight.shape, strides, offset), False)
+        # Each counts its own writes, of which a parametrization makes some that change nothing.
+        return nn.Parameter(self._pool.as_strided(weight.shape, strides, offset).data, False)
 
 
 def make_up_weights(

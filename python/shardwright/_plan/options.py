@@ -49,6 +49,9 @@ class Options:
     # Whether it computes the loss from a plain call's outputs, for which micro-batches cost a pass.
     needs_whole_batch: bool = field(default=False, kw_only=True)
 
+    # Whether gathered weights are always freed after their module, so that none is held twice.
+    frees_gathered_weights: bool = field(default=False, kw_only=True)
+
     def __post_init__(self) -> None:
         if self.loss_fn is not None and not callable(self.loss_fn):
             raise TypeError(

@@ -172,7 +172,11 @@ class Planning:
 
     def _add_precision(self, request: _C.JobRequest) -> None:
         options = self.options
-        parameter = next(self.model.parameters(), torch.empty(0))
+        weights = list(self.model.parameters())
+        frozen = [weight for weight in weights if not weight.requires_grad]
+        parameter = next((own for own in weights if own.requires_grad), torch.empty(0))
+        elements = sum(weight.numel() for weight in frozen)
+        request.frozen_stored_size = sum(weight.nbytes for weight in frozen) / max(elements, 1)
         policy = options.sharding_policy(self.task.settings)
         request.is_always_sharded = options.is_always_sharded
         request.stored_size = parameter.dtype.itemsize if policy.precision.param_dtype else 0
@@ -206,7 +210,11 @@ class Planning:
         request.is_context_open = not (options.cp_method or modes.names(task.parallel, "cp"))
         is_open = self.searches and not stored
         request.zero_stage = options.zero_stage or (
-            stored.zero_stage if stored else 0 if is_open else 3
+            stored.zero_stage
+            if stored
+            else 0
+            if is_open and not options.frees_gathered_weights
+            else 3
         )
         request.micro_batch = task.given_micro_batch(self.info) or 0
         request.takes_usual_micro_batch = not is_open

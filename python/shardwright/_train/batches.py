@@ -8,6 +8,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright._data.corpus import Corpus
+from shardwright._data.mixture import Mixture
 from shardwright._data.passes import Passes
 from shardwright._data.step_agreement import LoadingError
 from shardwright._hf.packing_facts import packing_facts
@@ -40,11 +41,11 @@ def can_move_documents(model: nn.Module) -> bool:
 
 
 class Batches:
-    """Makes steps of documents in order, each until the next would not fit in its rows' tokens."""
+    """Makes steps of samples in order. With packing, each takes those that fit its rows' tokens."""
 
     def __init__(
         self,
-        dataset: Corpus | Passes,
+        dataset: Corpus | Passes | Mixture,
         model: nn.Module,
         options: TrainerOptions,
         inputs: Inputs,
@@ -54,6 +55,9 @@ class Batches:
         self._are_whole = not can_move_documents(model)
         self._takes_positions = inputs.source.takes_positions()
         shares_bins = shares_rows
+        # Without packing a step has fewer samples, which may still share bins to spare padding.
+        self._rows, packs = rows, shares_rows and options.packing is not False
+        self._step_tokens = rows * length if packs else None
         # A loader that is not given the model cannot test it.
         if self._are_whole and self._takes_positions:
             facts = packing_facts(model, local_device(inputs.device_type))
@@ -66,8 +70,8 @@ class Batches:
             None if self._are_whole else model,
             mesh=alone if self._are_whole else None,
             lengths=dataset.lengths,
-            batch_size=None if shares_rows else rows,
-            batch_tokens=rows * length if shares_rows else None,
+            batch_size=None if packs else rows,
+            batch_tokens=self._step_tokens,
             max_tokens=length,
             locality=options.locality,
             budgets=None if shares_bins else {"samples": 1},
@@ -84,15 +88,32 @@ class Batches:
 
 
 class TrainingBatches(Batches):
-    """Repeats the corpus without end, and keeps a position that checkpoints store."""
+    """Repeats the data, and keeps a position that checkpoints store."""
 
     def __init__(
         self, model: nn.Module, options: TrainerOptions, inputs: Inputs, shares_rows: bool
     ) -> None:
-        super().__init__(Passes(inputs.corpus, options.seed), model, options, inputs, shares_rows)
-        self._corpus = inputs.corpus
-        self._source = f"{inputs.corpus.fingerprint}:{options.seed}"
+        self._corpora, weights = inputs.corpora, options.data_weights
+        self._dataset = (
+            Mixture(self._corpora, weights, options.seed)
+            if weights
+            else Passes(self._corpora[0], options.seed, options.epochs)
+        )
+        super().__init__(self._dataset, model, options, inputs, shares_rows)
+        self._fingerprint = "+".join(corpus.fingerprint for corpus in self._corpora)
+        shares = [f" {weight / sum(weights or ()):.12g}" for weight in weights or ()]
+        self._source = f"{self._fingerprint}:{options.seed}{''.join(shares)}"
         self.has_other_source = self.has_other_samples = self.has_other_tokens = False
+
+    def steps_left(self) -> int:
+        """Counts the steps to the end of the last epoch. It is negative beyond that."""
+        assert isinstance(self._dataset, Passes)
+        position = int(self.loader.state_dict()["position"])
+        if (left := len(self._dataset) - position) < 0:
+            return -1
+        if self._step_tokens is None:
+            return -(-left // self._rows)
+        return self._dataset.count_steps(position, self._step_tokens)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -116,7 +137,12 @@ class TrainingBatches(Batches):
             )
         self.has_other_source = state["source"] != self._source
         fingerprint = state["source"].rpartition(":")[0]
-        self.has_other_samples = fingerprint != self._corpus.fingerprint
-        self.has_other_tokens = not self._corpus.has_tokens_of(fingerprint)
+        self.has_other_samples = fingerprint != self._fingerprint
+        parts = fingerprint.split("+")
+        self.has_other_tokens = len(parts) != len(self._corpora) or not all(
+            map(Corpus.has_tokens_of, self._corpora, parts)
+        )
         if not self.has_other_source:
-            self.loader.load_state_dict(state["loader"])
+            # The order is the same, however many epochs the run is to have.
+            order = {"order": self.loader.state_dict()["order"]}
+            self.loader.load_state_dict({**state["loader"], **order})

@@ -11,10 +11,17 @@ from shardwright._train.run_files import EVENT_FILES, METRICS, TENSORBOARD
 Record = dict[str, Any]
 
 
+def numbers_in(record: Record) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in record.items()
+        if name != "step" and isinstance(value, int | float)
+    }
+
+
 def _log(writer: Any, record: Record) -> None:
-    for name, value in record.items():
-        if name != "step" and isinstance(value, int | float):
-            writer.add_scalar(name, value, record["step"])
+    for name, value in numbers_in(record).items():
+        writer.add_scalar(name, value, record["step"])
 
 
 @contextmanager

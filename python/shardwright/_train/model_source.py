@@ -1,6 +1,7 @@
 """The model that a command names: its config, its tokenizer and where its weights are."""
 
 import copy
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,25 +10,31 @@ from typing import Any
 
 import torch
 
+from shardwright._checkpoint.preparation import prepared
+from shardwright._data.pictured import PictureEncoder
 from shardwright._hf import causal_lm, weight_folder
 from shardwright._hf.empty_model import build_pretrained_without_weights, build_without_weights
-from shardwright._hf.model_files import TOKENIZER_FILES, has_any_file, tokenizer_files
+from shardwright._hf.model_files import (
+    TOKENIZER_FILES,
+    has_any_file,
+    processor_files,
+    tokenizer_files,
+)
 from shardwright._hf.stored_weights import PackedWeightsError, StoredWeights, listed
 from shardwright._job.errors import UsageError
 from shardwright._job.launcher import is_in_job
-from shardwright._model.batch import Batch
-from shardwright._parallel.parallelize import parallelize, parallelize_and_fill
-from shardwright._plan.options import Options
-from shardwright._plan.plan import Plan
-from shardwright._train.options import Notify
+from shardwright._model.initialize import initialize
+from shardwright._parallel.parallelize import Fill
+from shardwright._train import adapters
+from shardwright._train.options import LoraOptions, Notify
 from shardwright._train.resumed_run import stored_tokenizer
 
 
-def _match_weights(name: str, config: Any) -> tuple[Any, StoredWeights] | None:
+def _match_weights(name: str, config: Any, model_class: Any) -> tuple[Any, StoredWeights] | None:
     """Builds the model without weights, and matches it with its files. Returns None if only
     transformers can read those, by dequantizing them."""
     model = build_pretrained_without_weights(
-        name, copy.deepcopy(config), causal_lm.MODEL_CLASS, torch.float32
+        name, copy.deepcopy(config), model_class, torch.float32
     )
     try:
         return model, StoredWeights(model, name)
@@ -43,33 +50,60 @@ class ModelSource:
     tokenizer: Any
     weights: str | None
     """The folder or the Hub name that has them. None for random weights."""
+    model_class: Any
 
-    def load(self) -> Any:
-        return causal_lm.load_whole(self.config, self.weights)[0]
+    def load(self, lora: LoraOptions) -> Any:
+        """Loads the plain model in fp32."""
+        model = causal_lm.load_whole(self.config, self.weights, self.model_class)[0]
+        if lora.lora_rank:
+            model = adapters.adapter_adder(lora)(model)
+        if lora.quantize:
+            adapters.round_as_quantized(model)
+        return model
 
-    def load_in_shards(
-        self, example: Batch, parallel: str | Plan, notify: Notify = print, **options: Any
-    ) -> Any:
-        """Loads and parallelizes the model. No rank holds all of it, unless it is dequantized."""
+    def unsplit(self, lora: LoraOptions, notify: Notify) -> tuple[Any, Fill]:
+        """Returns the model, and what fills it once it is split. No rank holds all of it, unless it
+        is dequantized."""
         if self.weights is None:
-            model = build_without_weights(self.config, causal_lm.MODEL_CLASS, torch.float32)
-            return parallelize(model, example, parallel, **options)
-        if (matched := _match_weights(self.weights, self.config)) is None:
-            model, unused = causal_lm.load_whole(self.config, self.weights)
-            notify(f"The weights of {self.weights} are dequantized.")
-            if unused:
-                notify(f"In {self.weights}, but not used or exported: {listed(unused)}.")
-            return parallelize(model, example, parallel, **options)
+            return build_without_weights(self.config, self.model_class, torch.float32), initialize
+        if (matched := _match_weights(self.weights, self.config, self.model_class)) is None:
+            return self._dequantized(lora, notify)
         model, weights = matched
         weights.keep_untrained(self.config)
         for line in weights.account_for(model):
             notify(line)
+        if not lora.lora_rank:
+            return model, weights.reader_for(model)
+        if os.path.isdir(self.weights):
+            # The adapter's config names its base by this.
+            model.name_or_path = os.path.abspath(self.weights)
+        model = prepared(model, weights, adapters.adapter_adder(lora))
+        adapters.cast_frozen(model, weights.dtype_of)
+        replaced = adapters.quantize_layers(model) if lora.quantize else {}
         fill = weights.reader_for(model)
-        parallelize_and_fill(model, example, parallel, Options(**options), fill)
-        return model.eval()
+        return model, adapters.filling_quantized(fill, replaced, weights.values_of)
+
+    def _dequantized(self, lora: LoraOptions, notify: Notify) -> tuple[Any, Fill]:
+        model, unused = causal_lm.load_whole(self.config, self.weights, self.model_class)
+        notify(f"The weights of {self.weights} are dequantized.")
+        if unused:
+            notify(f"In {self.weights}, but not used or exported: {listed(unused)}.")
+        if not lora.lora_rank:
+            return model, initialize
+        model = adapters.adapter_adder(lora)(model)
+        adapters.cast_frozen(model, lambda _: causal_lm.stored_dtype(self.config))
+        replaced = adapters.quantize_layers(model) if lora.quantize else {}
+        return model, adapters.filling_quantized(lambda *_: None, replaced, torch.Tensor.detach)
 
     def takes_positions(self) -> bool:
         return causal_lm.takes_positions(self.config)
+
+    def picture_encoder(self, name: str | None) -> PictureEncoder | None:
+        """Returns what encodes pictures, if the model of this name takes any."""
+        if name is None or not causal_lm.takes_pictures(self.config):
+            return None
+        load = functools.partial(causal_lm.read_processor, _folder_of(name), self.tokenizer)
+        return PictureEncoder(load, processor_files(_folder_of(name)))
 
 
 def example_for(rows: int, length: int) -> dict[str, Any]:
@@ -114,7 +148,8 @@ def _has_weights(name: str, config: Any, is_resumed: bool) -> bool:
     """Returns whether a folder or a Hub name has weights. Raises if they are not the model's."""
     if weight_folder.weight_files(name):
         # Ranks find the same when they load, but a launcher says it before it starts any.
-        if not is_in_job() and (matched := _match_weights(name, config)):
+        model_class = causal_lm.text_model_class(config)
+        if not is_in_job() and (matched := _match_weights(name, config, model_class)):
             matched[1].account_for(matched[0])
         return True
     if not os.path.exists(name):
@@ -154,7 +189,7 @@ def find_model(
             f"the tokenizer has {len(tokenizer)} tokens, but {name or 'the default model'} has "
             f"room for {room}."
         )
-    return ModelSource(config, tokenizer, weights)
+    return ModelSource(config, tokenizer, weights, causal_lm.text_model_class(config))
 
 
 def model_for_config(text: bytes) -> Any:
@@ -169,7 +204,7 @@ def files_for_weights(name: str, weights: Mapping[str, torch.Tensor]) -> dict[st
     """Returns the files of a model's config and tokenizer, provided that the weights fit it."""
     config = causal_lm.read_config(name)
     # A checkpoint of train holds the causal language model, which may be a part of the config's.
-    for model_class in (None, causal_lm.MODEL_CLASS):
+    for model_class in (None, causal_lm.text_model_class(config)):
         model = build_without_weights(config, model_class, torch.float32)
         lacking = [
             f"{key} of shape {list(parameter.shape)}"

@@ -10,6 +10,7 @@ from shardwright._hf import causal_lm
 from shardwright._hf.attention_choice import choose_attention
 from shardwright._hf.empty_model import build_without_weights
 from shardwright._job.errors import UsageError
+from shardwright._model.initialize import parameters_on_meta
 from shardwright._plan import decision
 from shardwright._plan.clusters import Cluster, find_cluster
 from shardwright._plan.dry_run import DryRun, price_rank
@@ -17,8 +18,9 @@ from shardwright._plan.explanation import Explanation
 from shardwright._plan.options import Options
 from shardwright._plan.planner import Planning
 from shardwright._plan.task import Task
+from shardwright._train import adapters
 from shardwright._train.model_source import example_for
-from shardwright._train.options import ParallelOptions, Precision
+from shardwright._train.options import LoraOptions, ParallelOptions, Precision
 from shardwright._train.parallel_options import given_plan, parallelize_arguments
 
 
@@ -31,6 +33,7 @@ class JobDescription:
     global_batch: int
     dtype: Precision | None
     plan: ParallelOptions
+    lora: LoraOptions
 
 
 def _cluster(spec: str, rank: int | None) -> Cluster:
@@ -52,10 +55,19 @@ def _search(
         warn(f"note that the model has only {limit} positions.")
     is_for_gpus = cluster.device["offload_bytes_per_second"] > 0
     choose_attention(config, job.attn_implementation, "cuda" if is_for_gpus else "cpu")
-    model = build_without_weights(config, causal_lm.MODEL_CLASS, torch.float32)
+    model = build_without_weights(config, causal_lm.text_model_class(config), torch.float32)
+    adapters.check_lora(job.lora, job.plan.float8)
+    if job.lora.lora_rank:
+        with parameters_on_meta():
+            model = adapters.adapter_adder(job.lora)(model)
+        adapters.cast_frozen(model, lambda _: causal_lm.stored_dtype(config))
+    if job.lora.quantize:
+        adapters.quantize_layers(model)
     stored = decision.stored_plan(model, given_plan(job.plan), settings, cluster.rank_count)
     in_bf16 = job.dtype == "bf16" if job.dtype else is_for_gpus
     options = Options(**parallelize_arguments(job.plan, in_bf16))
+    if job.lora.lora_rank:
+        options = adapters.with_frozen_weights(options, model, in_bf16)
     parallel = stored.parallel if stored else job.plan.parallel
     task = Task(
         parallel, stored, options, settings, cluster, cluster.rank_count, "cpu", job.global_batch

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from shardwright._data.corpus import CorpusOptions
+from shardwright._job.paths import Address
 
 # Receives what the user should be told, on every rank.
 Notify: TypeAlias = Callable[[object], None]
@@ -35,26 +36,41 @@ class ParallelOptions:
 
 
 @dataclass(frozen=True)
+class LoraOptions:
+    lora_rank: int | None = None
+    """Without one, all weights train."""
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] | None = None
+    quantize: Literal["nf4"] | None = None
+
+
+@dataclass(frozen=True)
 class TrainerOptions:
     """What decides the steps, which train and verify share."""
 
     model: str | None
     tokenizer: str | None
     attn_implementation: str | None
-    data: Sequence[Path] | None
-    eval_data: Sequence[Path] | None
+    lora: LoraOptions
+    data: Sequence[Path | Address] | None
+    data_weights: Sequence[float] | None
+    eval_data: Sequence[Path | Address] | None
+    packing: bool | None
     corpus: CorpusOptions
     locality: Literal["global", "host"]
     nproc: int | None
     device: str | None
     plan: ParallelOptions
-    steps: int
+    steps: int | None
+    epochs: float | None
     seq_len: int | None
     default_seq_len: int
     """It applies without `seq_len`, unless the model has fewer positions."""
     global_batch: int
     optimizer: Literal["adamw", "muon"]
     lr: float | None
+    lr_schedule: str | None
+    min_lr: float | None
     warmup_steps: int | None
     weight_decay: float
     max_grad_norm: float
@@ -69,6 +85,8 @@ class RunOptions:
     """What a training run measures and writes, and where it goes on from."""
 
     out: Path
+    """If `store` is given, it is the local copy of that."""
+    store: Address | None
     overwrite: bool
     resume: Path | None
     new_data: bool
@@ -77,7 +95,8 @@ class RunOptions:
     check_every: int | None
     eval_every: int | None
     export_dtype: Literal["fp32", "bf16", "fp16"] | None
-    tensorboard: bool
+    merge: bool | None
+    report_to: Sequence[str]
     peak_flops: float | None
     stored: StoredOptions
     """All that a later --resume needs to know. It is no flag, and neither is the next."""

@@ -14,11 +14,15 @@ import shardwright as sw
 from shardwright._checkpoint.objects import generators
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_first
 from shardwright._checkpoint.saved_state import expect_equal_replicas
+from shardwright._hf.model_files import adapter_config_of
 from shardwright._hf.stored_weights import listed
 from shardwright._hf.untrained import untrained_of
+from shardwright._hf.weight_folder import fingerprint_of
 from shardwright._job.errors import RunError, UsageError
 from shardwright._train import resumed_run, run_folder
+from shardwright._train.adapters import trained_weights
 from shardwright._train.options import RunOptions
+from shardwright._train.run_files import ADAPTER
 from shardwright._train.run_writer import RunWriter
 from shardwright._train.trainer import Trainer
 
@@ -26,17 +30,24 @@ from shardwright._train.trainer import Trainer
 class Recovery:
     def __init__(self, trainer: Trainer, options: RunOptions, writer: RunWriter) -> None:
         self._trainer, self._options, self._writer = trainer, options, writer
-        self._steps = trainer.options.steps
         self._saving: Future[None] | None = None
         stored = trainer.model.state_dict(keep_vars=True)
         self._buffer_names = [name for name, _ in trainer.model.named_buffers() if name in stored]
+        self._adapter_facts: dict[str, Any] = {}
+        if trainer.options.lora.lora_rank and (base := trainer.inputs.source.weights):
+            config = adapter_config_of(trainer.model)
+            self._adapter_facts = {"config": config, "base": fingerprint_of(base)}
         self.saved_step = 0
         self.saved_path: Path | None = None
 
     def _state(self, step: int) -> dict[str, Any]:
         trainer = self._trainer
-        return {
-            "model": trainer.model,
+        trained = {"model": trainer.model}
+        if self._adapter_facts:
+            buffers = {name: trainer.model.get_buffer(name) for name in self._buffer_names}
+            weights = {"weights": trained_weights(trainer.model), "buffers": buffers}
+            trained = {ADAPTER: weights | self._adapter_facts}
+        return trained | {
             "optimizer": trainer.optimizer,
             "data": trainer.data,
             "step": step,
@@ -53,16 +64,20 @@ class Recovery:
             checkpoint_ranks("resume"), "the checkpoints to resume from", list_paths
         )
         problems = []
+        self._expect_same_adapters(has_checkpoint=bool(json.loads(paths)))
         for path in json.loads(paths):
             try:
-                self.saved_step = sw.load(self._state(0), path)["step"]
+                loaded = sw.load(self._state(0), path)
             except sw.CheckpointError as error:
                 problems.append(error)
                 continue
-            if self.saved_step > self._steps:
+            self.saved_step = loaded["step"]
+            if self._adapter_facts and loaded[ADAPTER]["base"] != self._adapter_facts["base"]:
                 raise UsageError(
-                    f"{path} is at step {self.saved_step}, beyond --steps {self._steps}."
+                    f"the adapters of {path} were trained on other weights than those of "
+                    f"{self._trainer.options.model}. Give the run's own --model."
                 )
+            self._count_steps(path)
             for problem in problems:
                 self._trainer.notify(f"Skipping a checkpoint: {problem}")
             self.saved_path = Path(path)
@@ -71,6 +86,22 @@ class Recovery:
             return
         if problems:
             raise UsageError(f"{problems[0]}.")
+
+    def _expect_same_adapters(self, has_checkpoint: bool) -> None:
+        keys = {"lora-rank", "lora-alpha", "lora-targets", "quantize"}
+        if has_checkpoint and (changed := keys & (self._options.changed or set())):
+            raise UsageError(
+                f"--{min(changed)} cannot change when a run resumes. To build on its result, "
+                "export that as a whole model, and pass it as --model."
+            )
+
+    def _count_steps(self, path: str) -> None:
+        trainer, epochs = self._trainer, self._trainer.options.epochs
+        if epochs:
+            trainer.steps = self.saved_step + trainer.data.steps_left()
+        if self.saved_step > trainer.steps:
+            end = f"--epochs {epochs:g}" if epochs else f"--steps {trainer.steps}"
+            raise UsageError(f"{path} is at step {self.saved_step}, beyond {end}.")
 
     def _expect_untrained_tensors(self, path: Path) -> None:
         """Refuses a model without the tensors that the run keeps for its export."""
@@ -105,16 +136,20 @@ class Recovery:
             trainer.notify("It holds no options, so any that its run had must be given again.")
         elif "seed" in changed:
             sw.manual_seed(trainer.options.seed)
-        if changed and "model" in changed:
+        if changed and "model" in changed and not self._adapter_facts:
             trainer.notify("The weights are the checkpoint's, and not those of the new --model.")
         if trainer.data.has_other_source:
             trainer.notify(
-                "The samples or the seed are not the checkpoint's, so the data begins anew."
-                + " Release 0.1.0 read some chats and folders differently." * (changed is None)
+                "The samples, their weights or the seed are not the checkpoint's, so the data "
+                "begins anew."
+                + " Release 0.1.0 read some chats and folders differently."
+                * (changed is None)
             )
 
     def _has_finite_norm(self, order: float) -> bool:
-        weights = [parameter.detach() for parameter in self._trainer.model.parameters()]
+        weights = [
+            parameter.detach() for parameter in trained_weights(self._trainer.model).values()
+        ]
         return math.isfinite(float(torch.nn.utils.get_total_norm(weights, order)))
 
     def expect_finite_weights(self, step: int) -> None:
@@ -126,6 +161,7 @@ class Recovery:
         path = self._writer.checkpoint_path(state["step"])
         state |= {"tokenizer": tokenizer, "options": options}
         self._saving = sw.save(state, path, background=True, keep=keep)
+        self._writer.upload(self._saving)
         self.saved_step, self.saved_path = state["step"], path
 
     def save(self, step: int) -> None:
@@ -143,10 +179,11 @@ class Recovery:
         saving, self._saving = self._saving, None
         if saving is not None:
             saving.result()
+        self._writer.wait()
 
     def after_step(self, step: int) -> None:
         options = self._options
-        if options.save_every and (step % options.save_every == 0 or step == self._steps):
+        if options.save_every and (step % options.save_every == 0 or step == self._trainer.steps):
             self.save(step)
         elif options.check_every and step % options.check_every == 0:
             expect_equal_replicas(self._state(step))

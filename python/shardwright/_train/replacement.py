@@ -50,7 +50,8 @@ class Replacement:
         new = out / NEW_RUN
         if os.path.lexists(out / MODEL) and (self.removes_model or (new / MODEL).exists()):
             (out / MODEL).rename(new / "old-model")
-        for name in (MODEL, run_files.METRICS, run_files.PLAN, run_files.OPTIONS, run_files.OWNER):
+        notes = run_files.METRICS, run_files.PLAN, run_files.OPTIONS, run_files.TRACKERS
+        for name in (MODEL, *notes, run_files.OWNER):
             if (new / name).exists():
                 os.replace(new / name, out / name)
         for path in (out / run_files.TENSORBOARD).glob(run_files.EVENT_FILES):

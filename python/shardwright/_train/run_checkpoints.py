@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from shardwright._checkpoint import sources
-from shardwright._checkpoint.export import export_checkpoint
+from shardwright._checkpoint.export import export_adapter, export_checkpoint
 from shardwright._job.errors import RunError, UsageError
 from shardwright._train.options import Notify
+from shardwright._train.run_files import ADAPTER
 from shardwright._train.run_folder import checkpoints_in
 
 
@@ -58,7 +59,10 @@ def export(source: sources.Source, out: Path, key: str, model: str | None, overw
     if out.exists() and not (out.is_dir() and (overwrite or not any(out.iterdir()))):
         raise UsageError(f"{out} is there already. Choose another --out, or pass --overwrite.")
     files_for = functools.partial(_files_from, model)
+    adapter = source.contents.state.get(ADAPTER) if key not in source.contents.state else None
     try:
+        if isinstance(adapter, dict) and {"weights", "config"} <= adapter.keys():
+            return export_adapter(source, out, adapter["weights"], adapter["config"])
         return export_checkpoint(source, out, key, files_for, _model_for)
     except OSError as error:
         raise RunError(f"cannot write {out}: {error}.") from error

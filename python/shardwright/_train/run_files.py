@@ -10,8 +10,12 @@ OPTIONS = "options.yaml"
 TENSORBOARD = "tensorboard"
 EVENT_FILES = "events.out.tfevents.*"
 STEP = "step-"
+# The key under which a checkpoint of LoRA has what trains, in the place of the model.
+ADAPTER = "adapter"
 # Says which job wrote the folder, so that its restarts may go on there and no other job's.
 OWNER = ".job"
+# The ids of the run in its trackers.
+TRACKERS = ".trackers.json"
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -12,9 +12,11 @@ from shardwright._checkpoint import pytorch_format
 from shardwright._job.errors import UsageError
 from shardwright._job.file_limits import read_limited
 from shardwright._job.local_ranks import is_restart, job_name
+from shardwright._job.paths import Address, place
 from shardwright._train.options import RunOptions, StoredOptions
 from shardwright._train.replacement import NEW_RUN, interrupted_replacement
 from shardwright._train.run_files import CHECKPOINTS, METRICS, MODEL, OPTIONS, OUTPUTS, OWNER, STEP
+from shardwright._train.stored_run import local_copy
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -62,8 +64,10 @@ def checkpoints_to_resume(folder: Path) -> list[Path]:
     """Lists a run's checkpoints. Until it has one, it goes on from where it began."""
     if own := checkpoints_in(folder):
         return own
-    origin = options_file_in(folder).get("resume")
-    return [Path(origin)] if origin else []
+    if not (origin := options_file_in(folder).get("resume")):
+        return []
+    given = place(origin)
+    return [local_copy(given, with_checkpoint=True) if isinstance(given, Address) else given]
 
 
 def starting_points(resume: Path | None, out: Path) -> list[Path]:
@@ -84,7 +88,7 @@ def metrics_until(out: Path, step: float) -> list[str]:
     return [line for line in lines if _step_of(line) <= step]
 
 
-def _goes_on_in_out(options: RunOptions, steps: int) -> bool:
+def _goes_on_in_out(options: RunOptions, steps: float) -> bool:
     """Says whether resuming in --out loses only the steps since its newest checkpoint."""
     out, resume = options.out, options.resume
     if resume is None:
@@ -98,7 +102,7 @@ def _goes_on_in_out(options: RunOptions, steps: int) -> bool:
     return [path.resolve() for path in checkpoints_in(resume)[:1]] == [own[0].resolve()]
 
 
-def is_taken(options: RunOptions, steps: int) -> bool:
+def is_taken(options: RunOptions, steps: float) -> bool:
     """Says whether a run of `steps` would replace another, and refuses that unless it is asked for.
     It also refuses a run that has nothing to resume from."""
     out, resume = options.out, options.resume
@@ -141,7 +145,7 @@ def locked(out: Path) -> Iterator[None]:
                     out.rmdir()
 
 
-def check_folders(options: RunOptions, steps: int) -> None:
+def check_folders(options: RunOptions, steps: float) -> None:
     """Refuses a run of `steps` that cannot write, cannot resume, or would replace another."""
     out = options.out
     existing = next(path for path in [out, *out.absolute().parents] if os.path.lexists(path))

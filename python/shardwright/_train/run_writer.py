@@ -3,34 +3,43 @@
 import contextlib
 import os
 import shutil
+import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 import yaml
 
 import shardwright as sw
 from shardwright import _C
-from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_first
+from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_first
+from shardwright._checkpoint.weight_files import WEIGHTS
+from shardwright._hf.model_files import ADAPTER_CONFIG
 from shardwright._job.agreement import from_first
 from shardwright._job.job import current_job
 from shardwright._job.launcher import is_in_job
 from shardwright._job.local_ranks import job_name
-from shardwright._train import run_files, run_folder
-from shardwright._train.metrics import Record, metrics_writer
+from shardwright._job.paths import with_addresses
+from shardwright._train import run_files, run_folder, stored_run
+from shardwright._train.metrics import Record, metrics_writer, numbers_in
 from shardwright._train.options import RunOptions, StoredOptions
 from shardwright._train.replacement import NEW_RUN, Replacement, staged_checkpoint
 from shardwright._train.run_files import CHECKPOINTS, METRICS, MODEL, OWNER, STEP
+from shardwright._train.trackers import Trackers
+from shardwright._train.uploads import Uploader, discard_copies
 
 
 class RunWriter:
     """Locks --out, and says where each output goes. While an old run stands there, that is beside
     it. All ranks make the same calls, and the first does the work."""
 
-    def __init__(self, options: RunOptions, steps: int) -> None:
+    def __init__(self, options: RunOptions, steps: float) -> None:
         self._options, self._out = options, options.out
         self._closing, self._metrics = contextlib.ExitStack(), contextlib.ExitStack()
         self._write: Callable[[Record], None] = lambda record: None
         self._keeps_until = -1
+        self._trackers: Trackers | None = None
+        self._uploader: Uploader | None = None
 
         def lock() -> tuple[bool, StoredOptions]:
             with contextlib.ExitStack() as locking:
@@ -45,9 +54,22 @@ class RunWriter:
             job.communicator, range(job.rank_count), "the run's folder", lock
         )
 
+    def expect_room_for(self, steps: int) -> None:
+        """Refuses to replace a longer run's model. With --epochs, a resume first shows the steps."""
+        job, check = current_job("cpu"), lambda: run_folder.is_taken(self._options, steps)
+        from_first(job.communicator, range(job.rank_count), "the run's folder", check)
+
     def close(self) -> None:
         with self._closing:
+            if self._trackers:
+                self._trackers.close()
             self._metrics.close()
+            if self._uploader:
+                self._uploader.close()
+        if self._uploader and self._uploader.has_failed:
+            self._out.rename(self._uploader.place_to_keep)
+        if self._uploader:
+            discard_copies(self._out)
 
     def _on_first(self, work: Callable[[], None]) -> None:
         run_on_first(checkpoint_ranks(f"write to {self._out}"), "the run's files", work)
@@ -70,15 +92,39 @@ class RunWriter:
 
     def begin(self, start: Path | None, step: int, plan: sw.Plan) -> None:
         """Writes the options, the plan, and the metrics up to `step`, which `start` holds."""
+        if self._options.store:
+            self._expect_shared_copy()
         self._on_first(lambda: self._begin(start, step, plan))
+        # Every rank has read the checkpoint by now.
+        if start and (copy := stored_run.copy_around(start)) and copy != self._out:
+            discard_copies(copy)
+
+    def _expect_shared_copy(self) -> None:
+        ranks = checkpoint_ranks(f"write to {self._out}")
+
+        def mark() -> bytes:
+            (path := self._out / f".{uuid.uuid4().hex}").touch()
+            return bytes(path)
+
+        def check() -> None:
+            if not os.path.exists(path):
+                raise ValueError(
+                    "its files are put together in the cache, which this host does not share with "
+                    "the first. Set SHARDWRIGHT_CACHE to a folder that all hosts see"
+                )
+
+        path = run_on_first(ranks, "a mark in the run's folder", mark)
+        run_on_all(ranks, "a mark in the run's folder", check)
 
     def _begin(self, start: Path | None, step: int, plan: sw.Plan) -> None:
         out, folder, options = self._out, self.folder, self.stored_options
         lines = []
+        if self._options.store:
+            self._uploader = Uploader(self._options.store, out)
         if start is not None and start.resolve().parent == (out / CHECKPOINTS).resolve():
             self._keeps_until, lines = step, run_folder.metrics_until(out, step)
         elif start is not None:
-            options = {**options, "resume": os.path.realpath(start)}
+            options = {**options, "resume": with_addresses(os.path.realpath(start))}
         if self.has_old_run:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
@@ -91,9 +137,12 @@ class RunWriter:
         run_files.write_whole(folder / METRICS, "".join(lines))
         plan.save(folder / run_files.PLAN)
         self._open_metrics()
+        name, goes_on = Path(self._options.store or out.resolve()).name, self._keeps_until >= 0
+        self._trackers = Trackers(self._options.report_to, name, folder, goes_on, options)
+        self.upload()
 
     def _open_metrics(self) -> None:
-        writer = metrics_writer(self.folder, self._options.tensorboard)
+        writer = metrics_writer(self.folder, "tensorboard" in self._options.report_to)
         self._write = self._metrics.enter_context(writer)
 
     def _discard_new_run(self) -> None:
@@ -102,6 +151,28 @@ class RunWriter:
 
     def write(self, record: Record) -> None:
         self._write(record)
+        if self._trackers:
+            self._trackers.log(numbers_in(record), record["step"])
+        if self._uploader:
+            self._uploader.note_step()
+
+    def upload(self, saving: Future[None] | None = None) -> None:
+        """Starts to bring the store up to date, once `saving` has ended, if the run is in one."""
+        if self._uploader and not self.has_old_run:
+            self._uploader.start(saving)
+
+    def wait(self) -> None:
+        """Waits for the uploads, and raises their failure on all ranks."""
+        if self._options.store:
+            self._on_first(self._uploader.wait if self._uploader else lambda: None)
+
+    def finish(self, is_adapter: bool) -> None:
+        """Ends a run whose model has been exported."""
+        self._on_first(lambda: _remove_other_kind(self.model_path(), is_adapter))
+        self.replace_old_run(None)
+        self._on_first(self._metrics.close)
+        self.upload()
+        self.wait()
 
     def replace_old_run(self, step: int | None) -> None:
         """Lets the old run go, now that the checkpoint of `step`, or else the model, is whole."""
@@ -120,6 +191,16 @@ class RunWriter:
         removes_model = step is not None and not is_read and not self._is_model_elsewhere()
         Replacement(step, self._keeps_until, removes_model).carry_out(self._out)
         self._open_metrics()
+        if self._uploader:
+            self._uploader.start(replaces_run=True)
+
+
+def _remove_other_kind(model: Path, is_adapter: bool) -> None:
+    """transformers would load an earlier export's adapter onto the merged model, or the reverse."""
+    for path in list(model.iterdir()):
+        is_whole = path.name == "config.json" or WEIGHTS.fullmatch(path.name)
+        if is_whole if is_adapter else path.name in (ADAPTER_CONFIG, "adapter_model.safetensors"):
+            path.unlink()
 
 
 def _lineage(path: Path) -> list[Path]:

@@ -3,15 +3,20 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 import shardwright as sw
+from shardwright._data.corpus import Corpus
 from shardwright._hf.packing_facts import packing_facts
 from shardwright._job.agreement import expect_same
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError, UsageError
 from shardwright._parallel.expert_loads import selection_biases
+from shardwright._parallel.parallelize import parallelize_and_fill
 from shardwright._parallel.state import state_of
+from shardwright._plan.options import Options
+from shardwright._train import adapters
 from shardwright._train.batches import (
     Batches,
     TrainingBatches,
@@ -27,16 +32,7 @@ from shardwright._train.parallel_options import (
     given_plan,
     parallelize_arguments,
 )
-
-FINAL_LR_FRACTION = 0.1
-
-
-def lr_fraction(step: int, steps: int, warmup: int) -> float:
-    """Warms up linearly, and then decays along a cosine to a tenth. `step` counts from 0."""
-    if step < warmup:
-        return (step + 1) / warmup
-    progress = (step - warmup) / max(steps - warmup - 1, 1)
-    return FINAL_LR_FRACTION + (1 - FINAL_LR_FRACTION) * (1 + math.cos(math.pi * progress)) / 2
+from shardwright._train.schedules import USUAL_FINAL_FRACTION, lr_fraction
 
 
 def _optimizer_for(model: Any, options: TrainerOptions, lr: float) -> torch.optim.Optimizer:
@@ -56,6 +52,40 @@ def _optimizer_for(model: Any, options: TrainerOptions, lr: float) -> torch.opti
     return torch.optim.AdamW(groups, lr=lr, fused=True)
 
 
+def _example_with_pictures(corpus: Corpus, rows: int, length: int) -> dict[str, Any]:
+    """Returns full rows that all have the pictures of one sample."""
+    example: dict[str, Any] = {"use_cache": False}
+    for name, value in corpus.first_with_pictures().items():
+        if torch.is_tensor(value):
+            example[name] = torch.cat([value] * rows)
+        else:
+            row = np.pad(value, (0, length - len(value)), "edge")
+            example[name] = torch.from_numpy(row).repeat(rows, 1)
+    return example | {"attention_mask": torch.ones_like(example["input_ids"])}
+
+
+def _example(options: TrainerOptions, inputs: Inputs) -> dict[str, Any]:
+    for corpus in inputs.all_corpora:
+        if len(corpus.pictured):
+            return _example_with_pictures(corpus, options.global_batch, inputs.seq_len)
+    example = example_for(options.global_batch, inputs.seq_len)
+    if inputs.source.takes_positions():
+        example["position_ids"] = torch.arange(inputs.seq_len).expand_as(example["input_ids"])
+    return example
+
+
+def _load_in_shards(options: TrainerOptions, inputs: Inputs, notify: Notify) -> Any:
+    model, fill = inputs.source.unsplit(options.lora, notify)
+    in_bf16 = inputs.dtype == "bf16"
+    gathers = gathers_in_compute_dtype(options.plan, inputs.rank_count) and in_bf16
+    chosen = Options(inputs.device_type, **parallelize_arguments(options.plan, gathers))
+    if options.lora.lora_rank:
+        notify(adapters.describe_lora(model))
+        chosen = adapters.with_frozen_weights(chosen, model, in_bf16)
+    parallelize_and_fill(model, _example(options, inputs), given_plan(options.plan), chosen, fill)
+    return model
+
+
 class Trainer:
     def __init__(self, options: TrainerOptions, inputs: Inputs, notify: Notify) -> None:
         self.options = options
@@ -63,19 +93,9 @@ class Trainer:
         self.notify = notify
         if inputs.source.weights is None:
             self.notify("Starting from random weights.")
-        example = example_for(options.global_batch, inputs.seq_len)
-        if inputs.source.takes_positions():
-            example["position_ids"] = torch.arange(inputs.seq_len).expand_as(example["input_ids"])
         sw.manual_seed(options.seed)
-        gathers = gathers_in_compute_dtype(options.plan, inputs.rank_count)
         try:
-            self.model = inputs.source.load_in_shards(
-                example,
-                given_plan(options.plan),
-                notify,
-                device_type=inputs.device_type,
-                **parallelize_arguments(options.plan, gathers and inputs.dtype == "bf16"),
-            )
+            self.model = _load_in_shards(options, inputs, notify)
         except torch.distributed.DistError:
             raise
         except Exception as error:
@@ -92,16 +112,22 @@ class Trainer:
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         self._expect_same_inputs()
         self.data, self._evaluation = self._open_data()
+        self.steps = options.steps or self.data.steps_left()
 
     def _expect_same_inputs(self) -> None:
         """Refuses hosts that have found other data or options under the same names."""
         options, inputs = self.options, self.inputs
-        numbers = {
+        numbers: dict[str, object] = {
             name: value
             for name, value in vars(options).items()
             if isinstance(value, int | float) and name != "nproc"
         }
-        corpora = filter(None, (inputs.corpus, inputs.eval_corpus))
+        corpora = inputs.all_corpora
+        numbers |= {
+            "lora": options.lora,
+            "weights": options.data_weights,
+            "schedule": options.lr_schedule,
+        }
         own = f"the data {[corpus.fingerprint for corpus in corpora]} and the options {numbers}"
         job = state_of(self.model).job_mesh
 
@@ -125,11 +151,17 @@ class Trainer:
         shares_rows = facts.keeps_samples_apart or (
             facts.packs_with_document_numbers and can_move_documents(model)
         )
-        if not shares_rows:
+        if inputs.has_pictures:
+            shares_rows = False
+            self.notify("The data has pictures, so each row holds one document.")
+        elif not shares_rows:
             self.notify(
                 "This model cannot keep packed documents apart, so each row holds one document."
             )
-        self.notify(f"Data: {inputs.corpus.describe()}")
+        weights = options.data_weights or ()
+        shares = [f" for {weight / sum(weights):.1%} of the tokens" for weight in weights] or [""]
+        for corpus, share in zip(inputs.corpora, shares, strict=True):
+            self.notify(f"Data{share}: {corpus.describe()}")
         evaluation = None
         if inputs.eval_corpus is not None:
             self.notify(f"Evaluation: {inputs.eval_corpus.describe()}")
@@ -140,10 +172,12 @@ class Trainer:
         return next(iter(self.data))
 
     def learning_rate(self, step: int) -> float:
-        """Computes the rate from the step alone, counted from 1, so no schedule is stored."""
-        options = self.options
-        warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
-        return self.inputs.peak_lr * lr_fraction(step - 1, options.steps, warmup)
+        """Steps count from 1."""
+        options, peak = self.options, self.inputs.peak_lr
+        warmup = self.steps // 10 if options.warmup_steps is None else options.warmup_steps
+        final = USUAL_FINAL_FRACTION if options.min_lr is None else options.min_lr / (peak or 1)
+        shape = options.lr_schedule or "cosine"
+        return peak * lr_fraction(step - 1, self.steps, warmup, shape, final)
 
     def precision(self) -> torch.autocast:
         enabled = self.inputs.dtype == "bf16"

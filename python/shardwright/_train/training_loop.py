@@ -1,15 +1,18 @@
 """A whole training run: its steps, evaluations, checkpoints and final export."""
 
+import math
 import signal
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 
 import shardwright as sw
 from shardwright import _C
+from shardwright._checkpoint.export import save_merged
 from shardwright._job.errors import RunError, StoppedError
 from shardwright._parallel.state import state_of
 from shardwright._plan.modes import is_automatic
@@ -71,7 +74,7 @@ def _run_steps(
     signals: set[int],
     progress: StepProgress,
 ) -> None:
-    done, last = recovery.saved_step, trainer.options.steps
+    done, last = recovery.saved_step, trainer.steps
     time_use = TimeUse(trainer, run.peak_flops)
     job = state_of(trainer.model).job_mesh
     with progress(done, last) as show:
@@ -89,11 +92,24 @@ def _run_steps(
         trainer.notify(time_use.summary())
 
 
+def _export(trainer: Trainer, run: RunOptions, path: Path) -> None:
+    tokenizer, dtype = (
+        trainer.inputs.source.tokenizer,
+        _EXPORT_DTYPES.get(run.export_dtype, "source"),
+    )
+    if run.merge:
+        save_merged(trainer.model, path, tokenizer, dtype)
+    else:
+        sw.save_pretrained(trainer.model, path, tokenizer=tokenizer, dtype=dtype)
+
+
 def _write_run(
     trainer: Trainer, run: RunOptions, writer: RunWriter, progress: StepProgress
 ) -> None:
     recovery = Recovery(trainer, run, writer)
     recovery.resume()
+    if trainer.options.epochs:
+        writer.expect_room_for(trainer.steps)
     trainer.model.train()
     writer.begin(recovery.saved_path, recovery.saved_step, sw.plan_of(trainer.model))
     if writer.has_old_run:
@@ -109,14 +125,9 @@ def _write_run(
             recovery.wait()
             raise
         recovery.wait()
-        recovery.expect_finite_weights(trainer.options.steps)
-        sw.save_pretrained(
-            trainer.model,
-            writer.model_path(),
-            tokenizer=trainer.inputs.source.tokenizer,
-            dtype=_EXPORT_DTYPES.get(run.export_dtype, "source"),
-        )
-        writer.replace_old_run(None)
+        recovery.expect_finite_weights(trainer.steps)
+        _export(trainer, run, writer.model_path())
+        writer.finish(is_adapter=bool(trainer.options.lora.lora_rank) and not run.merge)
 
 
 def train(
@@ -129,7 +140,7 @@ def train(
     if isinstance(parallel, str) and is_automatic(parallel) and inputs.rank_count > 1:
         notify(sw.explain(trainer.model))
     try:
-        with closing(RunWriter(run, options.steps)) as writer:
+        with closing(RunWriter(run, options.steps or math.inf)) as writer:
             _write_run(trainer, run, writer, progress)
     except sw.CheckpointError as error:
         raise RunError(f"{error}.") from error

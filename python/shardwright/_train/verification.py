@@ -13,6 +13,7 @@ from shardwright._job.launcher import is_first_rank
 from shardwright._model.batch import map_tensors
 from shardwright._parallel.state import state_of
 from shardwright._tensor.tensor import whole
+from shardwright._train.adapters import trained_weights
 from shardwright._train.inputs import Inputs
 from shardwright._train.options import Notify, TrainerOptions
 from shardwright._train.trainer import Trainer
@@ -72,7 +73,7 @@ def _compare_step(
         expected = reference(**map_tensors(batch, lambda tensor: tensor.to(reference.device))).loss
     expected.backward()
     differences = compare_gradients(
-        {name: parameter.grad for name, parameter in reference.named_parameters()}, gradients
+        {name: parameter.grad for name, parameter in trained_weights(reference).items()}, gradients
     )
     for fraction, name in differences:
         if fraction > tolerance:
@@ -97,9 +98,9 @@ def verify(
     trainer = Trainer(options, inputs, notify)
     # Our random numbers are not PyTorch's, so dropout is off.
     model = trainer.model.eval()
-    reference: Any = plain.load().to(trainer.device).eval() if is_first_rank() else None
-    parameters = dict(model.named_parameters())
-    for step in range(1, options.steps + 1):
+    reference: Any = plain.load(options.lora).to(trainer.device).eval() if is_first_rank() else None
+    parameters = trained_weights(model)
+    for step in range(1, trainer.steps + 1):
         batch = trainer.next_batch()
         loss = trainer.compute_gradients(batch)
         # Both start each step from the same weights, or Adam would magnify rounding errors.
@@ -109,7 +110,7 @@ def verify(
         agrees, verdict = True, ""
         if is_first_rank():
             # Stored weights are read by both, which checks the loading too.
-            if step > 1 or inputs.source.weights is None:
+            if step > 1 or inputs.source.weights is None or options.lora.lora_rank:
                 reference.load_state_dict(weights, strict=False)
             agrees, verdict = _compare_step(trainer, reference, batch, loss, gradients, tolerance)
         if not state_of(model).job_mesh.broadcast(torch.tensor(agrees)):

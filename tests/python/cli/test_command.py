@@ -12,6 +12,7 @@ from commands import LOOPBACK_TORCHRUN, launch, metrics_in, without_times
 from models import build
 from shardwright._cli import train
 from shardwright._train import trainer
+from shardwright._train.schedules import lr_fraction
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 BYTES = ["--tokenizer", "bytes"]
@@ -164,5 +165,5 @@ def test_wrong_input_gets_one_message_before_any_rank_starts(
 
 
 def test_the_learning_rate_warms_up_and_decays():
-    fractions = [trainer.lr_fraction(step, steps=7, warmup=2) for step in range(7)]
+    fractions = [lr_fraction(step, steps=7, warmup=2) for step in range(7)]
     assert fractions == pytest.approx([0.5, 1, 1, 0.868198, 0.55, 0.231802, 0.1])

@@ -10,8 +10,8 @@ import shardwright as sw
 from models import build
 
 OPTIONS = {
-    "train": "out resume config model tokenizer data eval-data data-cache cluster parallel",
-    "verify": "data model",
+    "train": "config model tokenizer data-cache cluster parallel",
+    "verify": "model",
     "plan --cluster cpu:2 --seq-len 8 --global-batch 2": "report save cluster model",
     "calibrate": "out",
     "checkpoint export run --out new": "out model",
@@ -19,7 +19,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("command", OPTIONS)
-def test_no_option_takes_an_address_for_a_path(here, capsys, command):
+def test_no_other_option_takes_an_address_for_a_path(here, capsys, command):
     for key in OPTIONS[command].split():
         assert here(*command.split(), f"--{key}", "s3://bucket/run") == 2
         assert "s3://bucket/run is an address" in capsys.readouterr().err
@@ -27,8 +27,8 @@ def test_no_option_takes_an_address_for_a_path(here, capsys, command):
 
 
 def test_nor_does_a_file_or_a_variable(here, monkeypatch, capsys):
-    Path("run.toml").write_text('out = "gs://bucket/run"')
-    assert here("train", "--config", "run.toml") == here("checkpoint", "verify", "gs://b/run") == 2
+    Path("run.toml").write_text('data-cache = "gs://bucket/run"')
+    assert here("train", "--config", "run.toml") == here("train", "--out", "s3:/b/run") == 2
     for name in ("SHARDWRIGHT_CACHE", "SHARDWRIGHT_CLUSTER"):
         monkeypatch.setenv(name, "gs://bucket/run")
         assert here("train", "--out", "run") == 2

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 from shardwright._job.errors import UsageError
 
 Message: TypeAlias = Mapping[str, Any]
+# A file's path, or its content.
+Picture: TypeAlias = str | bytes
 
 REPLYING_ROLE = "assistant"
 INSTRUCTING_ROLES = ("system", "developer")
@@ -17,6 +19,8 @@ KNOWN_ROLES = (*INSTRUCTING_ROLES, "user", REPLYING_ROLE, "tool", "function", "i
 CHAT_FIELDS = ("system", "tools", "documents", "chat_template_kwargs")
 # Other parts, such as a thought or a picture with its caption, must not pass for what is said.
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
+# What templates take for a picture. Only this very object passes for one.
+PICTURE_PART = {"type": "image"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Chat:
     """For each message, whether it is a reply that should be learned."""
     variables: Mapping[str, Any]
     """What the template gets besides the messages, such as the tools."""
+    pictures: Sequence[Picture] = ()
 
     def size(self) -> int:
         return len(json.dumps([self.messages, self.variables], ensure_ascii=False))
@@ -59,6 +64,10 @@ def are_parts(content: Any) -> bool:
     )
 
 
+def has_picture(content: Any) -> bool:
+    return isinstance(content, list) and PICTURE_PART in content
+
+
 def function_of(call: Any) -> Any:
     """Returns the object with a tool call's name and arguments, which may be the call itself."""
     return call.get("function") or call
@@ -68,7 +77,7 @@ def _shown(value: Any) -> str:
     return json.dumps(value, default=str)[:60]
 
 
-def _parsed(place: str, name: str, value: Any) -> Any:
+def parsed(place: str, name: str, value: Any) -> Any:
     """Parses a string that holds a JSON object or array, as a table's cell must."""
     if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
         return value
@@ -79,8 +88,8 @@ def _parsed(place: str, name: str, value: Any) -> Any:
 
 
 def _objects(place: str, name: str, value: Any) -> list[dict[str, Any]]:
-    value = _parsed(place, name, value)
-    found = [_parsed(place, name, item) for item in (value if isinstance(value, list) else [value])]
+    value = parsed(place, name, value)
+    found = [parsed(place, name, item) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in found):
         raise UsageError(f"{place}: '{name}' is {_shown(value)}, not a list of objects.")
     return found
@@ -95,7 +104,7 @@ def _as_call(place: str, call: dict[str, Any]) -> dict[str, Any]:
             f"not {_shown(call)}."
         )
     # OpenAI's files hold the arguments as a string, which a template would encode again.
-    arguments = _parsed(place, "arguments", function.get("arguments"))
+    arguments = parsed(place, "arguments", function.get("arguments"))
     changed: dict[str, Any] = function | {"arguments": arguments if is_filled(arguments) else {}}
     return changed if function is call else call | {"function": changed}
 
@@ -106,33 +115,38 @@ def _as_content(place: str, role: str, content: Any) -> Any:
         return content
     if isinstance(content, list):
         parts = [part if isinstance(part, dict) else {"text": part} for part in content]
+        texts = [part for part in parts if part is not PICTURE_PART]
         if all(
-            isinstance(part.get("text"), str) and part.get("type") in _TEXT_TYPES for part in parts
+            isinstance(part.get("text"), str) and part.get("type") in _TEXT_TYPES for part in texts
         ):
-            return [part | {"type": "text"} for part in parts] or ""
+            return [own if own is PICTURE_PART else own | {"type": "text"} for own in parts] or ""
     raise UsageError(
         f"{place}: 'content' is {_shown(content)}, not a string or a list of parts such as "
-        '{"type": "text", "text": "..."}. Only text can be learned, and reasoning goes into '
-        "'reasoning_content'."
+        '{"type": "text", "text": "..."}. Only text can be learned, pictures need a model '
+        "that sees them, and reasoning goes into 'reasoning_content'."
     )
 
 
 def _as_message(place: str, given: Any) -> dict[str, Any]:
-    given = _parsed(place, "messages", given)
+    given = parsed(place, "messages", given)
     fields = given.items() if isinstance(given, dict) else ()
     # Tables give every message the fields that any has.
     message = {normalised(name): value for name, value in fields if value is not None}
     # OpenAI's earlier files have one call under this name.
     if is_filled(message.get("function_call")) and not is_filled(message.get("tool_calls")):
         message["tool_calls"] = {"type": "function", "function": message.pop("function_call")}
-    if "role" not in message or not ("content" in message or "tool_calls" in message):
+    has_content = "content" in message or "tool_calls" in message
+    if not has_content and any(normalised(name) == "content" for name, _ in fields):
+        # A null is no reply, and the model should not learn to say nothing.
+        message, has_content = message | {"weight": 0}, True
+    if "role" not in message or not has_content:
         raise UsageError(
             f'{place}: expected messages such as {{"role": "user", "content": "..."}}.'
         )
     role = message["role"] = normalised(message["role"])
     message["content"] = _as_content(place, role, message.get("content", ""))
     # Templates take the key alone for a sign that there are calls.
-    calls = _parsed(place, "tool_calls", message.pop("tool_calls", None))
+    calls = parsed(place, "tool_calls", message.pop("tool_calls", None))
     if is_filled(calls):
         if role != REPLYING_ROLE:
             raise UsageError(
@@ -160,7 +174,7 @@ def _variables(place: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         for settings in _objects(place, "chat_template_kwargs", given):
             variables |= settings
     for name in ("tools", "documents"):
-        if is_filled(given := _parsed(place, name, fields.get(name))):
+        if is_filled(given := parsed(place, name, fields.get(name))):
             variables[name] = _objects(place, name, given)
     return variables
 

@@ -16,6 +16,7 @@ from shardwright._data.chats.chat import (
     Message,
     are_parts,
     function_of,
+    has_picture,
 )
 from shardwright._data.chats.renderer import TEMPLATE_FAILURES, Renderer, shared_beginning
 
@@ -70,7 +71,7 @@ class Conventions:
         if are_parts(content):
             if message["role"] not in self.roles_with_parts:
                 changed["content"] = "".join(part["text"] for part in content)
-        elif not self.takes_result_as_object:
+        elif not (self.takes_result_as_object or has_picture(content)):
             changed["content"] = _as_text(content)
         if "tool_calls" in message and not self.takes_arguments_as_object:
             changed["tool_calls"] = json.loads(json.dumps(message["tool_calls"]))

@@ -21,6 +21,7 @@ TEMPLATE_FAILURES = (
     TypeError,
     ValueError,
 )
+_TRIAL = "5192837465"
 MARKING_ADVICE = (
     "Pass a --chat-template that has {% generation %} and {% endgeneration %} around each reply"
 )
@@ -35,6 +36,16 @@ class Renderer:
     tokenizer: Any
     source: str
     variables: Mapping[str, Any]
+    needs_parts: bool = False
+    """Whether the template passes over a content that is a string, as some for pictures do."""
+
+    def takes_only_parts(self) -> bool:
+        def shows(content: Any) -> bool:
+            with contextlib.suppress(*TEMPLATE_FAILURES):
+                return _TRIAL in self.text([{"role": "user", "content": content}])
+            return False
+
+        return not shows(_TRIAL) and shows([{"type": "text", "text": _TRIAL}])
 
     def text(self, messages: Sequence[Message], prompts: bool = False) -> str:
         """Renders messages, and with `prompts` also what asks the model for a reply."""
@@ -66,6 +77,13 @@ class Renderer:
         return trace
 
     def _run(self, source: str, messages: Sequence[Message], prompts: bool = False) -> str:
+        if self.needs_parts:
+            messages = [
+                {**own, "content": [{"type": "text", "text": own["content"]}]}
+                if isinstance(own["content"], str)
+                else own
+                for own in messages
+            ]
         text: str = self.tokenizer.apply_chat_template(
             list(messages),
             chat_template=source,

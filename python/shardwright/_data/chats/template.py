@@ -110,6 +110,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, date: str) -> None:
         self._tokenizer, self._date = tokenizer, date
         self._conventions: dict[str, Conventions] = {}
+        self._needs_parts: dict[str, bool] = {}
 
     @functools.cached_property
     def _added_token(self) -> re.Pattern[str]:
@@ -140,7 +141,10 @@ class ChatTemplate:
         source = _PLAIN
         if self._tokenizer.chat_template:
             source = self._tokenizer.get_chat_template(None, chat.variables.get("tools"))
-        return Renderer(self._tokenizer, with_date(source, self._date), chat.variables)
+        renderer = Renderer(self._tokenizer, with_date(source, self._date), chat.variables)
+        if source not in self._needs_parts:
+            self._needs_parts[source] = renderer.takes_only_parts()
+        return replace(renderer, needs_parts=self._needs_parts[source])
 
     def _conventions_for(self, chat: Chat, renderer: Renderer) -> Conventions:
         settings = {

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shardwright._data.readers.splits import is_saved_dataset, saved_files
 from shardwright._data.readers.text_files import chunks_of, reading
 from shardwright._job.errors import UsageError
 
@@ -21,27 +22,37 @@ _KINDS = {
     ".tsv": "table",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
     ".idx": "megatron",
 }
-_UNREAD_COMPRESSIONS = (".zst", ".zstd", ".xz", ".bz2", ".lz4", ".br")
+_UNREAD_COMPRESSIONS = (".xz", ".bz2", ".lz4", ".br")
 _ABOUT_THE_DATA = re.compile(
     r"readme.*|(licen[cs]e|copying|changelog|citation|notice)(-[a-z]+)?(\.\w+)?"
 )
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
-_NOT_DATA = re.compile(r"\.(py|pyc|sh|ipynb|ya?ml|toml|png|jpe?g|gif|svg|md5|sha\d+|crc|lock)")
+_NOT_DATA = re.compile(
+    r"\.(py|pyc|sh|ipynb|ya?ml|toml|png|jpe?g|webp|bmp|tiff?|gif|svg|md5|sha\d+|crc|lock)"
+)
 _PROSE = (".md", ".rst", ".html", ".pdf")
 _ADVICE = "Give --data the files that you mean, or a pattern for each kind, as in 'folder/*.csv'."
 
 
 @dataclass
 class DataFiles:
+    is_held_out: bool
+    """Whether they are to evaluate with, which decides between a dataset's splits."""
     taken: list[Path] = field(default_factory=list)
     skipped: dict[Path, str] = field(default_factory=dict)
     """Each has the reason."""
 
 
+def _unpacked_name(path: Path) -> str:
+    return re.sub(r"\.(gz|zstd?)$", "", path.name.lower())
+
+
 def _suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_unpacked_name(path)).suffix
 
 
 def is_megatron(path: Path) -> bool:
@@ -53,15 +64,15 @@ def _holds_records(path: Path) -> bool:
 
 
 def _is_about_the_data(path: Path) -> bool:
-    is_named_so = _ABOUT_THE_DATA.fullmatch(path.name.lower().removesuffix(".gz"))
+    is_named_so = _ABOUT_THE_DATA.fullmatch(_unpacked_name(path))
     return path.name in _METADATA or (bool(is_named_so) and not _holds_records(path))
 
 
-def _files_below(folder: Path, skipped: dict[Path, str]) -> list[Path]:
+def _files_below(folder: Path, found_so_far: DataFiles) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    found, seen = [], set()
+    found, seen, skipped = list[Path](), set(), found_so_far.skipped
     with reading(folder):
         for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
             # Links may lead to a folder twice, or in a circle.
@@ -69,6 +80,10 @@ def _files_below(folder: Path, skipped: dict[Path, str]) -> list[Path]:
                 folders.clear()
                 continue
             seen.add(real)
+            if is_saved_dataset(Path(parent)):
+                found += saved_files(Path(parent), found_so_far.is_held_out, skipped)
+                folders.clear()
+                continue
             hidden = {name for name in folders + names if name.startswith((".", "__MACOSX"))}
             skipped |= {Path(parent, name): "hidden" for name in sorted(hidden)}
             folders[:] = sorted(set(folders) - hidden)
@@ -81,7 +96,9 @@ def _why_not_data(path: Path, is_beside_records: bool) -> str:
     suffix = _suffix_of(path)
     if suffix in _UNREAD_COMPRESSIONS and _suffix_of(Path(path.stem)) in _KINDS:
         if not path.with_suffix("").exists():
-            raise UsageError(f"cannot read {path}: only gzip is unpacked. Unpack it first.")
+            raise UsageError(
+                f"cannot read {path}: only gzip and Zstandard are unpacked. Unpack it first."
+            )
         return "also there unpacked"
     if _NOT_DATA.fullmatch(suffix) or (suffix in _PROSE and is_beside_records):
         return "not data"
@@ -94,10 +111,16 @@ def _why_not_data(path: Path, is_beside_records: bool) -> str:
     )
 
 
-def _files_in(folder: Path, skipped: dict[Path, str]) -> list[Path]:
-    found = _files_below(folder, skipped)
+def _files_in(folder: Path, so_far: DataFiles) -> list[Path]:
+    found, skipped = _files_below(folder, so_far), so_far.skipped
     skipped |= {path: "about the data" for path in found if _is_about_the_data(path)}
     known = [path for path in found if _suffix_of(path) in _KINDS and path not in skipped]
+    # These would give each record twice.
+    twins = {
+        path for path in known if path.suffix in (".zst", ".zstd") and path.with_suffix("").exists()
+    }
+    skipped |= dict.fromkeys(twins, "also there unpacked")
+    known = [path for path in known if path not in twins]
     has_records = any(map(_holds_records, known))
     tokens = {path.with_suffix(".bin") for path in known if is_megatron(path)}
     for path in found:
@@ -108,9 +131,9 @@ def _files_in(folder: Path, skipped: dict[Path, str]) -> list[Path]:
     return known
 
 
-def _files_for(given: Path, skipped: dict[Path, str]) -> list[Path]:
+def _files_for(given: Path, so_far: DataFiles) -> list[Path]:
     if given.is_dir():
-        return _files_in(given, skipped)
+        return _files_in(given, so_far)
     if given.suffix == ".bin":
         return [given.with_suffix(".idx")]
     if given.exists():
@@ -123,17 +146,17 @@ def _files_for(given: Path, skipped: dict[Path, str]) -> list[Path]:
         raise UsageError(f"no file matches {given}.")
     about = {match for match in matches if _is_about_the_data(match) and match.is_file()}
     if len(about) < len(matches):
-        skipped |= dict.fromkeys(sorted(about), "about the data")
+        so_far.skipped |= dict.fromkeys(sorted(about), "about the data")
         matches = [match for match in matches if match not in about]
-    return [file for match in matches for file in _files_for(match, skipped)]
+    return [file for match in matches for file in _files_for(match, so_far)]
 
 
-def _distinct_files_for(given: Path, skipped: dict[Path, str]) -> list[Path]:
+def _distinct_files_for(given: Path, so_far: DataFiles) -> list[Path]:
     """Lists each file once, though a folder or a pattern may reach it by several links."""
     files: dict[str, Path] = {}
     with reading(given):
         # Unlike Path's method, this leaves a name that only looks like a user's home.
-        for file in _files_for(Path(os.path.expanduser(given)), skipped):
+        for file in _files_for(Path(os.path.expanduser(given)), so_far):
             files.setdefault(os.path.realpath(file), file)
     return list(files.values())
 
@@ -158,16 +181,16 @@ def _expect_one_sort(given: Path, files: Sequence[Path], limit: int) -> None:
                 )
 
 
-def find_files(given: Sequence[Path], limit: int) -> DataFiles:
+def find_files(given: Sequence[Path], limit: int, is_held_out: bool) -> DataFiles:
     """Expands folders and patterns. Each of Megatron's pairs appears once, as its .idx."""
-    found, indexes = DataFiles(), set[Path]()
+    found, indexes = DataFiles(is_held_out), set[Path]()
     # A shell expands `folder/*` before the command sees it.
     folders_of_records = {path.parent for path in given if _holds_records(path)}
     for name in given:
         if name.parent in folders_of_records and _is_about_the_data(name) and name.is_file():
             found.skipped[name] = "about the data"
             continue
-        files = _distinct_files_for(name, found.skipped)
+        files = _distinct_files_for(name, found)
         for file in files:
             _expect_readable(file)
         _expect_one_sort(name, files, limit)

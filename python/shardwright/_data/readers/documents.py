@@ -1,30 +1,36 @@
-"""The documents in a file: plain text, a prompt with its completion, or a chat."""
+"""The documents in a file: plain text, a prompt with its completion, a chat, or tokens."""
 
 import contextlib
 import functools
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from shardwright._data.chats.chat import (
     CHAT_FIELDS,
     Chat,
+    Picture,
     chat_of,
     is_filled,
     normalised,
     without_surrogates,
 )
+from shardwright._data.chats.dialects import alpaca_messages, with_roles
+from shardwright._data.chats.pictures import PICTURE_FIELDS, take_pictures
 from shardwright._data.readers import records
 from shardwright._data.readers.data_files import kind_of
+from shardwright._data.readers.given_tokens import TOKEN_FIELDS, GivenTokens, given_tokens
 from shardwright._data.readers.text_files import chunks_of, too_large
+from shardwright._data.samples import IDS
 from shardwright._job.errors import UsageError
 
 # A text file is tokenised in parts of about this many characters.
 _PART = 1 << 16
-_MESSAGES = "messages"
+_CHATS = ("messages", "conversations", "conversation")
+_INSTRUCTION = "instruction"
 # Data in the manner of Alpaca and Dolly spreads one prompt over these.
 _PROMPT_PARTS = ("instruction", "input", "context")
 
@@ -36,13 +42,18 @@ class Document:
     prompt: str = ""
     """It comes before the text, and is not learned."""
     chat: Chat | None = None
+    tokens: GivenTokens | None = None
     goes_on: bool = False
     """Whether the next Document continues this one."""
     unused_fields: tuple[str, ...] = ()
     """The fields of its record that hold something, and are no part of it."""
+    null_field: str | None = None
+    """The field that should hold it, if its record is passed over because that is null."""
     file: Path | None = None
 
     def size(self) -> int:
+        if self.tokens:
+            return len(self.tokens.ids)
         return self.chat.size() if self.chat else len(self.text) + len(self.prompt)
 
 
@@ -53,18 +64,22 @@ class Fields:
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    takes_pictures: bool = False
 
     def _options(self) -> list[list[str]]:
         pair = [self.prompt or "prompt", self.completion or "completion"]
         if self.text or self.prompt or self.completion:
             return [[self.text]] if self.text else [pair]
-        return [["text"], [_MESSAGES], pair]
+        alpaca = [[_INSTRUCTION, "output"], [_INSTRUCTION, "response"]]
+        return [["text"], [_CHATS[0]], pair, *([name] for name in _CHATS[1:]), *alpaca, [IDS]]
 
     def candidates(self, place: str, names: Sequence[str]) -> list[str]:
         """Returns the columns that any row of a table may keep a part of its document in."""
         self.choose(place, names)
         wanted = {normalised(name) for option in self._options() for name in option}
-        wanted.update(CHAT_FIELDS, _PROMPT_PARTS)
+        wanted.update(CHAT_FIELDS, _PROMPT_PARTS, ["history"], PICTURE_FIELDS * self.takes_pictures)
+        if normalised(self.choose(place, names)[0]) == IDS:
+            wanted.update(TOKEN_FIELDS)
         return [name for name in names if normalised(name) in wanted]
 
     def choose(self, place: str, names: Sequence[str]) -> list[str]:
@@ -83,7 +98,7 @@ class Fields:
                 )
             if all(found):
                 return [matches[0] for matches in found]
-            if any(found):
+            if any(found) and missing is options[0]:
                 missing = [option[found.index([])]]
         raise UsageError(
             f"{place}: there is no {' and '.join(map(repr, missing))}, only "
@@ -114,14 +129,18 @@ def _decoded_if_chat(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             listed = json.loads(value)
             if any(
-                isinstance(message, dict) and "role" in map(normalised, message)
+                isinstance(message, dict) and {"role", "from"} & set(map(normalised, message))
                 for message in listed
             ):
                 return listed
     return value
 
 
-def _document_of(place: str, record: Any, fields: Fields) -> Document:
+def _is_list_of_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and type(value[0]) is int
+
+
+def _document_of(place: str, record: Any, fields: Fields, folder: Path) -> Document:
     if not isinstance(record, dict):
         raise UsageError(
             f'{place}: expected an object such as {{"{fields.text or "text"}": "..."}}.'
@@ -135,18 +154,33 @@ def _document_of(place: str, record: Any, fields: Fields) -> Document:
         return None if found is None else record[others.pop(others.index(found))]
 
     def whole_prompt() -> str:
-        own = _as_text(place, prompt[0], record[prompt[0]])
+        own = _as_text(place, prompt[0], "" if record[prompt[0]] is None else record[prompt[0]])
         if normalised(prompt[0]) not in _PROMPT_PARTS:
             return own
         parts = {part: take(part) for part in _PROMPT_PARTS} | {normalised(prompt[0]): own}
         filled = {part: value for part, value in parts.items() if value not in (None, "")}
         return "\n\n".join(_as_text(place, part, value) for part, value in filled.items())
 
+    if record[name] is None:
+        return Document(place, null_field=name)
+    if not prompt and (normalised(name) == IDS or _is_list_of_ids(record[name])):
+        tokens = given_tokens(place, name, record[name], take)
+        return Document(place, tokens=tokens, unused_fields=tuple(others))
     value = record[name] if normalised(name) == "text" else _decoded_if_chat(record[name])
     asked = _decoded_if_chat(record[prompt[0]]) if prompt else []
     if prompt and not isinstance(asked, list):
         asked = whole_prompt()
-    is_chat = isinstance(asked, list) if prompt else normalised(name) == _MESSAGES
+    if (
+        prompt
+        and not fields.prompt
+        and normalised(prompt[0]) == _INSTRUCTION
+        and not isinstance(asked, list)
+    ):
+        if not is_filled(value):
+            return Document(place, null_field=name)
+        reply = _as_text(place, name, record[name])
+        asked, value = [], alpaca_messages(place, take("history"), str(asked), reply)
+    is_chat = isinstance(asked, list) if prompt else normalised(name) in _CHATS
     if not (is_chat or isinstance(value, list)):
         text = _as_text(place, name, value)
         return Document(place, text, str(asked or ""), unused_fields=tuple(others))
@@ -157,8 +191,13 @@ def _document_of(place: str, record: Any, fields: Fields) -> Document:
         value = [{"role": "assistant", "content": value} if is_reply else value]
     if not asked + value:
         return Document(place)
-    chat = chat_of(place, asked, value, {field: take(field) for field in CHAT_FIELDS})
-    return Document(place, chat=chat, unused_fields=tuple(others))
+    messages, pictures = with_roles(place, asked + value), list[Picture]()
+    if fields.takes_pictures:
+        listed = next(filter(is_filled, map(take, PICTURE_FIELDS)), None)
+        messages, pictures = take_pictures(place, messages, listed, folder)
+    own = {field: take(field) for field in CHAT_FIELDS}
+    chat = chat_of(place, messages[: len(asked)], messages[len(asked) :], own)
+    return Document(place, chat=replace(chat, pictures=pictures), unused_fields=tuple(others))
 
 
 def _unwrapped(found: records.Records, fields: Fields) -> records.Records:
@@ -212,14 +251,16 @@ def documents_in(path: Path, fields: Fields, limit: int) -> Iterator[Document]:
         "json lines": functools.partial(records.json_lines, path, limit),
         "json": functools.partial(records.json_values, path, limit),
         "table": functools.partial(records.table_rows, path, limit, fields.choose),
-        "parquet": functools.partial(records.parquet_rows, path, fields.candidates),
+        "parquet": functools.partial(records.columnar_rows, path, kind, fields.candidates),
+        "arrow": functools.partial(records.columnar_rows, path, kind, fields.candidates),
     }[kind]()
     may_be_wrapped = ".json" in map(str.lower, path.suffixes)
     for place, record in _unwrapped(found, fields) if may_be_wrapped else found:
-        document = _document_of(place, record, fields)
+        document = _document_of(place, record, fields, path.parent)
         if document.size() > limit:
             raise too_large(place, limit)
-        if document.chat or document.text.strip() or document.prompt.strip():
+        has_text = document.text.strip() or document.prompt.strip()
+        if has_text or document.chat or document.tokens or document.null_field:
             yield document
 
 

@@ -1,7 +1,7 @@
-"""The records of JSON Lines, JSON, CSV, TSV and Parquet files, each with its place."""
+"""The records of JSON Lines, JSON, CSV, TSV, Parquet and Arrow files, each with its place."""
 
 import csv
-import gzip
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from shardwright._data.readers.text_files import chunks_of, lines_of, reading, too_large
+from shardwright._data.readers.text_files import chunks_of, lines_of, reading, too_large, unpacked
 from shardwright._job.errors import UsageError
 
 Records: TypeAlias = Iterator[tuple[str, Any]]
@@ -22,7 +22,7 @@ _SEPARATORS = ",;\t|"
 # No text has it, so a table of one column keeps its commas.
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
-_PARQUET_ROWS = 64
+_ROWS_AT_ONCE = 64
 # The value of a column that no document needs, and that may be large.
 _UNREAD = "..."
 
@@ -159,32 +159,66 @@ def table_rows(path: Path, limit: int, choose: Choose) -> Records:
         raise UsageError(f"{path}, line {start}: {reason}. {advice}") from error
 
 
+def _is_said(key: str, fields: dict[str, Any]) -> bool:
+    return (key == "content" and bool(fields.get("role"))) or (
+        key == "value" and bool(fields.get("from"))
+    )
+
+
 def _as_written(value: Any) -> Any:
     """Drops the nulls with which Parquet gives each object the keys that any in its column has."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         # A map comes as pairs, and has only its own keys.
         return {key: _as_written(item) for key, item in value}
+    if isinstance(value, list) and value and type(value[0]) is int:
+        return value
     if isinstance(value, list):
         return list(map(_as_written, value))
     if isinstance(value, dict):
-        return {key: _as_written(item) for key, item in value.items() if item is not None}
+        # A message without its content would not be known for one.
+        kept = {
+            key: item for key, item in value.items() if item is not None or _is_said(key, value)
+        }
+        return {key: _as_written(item) for key, item in kept.items()}
     return value
 
 
-def parquet_rows(path: Path, choose: Choose) -> Records:
-    # It takes a while to import, and most runs do not need it.
-    import pyarrow
+def _batches_in(source: Any, kind: str, choose: Callable[[list[str]], list[str]]) -> Any:
+    """Returns the names of a file's columns, and batches of those that are chosen."""
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    number, is_compressed = 0, path.suffix.lower() == ".gz"
+    if kind == "parquet":
+        file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        names = file.schema_arrow.names
+        return names, file.iter_batches(_ROWS_AT_ONCE, columns=choose(names), use_threads=False)
+    # `datasets` writes streams, and pandas and Polars write files.
+    is_file = source.read(6) == b"ARROW1"
+    source.seek(0)
+    reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(source)
+    batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+    columns = choose(reader.schema.names)
+    return reader.schema.names, (
+        batch.select(columns).slice(first, _ROWS_AT_ONCE)
+        for batch in batches
+        for first in range(0, len(batch), _ROWS_AT_ONCE)
+    )
+
+
+def columnar_rows(path: Path, kind: str, choose: Choose) -> Records:
+    """Yields the rows of a file in Parquet or in Arrow."""
+    # It takes a while to import, and most runs do not need it.
+    import pyarrow
+
+    number = 0
     try:
-        with reading(path), gzip.open(path) if is_compressed else path.open("rb") as raw:
-            # Its index is at the end, so a file inside gzip has to be unpacked whole.
-            source = pyarrow.BufferReader(raw.read()) if is_compressed else raw
-            file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            columns = choose(str(path), file.schema_arrow.names)
-            unread = dict.fromkeys(file.schema_arrow.names, _UNREAD)
-            for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
+        with reading(path), path.open("rb") as raw:
+            # Its index is at the end, so a packed file has to be unpacked whole.
+            stream = unpacked(raw)
+            source = raw if stream is raw else pyarrow.BufferReader(stream.read())
+            names, batches = _batches_in(source, kind, functools.partial(choose, str(path)))
+            unread = dict.fromkeys(names, _UNREAD)
+            for batch in batches:
                 for record in batch.to_pylist():
                     number += 1
                     values = {name: _as_written(value) for name, value in record.items()}

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from shardwright._job.errors import UsageError
 
@@ -32,11 +33,23 @@ def too_large(place: str, limit: int) -> UsageError:
     )
 
 
+def unpacked(raw: io.BufferedReader) -> Any:
+    """Returns a stream of a file's content, which gzip or Zstandard may have packed."""
+    if raw.peek(2).startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=raw)
+    # The second is a frame without content, with which pzstd begins.
+    if raw.peek(4).startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+    return raw
+
+
 def chunks_of(path: Path, most: int) -> Iterator[tuple[int, str]]:
     """Yields numbered lines. A line of more than `most` characters comes in several chunks."""
     number = 1
     with reading(path), path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        stream = unpacked(raw)
         start = stream.peek(8)[:8]
         text = io.TextIOWrapper(stream, json.detect_encoding(start), "surrogateescape")
         # The bytes of other characters are valid in either order, and would be read as nonsense.

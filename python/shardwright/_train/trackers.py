@@ -1,0 +1,89 @@
+"""Weights & Biases and MLflow, through accelerate's trackers, on the first rank."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from shardwright._job.errors import UsageError
+from shardwright._train import run_files
+from shardwright._train.options import StoredOptions
+
+_PROJECT = "shardwright"
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        for package in (name, "accelerate")[: 1 + (name != "tensorboard")]:
+            if find_spec(package) is None:
+                raise UsageError(f"reporting to {name} needs {package}: pip install {package}")
+
+
+def _start(kind: str, name: str, known_id: str | None) -> tuple[Any, str]:
+    """Returns a tracker and its run's id. The libraries' own variables win over these names."""
+    from accelerate import tracking
+
+    if kind == "wandb":
+        settings = {"id": known_id, "resume": "allow"} if known_id else {}
+        project, name = (
+            os.environ.get("WANDB_PROJECT", _PROJECT),
+            os.environ.get("WANDB_NAME", name),
+        )
+        tracker = tracking.WandBTracker(project, name=name, **settings)
+    else:
+        tracker = tracking.MLflowTracker(_PROJECT, run_id=known_id, run_name=name)
+    tracker.start()
+    run = tracker.tracker
+    return tracker, run.id if kind == "wandb" else run.info.run_id
+
+
+class Trackers:
+    """A run that goes on in its folder also goes on in its trackers' runs."""
+
+    def __init__(
+        self, kinds: Sequence[str], name: str, folder: Path, goes_on: bool, options: StoredOptions
+    ) -> None:
+        self._trackers: dict[str, Any] = {}
+        path = folder / run_files.TRACKERS
+        ids = json.loads(path.read_text()) if goes_on and path.is_file() else {}
+        # An address's query may be a secret.
+        shown = json.loads(re.sub(r'(https?://[^"?]*)\?[^"]*', r"\1", json.dumps(options)))
+        for kind in sorted(set(kinds) - {"tensorboard"}):
+            from accelerate import PartialState
+
+            from shardwright._hosting.one_process import see_one_process
+
+            see_one_process()
+            PartialState(cpu=True)
+            try:
+                is_new = kind not in ids
+                self._trackers[kind], ids[kind] = _start(kind, name, ids.get(kind))
+                # MLflow refuses to change a parameter.
+                if is_new or kind == "wandb":
+                    self._trackers[kind].store_init_configuration(shown)
+            except Exception as error:
+                self.close()
+                raise ValueError(f"cannot report to {kind}: {str(error).rstrip('.')}") from error
+        if ids:
+            run_files.write_whole(path, json.dumps(ids))
+        else:
+            path.unlink(missing_ok=True)
+
+    def _call(self, method: str, *arguments: Any) -> None:
+        """A tracker that cannot be reached must not cost the run, whose metrics are on disk too."""
+        for kind, tracker in self._trackers.items():
+            try:
+                getattr(tracker, method)(*arguments)
+            except Exception as error:
+                warnings.warn(f"cannot report to {kind}: {error}", stacklevel=1)
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self._call("log", numbers, step)
+
+    def close(self) -> None:
+        self._call("finish")
+        self._trackers = {}
