@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer sweeps test-oldest opinfo kills draws models clean
+.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer bench-lora sweeps test-oldest opinfo kills draws models clean
 
 setup: .venv/built
 
@@ -121,6 +121,9 @@ bench-scale: setup
 
 bench-trainer: setup
 	$(VENV)/bin/python benchmarks/trainer_scripts.py $(OPTIONS)
+
+bench-lora: setup
+	$(VENV)/bin/python benchmarks/fine_tuning.py $(OPTIONS)
 
 # RANKS=4 uses a 2x2 mesh. Some samples come out of sets, whose order every rank must share.
 opinfo: setup

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,17 +72,12 @@ class Job:
 
 
 @contextmanager
-def started(name: str, ranks: int, parallel: str, folder: Path, words: list[str]) -> Iterator[Job]:
+def started_job(
+    name: str, ranks: int, launcher: list[str], folder: Path, words: list[str]
+) -> Iterator[Job]:
+    """The launcher's script gets the port of a store, the name, and the words."""
     store, log = store_on_loopback(), folder / f"{name}.log"
-    if name == OURS:
-        launcher = ["shardwright", "run", f"--nproc={ranks}", f"--parallel={parallel}"]
-        launcher.append("--device=cpu")
-    else:
-        launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"]
-        words = [*words, "--ddp_backend=gloo", *RIVALS[name]]
-    words = [*words, f"--model={folder}/model", f"--data={folder}/data.jsonl", "--bf16=false"]
-    words += [f"--output_dir={folder}/{name}", "--use_cpu", "--per_device_train_batch_size=1"]
-    command = [sys.executable, "-m", *launcher, str(RANK_SCRIPT), str(store.port), name, *words]
+    command = [sys.executable, "-m", *launcher, str(store.port), name, *words]
     variables = os.environ | VARIABLES | {"HF_DATASETS_CACHE": str(folder / "cache")}
     with (
         log.open("w") as output,
@@ -92,6 +87,20 @@ def started(name: str, ranks: int, parallel: str, folder: Path, words: list[str]
             yield Job(name, ranks, store, process, log)
         finally:
             process.terminate()
+
+
+def started(
+    name: str, ranks: int, parallel: str, folder: Path, words: list[str]
+) -> AbstractContextManager[Job]:
+    if name == OURS:
+        launcher = ["shardwright", "run", f"--nproc={ranks}", f"--parallel={parallel}"]
+        launcher.append("--device=cpu")
+    else:
+        launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"]
+        words = [*words, "--ddp_backend=gloo", *RIVALS[name]]
+    words = [*words, f"--model={folder}/model", f"--data={folder}/data.jsonl", "--bf16=false"]
+    words += [f"--output_dir={folder}/{name}", "--use_cpu", "--per_device_train_batch_size=1"]
+    return started_job(name, ranks, [*launcher, str(RANK_SCRIPT)], folder, words)
 
 
 def write_inputs(folder: Path, shape: dict[str, Any], tokens: int) -> int:
