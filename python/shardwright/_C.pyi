@@ -637,6 +637,7 @@ class JobRequest:
     may_recompute: bool
     is_always_sharded: bool
     stored_size: int
+    frozen_stored_size: float
     summed_size: int
     offloads_parameters: bool
     offloads_activations: bool

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from shardwright._model.blocks import find_blocks
 TOLERANCE = 1e-4
 # A gradient that cancels, such as that of a key's bias, is judged against the model's largest.
 SMALLEST_SCALE = 1e-2
+# What a step refuses on all ranks, as it does a backward pass that runs modules by itself.
+_REFUSED_STEP = "outside the call of the module that gathers it|cannot run in a pipeline"
 
 
 @dataclass
@@ -91,10 +94,15 @@ class Reference:
             # Some lists hold single layers.
             if any(block.children()):
                 block.register_forward_hook(lambda *_: calls.append(None))
+
+        def loss_of(network):
+            output = network(**batch)
+            return loss_fn(output, batch) if loss_fn else output.loss
+
+        # Under these hooks, autograd would not notice a write to what it has saved.
         with saved_bytes(model) as saved:
-            output = self.trained(**batch)
-            loss = loss_fn(output, batch) if loss_fn else output.loss
-        loss.backward()
+            loss_of(copy.deepcopy(model))
+        (loss := loss_of(self.trained)).backward()
         self.loss, self.saved, self.blocks = loss.detach(), sum(saved.values()), len(calls)
 
     def check(self, parallel):
@@ -104,7 +112,9 @@ class Reference:
                 warnings.filterwarnings("ignore", message="Under tp|cp gives this model")
                 sw.parallelize(model, batch, parallel, loss_fn=self.loss_fn)
                 loss = sw.forward_backward(model, batch)
-        except (ValueError, NotImplementedError) as refusal:
+        except (ValueError, NotImplementedError, RuntimeError) as refusal:
+            if type(refusal) is RuntimeError and not re.search(_REFUSED_STEP, str(refusal)):
+                raise
             return Outcome("refused", str(refusal))
         if mismatch := _mismatch(model, self.trained, loss, self.loss):
             return Outcome("wrong", mismatch)

@@ -87,7 +87,7 @@ _FIELDS = {
     "mamba2": {"num_heads": 2 * HEADS},
     "phi3": {"num_key_value_heads": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH},
+    "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -87,6 +87,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("may_recompute", &JobRequest::may_recompute)
       .def_readwrite("is_always_sharded", &JobRequest::is_always_sharded)
       .def_readwrite("stored_size", &JobRequest::stored_size)
+      .def_readwrite("frozen_stored_size", &JobRequest::frozen_stored_size)
       .def_readwrite("summed_size", &JobRequest::summed_size)
       .def_readwrite("offloads_parameters", &JobRequest::offloads_parameters)
       .def_readwrite("offloads_activations", &JobRequest::offloads_activations)

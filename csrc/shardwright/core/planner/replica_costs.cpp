@@ -84,8 +84,15 @@ Weights ReplicaCosts::held(Weights weights) const {
   return weights;
 }
 
-double ReplicaCosts::stored_bytes(double elements, double bytes) const {
-  return request_.stored_size > 0 ? elements * request_.stored_size : bytes;
+double ReplicaCosts::trained_bytes(const Weights& weights) const {
+  return request_.stored_size > 0 ? weights.trained_elements * request_.stored_size
+                                  : weights.trained_bytes;
+}
+
+double ReplicaCosts::stored_bytes(const Weights& weights) const {
+  if (request_.stored_size == 0) return weights.bytes;
+  return trained_bytes(weights) +
+         (weights.elements - weights.trained_elements) * request_.frozen_stored_size;
 }
 
 double ReplicaCosts::summed_bytes(const Weights& weights) const {
@@ -115,7 +122,7 @@ double ReplicaCosts::offload_seconds(double bytes) const {
 double ReplicaCosts::gather_seconds(const Weights& weights, double beside) const {
   if (weights.count == 0) return 0;
   const Sharing& sharing = sharing_of(weights);
-  const double stored = stored_bytes(weights.elements, weights.bytes) / sharing.shards;
+  const double stored = stored_bytes(weights) / sharing.shards;
   const double copy = request_.offloads_parameters
                           ? offload_seconds(stored)
                           : stream_seconds(stored + weights.bytes / sharing.shards, device_);
@@ -224,7 +231,7 @@ Memory ReplicaCosts::state_of(const Profile::Kind& kind) const {
 Memory ReplicaCosts::state_of(const Weights& given) const {
   const Weights weights = held(given);
   const Sharing& sharing = sharing_of(weights);
-  const double trained = stored_bytes(weights.trained_elements, weights.trained_bytes);
+  const double trained = trained_bytes(weights);
   const double frozen = weights.elements * request_.frozen_bytes_per_element;
   if (!is_sharded_) {
     // Replicas' sums have buffers of their own, in which one micro-batch's gradients need no copy.
@@ -236,7 +243,7 @@ Memory ReplicaCosts::state_of(const Weights& given) const {
   }
   const bool is_elsewhere = request_.offloads_parameters && device_.is_accelerator();
   const double share = is_elsewhere ? 0 : 1.0 / sharing.shards;
-  const double shard = stored_bytes(weights.elements, weights.bytes) * share;
+  const double shard = stored_bytes(weights) * share;
   return {.weights = zero_stage_ == 3 ? shard : weights.bytes + (is_shard_apart() ? shard : 0),
           .gradients = zero_stage_ == 1 && accumulates_ ? summed_bytes(weights) : trained * share,
           .optimizer = 2 * trained * share,
@@ -267,9 +274,7 @@ Seconds ReplicaCosts::once_for(const Weights& given, const StageCost& cost) cons
         exposed(sum, backward) + stream_seconds(weights.trained_bytes + own, device_);
   }
   seconds.tensor_parallel = tensor_sum_.transfer_seconds * weights.pending_bytes / sharing.shards;
-  const double traffic = software_.optimizer_passes *
-                         stored_bytes(weights.trained_elements, weights.trained_bytes) /
-                         sharing.shards;
+  const double traffic = software_.optimizer_passes * trained_bytes(weights) / sharing.shards;
   // The host's memory is about as much faster than the link to it as a copy has passes.
   const bool is_on_host = request_.offloads_parameters && device_.is_accelerator();
   seconds.optimizer =

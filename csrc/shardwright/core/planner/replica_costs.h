@@ -104,7 +104,8 @@ class ReplicaCosts {
   // What ep leaves a rank of them.
   Weights held(Weights weights) const;
   double summed_bytes(const Weights& weights) const;
-  double stored_bytes(double elements, double bytes) const;
+  double trained_bytes(const Weights& weights) const;
+  double stored_bytes(const Weights& weights) const;
   // Otherwise weights that stay gathered hold the rank's own shard.
   bool is_shard_apart() const { return request_.stored_size > 0 || request_.offloads_parameters; }
   double buffer_bytes(const Weights& own, const Weights& usual) const;

@@ -65,6 +65,8 @@ struct JobRequest {
   // that the model computes with.
   int stored_size = 0;
   int summed_size = 0;
+  // The mean of the former for frozen weights, which may be stored in fewer bits.
+  double frozen_stored_size = 0;
   bool offloads_parameters = false;
   bool offloads_activations = false;
   int64_t loss_chunk = 0;

@@ -46,6 +46,13 @@ Signature sum_of_two(const Call& call) {
   if (call.operands[0].kind != call.operands[1].kind) return signature;
   mark(signature, call, 0, Linearity::kAdded);
   mark(signature, call, 1, Linearity::kAdded);
+  // A mean that is taken from its own features would otherwise leave one more sum of their size.
+  const Shape result = signature.shape_of(signature.results[0].dims);
+  for (const int operand : {0, 1}) {
+    const Shape& own = call.shape(operand);
+    signature.operands[operand].is_reduced_first =
+        !own.empty() && own.back() == 1 && result.back() > 1;
+  }
   return signature;
 }
 
