@@ -38,7 +38,9 @@ def write_inputs() -> None:
     runpy.run_path(str(ROOT / "examples/make_chats.py"))
     options = parse_arguments(RECIPE)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    corpus = Corpus(options.data, corpus_options(options), tokenizer, len(tokenizer), options.seq_len)
+    corpus = Corpus(
+        options.data, corpus_options(options), tokenizer, len(tokenizer), options.seq_len
+    )
     samples = (corpus[index] for index in range(len(corpus)))
     lines = (json.dumps({name: own.tolist() for name, own in sample.items()}) for sample in samples)
     Path("tokens.jsonl").write_text("\n".join(lines))
@@ -54,7 +56,8 @@ def compare(jobs: list[Job], steps: int) -> None:
             reports = job.reports(step)
             rates[job.name].append((reports[0]["tokens"], max(own["seconds"] for own in reports)))
     speeds = {
-        name: statistics.fmean(tokens for tokens, _ in own) / statistics.fmean(time for _, time in own)
+        name: statistics.fmean(tokens for tokens, _ in own)
+        / statistics.fmean(time for _, time in own)
         for name, own in rates.items()
     }
     for job in jobs:
@@ -75,7 +78,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as ending:
         os.chdir(folder)
         write_inputs()
-        words = {name: json.dumps(RIVALS[name]) for name in options.only} | {OURS: json.dumps(further)}
+        words = {name: json.dumps(RIVALS[name]) for name in options.only} | {
+            OURS: json.dumps(further)
+        }
         launcher = [*TORCHRUN, "--nproc-per-node=2", str(RANK_SCRIPT)]
         jobs = [
             ending.enter_context(started_job(name, 2, launcher, Path(folder), [own, *RECIPE]))

@@ -9,6 +9,7 @@ import torch
 
 from shardwright._hf.quantized import QuantizedLinear
 from shardwright._model.parameters import find_ties
+from shardwright._model.slots import ParameterSlots
 
 ALL_LINEAR = "all-linear"
 
@@ -58,12 +59,16 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str]) -> Any
     return peft.get_peft_model(model, config)
 
 
-def _merged(stored: Callable[[], torch.Tensor], adapted: Sequence[Any]) -> torch.Tensor:
+def _merged(
+    stored: Callable[[], torch.Tensor], held: torch.Tensor, adapted: Sequence[Any]
+) -> torch.Tensor:
     with torch.no_grad():
-        weight = stored().float()
+        merged = weight = stored().float()
         for layer in adapted:
-            weight = weight + layer.get_delta_weight(layer.active_adapters[0]).float()
-        return weight
+            # peft rounds what it adds to a stack of experts to that stack's dtype.
+            with ParameterSlots([layer.get_base_layer()]).substituted({id(held): weight}):
+                merged = merged + layer.get_delta_weight(layer.active_adapters[0])
+        return merged
 
 
 def merged_weights(
@@ -96,7 +101,7 @@ def merged_weights(
             stored = functools.partial(getattr, owner, "weight")
         if is_quantized or id(tensor) in adapted:
             state[name] = torch.empty(shape, dtype=torch.float32, device="meta")
-            computed[name] = tensor, functools.partial(_merged, stored, adapted[id(tensor)])
+            computed[name] = tensor, functools.partial(_merged, stored, tensor, adapted[id(tensor)])
         else:
             state[name] = tensor
     return state, computed

@@ -55,7 +55,7 @@ class RunWriter:
         )
 
     def expect_room_for(self, steps: int) -> None:
-        """Refuses to replace a longer run's model. With --epochs, a resume first shows the steps."""
+        """Refuses to replace a longer run's model. Under --epochs, the steps are known late."""
         job, check = current_job("cpu"), lambda: run_folder.is_taken(self._options, steps)
         from_first(job.communicator, range(job.rank_count), "the run's folder", check)
 

@@ -50,8 +50,9 @@ def test_a_recipe_fits_its_cluster(here, capsys, name):
     answer = json.loads(capsys.readouterr().out)
     assert answer["fits"]
     if name == "qlora-8b":
-        # Half a byte and a scale for each of 7 billion weights, and two tables in bf16.
-        assert answer["memory_bytes"]["weights"] == pytest.approx(6.2e9, rel=0.05)
+        # Each of 7 billion weights has 4.5 bits. Two tables are in bf16, and both may be gathered.
+        stored, table = 6.98e9 * 4.5 / 8, 128256 * 4096 * 2
+        assert stored + 2 * table < answer["memory_bytes"]["weights"] < stored + 4.5 * table
 
 
 def _fine_tune_with_trl(folder, options):
@@ -77,7 +78,10 @@ def _fine_tune_with_trl(folder, options):
         bf16=False,
     )
     trainer = trl.SFTTrainer(
-        model, settings, train_dataset=datasets.Dataset.from_list(samples), processing_class=tokenizer
+        model,
+        settings,
+        train_dataset=datasets.Dataset.from_list(samples),
+        processing_class=tokenizer,
     )
     trainer.train()
     (folder / "trl.json").write_text(json.dumps(trainer.state.log_history[:-1]))
@@ -92,7 +96,9 @@ def held_out_loss(model, tokenizer):
         start, ids = len(tokenizer.encode(prompt)), tokenizer.encode(prompt + reply + "<|im_end|>")
         with torch.no_grad():
             logits = model(torch.tensor([ids])).logits[0, start - 1 : -1]
-        total += torch.nn.functional.cross_entropy(logits, torch.tensor(ids[start:]), reduction="sum")
+        total += torch.nn.functional.cross_entropy(
+            logits, torch.tensor(ids[start:]), reduction="sum"
+        )
         count += len(ids) - start
     return float(total / count)
 
@@ -112,10 +118,15 @@ def _check_laptop_recipe(here, model, most_characters):
     arguments = Path.cwd(), parse_arguments(words)
     (process := fork_server().Process(target=_fine_tune_with_trl, args=arguments)).start()
     process.join()
-    for ours, theirs in zip(metrics_in("run"), json.loads(Path("trl.json").read_text()), strict=True):
+    for ours, theirs in zip(
+        metrics_in("run"), json.loads(Path("trl.json").read_text()), strict=True
+    ):
         for name in ("loss", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
-    after, tokenizer = metrics_in("run")[-1]["eval_loss"], AutoTokenizer.from_pretrained("run/model")
+    after, tokenizer = (
+        metrics_in("run")[-1]["eval_loss"],
+        AutoTokenizer.from_pretrained("run/model"),
+    )
     assert after < metrics_in("first")[-1]["eval_loss"]
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("run/model", dtype=torch.float32)
     assert held_out_loss(adapted, tokenizer) == pytest.approx(after, rel=1e-4)
