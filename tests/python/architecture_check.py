@@ -16,8 +16,8 @@ from shardwright._model.blocks import find_blocks
 TOLERANCE = 1e-4
 # A gradient that cancels, such as that of a key's bias, is judged against the model's largest.
 SMALLEST_SCALE = 1e-2
-# What a step refuses on all ranks, as it does a backward pass that runs modules by itself.
-_REFUSED_STEP = "outside the call of the module that gathers it|cannot run in a pipeline"
+# Any other error counts as a failure, until someone has seen that it names a limit and its remedy.
+_REFUSALS = "ep has no effect|outside the call of the module that gathers|cannot run in a pipeline"
 
 
 @dataclass
@@ -112,8 +112,8 @@ class Reference:
                 warnings.filterwarnings("ignore", message="Under tp|cp gives this model")
                 sw.parallelize(model, batch, parallel, loss_fn=self.loss_fn)
                 loss = sw.forward_backward(model, batch)
-        except (ValueError, NotImplementedError, RuntimeError) as refusal:
-            if type(refusal) is RuntimeError and not re.search(_REFUSED_STEP, str(refusal)):
+        except (ValueError, RuntimeError) as refusal:
+            if not re.search(_REFUSALS, str(refusal)):
                 raise
             return Outcome("refused", str(refusal))
         if mismatch := _mismatch(model, self.trained, loss, self.loss):

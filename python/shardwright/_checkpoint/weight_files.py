@@ -12,10 +12,27 @@ import torch
 
 from shardwright import _C
 from shardwright._hf.boxes import Box, narrowed
+from shardwright._hf.model_files import ADAPTER_CONFIG
 from shardwright._hf.safetensors import Stored, TensorSpec, header_for
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _INDEX = "model.safetensors.index.json"
+
+
+def is_of_whole_model(name: str) -> bool:
+    return name == "config.json" or bool(WEIGHTS.fullmatch(name))
+
+
+def is_exported(name: str) -> bool:
+    """Says whether a file holds the weights or the config of a model or of an adapter."""
+    return is_of_whole_model(name) or name in (ADAPTER_CONFIG, "adapter_model.safetensors")
+
+
+def remove_other_kind(folder: Path, is_adapter: bool) -> None:
+    """transformers would load an earlier export's adapter onto the merged model, or the reverse."""
+    for path in list(folder.iterdir()):
+        if is_exported(path.name) and is_of_whole_model(path.name) == is_adapter:
+            path.unlink()
 
 
 def _by_file(

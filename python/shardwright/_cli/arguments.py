@@ -226,7 +226,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
         "--report-to",
         nargs="+",
         action="extend",
-        choices=["tensorboard", "wandb", "mlflow"],
+        choices=["tensorboard", "wandb", "mlflow", "none"],
         help="also log the metrics there",
     )
     train.add_argument(

@@ -10,8 +10,7 @@ from shardwright._cli.printing import say
 from shardwright._job.errors import UsageError
 from shardwright._job.paths import Address
 from shardwright._train.run_checkpoints import export, open_newest
-from shardwright._train.stored_run import copy_around, local_copy
-from shardwright._train.uploads import discard_copies
+from shardwright._train.stored_run import discard_copies, local_copy
 
 
 def _size(count: float) -> str:
@@ -58,6 +57,5 @@ def run_checkpoint_command(options: Namespace) -> int:
     except (ValueError, OSError) as error:
         raise UsageError(f"{error}.") from error
     finally:
-        if copy := copy_around(given):
-            discard_copies(copy)
+        discard_copies()
     return 0

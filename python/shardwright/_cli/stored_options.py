@@ -13,6 +13,7 @@ from shardwright._job.errors import UsageError
 from shardwright._job.local_ranks import is_restart
 from shardwright._job.paths import Address
 from shardwright._train import resumed_run, run_folder, stored_run
+from shardwright._train.adapters import USUAL_SCALE
 from shardwright._train.inputs import Inputs, check_fields
 from shardwright._train.options import StoredOptions
 from shardwright._train.parallel_options import check_parallel
@@ -67,6 +68,8 @@ def options_to_store(arguments: argparse.Namespace) -> StoredOptions:
 
 def with_found_defaults(stored: StoredOptions, inputs: Inputs) -> StoredOptions:
     """Adds the defaults that go by the model or the machine, since a resume may have others."""
+    if rank := stored.get("lora-rank"):
+        stored = stored | {"lora-alpha": stored.get("lora-alpha", USUAL_SCALE * rank)}
     return stored | {"lr": inputs.peak_lr, "seq-len": inputs.seq_len, "dtype": inputs.dtype}
 
 

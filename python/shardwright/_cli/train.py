@@ -23,6 +23,7 @@ from shardwright._job.local_ranks import launch
 from shardwright._train.inputs import check_inputs
 from shardwright._train.metrics import Record
 from shardwright._train.rank_options import check_ranks
+from shardwright._train.stored_run import discard_copies
 from shardwright._train.training_loop import train
 from shardwright._train.verification import verify
 
@@ -46,7 +47,7 @@ def _step_bar(done: int, total: int) -> Iterator[Callable[[Record], None]]:
         yield show
 
 
-def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
+def _run_trainer_command(arguments: Namespace, words: list[str]) -> int:
     run, changes = None, {}
     if arguments.command == "train":
         arguments, earlier = resumed_arguments(arguments, words)
@@ -72,3 +73,10 @@ def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
         run = replace(run, stored=with_found_defaults(run.stored, inputs))
         train(options, run, inputs, say, _step_bar)
     return 0
+
+
+def run_trainer_command(arguments: Namespace, words: list[str]) -> int:
+    try:
+        return _run_trainer_command(arguments, words)
+    finally:
+        discard_copies()

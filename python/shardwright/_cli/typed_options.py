@@ -40,7 +40,8 @@ def trainer_options(arguments: Namespace) -> TrainerOptions:
 def run_options(
     arguments: Namespace, stored: StoredOptions, changed: frozenset[str] | None
 ) -> RunOptions:
-    report_to = [*(arguments.report_to or ()), *["tensorboard"] * arguments.tensorboard]
+    report_to = [name for name in arguments.report_to or () if name != "none"]
+    report_to += ["tensorboard"] * arguments.tensorboard
     return _filled(RunOptions, arguments, stored=stored, changed=changed, report_to=report_to)
 
 

@@ -42,8 +42,8 @@ def _bytes_of(picture: Picture) -> bytes:
 class PictureEncoder:
     """`load` gives the processor, which only data with pictures needs."""
 
-    def __init__(self, load: Callable[[], Any], identity: object) -> None:
-        self._load, self.identity = load, identity
+    def __init__(self, load: Callable[[], Any], identity: object, placeholder: int | None) -> None:
+        self._load, self.identity, self.placeholder = load, identity, placeholder
 
     @functools.cached_property
     def _processor(self) -> Any:

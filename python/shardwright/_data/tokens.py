@@ -160,6 +160,12 @@ class Encoder:
         if document.tokens:
             return self._marked(document, document.tokens), None
         if not (document.chat and document.chat.pictures and self._pictures):
+            if (
+                self._pictures
+                and document.chat
+                and (tokens % NOT_LEARNED == self._pictures.placeholder).any()
+            ):
+                raise UsageError(f"{document.place}: the chat marks a picture, but has none.")
             return tokens, None
         ids, is_learned, pictured = self._pictures.expand(
             document.place,

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from shardwright._hf.experts import find_experts
 from shardwright._hf.interface import hugging_face_model_behind
@@ -34,6 +35,13 @@ def _is_by_token(value: Any, ids: torch.Tensor) -> bool:
 
 def _modality_of(name: str) -> str | None:
     return next((own for own, words in _WORDS.items() if any(map(name.count, words))), None)
+
+
+def media_names(arguments: Batch) -> set[str]:
+    """Names the tensors that hold a call's images and videos back to back, or say their sizes."""
+    if "input_ids" not in arguments or not any("pixel" in name for name in arguments):
+        return set()
+    return {name for name, own in arguments.items() if torch.is_tensor(own) and _modality_of(name)}
 
 
 def find_media(model: nn.Module, arguments: Batch) -> Media | None:
@@ -75,6 +83,20 @@ def _rounding_little(device: torch.device) -> Iterator[None]:
         products.fp32_precision = before
 
 
+class _WithoutDropout(TorchFunctionMode):
+    """Lets a trial run in training mode, in which alone a model may mix its images."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords, name = keywords or {}, getattr(function, "__name__", "")
+        if "dropout" in name and arguments:
+            return arguments[0]
+        if name == "scaled_dot_product_attention" and "dropout_p" in keywords:
+            keywords = {**keywords, "dropout_p": 0.0}
+        return function(*arguments, **keywords)
+
+
 def _prepare_for_trial(model: nn.Module, trains: bool) -> None:
     """Changes a model that is on made-up weights."""
     # Both treat each token on its own. Experts round by what else they are given.
@@ -92,7 +114,7 @@ def _prepare_for_trial(model: nn.Module, trains: bool) -> None:
 
 
 class _Trial:
-    """Runs a short row of each kind, and one of those with images once more."""
+    """Runs short rows of each kind and of two sizes, and one of those with images once more."""
 
     def __init__(
         self, model: nn.Module, arguments: Batch, media: Media, like: torch.Tensor
@@ -154,6 +176,7 @@ def keeps_media_apart(
             suppress(Exception),
             on_made_up_weights(model, device, dtype),
             _rounding_little(device),
+            _WithoutDropout(),
         ):
             _prepare_for_trial(model, trains)
             like = torch.empty(0, dtype=dtype, device=device)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -64,7 +64,13 @@ def versions_of(files: Mapping[str, Any]) -> dict[str, Any]:
     return {name: (about["size"], str(version_of(about))) for name, about in files.items()}
 
 
-def download(system: Any, files: Mapping[str, Any], copy: Path, address: str) -> None:
+def download(
+    system: Any,
+    files: Mapping[str, Any],
+    copy: Path,
+    address: str,
+    finish: Callable[[], object] = lambda: None,
+) -> None:
     """Fills the folder `copy` with these files, once, however many processes ask for it."""
     import filelock
 
@@ -88,4 +94,5 @@ def download(system: Any, files: Mapping[str, Any], copy: Path, address: str) ->
                 if files[name]["size"] not in (None, path.stat().st_size):
                     raise ValueError(f"{name} has changed while it was downloaded")
                 _C.sync_to_disk(path)
+            finish()
             (copy / UNCHANGED).touch()

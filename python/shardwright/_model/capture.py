@@ -140,9 +140,9 @@ class _Tracer:
     reader: MediaReader
 
     def few_rows_of(self, arguments: Batch) -> Batch:
-        """Takes the first rows, but one for each combination of images and videos at least."""
+        """Takes the first rows, but those at least that show how its images and videos vary."""
         rows, media = range(count_rows(arguments)), self.reader.find(self.model, arguments)
-        needed = {media.kind_of(row): row for row in reversed(rows)}.values() if media else ()
+        needed = list(media.typical_rows(rows)) if media else []
         kept = list(dict.fromkeys([*needed, *rows]))[: max(_FEW_ROWS, len(needed))]
         return take_rows(arguments, sorted(kept), media)
 
@@ -161,7 +161,7 @@ class _Tracer:
         facts = facts_with_media(captured, text, media)
         if facts is None or self.only_estimates:
             return facts
-        trains = (self.trains or self.model.training) and not captured.graph.random_nodes()
+        trains = self.trains or self.model.training
         is_apart = self.reader.keeps_apart(self.model, arguments, media, self.mesh.device, trains)
         return facts if is_apart else None
 

@@ -5,7 +5,7 @@ end. Here an *item* is one image or one video.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,15 +41,27 @@ class Media:
         having = (own for own in self.modalities if own.placeholders[row])
         return frozenset(name for own in having for name in own.offsets)
 
-    @property
-    def kinds(self) -> frozenset[frozenset[str]]:
-        return frozenset(map(self.kind_of, range(len(self.modalities[0].placeholders))))
+    def _size_of(self, row: int) -> int:
+        return sum(own.placeholders[row] for own in self.modalities)
+
+    def typical_rows(self, rows: Iterable[int]) -> list[int]:
+        """Returns for each kind the first of these rows, and the first that has another size."""
+        found: dict[frozenset[str], dict[int, int]] = {}
+        for row in rows:
+            if len(by_size := found.setdefault(self.kind_of(row), {})) < 2:
+                by_size.setdefault(self._size_of(row), row)
+        return sorted(row for by_size in found.values() for row in by_size.values())
 
     def smallest_rows(self) -> list[int]:
-        """Returns the row of each kind that has the fewest placeholders."""
-        sizes = list(map(sum, zip(*(own.placeholders for own in self.modalities), strict=True)))
-        rows = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
-        return sorted({self.kind_of(row): row for row in rows}.values())
+        rows = range(len(self.modalities[0].placeholders))
+        return self.typical_rows(sorted(rows, key=self._size_of))
+
+    @property
+    def kinds(self) -> frozenset[frozenset[str]]:
+        """Rows of one kind and of unequal size count as one more kind."""
+        rows = self.smallest_rows()
+        kinds = frozenset(map(self.kind_of, rows))
+        return kinds | {frozenset({"unequal sizes"})} if len(rows) > len(kinds) else kinds
 
     def pixels_in(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Returns the inputs that hold the items themselves, and not their sizes or times."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from shardwright import _C
+from shardwright._hf.media import media_names
 from shardwright._job.agreement import agree
 from shardwright._job.job import current_job
 from shardwright._model.batch import (
@@ -77,7 +78,9 @@ class DatasetStrategy:
         samples = find_samples(plain, self.per_sample, self.shared)
         if self.parts is None:
             samples.expect_unambiguous()
-        entries = find_entries(plain, lambda name, _: name in samples.names)
+        # Each rank's images follow those of the ranks before it, as its rows do.
+        names = samples.names | (media_names(plain) if isinstance(plain, Mapping) else set())
+        entries = find_entries(plain, lambda name, _: name in names)
         return {
             name: entry
             for name, entry in entries

@@ -52,7 +52,7 @@ def expert_loads(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def selection_biases(model: nn.Module) -> dict[str, tuple[torch.Tensor, list[str]]]:
     """Returns by name each router's bias and its layers, or raises if they cannot be balanced."""
-    info = _planned_state(model).info
+    info = (state := _planned_state(model)).info
     if info is None or not info.selection_biases:
         raise ValueError(
             "this model's routers have no selection bias that can be balanced. It must have one "
@@ -66,6 +66,14 @@ def selection_biases(model: nn.Module) -> dict[str, tuple[torch.Tensor, list[str
         if (dtype := tensors[name].dtype).itemsize < 4:
             raise ValueError(
                 f"{name} is {dtype}, in which small steps are rounded away. Keep it in fp32."
+            )
+        if (
+            isinstance(tensors[name], nn.Parameter)
+            and (dtype := state.gathered_dtype or dtype).itemsize < 4
+        ):
+            raise ValueError(
+                f"{name} is a parameter, so the router gets it in {dtype}, in which small steps "
+                "are rounded away. Make it a buffer, or use autocast in the place of mp_policy."
             )
         if is_left_out_of_adapter(model, name):
             raise ValueError(

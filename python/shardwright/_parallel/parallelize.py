@@ -286,6 +286,7 @@ class _Parallelization:
             self.options.loss_fn,
             self.options.mixes_samples,
         )
+        state.gathered_dtype = self.policy.precision.param_dtype
         note_distributed(model)
         if pipeline is None:
             state.watch(list(model.parameters()))

@@ -108,6 +108,8 @@ class ParallelState:
     loss_fn: LossFunction | None = None
     # What the user has passed as `mixes_samples`.
     declared_mixing: bool | None = None
+    # That of a precision policy, in which modules get their weights.
+    gathered_dtype: torch.dtype | None = None
     # The model's `switches_of` when its example was captured.
     example_switches: Hashable = None
     # By the id of a layer, the tokens that this rank has sent to each expert in the last step.

@@ -163,7 +163,12 @@ class MethodSearch:
         facts = self._call.facts
         if not self._replicas.share_experts or frozenset() not in facts.media_kinds:
             return False
-        trained = {name for name, own in self._call.model.named_parameters() if own.requires_grad}
+        # Within a step, the weights of other stages look frozen.
+        pipeline = self._call.state.pipeline
+        weights = (
+            pipeline.parameters.by_name if pipeline else dict(self._call.model.named_parameters())
+        )
+        trained = {name for name, own in weights.items() if own.requires_grad}
         trains_encoder = not trained.isdisjoint(facts.encoder_weights)
         return trains_encoder and trained.isdisjoint(facts.weights_before_experts)
 

@@ -19,6 +19,9 @@ from shardwright._plan.policies import MixedPrecisionPolicy
 from shardwright._tensor.parameters import replace_parameter
 from shardwright._train.options import LoraOptions
 
+# What --lora-alpha is by default, over the rank.
+USUAL_SCALE = 2.0
+
 
 def check_lora(options: LoraOptions, float8: bool | None, merge: bool = False) -> None:
     given = {"lora-alpha": options.lora_alpha, "lora-targets": options.lora_targets}
@@ -37,7 +40,7 @@ def check_lora(options: LoraOptions, float8: bool | None, merge: bool = False) -
 
 def adapter_adder(options: LoraOptions) -> Callable[[Any], Any]:
     assert options.lora_rank
-    alpha = options.lora_alpha or 2 * options.lora_rank
+    alpha = options.lora_alpha or USUAL_SCALE * options.lora_rank
     return functools.partial(
         add_lora, rank=options.lora_rank, alpha=alpha, targets=options.lora_targets or ()
     )

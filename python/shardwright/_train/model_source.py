@@ -103,7 +103,8 @@ class ModelSource:
         if name is None or not causal_lm.takes_pictures(self.config):
             return None
         load = functools.partial(causal_lm.read_processor, _folder_of(name), self.tokenizer)
-        return PictureEncoder(load, processor_files(_folder_of(name)))
+        placeholder = getattr(self.config, "image_token_id", None)
+        return PictureEncoder(load, processor_files(_folder_of(name)), placeholder)
 
 
 def example_for(rows: int, length: int) -> dict[str, Any]:

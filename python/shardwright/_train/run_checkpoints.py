@@ -9,6 +9,7 @@ import torch
 
 from shardwright._checkpoint import sources
 from shardwright._checkpoint.export import export_adapter, export_checkpoint
+from shardwright._checkpoint.weight_files import is_of_whole_model, remove_other_kind
 from shardwright._job.errors import RunError, UsageError
 from shardwright._train.options import Notify
 from shardwright._train.run_files import ADAPTER
@@ -62,7 +63,14 @@ def export(source: sources.Source, out: Path, key: str, model: str | None, overw
     adapter = source.contents.state.get(ADAPTER) if key not in source.contents.state else None
     try:
         if isinstance(adapter, dict) and {"weights", "config"} <= adapter.keys():
+            if model or any(is_of_whole_model(path.name) for path in out.glob("*")):
+                raise UsageError(
+                    "this checkpoint gives an adapter, which takes no --model, and must not lie "
+                    "beside a whole model. `train --resume` with --merge writes a whole one."
+                )
             return export_adapter(source, out, adapter["weights"], adapter["config"])
-        return export_checkpoint(source, out, key, files_for, _model_for)
+        count = export_checkpoint(source, out, key, files_for, _model_for)
+        remove_other_kind(out, is_adapter=False)
+        return count
     except OSError as error:
         raise RunError(f"cannot write {out}: {error}.") from error

@@ -13,20 +13,19 @@ import yaml
 import shardwright as sw
 from shardwright import _C
 from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_first
-from shardwright._checkpoint.weight_files import WEIGHTS
-from shardwright._hf.model_files import ADAPTER_CONFIG
+from shardwright._checkpoint.weight_files import remove_other_kind
 from shardwright._job.agreement import from_first
 from shardwright._job.job import current_job
 from shardwright._job.launcher import is_in_job
 from shardwright._job.local_ranks import job_name
 from shardwright._job.paths import with_addresses
-from shardwright._train import run_files, run_folder, stored_run
+from shardwright._train import run_files, run_folder
 from shardwright._train.metrics import Record, metrics_writer, numbers_in
 from shardwright._train.options import RunOptions, StoredOptions
 from shardwright._train.replacement import NEW_RUN, Replacement, staged_checkpoint
 from shardwright._train.run_files import CHECKPOINTS, METRICS, MODEL, OWNER, STEP
 from shardwright._train.trackers import Trackers
-from shardwright._train.uploads import Uploader, discard_copies
+from shardwright._train.uploads import Uploader
 
 
 class RunWriter:
@@ -68,8 +67,6 @@ class RunWriter:
                 self._uploader.close()
         if self._uploader and self._uploader.has_failed:
             self._out.rename(self._uploader.place_to_keep)
-        if self._uploader:
-            discard_copies(self._out)
 
     def _on_first(self, work: Callable[[], None]) -> None:
         run_on_first(checkpoint_ranks(f"write to {self._out}"), "the run's files", work)
@@ -94,10 +91,20 @@ class RunWriter:
         """Writes the options, the plan, and the metrics up to `step`, which `start` holds."""
         if self._options.store:
             self._expect_shared_copy()
+        out, options = self._out, self._options
+        if start is not None and start.resolve().parent == (out / CHECKPOINTS).resolve():
+            self._keeps_until = step
+
+        def start_trackers() -> None:
+            name, earlier = (
+                Path(options.store or out.resolve()).name,
+                out if self._keeps_until >= 0 else None,
+            )
+            self._trackers = Trackers(options.report_to, name, earlier, self.stored_options)
+
+        job = current_job("cpu")
+        from_first(job.communicator, range(job.rank_count), "the run's trackers", start_trackers)
         self._on_first(lambda: self._begin(start, step, plan))
-        # Every rank has read the checkpoint by now.
-        if start and (copy := stored_run.copy_around(start)) and copy != self._out:
-            discard_copies(copy)
 
     def _expect_shared_copy(self) -> None:
         ranks = checkpoint_ranks(f"write to {self._out}")
@@ -121,8 +128,8 @@ class RunWriter:
         lines = []
         if self._options.store:
             self._uploader = Uploader(self._options.store, out)
-        if start is not None and start.resolve().parent == (out / CHECKPOINTS).resolve():
-            self._keeps_until, lines = step, run_folder.metrics_until(out, step)
+        if self._keeps_until >= 0:
+            lines = run_folder.metrics_until(out, step)
         elif start is not None:
             options = {**options, "resume": with_addresses(os.path.realpath(start))}
         if self.has_old_run:
@@ -137,8 +144,8 @@ class RunWriter:
         run_files.write_whole(folder / METRICS, "".join(lines))
         plan.save(folder / run_files.PLAN)
         self._open_metrics()
-        name, goes_on = Path(self._options.store or out.resolve()).name, self._keeps_until >= 0
-        self._trackers = Trackers(self._options.report_to, name, folder, goes_on, options)
+        if self._trackers:
+            self._trackers.store_ids(folder)
         self.upload()
 
     def _open_metrics(self) -> None:
@@ -168,7 +175,7 @@ class RunWriter:
 
     def finish(self, is_adapter: bool) -> None:
         """Ends a run whose model has been exported."""
-        self._on_first(lambda: _remove_other_kind(self.model_path(), is_adapter))
+        self._on_first(lambda: remove_other_kind(self.model_path(), is_adapter))
         self.replace_old_run(None)
         self._on_first(self._metrics.close)
         self.upload()
@@ -193,14 +200,6 @@ class RunWriter:
         self._open_metrics()
         if self._uploader:
             self._uploader.start(replaces_run=True)
-
-
-def _remove_other_kind(model: Path, is_adapter: bool) -> None:
-    """transformers would load an earlier export's adapter onto the merged model, or the reverse."""
-    for path in list(model.iterdir()):
-        is_whole = path.name == "config.json" or WEIGHTS.fullmatch(path.name)
-        if is_whole if is_adapter else path.name in (ADAPTER_CONFIG, "adapter_model.safetensors"):
-            path.unlink()
 
 
 def _lineage(path: Path) -> list[Path]:

@@ -36,7 +36,13 @@ def _start(kind: str, name: str, known_id: str | None) -> tuple[Any, str]:
         tracker = tracking.WandBTracker(project, name=name, **settings)
     else:
         tracker = tracking.MLflowTracker(_PROJECT, run_id=known_id, run_name=name)
-    tracker.start()
+    try:
+        tracker.start()
+    except Exception:
+        if known_id is None:
+            raise
+        # That run may have been deleted, or be on another server.
+        return _start(kind, name, None)
     run = tracker.tracker
     return tracker, run.id if kind == "wandb" else run.info.run_id
 
@@ -45,11 +51,11 @@ class Trackers:
     """A run that goes on in its folder also goes on in its trackers' runs."""
 
     def __init__(
-        self, kinds: Sequence[str], name: str, folder: Path, goes_on: bool, options: StoredOptions
+        self, kinds: Sequence[str], name: str, earlier: Path | None, options: StoredOptions
     ) -> None:
         self._trackers: dict[str, Any] = {}
-        path = folder / run_files.TRACKERS
-        ids = json.loads(path.read_text()) if goes_on and path.is_file() else {}
+        path = earlier and earlier / run_files.TRACKERS
+        self._ids = ids = json.loads(path.read_text()) if path and path.is_file() else {}
         # An address's query may be a secret.
         shown = json.loads(re.sub(r'(https?://[^"?]*)\?[^"]*', r"\1", json.dumps(options)))
         for kind in sorted(set(kinds) - {"tensorboard"}):
@@ -60,18 +66,20 @@ class Trackers:
             see_one_process()
             PartialState(cpu=True)
             try:
-                is_new = kind not in ids
-                self._trackers[kind], ids[kind] = _start(kind, name, ids.get(kind))
+                known_id = ids.get(kind)
+                self._trackers[kind], ids[kind] = _start(kind, name, known_id)
                 # MLflow refuses to change a parameter.
-                if is_new or kind == "wandb":
+                if ids[kind] != known_id or kind == "wandb":
                     self._trackers[kind].store_init_configuration(shown)
             except Exception as error:
                 self.close()
-                raise ValueError(f"cannot report to {kind}: {str(error).rstrip('.')}") from error
-        if ids:
-            run_files.write_whole(path, json.dumps(ids))
+                raise UsageError(f"cannot report to {kind}: {str(error).rstrip('.')}.") from error
+
+    def store_ids(self, folder: Path) -> None:
+        if self._ids:
+            run_files.write_whole(folder / run_files.TRACKERS, json.dumps(self._ids))
         else:
-            path.unlink(missing_ok=True)
+            (folder / run_files.TRACKERS).unlink(missing_ok=True)
 
     def _call(self, method: str, *arguments: Any) -> None:
         """A tracker that cannot be reached must not cost the run, whose metrics are on disk too."""

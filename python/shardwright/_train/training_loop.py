@@ -13,9 +13,11 @@ import torch
 import shardwright as sw
 from shardwright import _C
 from shardwright._checkpoint.export import save_merged
+from shardwright._hf.stored_weights import listed
 from shardwright._job.errors import RunError, StoppedError
 from shardwright._parallel.state import state_of
 from shardwright._plan.modes import is_automatic
+from shardwright._train.adapters import trained_weights
 from shardwright._train.batches import count_live_tokens
 from shardwright._train.inputs import Inputs
 from shardwright._train.metrics import Record
@@ -58,6 +60,12 @@ def _run_step(trainer: Trainer, time_use: TimeUse, step: int) -> Record:
     }
 
 
+def _name_idle_adapters(trainer: Trainer) -> None:
+    """A model may read a layer's weight without calling it, as Mamba does with dt_proj."""
+    if idle := [name for name, own in trained_weights(trainer.model).items() if own.grad is None]:
+        trainer.notify(f"The first step has not used {listed(idle, 4)}.")
+
+
 def _stop(recovery: Recovery, step: int, number: int) -> StoppedError:
     if recovery.saved_step < step:
         recovery.save(step)
@@ -81,6 +89,8 @@ def _run_steps(
         for step in range(done + 1, last + 1):
             with recovery.saving_on_failure(step):
                 record = _run_step(trainer, time_use, step)
+            if step == 1 and trainer.options.lora.lora_rank:
+                _name_idle_adapters(trainer)
             if trainer.options.eval_data and (step == last or step % (run.eval_every or last) == 0):
                 record["eval_loss"] = trainer.evaluate()
             show(record)
@@ -110,6 +120,8 @@ def _write_run(
     recovery.resume()
     if trainer.options.epochs:
         writer.expect_room_for(trainer.steps)
+    if (warmup := trainer.options.warmup_steps or 0) > trainer.steps:
+        trainer.notify(f"The run ends after {trainer.steps} steps, within its warm-up of {warmup}.")
     trainer.model.train()
     writer.begin(recovery.saved_path, recovery.saved_step, sw.plan_of(trainer.model))
     if writer.has_old_run:

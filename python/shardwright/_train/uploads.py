@@ -1,14 +1,13 @@
 """Keeping a run's address equal to its local copy, on a thread of the first rank."""
 
-import contextlib
-import shutil
+import re
 import time
 import uuid
 from collections.abc import Collection
 from concurrent import futures
 from pathlib import Path, PurePosixPath
 
-from shardwright import _C
+from shardwright._checkpoint.weight_files import is_exported
 from shardwright._job import stores
 from shardwright._job.paths import Address
 from shardwright._train import stored_run
@@ -18,21 +17,12 @@ from shardwright._train.run_files import CHECKPOINTS, MODEL, STEP
 WRITER = ".writer"
 _SECONDS_BETWEEN_NOTES = 60
 _KEPT = "not-uploaded-"
+# Where a model's files wait while the store has another.
+_WAITING = f"{MODEL}/.uploading"
 
 
 def _folder_of(name: str) -> str:
     return str(PurePosixPath(name).parent)
-
-
-def discard_copies(copy: Path) -> None:
-    """Removes the local copies of this one's address, but for those that a run is writing."""
-    for folder in copy.parent.iterdir():
-        if folder.is_dir() and not folder.name.startswith(_KEPT):
-            with (
-                contextlib.suppress(ValueError, OSError),
-                contextlib.closing(_C.WriterLock(folder)),
-            ):
-                shutil.rmtree(folder)
 
 
 class Uploader:
@@ -46,10 +36,11 @@ class Uploader:
         with stores.reaching(address):
             self._system, self._root = stores.open_store(address)
             outline = stored_run.outline_of(stores.files_below(self._system, self._root))
-            if stores.versions_of(outline) != stored_run.copied_versions[copy]:
+            is_unchanged = (copy / stores.UNCHANGED).exists()
+            if not is_unchanged or stores.versions_of(outline) != stored_run.copied_versions[copy]:
                 raise ValueError("another job is writing there")
             self._put(WRITER, self._token)
-        (copy / stores.UNCHANGED).unlink(missing_ok=True)
+        (copy / stores.UNCHANGED).unlink()
         # Those of the local files that the store has as they are.
         self._stamps = self._local_stamps()
 
@@ -88,51 +79,65 @@ class Uploader:
                 self._put(name, (self._copy / name).read_bytes())
                 self._stamps[name] = stamps[name]
 
-    def _upload_sealed(self, seal: str, remote: Collection[str]) -> None:
+    def _upload_sealed(self, seal: str, remote: Collection[str]) -> set[str]:
+        """Returns the names that the seal's folder now has from this run."""
         folder = _folder_of(seal)
-        old = {name for name in remote if _folder_of(name) == folder}
         paths = {f"{folder}/{path.name}": path for path in (self._copy / folder).glob("[!.]*")}
-        # A checkpoint's shards have new names in each save, so its old ones hold until the seal.
-        if folder == MODEL:
-            self._remove(set(filter(stored_run.is_seal, old)))
-        for name in paths.keys() - {seal}:
-            self._put(name, paths[name])
+        others = paths.keys() - {seal}
+        # A checkpoint's shards have new names in each save, but a model's files do not.
+        old_seals = [
+            name
+            for name in remote
+            if _folder_of(name) == MODEL == folder and stored_run.is_seal(name)
+        ]
+        for name in others:
+            self._put(f"{_WAITING}/{paths[name].name}" if old_seals else name, paths[name])
         self._expect_own()
+        self._remove(old_seals)
+        for name in others if old_seals else ():
+            self._system.mv(f"{self._root}/{_WAITING}/{paths[name].name}", f"{self._root}/{name}")
         self._put(seal, paths[seal])
-        for name in paths.keys() - {seal}:
+        for name in others:
             paths[name].unlink()
-        self._remove({name for name in old - paths.keys() if _is_ours(name, folder == MODEL)})
+        return set(paths)
+
+    def _remove_replaced(self, gone: set[str], new: set[str], replaces_run: bool) -> None:
+        """Removes the notes and seals that the run has, and the files that no seal stands for."""
+        remote = stores.files_below(self._system, self._root)
+        renewed = set(map(_folder_of, new))
+        sealed = {_folder_of(name) for name in remote.keys() - gone if stored_run.is_seal(name)}
+
+        def is_replaced(name: str) -> bool:
+            folder, path = _folder_of(name), PurePosixPath(name)
+            if name.startswith(f"{MODEL}/"):
+                is_stale = folder == MODEL and MODEL in renewed and is_exported(path.name)
+                return is_stale or replaces_run or folder == _WAITING
+            is_shard = re.fullmatch(rf"{CHECKPOINTS}/{STEP}\d+/shard-[\w-]+\.safetensors", name)
+            return name in gone or (bool(is_shard) and (folder in renewed or folder not in sealed))
+
+        self._remove(list(filter(is_replaced, remote.keys() - new)))
 
     def _upload(self, saving: futures.Future[None] | None, replaces_run: bool) -> None:
         futures.wait([saving] if saving else [])
         with stores.reaching(self._address):
             stamps, remote = self._local_stamps(), stores.files_below(self._system, self._root)
+            gone, new = self._stamps.keys() - stamps.keys(), set[str]()
+            if not replaces_run:
+                self._upload_notes(stamps)
+            for seal in sorted(filter(stored_run.is_seal, stamps)):
+                if stamps[seal] != self._stamps.get(seal):
+                    new |= self._upload_sealed(seal, remote)
+                    self._stamps[seal] = stamps[seal]
             self._expect_own()
             if replaces_run:
                 # While both runs are there, each checkpoint goes by its own options.
-                self._remove([name for name in remote if stored_run.is_note(name)])
-            else:
-                self._upload_notes(stamps)
-            seals = set(filter(stored_run.is_seal, stamps))
-            for seal in sorted(seals):
-                if stamps[seal] != self._stamps.get(seal):
-                    self._upload_sealed(seal, remote)
-                    self._stamps[seal] = stamps[seal]
-            # These have been replaced, or were left by a killed upload.
-            kept, had_model = set(map(_folder_of, seals)), MODEL in map(_folder_of, self._stamps)
-            self._remove(
-                [
-                    name
-                    for name in stores.files_below(self._system, self._root)
-                    if name not in stamps
-                    and _folder_of(name) not in kept
-                    and (name in self._stamps or _is_ours(name, had_model))
-                ]
-            )
+                self._remove(list(filter(stored_run.is_note, remote)))
+                self._stamps = {
+                    name: own for name, own in self._stamps.items() if stored_run.is_seal(name)
+                }
+            self._remove_replaced(gone, new, replaces_run)
             self._stamps = {name: own for name, own in self._stamps.items() if name in stamps}
-            if replaces_run:
-                self._stamps = {name: self._stamps[name] for name in seals}
-                self._upload_notes(stamps)
+            self._upload_notes(stamps)
 
     def start(self, saving: futures.Future[None] | None = None, replaces_run: bool = False) -> None:
         """Uploads all that is new, once `saving` has ended."""
@@ -161,11 +166,3 @@ class Uploader:
     def close(self) -> None:
         self._thread.shutdown()
         self.has_failed |= any(upload.exception() for upload in self._running)
-
-
-def _is_ours(name: str, with_model: bool) -> bool:
-    """Says whether train writes such a file into a checkpoint, or as a model's weights."""
-    path = PurePosixPath(name)
-    if with_model and path.parent.name == MODEL and len(path.parts) == 2:
-        return not path.name.startswith(".")
-    return path.match(f"{CHECKPOINTS}/{STEP}*/shard-*.safetensors") and len(path.parts) == 3

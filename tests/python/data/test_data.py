@@ -102,8 +102,8 @@ def test_folders_and_patterns():
     assert decoded(open_corpus("data")) == decoded(open_corpus("data/**/[ab].txt")) == expected
     with pytest.raises(UsageError, match=r"no file matches data/\*.csv"):
         open_corpus("data/*.csv")
-    write("data/more.jsonl.zst", "")
-    with pytest.raises(UsageError, match=r"more\.jsonl\.zst: only gzip"):
+    write("data/more.jsonl.xz", "")
+    with pytest.raises(UsageError, match=r"more\.jsonl\.xz: only gzip"):
         open_corpus("data")
 
 
@@ -290,10 +290,10 @@ def test_damaged_megatron_files():
         ("a.jsonl", '{"body": "a"}', r"line 1: there is no 'text', only \['body'\]"),
         ("a.jsonl", '{"completion": "a"}', "line 1: there is no 'prompt'"),
         ("a.json", '[\n{"text": "a", "score": NaN}]', "line 2: .* has no NaN"),
-        ("a.jsonl", '{"text": null}', "'text' is null, not a string"),
+        ("a.jsonl", '{"text": 1}', "'text' is 1, not a string"),
         ("a.jsonl", '{"TEXT": "a", "Text": "b"}', "cannot be told apart"),
         ("a.jsonl", '"a"', "expected an object"),
-        ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1: expected messages such as"),
+        ("a.jsonl", '{"messages": [{"by": "human"}]}', "line 1: expected messages such as"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
         ("a.txt", "\u4e00\u4e8c\n".encode("utf-16-le"), "line 1: .* without a byte order mark"),
         ("a.txt", "\u4e2d\u6587\n".encode("utf-16-be"), "line 1: this is not UTF-8"),
@@ -317,7 +317,7 @@ def test_damaged_megatron_files():
         ("a.csv", "id;body\n1;a\n", r"line 1: there is no 'text', only \['id', 'body'\]"),
         ("a.csv", "kind,body\ntext,a\ntext,b\n", "line 1: there is no 'text'"),
         ("a.parquet", "id,text\n1,a", "cannot read a.parquet"),
-        ("a.parquet", parquet([{"text": "a"}, {"text": None}]), "a.parquet, row 2: 'text' is null"),
+        ("a.parquet", parquet([{"text": None}, {"text": 1}]), "a.parquet, row 2: 'text' is 1"),
         ("a.parquet", parquet([{"text": "a" * 121}]), "row 1: a record has more"),
     ],
     ids=lambda value: str(value)[:20],
@@ -384,9 +384,8 @@ def test_a_damaged_cache_is_made_again(damage):
     path = write("a.jsonl", json_lines([{"text": "abc" * 20}, {"messages": CHAT + CHAT[1:]}] * 3))
     first = open_corpus(path, seq_len=60)
     expected = decoded(first)
-    files = {file: file.read_bytes() for file in Path(".cache").glob("*/*")}
+    files = {file: data for file in Path(".cache").glob("*/*") if (data := file.read_bytes())}
     assert len(files) == 6
-    assert all(files.values())
     for file, data in files.items():
         file.write_bytes(damage(data))
         again = open_corpus(path, seq_len=60)

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 
 import datasets
 import numpy as np
@@ -132,13 +133,21 @@ def test_tools_system_texts_and_histories():
 def test_tokens_keep_their_labels_and_lose_their_padding(container):
     records = [
         {"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, 0], "attention_mask": [1, 1, 1, 0]},
-        {"input_ids": [1, 2, 3, 4, 5, 6], "labels": None, "attention_mask": None},
+        {"input_ids": [1, 2, 3, 4, 5, 6], "labels": [1, 2, 3, 4, 5, 6], "attention_mask": None},
+        {"input_ids": [7, 8], "labels": None, "attention_mask": None},
     ]
-    assert samples_in(CONTAINERS[container](records), seq_len=4) == [
-        {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]},
-        {"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]},
-        {"input_ids": [5, 6], "labels": [5, 6]},
-    ]
+    renamed = [{name.replace("input_ids", "tokens"): own[name] for name in own} for own in records]
+    other = samples_in(CONTAINERS[container](renamed), "--text-field", "tokens", seq_len=4)
+    shutil.rmtree("saved", ignore_errors=True)
+    assert (
+        samples_in(CONTAINERS[container](records), seq_len=4)
+        == other
+        == [
+            {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]},
+            {"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]},
+            {"input_ids": [5, 6], "labels": [5, 6]},
+        ]
+    )
 
 
 def test_a_mask_of_the_completion_counts():
@@ -153,6 +162,29 @@ def test_nulls_are_left_out_and_counted(container):
     corpus = open_corpus(CONTAINERS[container]([{"messages": None}, {"messages": silent}]))
     assert decoded(corpus, "labels") == ["3<|end|>"]
     assert "a record whose 'messages' holds nothing is left out (once)" in corpus.describe()
+
+
+@pytest.mark.parametrize("container", ["jsonl", "csv", "parquet.gz"])
+def test_no_reply_is_learned_from_half_a_record(container):
+    question, reply = CHATS[0]["messages"]
+    for whole, *halves in (
+        [{"prompt": "A", "completion": "B"}, {"prompt": "C", "completion": None}],
+        [{"instruction": "A", "output": "B"}, {"instruction": None, "output": "C"}],
+        [CHATS[0], {"messages": None}, {"messages": [question | {"content": None}, reply]}],
+    ):
+        expected = samples_in(write("whole.jsonl", json_lines([whole])))
+        assert samples_in(CONTAINERS[container]([whole, *halves])) == expected
+
+
+def test_values_of_mixed_types_that_datasets_stores_as_json():
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, CHATS[1]["messages"][1]]
+    name = write("a.jsonl", "\n".join(map(json.dumps, [*CHATS, {"messages": parts}])))
+    dataset = datasets.Dataset.from_json(name, cache_dir="arrow-cache")
+    dataset.save_to_disk("saved")
+    dataset.to_parquet("a.parquet")
+    assert chat_samples("saved") == chat_samples("a.parquet") == chat_samples(name)
+    write("saved/more.jsonl", json_lines(CHATS))
+    assert len(open_corpus("saved")) == 7
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,10 @@ def test_what_cannot_be_balanced_is_refused():
     ]:
         with pytest.raises(ValueError, match=re.escape(message)):
             sw.balance_experts(sw.parallelize(plain, batch, "dp=2"))
+    policy = sw.MixedPrecisionPolicy(torch.bfloat16)
+    model = sw.parallelize(OneProcess("ernie4_5_moe").model, batch, "fsdp=2", mp_policy=policy)
+    with pytest.raises(ValueError, match="is a parameter, so the router gets it in"):
+        sw.balance_experts(model)
     model = sw.parallelize(build("deepseek"), batch, "dp=2")
     sw.forward_backward(model, batch)
     with pytest.raises(ValueError, match="rate is a number of at least 0"):

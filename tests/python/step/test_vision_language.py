@@ -12,7 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import shardwright as sw
 from checks import assert_same, assert_same_gradients, may_gather, whole
 from ranks import on_ranks
+from shardwright._hf.media import find_media
+from shardwright._model.batch import take_rows
 from shardwright._model.media import locate_items
+from training import settings
 from vision_models import (
     FAMILIES,
     IMAGE,
@@ -192,6 +195,50 @@ def test_an_encoder_that_mixes_images_gets_the_whole_batch(mixing):
     model = sw.parallelize(copy.deepcopy(reference), batch, "dp=2")
     assert sw.plan_of(model).mixes_samples
     assert check(model, reference, batch) == [4]
+
+
+@on_ranks(2)
+def test_mixing_that_shows_only_in_training_or_between_sizes():
+    reference = build_vision_model("llava", text_config={"attention_dropout": 1e-9}).train()
+    inner, batch = reference.model, vision_batch("llava")
+    mixing = inner.multi_modal_projector = Mixing(inner.multi_modal_projector, None)
+    mixing.register_forward_hook(lambda own, _, x: x - x.mean(0) if own.training else x)
+    mixing.function = torch.Tensor.clone
+    assert sw.plan_of(sw.parallelize(copy.deepcopy(reference), batch, "dp=2")).mixes_samples
+    inner.multi_modal_projector = mixing.inner
+    assert not sw.plan_of(sw.parallelize(reference, batch, "dp=2")).mixes_samples
+
+    def by_largest(_, arguments, keywords):
+        return (arguments[0] / keywords["grid_thw"].max(), *arguments[1:]), keywords
+
+    reference = build_vision_model("qwen3_vl")
+    reference.model.visual.register_forward_pre_hook(by_largest, with_kwargs=True)
+    model = sw.parallelize(copy.deepcopy(reference), vision_batch("qwen3_vl", [SQUARE] * 4), "dp=2")
+    check(model, reference, vision_batch("qwen3_vl", ([(1, 1)], [(1, 2)], [(3, 3)], SQUARE)))
+
+
+@pytest.mark.sweep(0)
+@on_ranks(4)
+def test_a_pipeline_with_experts_and_rows_without_images():
+    reference, batch = vision_case("qwen3_vl_moe")
+    check(sw.parallelize(copy.deepcopy(reference), batch, "pp=2,dp=2,ep=2"), reference, batch)
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@on_ranks(2)
+def test_each_rank_brings_its_own_rows_and_images(family):
+    reference, batch = vision_case(family)
+    first = 2 * dist.get_rank()
+    own = take_rows(batch, [first, first + 1], find_media(reference, batch))
+    with settings(full_batch=False), may_gather():
+        loss = sw.forward_backward(
+            model := sw.parallelize(copy.deepcopy(reference), own, "fsdp=2"), own
+        )
+    (expected := reference(**batch).loss).backward()
+    assert_same(loss, expected.detach())
+    name = "model.language_model.norm.weight"
+    assert_same(model.get_parameter(name).grad, reference.get_parameter(name).grad)
 
 
 @on_ranks(2)

@@ -80,6 +80,7 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(here, name):
     torch.testing.assert_close(*files, rtol=0, atol=0)
     assert here("train", "--resume", "run", "--merge", "--export-dtype", "fp32") == 0
     assert not list(Path("run/model").glob("adapter*"))
+    assert here("checkpoint", "export", "run", "--out", "run/model", "--overwrite") == 2
     merged = AutoModelForCausalLM.from_pretrained("run/model")
     torch.testing.assert_close(merged(IDS).logits, expected, rtol=0, atol=1e-4)
 

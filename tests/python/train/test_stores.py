@@ -178,3 +178,35 @@ def test_a_job_that_was_taken_over_stops_and_keeps_its_work(store, here, monkeyp
 def test_a_password_is_refused_and_not_printed(here, capsys):
     assert here("train", "--out", "ftp://me:secret@127.0.0.1:9/run") == 2
     assert "secret" not in capsys.readouterr().err
+
+
+def test_looking_at_a_run_while_it_resumes_changes_nothing(store, here, monkeypatch):
+    assert here(*RUN, "--out", OUT, "--steps", 4) == 0
+    build_trainer = trainer.Trainer.__init__
+
+    def inspect_first(*arguments):
+        words = os.getcwd(), dict(os.environ), ["checkpoint", "inspect", OUT], "nothing"
+        (process := fork_server().Process(target=_train_until_killed, args=words)).start()
+        process.join()
+        assert process.exitcode == 0
+        build_trainer(*arguments)
+
+    monkeypatch.setattr(trainer.Trainer, "__init__", inspect_first)
+    store.pipe_file("bucket/run/model/README.md", b"mine")
+    assert here("train", "--resume", OUT, "--steps", 6) == 0
+    assert len(store.find("bucket/run/checkpoints")) == 6
+    assert store.cat_file("bucket/run/model/README.md") == b"mine"
+    assert not store.find("bucket/run/model/.uploading")
+
+
+def test_a_damaged_checkpoint_is_skipped(store, here, capsys):
+    assert here(*RUN, "--out", out := "s3://bucket/checkpoints", "--steps", 4) == 0
+    (shard,) = store.glob("bucket/checkpoints/checkpoints/step-4/shard-*")
+    store.pipe_file(shard, store.cat_file(shard)[:-1] + b"!")
+    assert here("train", "--resume", out) == here("checkpoint", "verify", out) == 0
+    assert f"Going on from {out}/checkpoints/step-2" in capsys.readouterr().out
+
+
+def test_a_model_that_is_there_counts_as_a_run(store, here):
+    store.pipe_file("bucket/run/model/mine.gguf", b"mine")
+    assert here(*RUN, "--out", OUT) == 2

@@ -41,6 +41,14 @@ def with_roles(place: str, messages: list[Any]) -> list[Any]:
     return [_with_role(place, message) for message in messages]
 
 
+def is_null(message: Any, role: str) -> bool:
+    """Says whether a message is of this role, and has a null for its content."""
+    fields = (
+        {normalised(name): own for name, own in message.items()} if type(message) is dict else {}
+    )
+    return normalised(fields.get("role")) == role and fields.get("content", "") is None
+
+
 def alpaca_messages(place: str, history: Any, prompt: str, reply: str) -> list[dict[str, str]]:
     earlier = parsed(place, "history", history) if is_filled(history) else []
     if type(earlier) is not list or any(type(own) is not list or len(own) != 2 for own in earlier):

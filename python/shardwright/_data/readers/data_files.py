@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardwright._data.readers.splits import is_saved_dataset, saved_files
+from shardwright._data.readers.splits import is_part_of_saved, is_saved_dataset, saved_files
 from shardwright._data.readers.text_files import chunks_of, reading
 from shardwright._job.errors import UsageError
 
@@ -81,9 +81,14 @@ def _files_below(folder: Path, found_so_far: DataFiles) -> list[Path]:
                 continue
             seen.add(real)
             if is_saved_dataset(Path(parent)):
-                found += saved_files(Path(parent), found_so_far.is_held_out, skipped)
-                folders.clear()
-                continue
+                found += (own := saved_files(Path(parent), found_so_far.is_held_out, skipped))
+                splits = {
+                    os.path.realpath(path) for path in (*skipped, *(file.parent for file in own))
+                }
+                folders[:] = [
+                    name for name in folders if os.path.realpath(Path(parent, name)) not in splits
+                ]
+                names[:] = [name for name in names if not is_part_of_saved(name)]
             hidden = {name for name in folders + names if name.startswith((".", "__MACOSX"))}
             skipped |= {Path(parent, name): "hidden" for name in sorted(hidden)}
             folders[:] = sorted(set(folders) - hidden)

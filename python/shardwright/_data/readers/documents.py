@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +19,13 @@ from shardwright._data.chats.chat import (
     normalised,
     without_surrogates,
 )
-from shardwright._data.chats.dialects import alpaca_messages, with_roles
+from shardwright._data.chats.dialects import alpaca_messages, is_null, with_roles
 from shardwright._data.chats.pictures import PICTURE_FIELDS, take_pictures
 from shardwright._data.readers import records
 from shardwright._data.readers.data_files import kind_of
 from shardwright._data.readers.given_tokens import TOKEN_FIELDS, GivenTokens, given_tokens
 from shardwright._data.readers.text_files import chunks_of, too_large
-from shardwright._data.samples import IDS
+from shardwright._data.samples import IDS, LABELS
 from shardwright._job.errors import UsageError
 
 # A text file is tokenised in parts of about this many characters.
@@ -78,8 +79,7 @@ class Fields:
         self.choose(place, names)
         wanted = {normalised(name) for option in self._options() for name in option}
         wanted.update(CHAT_FIELDS, _PROMPT_PARTS, ["history"], PICTURE_FIELDS * self.takes_pictures)
-        if normalised(self.choose(place, names)[0]) == IDS:
-            wanted.update(TOKEN_FIELDS)
+        wanted.update(TOKEN_FIELDS)
         return [name for name in names if normalised(name) in wanted]
 
     def choose(self, place: str, names: Sequence[str]) -> list[str]:
@@ -136,8 +136,28 @@ def _decoded_if_chat(value: Any) -> Any:
     return value
 
 
-def _is_list_of_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and type(value[0]) is int
+def _holds_ids(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        is_listed = normalised(name) != "text" and re.fullmatch(r"\[\d+(, ?\d+)+\]", value)
+        return bool(is_listed) or normalised(name) == IDS
+    return normalised(name) == IDS or (
+        type(value) is list and bool(value) and type(value[0]) is int
+    )
+
+
+def _null_among(record: dict[str, Any], prompt: Sequence[str], name: str) -> str | None:
+    """Names the field without which a record has no document. A table's null is an empty cell."""
+    value = record[name]
+    needs_value = prompt or normalised(name) in (*_CHATS, IDS)
+    if value is None or (needs_value and isinstance(value, str) and not value.strip()):
+        return name
+    if not prompt and _holds_ids(name, value):
+        return next(
+            (own for own in record if normalised(own) == LABELS and record[own] in (None, "")), None
+        )
+    is_spread = prompt and normalised(prompt[0]) in _PROMPT_PARTS
+    parts = [own for own in record if normalised(own) in _PROMPT_PARTS] if is_spread else prompt
+    return prompt[0] if prompt and all(record[own] is None for own in parts) else None
 
 
 def _document_of(place: str, record: Any, fields: Fields, folder: Path) -> Document:
@@ -161,9 +181,9 @@ def _document_of(place: str, record: Any, fields: Fields, folder: Path) -> Docum
         filled = {part: value for part, value in parts.items() if value not in (None, "")}
         return "\n\n".join(_as_text(place, part, value) for part, value in filled.items())
 
-    if record[name] is None:
-        return Document(place, null_field=name)
-    if not prompt and (normalised(name) == IDS or _is_list_of_ids(record[name])):
+    if null_field := _null_among(record, prompt, name):
+        return Document(place, null_field=null_field)
+    if not prompt and _holds_ids(name, record[name]):
         tokens = given_tokens(place, name, record[name], take)
         return Document(place, tokens=tokens, unused_fields=tuple(others))
     value = record[name] if normalised(name) == "text" else _decoded_if_chat(record[name])
@@ -176,8 +196,8 @@ def _document_of(place: str, record: Any, fields: Fields, folder: Path) -> Docum
         and normalised(prompt[0]) == _INSTRUCTION
         and not isinstance(asked, list)
     ):
-        if not is_filled(value):
-            return Document(place, null_field=name)
+        if not is_filled(asked):
+            return Document(place, null_field=prompt[0])
         reply = _as_text(place, name, record[name])
         asked, value = [], alpaca_messages(place, take("history"), str(asked), reply)
     is_chat = isinstance(asked, list) if prompt else normalised(name) in _CHATS
@@ -192,11 +212,16 @@ def _document_of(place: str, record: Any, fields: Fields, folder: Path) -> Docum
     if not asked + value:
         return Document(place)
     messages, pictures = with_roles(place, asked + value), list[Picture]()
+    if any(is_null(message, "user") for message in messages):
+        return Document(place, null_field="question")
+    prompt_length = sum(not is_null(message, "system") for message in messages[: len(asked)])
+    if not (messages := [message for message in messages if not is_null(message, "system")]):
+        return Document(place)
     if fields.takes_pictures:
         listed = next(filter(is_filled, map(take, PICTURE_FIELDS)), None)
         messages, pictures = take_pictures(place, messages, listed, folder)
     own = {field: take(field) for field in CHAT_FIELDS}
-    chat = chat_of(place, messages[: len(asked)], messages[len(asked) :], own)
+    chat = chat_of(place, messages[:prompt_length], messages[prompt_length:], own)
     return Document(place, chat=replace(chat, pictures=pictures), unused_fields=tuple(others))
 
 

@@ -25,6 +25,7 @@ _LINES_ABOVE_HEADER = 20
 _ROWS_AT_ONCE = 64
 # The value of a column that no document needs, and that may be large.
 _UNREAD = "..."
+_TEXTS = ("content", "value", "text", "prompt", "completion", "instruction", "input", "output")
 
 
 def json_lines(path: Path, limit: int) -> Records:
@@ -160,27 +161,32 @@ def table_rows(path: Path, limit: int, choose: Choose) -> Records:
 
 
 def _is_said(key: str, fields: dict[str, Any]) -> bool:
-    return (key == "content" and bool(fields.get("role"))) or (
-        key == "value" and bool(fields.get("from"))
-    )
+    speaker = {"content": "role", "value": "from"}.get(key)
+    return bool(speaker and fields.get(speaker))
 
 
-def _as_written(value: Any) -> Any:
-    """Drops the nulls with which Parquet gives each object the keys that any in its column has."""
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        # A map comes as pairs, and has only its own keys.
-        return {key: _as_written(item) for key, item in value}
-    if isinstance(value, list) and value and type(value[0]) is int:
+def _as_written(value: Any, kind: Any, name: str = "") -> Any:
+    """Undoes what a column of the Arrow type `kind` has done to a value.
+
+    It gives each object the keys that any has, as nulls, and holds values of mixed types as JSON.
+    """
+    if value is None or not isinstance(value, str | list | dict):
         return value
-    if isinstance(value, list):
-        return list(map(_as_written, value))
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        # `datasets` stores a text that is valid JSON, such as the reply "3", without quotes.
+        is_text = not isinstance(decoded := json.loads(str(value)), str | list | None)
+        return value if is_text and name in _TEXTS else decoded
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
         # A message without its content would not be known for one.
-        kept = {
-            key: item for key, item in value.items() if item is not None or _is_said(key, value)
-        }
-        return {key: _as_written(item) for key, item in kept.items()}
-    return value
+        kept = [key for key in value if value[key] is not None or _is_said(key, value)]
+        return {key: _as_written(value[key], kind[key].type, key) for key in kept}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        # A map comes as pairs, and has only its own keys.
+        return {key: _as_written(item, kind.item_type) for key, item in dict(value).items()}
+    if isinstance(value, str) or (value and type(value[0]) is int):
+        return value
+    return [_as_written(item, kind.value_type) for item in value]
 
 
 def _batches_in(source: Any, kind: str, choose: Callable[[list[str]], list[str]]) -> Any:
@@ -219,10 +225,13 @@ def columnar_rows(path: Path, kind: str, choose: Choose) -> Records:
             names, batches = _batches_in(source, kind, functools.partial(choose, str(path)))
             unread = dict.fromkeys(names, _UNREAD)
             for batch in batches:
+                kinds = {column.name: column.type for column in batch.schema}
                 for record in batch.to_pylist():
                     number += 1
-                    values = {name: _as_written(value) for name, value in record.items()}
+                    values = {
+                        name: _as_written(own, kinds[name], name) for name, own in record.items()
+                    }
                     yield f"{path}, row {number}", unread | values
-    except (pyarrow.ArrowException, UnicodeError) as error:
+    except (pyarrow.ArrowException, UnicodeError, json.JSONDecodeError) as error:
         after = f" after row {number}" if number else ""
         raise UsageError(f"cannot read {path}{after}: {str(error).splitlines()[0]}") from error

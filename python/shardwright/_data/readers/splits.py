@@ -1,5 +1,6 @@
 """The files of what the `datasets` library has saved or loaded."""
 
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,6 +29,11 @@ def is_saved_dataset(folder: Path) -> bool:
     """Says whether `save_to_disk` has written the folder. Others have such names too."""
     has_splits = (folder / "dataset_dict.json").is_file() and any(folder.glob("*/state.json"))
     return has_splits or ((folder / "state.json").is_file() and any(folder.glob("*.arrow")))
+
+
+def is_part_of_saved(name: str) -> bool:
+    own = r"(data|cache)-[\w-]+\.arrow|(state|dataset_info|dataset_dict)\.json"
+    return bool(re.fullmatch(own, name))
 
 
 def saved_files(folder: Path, is_held_out: bool, skipped: dict[Path, str]) -> list[Path]:

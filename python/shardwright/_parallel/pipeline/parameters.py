@@ -54,7 +54,7 @@ class StageParameters:
             for path in paths
         }
         self._plain_names, self._names_by_stage = split.plain, split.parameters
-        named = dict(model.named_parameters())
+        self.by_name = named = dict(model.named_parameters())
         # By place, the parameters and the copies that its stages compute with.
         self._used: list[dict[str, nn.Parameter]] = [{} for _ in meshes]
         self._ties: list[tuple[nn.Parameter, nn.Parameter]] = []
