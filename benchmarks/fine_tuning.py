@@ -54,7 +54,8 @@ def compare(jobs: list[Job], steps: int) -> None:
         for job in jobs if step % 2 else reversed(jobs):
             job.go_on(step - 1)
             reports = job.reports(step)
-            rates[job.name].append((reports[0]["tokens"], max(own["seconds"] for own in reports)))
+            tokens = sum(report["tokens"] for report in reports)
+            rates[job.name].append((tokens, max(report["seconds"] for report in reports)))
     speeds = {
         name: statistics.fmean(tokens for tokens, _ in own)
         / statistics.fmean(time for _, time in own)
@@ -63,7 +64,8 @@ def compare(jobs: list[Job], steps: int) -> None:
     for job in jobs:
         peak = max(report["peak"] for report in job.reports(steps)) / MEBIBYTE
         print(
-            f"{job.name}: {speeds[job.name]:.1f} learned tokens/s, which {OURS} has "
+            f"{job.name}: {[tokens for tokens, _ in rates[job.name]]} tokens in its steps, "
+            f"{speeds[job.name]:.1f} learned tokens/s, which {OURS} has "
             f"{speeds[OURS] / speeds[job.name]:.2f} times; a rank's peak is {peak:,.0f} MiB",
             flush=True,
         )

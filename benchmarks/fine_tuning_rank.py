@@ -39,7 +39,8 @@ def run_ours() -> None:
 
     def write_and_wait(writer: RunWriter, record: Any) -> None:
         write(writer, record)
-        end_turn(record["step"], record["tokens"])
+        # The record counts the tokens of all ranks.
+        end_turn(record["step"], record["tokens"] * (dist.get_rank() == 0))
 
     RunWriter.write = write_and_wait  # type: ignore[method-assign,assignment]
     sys.argv[1:] = [*words, *json.loads(settings), "--save-every=1000"]
@@ -59,7 +60,7 @@ def run_rival() -> None:
     class Counting(trl.SFTTrainer):  # type: ignore[misc]
         def get_batch_samples(self, *arguments: Any) -> Any:
             batches, count = super().get_batch_samples(*arguments)
-            tokens[0] = int(count)
+            tokens[0] = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)
             return batches, count
 
     class Turns(transformers.TrainerCallback):

@@ -188,11 +188,11 @@ def without_key_biases(model):
     ("kind", "changes"),
     [
         ("bloom", {}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}),
+        ("mamba", {"state_size": 4}),
         ("roberta", {"is_decoder": True}),
         ("llama4_text", CHUNKED | {"intermediate_size_mlp": 24}),
     ],
-    ids=["no positions", "convolutions", "positions from 1", "chunks"],
+    ids=["no positions", "a scan", "positions from 1", "chunks"],
 )
 @pytest.mark.parametrize("budgets", [None, {"samples": 1}])
 def test_a_model_that_packing_would_change_gets_one_document_a_bin(kind, changes, budgets):

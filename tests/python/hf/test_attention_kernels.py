@@ -91,13 +91,12 @@ def test_rows_that_are_split_in_one_program(attention):
 
 
 @on_ranks(2)
-def test_context_parallel_is_right_and_warns():
+def test_context_parallel_deals_out_the_heads():
     batch = make_batch(style="packed")
-    with without_compiler(), warnings.catch_warnings(record=True) as caught:
+    with without_compiler(), warnings.catch_warnings():
+        warnings.filterwarnings("error", message="cp gives this model")
         check_step(*parallel_pair("gpt-oss", "blocks", batch, "cp=2"), batch)
-    assert dist.get_rank() > 0 or any(
-        "attention_kernel needs" in str(warning.message) for warning in caught
-    )
+    assert rows_and_heads() == {(4, 2)}
 
 
 @on_ranks(2)

@@ -275,7 +275,9 @@ def test_a_closed_terminal_saves_the_run(train, under_nohup):
 
 def is_running(process):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        # Its files stay open until its last thread has ended.
+        state = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+        return state != "Z" or len(os.listdir(f"/proc/{process}/task")) > 1
     return False
 
 
