@@ -1,4 +1,5 @@
-# Defines the target `libtorch`, from the folder TORCH_ROOT or else from the torch that Python imports.
+# Defines the target `libtorch`, from the folder TORCH_ROOT, from what the build backend has found
+# (SHARDWRIGHT_TORCH), or else from the torch that Python imports.
 #
 # TorchConfig.cmake wants a CUDA toolkit whenever torch was built with CUDA. We compile no device
 # code, so the headers and two libraries are enough.
@@ -6,12 +7,15 @@
 if(TORCH_ROOT AND NOT SHARDWRIGHT_PYTHON)
   set(torch_places "${TORCH_ROOT}")
 else()
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import sys, torch; print(torch.__version__, torch.__path__[0], sys.prefix, sep=';', end='')"
-    OUTPUT_VARIABLE torch_places COMMAND_ERROR_IS_FATAL ANY)
-  # Wheels keep everything in the package. conda-forge keeps it in the prefix.
+  set(torch_places "${SHARDWRIGHT_TORCH}")
+  if(NOT torch_places)
+    find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+    execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/find_torch.py"
+                    OUTPUT_VARIABLE torch_places COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+  if(NOT torch_places)
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no torch")
+  endif()
   list(POP_FRONT torch_places TORCH_VERSION)
 endif()
 

@@ -4,14 +4,15 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from shardwright._compat.torch_version import expect_same_torch as _expect_same_torch
-
-_expect_same_torch()
+from shardwright._compat.torch_version import load_extension as _load_extension
 
 
 def _load() -> None:
-    """Waits for its first use if torch is not loaded yet, so that `--help` answers at once."""
-    _importlib.import_module("torch")
+    """Waits for its first use if torch is not loaded yet.
+
+    So `--help` answers at once, and `doctor` runs beside the wrong torch.
+    """
+    _load_extension()
     api = _importlib.import_module("shardwright._api")
     names = ("__all__", *api.__all__)
     globals().update({name: value for name, value in vars(api).items() if name in names})
@@ -25,7 +26,7 @@ else:
     def __getattr__(name: str) -> _typing.Any:
         # Python asks for a private module here before it imports it.
         if name == "_C":
-            _importlib.import_module("torch")
+            _load_extension()
         elif name == "__all__" or not name.startswith("_"):
             _load()
         if name in ("FSDPModule", "UnshardHandle", "register_fsdp_forward_method"):

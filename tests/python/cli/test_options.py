@@ -2,11 +2,9 @@
 
 import subprocess
 import sys
-from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from commands import metrics_in
@@ -97,9 +95,3 @@ def test_the_library_needs_no_transformers_but_the_commands_say_so():
     assert result.stdout == "[[1.0, 1.0, 1.0]]\n"
     assert result.returncode == 2
     assert "pip install 'shardwright[train]'" in result.stderr
-
-
-def test_the_package_is_tied_to_the_torch_that_built_it():
-    assert "torch=={}.{}.*".format(*torch.__version__.split(".")) in requires("shardwright")
-    result = run_python("import torch; torch.__version__ = '2.99.0'; import shardwright")
-    assert "not 2.99.0. Rebuild it: pip install" in result.stderr
