@@ -282,6 +282,16 @@ def parse_arguments(
     add_plan_arguments(plan)
     add_calibrate_arguments(calibrate)
     _add_checkpoint(commands.add_parser("checkpoint", help="check, show or export a checkpoint"))
+    doctor = commands.add_parser(
+        "doctor", help="check this installation and host, and name remedies", allow_abbrev=False
+    )
+    doctor.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive,
+        default=60.0,
+        help="how long two ranks may take to start and sum a tensor (default: %(default)g)",
+    )
     if words and (command := {"train": train, "verify": verify, "plan": plan}.get(words[0])):
         # One file serves all three, and each takes the options that it has.
         further = further_words(command, words[1:], stored or {}, options_by_key(train))

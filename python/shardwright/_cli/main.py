@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import shardwright
 from shardwright._cli.arguments import parse_arguments
 from shardwright._cli.printing import outliving_the_terminal, warn
+from shardwright._compat.torch_version import WrongTorchError
 from shardwright._job.errors import RunError, StoppedError, UsageError
 from shardwright._job.launcher import is_first_rank, is_in_job, launched_number
 from shardwright._job.local_ranks import end_with_launcher
@@ -40,6 +41,10 @@ def _hash_alike() -> None:
 
 def _run(words: list[str]) -> int:
     options = parse_arguments(words)
+    if options.command == "doctor":
+        from shardwright._cli.doctor.command import run_doctor_command
+
+        return run_doctor_command(options.timeout)
     if options.command == "run":
         _hash_alike()
     # Imported late, so that --help and a mistyped option answer without loading torch.
@@ -76,6 +81,9 @@ def _run_and_report(words: list[str]) -> int:
         if is_in_job() and (job := sys.modules.get("shardwright._job.job")):
             job.announce_failure(f"ended with: {error}")
         return 2
+    except WrongTorchError as error:
+        warn(error)
+        return 1
     except (RunError, StoppedError) as error:
         if is_first_rank():
             warn(error)
