@@ -40,5 +40,5 @@ else:
         _load()
         return list({*globals(), *globals()["__all__"]})
 
-    if "torch" in _sys.modules:
+    if _sys.modules.get("torch"):
         _load()

@@ -57,6 +57,7 @@ def _run_ranks(device_type: str, timeout: float) -> bool:
     finally:
         for process in ranks.processes:
             process.kill()
+            process.join()
     return bool(store.check([_SHARES_MEMORY]))
 
 

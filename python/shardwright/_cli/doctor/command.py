@@ -16,7 +16,7 @@ def _report(title: str, findings: Iterable[Finding]) -> int:
         for finding in findings:
             print(finding, flush=True)
             faults += finding.level == "fault"
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # A broken or very old torch may raise anything.
         remedy = "Mend what this names, and run the doctor again."
         print(Finding("fault", f"The check could not finish: {error}", remedy), flush=True)
         faults += 1

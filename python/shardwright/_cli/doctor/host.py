@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from shardwright._cli.doctor.finding import Finding
 
-# Docker gives 64 MiB, and NCCL's manual suggests this much.
-_ENOUGH_SHARED_BYTES = 2**30
+# A container may have only 64 MiB. Our own transport does not use it.
+_ENOUGH_SHARED_BYTES = 512 * 2**20
 
 
 def _check_shared_memory() -> Finding:
