@@ -97,7 +97,7 @@ class Rounds : public torch::CustomClassHolder {
       if (sinks.defined()) {
         const at::Tensor weights = (own_heads(sinks, round) - own[3]).exp_();
         const at::Tensor pulls = (outer.to(weights.scalar_type()) * own[2]).sum(3);
-        own_heads(of_sinks, round).sub_((weights * pulls).sum({0, 1}));
+        own_heads(of_sinks, round).sub_((weights * pulls).sum(at::IntArrayRef{0, 1}));
       }
       key_sum = has_new_keys(round) ? own_keys : key_sum.add_(own_keys);
       for (const Wait& wait : std::exchange(leaving, {})) wait();
