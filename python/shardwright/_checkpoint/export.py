@@ -156,13 +156,20 @@ def save_pretrained(
     max_shard_bytes: int = SHARD_BYTES,
     dtype: ExportDtype = None,
 ) -> None:
-    """Writes a folder that Hugging Face's from_pretrained loads. Every rank must call it.
+    """Writes a folder that Hugging Face's `from_pretrained` loads. Every rank must call it.
 
     The weights get the names and shapes that they were loaded from, and all ranks write them at
-    once. They keep the model's dtypes, unless `dtype` is a floating-point dtype, or "source" for
-    the one that each was stored in. What the model's folder held beside it is written too. The
-    tokenizer defaults to the one that came with the model. Of a peft model, the active adapter is
-    written.
+    once. What the model's folder held beside the model is written too.
+
+    Args:
+        model: A Hugging Face model, split or not. Of a peft model, the active adapter is written.
+        path: The folder, which all ranks must see.
+        tokenizer: The tokenizer to write. The default is the one that came with the model.
+        max_shard_bytes: The largest size of one file of weights.
+        dtype: A floating-point dtype for the weights, or "source" for the one that each was stored
+            in. By default they keep the model's dtypes.
+
+    Example: docs/guides/own-loop.md#load-a-model-that-is-too-large-for-one-rank
     """
 
     def chosen() -> Any:

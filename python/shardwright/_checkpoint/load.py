@@ -269,12 +269,21 @@ class _Matching:
 def load(
     state: State, path: str | os.PathLike[str], *, strict: bool = True, random_state: bool = True
 ) -> State:
-    """Loads a checkpoint into the state, in place, and returns that. Every rank must call it.
+    """Loads a checkpoint into a state, in place, and returns that state. Every rank must call it.
 
-    Objects and tensors are filled, and other values in the dict are replaced. The checkpoint may
-    come from any layout and rank count, or from torch.distributed.checkpoint, and may hold more
-    than is asked for. If it is damaged or does not fit, no weight changes. Without `strict`, what
-    it lacks stays as it is, and a model need not take all of its stored weights.
+    If the checkpoint is damaged or does not fit, every rank raises `CheckpointError`, and no weight
+    changes.
+
+    Args:
+        state: A dict like the one that was saved, perhaps with fewer keys. Its objects and tensors
+            are filled, and its other values are replaced.
+        path: A checkpoint from any layout and any number of ranks, or from
+            `torch.distributed.checkpoint`.
+        strict: If False, what the checkpoint lacks stays as it is, and a model need not take all of
+            its stored weights.
+        random_state: Whether to restore PyTorch's random state too.
+
+    Example: docs/guides/resuming.md#in-your-own-loop
     """
     wait_for_background_save()
     folder = Path(path)

@@ -53,17 +53,30 @@ def from_pretrained(
     prepare: Prepare | None = None,
     **options: Any,
 ) -> Any:
-    """A parallelized model from a Hub name or a folder, in evaluation mode as transformers gives
-    it.
+    """Loads a Hugging Face model and splits it, without any rank holding all of it.
 
     Each rank reads only its own slices of the safetensors files, also where transformers renames,
-    fuses or splits their tensors. `dtype` is that of the weights that the optimizer updates.
-    Language models need no `example_batch`, but only with one can "auto" plan for its size.
-    `prepare` may add to the model, or wrap it, before it is split, as `peft.get_peft_model` does.
-    Other keywords go to parallelize.
+    fuses or splits their tensors. A weight that the files lack is an error, unless `prepare` or
+    `model_class` has added it. The first rank prints which weights are new, and which stored
+    tensors are not used.
 
-    A weight that the files lack is an error, unless `prepare` or `model_class` has added it. The
-    first rank prints which weights are new, and which stored tensors are not used.
+    Args:
+        name: A name on the Hub, or a folder.
+        example_batch: As for `parallelize`. Language models need none, but only with one can "auto"
+            plan for its size.
+        parallel: As for `parallelize`.
+        model_class: The class to build, such as `AutoModelForSequenceClassification`, if it is not
+            the folder's own.
+        config: A config to use in place of the folder's.
+        dtype: The dtype of the weights that the optimizer updates.
+        prepare: A function that adds to the model or wraps it before it is split, as
+            `peft.get_peft_model` does.
+        **options: Further keywords of `parallelize`.
+
+    Returns:
+        The parallelized model, in evaluation mode as transformers gives it.
+
+    Example: docs/guides/own-loop.md#load-a-model-that-is-too-large-for-one-rank
     """
     name = os.fspath(name)
     local_path(name)

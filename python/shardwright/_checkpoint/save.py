@@ -100,12 +100,22 @@ def save(
 ) -> futures.Future[None] | None:
     """Writes a checkpoint that any layout and rank count can load. Every rank must call it.
 
-    `state` holds models, optimizers, other objects with a `state_dict`, tensors and plain values.
-    PyTorch's random state is stored too. The checkpoint appears whole or not at all. With
-    `background`, it is written from a copy in host memory while training goes on, and the returned
-    future says when it is safe. A failure that nobody has read from it is raised by the next save
-    or load, or ends the process with 1. With `keep`, only that many of a numbered series such as
-    step-10 and step-20 stay. A folder that another job is saving to is refused.
+    The checkpoint appears whole or not at all, and includes PyTorch's random state.
+
+    Args:
+        state: A dict of models, optimizers, other objects with a `state_dict`, tensors and plain
+            values.
+        path: The folder, which all ranks must see. One that another job is saving to is refused.
+        background: Whether to write from a copy in host memory while training goes on.
+        keep: How many checkpoints of a numbered series, such as step-10 and step-20, stay. By
+            default all do.
+
+    Returns:
+        With `background`, a future that says when the checkpoint is safe, and otherwise None. A
+        failure that nobody has read from the future is raised by the next save or load, or ends the
+        process with 1.
+
+    Example: docs/guides/resuming.md#in-your-own-loop
     """
     wait_for_background_save()
     folder = Path(path)

@@ -43,8 +43,16 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         help="where records hold a text, a chat or tokens (default: the usual names, such as text "
         "or messages)",
     )
-    add("--prompt-field", metavar="KEY", help="what is read but not learned (default: prompt)")
-    add("--completion-field", metavar="KEY", help="what follows it (default: completion)")
+    add(
+        "--prompt-field",
+        metavar="KEY",
+        help="where records hold a prompt, which is read but not learned (default: prompt)",
+    )
+    add(
+        "--completion-field",
+        metavar="KEY",
+        help="where records hold the completion, which is learned (default: completion)",
+    )
     add(
         "--chat-template",
         metavar="FILE",
@@ -95,11 +103,11 @@ def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=place,
-        help="report the loss on all of these, read as --data is",
+        help="held-out data, read as --data is, on all of which the loss is reported",
     )
     add(
         "--eval-every",
         metavar="N",
         type=at_least(int, 1),
-        help="do so every N steps (default: only after the last)",
+        help="evaluate on --eval-data every N steps (default: only after the last)",
     )

@@ -25,11 +25,17 @@ def balance(
     tolerance: float = 0.0,
     min_gain: float = 0.0,
 ) -> list[int]:
-    """Returns a rank for each sample, so that the slowest of `ranks` ranks has the least work.
+    """Returns a rank for each sample, so that the slowest rank has the least work.
 
-    Given each sample's `current` rank, it then moves as little of their `sizes` (by default, as few
-    samples) as it can. To move less, the slowest rank may take longer by the fraction `tolerance`.
-    Nothing moves unless that rank would gain the fraction `min_gain` of its time.
+    Args:
+        costs: The work of each sample, in any unit.
+        ranks: The number of ranks.
+        current: The rank that has each sample now. If it is given, as little as possible is moved.
+        sizes: What it costs to move each sample. By default all count alike.
+        tolerance: The fraction by which the slowest rank may take longer, if less then moves.
+        min_gain: Nothing moves unless the slowest rank would gain this fraction of its time.
+
+    Example: docs/guides/uneven-documents.md#use-the-parts-on-their-own
     """
     if current is None and sizes is not None:
         raise ValueError("sizes only count where samples move; pass `current` too")

@@ -56,21 +56,41 @@ def _shut_down(worker: ThreadPoolExecutor, channels: localities.Channels | None)
 
 
 class BalancedLoader:
-    """Gives each step's samples as one batch, in which every replica has the same work.
+    """Packs each step's samples into one batch, in which every replica has the same work.
 
-    With `batch_size` (samples in a step, over all ranks) or `batch_tokens`, `source` is a dataset
-    or a stream of samples, the same on every rank. With neither, it gives this replica's own
-    batches, as a DataLoader with a DistributedSampler does. A sample is a sequence of tokens, or a
-    dict that has them as "input_ids". Given a dataset's `lengths`, no sample need be sent.
+    Iterate over it as over a `DataLoader`. All ranks of the mesh must make the loader, and take the
+    same steps from it. A sample is a sequence of tokens, or a dict that has them as "input_ids".
+    Each row of the batch is a bin that holds one or more samples.
 
-    A parallelized `model` gives the mesh and the cost, and is made to attend by document. Otherwise
-    `mesh` and `dp_dim_names` give the replicas, and `cost` is a config or (linear, quadratic).
+    Args:
+        source: With `batch_size` or `batch_tokens`, a dataset or a stream of samples that is the
+            same on every rank. With neither, this replica's own batches, as from a `DataLoader`
+            with a `DistributedSampler`.
+        model: The model that will take the batches. A parallelized one gives the mesh and the cost,
+            and is made to attend by document.
+        batch_size: The number of samples in a step, over all ranks.
+        batch_tokens: The number of tokens in a step, in place of `batch_size`. It needs `lengths`.
+        lengths: The tokens of each sample of a dataset. With them, no sample need be sent.
+        shuffle: Whether each pass over a dataset takes a new order.
+        seed: The seed of that order.
+        max_tokens: The most tokens in a bin. By default each replica has one bin.
+        budgets: By the name of a field, the most entries of it in a bin. "samples" limits the
+            number of samples.
+        padding: By the name of a field, the value that fills its rows.
+        cost: A config, or the pair (linear, quadratic) by which a sample's work grows with its
+            tokens. The default is the model's.
+        tolerance, min_gain: As for `balance`.
+        mesh: The mesh of the replicas, if there is no parallelized model.
+        dp_dim_names: The axes of `mesh` along which the replicas lie.
+        locality: With "host", samples stay on their host.
+        balance_group_size: Samples stay among this many consecutive replicas.
+        backend: The backend over which samples travel.
 
-    A row of the batch is a bin of up to `max_tokens`, and of up to `budgets[name]` entries of the
-    samples' field `name`. `padding[name]` replaces the value that fills that field's rows.
-    `tolerance` and `min_gain` are those of `balance`. Samples stay on their host with
-    `locality="host"`, or among `balance_group_size` consecutive replicas. They travel over
-    `backend`. All ranks of the mesh must make the loader, and take the same steps from it.
+    Attributes:
+        report: Has `steps`, `imbalance_before`, `imbalance_after`, `moved_bytes` and
+            `waited_seconds`.
+
+    Example: docs/guides/uneven-documents.md
     """
 
     def __init__(
@@ -296,6 +316,11 @@ class BalancedLoader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a stored position, on any number of ranks.
+
+        Args:
+            state: What `state_dict` has returned.
+        """
         if state.get("version") != STATE_VERSION:
             raise ValueError(
                 f"this Shardwright reads version {STATE_VERSION} of a loader's state, not "

@@ -81,11 +81,19 @@ def _has_split_rows(tensor: torch.Tensor) -> bool:
 
 
 def attend_by_document(model: nn.Module) -> bool:
-    """Makes a packed row cost the sum of its documents' squares, and returns whether it does.
+    """Makes a model attend within each document of a packed row, without a dense mask.
 
-    It changes no result. It applies to Hugging Face models that use "sdpa" attention, when they are
-    given `position_ids` that restart, no attention mask and no cache. Flash attention and cp
-    do so by themselves.
+    A row then costs the sum of its documents' squares, and no result changes. It takes effect when
+    the model is given `position_ids` that restart, no attention mask and no cache. Flash attention
+    and cp do the same by themselves.
+
+    Args:
+        model: A Hugging Face model that uses "sdpa" attention.
+
+    Returns:
+        Whether the model now attends by document.
+
+    Example: docs/guides/uneven-documents.md#use-the-parts-on-their-own
     """
     masks.defer_masks(model, _make_mask, overrides=False)
     owners = masks.hugging_face_models_in(model)

@@ -73,11 +73,19 @@ def trainer(
     global_batch: int | None = None,
     **options: Any,
 ) -> Kind:
-    """Returns a subclass of `transformers.Trainer`, or of a subclass, that trains on any layout.
+    """Returns a subclass of a `transformers.Trainer` class that trains on any layout.
 
-    A batch has `per_device_train_batch_size` times the number of ranks, or else `global_batch`
-    rows, and the result is that of one process with so large a batch. `parallel` and the other
-    keywords are those of parallelize.
+    The result of training is that of one process with the whole job's batch. A script that
+    `shardwright run` starts does not need this.
+
+    Args:
+        trainer_class: `transformers.Trainer` or a subclass of it, such as one of TRL's.
+        parallel: As for `parallelize`.
+        global_batch: The rows of a training batch, over all ranks. The default is
+            `per_device_train_batch_size` times the number of ranks.
+        **options: Further keywords of `parallelize`.
+
+    Example: docs/guides/trainer.md#ask-for-it-from-within-the-script
     """
     from transformers import Trainer
 

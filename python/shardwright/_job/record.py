@@ -26,7 +26,18 @@ def note_collective(collective: Collective) -> None:
 
 @contextmanager
 def record_collectives() -> Iterator[list[Collective]]:
-    """Yields a list that gains a (kind, ranks, bytes) record for each collective, on any thread."""
+    """Records the collectives that this rank starts within the context, on any thread.
+
+    Returns:
+        A context that yields a list. Each record in it has the collective's `kind`, its `ranks`,
+        and the `bytes` of this rank's input or output, whichever is larger.
+
+    Example:
+        x = sw.ones(8, 4, device_mesh=mesh["tp"], placements=[sw.Shard(0)])
+        with sw.record_collectives() as records:
+            x.full_tensor()
+        assert [record.kind for record in records] == ["all_gather"]
+    """
     records: list[Collective] = []
 
     def append(kind: str, ranks: list[int], size: int) -> None:

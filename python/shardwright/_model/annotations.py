@@ -199,12 +199,21 @@ def shard(
 ) -> Target:
     """Lays down how a parameter, a module or a function is split. Call it before `parallelize`.
 
-    A strategy is a Layout, or a tuple with an entry for each dimension: None or "tp", or else the
-    number of parts. A parameter takes one strategy. A module or a function takes a tuple with a
-    strategy, or None, for each tensor among its arguments, and another for its results.
-    `parameter_plan` maps the names of a module's parameters to strategies.
+    The planner keeps such annotations, and chooses the rest. A strategy is a `Layout`, or a tuple
+    with an entry for each dimension. That entry is None or "tp", or else the number of parts.
 
-    A parameter or a module is marked and returned. A function is wrapped; call what is returned.
+    Args:
+        target: A parameter, a module or a function.
+        in_strategy: For a parameter, its strategy. Otherwise a tuple with a strategy, or None, for
+            each tensor among the arguments.
+        out_strategy: Such a tuple for the results.
+        parameter_plan: For a module, a strategy for each of the parameters that it names.
+
+    Returns:
+        The parameter or the module itself. For a function it returns a wrapper, which the model
+        must call in the function's place.
+
+    Example: docs/planner.md#annotations
     """
     if isinstance(target, torch.Tensor):
         if not isinstance(target, nn.Parameter) or out_strategy is not None or parameter_plan:

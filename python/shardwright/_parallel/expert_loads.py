@@ -41,9 +41,18 @@ def _of_all_ranks(
 
 
 def expert_loads(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Returns by layer how many tokens of all ranks chose each expert in the last step.
+    """Returns how many tokens of all ranks chose each expert in the last step.
 
-    Every rank must call it. A model without experts gives an empty dict.
+    Every rank must call it.
+
+    Args:
+        model: A parallelized model.
+
+    Returns:
+        By the name of each layer of experts, a tensor of counts. A model without experts gives an
+        empty dict.
+
+    Example: docs/guides/experts.md
     """
     state, layers = _planned_state(model), find_experts(model)
     loads = _of_all_ranks(state, layers, state.expert_loads, _ALL_TOKENS) if layers else {}
@@ -88,9 +97,15 @@ def selection_biases(model: nn.Module) -> dict[str, tuple[torch.Tensor, list[str
 def balance_experts(model: nn.Module, rate: float = 1e-3) -> None:
     """Moves each router's selection bias against its experts' loads, as DeepSeek-V3 does.
 
-    An expert's bias falls by `rate` if more tokens than the mean have chosen it, and rises if fewer
-    have. It counts all training steps of forward_backward since the last call, without padding.
-    Every rank must call it, after the optimizer's step.
+    It counts the tokens of all training steps of `forward_backward` since the last call, without
+    padding. Every rank must call it, after the optimizer's step.
+
+    Args:
+        model: A parallelized mixture of experts whose routers have such a bias.
+        rate: An expert's bias falls by this much if more tokens than the mean have chosen it, and
+            rises by as much if fewer have.
+
+    Example: docs/guides/experts.md#balancing-by-the-routers-bias
     """
     if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
         raise ValueError(f"rate is a number of at least 0, such as 1e-3, not {rate!r}")

@@ -11,7 +11,13 @@ from shardwright._plan.plan import Plan
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """Returns the plan that a parallelized model runs under."""
+    """Returns the `Plan` that a parallelized model runs under. Print it to see the split.
+
+    Args:
+        model: A model that has been through `parallelize`.
+
+    Example: docs/guides/own-loop.md
+    """
     if dry := find_dry_state(model):
         return dry.planned.plan
     state = find_state(model)
@@ -21,7 +27,21 @@ def plan_of(model: nn.Module) -> Plan:
 
 
 def explain(model: nn.Module) -> Explanation:
-    """Returns what the planner expects of a parallelized model's plan, and why other plans lost."""
+    """Returns what the planner expects of a model's plan, and why the other plans lost.
+
+    Args:
+        model: A model that has been through `parallelize`.
+
+    Returns:
+        An object that prints as a table of the best plans. It has `step_seconds`,
+        `peak_memory_bytes`, `fits` and `search_seconds`, and its `save_report(path)` writes an HTML
+        page.
+
+    Example:
+        explanation = sw.explain(sw.parallelize(model, batch))
+        print(explanation)
+        assert explanation.fits
+    """
     loss = plan_of(model).loss
     dry, state = find_dry_state(model), find_state(model)
     explanation = dry.planned.explanation if dry else state.explanation if state else None
@@ -35,7 +55,18 @@ def explain(model: nn.Module) -> Explanation:
 
 
 def dry_run_of(model: nn.Module) -> DryRun:
-    """Returns the memory and collectives of the rank named by `global_rank` and `device_num`."""
+    """Returns what one rank of a job of any size would hold and send, without running that job.
+
+    Args:
+        model: A model that has been through `parallelize` in a process that runs alone, with the
+            settings `device_num` and `global_rank`.
+
+    Returns:
+        An object with that rank's `memory` by purpose, its `peak_memory_bytes`, and the
+        `collectives` of its step.
+
+    Example: docs/planner.md#dry-run
+    """
     if (dry := find_dry_state(model)) is None:
         raise ValueError(
             "this is no dry run. Set device_num and global_rank before parallelize, in a process "

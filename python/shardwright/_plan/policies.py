@@ -9,8 +9,20 @@ from torch import nn
 
 @dataclass(frozen=True)
 class MixedPrecisionPolicy:
-    """Parameters are gathered and computed with as `param_dtype`, while their shards and the
-    optimizer keep their own. Gradients are summed as `reduce_dtype`."""
+    """Says in which dtypes sharded parameters are gathered, computed with and reduced.
+
+    The shards and the optimizer keep the parameters' own dtype.
+
+    Args:
+        param_dtype: The dtype in which parameters are gathered and computed with.
+        reduce_dtype: The dtype in which gradients are summed. Under `parallelize`, the default is
+            fp32.
+        output_dtype: The dtype to which a module's floating-point outputs are cast.
+        cast_forward_inputs: Whether a module's floating-point inputs are cast to `param_dtype`.
+        param_dtype_override_fn: Returns another `param_dtype` for a parameter, or None to keep it.
+
+    Example: docs/guides/migrating.md#the-one-habit-to-change
+    """
 
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
@@ -30,12 +42,23 @@ class MixedPrecisionPolicy:
 
 @dataclass(frozen=True)
 class OffloadPolicy:
-    """Everything stays on the mesh's device."""
+    """Keeps everything on the mesh's device. It is the base class of `CPUOffloadPolicy`.
+
+    Example:
+        sw.fully_shard(torch.nn.Linear(4, 4), mesh=mesh["dp"], offload_policy=sw.OffloadPolicy())
+    """
 
 
 @dataclass(frozen=True)
 class CPUOffloadPolicy(OffloadPolicy):
-    """Shards, their gradients and the optimizer's state stay in host memory."""
+    """Keeps the shards, their gradients and the optimizer's state in host memory.
+
+    Args:
+        pin_memory: Whether that memory is pinned, so that copies can overlap the computation.
+
+    Example:
+        model = sw.parallelize(model, batch, "fsdp=4", offload_policy=sw.CPUOffloadPolicy())
+    """
 
     pin_memory: bool = True
 

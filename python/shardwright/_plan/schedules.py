@@ -11,10 +11,17 @@ from shardwright._plan.timeline import Timeline
 
 @dataclass(frozen=True)
 class StageCost:
-    """What one micro-batch costs a stage, in any units of time and of memory.
+    """Says what one micro-batch costs a pipeline's stage, in any units of time and of memory.
 
-    `transfer` is the time to the next stage, or back. `activations` is what the forward pass keeps,
-    and `weight_activations` what stays from the input gradient until the weight gradient.
+    Args:
+        forward: The time of the forward pass.
+        input_gradient: The time to compute the gradient of the stage's input.
+        weight_gradient: The time to compute the gradients of its weights.
+        transfer: The time to send to the next stage, or back.
+        activations: The memory that the forward pass keeps.
+        weight_activations: The memory that stays from the input's gradient until the weights'.
+
+    Example: docs/guides/pipelines.md#write-or-search-your-own-schedule
     """
 
     forward: float = 1
@@ -34,12 +41,16 @@ def _handles(costs: StageCost | Sequence[StageCost], stage_count: int) -> list[_
 
 
 class PipelineSchedule:
-    """What each rank of a pipeline computes, in order.
+    """Lists what each rank of a pipeline computes, in order.
 
-    It is made from a row for each rank, such as "0F0 0F1 0B0 0B1". An action is a stage, a letter
-    and a micro-batch: F is the forward pass and B the backward pass, which may be split into I for
-    the input's gradient and W for the weights'. A schedule that is incomplete, or could deadlock,
-    is refused.
+    A schedule that is incomplete, or could deadlock, is refused.
+
+    Args:
+        rows: A row of actions for each rank, such as "0F0 0F1 0B0 0B1". An action is a stage, a
+            letter and a micro-batch. F is the forward pass and B the backward pass, which may be
+            split into I for the input's gradient and W for the weights'.
+
+    Example: docs/guides/pipelines.md#write-or-search-your-own-schedule
     """
 
     def __init__(self, rows: Sequence[str]) -> None:
@@ -57,10 +68,15 @@ class PipelineSchedule:
     def named(
         name: str, ranks: int, micro_batches: int, stages: int | None = None
     ) -> PipelineSchedule:
-        """Makes a schedule that has a name.
+        """Makes one of the schedules that have a name.
 
-        Those are "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v", "looped-bfs"
-        and "dualpipe-v".
+        Args:
+            name: "gpipe", "1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v", "looped-bfs" or
+                "dualpipe-v".
+            ranks: The number of ranks in the pipeline.
+            micro_batches: The number of micro-batches in a step.
+            stages: The number of stages on all ranks together. The default is the schedule's usual
+                one.
         """
         stages = ranks * _C.usual_stages_per_rank(name) if stages is None else stages
         return PipelineSchedule._of(_C.Schedule.named(name, ranks, stages, micro_batches))
@@ -73,9 +89,14 @@ class PipelineSchedule:
         *,
         steps_overlap: bool = False,
     ) -> PipelineSchedule:
-        """Searches for the fastest with a stage on each rank and no more activations on any.
+        """Searches for the fastest schedule that has one stage on each rank.
 
-        With `steps_overlap` it shortens `longest_span` instead of `makespan`.
+        Args:
+            costs: A `StageCost` for each stage.
+            micro_batches: The number of micro-batches in a step.
+            activation_limit: The most memory that any rank may keep, in the costs' unit.
+            steps_overlap: Whether a step may overlap the next. The search then shortens a
+                timeline's `longest_span` instead of its `makespan`.
         """
         return PipelineSchedule._of(
             _C.Schedule.search(
@@ -85,10 +106,15 @@ class PipelineSchedule:
 
     @property
     def rows(self) -> list[str]:
+        """The actions of each rank, in the form that the constructor takes."""
         return self._handle.rows()
 
     def simulate(self, costs: StageCost | Sequence[StageCost] = _UNIT_COST) -> Timeline:
-        """Simulates a step. `costs` has an entry for each stage, or is one for all."""
+        """Simulates a step, and returns its `Timeline`.
+
+        Args:
+            costs: A `StageCost` for each stage, or one for all.
+        """
         return Timeline(self._handle.simulate(_handles(costs, len(self._handle.rank_of_stage))))
 
     def __eq__(self, other: object) -> bool:

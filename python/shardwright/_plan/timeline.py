@@ -17,7 +17,14 @@ _LEFT, _WIDTH, _ROW, _LETTER = 56, 840, 26, 7
 
 
 class Timeline:
-    """One step of a pipeline, simulated or measured."""
+    """Shows when each rank of a pipeline computes what, in one simulated or measured step.
+
+    Get one from `timelines_of` or `PipelineSchedule.simulate`.
+
+    Example:
+        timeline: sw.Timeline = sw.PipelineSchedule.named("1f1b", 4, 8).simulate()
+        assert timeline.makespan == 33
+    """
 
     def __init__(self, handle: _C.Timeline) -> None:
         self._handle = handle
@@ -32,6 +39,7 @@ class Timeline:
 
     @property
     def makespan(self) -> float:
+        """The time from the first action of any rank to the end of the last."""
         return self._handle.makespan()
 
     @property
@@ -47,11 +55,15 @@ class Timeline:
 
     @property
     def peak_activations(self) -> list[float]:
-        """For each rank. A measured timeline has none."""
+        """The most memory that each rank keeps. A measured timeline has none."""
         return self._handle.peak_activations
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a picture if the name ends in .svg, and a trace for Perfetto if in .json."""
+        """Writes the timeline to a file.
+
+        Args:
+            path: A name that ends in .svg gives a picture, and one in .json a trace for Perfetto.
+        """
         writers = {".svg": self._to_svg, ".json": self._to_trace}
         if (suffix := Path(path).suffix.lower()) not in writers:
             raise ValueError(f"a timeline is saved as .svg or .json, not as {os.fspath(path)}")

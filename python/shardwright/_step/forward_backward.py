@@ -86,12 +86,22 @@ def forward_backward(
 ) -> torch.Tensor:
     """Adds the whole batch's gradients to `.grad`, and returns its loss on every rank.
 
-    The loss is `loss_fn(output, batch)`, by default the one that parallelize was given, or else the
-    output's `.loss`. Write it for the whole batch, as in one process. With a `loss_fn`, the model
-    is not given `labels`, nor any entry that its `forward` does not take.
+    It takes the place of the forward pass and `loss.backward()`. Under `torch.no_grad()` it only
+    evaluates. If it fails on one replica, all ranks raise, and `.grad` is unchanged.
 
-    `micro_batch` is the number of samples that a replica runs at a time, by default the plan's. It
-    changes the result only of what mixes samples within the model, such as batch norm.
+    Args:
+        model: A model that has been through `parallelize` or `fully_shard`.
+        batch: A dict of the model's keyword arguments. It is the whole batch, and the same on every
+            rank.
+        loss_fn: A function of the model's output and the batch, written for the whole batch as in
+            one process. The default is the one that `parallelize` was given, or else the output's
+            `.loss`. With a `loss_fn`, the model is not given `labels`, nor any entry that its
+            `forward` does not take.
+        micro_batch: The number of rows that a replica runs at a time, for gradient accumulation.
+            The default is the plan's. It changes the result only for a model that mixes samples, as
+            batch norm does.
+
+    Example: docs/guides/own-loop.md#accumulate-gradients
     """
     if dry := find_dry_state(model):
         return dry.step()

@@ -112,12 +112,24 @@ class _Forward:
 
 
 class ScheduleCustom:
-    """Runs this rank's stages by any PipelineSchedule. All ranks of the pipeline construct it.
+    """Runs this rank's stages by any `PipelineSchedule`.
 
-    With `scale_grads`, each micro-batch's `loss_fn(output, target)` counts alike, as in PyTorch.
-    One that is a mean over the target's labels or rows counts in proportion to those, which gives
-    the whole batch's gradient. `transport` is "plain", "batched" or "edges"; the last needs every
-    rank of the job to construct a schedule.
+    All ranks of the pipeline must construct it. The other schedules have its methods too.
+
+    Args:
+        stages: This rank's `PipelineStage`, or a list of them.
+        schedule: The order of each rank's passes, which also gives the number of micro-batches.
+        loss_fn: A function of one micro-batch's output and its target.
+        args_chunk_spec, kwargs_chunk_spec: Along which dimension each input is cut, as in PyTorch.
+            The default is the first.
+        output_merge_spec: Along which dimension the outputs are joined, likewise.
+        scale_grads: If True, a loss that is a mean over the target's labels or rows counts in
+            proportion to those, which gives the whole batch's gradient. Any other loss counts alike
+            in each micro-batch, as in PyTorch. If False, the losses are summed.
+        transport: "plain", "batched" or "edges". The last needs every rank of the job to construct
+            a schedule.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
     """
 
     def __init__(
@@ -167,11 +179,14 @@ class ScheduleCustom:
     def step(self, *arguments: Any, **keywords: Any) -> Any:
         """Adds the batch's gradients to `.grad`, and returns its output on the last stage's rank.
 
-        The first stage's rank passes the inputs, and the last one's `target` and, for a list of the
-        micro-batches' losses, `losses`. `return_outputs=False` keeps no outputs, and `loss_kwargs`
-        go to `loss_fn`. Other keywords go to every stage of the rank. A batch that is cut already
-        comes as the lists `arg_mbs`, `kwarg_mbs`, `target_mbs` and `loss_kwarg_mbs`. Gradients are
-        always reduced, whatever `finalize_gradients` says.
+        Gradients are always reduced, whatever `finalize_gradients` says.
+
+        Args:
+            *arguments: The inputs, which the first stage's rank passes.
+            **keywords: The last stage's rank passes `target`, and a list as `losses` to get the
+                micro-batches' losses. `return_outputs=False` keeps no outputs, and `loss_kwargs` go
+                to `loss_fn`. A batch that is cut already comes as the lists `arg_mbs`, `kwarg_mbs`,
+                `target_mbs` and `loss_kwarg_mbs`. Other keywords go to every stage of the rank.
         """
         if not self._trains or not torch.is_grad_enabled():
             return self.eval(*arguments, **keywords)
@@ -180,7 +195,11 @@ class ScheduleCustom:
 
     @torch.no_grad()
     def eval(self, *arguments: Any, **keywords: Any) -> Any:
-        """Runs the forward passes of `step` alone."""
+        """Runs only the forward passes of `step`.
+
+        Args:
+            *arguments, **keywords: As for `step`.
+        """
         return self._run(self._evaluation, *arguments, **keywords)
 
     def _run(
@@ -261,7 +280,13 @@ class _OneStage(_Named):
     def __init__(
         self, stage: PipelineStage, n_microbatches: int, *arguments: Any, **keywords: Any
     ) -> None:
-        """The other arguments are ScheduleCustom's, from `loss_fn` on."""
+        """Every rank of the pipeline must construct it.
+
+        Args:
+            stage: This rank's `PipelineStage`.
+            n_microbatches: The number of micro-batches in a step.
+            *arguments, **keywords: Those of `ScheduleCustom`, from `loss_fn` on.
+        """
         super().__init__(stage, n_microbatches, *arguments, **keywords)
 
 
@@ -284,8 +309,17 @@ class _SeveralStages(_Named):
         max_outstanding_sends: int | None = None,
         transport: str = "batched",
     ) -> None:
-        """The arguments from `defer_pp_recv` to `max_outstanding_sends` tune PyTorch's own
-        runtime, and change nothing."""
+        """Every rank of the pipeline must construct it.
+
+        Args:
+            stages: This rank's `PipelineStage`s.
+            n_microbatches: The number of micro-batches in a step.
+            loss_fn, args_chunk_spec, kwargs_chunk_spec, output_merge_spec, scale_grads, transport:
+                As for `ScheduleCustom`.
+            backward_requires_autograd: It must be True.
+            defer_pp_recv, max_active_stages, unshard_lookahead, defer_reduce_grad_wait,
+                max_outstanding_sends: They tune PyTorch's own runtime, and change nothing.
+        """
         if not backward_requires_autograd:
             raise NotImplementedError(
                 "a stage's backward pass is always autograd's; leave backward_requires_autograd out"
@@ -295,43 +329,66 @@ class _SeveralStages(_Named):
 
 
 class ScheduleGPipe(_OneStage):
-    """All forward passes, and then all backward passes."""
+    """Runs all forward passes, and then all backward passes, with one stage on each rank.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "gpipe"
 
 
 class Schedule1F1B(_OneStage):
-    """Forward and backward passes take turns, which bounds the activations."""
+    """Alternates forward and backward passes, which bounds the activations that a rank holds.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "1f1b"
 
 
 class ScheduleInterleaved1F1B(_SeveralStages):
-    """Rank r of p has the stages r, r + p and so on."""
+    """Runs 1F1B with several stages on each rank: rank r of p has the stages r, r + p and so on.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "interleaved"
 
 
 class ScheduleInterleavedZeroBubble(_SeveralStages):
-    """The same stages, with weight gradients put off to fill the bubbles."""
+    """Runs interleaved 1F1B, and puts off the weights' gradients to fill the bubbles.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "interleaved-zb"
 
 
 class ScheduleZBVZeroBubble(_SeveralStages):
-    """Rank r of p has the stages r and 2p - 1 - r."""
+    """Runs the zero-bubble schedule in which rank r of p has the stages r and 2p - 1 - r.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "zb-v"
 
 
 class ScheduleDualPipeV(_SeveralStages):
-    """The same stages, in DeepSeek's order. The passes that it pairs run one after the other."""
+    """Runs DeepSeek's DualPipeV, in which rank r of p has the stages r and 2p - 1 - r.
+
+    The forward and the backward pass that it pairs run one after the other.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "dualpipe-v"
 
 
 class ScheduleLoopedBFS(_SeveralStages):
-    """Rank r of p has the stages r, r + p and so on, and runs all micro-batches of each in turn."""
+    """Runs all micro-batches of each stage in turn. Rank r of p has the stages r, r + p and so on.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
+    """
 
     _name = "looped-bfs"
 
@@ -344,7 +401,14 @@ class ScheduleLoopedBFS(_SeveralStages):
         *arguments: Any,
         **keywords: Any,
     ) -> None:
-        """As in PyTorch, it takes no chunk specs. The rest is as for ScheduleInterleaved1F1B."""
+        """Every rank of the pipeline must construct it. As in PyTorch, it takes no chunk specs.
+
+        Args:
+            stages: This rank's `PipelineStage`s.
+            n_microbatches: The number of micro-batches in a step.
+            loss_fn, output_merge_spec: As for `ScheduleCustom`.
+            *arguments, **keywords: Those of `ScheduleInterleaved1F1B`, from `scale_grads` on.
+        """
         super().__init__(
             stages, n_microbatches, loss_fn, None, None, output_merge_spec, *arguments, **keywords
         )

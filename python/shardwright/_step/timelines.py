@@ -9,9 +9,17 @@ from shardwright._plan.timeline import Timeline
 
 
 def timelines_of(model: nn.Module) -> tuple[Timeline, Timeline]:
-    """Returns the last forward_backward of a pipelined model, as predicted and as measured.
+    """Returns the last step of a pipelined model, as it was predicted and as it was measured.
 
-    Times are in seconds. Every rank must call it, and gets the timeline of its own pipeline.
+    Every rank must call it, and gets the timelines of its own pipeline.
+
+    Args:
+        model: A model with a degree of pp, after a `forward_backward`.
+
+    Returns:
+        Two `Timeline`s, with times in seconds.
+
+    Example: docs/guides/pipelines.md#see-the-bubbles
     """
     state = find_state(model)
     if state is None or state.pipeline is None or state.pipeline.last_step is None:

@@ -10,6 +10,21 @@ from shardwright._tensor.layout import Layout
 from shardwright._tensor.mesh import DeviceMesh, mesh_or_current
 from shardwright._tensor.tensor import DTensor, Placements, layout_request, whole
 
+_DOCSTRING = """Makes a distributed tensor {summary}.
+
+Each rank allocates only its own shard.
+
+Args:
+    *size: The shape of the whole tensor.
+    dtype: The type of its elements.
+    layout: It must be `torch.strided`.
+    requires_grad: Whether autograd records what is done with it.
+    device_mesh: The mesh. The default is that of the enclosing `with mesh:`.
+    placements: How it lies, as placements or a `Layout`. The default is replicated.
+
+Example: docs/reference/tensors.md#making-tensors
+"""
+
 
 class _Factory(Protocol):
     def __call__(
@@ -60,7 +75,7 @@ def _factory(name: str, fill: Callable[[torch.Tensor], object], summary: str) ->
         return _make(like, fill, requires_grad, device_mesh, placements)
 
     make.__name__ = make.__qualname__ = name
-    make.__doc__ = f"Makes a distributed tensor {summary}. By default it is replicated."
+    make.__doc__ = _DOCSTRING.format(summary=summary)
     return make
 
 
@@ -81,7 +96,15 @@ def full(
     device_mesh: DeviceMesh | None = None,
     placements: Placements | None = None,
 ) -> torch.Tensor:
-    """Makes a distributed tensor of one value, which gives it its dtype unless one is named."""
+    """Makes a distributed tensor of one value. Each rank allocates only its own shard.
+
+    Args:
+        size: The shape of the whole tensor.
+        fill_value: The value, which gives the tensor its dtype unless one is named.
+        dtype, layout, requires_grad, device_mesh, placements: As for `zeros`.
+
+    Example: docs/reference/tensors.md#making-tensors
+    """
     dtype = dtype or torch.full((), fill_value, device="cpu").dtype
     like = torch.empty(size, dtype=dtype, layout=layout, device="meta")
     return _make(
@@ -104,7 +127,15 @@ def linspace(
     device_mesh: DeviceMesh | None = None,
     placements: Placements | None = None,
 ) -> torch.Tensor:
-    """Distributes what `torch.linspace` gives. Each rank computes all of it first."""
+    """Distributes what `torch.linspace` gives. Each rank computes all of it first.
+
+    Args:
+        start, end: The first and the last value.
+        steps: The number of values.
+        dtype, layout, requires_grad, device_mesh, placements: As for `zeros`.
+
+    Example: docs/reference/tensors.md#making-tensors
+    """
     start, end = _plain_ends(start, end)
     values = torch.linspace(start, end, steps, dtype=dtype, layout=layout, device="cpu")
     return _make(
@@ -124,7 +155,16 @@ def logspace(
     device_mesh: DeviceMesh | None = None,
     placements: Placements | None = None,
 ) -> torch.Tensor:
-    """Distributes what `torch.logspace` gives. Each rank computes all of it first."""
+    """Distributes what `torch.logspace` gives. Each rank computes all of it first.
+
+    Args:
+        start, end: The exponents of the first and the last value.
+        steps: The number of values.
+        base: The base of the powers.
+        dtype, layout, requires_grad, device_mesh, placements: As for `zeros`.
+
+    Example: docs/reference/tensors.md#making-tensors
+    """
     start, end = _plain_ends(start, end)
     values = torch.logspace(start, end, steps, base, dtype=dtype, layout=layout, device="cpu")
     return _make(

@@ -55,10 +55,15 @@ def _pytorch_mesh(ours: DeviceMesh) -> Any:
 
 
 def from_pytorch(value: Any) -> Any:
-    """Converts one of PyTorch's meshes or distributed tensors to ours. Every rank must call it.
+    """Converts one of PyTorch's meshes or distributed tensors to Shardwright's.
 
-    A tensor shares its shard's memory and its gradient. Along an axis where it is neither plainly
-    split nor a pending sum, it is replicated first.
+    Every rank must call it. A tensor shares its shard's memory and its gradient with the result.
+    Along an axis where it is neither plainly split nor a pending sum, it is replicated first.
+
+    Args:
+        value: A `DeviceMesh` or a `DTensor` of PyTorch.
+
+    Example: docs/guides/migrating.md#from-pytorch
     """
     from torch.distributed import tensor as pytorch
 
@@ -93,10 +98,15 @@ def from_pytorch(value: Any) -> Any:
 
 
 def to_pytorch(value: Any) -> Any:
-    """Converts one of our meshes or distributed tensors to PyTorch's. Every rank must call it.
+    """Converts one of Shardwright's meshes or distributed tensors to PyTorch's.
 
-    A tensor shares its shard's memory and its gradient. Pending reductions are carried out first,
-    and a ragged split becomes `Shard(0)`.
+    Every rank must call it. A tensor shares its shard's memory and its gradient with the result.
+    Pending reductions are carried out first, and a ragged split becomes `Shard(0)`.
+
+    Args:
+        value: A `DeviceMesh` or a distributed tensor of Shardwright.
+
+    Example: docs/guides/migrating.md#from-pytorch
     """
     from torch.distributed import tensor as pytorch
 

@@ -13,7 +13,17 @@ from shardwright._tensor.mesh import axis_index
 
 @dataclass(frozen=True)
 class AxisPart:
-    """One digit of a mesh axis. A rank is at position `coordinate // stride % size` of it."""
+    """Names a part of a mesh axis, for a split into fewer pieces than the axis has ranks.
+
+    A rank holds the piece at the position `coordinate // stride % size`.
+
+    Args:
+        axis: The name or the index of the axis.
+        size: The number of pieces.
+        stride: How many neighbouring ranks hold the same piece.
+
+    Example: docs/reference/tensors.md#layouts
+    """
 
     axis: str | int
     size: int
@@ -36,11 +46,18 @@ def _as_axes(axes: Axes) -> tuple[Axis, ...]:
 
 @dataclass(frozen=True, init=False)
 class Factor:
-    """One digit of a dimension's index, whole or split over `axes` (the first is outermost).
+    """Describes one factor of a tensor's dimension in a `Layout`, either whole or split.
 
-    An `extent` of None takes what the dimension's other factors leave. `sizes` states each rank's
-    share; without it the factor is chunked, axis by axis. The sizes may go round the ranks several
-    times: (4, 4, 1, 1, 1, 1) gives each of two ranks its half of 8 queries, 2 keys and 2 values.
+    A dimension of 2304 features can be seen as 3 times 768, for example, with only the 768 split.
+
+    Args:
+        extent: The length of the factor. None takes what the dimension's other factors leave.
+        axes: The mesh axis or axes that split it, outermost first. None leaves it whole.
+        sizes: Each rank's share. By default the factor is chunked, axis by axis. The sizes may go
+            round the ranks several times: (4, 4, 1, 1, 1, 1) gives each of two ranks its half of 8
+            queries, 2 keys and 2 values.
+
+    Example: docs/reference/tensors.md#layouts
     """
 
     extent: int | None
@@ -61,16 +78,18 @@ class Factor:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Layout:
-    """How a tensor lies on a mesh, with one entry for each tensor dimension.
+    """Says how a tensor lies on a mesh, with one entry for each of the tensor's dimensions.
 
-    An entry is None (whole), an axis or a Factor, or a tuple of either, major first:
+    It can stand wherever placements can, and can also express strided and uneven splits. Mesh axes
+    that the layout does not name hold replicas.
 
-        Layout(("tp", "dp"), None)
-        Layout(None, (Factor(3), Factor(768, "tp")))  # fused QKV
-        Layout(Factor(axes="tp", sizes=(384, 192)), None, pending=[("sum", "dp")])
+    Args:
+        *dims: For each dimension, None to keep it whole, a mesh axis or a `Factor`, or a tuple of
+            either with the outermost first.
+        pending: Pairs of a reduction and its axes, in the order in which they apply.
+        ragged: A pair of a mesh axis and a `RaggedShard`.
 
-    `pending` lists (reduction, axes) in the order in which they apply. `ragged` is (axis,
-    RaggedShard). Mesh axes that the layout does not name hold replicas.
+    Example: docs/reference/tensors.md#layouts
     """
 
     dims: tuple[tuple[Factor, ...], ...]

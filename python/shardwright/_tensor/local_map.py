@@ -180,11 +180,19 @@ def local_map(
     *,
     redistribute_inputs: bool = False,
 ) -> Callable[..., Any]:
-    """Makes a function of plain shards take and give distributed tensors. Also a decorator.
+    """Makes a function of plain shards take and give distributed tensors.
 
-    `out_placements` says how each flattened output lies, and `in_placements` how each flattened
-    positional input must. Without `in_grad_placements`, the gradient of a replicated input is
-    summed over the axes on which an output is split or pending.
+    Args:
+        func: The function. Leave it out to use `local_map` as a decorator.
+        out_placements: How each flattened output lies on the mesh.
+        in_placements: How each flattened positional input must lie. By default it is taken as it
+            comes.
+        in_grad_placements: How the gradient of each input lies. By default, that of a replicated
+            input is summed over the axes on which an output is split or pending.
+        device_mesh: The mesh of the outputs. The default is that of the inputs.
+        redistribute_inputs: Whether an input that lies otherwise is moved, or else is an error.
+
+    Example: docs/operators.md#local-regions
     """
     is_single = not out_placements or isinstance(out_placements[0], _C.Placement)
     outputs: Any = [out_placements] if is_single else out_placements

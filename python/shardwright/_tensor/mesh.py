@@ -33,9 +33,18 @@ class _Lineage:
 
 
 class DeviceMesh:
-    """Ranks arranged on a grid: any of the job's ranks, in any order.
+    """Arranges ranks on a grid: any of the job's ranks, in any order.
 
     Every rank of the mesh must construct it. Other ranks may, and then hold nothing of its tensors.
+    `mesh["tp"]` is the sub-mesh along an axis, and within `with mesh:` it is the default mesh.
+
+    Args:
+        device_type: Such as "cpu" or "cuda".
+        mesh: The ranks, as nested lists or a tensor.
+        mesh_dim_names: A name for each axis.
+        backend_override: For each axis, it may name only the job's backend or "fake".
+
+    Example: docs/reference/tensors.md#meshes
     """
 
     _handle: _C.Mesh
@@ -76,8 +85,13 @@ class DeviceMesh:
     ) -> DeviceMesh:
         """Makes the mesh of a process group's ranks. All of them must call it.
 
-        A list has this rank's group along each axis of `mesh`, and needs `mesh_dim_names` too.
-        `get_group` returns these groups, while distributed tensors use groups of their own.
+        `get_group` returns the given groups, while distributed tensors use groups of their own.
+
+        Args:
+            group: A process group, or a list with this rank's group along each axis.
+            device_type: Such as "cpu" or "cuda".
+            mesh: The ranks on their grid, which a list of groups needs.
+            mesh_dim_names: A name for each axis, which a list of groups needs too.
         """
         is_list = not isinstance(group, dist.ProcessGroup)
         groups = list(group) if is_list else [group]
@@ -99,39 +113,60 @@ class DeviceMesh:
 
     @property
     def device_type(self) -> str:
+        """The kind of device, such as "cpu" or "cuda"."""
         return self._handle.device.type
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of ranks along each axis."""
         return tuple(self._handle.grid.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def mesh(self) -> torch.Tensor:
+        """The ranks, as a tensor of the mesh's shape."""
         return torch.tensor(self._handle.grid.ranks, dtype=torch.int, device="cpu").view(self.shape)
 
     @property
     def mesh_dim_names(self) -> tuple[str, ...] | None:
+        """The names of the axes, or None if they have none."""
         return tuple(self._handle.grid.names) or None
 
     def size(self, mesh_dim: int | str | None = None) -> int:
+        """Returns the number of ranks.
+
+        Args:
+            mesh_dim: The index or the name of the axis to count along. By default all ranks count.
+        """
         return math.prod(self.shape) if mesh_dim is None else self.shape[self._axis(mesh_dim)]
 
     def get_rank(self) -> int:
+        """Returns this process's rank in the whole job."""
         return self._handle.rank
 
     def get_coordinate(self) -> tuple[int, ...] | None:
+        """Returns this rank's position along each axis, or None if it is not in the mesh."""
         return tuple(self._handle.coordinate) if self._handle.is_member else None
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        """Returns this rank's position along one axis.
+
+        Args:
+            mesh_dim: The index or the name of the axis. A mesh of one axis needs none.
+        """
         self._expect_member()
         return self._handle.coordinate[self._axis(mesh_dim)]
 
     def get_group(self, mesh_dim: int | str | None = None) -> Any:
-        """Returns the c10d process group along one axis, which numbers its ranks in order."""
+        """Returns the c10d process group along one axis, which numbers its ranks in order.
+
+        Args:
+            mesh_dim: The index or the name of the axis. A mesh of one axis needs none.
+        """
         self._expect_member()
         if isinstance(mesh_dim, str) and mesh_dim in self._lineage.flattened:
             ranks = self._named_axis(mesh_dim).grid.ranks
@@ -141,6 +176,7 @@ class DeviceMesh:
         return current_job(self.device_type).group(ranks) if given is None else given
 
     def get_all_groups(self) -> list[Any]:
+        """Returns the c10d process group along each axis."""
         return [self.get_group(axis) for axis in range(self.ndim)]
 
     def __getitem__(self, mesh_dim_names: str | Sequence[str]) -> DeviceMesh:
@@ -275,7 +311,16 @@ def init_device_mesh(
     mesh_dim_names: Sequence[str] | None = None,
     backend_override: Mapping[Any, Any] | None = None,
 ) -> DeviceMesh:
-    """Makes a mesh of ranks 0, 1, 2 and so on. It joins the job first if the program has not."""
+    """Makes a mesh of the ranks 0, 1, 2 and so on. It joins the job first if the program has not.
+
+    Args:
+        device_type: Such as "cpu" or "cuda".
+        mesh_shape: The number of ranks along each axis. Ranks are neighbours along the last.
+        mesh_dim_names: A name for each axis.
+        backend_override: By axis, it may name only the job's backend or "fake".
+
+    Example: docs/reference/tensors.md
+    """
     if any(size < 1 for size in mesh_shape):
         raise ValueError(f"a mesh cannot have the shape {tuple(mesh_shape)}")
     ranks = torch.arange(math.prod(mesh_shape), device="cpu").view(tuple(mesh_shape))

@@ -34,9 +34,17 @@ def parallelize_module(
     *,
     src_data_rank: int | None = 0,
 ) -> nn.Module:
-    """Splits a module in place over a one-axis mesh.
+    """Splits a module in place by a hand-written plan for tensor parallel, and returns it.
 
-    The plan is one style, or maps paths such as "layers.*.mlp.up" to styles.
+    Args:
+        module: The module, or a whole model.
+        device_mesh: A mesh of one axis. The default is that of the enclosing `with mesh:`.
+        parallelize_plan: One `ParallelStyle`, or a dict from paths such as "layers.*.mlp.up" to
+            styles.
+        src_data_rank: The index in the mesh of the rank whose weights count. With None, each rank
+            slices its own.
+
+    Example: docs/reference/hand-written.md#tensor-parallel-styles
     """
     mesh = mesh_or_current(device_mesh)
     if mesh.ndim != 1:
@@ -69,7 +77,21 @@ def distribute_module(
     input_fn: Callable[[nn.Module, Any, DeviceMesh], Any] | None = None,
     output_fn: Callable[[nn.Module, Any, DeviceMesh], Any] | None = None,
 ) -> nn.Module:
-    """Calls `partition_fn(name, submodule, mesh)` on each submodule, and replicates the rest."""
+    """Makes all of a module's parameters distributed tensors, in place, and returns the module.
+
+    Args:
+        module: The module, or a whole model.
+        device_mesh: The mesh. The default is that of the enclosing `with mesh:`.
+        partition_fn: It is called with the name of each submodule, the submodule and the mesh, and
+            may split that one's parameters. All others are replicated.
+        input_fn: It is called with the module, its inputs and the mesh, and returns the inputs to
+            use.
+        output_fn: The same for the module's outputs.
+
+    Example:
+        layer = sw.distribute_module(torch.nn.Linear(4, 4), mesh["tp"])
+        assert layer.weight.placements == (sw.Replicate(),)
+    """
     mesh = mesh_or_current(device_mesh)
     with swappable_parameters(module):
         if partition_fn is not None:

@@ -10,10 +10,13 @@ from shardwright._tensor.mesh import DeviceMesh
 
 
 def manual_seed(seed: int, device_mesh: DeviceMesh | None = None) -> None:
-    """Seeds random operators on distributed and on plain tensors, as torch.manual_seed does.
+    """Seeds random operators on distributed and on plain tensors, as `torch.manual_seed` does.
 
-    A mesh follows the seed of its lowest rank, whatever its other ranks were given. There is no
-    state for each mesh, so `device_mesh` changes nothing.
+    Args:
+        seed: The seed. A mesh follows that of its lowest rank, whatever its other ranks were given.
+        device_mesh: It changes nothing, because there is no state for each mesh.
+
+    Example: docs/reference/tensors.md#random-numbers
     """
     torch.manual_seed(seed)
 

@@ -32,13 +32,16 @@ def register_rule(
 ) -> None:
     """Says how an operator may be split, in place of any rule that it had. Call it on every rank.
 
-    `rule` has a term for each tensor argument and each result, as in "mk,kn->mn". A small letter
-    may be split, and a capital must be whole. "..." is any number of dimensions that may be split,
-    "*" any number that must be whole, and "?" one that must be. A result that lacks a split letter
-    is pending in `reduce`.
+    Args:
+        operator: One of `torch.ops`, a `torch.library.custom_op`, or an operator's name.
+        rule: A term for each tensor argument and each result, as in "mk,kn->mn". A small letter may
+            be split, and a capital must be whole. "..." is any number of dimensions that may be
+            split, "*" any number that must be whole, and "?" one that must be. It may also be a
+            function of the operator's arguments, with shapes in place of tensors, which returns
+            such a string, or None for a call that must run whole.
+        reduce: The reduction that is pending in a result that lacks a split letter.
 
-    `rule` may also be a function of the operator's arguments, with shapes in place of tensors. It
-    returns such a string, or None for a call that must run whole.
+    Example: docs/operators.md#your-own-rules
     """
     if isinstance(rule, str):
         _C.register_notation(_name_of(operator), rule, reduce)

@@ -18,7 +18,12 @@ _OneOrMore: TypeAlias = Placement | Sequence[Placement | None] | None
 
 
 class ParallelStyle(ABC):
-    """How parallelize_module splits one module."""
+    """The base class of the styles, which tell `parallelize_module` how to split one module.
+
+    Example:
+        style: sw.ParallelStyle = sw.ColwiseParallel()
+        sw.parallelize_module(torch.nn.Linear(4, 8), mesh["tp"], style)
+    """
 
     src_data_rank: int | None = 0
 
@@ -76,7 +81,15 @@ def _is_linear(style: ParallelStyle, module: nn.Module) -> bool:
 
 
 class ColwiseParallel(ParallelStyle):
-    """Splits an nn.Linear or nn.Embedding by its output features."""
+    """Splits an `nn.Linear` or an `nn.Embedding` by its output features.
+
+    Args:
+        input_layouts: How a plain input lies. The default is replicated.
+        output_layouts: How the output should lie. The default is split by its last dimension.
+        use_local_output: Whether the module returns this rank's plain shard.
+
+    Example: docs/reference/hand-written.md#tensor-parallel-styles
+    """
 
     def __init__(
         self,
@@ -98,7 +111,16 @@ class ColwiseParallel(ParallelStyle):
 
 
 class RowwiseParallel(ParallelStyle):
-    """Splits an nn.Linear by its input features, or an nn.Embedding by its rows."""
+    """Splits an `nn.Linear` by its input features, or an `nn.Embedding` by its rows.
+
+    Args:
+        input_layouts: How a plain input lies. For an `nn.Linear`, the default is split by its last
+            dimension.
+        output_layouts: How the output should lie. The default is replicated.
+        use_local_output: Whether the module returns this rank's plain shard.
+
+    Example: docs/reference/hand-written.md#tensor-parallel-styles
+    """
 
     def __init__(
         self,
@@ -123,7 +145,14 @@ class RowwiseParallel(ParallelStyle):
 
 
 class SequenceParallel(ParallelStyle):
-    """Runs a norm or dropout with replicated parameters on input that is split by sequence."""
+    """Runs a norm or dropout, with replicated parameters, on input that is split by its tokens.
+
+    Args:
+        sequence_dim: The dimension that has the tokens.
+        use_local_output: Whether the module returns this rank's plain shard.
+
+    Example: docs/reference/hand-written.md#tensor-parallel-styles
+    """
 
     def __init__(self, *, sequence_dim: int = 1, use_local_output: bool = False) -> None:
         self._split = Shard(sequence_dim)
@@ -157,7 +186,21 @@ def _convert_each(
 
 
 class PrepareModuleInput(ParallelStyle):
-    """Brings a module's inputs into the desired layouts. A layout of None leaves an input alone."""
+    """Moves a module's inputs into the layouts that it needs, before it runs.
+
+    Args:
+        input_layouts: How each positional input lies if it is plain. None leaves an input alone.
+        desired_input_layouts: How each should lie.
+        input_kwarg_layouts, desired_input_kwarg_layouts: The same for keyword arguments, by name.
+        use_local_output: Whether the module is given plain shards.
+
+    Example:
+        gather = sw.PrepareModuleInput(
+            input_layouts=sw.Shard(0), desired_input_layouts=sw.Replicate()
+        )
+        layer = sw.parallelize_module(torch.nn.ReLU(), mesh["tp"], gather)
+        assert layer(torch.ones(3, 4)).shape == (6, 4)  # the rows of both ranks
+    """
 
     def __init__(
         self,
@@ -193,7 +236,20 @@ class PrepareModuleInput(ParallelStyle):
 
 
 class PrepareModuleOutput(ParallelStyle):
-    """Brings a module's outputs into the desired layouts. A layout of None leaves one alone."""
+    """Moves a module's outputs into other layouts, after it has run.
+
+    Args:
+        output_layouts: How each output lies if it is plain. None leaves an output alone.
+        desired_output_layouts: How each should lie.
+        use_local_output: Whether the module returns plain shards.
+
+    Example:
+        split = sw.PrepareModuleOutput(
+            output_layouts=sw.Replicate(), desired_output_layouts=sw.Shard(0)
+        )
+        layer = sw.parallelize_module(torch.nn.ReLU(), mesh["tp"], split)
+        assert layer(torch.ones(6, 4)).to_local().shape == (3, 4)
+    """
 
     def __init__(
         self,
@@ -216,7 +272,24 @@ class PrepareModuleOutput(ParallelStyle):
 
 
 class PrepareModuleInputOutput(ParallelStyle):
-    """Does the work of PrepareModuleInput and of PrepareModuleOutput on one module."""
+    """Does the work of `PrepareModuleInput` and of `PrepareModuleOutput` on one module.
+
+    Args:
+        input_layouts, desired_input_layouts, input_kwarg_layouts, desired_input_kwarg_layouts: As
+            for `PrepareModuleInput`.
+        use_local_input: Whether the module is given plain shards.
+        output_layouts, desired_output_layouts, use_local_output: As for `PrepareModuleOutput`.
+
+    Example:
+        gather_and_split = sw.PrepareModuleInputOutput(
+            input_layouts=sw.Shard(0),
+            desired_input_layouts=sw.Replicate(),
+            output_layouts=sw.Replicate(),
+            desired_output_layouts=sw.Shard(0),
+        )
+        layer = sw.parallelize_module(torch.nn.ReLU(), mesh["tp"], gather_and_split)
+        assert layer(torch.ones(3, 4)).shape == (3, 4)
+    """
 
     def __init__(
         self,

@@ -35,9 +35,12 @@ class _DTensorType(type):
 
 
 class DTensor(metaclass=_DTensorType):
-    """What a distributed tensor adds to a tensor.
+    """Recognises a distributed tensor, and lists the methods that it adds to a plain one.
 
-    Its type is torch.Tensor or nn.Parameter, and `isinstance(x, DTensor)` recognises it.
+    The type of a distributed tensor is `torch.Tensor` or `nn.Parameter`, so ask `isinstance(x,
+    DTensor)`. Make one with `distribute_tensor` or `DTensor.from_local`.
+
+    Example: docs/reference/tensors.md
     """
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
@@ -53,10 +56,16 @@ class DTensor(metaclass=_DTensorType):
         shape: Sequence[int] | None = None,
         stride: Sequence[int] | None = None,
     ) -> torch.Tensor:
-        """Joins each rank's shard into one tensor, differentiably.
+        """Joins the ranks' shards into one distributed tensor, differentiably.
 
-        Without `shape`, ranks ask each other for their extents, which may be uneven. `run_check`
-        makes replicas take the first one's data. `stride` is accepted and not needed.
+        Args:
+            local_tensor: This rank's shard.
+            device_mesh: The mesh. The default is that of the enclosing `with mesh:`.
+            placements: How the shards lie, as placements or a `Layout`. The default is replicated.
+            run_check: Whether replicas take the first one's data.
+            shape: The shape of the whole. Without it, the ranks ask each other for their extents,
+                which may be uneven. A `Layout` needs it.
+            stride: It is accepted and not needed.
         """
         mesh = mesh_or_current(device_mesh)._handle
         if shape is None and isinstance(placements, Layout):
@@ -68,11 +77,20 @@ class DTensor(metaclass=_DTensorType):
         return result
 
     def to_local(self: Any, *, grad_placements: Placements | None = None) -> torch.Tensor:
-        """Returns this rank's shard, which shares memory with the tensor."""
+        """Returns this rank's shard, which shares memory with the tensor.
+
+        Args:
+            grad_placements: How the gradient that comes back for the shard lies, if not as the
+                tensor does.
+        """
         return _local_of(self, False, grad_placements)
 
     def full_tensor(self: Any, *, grad_placements: Placements | None = None) -> torch.Tensor:
-        """Gathers the whole value as a plain tensor. Every rank of the mesh must call this."""
+        """Gathers the whole value as a plain tensor. Every rank of the mesh must call this.
+
+        Args:
+            grad_placements: How the gradient that comes back lies, if it is not replicated.
+        """
         return _local_of(self, True, grad_placements)
 
     def redistribute(
@@ -82,7 +100,13 @@ class DTensor(metaclass=_DTensorType):
         *,
         async_op: bool = False,
     ) -> torch.Tensor:
-        """Moves the value to another layout, or to another mesh. `async_op` changes nothing."""
+        """Returns the same value in another layout, or on another mesh, differentiably.
+
+        Args:
+            device_mesh: The new mesh. The default is the tensor's own.
+            placements: The new placements, or a `Layout`.
+            async_op: It changes nothing.
+        """
         if placements is None:
             raise ValueError("redistribute needs placements or a Layout")
         mesh = _C.mesh_of(self) if device_mesh is None else mesh_or_current(device_mesh)._handle
@@ -92,10 +116,12 @@ class DTensor(metaclass=_DTensorType):
 
     @property
     def placements(self: Any) -> tuple[_C.Placement, ...]:
+        """A placement for each axis of the mesh. It raises for a layout that needs `layout_of`."""
         return _C.placements_of(self)
 
     @property
     def device_mesh(self: Any) -> DeviceMesh:
+        """The mesh that the tensor lies on."""
         return DeviceMesh._of(_C.mesh_of(self))
 
 
@@ -117,10 +143,16 @@ def distribute_tensor(
     *,
     src_data_rank: int | None = 0,
 ) -> torch.Tensor:
-    """Splits a whole tensor over a mesh, as a new leaf.
+    """Splits a whole tensor over a mesh, and returns it as a new leaf.
 
-    The data is that of the mesh's rank at index `src_data_rank`. With None, each rank slices its
-    own tensor and nothing is sent.
+    Args:
+        tensor: The whole tensor.
+        device_mesh: The mesh. The default is that of the enclosing `with mesh:`.
+        placements: How it should lie, as placements or a `Layout`. The default is replicated.
+        src_data_rank: The index in the mesh of the rank whose data counts. With None, each rank
+            slices its own tensor, and nothing is sent.
+
+    Example: docs/reference/tensors.md
     """
     mesh = mesh_or_current(device_mesh)._handle
     request = layout_request(placements, mesh, tensor.shape)
@@ -134,7 +166,15 @@ def describe_redistribution(
     device_mesh: DeviceMesh | None = None,
     placements: Placements | None = None,
 ) -> str:
-    """Lists the steps that `tensor.redistribute` would take, a line each, and moves nothing."""
+    """Lists the steps that `tensor.redistribute` would take, a line each, and moves nothing.
+
+    Args:
+        tensor: A distributed tensor.
+        device_mesh: The new mesh. The default is the tensor's own.
+        placements: The new placements, or a `Layout`.
+
+    Example: docs/reference/tensors.md#redistribution
+    """
     if placements is None:
         raise ValueError("describe_redistribution needs placements or a Layout")
     mesh = _C.mesh_of(tensor) if device_mesh is None else mesh_or_current(device_mesh)._handle
@@ -142,13 +182,24 @@ def describe_redistribution(
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    """Returns a distributed tensor's layout, even one that placements cannot express."""
+    """Returns a distributed tensor's `Layout`, even one that placements cannot express.
+
+    Args:
+        tensor: A distributed tensor.
+
+    Example: docs/reference/tensors.md
+    """
     return from_shaped(_C.layout_of(tensor), _C.mesh_of(tensor).grid)
 
 
 @contextmanager
 def implicit_replication() -> Iterator[None]:
-    """Has plain operands count as replicated, which here they do outside this context too."""
+    """Does nothing, because plain operands always count as replicated here.
+
+    It exists so that code for PyTorch's DTensor runs unchanged.
+
+    Example: docs/reference/tensors.md#making-tensors
+    """
     yield
 
 

@@ -35,10 +35,26 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
 
 
 class Muon(torch.optim.Optimizer):
-    """torch.optim.Muon's update, with each matrix orthogonalised by one rank of its mesh.
+    """The Muon optimizer, with each matrix orthogonalised by one rank of its mesh.
 
-    Parameters that are not matrices get AdamW, at `adamw_lr` if that is given. So do those of a
-    group with `use_muon=False`, and, if `params` is a model, its embeddings and its head.
+    Its update is that of `torch.optim.Muon`. Parameters that are not matrices get AdamW instead,
+    and so do those of a group with `use_muon=False`.
+
+    Args:
+        params: Parameters, groups of them, or a model. The embeddings and the head of a model get
+            AdamW.
+        lr: The learning rate.
+        weight_decay: The decoupled weight decay.
+        momentum: The factor of the momentum.
+        nesterov: Whether to use Nesterov's momentum.
+        ns_coefficients: The coefficients of the Newton-Schulz iteration that orthogonalises.
+        eps: Keeps that iteration from dividing by zero.
+        ns_steps: The number of its steps.
+        adjust_lr_fn: How the rate follows a matrix's shape: "original" or "match_rms_adamw".
+        adamw_lr: The learning rate of the parameters that get AdamW. The default is `lr`.
+        adamw_betas, adamw_eps: The other options of AdamW.
+
+    Example: docs/guides/own-loop.md#use-the-muon-optimizer
     """
 
     def __init__(

@@ -90,12 +90,26 @@ def fully_shard(
     dp_mesh_dims: None = None,
     zero_stage: int = 3,
 ) -> Modules:
-    """Shards a module's parameters, in place. Apply it to each block, and then to the whole model.
+    """Shards a module's parameters in place, as PyTorch's FSDP2 does, and returns the module.
 
-    Each rank then runs its own batch on plain tensors, and gradients are averaged. A mesh of two
-    axes replicates over the first and shards over the second. Values are those of the mesh's first
-    rank. Parameters always lie in one flat buffer, so `shard_placement_fn` changes nothing, and an
-    int for `reshard_after_forward` means True.
+    Apply it to each block, and then to the whole model. Each rank then runs its own batch on plain
+    tensors, and gradients are averaged. The weights are those of the mesh's first rank.
+
+    Args:
+        module: A module, or a list of modules that are gathered together.
+        mesh: The ranks to shard over, by default all. A mesh of two axes replicates over the first,
+            and shards over the second.
+        reshard_after_forward: Whether gathered weights are freed between the forward and the
+            backward pass. An int means True.
+        shard_placement_fn: It changes nothing, because parameters always lie in one flat buffer.
+        mp_policy: A `MixedPrecisionPolicy`.
+        offload_policy: A `CPUOffloadPolicy` keeps the shards in host memory.
+        ignored_params: Parameters to leave as they are.
+        dp_mesh_dims: It must be None.
+        zero_stage: What is sharded, as in ZeRO: 1 for the optimizer's state, 2 for the gradients
+            too, and 3 for the weights too.
+
+    Example: docs/reference/hand-written.md#fully_shard
     """
     modules = [module] if isinstance(module, nn.Module) else list(module)
     _check_modules(modules)

@@ -34,12 +34,23 @@ def _ranks_of(group: Any, job: Job) -> list[int]:
 
 
 class PipelineStage:
-    """One stage of a model that has been cut by hand.
+    """One stage of a model that has been cut by hand, for a schedule such as `Schedule1F1B`.
 
-    It takes the earlier stage's results as its positional arguments. Shapes travel with the tensors
-    and may change, so the example tensors and `get_mesh` are accepted and not needed. `group` has
-    the pipeline's ranks. `tied` names the parameters that other stages have copies of, under the
-    same names; each copy gets the sum of their gradients.
+    Args:
+        submodule: This stage's part of the model. It takes the earlier stage's results as its
+            positional arguments.
+        stage_index: The place of this stage, from 0.
+        num_stages: The number of stages on all ranks together.
+        device: The device that the stage runs on.
+        input_args, output_args, output_grads, input_grads, get_mesh: They are accepted and not
+            needed, because shapes travel with the tensors, and may change.
+        group: The pipeline's ranks, as a process group, a mesh of one axis or a list. The default
+            is all ranks.
+        dw_builder: It must be None.
+        tied: The parameters of which other stages have copies, under the same names. Each copy gets
+            the sum of their gradients.
+
+    Example: docs/reference/hand-written.md#pipeline-stages
     """
 
     def __init__(
@@ -81,10 +92,12 @@ class PipelineStage:
 
     @property
     def is_first(self) -> bool:
+        """Whether this is the stage that takes the batch."""
         return self.stage_index == 0
 
     @property
     def is_last(self) -> bool:
+        """Whether this is the stage that computes the loss."""
         return self.stage_index == self.num_stages - 1
 
 
