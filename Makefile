@@ -14,7 +14,7 @@ GPU_CHECK_OPTIONS = $(if $(DEVICE),--device $(DEVICE)) $(if $(PARTS),--parts $(P
 # Older sanitizers cannot cope with the addresses that newer kernels choose.
 UNRANDOMISED := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: setup cpp demo test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer bench-lora sweeps test-oldest opinfo kills draws models clean
+.PHONY: setup cpp demo docs test test-core sanitize test-python test-device gpu-check lint format bench bench-memory bench-mpi bench-scale bench-trainer bench-lora sweeps test-oldest opinfo kills draws models clean
 
 setup: .venv/built
 
@@ -40,7 +40,15 @@ cpp: setup
 demo: setup
 	$(VENV)/bin/shardwright train --nproc 2 --parallel tp=2 --device cpu --steps 60 --out build/demo --overwrite
 
-test: lint test-core test-python test-device
+.venv/docs: .venv/tools requirements-docs.txt
+	$(INSTALL) --requirements requirements-docs.txt
+	touch $@
+
+# The reference comes from the package's own docstrings, so the package must be built.
+docs: setup .venv/docs
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
+
+test: lint docs test-core test-python test-device
 
 build/core/build.ninja: .venv/tools
 	$(VENV)/bin/cmake -S . -B build/core -G Ninja -DSHARDWRIGHT_CPP=OFF -DSHARDWRIGHT_TESTS=ON \

@@ -10,10 +10,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
-from checks import S0, P, R, counting, line, spread, square
+from checks import S0, R, counting, line, spread, square
 from models import build, make_batch
 
 FILES = ["my-model", "config.json", "path", "corpus.jsonl", "corpus", "more", "held-out.jsonl"]
+FILES += ["pairs.jsonl", "chats.jsonl", "template.jinja"]
 
 
 def write_files(folder):
@@ -22,18 +23,25 @@ def write_files(folder):
 
     from shardwright._hf.causal_lm import byte_tokenizer
 
-    model = build("llama", vocab_size=257, max_position_embeddings=8192)
+    model = build("llama", vocab_size=257, hidden_size=64, max_position_embeddings=8192)
     model.save_pretrained(folder / "my-model")
     byte_tokenizer(257).save_pretrained(folder / "my-model")
     model.config.to_json_file(folder / "config.json")
     build("mixtral").save_pretrained(folder / "path" / "to" / "mixtral")
-    build("deepseek").save_pretrained(folder / "path" / "to" / "deepseek")
+    build("deepseek", vocab_size=257).save_pretrained(folder / "path" / "to" / "deepseek")
     records = [{"text": f"Document {index} is short. " * (index % 7 + 1)} for index in range(60)]
     for name in ("corpus.jsonl", "held-out.jsonl", "corpus/first.jsonl"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("\n".join(map(json.dumps, records)))
     (folder / "more").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), folder / "more" / "a.parquet")
+    (folder / "pairs.jsonl").write_text(json.dumps({"question": "When?", "answer": "At noon."}))
+    messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At noon."}]
+    (folder / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    (folder / "template.jinja").write_text(
+        "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+        "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
     return folder
 
 
@@ -96,6 +104,7 @@ def _stage():
         "own_table": layer.weight,
         "rank": dist.get_rank(),
         "num_stages": 4,
+        "ranks": 4,
         "device": torch.device("cpu"),
         "loss_fn": F.mse_loss,
         "inputs": counting(8, 4),
@@ -122,6 +131,13 @@ class _WithLoss(nn.Module):
     def forward(self, ids):
         return self.inner(input_ids=ids, labels=ids)
 
+    def score(self, ids):
+        return self.forward(ids).loss
+
+
+def _for_fully_shard():
+    return {"model": _WithLoss(), "mesh": square(), "own_batch": make_batch()["input_ids"]}
+
 
 def _for_trl():
     import datasets
@@ -135,41 +151,37 @@ def _for_trl():
     return {"trl": trl, "model": model, "args": args, "data": data}
 
 
-# By example, a function that gives its names.
-GIVEN = {
-    "checkpoints-1": _training,
-    "context-1": _plain,
-    "contributing-1": lambda: {"mesh": line()},
-    "data-1": _with_data,
-    "data-2": lambda: {"costs": range(1, 17), "ranks_now": [*range(8)] * 2, "sizes": [1] * 16},
-    "experts-1": _plain,
-    "experts-2": _plain,
-    "experts-3": _plain,
-    "losses-1": _plain,
+# By example, or else by page, a function that gives its names. The others get those of `_plain`.
+_GIVEN = {
+    "README": dict,
+    "contributing": lambda: {"mesh": line()},
+    "docstring": lambda: _plain() | {"mesh": square()},
+    "hand-written": _for_fully_shard,
+    "hand-written-1": _layers,
+    "hand-written-4": _stage,
+    "hand-written-5": _stage,
     "operators-1": _own_operators,
     "operators-2": lambda: {
         "kernel": torch.mm,
         "x": spread(counting(8, 4), line(), [S0]),
         "weight": spread(counting(4, 4), line(), [R]),
     },
-    "parallelize-1": _plain,
-    "parallelize-2": _layers,
-    "pipeline-1": _plain,
-    "pipeline-2": _pipelined,
-    "pipeline-3": _stage,
-    "planner-1": _plain,
+    "pipelines-2": _pipelined,
     "planner-2": _annotated,
     "planner-3": _on_meta,
-    "redistribution-1": lambda: {"x": spread(counting(8, 4), square(), [P, P]), "mesh": square()},
-    "sharding-1": _plain,
-    "sharding-2": lambda: {
-        "model": _WithLoss(),
-        "mesh": square(),
-        "own_batch": make_batch()["input_ids"],
+    "resuming": _training,
+    "speed-1": _parallel,
+    "speed-2": lambda: _plain() | {"backend": "eager"},
+    "tensors": lambda: {"mesh": square()},
+    "trainer": _for_trl,
+    "uneven-documents-1": _with_data,
+    "uneven-documents-3": lambda: {
+        "costs": range(1, 17),
+        "ranks_now": [*range(8)] * 2,
+        "sizes": [1] * 16,
     },
-    "speed-1": lambda: _plain() | {"backend": "eager"},
-    "state-1": _plain,
-    "speed-2": _parallel,
-    "trainer-1": _for_trl,
-    "tensors-1": lambda: {"t": counting(8, 4), "w": counting(4, 4)},
 }
+
+
+def given_to(example):
+    return _GIVEN.get(example, _GIVEN.get(example.rpartition("-")[0], _plain))()
