@@ -16,7 +16,7 @@ not_in_nav: /source/
 use_directory_urls: false
 plugins:
   - search:
-      separator: '[\s\-_.,:=()/`"]+'
+      separator: '[\s\-.,:=()/`"]+'
 
 theme:
   name: material
@@ -38,10 +38,12 @@ theme:
       scheme: slate
       toggle: { icon: material/weather-sunny, name: Switch to light }
 extra_css: [site.css]
+extra_javascript: [site.js]
 
 markdown_extensions:
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true

@@ -16,6 +16,8 @@ from manual_reference import with_entries
 from mkdocs.structure.files import File
 
 _OUTER_PAGES = {"index.md": ROOT / "README.md", "changes.md": ROOT / "CHANGELOG.md"}
+# A reader who searches is more likely to want a guide than the internals.
+_SEARCH_BOOSTS = {"guides": 2, "architecture.md": 0.3, "changes.md": 0.3}
 _LANGUAGES = {".py": "python", ".toml": "toml", ".cpp": "cpp", ".h": "cpp", ".json": "json"}
 
 
@@ -50,6 +52,8 @@ def on_files(files: Any, config: Any) -> None:
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     place = page.file.src_uri
     source = _OUTER_PAGES.get(place, DOCS / place)
+    if boost := _SEARCH_BOOSTS.get(Path(place).parts[0]):
+        page.meta["search"] = {"boost": boost}
 
     def relinked(found: re.Match[str]) -> str:
         if not found[3]:
