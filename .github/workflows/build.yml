@@ -25,6 +25,23 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  # The tests use the newest torch, and code that compiles there may not compile on the oldest.
+  oldest-torch:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install 'torch==2.11.*'
+      - run: pip install '.[train]'
+      - working-directory: ${{ runner.temp }}
+        run: |
+          python -c "import torch; assert torch.__version__.startswith('2.11.')"
+          shardwright doctor
+          shardwright train --nproc 2 --parallel tp=2 --device cpu --steps 3 --out run
+
   sdist:
     runs-on: ubuntu-24.04
     steps:
