@@ -86,7 +86,7 @@ test-device: setup build/device/build.ninja
 	$(VENV)/bin/cmake --build build/device
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/build/device $(VENV)/bin/pytest -q tests/python/device \
 		--numprocesses 2 --dist loadfile $(OPTIONS)
-	$(MAKE) gpu-check DEVICE=sim PARTS="build tests train bench" OPTIONS="--tests test_random_numbers_are"
+	$(MAKE) gpu-check DEVICE=sim PARTS="build tests train bench rehearse" OPTIONS="--tests test_random_numbers_are"
 
 # On a GPU it uses the Python and the torch at hand, and installs nothing. DEVICE=sim or DEVICE=cpu
 # rehearses it in .venv.

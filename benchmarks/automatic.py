@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
-from live_bytes import peak_of_second_step
+from shardwright._plan.live_bytes import peak_of_second_step
 from shardwright._train.calibration import calibrate
 from steps import SIZES, Step, model_and_batch, with_optimizer
 from timing import interleave, say

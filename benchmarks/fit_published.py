@@ -38,6 +38,11 @@ TIME_DOUBTS: dict[str, dict[str, float]] = {
     "composer-fsdp on A100-80GB": _RATES,
     "composer-fsdp on H100-80GB": _RATES,
     "torchtitan on H100-96GB-HBM2e-500W": _RATES,
+    **{f"megatron-core on {gpu}": _RATES for gpu in ("H100", "B200", "GB200")},
+    **{
+        f"megatron-core on {gpu}, experts": {**_RATES, "seconds_per_operator": 4}
+        for gpu in ("H100", "B200", "GB200")
+    },
 }
 MEMORY_DOUBTS: dict[str, dict[str, float]] = {
     "nanotron on H100": {"reserved_bytes": 3, "allocator_factor": 1.2, "kept_factor": 1.5},
@@ -81,6 +86,12 @@ def fit_stack(runs: Sequence[Run], doubts: dict[str, float], column: str) -> dic
     return {name: round(_value_of(end, name) / _value_of(start, name), 3) for name in doubts}
 
 
+def may_be_seen(run: Run) -> bool:
+    """All runs with cp, and all of NVIDIA's cloud benchmarks, are left for the test."""
+    is_stated = run["dataset"] != "nemo" or run["precision"][-3:] not in ("", "fp4")
+    return run.kind != "cp" and run["dataset"] != "dgxc" and is_stated
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, metavar="RUNS.csv")
@@ -89,13 +100,13 @@ def main() -> None:
     runs, fits = read_runs(options.runs), dict(known_fits())
     for column, stacks in (("step_time_s", TIME_DOUBTS), ("peak_mem_gb", MEMORY_DOUBTS)):
         for stack in (name for name in stacks if options.only in name):
-            own = [run for run in runs if run.stack == stack and run[column]]
+            own = [run for run in runs if run.stack == stack and run[column] and may_be_seen(run)]
             groups = [
                 group
                 for dataset in sorted({run["dataset"] for run in own})
-                for group in sorted({run["group"] for run in own if run["dataset"] == dataset})[::2]
+                for group in sorted({run.job for run in own if run["dataset"] == dataset})[::2]
             ]
-            by_group = [[run for run in own if run["group"] == group] for group in groups]
+            by_group = [[run for run in own if run.job == group] for group in groups]
             chosen = [
                 run for group in by_group for run in group[:: -(-len(group) // MOST_RUNS_OF_GROUP)]
             ]

@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     measured_seconds: float | None
     gibibytes: float
     measured_gibibytes: float | None
+    job: str = ""
 
 
 def outcome_of(run: Run) -> Outcome:
@@ -37,6 +38,7 @@ def outcome_of(run: Run) -> Outcome:
         run.number("step_time_s"),
         forecast.peak_bytes / 2**30,
         run.number("peak_mem_gb"),
+        run.job,
     )
 
 
@@ -75,16 +77,17 @@ def evaluate(runs: Iterable[Run]) -> dict[str, Any]:
             measured_run[name] for name in ("dataset", "layers", "hidden", "seq_len")
         ],
     ):
-        own = outcomes[run["dataset"]]
+        name = run["dataset"] + f", {run.kind}" * (run.kind != "dense")
+        own = outcomes[name]
         try:
             own.append(outcome_of(run))
         except (NotCoveredError, ValueError, RuntimeError) as error:
-            skipped[run["dataset"]][str(error)] += 1
+            skipped[name][str(error)] += 1
     seen = {group for fit in known_fits().values() for group in fit["groups"]}
     return {
         name: {
             **figures_of(own),
-            "held_out": figures_of([outcome for outcome in own if outcome.group not in seen]),
+            "held_out": figures_of([outcome for outcome in own if outcome.job not in seen]),
             "skipped": dict(skipped[name]),
         }
         for name, own in outcomes.items()

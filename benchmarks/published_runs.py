@@ -17,6 +17,7 @@ from published_models import Decoder, Sizes
 from shardwright import _C
 from shardwright._plan.cluster_fit import Figure, scaled
 from shardwright._plan.clusters import Cluster, preset
+from shardwright._plan.data_sheets import data_sheet_of
 from shardwright._plan.forecast import Forecast
 from shardwright._plan.options import Options
 from shardwright._plan.planner import Planning
@@ -32,6 +33,23 @@ _MEGATRON = {
     "splits_transfers": True,
     "optimizer_passes": 13,
 }
+# Megatron Core with Transformer Engine, as NVIDIA's recipes switch it on.
+_MEGATRON_CORE = {
+    **_MEGATRON,
+    "overlaps_all_sums": True,
+    "overlaps_tensor_traffic": True,
+    "shares_casts": True,
+    "accumulates_in_products": True,
+    "keeps_ring_order": True,
+}
+# Its attention is cuDNN's, where the presets' figure is that of FlashAttention 2.
+_CUDNN = 0.75
+# What the models' configs say, and the table of runs has no columns for.
+_FURTHER_SIZES: dict[str, dict[str, Any]] = {
+    "qwen3-30b-a3b": {"head_size": 128},
+    "deepseek-v3": {"head_size": 128, "dense_layers": 3, "dense_ffn": 18432}
+    | {"has_shared_expert": True, "latent_ranks": (1536, 512)},
+}
 _SOFTWARE: dict[str, dict[str, Any]] = {
     # Its smallest runs take the same time for any width, because the host is the slower one.
     "megatron-deepspeed": {**_MEGATRON, "overlap": 0, "seconds_per_operator": 35e-6},
@@ -42,8 +60,6 @@ _SOFTWARE: dict[str, dict[str, Any]] = {
 }
 _KEEPS_SCORES = ("megatron-deepspeed", "megatron-lm")
 _SUMS_IN_16_BITS = ("megatron-deepspeed", "composer-fsdp")
-# Tensor cores do twice as much in 8 bits, less what scaling and casting take.
-_FP8_GAIN = 1.6
 _NEEDED = (
     "dataset",
     "group",
@@ -85,20 +101,29 @@ class Run:
         gpu = self["gpu"].lower()
         if gpu.startswith("a100"):
             return "a100-40gb" if "40" in gpu[4:] else "a100-80gb"
-        if gpu[:4] not in ("h100", "h200"):
+        if (sheet := data_sheet_of(gpu)) is None:
             raise NotCoveredError(f"no preset for {self['gpu']}")
-        return gpu[:4]
+        return sheet.preset
 
     @property
     def stack(self) -> str:
         # vTrain names no memory size, and its runs on one host are from another machine.
         is_one_host = self["gpu"] == "A100" and self.count("gpus") <= 8
-        return f"{self['framework']} on {self['gpu']}" + ", one host" * is_one_host
+        framework = self["framework"] if self["framework"] in _SOFTWARE else "megatron-core"
+        experts = ", experts" * bool(self["experts"])
+        return f"{framework} on {self['gpu']}" + ", one host" * is_one_host + experts
+
+    @property
+    def job(self) -> str:
+        """Names its group without the framework's release, so that a job is held out as a whole."""
+        return self["group"].rsplit("/", 2)[0] if self["dataset"] == "nemo" else self["group"]
+
+    @property
+    def kind(self) -> str:
+        return "experts" if self["experts"] else "cp" if self.count("cp", 1) > 1 else "dense"
 
     @property
     def sizes(self) -> Sizes:
-        if self["experts"] or self.count("cp", 1) > 1:
-            raise NotCoveredError("experts or context parallel")
         is_llama, hidden, heads = self["arch"] != "gpt", self.count("hidden"), self.count("heads")
         return Sizes(
             is_llama,
@@ -111,7 +136,10 @@ class Run:
             self.count("vocab"),
             self["tied_embeddings"] == "1" if self["tied_embeddings"] else not is_llama,
             self["framework"] not in _KEEPS_SCORES,
-            self["framework"] == "nanotron",
+            self["framework"] not in ("torchtitan", "composer-fsdp", *_KEEPS_SCORES),
+            int(self.number("experts") or 0),
+            int(self.number("top_k") or 0),
+            **_FURTHER_SIZES.get(self["model"], {}),
         )
 
 
@@ -141,7 +169,9 @@ def figure_named(name: str) -> Figure:
 @functools.cache
 def _unfitted(preset_name: str, framework: str) -> Cluster:
     cluster = preset(preset_name)
-    software = _SOFTWARE.get(framework, {**_MEGATRON, "overlaps_all_sums": True})
+    software = {**_SOFTWARE.get(framework, _MEGATRON_CORE), "holds_logits": True}
+    if framework not in _SOFTWARE:
+        cluster = replace(cluster, device={**cluster.device, "attention_efficiency": _CUDNN})
     return replace(cluster, software={**cluster.software, **software})
 
 
@@ -163,17 +193,24 @@ def cluster_of(run: Run) -> Cluster:
 
 
 @functools.lru_cache(maxsize=24)
-def _planning_for(sizes: Sizes, length: int, framework: str) -> Planning:
+def _planning_for(sizes: Sizes, length: int, framework: str, in_fp8: bool) -> Planning:
     with torch.device("meta"):
         model = Decoder(sizes)
     options = Options(mp_policy=sw.MixedPrecisionPolicy(torch.bfloat16), recompute="none")
     task = Task("dp=1", None, options, _C.Settings(), _unfitted("h100", framework), 1, "cpu")
     example = {"input_ids": torch.zeros(2, length, dtype=torch.long)}
-    return Planning(model, example, replace(task, only_estimates=True))
+    planning = Planning(model, example, replace(task, only_estimates=True))
+    for value, (name, weight) in enumerate(model.named_parameters()):
+        if in_fp8 and name.startswith("layers.") and weight.dim() > 1 and "router" not in name:
+            planning.captured.graph.mark_float8(value)
+    return planning
 
 
 def _cuts(sizes: Sizes, stages: int, framework: str) -> list[str] | None:
     """Nothing where the framework's rule would leave a stage empty."""
+    if framework not in _SOFTWARE and sizes.layers % stages:
+        # Its recipes then balance the stages by hand.
+        return None
     if framework != "nanotron":
         cuts = [f"layers.{stage * sizes.layers // stages}" for stage in range(1, stages)]
         return cuts if 1 < stages <= sizes.layers else None
@@ -187,6 +224,18 @@ def _cuts(sizes: Sizes, stages: int, framework: str) -> list[str] | None:
     return cuts if cuts and len(cuts) == stages - 1 else None
 
 
+def _expert_traffic(run: Run, cluster: Cluster) -> dict[str, Any]:
+    """Megatron's ranks of tp each send their own tokens, and DeepEP sends each once to a host."""
+    ep, top_k = run.count("ep"), run.count("top_k")
+    hosts = max(ep // cluster.network[0].ranks, 1)
+    places = hosts if hosts > 1 else ep
+    reached = places * (1 - (1 - 1 / places) ** top_k)
+    return {
+        "expert_traffic_factor": reached / top_k / run.count("tp", 1),
+        "overlaps_expert_traffic": hosts > 1 and run.count("vpp", 1) > 1,
+    }
+
+
 class Prediction:
     """One run's request. Only the cluster is left open."""
 
@@ -194,20 +243,24 @@ class Prediction:
         if run["precision"].endswith("fp4"):
             raise NotCoveredError("4-bit products")
         sizes, tp, pp = run.sizes, run.count("tp", 1), run.count("pp", 1)
-        replicas = max(run.count("gpus") // tp // pp, 1)
-        self._gain = _FP8_GAIN if "fp8" in run["precision"] else 1
-        self._planning = _planning_for(sizes, run.count("seq_len"), run["framework"])
+        if run["dataset"] == "nemo" and not run["precision"]:
+            raise NotCoveredError("precision not stated")
+        cp, self._run = run.count("cp", 1), run
+        replicas = max(run.count("gpus") // tp // pp // cp, 1)
+        in_fp8 = "fp8" in run["precision"]
+        self._planning = _planning_for(sizes, run.count("seq_len"), run["framework"], in_fp8)
         # Frameworks since Megatron Core shard the optimizer unless a run says otherwise.
         zero_stage = int(run["zero_stage"] or run["framework"] not in _KEEPS_SCORES)
         self._degrees = {
-            "cp": 1,
-            "ep": 1,
+            "cp": cp,
+            "ep": math.gcd(run.count("ep", 1), replicas * cp),
             "pp": pp,
             "tp": tp,
             "dp": 1 if zero_stage else replicas,
             "fsdp": replicas if zero_stage else 1,
         }
         self._request = request = self._planning.request()
+        request.context_method, request.is_context_open = "ring" * (cp > 1), False
         request.row_count = run.count("global_batch")
         request.micro_batch = run.count("micro_batch", 1 if pp > 1 else request.row_count)
         request.zero_stage = max(zero_stage, 1)
@@ -217,7 +270,7 @@ class Prediction:
             if run["sequence_parallel"]
             else sizes.has_fused_attention
         )
-        suffix = {"full": "", "selective_op": "", "selective_attention": ".core"}.get(
+        suffix = {"full": "", "selective_op": "", "selective_attention": ".attention.core"}.get(
             run["recompute"]
         )
         if suffix is not None:
@@ -231,10 +284,8 @@ class Prediction:
         request.cuts = _cuts(sizes, pp * chunks, run["framework"])
 
     def on(self, cluster: Cluster) -> Forecast:
-        if self._gain != 1:
-            cluster = scaled(
-                cluster,
-                {"bf16_flops_per_second": self._gain, "attention_efficiency": 1 / self._gain},
-            )
+        if self._degrees["ep"] > 1:
+            software = {**cluster.software, **_expert_traffic(self._run, cluster)}
+            cluster = replace(cluster, software=software)
         self._request.cluster = cluster.to_handle()
         return Forecast(**self._planning.search(self._request, [self._degrees]).summaries()[0])

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3MoeConfig
 
 import shardwright as sw
-from live_bytes import peak_of_second_step
 from shardwright import _C
+from shardwright._plan.live_bytes import peak_of_second_step
 from steps import Step, backward_of, own_rows, with_optimizer, without_communication
 from timing import interleave, say
 

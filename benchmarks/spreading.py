@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
 import shardwright as sw
-from live_bytes import peak_of_second_step
+from shardwright._plan.live_bytes import peak_of_second_step
 from steps import Step, with_optimizer
 from timing import interleave, say
 

@@ -22,7 +22,12 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("build", "tests", "train", "bench", "lora")
+PARTS = ("build", "tests", "train", "bench", "lora", "rehearse")
+_LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672}
+_LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+_LLAMA_70B |= {"vocab_size": 128256, "max_position_embeddings": 131072}
+_SMALL_LLAMA = _LLAMA_70B | {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 512}
+_SMALL_LLAMA |= {"num_hidden_layers": 4, "num_attention_heads": 8}
 _SHOWN_LINES = 30
 _NO_GPU = "no GPU that torch can use"
 _DESCRIBE_GPU = """
@@ -188,6 +193,24 @@ class Check:
 
     def lora(self) -> str:
         return self.bench("lora")
+
+    def rehearse(self) -> str:
+        """Sets a forecast for 1,024 GPUs beside one rank's real steps."""
+        config = self.folder / "rehearsed.json"
+        config.write_text(json.dumps(_SMALL_LLAMA if self.is_small else _LLAMA_70B))
+        words: list[object] = ["--model", config, "--cluster", "h100:1024", "--device", self.device]
+        words += ["--seq-len", 64 if self.is_small else 8192, "--global-batch", 512, "--json"]
+        words += ["--parallel", "pp=2,fsdp=256,tp=2" if self.is_small else "auto", "--rehearse"]
+        output = self.run("rehearse", sys.executable, "-m", "shardwright", "plan", *words)
+        answer = json.loads(output.splitlines()[-1])
+        lines = [f"The plan is {answer['parallel']} {answer['details']}.", ""]
+        lines += ["| Rank | Peak, MiB | Forecast | Computing, s | Forecast |", "|---" * 5 + "|"]
+        for rank in answer["rehearsal"]:
+            both = rank["measured"], rank["forecast"]
+            cells = [f"{own['peak_bytes'] / 2**20:,.1f}" for own in both]
+            cells += [f"{own['compute_seconds']:.3f}" for own in both]
+            lines.append(f"| {rank['rank']} | {' | '.join(cells)} |")
+        return "\n".join(lines)
 
     def _describe_device(self) -> str:
         if self.is_small:

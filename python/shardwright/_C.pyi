@@ -9,28 +9,77 @@ import torch
 from typing_extensions import Self
 
 class Placement:
-    def is_shard(self, dim: int | None = None) -> bool: ...
-    def is_replicate(self) -> bool: ...
-    def is_partial(self, reduce_op: str | None = None) -> bool: ...
+    """The base class of the placements, which say how a tensor lies on one axis of a mesh.
 
-class Replicate(Placement): ...
+    Example: docs/reference/tensors.md#layouts
+    """
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        """Returns whether this is a `Shard`.
+
+        Args:
+            dim: If it is given, the shard must be of this dimension.
+        """
+    def is_replicate(self) -> bool:
+        """Returns whether this is `Replicate`."""
+    def is_partial(self, reduce_op: str | None = None) -> bool:
+        """Returns whether this is a `Partial`.
+
+        Args:
+            reduce_op: If it is given, this must be the reduction that is pending.
+        """
+
+class Replicate(Placement):
+    """Every rank along the axis holds the same values.
+
+    Example: docs/reference/tensors.md#layouts
+    """
 
 class Shard(Placement):
+    """Each rank along the axis holds its piece of `torch.chunk`, which may be empty.
+
+    Args:
+        dim: The dimension of the tensor that is split.
+
+    Example: docs/reference/tensors.md
+    """
+
     def __init__(self, dim: int) -> None: ...
     @property
-    def dim(self) -> int: ...
+    def dim(self) -> int:
+        """The dimension of the tensor that is split."""
 
 class Partial(Placement):
+    """Each rank along the axis holds a share, and the value is the reduction of those shares.
+
+    Args:
+        reduce_op: "sum", "avg", "max", "min", "product", "all", "any" or "norm".
+
+    Example: docs/reference/tensors.md#layouts
+    """
+
     def __init__(self, reduce_op: str = "sum") -> None: ...
     @property
-    def reduce_op(self) -> str: ...
+    def reduce_op(self) -> str:
+        """The reduction that is pending."""
 
 class RaggedShard(Placement):
+    """Each rank along the axis holds a flat range of the leading dimensions, of its own length.
+
+    Args:
+        dims: The leading dimensions that are flattened, such as (0, 1).
+        local_units: The ratios of the ranks' lengths.
+
+    Example: docs/reference/tensors.md#layouts
+    """
+
     def __init__(self, dims: Sequence[int], local_units: Sequence[int]) -> None: ...
     @property
-    def dims(self) -> tuple[int, ...]: ...
+    def dims(self) -> tuple[int, ...]:
+        """The leading dimensions that are flattened."""
     @property
-    def local_units(self) -> tuple[int, ...]: ...
+    def local_units(self) -> tuple[int, ...]:
+        """The ratios of the ranks' lengths."""
 
 class Grid:
     shape: list[int]
@@ -65,6 +114,11 @@ class Communicator:
     def rank(self) -> int: ...
     @property
     def rank_count(self) -> int: ...
+    @staticmethod
+    def rehearsing(rank: int, rank_count: int, ranks_per_host: int) -> Communicator: ...
+    @property
+    def is_rehearsal(self) -> bool: ...
+    def set_lingering(self, time: timedelta) -> None: ...
     def set_concurrency(self, mode: str) -> None: ...
     def join_host_group(self, ranks: Sequence[int]) -> None: ...
     def end_job_unless_all_fail(self, ranks: Sequence[int], reason: str) -> bool: ...
@@ -370,8 +424,31 @@ class Node:
     written: list[int]
     def integer(self, name: str) -> int | None: ...
 
+class HostMemoryMeter:
+    def __enter__(self) -> HostMemoryMeter: ...
+    def __exit__(self, *error: object) -> None: ...
+    @staticmethod
+    def take_peak() -> int: ...
+
+FEWEST_FUSED_CLASSES: int
+FEWEST_FUSED_LOGITS: int
+
+class InnerWork:
+    def __init__(
+        self,
+        forward: Sequence[float],
+        backward: Sequence[float],
+        element_size: int,
+        kept_bytes: float,
+        scratch_bytes: float,
+    ) -> None: ...
+    def extrapolated(self, second: InnerWork, steps: float) -> InnerWork: ...
+
 class Graph:
     nodes: list[Node]
+    def work_within(self, results: Sequence[int]) -> InnerWork: ...
+    def mark_float8(self, value: int) -> None: ...
+    def keeps_scores(self, length: int) -> bool: ...
     def random_nodes(self) -> list[int]: ...
     def nodes_that_read_data(self) -> list[int]: ...
     def row_flops(self, calls: Sequence[ModuleCall]) -> tuple[float, float]: ...
@@ -397,6 +474,7 @@ class Capture(_Scope):
         operands: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
         is_causal: bool,
+        work: InnerWork | None = None,
     ) -> None: ...
     def sample_dims(self, values: Sequence[int]) -> list[tuple[int, int] | None]: ...
     def node_count(self) -> int: ...
@@ -622,6 +700,7 @@ class JobRequest:
     keeps_share_whole: bool
     loss_row_bytes: float | None
     frozen_bytes_per_element: float
+    frozen_pass_count: float
     generation_bytes: float
     keeps_weights_gathered: bool
     main_value: int
@@ -801,7 +880,15 @@ _Region: TypeAlias = list[list[tuple[int, int]]]
 
 MANIFEST_NAME: str
 
-class CheckpointError(RuntimeError): ...
+class CheckpointError(RuntimeError):
+    """Raised on every rank, with the same text, if saving, loading or exporting fails.
+
+    Example:
+        try:
+            sw.load({"step": 0}, "no-such-checkpoint")
+        except sw.CheckpointError as error:
+            print(f"Starting anew: {error}")
+    """
 
 class CheckpointRanks:
     rank: int

@@ -12,6 +12,7 @@ void bind_cluster(py::module_& module) {
       .def_readwrite("memory_bytes", &Device::memory_bytes)
       .def_readwrite("fp32_flops_per_second", &Device::fp32_flops_per_second)
       .def_readwrite("bf16_flops_per_second", &Device::bf16_flops_per_second)
+      .def_readwrite("fp8_speedup", &Device::fp8_speedup)
       .def_readwrite("product_bytes_per_second", &Device::product_bytes_per_second)
       .def_readwrite("wave_elements", &Device::wave_elements)
       .def_readwrite("attention_efficiency", &Device::attention_efficiency)
@@ -39,7 +40,14 @@ void bind_cluster(py::module_& module) {
       .def_readwrite("kept_factor", &Software::kept_factor)
       .def_readwrite("replays_whole_blocks", &Software::replays_whole_blocks)
       .def_readwrite("overlaps_all_sums", &Software::overlaps_all_sums)
-      .def_readwrite("splits_transfers", &Software::splits_transfers);
+      .def_readwrite("splits_transfers", &Software::splits_transfers)
+      .def_readwrite("accumulates_in_products", &Software::accumulates_in_products)
+      .def_readwrite("keeps_ring_order", &Software::keeps_ring_order)
+      .def_readwrite("holds_logits", &Software::holds_logits)
+      .def_readwrite("shares_casts", &Software::shares_casts)
+      .def_readwrite("overlaps_tensor_traffic", &Software::overlaps_tensor_traffic)
+      .def_readwrite("overlaps_expert_traffic", &Software::overlaps_expert_traffic)
+      .def_readwrite("expert_traffic_factor", &Software::expert_traffic_factor);
   // Each level is its ranks, its latency and its rate.
   using Levels = std::vector<std::tuple<int, double, double>>;
   py::class_<Cluster>(module, "Cluster")

@@ -147,6 +147,21 @@ void bind_mesh(py::module_& module) {
 void bind_job(py::module_& module) {
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def(py::init(&make_communicator))
+      .def_static("rehearsing",
+                  [](int rank, int rank_count, int ranks_per_host) {
+                    return std::make_shared<Communicator>(
+                        Communicator::Job{.rank = rank,
+                                          .rank_count = rank_count,
+                                          .network = network_of_hosts(ranks_per_host),
+                                          .timeout = std::chrono::hours(1),
+                                          .is_rehearsal = true},
+                        nullptr);
+                  })
+      .def_property_readonly("is_rehearsal", &Communicator::is_rehearsal)
+      .def("set_lingering",
+           [](const Communicator& self, std::chrono::milliseconds time) {
+             self.monitor().set_lingering(time);
+           })
       .def_property_readonly("rank", &Communicator::rank)
       .def_property_readonly("rank_count", &Communicator::rank_count)
       .def(

@@ -4,7 +4,9 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardwright/bindings/bindings.h"
+#include "shardwright/core/estimate/inner_work.h"
 #include "shardwright/core/estimate/operator_work.h"
+#include "shardwright/core/loss/tile_sizes.h"
 #include "shardwright/core/search/sample_mixing.h"
 #include "shardwright/core/search/token_mixing.h"
 #include "shardwright/runtime/dispatch/capture.h"
@@ -56,6 +58,15 @@ std::vector<size_t> nodes_marked(const Graph& graph) {
   return marked;
 }
 
+// Whether attention over rows of this length has a weight for each pair of tokens.
+bool keeps_scores(const Graph& graph, int64_t length) {
+  return std::ranges::any_of(graph.nodes, [&](const Graph::Node& node) {
+    if (!node.operator_name().ends_with("softmax")) return false;
+    const Shape& shape = node.call.shape(0);
+    return shape.size() > 2 && shape.back() >= length && shape[shape.size() - 2] == length;
+  });
+}
+
 // Random numbers must not depend on the layout, and a loss must tell what it divides by.
 bool needs_dispatch_before(const Graph& graph, int64_t end) {
   return std::ranges::any_of(graph.nodes, &Graph::Node::is_random) ||
@@ -66,10 +77,13 @@ bool needs_dispatch_before(const Graph& graph, int64_t end) {
 
 void add_kernel(Scope<Capture>& capture, const std::string& name,
                 const std::optional<Signature>& signature, const std::vector<at::Tensor>& operands,
-                const std::vector<at::Tensor>& results, bool is_causal) {
+                const std::vector<at::Tensor>& results, bool is_causal,
+                const std::optional<InnerWork>& work) {
   Call call = call_on(operands);
   call.arguments = {{"is_causal", int64_t{is_causal ? 1 : 0}}};
-  capture.get().add({name, std::move(call), signature}, operands, results);
+  Graph::Node node{name, std::move(call), signature};
+  if (work) node.inner_work = std::make_shared<const InnerWork>(*work);
+  capture.get().add(std::move(node), operands, results);
 }
 
 std::vector<std::optional<std::pair<int, int64_t>>> as_pairs(
@@ -98,6 +112,19 @@ void bind_capture(py::module_& module) {
       .value("OTHER", Capture::Role::kOther);
   py::class_<Signature>(module, "Signature").def(py::init(&foreign_signature));
   module.def("run_foreign_kernel", run_foreign_kernel, Unlocked());
+  using PassFigures = std::array<double, 4>;
+  py::class_<InnerWork>(module, "InnerWork")
+      .def(py::init([](const PassFigures& forward, const PassFigures& backward, int element_size,
+                       double kept_bytes, double scratch_bytes) {
+        const auto pass_of = [](const PassFigures& own) {
+          return InnerWork::Pass{own[0], own[1], own[2], own[3]};
+        };
+        return InnerWork{pass_of(forward), pass_of(backward), element_size, kept_bytes,
+                         scratch_bytes};
+      }))
+      .def("extrapolated", extrapolated);
+  module.attr("FEWEST_FUSED_CLASSES") = kFewestFusedClasses;
+  module.attr("FEWEST_FUSED_LOGITS") = kFewestFusedLogits;
   py::class_<Graph::Node>(module, "Node")
       .def_readonly("operands", &Graph::Node::operands)
       .def_readonly("results", &Graph::Node::results)
@@ -113,7 +140,7 @@ void bind_capture(py::module_& module) {
       .def("nodes_that_read_data", nodes_marked<&Graph::Node::needs_data>)
       .def("row_flops",
            [](const Graph& graph, const ModuleCalls& calls) {
-             const RowFlops flops = count_row_flops(find_usage(graph, calls, false));
+             const RowFlops flops = count_row_flops(find_usage(graph, calls));
              return std::pair(flops.with_weights, flops.between_activations);
            })
       .def("follow_rows",
@@ -131,6 +158,10 @@ void bind_capture(py::module_& module) {
              const TokenFlow flow = follow_tokens(graph, input);
              return std::pair(flow.reaches_attention, flow.mixing);
            })
+      .def("work_within", work_within)
+      .def("mark_float8",
+           [](Graph& graph, size_t value) { graph.values.at(value).is_float8 = true; })
+      .def("keeps_scores", keeps_scores)
       .def("expert_parameters", &Graph::expert_parameters)
       .def("needs_dispatch_before", needs_dispatch_before)
       .def("uses_of_parameters", uses_of_parameters)
@@ -145,7 +176,8 @@ void bind_capture(py::module_& module) {
            })
       .def("value_of", [](Scope<Capture>& self,
                           const at::Tensor& tensor) { return self.get().known_value_of(tensor); })
-      .def("add_kernel", add_kernel)
+      .def("add_kernel", add_kernel, py::arg("name"), py::arg("signature"), py::arg("operands"),
+           py::arg("results"), py::arg("is_causal"), py::arg("work") = py::none())
       .def("sample_dims",
            [](Scope<Capture>& self, const std::vector<int>& values) {
              return as_pairs(find_sample_dims(self.get().graph(), values));

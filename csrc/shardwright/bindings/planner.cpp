@@ -73,6 +73,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("keeps_share_whole", &JobRequest::keeps_share_whole)
       .def_readwrite("loss_row_bytes", &JobRequest::loss_row_bytes)
       .def_readwrite("frozen_bytes_per_element", &JobRequest::frozen_bytes_per_element)
+      .def_readwrite("frozen_pass_count", &JobRequest::frozen_pass_count)
       .def_readwrite("generation_bytes", &JobRequest::generation_bytes)
       .def_readwrite("keeps_weights_gathered", &JobRequest::keeps_weights_gathered)
       .def_readwrite("schedules", &JobRequest::schedules)
@@ -152,12 +153,12 @@ py::dict summary_of(const Estimate& estimate) {
     order.append(kAxisNames[static_cast<size_t>(axis)]);
   py::list seconds;
   for (const Seconds& own : estimate.seconds) {
-    seconds.append(
-        py::dict("computation"_a = own.computation, "recomputation"_a = own.recomputation,
-                 "first_pass"_a = own.first_pass, "tensor_parallel"_a = own.tensor_parallel,
-                 "context_parallel"_a = own.context_parallel,
-                 "expert_parallel"_a = own.expert_parallel, "data_parallel"_a = own.data_parallel,
-                 "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
+    seconds.append(py::dict(
+        "computation"_a = own.computation, "recomputation"_a = own.recomputation,
+        "first_pass"_a = own.first_pass, "frozen_models"_a = own.frozen_models,
+        "tensor_parallel"_a = own.tensor_parallel, "context_parallel"_a = own.context_parallel,
+        "expert_parallel"_a = own.expert_parallel, "data_parallel"_a = own.data_parallel,
+        "bubble"_a = own.bubble, "optimizer"_a = own.optimizer));
   }
   const auto any_rank_has = [&](double Memory::* part) {
     return std::ranges::max(estimate.memory, {}, part).*part > 0;

@@ -8,6 +8,7 @@
 #include "shardwright/runtime/comm/step_context.h"
 #include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/step/executor.h"
+#include "shardwright/runtime/step/host_memory_meter.h"
 
 namespace shardwright::bindings {
 namespace {
@@ -195,6 +196,9 @@ void bind_step(py::module_& module) {
   bind_batch_digest(module);
   bind_executor(module);
   bind_step_context(module);
+  bind_scope<HostMemoryMeter>(module, "HostMemoryMeter")
+      .def(py::init<>())
+      .def_static("take_peak", HostMemoryMeter::take_peak);
   module.def("check_pipeline_ranks", check_pipeline_ranks);
   module.def("make_shape_only", make_shape_only);
   module.def("is_shape_only", [](const at::Tensor& tensor) {

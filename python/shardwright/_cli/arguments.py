@@ -13,11 +13,11 @@ from shardwright._cli.planner_arguments import (
     add_calibrate_arguments,
     add_choices,
     add_cluster,
+    add_determinism,
     add_lora_arguments,
     add_model,
     add_plan_arguments,
     add_ranks,
-    add_speed_choices,
 )
 from shardwright._cli.run_arguments import add_run_arguments, split_at_script
 from shardwright._job.errors import UsageError
@@ -56,14 +56,14 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--tokenizer",
         metavar="NAME|DIR|bytes",
-        help="take it from this model, or make each byte a token (default: the model's own, or "
-        "bytes for random weights that have none)",
+        help="take the tokenizer from this model, or make each byte a token (default: the model's "
+        "own, or bytes for random weights that have none)",
     )
     add_data_arguments(parser)
     add_ranks(parser)
     add_lora_arguments(parser)
     length = parser.add_mutually_exclusive_group().add_argument
-    length("--steps", metavar="N", type=count, help=f"(default: {steps})")
+    length("--steps", metavar="N", type=count, help=f"updates to make (default: {steps})")
     length("--epochs", metavar="X", type=positive, help="passes over the data, instead of --steps")
     add(
         "--seq-len",
@@ -88,28 +88,34 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
     add(
         "--lr-schedule",
         choices=["cosine", "linear", "constant", "wsd"],
-        help="after the warm-up; wsd stays at --lr, and falls in the last fifth (default: cosine)",
+        help="how the learning rate falls after the warm-up; wsd stays at --lr until the last "
+        "fifth (default: cosine)",
     )
-    add("--min-lr", metavar="X", type=amount, help="of the last step (default: a tenth of --lr)")
+    add(
+        "--min-lr",
+        metavar="X",
+        type=amount,
+        help="the learning rate of the last step (default: a tenth of --lr)",
+    )
     add(
         "--warmup-steps",
         metavar="N",
         type=at_least(int, 0),
-        help="(default: a tenth of the steps)",
+        help="steps in which the learning rate rises to --lr (default: a tenth of the steps)",
     )
     add(
         "--weight-decay",
         metavar="X",
         type=amount,
         default=0.01,
-        help="on matrices only (default: %(default)s)",
+        help="weight decay, which applies to matrices only (default: %(default)s)",
     )
     add(
         "--max-grad-norm",
         metavar="X",
         type=amount,
         default=1.0,
-        help="0 turns clipping off (default: %(default)s)",
+        help="clip the gradients to this norm; 0 turns clipping off (default: %(default)s)",
     )
     add(
         "--expert-bias-rate",
@@ -119,22 +125,29 @@ def _add_shared(parser: argparse.ArgumentParser, steps: int, seq_len: int) -> No
         help="balances experts by moving their routers' bias so far after each step, such as 1e-3 "
         "(default: not at all)",
     )
-    add("--seed", metavar="N", type=at_least(int, 0), default=0, help="(default: %(default)s)")
+    add(
+        "--seed",
+        metavar="N",
+        type=at_least(int, 0),
+        default=0,
+        help="seeds the order of the data, random weights and dropout (default: %(default)s)",
+    )
     add(
         "--dtype",
         choices=["fp32", "bf16"],
-        help="bf16 computes in bf16 and keeps fp32 weights (default: bf16 on an accelerator that "
-        "has it, and otherwise fp32)",
+        help="bf16 is mixed precision, which computes in bf16 and keeps fp32 weights (default: "
+        "bf16 on an accelerator that has it, and otherwise fp32)",
     )
     add(
         "--optimizer",
         choices=["adamw", "muon"],
         default="adamw",
-        help="muon leaves embeddings, the head and vectors to AdamW (default: %(default)s)",
+        help="the optimizer; muon leaves embeddings, the head and vectors to AdamW (default: "
+        "%(default)s)",
     )
     add_cluster(parser)
     add_choices(parser)
-    add_speed_choices(parser)
+    add_determinism(parser)
     parser.set_defaults(default_seq_len=seq_len, default_steps=steps)
 
 
@@ -192,7 +205,7 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
         )
     parsers["inspect"].add_argument("--tensors", action="store_true", help="list every tensor")
     add = parsers["export"].add_argument
-    add("--out", metavar="DIR", type=Path, required=True, help="the new folder")
+    add("--out", metavar="DIR", type=Path, required=True, help="the Hugging Face folder to write")
     add("--key", default="model", help="the model's key in the saved state (default: %(default)s)")
     add(
         "--model",
@@ -215,7 +228,8 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--export-dtype",
         choices=["fp32", "bf16", "fp16"],
-        help="of the weights in model/ (default: the one that each was loaded from, or fp32)",
+        help="the dtype of the weights in model/ (default: the one that each was loaded from, or "
+        "fp32)",
     )
     train.add_argument(
         "--merge",
@@ -227,7 +241,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         choices=["tensorboard", "wandb", "mlflow", "none"],
-        help="also log the metrics there",
+        help="also log the metrics to these trackers",
     )
     train.add_argument(
         "--tensorboard",
@@ -250,10 +264,7 @@ def train_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse_arguments(
-    words: list[str], stored: Mapping[str, Any] | None = None
-) -> argparse.Namespace:
-    """Parses a command. The options that a resumed run has `stored` count least."""
+def command_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shardwright", description="Train an unmodified model on many devices.")
     parser.add_argument("--version", action="version", version=version("shardwright"))
     commands = parser.add_subparsers(dest="command", required=True)
@@ -270,7 +281,8 @@ def parse_arguments(
         "--tolerance",
         metavar="X",
         type=at_least(float, 0),
-        help="as a fraction of each gradient's largest value (default: 1e-4, or 0.1 for bf16)",
+        help="the largest difference to accept, as a fraction of each gradient's largest value "
+        "(default: 1e-4, or 0.1 for bf16)",
     )
     texts = {
         "plan": "find the best plan for a cluster, and explain it",
@@ -292,9 +304,23 @@ def parse_arguments(
         default=60.0,
         help="how long two ranks may take to start and sum a tensor (default: %(default)g)",
     )
-    if words and (command := {"train": train, "verify": verify, "plan": plan}.get(words[0])):
+    return parser
+
+
+def subcommands_of(parser: argparse.ArgumentParser) -> Mapping[str, argparse.ArgumentParser]:
+    actions = (own for own in parser._actions if isinstance(own, argparse._SubParsersAction))
+    return next((action.choices for action in actions), {})
+
+
+def parse_arguments(
+    words: list[str], stored: Mapping[str, Any] | None = None
+) -> argparse.Namespace:
+    """Parses a command. The options that a resumed run has `stored` count least."""
+    commands = subcommands_of(parser := command_parser())
+    run, train = commands["run"], commands["train"]
+    if words and words[0] in ("train", "verify", "plan"):
         # One file serves all three, and each takes the options that it has.
-        further = further_words(command, words[1:], stored or {}, options_by_key(train))
+        further = further_words(commands[words[0]], words[1:], stored or {}, options_by_key(train))
         words = [words[0], *further, *words[1:]]
     if words[:1] == ["run"]:
         own_words, script_arguments = split_at_script(run, words[1:])

@@ -136,17 +136,20 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
         type=_COUNT,
         help="compute no more logits at a time than this many tokens have",
     )
-    parser.set_defaults(float8=None, compile=None)
 
-
-def add_speed_choices(parser: argparse.ArgumentParser) -> None:
-    """Adds what changes how a rank computes, and not the plan."""
     for flag, text in (
         ("--compile", "run the blocks and the loss through torch.compile"),
         ("--float8", "run the products of the blocks' linear layers in FP8, which needs torchao"),
-        ("--deterministic", "use only kernels that give the same bits in every run"),
     ):
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        add(flag, action=argparse.BooleanOptionalAction, help=text)
+
+
+def add_determinism(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--deterministic",
+        action=argparse.BooleanOptionalAction,
+        help="use only kernels that give the same bits in every run",
+    )
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -158,7 +161,8 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         "--cluster",
         metavar="PRESET:COUNT|FILE",
         required=True,
-        help="a100-40gb, a100-80gb, h100, h200 or cpu, as in h100:64; or a cluster file",
+        help="a100-40gb, a100-80gb, h100, h200, b200, gb200, l40s, rtx4090, mi300x or cpu, as in "
+        "h100:64; or a cluster file",
     )
     add("--seq-len", metavar="N", type=at_least(int, 2), required=True, help="tokens in a row")
     add(
@@ -170,6 +174,14 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=["fp32", "bf16"], help="as for train (default: bf16, or fp32 on CPUs)")
     add_choices(parser)
+    add("--tokens", metavar="N", type=positive, help="of the whole run, as in 2e9: adds its days")
+    add("--price", metavar="X", type=positive, help="for an hour of one GPU: adds the run's cost")
+    add(
+        "--rehearse",
+        action="store_true",
+        help="run the busiest rank's steps on this machine, and measure their memory and time",
+    )
+    add("--device", metavar="TYPE", help="to rehearse on (default: the accelerator, if any)")
     add("--json", action="store_true", help="print one JSON object instead of tables")
     add("--report", metavar="FILE", type=Path, help="write an HTML page that explains the plan")
     add("--save", metavar="FILE", type=Path, help="write the plan, for train's --parallel")

@@ -10,7 +10,12 @@ from shardwright._job.local_ranks import launch
 from shardwright._run.rank import run_script
 from shardwright._run.script import Script
 from shardwright._train.options import ParallelOptions
-from shardwright._train.parallel_options import check_parallel, given_plan, parallelize_arguments
+from shardwright._train.parallel_options import (
+    check_parallel,
+    given_plan,
+    has_next_plan,
+    parallelize_arguments,
+)
 from shardwright._train.rank_options import check_ranks
 
 
@@ -28,4 +33,4 @@ def run_script_command(arguments: Namespace, words: list[str]) -> int:
     given = parallelize_arguments(plan, False) | {"device_type": arguments.device}
     options = {name: value for name, value in given.items() if value is not None}
     options |= {"parallel": given_plan(plan), "global_batch": arguments.global_batch}
-    return run_script(script, device_type, options, warn)
+    return run_script(script, device_type, options, has_next_plan(plan), warn)

@@ -7,8 +7,8 @@ from shardwright._cli.numbers import at_least
 from shardwright._cli.planner_arguments import (
     add_choices,
     add_cluster,
+    add_determinism,
     add_ranks,
-    add_speed_choices,
 )
 
 
@@ -26,7 +26,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_cluster(parser)
     add_choices(parser)
-    add_speed_choices(parser)
+    add_determinism(parser)
 
 
 def split_at_script(

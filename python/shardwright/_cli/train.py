@@ -1,9 +1,10 @@
 """shardwright train and shardwright verify"""
 
+import functools
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from tqdm import tqdm
@@ -20,8 +21,10 @@ from shardwright._cli.typed_options import run_options, trainer_options
 from shardwright._job.determinism import make_deterministic
 from shardwright._job.launcher import is_first_rank, is_in_job
 from shardwright._job.local_ranks import launch
+from shardwright._job.next_plan import FirstSteps
 from shardwright._train.inputs import check_inputs
 from shardwright._train.metrics import Record
+from shardwright._train.parallel_options import has_next_plan
 from shardwright._train.rank_options import check_ranks
 from shardwright._train.stored_run import discard_copies
 from shardwright._train.training_loop import train
@@ -35,13 +38,14 @@ def _token_bar() -> Iterator[Callable[[int], object]]:
 
 
 @contextmanager
-def _step_bar(done: int, total: int) -> Iterator[Callable[[Record], None]]:
+def _step_bar(first_steps: FirstSteps, done: int, total: int) -> Iterator[Callable[[Record], None]]:
     def show(record: Record) -> None:
         if "eval_loss" in record and is_first_rank():
             bar.write(f"step {record['step']}: evaluation loss {record['eval_loss']:.4f}")
         speed = record["tokens"] / record["seconds"]
         bar.set_postfix_str(f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s", False)
         bar.update()
+        first_steps.note_step()
 
     with tqdm(initial=done, total=total, unit="step", disable=not is_first_rank()) as bar:
         yield show
@@ -71,7 +75,9 @@ def _run_trainer_command(arguments: Namespace, words: list[str]) -> int:
         verify(options, inputs, arguments.tolerance, say)
     else:
         run = replace(run, stored=with_found_defaults(run.stored, inputs))
-        train(options, run, inputs, say, _step_bar)
+        first_steps = FirstSteps(inputs.device_type)
+        with first_steps.watching() if has_next_plan(options.plan) else nullcontext():
+            train(options, run, inputs, say, functools.partial(_step_bar, first_steps))
     return 0
 
 

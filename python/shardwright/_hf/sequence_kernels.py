@@ -16,6 +16,7 @@ from torch import nn
 from shardwright import _C
 from shardwright._compat import dynamo
 from shardwright._hf.interface import wrap_functions
+from shardwright._hf.scan_work import work_of_scan
 from shardwright._hf.sequence_calls import DOCUMENTS, Interface, SequenceCall
 from shardwright._model.kernels import launches_kernel, mesh_among
 from shardwright._model.recording import Recording, current_recording
@@ -195,16 +196,18 @@ def _calls_library(call: SequenceCall, mesh: _C.Mesh) -> bool:
 
 
 def _record(recording: Recording, call: SequenceCall) -> list[torch.Tensor]:
-    """Records a library's kernel as one node, and otherwise the operators that stand in for it."""
+    """Records a scan or a library's convolution as one node, and otherwise its operators."""
     mesh, operands = recording.mesh, list(call.tensors.values())
     with unwatched():
-        if _calls_library(call, mesh):
+        is_from_library, is_scan = _calls_library(call, mesh), _reach_of(call) is None
+        if is_from_library or is_scan:
             if any(map(_C.is_shape_only, operands)):
                 results = _results_as_shapes(call, mesh)
             else:
                 results = _run_on_shards(call, mesh)
             signature = _signature(call, tokens_may_split=False)
-            recording.capture.add_kernel(call.name, signature, operands, results, False)
+            work = work_of_scan(call, mesh, is_from_library) if is_scan else None
+            recording.capture.add_kernel(call.name, signature, operands, results, False, work)
             return results
     return call.run()
 

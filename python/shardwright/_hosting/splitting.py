@@ -14,6 +14,7 @@ from shardwright._hosting.examples import with_longest_rows, with_rows_scaled
 from shardwright._hosting.ranks import is_first_rank
 from shardwright._hosting.request import Request
 from shardwright._hosting.script_state import unnoticed_by_hooks
+from shardwright._job.next_plan import failed_plan_count
 from shardwright._model import initialize
 from shardwright._model.batch import Batch, count_rows
 from shardwright._model.blocks import find_blocks
@@ -106,8 +107,11 @@ def split_trained(
         # It only saves memory, and a search that knows the largest call sees if that is needed.
         if is_asked and not is_largest and options.get("recompute") is None:
             options["recompute"] = "full"
-    weights = (weight for other in frozen for weight in other.parameters())
+    weights = [weight for other in frozen for weight in other.parameters()]
+    own_count = sum(weight.numel() for weight in model.parameters())
+    options["frozen_pass_count"] = sum(weight.numel() for weight in weights) / own_count
     options["frozen_bytes"] = sum(weight.numel() * weight.element_size() for weight in weights)
+    options["failed_plan_count"] = failed_plan_count()
     options["needs_whole_batch"] = not trainer.only_scales_own_loss()
     _split(trainer, model, example, request.parallel, trainer.plan_options(options))
     if is_first_rank():

@@ -81,7 +81,7 @@ def from_first(
     communicator: _C.Communicator, ranks: Sequence[int], use: str, work: Callable[[], Result]
 ) -> Result:
     """Runs `work` on the lowest of `ranks`, and gives all of them its result or its exception."""
-    if len(ranks) == 1:
+    if len(ranks) == 1 or communicator.is_rehearsal:
         return work()
     if communicator.rank == min(ranks):
         try:

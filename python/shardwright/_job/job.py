@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -138,6 +139,18 @@ class Job:
         self.world = None
 
 
+class _RehearsedJob(Job):
+    """One rank of a job whose other ranks do not exist."""
+
+    def __init__(self, rank: int, rank_count: int, ranks_per_host: int) -> None:
+        super().__init__(None)
+        self.rank, self.rank_count, self.ranks_per_host = rank, rank_count, ranks_per_host
+        self.communicator = _C.Communicator.rehearsing(rank, rank_count, ranks_per_host)
+
+    def carries_cpu_tensors(self) -> bool:
+        return True
+
+
 _job: Job | None = None
 _started_process_group = False
 
@@ -162,8 +175,21 @@ def current_job(device_type: str) -> Job:
     return _job
 
 
+@contextlib.contextmanager
+def rehearsing(rank: int, rank_count: int, ranks_per_host: int) -> Iterator[None]:
+    """Makes a process that runs alone this rank of a job, whose collectives move nothing."""
+    global _job
+    alone, _job = current_job("cpu"), _RehearsedJob(rank, rank_count, ranks_per_host)
+    try:
+        yield
+    finally:
+        _job = alone
+
+
 def place_in_job() -> tuple[int, int]:
     """Gives this rank and the number of ranks, without joining the job."""
+    if isinstance(_job, _RehearsedJob):
+        return _job.rank, _job.rank_count
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return launched_number("RANK", 0), launched_number("WORLD_SIZE", 1)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from shardwright._job.launcher import LOOPBACK, store_on_loopback
 
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
+FAILED_PLANS = "SHARDWRIGHT_FAILED_PLANS"
 # A job that `launch` has started is named by this, its launcher's process, and a random part.
 _OWN_JOB = "shardwright-launcher-"
 _PR_SET_PDEATHSIG = 1
@@ -40,7 +41,8 @@ def end_with_launcher() -> None:
 
 def is_restart() -> bool:
     return any(
-        os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", _RESTARTS)
+        os.environ.get(name, "0") != "0"
+        for name in ("TORCHELASTIC_RESTART_COUNT", _RESTARTS, FAILED_PLANS)
     )
 
 

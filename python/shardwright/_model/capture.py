@@ -300,6 +300,9 @@ class _Tracer:
         try:
             return self._run(arguments, False, kernels)
         except Exception as error:
+            # Looking for kernels computes, and an estimate may be of a model too large for that.
+            if self.only_estimates and isinstance(error, TypeError):
+                raise
             if captured := self._run_finding_kernels(arguments, False, kernels):
                 return captured
             if not isinstance(error, RuntimeError):

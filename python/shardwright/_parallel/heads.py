@@ -15,10 +15,6 @@ from shardwright._parallel.compile import tiles
 from shardwright._parallel.state import state_in_step
 from shardwright._tensor.mesh import DeviceMesh
 
-# Below these, the logits take less than the bookkeeping would.
-_FEWEST_CLASSES = 256
-_FEWEST_LOGITS = 1 << 20
-
 
 def find_heads(model: nn.Module, loss_chunk: int | None) -> list[nn.Linear]:
     """Returns the wide linear layers that are in no block."""
@@ -30,7 +26,7 @@ def find_heads(model: nn.Module, loss_chunk: int | None) -> list[nn.Linear]:
         if type(layer) is nn.Linear
         and "forward" not in vars(layer)
         and layer not in within
-        and (loss_chunk or layer.out_features >= _FEWEST_CLASSES)
+        and (loss_chunk or layer.out_features >= _C.FEWEST_FUSED_CLASSES)
     ]
     if loss_chunk and not heads:
         raise ValueError("loss_chunk needs a model whose head is an nn.Linear outside its blocks")
@@ -56,7 +52,7 @@ class DeferringForward:
     def _gains(self, rows: int, weight: torch.Tensor) -> bool:
         classes, features = weight.shape
         # Outside a step the weight must be copied, since an optimizer may change it.
-        return rows * classes >= _FEWEST_LOGITS and (
+        return rows * classes >= _C.FEWEST_FUSED_LOGITS and (
             state_in_step() is not None or (rows >= features and _C.is_distributed(weight))
         )
 

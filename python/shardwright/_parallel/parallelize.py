@@ -33,13 +33,14 @@ from shardwright._model import initialize
 from shardwright._model.batch import Batch, count_rows, with_samples_first
 from shardwright._model.boundaries import install_boundaries
 from shardwright._model.distributed_modules import note_distributed
+from shardwright._model.float8_layers import float8_layers
 from shardwright._model.kernels import localize_functions, localize_modules
 from shardwright._model.parameters import is_left_out, shared_parameters
 from shardwright._model.row_facts import switches_of
 from shardwright._model.tracked_loss import LossFunction
 from shardwright._parallel import activations, placement
 from shardwright._parallel.dataset import dataset_strategy_of
-from shardwright._parallel.float8.layers import check_float8, float8_layers, use_float8
+from shardwright._parallel.float8.layers import check_float8, use_float8
 from shardwright._parallel.fsdp.units import ShardGroup
 from shardwright._parallel.generation import adapt_generation
 from shardwright._parallel.heads import DeferringForward, find_heads
@@ -179,6 +180,7 @@ class _Parallelization:
         example = self.dataset.whole_batch(batch) if self.dataset else batch
         self.planned = decision.decide(model, example, task, everyone._handle)
         self.plan = plan = self.planned.plan
+        self.options = options = options.offloading(plan.offload)
         if plan.poor_splits and job.rank == 0:
             warnings.warn(" ".join(plan.poor_splits), stacklevel=4)
         self.is_sharded = options.is_sharded(plan.degrees)
@@ -402,31 +404,45 @@ def parallelize(
 ) -> Model:
     """Splits a model over the job's ranks, in place, and returns it.
 
-    `parallel` is "auto" for the fastest plan that fits, degrees such as "fsdp=2,tp=2", both as in
-    "auto,tp=2", or a Plan. The plan is worked out from one forward pass on `example_batch`, which
-    needs no weights, and is made for batches of that size. Every rank takes its shards of rank 0's
-    weights, onto `device_type`: by default the accelerator, if there is one. A model on meta is
-    initialised in shards.
+    The plan is worked out from one forward pass on the example, which needs no weights. Every rank
+    must make this call, and takes its shards of rank 0's weights. The planner keeps whatever is
+    given here, and chooses the rest.
 
-    The search keeps whatever is given here, and chooses the rest. `cluster` is a preset's name or a
-    file from `shardwright calibrate`. `memory_limit` is in bytes for each rank; by default it is
-    the device's memory. `micro_batch` is the number of rows that a replica runs at a time.
+    Args:
+        model: Any module. One on the meta device is initialised in shards.
+        example_batch: A dict of the model's keyword arguments. The plan is made for batches of this
+            size.
+        parallel: "auto" for the fastest plan that fits, degrees such as "fsdp=2,tp=2", both as in
+            "auto,tp=2", or a `Plan`.
+        device_type: Where the shards go. The default is the accelerator, if there is one.
+        mixes_samples: Whether samples affect each other, as under batch norm. By default the
+            example shows that.
+        zero_stage: What fsdp shards, as in ZeRO: 1 for the optimizer's state, 2 for the gradients
+            too, and 3 for the weights too. Without a search, the default is 3.
+        mp_policy: A `MixedPrecisionPolicy`, to gather and compute in bf16 or fp16.
+        offload_policy: A `CPUOffloadPolicy`, to keep the shards and the optimizer's state in host
+            memory.
+        recompute: Activation checkpointing: "none", "full", "selective", or a list of module names.
+        offload_activations: Whether saved activations wait in host memory.
+        loss_chunk: The most tokens whose logits the fused loss computes at a time.
+        schedule: Under pp, the name of a schedule, or a `PipelineSchedule`.
+        cuts: Under pp, the name of the module that begins each stage but the first. By default the
+            stages are balanced.
+        micro_batch: The number of rows that a replica runs at a time, for gradient accumulation.
+        memory_limit: The bytes that each rank may use. The default is the device's memory.
+        transport: Under pp, how stages exchange tensors: "edges" (the default), "batched" or
+            "plain".
+        sequence_parallel: Whether tp also splits the tokens between its matrix products.
+        cluster: The figures to plan with: the name of a preset, or a file from `shardwright
+            calibrate`.
+        cp_method: Under cp, how attention is split: "ulysses", "ring" or "hybrid". The default is
+            the fastest.
+        loss_fn: The default loss of `forward_backward`. The plan is priced for it.
+        float8: Whether the products of the blocks' linear layers run in FP8, through torchao.
+        compile: True runs the blocks and the fused loss through `torch.compile`. It may also be a
+            backend to use in place of Inductor.
 
-    `loss_fn` is the default of forward_backward. The plan is then priced for it, and says how many
-    passes it takes.
-
-    `mixes_samples` overrides what that pass shows about samples affecting each other. `zero_stage`
-    says what fsdp shards: 1 the optimizer's state, 2 the gradients too, 3 (the default) the
-    parameters too. `recompute` is "none", "full", "selective" or a list of module names.
-    `cp_method` is "ulysses", "ring" or "hybrid"; by default the fastest. Large logits that go only
-    to a class loss are computed in parts, and `loss_chunk` limits a part to so many tokens' logits.
-
-    `compile=True` runs the blocks and that loss through torch.compile. It may also be a backend, in
-    place of Inductor. `float8` runs the products of the blocks' linear layers in FP8, through
-    torchao.
-
-    The rest are for pp. `schedule` is a name or a PipelineSchedule. `cuts` names the module that
-    begins each stage but the first. `transport` is "edges", "batched" or "plain".
+    Example: docs/guides/own-loop.md
     """
     options = Options(
         device_type,

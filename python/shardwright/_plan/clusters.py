@@ -18,6 +18,7 @@ from shardwright._compat.toml import parse_toml
 from shardwright._job.devices import device_name_and_memory, ranks_per_device
 from shardwright._job.file_limits import read_limited
 from shardwright._job.paths import local_path
+from shardwright._plan.data_sheets import data_sheet_of, peak_flops_of
 
 VERSION = 1
 MOST_RANKS = 2**20
@@ -27,6 +28,7 @@ DEVICE = {
     "memory_bytes": "What one rank may use.",
     "fp32_flops_per_second": "Of a large matrix product, while all ranks are busy.",
     "bf16_flops_per_second": "The same for elements of two bytes.",
+    "fp8_speedup": "How many times faster than that it is in FP8. 1 if the device has no FP8.",
     "product_bytes_per_second": "A product also streams its operands, so thin ones are slow.",
     "wave_elements": "Elements of a product's result that the cores work on at once.",
     "attention_efficiency": "Fused attention's rate over that of a product.",
@@ -80,6 +82,17 @@ class Cluster:
     device: Mapping[str, float]
     network: tuple[Level, ...]
     software: Mapping[str, float]
+    preset_name: str = ""
+    """The one that its file names, if any."""
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.device["offload_bytes_per_second"] > 0
+
+    def peak_flops(self, in_bf16: bool) -> float:
+        """Returns a rank's rate by its data sheet, or else that of a large product."""
+        known = peak_flops_of(self.name, in_bf16) or peak_flops_of(self.preset_name, in_bf16)
+        return known or self.device[f"{'bf16' if in_bf16 else 'fp32'}_flops_per_second"]
 
     def to_handle(self, has_all_to_all: bool = True) -> _C.Cluster:
         device, software = _C.Device(), _C.Software()
@@ -128,7 +141,9 @@ def _table(value: Any, where: str, known: Collection[str]) -> dict[str, Any]:
 
 def _figure(name: str, value: Any) -> float:
     may_be_zero = name in _MAY_BE_ZERO or name.startswith(("seconds_", "latency_"))
-    least = 1 if name == "allocator_factor" or name.endswith("_per_second") else 1e-9
+    least = (
+        1 if name in ("allocator_factor", "fp8_speedup") or name.endswith("_per_second") else 1e-9
+    )
     most = 1 if name == "overlap" else 1e30
     if type(value) not in (int, float) or not (
         least <= value <= most or (may_be_zero and value == 0)
@@ -201,7 +216,8 @@ def _decode(document: dict[str, Any], fallback_name: str) -> Cluster:
         device, software = {**base.device, **device}, {**base.software, **software}
         network = network or base.network
     count = _count("ranks", document["ranks"]) if "ranks" in document else None
-    return Cluster(str(document.get("name", fallback_name)), count, device, network, software)
+    name = str(document.get("name", fallback_name))
+    return Cluster(name, count, device, network, software, str(document.get("preset", "")))
 
 
 def _load(path: Path) -> Cluster:
@@ -263,9 +279,10 @@ def cluster_at_hand(device_type: str, ranks_per_host: int) -> Cluster:
         nearest = replace(nearest, device={**nearest.device, **rates})
     else:
         name, memory = device_name_and_memory(device_type)
-        known = next((preset for preset in ("h200", "h100") if preset in name.lower()), None)
-        known = known or ("a100-40gb" if memory < 60e9 else "a100-80gb")
+        known = sheet.preset if (sheet := data_sheet_of(name)) else "a100-80gb"
+        known = "a100-40gb" if known == "a100-80gb" and memory < 60e9 else known
         nearest = replace(preset(known), name=f"{name}, priced as the preset {known}")
         memory /= ranks_per_device(device_type, ranks_per_host)
+    # A rack's fast links may join more ranks than a host has, but not every job lies in one rack.
     network = (nearest.network[0]._replace(ranks=ranks_per_host), *nearest.network[1:])
     return replace(nearest, device={**nearest.device, "memory_bytes": memory}, network=network)

@@ -103,7 +103,11 @@ def checked_task(model: nn.Module, task: Task) -> tuple[Task, modes.Degrees]:
         mode == "semi_auto_parallel" or task.settings["sharding_propagation"]
     ):
         raise ValueError("sequence_parallel has no effect where annotations alone decide")
-    return replace(task, stored=stored and replace(stored, degrees=degrees)), degrees
+    if stored and options.failed_plan_count:
+        raise ValueError(f"the given plan {stored.parallel} has run out of memory")
+    if stored:
+        options, stored = options.offloading(stored.offload), replace(stored, degrees=degrees)
+    return replace(task, stored=stored, options=options), degrees
 
 
 def fitting(planned: Planned) -> Planned:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shardwright._job.paths import local_path
 from shardwright._model.loss_facts import LossFacts
+from shardwright._plan.budget import Budget
 from shardwright._plan.clusters import Cluster
 from shardwright._plan.forecast import TIME_NAMES, Forecast, as_table, counted, in_bytes, in_seconds
 from shardwright._plan.loss_cases import describe_case, may_take_two_passes
@@ -31,6 +32,8 @@ class Explanation:
     _generation_bytes: int = 0
     # What the model's steps have used since, if that is not the loss that was priced.
     _later_loss: LossFacts | None = None
+    # Only the command `plan` knows what a token is.
+    _budget: Budget | None = None
 
     @property
     def step_seconds(self) -> float:
@@ -69,6 +72,7 @@ class Explanation:
             advice=self._advice,
             memory_limit=self._memory_limit,
             ranks_per_host=self._cluster.network[0].ranks,
+            budget=self._budget,
         )
         local_path(path).write_text(page, encoding="utf-8", errors="replace")
 

@@ -12,6 +12,7 @@ TIME_NAMES = {
     "computation": "computation",
     "recomputation": "recomputation",
     "first_pass": "the loss's first pass",
+    "frozen_models": "frozen models",
     "tensor_parallel": "tensor-parallel traffic",
     "context_parallel": "context-parallel traffic",
     "expert_parallel": "expert-parallel traffic",

@@ -1,8 +1,8 @@
 """The keyword arguments of parallelize."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from shardwright import _C
 from shardwright._compat.dynamo import Backend
@@ -42,8 +42,10 @@ class Options:
     loss_fn: LossFunction | None = None
     float8: bool = False
     compile: bool | Backend = False
-    # A hosted trainer gives these two. The first is the size of the frozen models that it holds.
+    # A hosted trainer gives these three. The first is the size of the frozen models that it holds.
     frozen_bytes: int = field(default=0, kw_only=True)
+    # Their forward passes in a step, in those of the trained model.
+    frozen_pass_count: float = field(default=0, kw_only=True)
     # If it generates between steps, what each rank needs for that, besides the weights.
     generation_bytes: int = field(default=0, kw_only=True)
     # Whether it computes the loss from a plain call's outputs, for which micro-batches cost a pass.
@@ -51,6 +53,8 @@ class Options:
 
     # Whether gathered weights are always freed after their module, so that none is held twice.
     frees_gathered_weights: bool = field(default=False, kw_only=True)
+    # How many of the search's plans have run out of memory in earlier attempts of this job.
+    failed_plan_count: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.loss_fn is not None and not callable(self.loss_fn):
@@ -98,6 +102,15 @@ class Options:
     @property
     def offloads_parameters(self) -> bool:
         return isinstance(self.offload_policy, CPUOffloadPolicy)
+
+    def offloading(self, kinds: Collection[str]) -> "Options":
+        """Returns these options with the offloads that a plan has chosen."""
+        chooses = "parameters" in kinds and not self.offloads_parameters
+        return replace(
+            self,
+            offload_activations=self.offload_activations or "activations" in kinds,
+            offload_policy=CPUOffloadPolicy() if chooses else self.offload_policy,
+        )
 
     def is_sharded(self, degrees: Mapping[str, int]) -> bool:
         """Returns whether parameters go through flat buffers under these degrees."""

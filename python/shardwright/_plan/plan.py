@@ -146,6 +146,10 @@ class Plan(PlanFields):
                 f"{degrees['ep']} ranks.",
             ),
             (kernels, f"The model's own kernels run on whole tensors: {', '.join(kernels)}."),
+            (
+                self.offload,
+                f"Nothing else fits, so {' and '.join(self.offload)} wait in the host's memory.",
+            ),
             (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
             (
                 shard_count(self) > 1 and self.gathered_by,

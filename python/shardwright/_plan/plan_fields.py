@@ -13,6 +13,8 @@ DEGREES = ("pp", "dp", "fsdp", "cp", "tp", "ep")
 # What can be laid over the ranks in any order. cp lies within fsdp, and ep has no ranks of its own.
 ORDER = ("pp", "dp", "fsdp", "tp")
 
+OFFLOADS = ("activations", "parameters")
+
 
 def tp_grid(tp: int) -> _C.Grid:
     """Returns the grid of one replica's ranks."""
@@ -57,6 +59,7 @@ class PlanFields:
     experts: tuple[str, ...] = ()
     kernel_functions: tuple[str, ...] = ()
     kernel_modules: tuple[str, ...] = ()
+    offload: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degrees", dict.fromkeys(DEGREES, 1) | dict(self.degrees))
@@ -110,6 +113,8 @@ def check_plan(plan: PlanFields) -> None:
         raise ValueError("stages need a pp degree, and at least one module each")
     if sorted(plan.order) != sorted(ORDER):
         raise ValueError(f"order must name each of {ORDER} once, but is {plan.order}")
+    if not set(plan.offload) <= set(OFFLOADS):
+        raise ValueError(f"offload names some of {OFFLOADS}, not {plan.offload}")
     _check_spreading(plan)
     check_micro_batch(plan.micro_batch)
     grid = tp_grid(plan.degrees["tp"])

@@ -49,6 +49,7 @@ def encode_plan(plan: PlanFields) -> str:
         "order": plan.order,
         **({"zero_stage": plan.zero_stage} if plan.gathered_by else {}),
         **({"head_ways": plan.head_ways} if plan.degrees["cp"] > 1 else {}),
+        **({"offload": plan.offload} if plan.offload else {}),
         "micro_batch": plan.micro_batch,
         "mixes_samples": plan.mixes_samples,
     }
@@ -154,6 +155,7 @@ def _decode(document: Any) -> PlanFields:
         _texts(document.get("experts", []), "experts"),
         _texts(document.get("kernel_functions", []), "kernel functions"),
         _texts(document.get("kernel_modules", []), "kernel modules"),
+        _texts(document.get("offload", []), "offloads"),
     )
     check_plan(plan)
     return plan

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,24 +15,31 @@ from shardwright._hf.experts import find_experts
 from shardwright._model.batch import Batch
 from shardwright._model.blocks import find_sites, with_stray_uses
 from shardwright._model.boundaries import Boundary
+from shardwright._model.float8_layers import float8_layers
 from shardwright._model.info import CapturedModel, ModelInfo
 from shardwright._model.loss_facts import LossFacts
 from shardwright._model.row_facts import OwnLoss
 from shardwright._plan import modes
-from shardwright._plan.clusters import MOST_RANKS
 from shardwright._plan.context_and_experts import ContextAndExperts
 from shardwright._plan.explanation import Explanation
 from shardwright._plan.forecast import Forecast, in_bytes
+from shardwright._plan.limits import Limits
 from shardwright._plan.loss_cases import may_take_two_passes
 from shardwright._plan.modes import Degrees
 from shardwright._plan.pins import Annotated, pins_for
 from shardwright._plan.plan import Plan, describe_poor_splits
-from shardwright._plan.plan_fields import Stages, tp_grid
+from shardwright._plan.plan_fields import OFFLOADS, Stages, tp_grid
 from shardwright._plan.recomputation import asked_to_recompute
 from shardwright._plan.schedules import PipelineSchedule
 from shardwright._plan.stages import Split, describe_split, is_within
 from shardwright._plan.task import Task, with_facts
 from shardwright._tensor.layout import from_shaped
+
+# After a plan has run out of memory, the next one's tensors take this share of its own. If none
+# does, the leanest is taken, provided that it is below the second share.
+_NEXT_PLANS_SHARE, _LEAST_GAIN = 0.8, 0.98
+# Servers have at least about this many times their devices' memory.
+_MOST_OFFLOADED = 2
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,11 @@ class Planning:
         stored, options, settings = task.stored, task.options, task.settings
         self.captured = capture_for(model, batch, task)
         self.info = self.captured.info
+        if options.float8:
+            weights = {layer.weight for layer in float8_layers(model)}
+            for value, parameter in enumerate(model.parameters()):
+                if parameter in weights:
+                    self.captured.graph.mark_float8(value)
         self._started = time.perf_counter()
         self.extra_degrees = ContextAndExperts(model, self.captured)
         self.annotated = Annotated(model, self.captured.uses)
@@ -112,6 +125,12 @@ class Planning:
             found = [degrees for degrees in found if degrees["cp"] == 1] or found
         return self.annotated.allowed(found, self.is_semi_automatic)
 
+    def _cluster(self) -> _C.Cluster:
+        cluster = self.task.cluster
+        if self.options.compile:
+            cluster = replace(cluster, software={**cluster.software, "fuses_operators": True})
+        return cluster.to_handle(self.task.settings["enable_alltoall"])
+
     def _model_for(self, candidates: Sequence[Degrees]) -> _C.PlannedModel:
         stored, annotated = self.task.stored, self.annotated
         widths = (
@@ -125,7 +144,7 @@ class Planning:
                 for tp in widths
             }
             calls = [call.to_handle() for call in self.captured.calls]
-            software = self.task.cluster.to_handle().software
+            software = self._cluster().software
             self._models[widths] = _C.PlannedModel(self.captured.graph, calls, pins, software)
         return self._models[widths]
 
@@ -190,6 +209,7 @@ class Planning:
     def _add_other_work(self, request: _C.JobRequest) -> None:
         elements = sum(parameter.numel() for parameter in self.model.parameters())
         request.frozen_bytes_per_element = self.options.frozen_bytes / max(elements, 1)
+        request.frozen_pass_count = self.options.frozen_pass_count
         request.generation_bytes = self.options.generation_bytes
         request.keeps_weights_gathered = bool(request.generation_bytes) and not request.zero_stage
 
@@ -197,7 +217,7 @@ class Planning:
         """Returns the request for the core's search, still without its degrees."""
         task, options, stored = self.task, self.options, self.task.stored
         request = _C.JobRequest()
-        request.cluster = task.cluster.to_handle(task.settings["enable_alltoall"])
+        request.cluster = self._cluster()
         request.row_count = task.rows or self.captured.example_rows
         request.memory_limit = options.memory_limit or (
             task.cluster.device["memory_bytes"] if self.searches else math.inf
@@ -238,38 +258,96 @@ class Planning:
             return self.search(request, candidates)
         return answer
 
-    def _what_would_fit(self, request: _C.JobRequest, leanest: Forecast) -> str:
-        """Returns advice from searching the job with nothing fixed, and on ever more ranks."""
-        count, freed = self.task.rank_count, _C.JobRequest(request)
-        freed.zero_stage = freed.micro_batch = 0
-        freed.keeps_weights_gathered = False
-        freed.context_method, freed.is_context_open = "", True
+    def _best(self, answer: _C.Answer) -> Forecast:
+        return Forecast(**answer.summaries()[0])
+
+    def _offloads_to_try(self) -> list[tuple[str, ...]]:
+        """Offload is slow, and so is left for when nothing else fits. The host's memory is not
+        known, so a job that needs several times its devices' memory is not sent there."""
+        if not (self.searches and self.task.cluster.is_accelerator) or self.task.stored:
+            return []
+        state = sum(
+            own.numel() * (16 if own.requires_grad else 2) for own in self.model.parameters()
+        )
+        room = _MOST_OFFLOADED * self.task.cluster.device["memory_bytes"] * self.task.rank_count
+        kinds = [("activations",), ("parameters",), OFFLOADS][: 3 if state <= room else 1]
+        return [own for own in kinds if self.options.offloading(own) != self.options]
+
+    def _fitting(self, limit: float | None) -> tuple[_C.JobRequest, _C.Answer, tuple[str, ...]]:
+        """Returns the best answer within a limit, and the offloads that it takes."""
+        given, task, answers = self.options, self.task, []
+        candidates = self.candidates(task.parallel, task.rank_count)
+        for offload in [(), *self._offloads_to_try()]:
+            self.options = given.offloading(offload)
+            request = self.request()
+            self.options = given
+            request.memory_limit = limit or request.memory_limit
+            # A quick search tells whether a full one is worth its time.
+            lean = self._limits(request).leanest(task.rank_count) if offload else None
+            if lean and lean.excess_bytes > 0:
+                continue
+            answers.append((request, self.search(request, candidates), offload))
+            if self._best(answers[-1][1]).excess_bytes == 0:
+                return answers[-1]
+        return answers[0]
+
+    def _answer(self) -> tuple[_C.JobRequest, _C.Answer, tuple[str, ...]]:
+        """Searches, and passes over the plans that earlier attempts have found too large."""
+        request, answer, offload = self._fitting(None)
+        reserved = self.task.cluster.software["reserved_bytes"]
+        for _ in range(self.options.failed_plan_count):
+            failed = self._best(answer)
+            size = failed.peak_bytes - reserved
+            request, answer, offload = self._fitting(reserved + _NEXT_PLANS_SHARE * size)
+            if (lean := self._best(answer)).excess_bytes == 0:
+                continue
+            if lean.peak_bytes - reserved > _LEAST_GAIN * size:
+                raise ValueError(
+                    f"{failed.parallel} has run out of memory, and no plan needs clearly less than "
+                    f"its {in_bytes(failed.peak_bytes)}. Use more ranks, or shorter rows"
+                )
+            request.memory_limit = lean.peak_bytes
+        self.options = self.options.offloading(offload)
+        self.task = replace(self.task, options=self.options)
+        return request, answer, self.task.stored.offload if self.task.stored else offload
+
+    def _limits(self, request: _C.JobRequest) -> Limits:
+        freed = _C.JobRequest(request)
+        freed.zero_stage, freed.keeps_weights_gathered = 3, False
+        freed.context_method, freed.is_context_open = "", False
         freed.may_recompute = not self.info.updates_buffers
-        freed.takes_usual_micro_batch = False
         freed.cuts, freed.stage_modules = None, set()
         freed.own_schedule, freed.schedules = None, ["1f1b"]
-        least = leanest.peak_bytes
-        while count <= MOST_RANKS and not self.task.stored:
-            try:
-                allowed = [
-                    degrees
-                    for degrees in _C.degrees_matching("auto", count, *self._open_degrees())
-                    if degrees["pp"] == 1 or not (self.why_whole or self.options.generation_bytes)
-                ]
-                degrees = self.annotated.allowed(allowed, False)
-                found = Forecast(**self.search(freed, degrees).summaries()[0])
-            except ValueError:
-                break
-            if found.excess_bytes == 0:
-                where = (
-                    "with nothing fixed" if count == self.task.rank_count else f"on {count:,} ranks"
+        freed.set_order(Plan.order)
+        if freed.splitter in (_C.Splitter.dynamic_programming, _C.Splitter.recursive_programming):
+            freed.splitter = _C.Splitter.megatron
+            freed.sequence_parallel = self.options.sequence_parallel is not False
+
+        def allowed(count: int, stretch: int) -> list[Degrees]:
+            most_cp, most_ep = self._open_degrees()
+            found = [
+                degrees
+                for degrees in _C.degrees_matching(
+                    "auto,dp=1", count, most_cp * stretch if most_cp > 1 else 1, most_ep
                 )
-                return (
-                    f"It fits {where}, as {found.parallel} in micro-batches of {found.micro_batch}."
-                )
-            if count > self.task.rank_count and found.peak_bytes > 0.95 * least:
-                break
-            least, count = min(least, found.peak_bytes), 2 * count
+                if degrees["pp"] == 1 or not (self.why_whole or self.options.generation_bytes)
+            ]
+            with suppress(ValueError):
+                return self.annotated.allowed(found, False)
+            return []
+
+        return Limits(freed, allowed, self.search, min(self.task.cluster.network[0].ranks, 8))
+
+    def limits(self) -> Limits:
+        """Returns what finds the job's limits, with its precision and offloads as they are."""
+        return self._limits(self.request())
+
+    def _what_would_fit(self, request: _C.JobRequest) -> str:
+        limits, count = self._limits(request), self.task.rank_count
+        fewest = None if self.task.stored else limits.fewest_ranks(count)
+        if fewest and (found := limits.leanest(fewest)):
+            where = "with nothing fixed" if fewest == count else f"on {fewest:,} ranks"
+            return f"It fits {where}, as {found.parallel} in micro-batches of {found.micro_batch}."
         reserved = self.task.cluster.software["reserved_bytes"]
         if reserved >= request.memory_limit:
             return f"The process alone takes {in_bytes(reserved)}."
@@ -288,7 +366,7 @@ class Planning:
             f"a rank needs about "
             f"{math.ceil(best.peak_bytes)} bytes ({in_bytes(best.peak_bytes)}), "
             f"{in_bytes(best.excess_bytes)} too many. "
-            f"{self._what_would_fit(request, best)}{accumulation * request.keeps_share_whole}"
+            f"{self._what_would_fit(request)}{accumulation * request.keeps_share_whole}"
         )
 
     def _chosen_micro_batch(self, best: Forecast) -> int | None:
@@ -365,11 +443,14 @@ class Planning:
         return replace(plan, micro_batch=plan.micro_batch or self._chosen_micro_batch(best))
 
     def run(self) -> tuple[Planned, _C.Answer]:
-        task, captured, request = self.task, self.captured, self.request()
-        answer = self.search(request, self.candidates(task.parallel, task.rank_count))
+        request, answer, offload = self._answer()
+        task, captured = self.task, self.captured
         forecasts = [Forecast(**summary) for summary in answer.summaries()]
+        if forecasts[0].peak_bytes <= request.memory_limit:
+            # The limit has been lifted to the leanest plan.
+            forecasts[0] = replace(forecasts[0], excess_bytes=0)
         best, stages, split = forecasts[0], answer.stages(), None
-        plan = self._plan_from(answer, best, stages, request.recomputed)
+        plan = replace(self._plan_from(answer, best, stages, request.recomputed), offload=offload)
         if (
             task.stored
             and task.stored.stages

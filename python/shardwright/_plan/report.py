@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
+from shardwright._plan.budget import Budget, rounded
 from shardwright._plan.forecast import TIME_NAMES, Forecast, in_bytes, in_seconds
 from shardwright._plan.plan import (
     Plan,
@@ -15,6 +16,7 @@ from shardwright._plan.plan import (
     shard_count,
     unusual_order,
 )
+from shardwright._plan.scaling_chart import scaling_charts
 from shardwright._plan.schedules import PipelineSchedule, StageCost
 
 _COLOURS = (
@@ -27,6 +29,7 @@ _COLOURS = (
     "#bab0ac",
     "#76b7b2",
     "#edc948",
+    "#ff9da7",
 )
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2129; background: #fff; margin: 2em auto;
@@ -166,6 +169,16 @@ def _layouts(plan: Plan) -> str:
     )
 
 
+def _scaling(budget: Budget) -> str:
+    rows: list[Sequence[object]] = [("Ranks", "Best plan", "Tokens per second", "MFU")]
+    rows += [
+        (f"{pace.rank_count:,}", pace.parallel, rounded(pace.tokens_per_second), f"{pace.mfu:.0%}")
+        for pace in budget.scaling
+    ]
+    note = "<p>The batch stays the same. Whiskers show the error to expect.</p>"
+    return scaling_charts(budget) + note + _table(rows)
+
+
 def report_page(
     plan: Plan,
     shown: Sequence[Forecast],
@@ -177,6 +190,7 @@ def report_page(
     advice: str,
     memory_limit: float,
     ranks_per_host: int,
+    budget: Budget | None,
 ) -> str:
     """Returns the page. `shown` has the plan's own forecast first, and then the runners-up."""
     best, limit, fits = shown[0], memory_limit, shown[0].excess_bytes == 0
@@ -185,6 +199,7 @@ def report_page(
         "Peak memory": in_bytes(best.peak_bytes),
         "Micro-batches": f"{best.micro_batch_count} of {best.micro_batch}",
         **({"Details": best.details} if best.details else {}),
+        **(budget.figures() if budget and fits else {}),
     }
     times = [
         (f"{forecast.parallel} {forecast.details}", forecast.mean_seconds)
@@ -197,6 +212,7 @@ def report_page(
     ]
     is_limited = limit < float("inf") and fits
     sections = {
+        **({"Time and cost": _scaling(budget)} if budget and budget.scaling else {}),
         "The loss": "".join(f"<p>{escape(note)}</p>" for note in [*micro_batch_notes(plan), loss]),
         "Runners-up": _table(table, "plans"),
         "Time in a step": _bars(times, max(sum(parts.values()) for _, parts in times), True),

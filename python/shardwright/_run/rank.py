@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shardwright._hf.unread_models import FROM_PRETRAINED, LOADER, load_unread, without_device_map
 from shardwright._job.job import current_job
+from shardwright._job.next_plan import FirstSteps
 from shardwright._run.ending import exit_status, leave, report_failure
 from shardwright._run.patches import after_import, wrap
 from shardwright._run.peers import Peers
@@ -25,8 +26,10 @@ _TRAINERS_LIBRARIES = ("transformers", "accelerate", "trl", "peft")
 class _Hosting:
     """Has the script's trainers train under Shardwright, and its models wait for them unread."""
 
-    def __init__(self, options: Mapping[str, Any], undoing: ExitStack) -> None:
-        self._options, self._undoing = options, undoing
+    def __init__(
+        self, options: Mapping[str, Any], first_steps: FirstSteps | None, undoing: ExitStack
+    ) -> None:
+        self._options, self._first_steps, self._undoing = options, first_steps, undoing
         self.has_trainer = False
 
     def install(self) -> None:
@@ -34,12 +37,29 @@ class _Hosting:
 
         self._undoing.enter_context(host_all_trainers(**self._options))
         wrap("transformers.trainer:Trainer.__init__", self._build_trainer, self._undoing)
+        if self._first_steps:
+            wrap("transformers.trainer:Trainer.train", self._train, self._undoing)
+            wrap(
+                "transformers.trainer_callback:CallbackHandler.on_step_end",
+                self._end_step,
+                self._undoing,
+            )
         wrap(FROM_PRETRAINED, self._load_model, self._undoing)
         wrap(LOADER, load_unread, self._undoing)
 
     def _build_trainer(self, usual: Any, /, *arguments: Any, **keywords: Any) -> None:
         self.has_trainer = True
         usual(*arguments, **keywords)
+
+    def _train(self, usual: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        assert self._first_steps is not None
+        with self._first_steps.watching():
+            return usual(*arguments, **keywords)
+
+    def _end_step(self, usual: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        assert self._first_steps is not None
+        self._first_steps.note_step()
+        return usual(*arguments, **keywords)
 
     def _load_model(self, usual: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # Above this frame is that of `wrap`.
@@ -57,17 +77,22 @@ def _join_peers(device_type: str) -> Peers:
 
 
 def run_script(
-    script: Script, device_type: str, options: Mapping[str, Any], warn: Callable[[str], None]
+    script: Script,
+    device_type: str,
+    options: Mapping[str, Any],
+    has_next_plan: bool,
+    warn: Callable[[str], None],
 ) -> int:
     """Runs the script as this rank, and returns the exit status.
 
     `options` are those of `host_all_trainers`.
     """
     peers, terminal, status = _join_peers(device_type), sys.stderr, 0
+    first_steps = FirstSteps(device_type) if has_next_plan else None
     with ExitStack() as undoing:
         if peers.rank > 0:
             silence_rank(undoing)
-        hosting, writer = _Hosting(options, undoing), SingleWriter(script, peers)
+        hosting, writer = _Hosting(options, first_steps, undoing), SingleWriter(script, peers)
         after_import(_TRAINERS_LIBRARIES, hosting.install, undoing)
         if peers.count > 1:
             seed_alike(script, peers, undoing)

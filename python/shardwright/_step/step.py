@@ -226,6 +226,7 @@ class Step:
                     else:
                         forward = *stage.run_up_to_next_stage((), inputs), None
         # A pipeline walks each stage's graph only once.
-        if index == 0 if pipeline else len(rows) < self.share.total_rows:
+        is_first = pipeline and index == 0 and pipeline.has_stage(action.stage)
+        if is_first if pipeline else len(rows) < self.share.total_rows:
             self._foreign_leaves.find(forward[0])
         return forward

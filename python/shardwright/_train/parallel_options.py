@@ -67,6 +67,11 @@ def gathers_in_compute_dtype(options: ParallelOptions, rank_count: int) -> bool:
     return is_searched or _allowed_degrees(options, rank_count)[0]["fsdp"] > 1
 
 
+def has_next_plan(options: ParallelOptions) -> bool:
+    """Says whether the search may replace a plan that runs out of memory."""
+    return isinstance(parallel := given_plan(options), str) and is_automatic(parallel)
+
+
 def parallelize_arguments(options: ParallelOptions, gathers_in_bf16: bool) -> dict[str, Any]:
     return {
         "zero_stage": options.zero_stage,

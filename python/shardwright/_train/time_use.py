@@ -7,23 +7,17 @@ import torch
 
 from shardwright import _C
 from shardwright._parallel.state import state_of
+from shardwright._plan.data_sheets import peak_flops_of
 from shardwright._plan.machine_rates import Stopwatch, product_rate
 from shardwright._train.trainer import Trainer
 
 PARTS = ("compute", "communication", "bubbles", "data")
-# By a part of the name, the dense rates of NVIDIA's data sheets in fp32 and in bf16.
-_PEAKS = {
-    "A100": (19.5e12, 312e12),
-    "H100 PCIe": (51e12, 756e12),
-    "H100 NVL": (60e12, 835e12),
-    "H100": (67e12, 989e12),
-    "H200": (67e12, 989e12),
-}
 
 
 def data_sheet_flops(device: torch.device, in_bf16: bool) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((rates[in_bf16] for part, rates in _PEAKS.items() if part in name), None)
+    return peak_flops_of(
+        torch.cuda.get_device_name(device) if device.type == "cuda" else "", in_bf16
+    )
 
 
 def _peak_flops(job: _C.Mesh, in_bf16: bool) -> float:

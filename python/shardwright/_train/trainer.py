@@ -12,6 +12,7 @@ from shardwright._hf.packing_facts import packing_facts
 from shardwright._job.agreement import expect_same
 from shardwright._job.devices import local_device
 from shardwright._job.errors import RunError, UsageError
+from shardwright._job.next_plan import failed_plan_count
 from shardwright._parallel.expert_loads import selection_biases
 from shardwright._parallel.parallelize import parallelize_and_fill
 from shardwright._parallel.state import state_of
@@ -78,7 +79,8 @@ def _load_in_shards(options: TrainerOptions, inputs: Inputs, notify: Notify) -> 
     model, fill = inputs.source.unsplit(options.lora, notify)
     in_bf16 = inputs.dtype == "bf16"
     gathers = gathers_in_compute_dtype(options.plan, inputs.rank_count) and in_bf16
-    chosen = Options(inputs.device_type, **parallelize_arguments(options.plan, gathers))
+    given = parallelize_arguments(options.plan, gathers)
+    chosen = Options(inputs.device_type, **given, failed_plan_count=failed_plan_count())
     if options.lora.lora_rank:
         notify(adapters.describe_lora(model))
         chosen = adapters.with_frozen_weights(chosen, model, in_bf16)

@@ -16,13 +16,12 @@ from shardwright._checkpoint.export import save_merged
 from shardwright._hf.stored_weights import listed
 from shardwright._job.errors import RunError, StoppedError
 from shardwright._parallel.state import state_of
-from shardwright._plan.modes import is_automatic
 from shardwright._train.adapters import trained_weights
 from shardwright._train.batches import count_live_tokens
 from shardwright._train.inputs import Inputs
 from shardwright._train.metrics import Record
 from shardwright._train.options import Notify, RunOptions, TrainerOptions
-from shardwright._train.parallel_options import given_plan
+from shardwright._train.parallel_options import has_next_plan
 from shardwright._train.recovery import Recovery
 from shardwright._train.run_writer import RunWriter
 from shardwright._train.signals import agreed_signal, noting_signals
@@ -148,8 +147,7 @@ def train(
     """Runs or resumes the steps, and writes the metrics, the checkpoints and the model."""
     trainer = Trainer(options, inputs, notify)
     notify(sw.plan_of(trainer.model))
-    parallel = given_plan(options.plan)
-    if isinstance(parallel, str) and is_automatic(parallel) and inputs.rank_count > 1:
+    if has_next_plan(options.plan) and inputs.rank_count > 1:
         notify(sw.explain(trainer.model))
     try:
         with closing(RunWriter(run, options.steps or math.inf)) as writer:

@@ -10,13 +10,13 @@ from transformers import LlamaConfig
 
 import shardwright as sw
 from commands import launch
-from live_bytes import peak_of_second_step
 from models import build, make_batch
 from planner_accuracy import Outcome, evaluate, figures_of
 from published_runs import read_runs
 from ranks import on_ranks
 from shardwright._plan.cluster_fit import fitted, scaled
 from shardwright._plan.clusters import find_cluster, preset, preset_names
+from shardwright._plan.live_bytes import peak_of_second_step
 
 SIZES = {
     "hidden_size": 8192,

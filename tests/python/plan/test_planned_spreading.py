@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 import shardwright as sw
 from commands import launch, metrics_in
-from live_bytes import peak_of_second_step
 from models import build, make_batch
 from ranks import on_ranks
+from shardwright._plan.live_bytes import peak_of_second_step
 from training import check_step, settings
 
 

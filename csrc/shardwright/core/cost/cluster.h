@@ -12,6 +12,8 @@ struct Device {
   // Of a large matrix product, on elements of four bytes and of two.
   double fp32_flops_per_second = 0;
   double bf16_flops_per_second = 0;
+  // How many times faster than the latter it is in FP8.
+  double fp8_speedup = 1;
   // A product also has to stream its operands, which is why thin ones are slow.
   double product_bytes_per_second = 0;
   // The cores work on this many elements of a result at once, so the last wave is half idle.
@@ -52,9 +54,11 @@ struct Software {
   // Once in a step, whatever the model.
   double seconds_per_step = 0;
 
-  // The rest describe other frameworks, so that the model can be checked against their runs.
-  // Whether a run of element-wise operators is one kernel that keeps only its inputs.
+  // Whether a run of element-wise operators is one kernel that keeps only its inputs, as it is
+  // once compiled.
   bool fuses_operators = false;
+
+  // The rest describe other frameworks, so that the model can be checked against their runs.
   // Whether a product keeps its input as it was split, and gathers it again in the backward pass.
   bool regathers_inputs = false;
   // How many bytes its blocks keep for each one that PyTorch's autograd does.
@@ -65,6 +69,20 @@ struct Software {
   bool overlaps_all_sums = false;
   // Whether each tensor-parallel rank sends only its share of what goes to the next stage.
   bool splits_transfers = false;
+  // Whether a weight gradient's product adds to the sum of the earlier micro-batches' itself.
+  bool accumulates_in_products = false;
+  // Whether a row's tokens lie all the time as a ring's attention wants them.
+  bool keeps_ring_order = false;
+  // Whether a class loss gets its logits whole.
+  bool holds_logits = false;
+  // Whether a tensor is cast to FP8 once for all its products, and a weight once in a step.
+  bool shares_casts = false;
+  // Whether all gathers and reduce-scatters of sequence parallel run beside their products.
+  bool overlaps_tensor_traffic = false;
+  // Whether tokens travel to their experts beside the work of another micro-batch.
+  bool overlaps_expert_traffic = false;
+  // How many bytes its tokens' exchanges carry for each of ours.
+  double expert_traffic_factor = 1;
 };
 
 struct Cluster {

@@ -16,9 +16,10 @@ double device_seconds(const Kernel& kernel, double rows, const Device& device) {
   if (kernel.kind == Kernel::Kind::kStream) return launches + streaming;
 
   // Doubles run at half the rate of floats.
-  const double rate = kernel.element_size <= 2
-                          ? device.bf16_flops_per_second
-                          : device.fp32_flops_per_second * 4 / kernel.element_size;
+  const double rate =
+      kernel.element_size <= 2
+          ? device.bf16_flops_per_second * (kernel.element_size == 1 ? device.fp8_speedup : 1)
+          : device.fp32_flops_per_second * 4 / kernel.element_size;
   double arithmetic = kernel.flops.at(rows) / rate;
   if (kernel.kind == Kernel::Kind::kAttention) {
     // Only the blocks that lie wholly above the diagonal are skipped.

@@ -38,6 +38,9 @@ class OperatorWork {
       case kExperts:
         add_experts();
         break;
+      case kScan:
+        add_scan();
+        break;
       case kLookup:
         // It reads only the rows that it returns, but its gradient is dense.
         add_stream(Work::kForward, written_ * 2, 1);
@@ -83,6 +86,7 @@ class OperatorWork {
   void add_elementwise() {
     const bool is_view = own_.derivative.family == Derivative::Family::kView;
     add_stream(Work::kForward, is_view ? Amount{} : read_ + written_, is_view ? 0 : 1);
+    if (own_.derivative.is_repeated) add_stream(Work::kInputGradient, read_ + written_, 1);
     const bool reads_more = own_.derivative.keeps != Derivative::Keeps::kSelectors;
     for (size_t operand = 0; operand < operands_.size(); ++operand) {
       if (!wants_gradient(operand)) continue;
@@ -108,7 +112,15 @@ class OperatorWork {
                    .flops = elements * (2 * depth),
                    .elements = elements,
                    .element_size = usage_.graph.values[result].type.element_size};
+    const bool is_float8 = is_float8_weight(first + 1);
+    const auto add_casts = [&](const Amount& activations, const Amount& weight) {
+      if (is_float8) add_float8_casts(product.pass, activations, weight);
+    };
+    if (is_float8) product.element_size = 1;
+    const Amount input = shards_.bytes(node_.operands[first], *operands_[first]);
+    const Amount output = shards_.bytes(result, *results_[0]);
     kernels_.push_back(product);
+    add_casts(input, operand_bytes(first + 1));
     for (size_t operand = 0; operand < operands_.size(); ++operand) {
       if (!wants_gradient(operand)) continue;
       if (operand != first && operand != first + 1) {
@@ -122,6 +134,40 @@ class OperatorWork {
       // With a transpose before it.
       product.operator_count = own_.is_fused ? 1 : 2;
       kernels_.push_back(product);
+      if (operand == first) add_casts(output, operand_bytes(first + 1));
+      if (operand != first && !usage_.software.shares_casts) add_casts(output + input, {});
+    }
+  }
+
+  bool is_float8_weight(size_t operand) const {
+    return usage_.graph.values[usage_.values[node_.operands[operand]].storage].is_float8;
+  }
+
+  // Compiled, a cast reads its 16-bit operand twice and writes bytes. Eager, torchao also writes
+  // the absolute values, and three tensors in fp32.
+  void add_float8_casts(Work pass, const Amount& activations, const Amount& weight) {
+    const Software& software = usage_.software;
+    const Amount bytes = software.shares_casts ? activations : activations + weight;
+    const double launches = software.shares_casts ? 1 : software.fuses_operators ? 4 : 24;
+    const double passes = software.shares_casts ? 2 : software.fuses_operators ? 2.5 : 16.5;
+    kernels_.push_back({Kernel::Kind::kStream, pass, launches, launches, bytes * passes});
+  }
+
+  void add_scan() {
+    const InnerWork& work = *node_.inner_work;
+    const Amount share = share_of_scan(shards_, node_, *results_[0]);
+    for (const Work pass : {Work::kForward, Work::kInputGradient}) {
+      if (pass != Work::kForward && !own_.has_gradient) return;
+      const InnerWork::Pass& own = pass == Work::kForward ? work.forward : work.backward;
+      kernels_.push_back(
+          {Kernel::Kind::kStream, pass, own.operator_count, own.launch_count, share * own.bytes});
+      // Its products are as small as those of attention's blocks.
+      kernels_.push_back({.kind = Kernel::Kind::kAttention,
+                          .pass = pass,
+                          .operator_count = 0,
+                          .launch_count = 0,
+                          .flops = share * own.flops,
+                          .element_size = work.element_size});
     }
   }
 
@@ -159,8 +205,9 @@ class OperatorWork {
                    .flops = sizes.features *
                             (2.0 * static_cast<double>(node_.call.shape(0)[1]) / element_size),
                    .elements = sizes.tokens * (1.0 / element_size),
-                   .element_size = element_size};
+                   .element_size = is_float8_weight(3) ? 1 : element_size};
     kernels_.push_back(product);
+    if (is_float8_weight(3)) add_float8_casts(Work::kForward, routed, weights);
     add_stream(Work::kForward, routed * 3, kStreams);
     if (!own_.has_gradient) return;
     product.pass = Work::kInputGradient;
@@ -208,6 +255,12 @@ RoutedSizes routed_sizes(const Shards& shards, const Graph::Node& node,
   return {tokens, tokens * (weights / static_cast<double>(node.call.shape(3)[0]) / width / width)};
 }
 
+Amount share_of_scan(const Shards& shards, const Graph::Node& node, const Layout& result) {
+  const auto whole = static_cast<double>(std::max<int64_t>(element_count(result.shape()), 1));
+  return shards.scaled(node.results[0],
+                       static_cast<double>(element_count(shards.shape(result))) / whole);
+}
+
 std::vector<Kernel> kernels_of(const Shards& shards, int node,
                                const std::vector<LayoutRef>& operands,
                                const std::vector<LayoutRef>& results) {
@@ -234,11 +287,12 @@ RowFlops count_row_flops(const Usage& usage) {
         family != kAttention && std::ranges::any_of(node.operands, [&](int value) {
           return usage.values[value].is_weight;
         });
-    double& total = has_weight ? flops.with_weights : flops.between_activations;
+    // A scan's work grows with the tokens as a linear layer's does.
+    double& total = has_weight || family == kScan ? flops.with_weights : flops.between_activations;
     for (const Kernel& kernel :
          kernels_of(shards, index, whole(node.operands), whole(node.results))) {
       // One of the five products of attention's backward pass repeats the scores.
-      const bool repeats = kernel.kind == Kernel::Kind::kAttention && kernel.pass != Work::kForward;
+      const bool repeats = family == kAttention && kernel.pass != Work::kForward;
       total += kernel.flops.per_row * (repeats ? 0.8 : 1);
     }
   }

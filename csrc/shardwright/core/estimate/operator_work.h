@@ -46,4 +46,7 @@ struct RowFlops {
 };
 RowFlops count_row_flops(const Usage& usage);
 
+// Returns a rank's share of a node's inner work, if its first result lies so.
+Amount share_of_scan(const Shards& shards, const Graph::Node& node, const Layout& result);
+
 }  // namespace shardwright

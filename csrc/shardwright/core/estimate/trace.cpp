@@ -97,7 +97,7 @@ class ForwardTrace {
           constrained_layout(*from, *constraint.layout, plan_.mesh, {plan_.mesh.whole_axis(0)});
       moves_.add(own.collectives, value, from, layouts_[value], Work::kForward);
       const Amount bytes = shards_.bytes(value, *layouts_[value]);
-      if (!usage_.regathers_inputs || !from->is_split())
+      if (!usage_.software.regathers_inputs || !from->is_split())
         trace_.bytes[value] = trace_.bytes[usage_.values[value].storage] = bytes;
       own.kernels.push_back(constraint_kernel(bytes, Work::kForward));
     }
@@ -178,6 +178,12 @@ class ForwardTrace {
       own.product = sizes.tokens + sizes.features * (2.0 / 3);
       own.forward_scratch += sizes.tokens;
       own.backward_scratch += sizes.tokens * 2;
+    }
+    if (node.inner_work) {
+      const Amount share = share_of_scan(shards_, node, *own.strategy->results[0]);
+      (usage.has_gradient ? own.kept : own.forward_scratch) += share * node.inner_work->kept_bytes;
+      own.forward_scratch += share * node.inner_work->scratch_bytes;
+      own.backward_scratch += share * node.inner_work->scratch_bytes;
     }
     if (usage.derivative.family == Derivative::Family::kLoss && usage.has_gradient) {
       const Amount scores = shards_.bytes(node.operands[0], *own.strategy->operands[0]);

@@ -117,7 +117,8 @@ class BackwardTrace {
     // These run above autograd, which thus keeps their operands as they were moved.
     using enum Derivative::Family;
     const Derivative::Family family = usage_.nodes[index].derivative.family;
-    const bool keeps_shards = family == kAttention || family == kExperts || family == kLoss;
+    const bool keeps_shards =
+        family == kAttention || family == kExperts || family == kScan || family == kLoss;
     const bool is_product = usage_.nodes[index].derivative.keeps == Derivative::Keeps::kFactors;
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
       const int value = node.operands[operand];

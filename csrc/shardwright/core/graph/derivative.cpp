@@ -33,8 +33,10 @@ Derivative derivative_of(const Graph::Node& node) {
     add({kLookup, kSelectors}, {"embedding"});
     // It keeps the log-probabilities.
     add({kLoss, kSelectors, 2}, {"cross_entropy_loss"});
+    add({kStream, kSelectors, 0, true}, {"dequantize_nf4"});
     return table;
   }();
+  if (node.inner_work) return {kScan, kOperands};
   if (const auto found = known.find(node.operator_name()); found != known.end())
     return found->second;
   return node.is_view ? Derivative{kView, kSelectors, 0} : Derivative{};

@@ -14,6 +14,7 @@ struct Derivative {
     kConvolution,
     kAttention,
     kExperts,
+    kScan,
     kLookup,
     kLoss
   };
@@ -29,6 +30,8 @@ struct Derivative {
   Keeps keeps = Keeps::kOperands;
   // The kernels that make one operand's gradient. With none, the result's gradient is handed on.
   int kernel_count = 1;
+  // Whether a backward pass that needs its result makes it again, as it does a dequantized weight.
+  bool is_repeated = false;
 
   bool is_product() const {
     return family == Family::kProduct || family == Family::kConvolution ||

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -7,6 +8,24 @@
 #include "shardwright/core/rules/signature.h"
 
 namespace shardwright {
+
+// What a scan does within, on whole tensors, since the graph has one node for all its operators.
+struct InnerWork {
+  struct Pass {
+    double operator_count = 0;
+    double launch_count = 0;
+    double bytes = 0;
+    double flops = 0;
+  };
+
+  Pass forward;
+  Pass backward;
+  // Of its products.
+  int element_size = 4;
+  // Besides its operands and results.
+  double kept_bytes = 0;
+  double scratch_bytes = 0;
+};
 
 // One forward pass, as the rule table sees it.
 struct Graph {
@@ -16,6 +35,8 @@ struct Graph {
     // An input whose first dimension counts samples.
     bool is_batch = false;
     bool is_trained = false;
+    // Whether it is a parameter whose products run in FP8.
+    bool is_float8 = false;
   };
   struct Node {
     std::string name;
@@ -29,6 +50,7 @@ struct Graph {
     // Whether shapes alone do not say what it returns, as for `item` and `nonzero`.
     bool needs_data = false;
     bool is_random = false;
+    std::shared_ptr<const InnerWork> inner_work;
 
     // "add" for aten::add_.Tensor.
     std::string_view operator_name() const;

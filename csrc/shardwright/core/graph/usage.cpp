@@ -96,6 +96,7 @@ void fuse_runs(Usage& usage) {
 void keep_value(Usage& usage, int value, int index) {
   Usage::Value& storage = usage.values[usage.values[value].storage];
   if (storage.keeper >= 0) return;
+  if (storage.maker >= 0 && usage.nodes[storage.maker].derivative.is_repeated) return;
   storage.keeper = index;
   if (!storage.is_virtual) return;
   const Graph::Node& maker = usage.graph.nodes[storage.maker];
@@ -105,10 +106,28 @@ void keep_value(Usage& usage, int value, int index) {
   }
 }
 
+// Follows a loss's scores back through views, casts, scales and caps.
+int head_of(const Usage& usage, int loss) {
+  int maker = usage.values[usage.graph.nodes[loss].operands[0]].maker;
+  while (maker >= 0) {
+    const Graph::Node& node = usage.graph.nodes[maker];
+    const std::string_view name = node.operator_name();
+    if (name == "mm" || name == "addmm")
+      return usage.values[node.operands.back()].is_weight ? maker : -1;
+    const bool is_deferred = usage.nodes[maker].derivative.family == Derivative::Family::kView ||
+                             name == "_to_copy" || name == "clone" || name == "tanh" ||
+                             ((name == "mul" || name == "div") &&
+                              (node.operands.size() == 1 || node.call.shape(1).empty()));
+    maker = is_deferred ? usage.values[node.operands[0]].maker : -1;
+  }
+  return -1;
+}
+
 }  // namespace
 
-Usage find_usage(Graph graph, ModuleCalls calls, bool fuses_operators) {
+Usage find_usage(Graph graph, ModuleCalls calls, const Software& software) {
   Usage usage{std::move(graph), std::move(calls)};
+  usage.software = software;
   usage.folding = fold_blocks(usage.graph, usage.calls);
   usage.row_count = static_cast<double>(usage.graph.row_count());
   for (const Graph::Value& value : usage.graph.values) {
@@ -130,9 +149,11 @@ Usage find_usage(Graph graph, ModuleCalls calls, bool fuses_operators) {
   for (const int value : usage.calls.at(0).outputs) {
     if (value >= 0) usage.values[usage.values[value].storage].last_use = node_count - 1;
   }
-  if (fuses_operators) fuse_runs(usage);
+  if (software.fuses_operators) fuse_runs(usage);
   for (int index = 0; index < node_count; ++index) {
     if (!usage.nodes[index].has_gradient) continue;
+    if (usage.nodes[index].derivative.family == Derivative::Family::kLoss)
+      usage.nodes[index].head = head_of(usage, index);
     usage.nodes[index].kept = values_kept_by(usage, index);
     for (const int value : usage.nodes[index].kept) keep_value(usage, value, index);
   }

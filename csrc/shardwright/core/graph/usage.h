@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwright/core/cost/cluster.h"
 #include "shardwright/core/graph/derivative.h"
 #include "shardwright/core/graph/folding.h"
 
@@ -38,6 +39,8 @@ struct Usage {
     bool is_fused = false;
     // Whether it is a product with a trained weight, whose gradient a pipeline may put off.
     bool may_defer = false;
+    // For a class loss that can be fused with its head, the head's product. Otherwise -1.
+    int head = -1;
   };
 
   Graph graph;
@@ -48,11 +51,12 @@ struct Usage {
   double row_count = 1;
   // The fewest in any layer, or zero.
   int64_t expert_count = 0;
-  bool regathers_inputs = false;
+  // What runs the graph.
+  Software software;
 
   const Value& storage_of(int value) const { return values[values[value].storage]; }
 };
 
-Usage find_usage(Graph graph, ModuleCalls calls, bool fuses_operators);
+Usage find_usage(Graph graph, ModuleCalls calls, const Software& software = {});
 
 }  // namespace shardwright

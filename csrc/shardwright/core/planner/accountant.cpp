@@ -3,9 +3,30 @@
 #include <algorithm>
 
 #include "shardwright/core/planner/outline.h"
+#include "shardwright/core/sharding/fusion.h"
 #include "shardwright/core/step/transfers.h"
 
 namespace shardwright {
+
+namespace {
+
+// Corrects a peak for the moments at which unsharded gradients take their memory.
+void time_whole_gradients(Memory& memory, const Candidate& candidate, double micro_batch_bytes) {
+  const Degrees& degrees = candidate.arrangement.degrees;
+  // Several replicas have lasting buffers for their sums besides.
+  const double passing = memory.gradients / (degrees.replica_count() > 1 ? 2 : 1);
+  // If all micro-batches are in flight at once, gradients come only as the first one's leave.
+  const auto count = static_cast<double>(candidate.micro_batch_count);
+  if (count > 1 && memory.activations > (count - 0.5) * micro_batch_bytes)
+    memory.gradients -= std::min(passing, micro_batch_bytes);
+  // The ranks of a lone replica's cp copy their gradients into a bucket, when activations are gone.
+  if (degrees.cp > 1 && degrees.replica_count() == 1) {
+    const double bucket = std::min(passing, static_cast<double>(kBucketBytes));
+    memory.scratch = std::max(memory.scratch, bucket - memory.activations);
+  }
+}
+
+}  // namespace
 
 double caution_for(const Candidate& candidate) {
   const Degrees& degrees = candidate.arrangement.degrees;
@@ -90,7 +111,7 @@ void Accountant::settle(Estimate& estimate, const std::vector<Segment>& segments
   for (size_t stage = 0; stage < estimate.staging.stages.size(); ++stage)
     add_stage(estimate, segments, stage, once[estimate.rank_of_stage[stage]]);
 
-  const double first_pass = add_first_pass(estimate);
+  const double first_pass = add_forward_passes(estimate);
 
   // Ranks wait for each other before they update.
   double last_sum = 0;
@@ -108,7 +129,10 @@ void Accountant::settle(Estimate& estimate, const std::vector<Segment>& segments
     seconds.add(once[rank]);
     seconds.bubble = std::max(first_pass + last_sum + longest_update - seconds.total(), 0.0);
     Memory& memory = estimate.memory[rank];
+    const double micro_batch_bytes = memory.activations;
     split_peak(memory, estimate.staging.peak_bytes[rank]);
+    if (!request_.is_sharded(estimate.candidate.arrangement.degrees))
+      time_whole_gradients(memory, estimate.candidate, micro_batch_bytes);
     const double free_between_steps =
         memory.activations + memory.scratch + (costs_.has_late_gradients() ? memory.gradients : 0);
     memory.generation = std::max(request_.generation_bytes - free_between_steps, 0.0);
@@ -150,9 +174,9 @@ void Accountant::add_stage(Estimate& estimate, const std::vector<Segment>& segme
   memory.activations += choice.cost.activations;
 }
 
-double Accountant::add_first_pass(Estimate& estimate) const {
+double Accountant::add_forward_passes(Estimate& estimate) const {
   const int64_t count = estimate.candidate.micro_batch_count;
-  if (!request_.takes_first_pass(count)) return 0;
+  const double own_count = request_.takes_first_pass(count) ? 1 : 0;
   // The first micro-batch goes through all stages, and the others follow at the busiest rank's
   // pace.
   double through_all = 0;
@@ -162,12 +186,16 @@ double Accountant::add_first_pass(Estimate& estimate) const {
     through_all += cost.forward + cost.transfer;
     busy[estimate.rank_of_stage[stage]] += cost.forward;
   }
-  for (size_t rank = 0; rank < busy.size(); ++rank)
-    estimate.seconds[rank].first_pass = static_cast<double>(count) * busy[rank];
-  const int last_rank = estimate.rank_of_stage.back();
-  const double exchange = costs_.loss_exchange_seconds(request_.loss_bytes(count));
-  estimate.seconds[last_rank].first_pass += exchange;
-  return through_all + static_cast<double>(count - 1) * std::ranges::max(busy) + exchange;
+  for (size_t rank = 0; rank < busy.size(); ++rank) {
+    const double pass = static_cast<double>(count) * busy[rank];
+    estimate.seconds[rank].first_pass = own_count * pass;
+    estimate.seconds[rank].frozen_models = request_.frozen_pass_count * pass;
+  }
+  const double exchange = own_count * costs_.loss_exchange_seconds(request_.loss_bytes(count));
+  estimate.seconds[estimate.rank_of_stage.back()].first_pass += exchange;
+  return (own_count + request_.frozen_pass_count) *
+             (through_all + static_cast<double>(count - 1) * std::ranges::max(busy)) +
+         exchange;
 }
 
 // Gradients that come late are there at the peak only as far as the activations have gone.

@@ -29,7 +29,7 @@ class Accountant {
   void add_stage(Estimate& estimate, const std::vector<Segment>& segments, size_t stage,
                  Seconds& once) const;
   // Returns how long all ranks take for it.
-  double add_first_pass(Estimate& estimate) const;
+  double add_forward_passes(Estimate& estimate) const;
   void split_peak(Memory& memory, double peak_bytes) const;
 
   const JobRequest& request_;

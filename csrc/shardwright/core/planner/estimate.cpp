@@ -197,9 +197,9 @@ Score Estimator::rough_score(const Sketch& sketch, const Candidate& candidate) c
       candidate.splits_backward && replay.seconds == 0 ? 2 * sketch.weight_seconds : 0;
   const double waiting = std::max((ranks - 1) / ranks * (sketch.seconds - filled) / chunks,
                                   sketch.seconds - filled / 2 - count * busy);
-  const double first_pass = request_.takes_first_pass(candidate.micro_batch_count)
-                                ? sketch.forward_seconds * (1 + (count - 1) / ranks)
-                                : 0;
+  const double extra_passes =
+      request_.frozen_pass_count + (request_.takes_first_pass(candidate.micro_batch_count) ? 1 : 0);
+  const double first_pass = extra_passes * sketch.forward_seconds * (1 + (count - 1) / ranks);
   // No recomputation makes room for generating.
   const double excess_between_steps =
       request_.generation_bytes > 0

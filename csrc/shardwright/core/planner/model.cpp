@@ -23,9 +23,8 @@ void expect_no_write(const Usage& usage, const Constraint& constraint) {
 
 PlannedModel::PlannedModel(Graph graph, ModuleCalls calls, std::map<int, Annotations> annotations,
                            const Software& software)
-    : usage_(find_usage(std::move(graph), std::move(calls), software.fuses_operators)),
+    : usage_(find_usage(std::move(graph), std::move(calls), software)),
       annotations_(std::move(annotations)) {
-  usage_.regathers_inputs = software.regathers_inputs;
   for (const auto& [tp, own] : annotations_) {
     for (const Constraint& constraint : own.constraints) expect_no_write(usage_, constraint);
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "shardwright/core/planner/fused_head.h"
+
 namespace shardwright {
 namespace {
 
@@ -12,18 +14,25 @@ constexpr double kOperatorsPerSelection = 6;
 // Adds up the nodes of one segment, in order.
 class WorkCounter {
  public:
-  WorkCounter(const Usage& usage, const Trace& trace, const JobRequest& request, double rows,
-              const Arrangement& arrangement)
+  WorkCounter(Range nodes, const Usage& usage, const Trace& trace, const JobRequest& request,
+              double rows, const Arrangement& arrangement)
       : usage_(usage),
         trace_(trace),
         request_(request),
         spreading_(usage, trace, arrangement, request.cluster),
         whole_rows_(rows),
         rows_(spreading_.own_rows(rows)),
-        axis_(arrangement.place_of(Axis::kTensor)) {}
+        axis_(arrangement.place_of(Axis::kTensor)),
+        head_(fused_head_among(nodes, usage, trace, request, arrangement.degrees, rows_)),
+        overlaps_gathers_(request.cluster.device.is_accelerator() && arrangement.degrees.cp == 1 &&
+                          !usage.software.fuses_operators) {}
 
   void add_plain(Range nodes) {
     for (auto index = static_cast<int>(nodes.begin); index < nodes.end; ++index) {
+      if (head_ && index >= head_->product) {
+        add_fused(index, *head_);
+        continue;
+      }
       add_efforts(index, work_.weight_gradient);
       work_.kept_for_weights += trace_.nodes[index].kept_for_weight.at(rows_);
       note_peak(index, work_.kept_bytes += kept_by(index));
@@ -32,6 +41,7 @@ class WorkCounter {
 
   // Its weight gradients cannot be put off, because their inputs are gone again by then.
   void add_recomputed(const ModuleCall& call, Range replayed, bool is_selective) {
+    overlaps_gathers_ = overlaps_gathers_ && !is_selective;
     // Masks and rotary tables are shared with the other calls.
     double input_bytes = 0;
     for (const int value : call.inputs) {
@@ -53,19 +63,48 @@ class WorkCounter {
     work_.peak_bytes = std::max(work_.peak_bytes, work_.kept_bytes);
   }
 
-  SegmentWork finish(Range nodes) && {
-    for (int64_t index = nodes.begin; request_.loss_chunk > 0 && index < nodes.end; ++index) {
-      if (usage_.nodes[index].derivative.family != Derivative::Family::kLoss) continue;
-      const Shape& scores = usage_.graph.nodes[index].call.shape(0);
-      const double tokens = static_cast<double>(scores[0]) * rows_ / usage_.row_count;
-      const double share = std::min(static_cast<double>(request_.loss_chunk) / tokens, 1.0);
-      for (double* bytes : {&work_.kept_bytes, &work_.kept_for_weights, &work_.peak_bytes})
-        *bytes *= share;
-    }
+  SegmentWork finish() && {
+    hide_traffic(work_.forward, beside_[0]);
+    hide_traffic(work_.input_gradient, beside_[1]);
     return work_;
   }
 
  private:
+  // One pass's gathers and reduce-scatters over tp, and the products that may run beside them.
+  struct Beside {
+    double gathers = 0;
+    double scatters = 0;
+    double products = 0;
+  };
+
+  void hide_traffic(Effort& effort, const Beside& beside) const {
+    const Software& software = request_.cluster.software;
+    // Our backward pass overlaps only its gathers.
+    const double ours = beside.gathers + (&effort == &work_.forward ? beside.scatters : 0);
+    const double hideable = software.overlaps_tensor_traffic ? beside.gathers + beside.scatters
+                            : overlaps_gathers_              ? ours
+                                                             : 0;
+    // The first piece travels before any product can begin.
+    const double later_pieces = 1 - 1.0 / axis_.size;
+    effort.network_seconds -= software.overlap * later_pieces * std::min(hideable, beside.products);
+    if (!software.overlaps_expert_traffic) return;
+    const double hidden = software.overlap * std::min(effort.expert_seconds, effort.device_seconds);
+    effort.network_seconds -= hidden;
+    effort.expert_seconds -= hidden;
+  }
+
+  // The casts and views between the head and its loss happen within the loss's own passes.
+  void add_fused(int index, const FusedHead& head) {
+    const bool is_between = index > head.product && index < head.loss;
+    if (is_between && usage_.nodes[index].derivative.keeps == Derivative::Keeps::kSelectors) return;
+    // The tiles make the weight's gradient too, so it cannot be put off.
+    const Effort forward = add_efforts(index, work_.input_gradient);
+    if (index != head.product) return;
+    work_.input_gradient.device_seconds += head.repeated_share * forward.device_seconds;
+    work_.kept_bytes += kept_by(index);
+    work_.peak_bytes = std::max(work_.peak_bytes, work_.kept_bytes + head.scratch_bytes);
+  }
+
   // Returns the forward pass's.
   Effort add_efforts(int index, Effort& for_weights) {
     Effort forward;
@@ -73,11 +112,21 @@ class WorkCounter {
       if (pass == Work::kForward) return forward;
       return pass == Work::kWeightGradient ? for_weights : work_.input_gradient;
     };
-    for (const Work pass : {Work::kForward, Work::kInputGradient, Work::kWeightGradient})
-      effort_of(pass) += spreading_.effort_of(index, pass, whole_rows_);
-    for (const Collective& collective : trace_.nodes[index].collectives)
-      effort_of(collective.pass) +=
-          {0, 0, collective_seconds(collective, rows_, axis_, request_.cluster.network), 1};
+    const auto beside = [&](Work pass) -> Beside& {
+      return beside_[pass == Work::kForward ? 0 : 1];
+    };
+    const bool is_product = usage_.nodes[index].derivative.family == Derivative::Family::kProduct;
+    for (const Work pass : {Work::kForward, Work::kInputGradient, Work::kWeightGradient}) {
+      const Effort effort = spreading_.effort_of(index, pass, whole_rows_);
+      effort_of(pass) += effort;
+      if (is_product) beside(pass).products += effort.device_seconds;
+    }
+    for (const Collective& collective : trace_.nodes[index].collectives) {
+      const double seconds = collective_seconds(collective, rows_, axis_, request_.cluster.network);
+      effort_of(collective.pass) += {0, 0, seconds, 1};
+      if (collective.kind == StepKind::kAllGather) beside(collective.pass).gathers += seconds;
+      if (collective.kind == StepKind::kReduceScatter) beside(collective.pass).scatters += seconds;
+    }
     work_.forward += forward;
     return forward;
   }
@@ -102,6 +151,10 @@ class WorkCounter {
   double whole_rows_;
   double rows_;
   AxisPlace axis_;
+  std::optional<FusedHead> head_;
+  bool overlaps_gathers_;
+  // For the forward and the backward pass.
+  std::array<Beside, 2> beside_;
   SegmentWork work_;
 };
 
@@ -124,6 +177,7 @@ void Profile::add_weight(Weights& weights, int parameter) const {
   weights.count += 1;
   weights.elements += elements;
   weights.bytes += bytes;
+  if (value.is_float8 && !usage_.software.shares_casts) weights.spared_bytes += bytes - elements;
   if (!value.is_trained) return;
   weights.trained_elements += elements;
   weights.trained_bytes += bytes;
@@ -233,7 +287,7 @@ SegmentWork Profile::work_of(int segment, Replay replay, double rows,
   const bool is_selective =
       replay == Replay::kAsAsked ? request_.is_selective == true : replay == Replay::kSelective;
   const Range nodes = modules_.nodes_of(segment);
-  WorkCounter counter(usage_, split_.trace, request_, rows, arrangement);
+  WorkCounter counter(nodes, usage_, split_.trace, request_, rows, arrangement);
   int64_t next = nodes.begin;
   for (const int index : recomputed_calls(segment, replay)) {
     const ModuleCall& call = usage_.calls[index];
@@ -242,7 +296,7 @@ SegmentWork Profile::work_of(int segment, Replay replay, double rows,
     next = call.nodes.end;
   }
   counter.add_plain({next, nodes.end});
-  return std::move(counter).finish(nodes);
+  return std::move(counter).finish();
 }
 
 }  // namespace shardwright

@@ -50,6 +50,8 @@ struct Weights {
   double trained_bytes = 0;
   // Of gradients that are summed over tp, once in a step.
   double pending_bytes = 0;
+  // What gathers do not carry, because they round to FP8.
+  double spared_bytes = 0;
   // If they are experts', how many of those a layer has. They then count as before ep.
   int64_t expert_count = 0;
 };

@@ -15,14 +15,15 @@ Cost cost_along(StepKind kind, const AxisPlace& place, const Network& network) {
 }  // namespace
 
 double Seconds::total() const {
-  return computation + recomputation + first_pass + tensor_parallel + context_parallel +
-         expert_parallel + data_parallel + bubble + optimizer;
+  return computation + recomputation + first_pass + frozen_models + tensor_parallel +
+         context_parallel + expert_parallel + data_parallel + bubble + optimizer;
 }
 
 void Seconds::add(const Seconds& other, double times) {
   computation += times * other.computation;
   recomputation += times * other.recomputation;
   first_pass += times * other.first_pass;
+  frozen_models += times * other.frozen_models;
   tensor_parallel += times * other.tensor_parallel;
   context_parallel += times * other.context_parallel;
   expert_parallel += times * other.expert_parallel;
@@ -79,7 +80,7 @@ ReplicaCosts::Sharing ReplicaCosts::sharing_among(int ways) const {
 Weights ReplicaCosts::held(Weights weights) const {
   const double share = arrangement_.share_of_experts(weights.expert_count);
   for (double* amount : {&weights.elements, &weights.bytes, &weights.trained_elements,
-                         &weights.trained_bytes, &weights.pending_bytes})
+                         &weights.trained_bytes, &weights.pending_bytes, &weights.spared_bytes})
     *amount *= share;
   return weights;
 }
@@ -127,7 +128,8 @@ double ReplicaCosts::gather_seconds(const Weights& weights, double beside) const
                           ? offload_seconds(stored)
                           : stream_seconds(stored + weights.bytes / sharing.shards, device_);
   const bool copies = zero_stage_ == 3 || is_shard_apart();
-  return (copies ? copy : 0) + exposed(sharing.gather.seconds(weights.bytes), beside);
+  return (copies ? copy : 0) +
+         exposed(sharing.gather.seconds(weights.bytes - weights.spared_bytes), beside);
 }
 
 double ReplicaCosts::scatter_seconds(const Weights& weights, double beside) const {
@@ -195,7 +197,8 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
     if (given->count == 0) continue;
     const Weights weights = held(*given);
     // Each micro-batch's gradients are added to those before, or copied into a flat buffer.
-    const double traffic = weights.trained_bytes + summed_bytes(weights) * (accumulates_ ? 2 : 1);
+    const double apart = weights.trained_bytes + summed_bytes(weights) * (accumulates_ ? 2 : 1);
+    const double traffic = software_.accumulates_in_products ? 0 : apart;
     const double copying = accumulates_ || is_sharded_ ? stream_seconds(traffic, device_) : 0;
     add(cost.input_gradient, seconds.computation, copying);
     priced.work.input_gradient += copying;
@@ -209,6 +212,9 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
     priced.traffic.forward += usual_traffic.forward;
     priced.traffic.input_gradient += usual_traffic.input_gradient;
     priced.way.peak_bytes += buffer_bytes(weights, are_experts ? held(usual.experts) : usual.own);
+    // Shared memory sums gradients where they lie, and they come only as the activations leave.
+    if (!device_.is_accelerator() && weights.count > 1 && !(zero_stage_ == 1 && accumulates_))
+      priced.way.peak_bytes -= std::min(work.kept_bytes, summed_bytes(weights));
   }
   if (request_.offloads_activations) {
     add(cost.forward, seconds.computation, offload_seconds(work.kept_bytes));
@@ -219,7 +225,7 @@ ReplicaCosts::Priced ReplicaCosts::price(const SegmentWork& work, const Profile:
 }
 
 bool ReplicaCosts::has_late_gradients() const {
-  return !accumulates_ && !has_several_stages_ && (is_sharded_ || of_others_.copies == 1);
+  return !accumulates_ && !has_several_stages_ && (is_sharded_ || degrees_.replica_count() == 1);
 }
 
 Memory ReplicaCosts::state_of(const Profile::Kind& kind) const {
@@ -235,7 +241,7 @@ Memory ReplicaCosts::state_of(const Weights& given) const {
   const double frozen = weights.elements * request_.frozen_bytes_per_element;
   if (!is_sharded_) {
     // Replicas' sums have buffers of their own, in which one micro-batch's gradients need no copy.
-    const double buckets = sharing.copies > 1 ? summed_bytes(weights) : 0;
+    const double buckets = degrees_.replica_count() > 1 ? summed_bytes(weights) : 0;
     return {.weights = weights.bytes,
             .gradients = buckets + (buckets > 0 && !accumulates_ ? 0 : trained),
             .optimizer = 2 * trained,

@@ -12,6 +12,8 @@ struct Seconds {
   double recomputation = 0;
   // The forward passes without a graph that a loss which joins rows needs, and its exchange.
   double first_pass = 0;
+  // The forward passes of a reference or of reward models.
+  double frozen_models = 0;
   // Communication that the computation waits for.
   double tensor_parallel = 0;
   double context_parallel = 0;

@@ -73,6 +73,8 @@ struct JobRequest {
 
   // The weights of frozen models that are split like this one, for each element of its own.
   double frozen_bytes_per_element = 0;
+  // Their forward passes in a step, in those of this model.
+  double frozen_pass_count = 0;
   // What a rank needs between steps to generate, besides the weights.
   double generation_bytes = 0;
   // If so, an open ZeRO stage is one that keeps the weights gathered.

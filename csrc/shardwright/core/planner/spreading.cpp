@@ -186,6 +186,7 @@ void Spreading::add_attention_traffic(std::vector<Traffic>& all, int node, doubl
   }
   const auto add_regrouping = [&](const std::vector<Heads>& round, Range Heads::* kind,
                                   double bytes) {
+    if (cluster_.software.keeps_ring_order && split.head_ways == 1) return;
     int64_t heads = 0;
     for (const Heads& other : round) heads += (other.*kind).size();
     const int64_t outside = heads * (bounds[attention.position + 1] - bounds[attention.position]);
@@ -286,8 +287,10 @@ double Spreading::seconds_of(const Traffic& traffic) const {
     return send_cost(ring.reach(network), network).seconds(traffic.bytes);
   }
   const int size = traffic.among == Traffic::Among::kExperts ? arrangement_.degrees.ep : split.size;
+  const double factor =
+      traffic.among == Traffic::Among::kExperts ? cluster_.software.expert_traffic_factor : 1;
   return all_to_all_cost(arrangement_.place_in_shard_axis(size, 1).reach(network), network)
-      .seconds(traffic.bytes);
+      .seconds(traffic.bytes * factor);
 }
 
 Effort Spreading::effort_of(int node, Work pass, double rows) const {

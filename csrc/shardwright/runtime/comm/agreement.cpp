@@ -14,6 +14,11 @@ Outcome agree(Communicator& job, const std::vector<int>& ranks, Vote vote, std::
   const PurposeScope purpose({use});
   const AgreementTree& tree = job.tree(ranks);
   if (ranks.size() > 1) ++agreements_so_far;
+  if (job.is_rehearsal()) {
+    const std::vector<std::string> own = vote.gathered;
+    for (size_t peer = 1; peer < ranks.size(); ++peer)
+      vote.gathered.insert(vote.gathered.end(), own.begin(), own.end());
+  }
   return tree.agree(std::move(vote), use);
 }
 

@@ -106,7 +106,7 @@ AgreementTree::AgreementTree(Communicator& job, std::vector<int> ranks)
   ranks_hash_ = hash_bytes(0, name_);
   // All ranks make their branches in one order, which cannot deadlock.
   for (const Branch& branch : tree_branches(ranks, job.network().levels[0].rank_count)) {
-    if (!std::ranges::binary_search(branch, rank_)) continue;
+    if (job.is_rehearsal() || !std::ranges::binary_search(branch, rank_)) continue;
     const Group* group = branches_.emplace_back(&job.group(branch, true));
     if (branch[0] != rank_) {
       parent_ = {group, branch[0]};

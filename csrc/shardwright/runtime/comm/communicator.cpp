@@ -19,7 +19,10 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
   const Group::Surroundings surroundings{rank_, network_, monitor_, limiter_, channel};
   std::unique_ptr<Group> made;
   if (ranks.size() == 1) {
-    made = std::make_unique<Group>(ranks, c10::intrusive_ptr<c10d::ProcessGroup>(), surroundings);
+    made = std::make_unique<Group>(ranks, transport_over(ranks, {}), surroundings);
+  } else if (is_rehearsal_) {
+    const int64_t own_index = std::ranges::lower_bound(ranks, rank_) - ranks.begin();
+    made = std::make_unique<Group>(ranks, transport_to_absent_peers(own_index), surroundings);
   } else {
     std::string call = "the making of a group of ranks " + describe_ranks(ranks);
     for (const std::string_view part : {current_purpose().step, current_purpose().operation}) {
@@ -28,7 +31,8 @@ const Group& Communicator::group(std::vector<int> ranks, bool on_host) {
     const CallMark mark = monitor_.mark(hash_bytes(channel, "making"), ranks);
     const auto make = [&] {
       monitor_.meet(mark);
-      made = std::make_unique<Group>(ranks, factory_(ranks, on_host), surroundings);
+      made = std::make_unique<Group>(ranks, transport_over(ranks, factory_(ranks, on_host)),
+                                     surroundings);
       made->share_memory(shared_memory_options_);
     };
     monitor_.watch(call, make, {}, mark);

@@ -28,11 +28,14 @@ class Communicator {
     std::shared_ptr<StatusBoard> status_board;
     // Whether ranks on one host may talk through shared memory in place of Gloo.
     bool shares_memory = true;
+    // If so, the other ranks do not exist, and this one does its own work alone.
+    bool is_rehearsal = false;
   };
 
   Communicator(const Job& job, GroupFactory factory)
       : rank_(job.rank),
         rank_count_(job.rank_count),
+        is_rehearsal_(job.is_rehearsal),
         network_(job.network),
         shared_memory_options_{job.rank / job.network.levels[0].rank_count, job.shares_memory,
                                job.timeout},
@@ -44,6 +47,7 @@ class Communicator {
 
   int rank() const { return rank_; }
   int rank_count() const { return rank_count_; }
+  bool is_rehearsal() const { return is_rehearsal_; }
   const Network& network() const { return network_; }
   // No collective may be in flight.
   void set_all_to_all(bool is_allowed);
@@ -75,6 +79,7 @@ class Communicator {
 
   int rank_;
   int rank_count_;
+  bool is_rehearsal_;
   Network network_;
   SharedMemoryOptions shared_memory_options_;
   Monitor monitor_;

@@ -45,7 +45,7 @@ void Group::add_message(std::vector<Message>& messages, int peer, at::Tensor dat
 at::Tensor Group::stack_of(const Call& call, const at::Tensor& tensor) const {
   at::Tensor stack = empty_stack(tensor, size());
   if (!prefers_messages(call.device)) {
-    complete(call, [&] { return Requests{transport_.start_all_gather(stack, tensor)}; });
+    complete(call, [&] { return Requests{transport_->start_all_gather(stack, tensor)}; });
     return stack;
   }
   std::vector<Message> sent;
@@ -103,7 +103,7 @@ at::Tensor Group::reduce_pieces(const Call& call, const Pieces& pieces, ReduceOp
 at::Tensor Group::sum_in_shared_memory(const Call& call, const at::Tensor& input, at::Tensor output,
                                        const std::vector<Range>& pieces, ReduceOp reduce) const {
   complete(call,
-           [&] { return Requests{transport_.start_shared_sum(input, output, pieces, call.tag)}; });
+           [&] { return Requests{transport_->start_shared_sum(input, output, pieces, call.tag)}; });
   return finish_reduction(std::move(output), reduce, size());
 }
 
@@ -113,7 +113,7 @@ at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
   if (size() == 1 || total == 0 || like.is_meta()) return pieces.of_member(own_index_).clone();
   const Call call = begin("reduce_scatter", like, total, total);
   // Messages need no second copy of all pieces, but would round half precision at each term.
-  if (transport_.has_shared_sums(like) && backend_can(reduce, like) &&
+  if (transport_->has_shared_sums(like) && backend_can(reduce, like) &&
       (pieces.lie_in_order || (like.element_size() == 2 && size() > 2))) {
     std::vector<Range> ranges;
     int64_t end = 0;
@@ -129,7 +129,7 @@ at::Tensor Group::reduce_scatter(const Pieces& pieces, ReduceOp reduce,
   }
   const at::Tensor own = new_buffer({pieces.counts[0]}, like.options());
   const at::Tensor all = pieces.all();
-  complete(call, [&] { return Requests{transport_.start_reduce_scatter(own, all)}; });
+  complete(call, [&] { return Requests{transport_->start_reduce_scatter(own, all)}; });
   return finish_reduction(own, reduce, size());
 }
 
@@ -167,7 +167,7 @@ at::Tensor Group::all_reduce(const at::Tensor& tensor, ReduceOp reduce) const {
     return finish_reduction(total, reduce, size());
   }
   const Call call = begin("all_reduce", tensor, tensor.numel(), tensor.numel());
-  if (transport_.has_shared_sums(tensor) && backend_can(reduce, tensor))
+  if (transport_->has_shared_sums(tensor) && backend_can(reduce, tensor))
     return sum_in_shared_memory(call, tensor, new_buffer(tensor.sizes(), tensor.options()), {},
                                 reduce);
   if (size() == 2) {
@@ -199,14 +199,14 @@ Wait Group::start_exchange(const char* kind, const std::vector<Message>& sent,
   const Call call =
       begin(kind, own, -1, own.numel() + std::max(count_in(sent), count_in(received)));
   return keep_going(
-      call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
+      call, [&] { return transport_->start_messages(sent, received, call.device, call.tag); });
 }
 
 void Group::broadcast(const at::Tensor& tensor) const {
   if (size() == 1 || tensor.numel() == 0 || tensor.is_meta()) return;
   const Call call = begin("broadcast", tensor, tensor.numel(), tensor.numel());
-  if (!prefers_messages(call.device)) {
-    complete(call, [&] { return Requests{transport_.start_broadcast(tensor)}; });
+  if (!prefers_messages(call.device) || transport_->are_peers_absent()) {
+    complete(call, [&] { return Requests{transport_->start_broadcast(tensor)}; });
   } else if (own_index_ > 0) {
     deliver(call, {}, {{ranks_[0], tensor}});
   } else {

@@ -34,17 +34,17 @@ class Group {
   };
 
   // `ranks` ascend, and hold the own rank.
-  Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+  Group(std::vector<int> ranks, std::unique_ptr<Transport> transport,
         const Surroundings& surroundings);
 
-  void share_memory(const SharedMemoryOptions& options) { transport_.share_memory(options); }
-  bool shares_memory() const { return transport_.shares_memory(); }
+  void share_memory(const SharedMemoryOptions& options) { transport_->share_memory(options); }
+  bool shares_memory() const { return transport_->shares_memory(); }
 
   const std::vector<int>& ranks() const { return ranks_; }
   int64_t size() const { return std::ssize(ranks_); }
   int64_t own_index() const { return own_index_; }
   // For a caller that has the monitor watch its own messages.
-  const Transport& transport() const { return transport_; }
+  const Transport& transport() const { return *transport_; }
 
   // Both sum in place.
   void sum(const at::Tensor& tensor) const;
@@ -101,7 +101,7 @@ class Group {
                                     bool as_batch) const;
 
   void abort() const;
-  void close() { transport_.close(); }
+  void close() { transport_->close(); }
 
  private:
   // One collective, as errors name it and as its messages are marked.
@@ -133,7 +133,7 @@ class Group {
   std::vector<int> ranks_;
   int64_t own_index_;
   std::string name_;
-  Transport transport_;
+  std::unique_ptr<Transport> transport_;
   const Monitor& monitor_;
   ConcurrencyLimiter& limiter_;
   bool is_within_host_;

@@ -36,12 +36,12 @@ uint64_t hash_bytes(uint64_t hash, std::string_view bytes) {
   return mix_hash(hash, bytes.size());
 }
 
-Group::Group(std::vector<int> ranks, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+Group::Group(std::vector<int> ranks, std::unique_ptr<Transport> transport,
              const Surroundings& surroundings)
     : ranks_(std::move(ranks)),
       own_index_(std::ranges::lower_bound(ranks_, surroundings.own_rank) - ranks_.begin()),
       name_("ranks " + describe_ranks(ranks_)),
-      transport_(ranks_, process_group),
+      transport_(std::move(transport)),
       monitor_(surroundings.monitor),
       limiter_(surroundings.limiter),
       is_within_host_(surroundings.network.share_host(ranks_.front(), ranks_.back())),
@@ -53,7 +53,7 @@ CallMark Group::mark(int tag) const {
 
 bool Group::prefers_messages(c10::Device device) const {
   monitor_.expect_alive();
-  return size() == 1 || transport_.prefers_messages(device);
+  return size() == 1 || transport_->prefers_messages(device);
 }
 
 Group::Call Group::begin(const char* kind, const at::Tensor& like, int64_t count,
@@ -110,7 +110,7 @@ void Group::complete(const Call& call, const std::function<Requests()>& start) c
 
 void Group::deliver(const Call& call, const std::vector<Message>& sent,
                     const std::vector<Message>& received) const {
-  complete(call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); });
+  complete(call, [&] { return transport_->start_messages(sent, received, call.device, call.tag); });
 }
 
 std::vector<std::string> Group::gather_texts(const std::string& text, c10::Device device) const {

@@ -38,9 +38,9 @@ Wait Group::keep_going(Call call, const std::function<Requests()>& start, Wait a
 
 Requests Group::request_sum(const Call& call, const at::Tensor& tensor) const {
   Requests requests;
-  requests.push_back(transport_.has_shared_sums(tensor)
-                         ? transport_.start_shared_sum(tensor, tensor, {}, call.tag)
-                         : transport_.start_sum(tensor));
+  requests.push_back(transport_->has_shared_sums(tensor)
+                         ? transport_->start_shared_sum(tensor, tensor, {}, call.tag)
+                         : transport_->start_sum(tensor));
   return requests;
 }
 
@@ -65,7 +65,7 @@ Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pie
   if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
     return keep_going(call, [&] {
       const c10::OptionalStreamGuard guard(after);
-      return Requests{transport_.start_all_gather(buffer, own)};
+      return Requests{transport_->start_all_gather(buffer, own)};
     });
   }
   std::vector<Message> sent;
@@ -77,20 +77,21 @@ Wait Group::start_gather(const at::Tensor& buffer, const std::vector<Range>& pie
   }
   return keep_going(call, [&] {
     const c10::OptionalStreamGuard guard(after);
-    return transport_.start_messages(sent, received, call.device, call.tag);
+    return transport_->start_messages(sent, received, call.device, call.tag);
   });
 }
 
 Group::Rounds Group::begin_rounds(const char* kind, const at::Tensor& whole) const {
   return [this, call = begin(kind, whole, whole.numel(), whole.numel())](const Message& sent,
                                                                          const Message& received) {
-    return keep_going(
-        call, [&] { return transport_.start_messages({sent}, {received}, call.device, call.tag); });
+    return keep_going(call, [&] {
+      return transport_->start_messages({sent}, {received}, call.device, call.tag);
+    });
   };
 }
 
 int64_t Group::scratch_for_scatter(const std::vector<Range>& pieces, const at::Tensor& like) const {
-  const bool is_in_place = transport_.has_shared_sums(like) ||
+  const bool is_in_place = transport_->has_shared_sums(like) ||
                            (!prefers_messages(like.device()) && are_equal_and_in_order(pieces));
   return is_in_place ? 0 : (size() - 1) * pieces[own_index_].size();
 }
@@ -100,7 +101,7 @@ Wait Group::start_scatter_sum(const LooseTerms& terms, const std::vector<Range>&
   const int64_t count = std::ranges::max(pieces, {}, &Range::end).end;
   const Call call = begin("reduce_scatter", total.new_empty({0}, terms.type), count, count);
   return keep_going(call, [&] {
-    return Requests{transport_.start_loose_sum(terms, total, adds_to_total, pieces, call.tag)};
+    return Requests{transport_->start_loose_sum(terms, total, adds_to_total, pieces, call.tag)};
   });
 }
 
@@ -109,14 +110,14 @@ Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>
   const at::Tensor own = piece_of(buffer, pieces[own_index_]);
   if (size() == 1 || buffer.numel() == 0) return [own, total] { total.copy_(own); };
   const Call call = begin("reduce_scatter", buffer, buffer.numel(), buffer.numel());
-  if (transport_.has_shared_sums(buffer)) {
+  if (transport_->has_shared_sums(buffer)) {
     return keep_going(call, [&] {
-      return Requests{transport_.start_shared_sum(buffer, total, pieces, call.tag)};
+      return Requests{transport_->start_shared_sum(buffer, total, pieces, call.tag)};
     });
   }
   if (!prefers_messages(call.device) && are_equal_and_in_order(pieces)) {
     return keep_going(call,
-                      [&] { return Requests{transport_.start_reduce_scatter(total, buffer)}; });
+                      [&] { return Requests{transport_->start_reduce_scatter(total, buffer)}; });
   }
   std::vector<Message> sent;
   std::vector<Message> received;
@@ -127,7 +128,7 @@ Wait Group::start_scatter_sum(const at::Tensor& buffer, const std::vector<Range>
                 scratch.narrow(0, std::ssize(received) * own.numel(), own.numel()));
   }
   return keep_going(
-      call, [&] { return transport_.start_messages(sent, received, call.device, call.tag); },
+      call, [&] { return transport_->start_messages(sent, received, call.device, call.tag); },
       [own, received, sum = total]() mutable {
         for (size_t index = 0; index < received.size(); ++index)
           at::add_out(sum, index == 0 ? own : sum, received[index].data);

@@ -12,7 +12,7 @@ std::vector<Wait> Group::start_transfers(const std::vector<PointToPoint>& transf
   Requests requests;
   const WaitLedger::Entry entry;
   monitor_.watch(transfers[0].text,
-                 [&] { requests = transport_.start_transfers(transfers, as_batch); });
+                 [&] { requests = transport_->start_transfers(transfers, as_batch); });
   for (size_t index = 0; index < transfers.size(); ++index) {
     const PointToPoint& transfer = transfers[index];
     // The backend may hold the data only weakly, and its requests can be waited for only once.
@@ -28,7 +28,7 @@ std::vector<Wait> Group::start_transfers(const std::vector<PointToPoint>& transf
 }
 
 void Group::abort() const {
-  if (size() > 1) transport_.abort(ranks_[own_index_]);
+  if (size() > 1) transport_->abort(ranks_[own_index_]);
 }
 
 }  // namespace shardwright

@@ -157,6 +157,7 @@ struct Monitor::State {
       } catch (const std::exception&) {
         has_store = false;
       }
+      if (failure && guards_accelerator) std::this_thread::sleep_for(lingering.load());
       if (!has_store && waited > kWaitWithoutStore)
         failure = concatenate("the rank that held its store is gone, and this one waits ", status);
       lock.lock();
@@ -196,6 +197,7 @@ struct Monitor::State {
   std::atomic<bool> has_ended = false;
   std::atomic<bool> guards_accelerator = false;
   std::atomic<bool> is_reporting = false;
+  std::atomic<milliseconds> lingering{};
   std::string posted;
   int64_t last_search = 0;
   std::string ending;
@@ -262,6 +264,8 @@ bool Monitor::has_ended() const { return state_->has_ended; }
 void Monitor::guard_accelerator() const { state_->guards_accelerator = true; }
 
 bool Monitor::guards_accelerator() const { return state_->guards_accelerator; }
+
+void Monitor::set_lingering(milliseconds time) const { state_->lingering = time; }
 
 void Monitor::expect_alive() const {
   if (!state_->has_ended) return;

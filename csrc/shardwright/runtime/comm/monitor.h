@@ -53,6 +53,8 @@ class Monitor {
   // report.
   void guard_accelerator() const;
   bool guards_accelerator() const;
+  // Puts that end off for so long, in which another thread may start the process again.
+  void set_lingering(std::chrono::milliseconds time) const;
 
   // Tells the ranks that will wait for this one why it is leaving.
   void post_exit(const std::string& reason) const;

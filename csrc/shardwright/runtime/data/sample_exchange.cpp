@@ -2,6 +2,8 @@
 
 #include <ATen/Functions.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "shardwright/runtime/comm/purpose.h"
 
 namespace shardwright {
@@ -10,7 +12,8 @@ SampleExchange::SampleExchange(std::shared_ptr<Communicator> job, const std::vec
                                const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
                                c10::Device device)
     : job_(std::move(job)),
-      group_(ranks, process_group, {job_->rank(), job_->network(), job_->monitor(), limiter_}),
+      group_(ranks, transport_over(ranks, process_group),
+             {job_->rank(), job_->network(), job_->monitor(), limiter_}),
       device_(device) {}
 
 std::map<int, std::vector<DataSample>> SampleExchange::deliver(

@@ -51,7 +51,10 @@ Routing::Routing(const at::Tensor& choices, ExpertOwners owners, const std::stri
                  int64_t token_bytes)
     : owners_(std::move(owners)) {
   const int64_t expert_count = owners_.bounds.back();
-  const at::Tensor flat = choices.flatten().to(at::kLong);
+  at::Tensor flat = choices.flatten().to(at::kLong);
+  // The router of a rehearsal has made-up weights, whose likings would mean nothing.
+  if (owners_.group != nullptr && owners_.group->transport().are_peers_absent())
+    flat = at::arange(flat.numel(), flat.options()).remainder(expert_count);
   order_ = flat.argsort(/*stable=*/true, 0, false);
   // The last two count what is out of range, so that all owners refuse it together.
   const at::Tensor own =

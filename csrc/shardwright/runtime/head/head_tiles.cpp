@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 
+#include "shardwright/core/loss/tile_sizes.h"
 #include "shardwright/runtime/comm/buffers.h"
 #include "shardwright/runtime/head/tile_kernels.h"
 #include "shardwright/runtime/kernels/softmax_lanes.h"
@@ -11,23 +12,6 @@
 
 namespace shardwright {
 namespace {
-
-// A CPU wants its tile in the cache, and an accelerator few kernels.
-constexpr int64_t kCpuTileElements = 1U << 20U;
-constexpr int64_t kAcceleratorTileElements = 1U << 26U;
-constexpr int64_t kFewestTiles = 4;
-// With fewer rows than this share of the features, the gradient would take its memory too early.
-constexpr int64_t kFeaturesPerParkedRow = 4;
-
-int64_t tile_width(const at::Tensor& hidden, int64_t classes, int64_t most_rows) {
-  const int64_t rows = std::max<int64_t>(hidden.size(0), 1);
-  const int64_t elements = hidden.is_cpu() ? kCpuTileElements : kAcceleratorTileElements;
-  // Each tile adds to the hidden states' gradient, which must not outweigh the tile itself.
-  const int64_t wanted = std::max(elements / rows, hidden.size(1));
-  const int64_t width =
-      round_up(std::clamp<int64_t>(classes / kFewestTiles, 1, std::max<int64_t>(wanted, 1)), 64);
-  return most_rows > 0 ? std::clamp<int64_t>(most_rows * classes / rows, 1, width) : width;
-}
 
 at::Tensor added(const at::Tensor& first, const at::Tensor& second) {
   if (!first.defined() || !second.defined()) return first.defined() ? first : second;
@@ -46,11 +30,10 @@ void ScoreGradient::add(const ScoreGradient& other) {
 }
 
 HeadTiles::HeadTiles(const Operands& operands, int64_t most_rows, bool parks, TileCompiler compiler)
-    : class_count_(operands.weights.weight.size(0)),
-      width_(tile_width(operands.hidden, class_count_, most_rows)),
-      parked_rows_(std::min(operands.hidden.size(0), operands.hidden.size(1))),
-      compiler_(std::move(compiler)) {
-  if (!parks || parked_rows_ * kFeaturesPerParkedRow < operands.hidden.size(1)) parked_rows_ = 0;
+    : class_count_(operands.weights.weight.size(0)), compiler_(std::move(compiler)) {
+  const HeadSizes sizes{operands.hidden.size(0), operands.hidden.size(1), class_count_};
+  width_ = sizes.tile_width(operands.hidden.is_cpu(), most_rows);
+  parked_rows_ = parks ? sizes.parked_rows() : 0;
 }
 
 std::vector<Range> HeadTiles::tiles() const {

@@ -15,6 +15,7 @@ StageLinks::StageLinks(const DeviceMesh& own_mesh, std::vector<int> ranks,
     fail("rank ", mesh_.rank(), " is not in its own pipeline ", bracketed(ranks_));
   if (ranks_.size() > 1)
     transport_ = std::make_unique<StageTransport>(mesh_, ranks_, rank_of_stage, transport);
+  if (mesh_.communicator()->is_rehearsal()) absent_ = std::make_unique<AbsentStages>(mesh_);
 }
 
 void StageLinks::begin_step(const Schedule& schedule) {
@@ -50,13 +51,18 @@ void StageLinks::start() {
   if (transport_) transport_->post(std::exchange(queued_, {}));
 }
 
+void StageLinks::prepare_input(const Action& action, const AbsentStages::RunStage& run) {
+  if (absent_ && action.work == Work::kForward) absent_->run_up_to(action.stage - 1, run);
+}
+
 StageMessage StageLinks::take_input(const Action& action) {
   const std::optional<int> stage = schedule_->source_of(action);
   if (!stage) return {};
   const Action source{*stage, action.work, action.micro_batch};
   if (auto kept = handed_over_.extract(id_of(source))) return std::move(kept.mapped());
   const WaitLedger::Entry idle(&WaitLedger::Seconds::bubbles);
-  StageTransport::Delivery delivery = transport_->take(id_of(source));
+  StageTransport::Delivery delivery =
+      transport_->take(id_of(source), absent_ ? &absent_->result_of(source) : nullptr);
   note_payload(source, delivery.message, delivery.payload_bytes);
   return std::move(delivery.message);
 }
@@ -64,6 +70,7 @@ StageMessage StageLinks::take_input(const Action& action) {
 void StageLinks::pass_on(const Action& action, StageMessage result) {
   const std::optional<int> stage = schedule_->target_of(action);
   if (!stage) return;
+  if (absent_ && action.work == Work::kForward) absent_->note_result(action.stage, result);
   if (schedule_->rank_of_stage[*stage] == schedule_->rank_of_stage[action.stage]) {
     for (at::Tensor& tensor : result.tensors) tensor = tensor.defined() ? tensor.detach() : tensor;
     handed_over_[id_of(action)] = std::move(result);

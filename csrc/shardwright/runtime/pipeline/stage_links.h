@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardwright/core/step/program.h"
+#include "shardwright/runtime/pipeline/absent_stages.h"
 #include "shardwright/runtime/pipeline/stage_transport.h"
 
 namespace shardwright {
@@ -17,6 +18,8 @@ class StageLinks {
   // Notes a send or a receive. Those that stand together in a program start together, in `start`.
   void queue(const Instruction& transfer);
   void start();
+  // In a rehearsal, it first runs the stages of other ranks whose results a forward pass needs.
+  void prepare_input(const Action& action, const AbsentStages::RunStage& run);
   // Waits for the message that an action takes. It is empty if the action takes none.
   StageMessage take_input(const Action& action);
   void pass_on(const Action& action, StageMessage result);
@@ -32,6 +35,8 @@ class StageLinks {
   std::vector<int> ranks_;
   // A pipeline of one rank needs none.
   std::unique_ptr<StageTransport> transport_;
+  // Only a rehearsal has them.
+  std::unique_ptr<AbsentStages> absent_;
   // By stage, its largest payload in the last step, which is the capacity in this one.
   std::vector<int64_t> capacities_;
 

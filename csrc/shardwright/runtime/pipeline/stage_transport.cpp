@@ -168,7 +168,7 @@ void StageTransport::post(const std::vector<Posting>& postings) {
     payloads_leaving_.front()();
 }
 
-StageTransport::Delivery StageTransport::take(int id) {
+StageTransport::Delivery StageTransport::take(int id, const PackedStageMessage* pretended) {
   start_unsized_receives(id);
   const Expected expected = std::move(expected_.extract(id).mapped());
   const auto receive = [&](HostMessage message, int64_t count) {
@@ -178,6 +178,13 @@ StageTransport::Delivery StageTransport::take(int id) {
   };
   expected.header_arrival();
   expected.payload_arrival();
+  if (pretended != nullptr) {
+    const int64_t bytes = pretended->payload_bytes;
+    const at::Tensor payload =
+        expected.payload.numel() < bytes ? expected.payload.new_empty({bytes}) : expected.payload;
+    payload.narrow(0, 0, bytes).copy_(pretended->payload);
+    return {unpack_stage_message(pretended->header, payload, mesh_, 0), bytes};
+  }
   const Envelope& envelope = envelope_in(expected.envelope);
   std::string header(envelope.header_start.data(),
                      std::min(envelope.header_bytes, std::ssize(envelope.header_start)));

@@ -42,7 +42,8 @@ class StageTransport {
 
   // Starts transfers that stand together in a program, and does not wait for them.
   void post(const std::vector<Posting>& postings);
-  Delivery take(int id);
+  // A rehearsal gives the message that is to arrive.
+  Delivery take(int id, const PackedStageMessage* pretended = nullptr);
   // Waits until all that has been sent has left.
   void finish();
 

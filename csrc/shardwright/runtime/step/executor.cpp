@@ -110,6 +110,11 @@ class Executor::Run {
 
   void compute(const Instruction& instruction) {
     const Action& action = instruction.action;
+    links_.prepare_input(action, [&](int stage, StageMessage earlier) {
+      const Action absent{stage, Work::kForward, action.micro_batch};
+      enter_micro_batch(absent);
+      return step_.forward(absent, std::move(earlier)).message;
+    });
     StageMessage input = links_.take_input(action);
     has_stopped_ = has_stopped_ || input.has_failed;
     const ProfileRange range(is_pipeline() ? "pipeline" : "step", to_string(action));

@@ -1,16 +1,13 @@
-"""Choosing the layers that multiply in FP8, and the weights that are gathered in it."""
+"""Having layers multiply in FP8, and gathering their weights in it."""
 
 import importlib.util
 
 import torch
 from torch import nn
 
-from shardwright._model.blocks import find_blocks
 from shardwright._model.info import ModelInfo
 from shardwright._parallel.fsdp.units import Unit
 
-# A layer with one side so many times the other, as a router or an adapter has, gains no time.
-_THIN = 16
 _FIRST_CAPABILITY = (8, 9)
 
 
@@ -19,25 +16,6 @@ def check_float8(device_type: str) -> None:
         raise ImportError("FP8 needs torchao: pip install 'shardwright[float8]'")
     if device_type == "cuda" and torch.cuda.get_device_capability() < _FIRST_CAPABILITY:
         raise ValueError(f"the {torch.cuda.get_device_name()} has no FP8 products; use bf16")
-
-
-def _suits(module: nn.Module) -> bool:
-    # A subclass or a replaced `forward` may do more than the product.
-    if type(module) is not nn.Linear or "forward" in vars(module):
-        return False
-    narrow, wide = sorted(module.weight.shape)
-    return wide < _THIN * narrow
-
-
-def float8_layers(model: nn.Module) -> list[nn.Module]:
-    """Returns the blocks' linear layers, but for the thin ones."""
-    within = (module for _, block in find_blocks(model) for module in block.modules())
-    if layers := list(dict.fromkeys(filter(_suits, within))):
-        return layers
-    raise ValueError(
-        "FP8 is for the nn.Linear layers in a model's repeated blocks, and this model has none. "
-        "Leave float8 out."
-    )
 
 
 def use_float8(model: nn.Module, layers: list[nn.Module], info: ModelInfo) -> None:

@@ -12,9 +12,11 @@ from shardwright import _C
 from shardwright._compat.modules import call_with_hooks
 from shardwright._model.batch import Batch
 from shardwright._model.info import ModelInfo
+from shardwright._model.slots import ParameterSlots, modules_in
 from shardwright._parallel.copies import twin_of
 from shardwright._parallel.fsdp.sites import Site
 from shardwright._parallel.fsdp.units import ShardGroup, engine_for, register_slots
+from shardwright._parallel.pipeline.absent_weights import made_up_weights
 from shardwright._parallel.pipeline.known_calls import KnownCalls
 from shardwright._parallel.pipeline.parameters import StageParameters
 from shardwright._parallel.pipeline.stage_skip import Activity, StagePass, StageSkip
@@ -87,7 +89,8 @@ class Pipeline:
         self._activity = Activity(mesh)
         self._skips: list[StageSkip] = []
         self._orders: dict[tuple[int | None, bool], _C.RankOrder] = {}
-        self._model = model
+        self._model, self._plan = model, plan
+        self._gathered_dtype: torch.dtype | None = None
         self._calls = KnownCalls(model, plan.stages, split, info, example, mesh.device.type)
 
     def shard(
@@ -97,7 +100,7 @@ class Pipeline:
             ShardGroup(mesh, self._shard_size, (0,), accumulation_steps) for mesh in self._meshes
         ]
         group = groups[self.parameters.place]
-        engine = engine_for(group)
+        engine, self._gathered_dtype = engine_for(group), policy.precision.param_dtype
         for path, units in self.parameters.shard(engine, groups, policy).items():
             self._callers[path] = _Caller()
             Site(self._callers[path], engine, group, units, policy.precision, None)
@@ -147,6 +150,24 @@ class Pipeline:
         with self.parameters.of_own_stages(model, torch.is_grad_enabled()) as own:
             yield own
 
+    def has_stage(self, stage: int) -> bool:
+        return self.split.rank_of_stage[stage] == self.parameters.place
+
+    @contextmanager
+    def _weights_for(self, model: nn.Module, stage: int) -> Iterator[None]:
+        """Lets a rehearsal run another rank's stage, which keeps nothing for a backward pass."""
+        if self.has_stage(stage):
+            yield
+            return
+        weights = made_up_weights(
+            model, self._plan, self.mesh, self.split.plain, self._gathered_dtype
+        )
+        with (
+            ParameterSlots(modules_in(model)).substituted(weights),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
+        ):
+            yield
+
     @contextmanager
     def stage_pass(
         self,
@@ -162,7 +183,11 @@ class Pipeline:
         repeats_writes = self.info.updates_buffers and not own.is_last
         buffers = self.parameters.buffers.of_earlier_stage(stage)
         try:
-            with buffers if repeats_writes else nullcontext(), own.among(self._skips):
+            with (
+                buffers if repeats_writes else nullcontext(),
+                self._weights_for(model, stage),
+                own.among(self._skips),
+            ):
                 yield own
         finally:
             self._activity.forward = None
