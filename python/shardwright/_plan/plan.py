@@ -51,47 +51,59 @@ def unusual_order(order: Sequence[str], degrees: Mapping[str, int]) -> list[str]
 
 @dataclass(frozen=True)
 class Plan(PlanFields):
-    """The degrees of parallelism, and each parameter's shape and layout.
+    """What `parallelize` has decided: the degrees of parallelism, and each parameter's layout.
 
-    `mixes_samples` names the operator through which samples affect each other, if there is one. The
-    batch then stays one distributed tensor, instead of each replica running its own part.
+    Get one from `plan_of` or `Plan.load`, print it to read it, and pass it to `parallelize` to use
+    it again. Only the attributes and methods below are public.
 
-    `layouts` are those that modules compute with. Under fsdp, `gathered_by` lists for each module
-    the parameters that it gathers. Those that a module is the first to list share its flat buffers.
+    Attributes:
+        parallel: The degrees in the form that `parallelize` takes, such as "dp=2,tp=2".
+        degrees: The same, as a dict from names such as "tp" to numbers.
+        layouts: By the name of each parameter, the `Layout` that its module computes with.
+        micro_batch: The number of rows that a replica runs at a time, or None for its whole share.
 
-    `order` lays the degrees over the ranks, outermost first. `activations` are moved at the edges
-    of modules. `operators` tells people what follows from those and from `layouts`.
-
-    Under cp, `head_ways` ranks deal out the heads, and the rest form a ring. Under ep, the
-    parameters in `experts` are also split along their first dimension.
-
-    The model's own kernels run on whole local tensors. `kernel_functions` has the qualified names
-    of the `autograd.Function`s that launch them, and `kernel_modules` the modules that do so
-    without one.
-
-    `loss` says how the loss that was seen last depends on the batch's rows. `accumulates` says that
-    the user has asked for micro-batches, which then stand even where they change the result.
-    `poor_splits` names the modules that split badly over tp, and says why. These three and
-    `updates_buffers` are only printed, and neither compared nor stored.
+    Example:
+        plan = sw.plan_of(sw.parallelize(model, batch, "dp=2,tp=2"))
+        assert sw.Plan.from_json(plan.to_json()).degrees["tp"] == 2
     """
 
+    # `loss` says how the loss that was seen last depends on the batch's rows. `accumulates` says
+    # that the user has asked for micro-batches, which then stand even where they change the result.
+    # `poor_splits` names the modules that split badly over tp, and says why. These three and
+    # `updates_buffers` are only printed, and neither compared nor stored.
     loss: LossFacts = field(default_factory=LossFacts, compare=False)
     updates_buffers: bool = field(default=False, compare=False)
     accumulates: bool = field(default=False, compare=False)
     poor_splits: tuple[str, ...] = field(default=(), compare=False)
 
     def to_json(self) -> str:
+        """Returns the plan as JSON that a person can read."""
         return encode_plan(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
+        """Makes a plan from JSON.
+
+        Args:
+            text: What `to_json` has returned.
+        """
         return Plan(**vars(decode_plan(text)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON.
+
+        Args:
+            path: The file to write.
+        """
         local_path(path).write_text(self.to_json(), encoding="utf-8")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
+        """Reads a plan.
+
+        Args:
+            path: A file from `Plan.save` or `shardwright plan --save`, or a run's plan.json.
+        """
         text = read_limited(local_path(path), "a plan")
         try:
             return Plan.from_json(text)

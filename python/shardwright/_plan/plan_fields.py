@@ -40,7 +40,24 @@ class Stages:
 
 @dataclass(frozen=True)
 class PlanFields:
-    """The fields that `Plan` documents."""
+    """The fields of a `Plan` that are stored.
+
+    `mixes_samples` names the operator through which samples affect each other, if there is one. The
+    batch then stays one distributed tensor, instead of each replica running its own part.
+
+    `layouts` are those that modules compute with. Under fsdp, `gathered_by` lists for each module
+    the parameters that it gathers. Those that a module is the first to list share its flat buffers.
+
+    `order` lays the degrees over the ranks, outermost first. `activations` are moved at the edges
+    of modules. `operators` tells people what follows from those and from `layouts`.
+
+    Under cp, `head_ways` ranks deal out the heads, and the rest form a ring. Under ep, the
+    parameters in `experts` are also split along their first dimension.
+
+    The model's own kernels run on whole local tensors. `kernel_functions` has the qualified names
+    of the `autograd.Function`s that launch them, and `kernel_modules` the modules that do so
+    without one.
+    """
 
     degrees: Mapping[str, int]
     shapes: Mapping[str, tuple[int, ...]]
