@@ -78,32 +78,6 @@ def test_forecast_and_rehearsal_have_a_real_jobs_peak(seed, here, capsys, tmp_pa
     in_bf16 = flags["--dtype"] == "bf16"
     measure_real_job(folder=tmp_path, rank_count=rank_count, shape=shape, in_bf16=in_bf16)
     peaks = [int(Path(f"peak-{rank}").read_text()) for rank in range(rank_count)]
-    with open("/tmp/peaks.log", "a") as log:
-        print(
-            seed,
-            config.model_type,
-            config.hidden_size,
-            config.vocab_size,
-            config.tie_word_embeddings,
-            shape,
-            answer["parallel"],
-            answer["details"],
-            flags["--micro-batch"],
-            flags["--dtype"],
-            "|",
-            max(peaks) >> 10,
-            round(answer["peak_memory_bytes"] / max(peaks), 3),
-            [
-                round(own["measured"]["peak_bytes"] / peaks[own["rank"]], 3)
-                for own in answer["rehearsal"]
-            ],
-            [size >> 10 for size in answer["memory_bytes"].values()],
-            [
-                round(own["measured"]["compute_seconds"] / own["forecast"]["compute_seconds"], 2)
-                for own in answer["rehearsal"]
-            ],
-            file=log,
-        )  # DEBUG
     assert answer["peak_memory_bytes"] == pytest.approx(max(peaks), rel=0.05)
     assert answer["measured_peak_memory_bytes"] == pytest.approx(max(peaks), rel=0.03)
     for own in answer["rehearsal"]:
