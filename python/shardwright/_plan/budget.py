@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from shardwright._plan.forecast import Forecast, counted
 
-# The mean errors on published runs that no figure was fitted to, from docs/performance.md.
-_DENSE_ERROR, _SPREAD_ERROR = 0.1, 0.2
+# About twice the mean errors in docs/performance.md, which are those of fitted figures.
+_DENSE_ERROR, _EXPERTS_ERROR = 0.15, 0.3
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Workload:
             rate * self.flops_per_token / (self.peak_flops * rank_count),
             days,
             None if days is None or self.price is None else 24 * days * rank_count * self.price,
-            _SPREAD_ERROR if self.has_experts or forecast.degrees["cp"] > 1 else _DENSE_ERROR,
+            _EXPERTS_ERROR if self.has_experts else _DENSE_ERROR,
         )
 
 

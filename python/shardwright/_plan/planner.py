@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import torch
 from torch import nn
 
 from shardwright import _C
@@ -29,8 +28,7 @@ from shardwright._plan.modes import Degrees
 from shardwright._plan.pins import Annotated, pins_for
 from shardwright._plan.plan import Plan, describe_poor_splits
 from shardwright._plan.plan_fields import OFFLOADS, Stages, tp_grid
-from shardwright._plan.recomputation import asked_to_recompute
-from shardwright._plan.schedules import PipelineSchedule
+from shardwright._plan.requests import RequestMaker
 from shardwright._plan.stages import Split, describe_split, is_within
 from shardwright._plan.task import Task, with_facts
 from shardwright._tensor.layout import from_shaped
@@ -38,6 +36,8 @@ from shardwright._tensor.layout import from_shaped
 # After a plan has run out of memory, the next one's tensors take this share of its own. If none
 # does, the leanest is taken, provided that it is below the second share.
 _NEXT_PLANS_SHARE, _LEAST_GAIN = 0.8, 0.98
+# The full search may find a plan that is leaner than the quick search's by this share.
+_LEAN_DOUBT = 0.1
 # Servers have at least about this many times their devices' memory.
 _MOST_OFFLOADED = 2
 
@@ -85,9 +85,6 @@ class Planning:
         self.extra_degrees = ContextAndExperts(model, self.captured)
         self.annotated = Annotated(model, self.captured.uses)
         self.annotated.check_shapes(self.captured)
-        # Its results then depend on how often it runs, and on what, so the search must not choose.
-        self.why_whole = task.why_share_stays_whole(self.info)
-        self.is_semi_automatic = settings["parallel_mode"] == "semi_auto_parallel"
         if settings["sharding_propagation"] and not self.annotated and not stored:
             raise ValueError(
                 "sharding_propagation needs at least one sw.shard annotation to spread"
@@ -101,6 +98,8 @@ class Planning:
                 or settings.is_set("auto_parallel_search_mode")
             )
         )
+        self._requests = RequestMaker(model, self.captured, task, self.searches)
+        self.why_whole = self._requests.why_whole
         self._models: dict[tuple[int, ...], _C.PlannedModel] = {}
 
     def _open_degrees(self) -> tuple[int, int]:
@@ -123,13 +122,7 @@ class Planning:
         if self.options.generation_bytes:
             found = [degrees for degrees in found if degrees["pp"] == 1] or found
             found = [degrees for degrees in found if degrees["cp"] == 1] or found
-        return self.annotated.allowed(found, self.is_semi_automatic)
-
-    def _cluster(self) -> _C.Cluster:
-        cluster = self.task.cluster
-        if self.options.compile:
-            cluster = replace(cluster, software={**cluster.software, "fuses_operators": True})
-        return cluster.to_handle(self.task.settings["enable_alltoall"])
+        return self.annotated.allowed(found, task.is_semi_automatic)
 
     def _model_for(self, candidates: Sequence[Degrees]) -> _C.PlannedModel:
         stored, annotated = self.task.stored, self.annotated
@@ -144,110 +137,14 @@ class Planning:
                 for tp in widths
             }
             calls = [call.to_handle() for call in self.captured.calls]
-            software = self._cluster().software
+            software = self._requests.cluster().software
             self._models[widths] = _C.PlannedModel(self.captured.graph, calls, pins, software)
         return self._models[widths]
 
-    def _splitter(self) -> _C.Splitter:
-        settings = self.task.settings
-        if self.task.stored or self.is_semi_automatic:
-            return _C.Splitter.annotations
-        if settings["sharding_propagation"]:
-            return _C.Splitter.propagation
-        return _C.Splitter.__members__[
-            settings["auto_parallel_search_mode"] if self.searches else "megatron"
-        ]
-
-    def _add_pipeline(self, request: _C.JobRequest) -> None:
-        schedule, cuts = self.task.schedule, self.options.cuts
-        stages = self.task.stored and self.task.stored.stages
-        # A single micro-batch gains nothing from more stages.
-        encoder_end = None if self.why_whole or stages or cuts else self.captured.encoder_end
-        request.encoder_end = encoder_end
-        if isinstance(schedule, PipelineSchedule):
-            request.own_schedule = schedule._handle
-        elif schedule == "auto":
-            # Each of the others needs more memory than one of these, and is no faster.
-            names = ["1f1b", "zb-h1", "interleaved", "interleaved-zb", "zb-v"]
-            request.schedules = names if self.searches else names[: 4 if encoder_end else 2]
-        else:
-            request.schedules = ["zb-h1" if schedule == "search" else schedule]
-        request.takes_usual_stage_count = not self.searches
-        if stages:
-            cuts = [own[0] for own in stages.modules[1:]]
-            request.stage_modules = {path for own in stages.modules for path in own}
-        request.cuts = None if cuts is None else list(cuts)
-
-    def _add_recomputation(self, request: _C.JobRequest) -> None:
-        options, stored = self.options, self.task.stored
-        asked, is_selective = asked_to_recompute(self.model, options.recompute, stored)
-        request.recomputed = set(asked)
-        request.is_selective = is_selective if asked else None
-        request.may_recompute = (
-            options.recompute != "none"
-            and not self.info.updates_buffers
-            and (not stored or options.memory_limit is not None)
-        )
-
-    def _add_precision(self, request: _C.JobRequest) -> None:
-        options = self.options
-        weights = list(self.model.parameters())
-        frozen = [weight for weight in weights if not weight.requires_grad]
-        parameter = next((own for own in weights if own.requires_grad), torch.empty(0))
-        elements = sum(weight.numel() for weight in frozen)
-        request.frozen_stored_size = sum(weight.nbytes for weight in frozen) / max(elements, 1)
-        policy = options.sharding_policy(self.task.settings)
-        request.is_always_sharded = options.is_always_sharded
-        request.stored_size = parameter.dtype.itemsize if policy.precision.param_dtype else 0
-        request.summed_size = policy.reduce_dtype(
-            policy.precision.param_dtype or parameter.dtype
-        ).itemsize
-        request.offloads_parameters = options.offloads_parameters
-        request.offloads_activations = options.offload_activations
-        request.loss_chunk = options.loss_chunk or 0
-
-    def _add_other_work(self, request: _C.JobRequest) -> None:
-        elements = sum(parameter.numel() for parameter in self.model.parameters())
-        request.frozen_bytes_per_element = self.options.frozen_bytes / max(elements, 1)
-        request.frozen_pass_count = self.options.frozen_pass_count
-        request.generation_bytes = self.options.generation_bytes
-        request.keeps_weights_gathered = bool(request.generation_bytes) and not request.zero_stage
-
-    def request(self) -> _C.JobRequest:
+    def request(self, offload: tuple[str, ...] = ()) -> _C.JobRequest:
         """Returns the request for the core's search, still without its degrees."""
-        task, options, stored = self.task, self.options, self.task.stored
-        request = _C.JobRequest()
-        request.cluster = self._cluster()
-        request.row_count = task.rows or self.captured.example_rows
-        request.memory_limit = options.memory_limit or (
-            task.cluster.device["memory_bytes"] if self.searches else math.inf
-        )
-        request.main_value = self.captured.main_value
-        request.splitter = self._splitter()
-        request.sequence_parallel = options.sequence_parallel
-        request.context_method = options.cp_method or ""
-        request.head_ways = stored.head_ways if stored else 0
-        request.is_context_open = not (options.cp_method or modes.names(task.parallel, "cp"))
-        is_open = self.searches and not stored
-        request.zero_stage = options.zero_stage or (
-            stored.zero_stage
-            if stored
-            else 0
-            if is_open and not options.frees_gathered_weights
-            else 3
-        )
-        request.micro_batch = task.given_micro_batch(self.info) or 0
-        request.takes_usual_micro_batch = not is_open
-        request.keeps_share_whole = bool(self.why_whole) and not task.accumulates
-        if may_take_two_passes(self.info.loss):
-            request.loss_row_bytes = self.info.loss.bytes_per_row
-        if not is_open:
-            request.set_order(stored.order if stored else Plan.order)
-        self._add_pipeline(request)
-        self._add_recomputation(request)
-        self._add_precision(request)
-        self._add_other_work(request)
-        return request
+        task = replace(self.task, options=self.options.offloading(offload))
+        return replace(self._requests, task=task).request()
 
     def search(self, request: _C.JobRequest, candidates: Sequence[Degrees]) -> _C.Answer:
         request.set_degrees(list(map(dict, candidates)))
@@ -275,21 +172,21 @@ class Planning:
 
     def _fitting(self, limit: float | None) -> tuple[_C.JobRequest, _C.Answer, tuple[str, ...]]:
         """Returns the best answer within a limit, and the offloads that it takes."""
-        given, task, answers = self.options, self.task, []
+        task, offloads = self.task, self._offloads_to_try()
         candidates = self.candidates(task.parallel, task.rank_count)
-        for offload in [(), *self._offloads_to_try()]:
-            self.options = given.offloading(offload)
-            request = self.request()
-            self.options = given
+        requests = {offload: self.request(offload) for offload in [(), *offloads]}
+        plain = None
+        for offload, request in requests.items():
             request.memory_limit = limit or request.memory_limit
             # A quick search tells whether a full one is worth its time.
-            lean = self._limits(request).leanest(task.rank_count) if offload else None
-            if lean and lean.excess_bytes > 0:
+            lean = self._limits(request).leanest(task.rank_count) if offloads else None
+            if lean and lean.excess_bytes > (0 if offload else _LEAN_DOUBT * request.memory_limit):
                 continue
-            answers.append((request, self.search(request, candidates), offload))
-            if self._best(answers[-1][1]).excess_bytes == 0:
-                return answers[-1]
-        return answers[0]
+            answer = self.search(request, candidates)
+            if self._best(answer).excess_bytes == 0:
+                return request, answer, offload
+            plain = plain if offload else answer
+        return requests[()], plain or self.search(requests[()], candidates), ()
 
     def _answer(self) -> tuple[_C.JobRequest, _C.Answer, tuple[str, ...]]:
         """Searches, and passes over the plans that earlier attempts have found too large."""
@@ -307,8 +204,6 @@ class Planning:
                     f"its {in_bytes(failed.peak_bytes)}. Use more ranks, or shorter rows"
                 )
             request.memory_limit = lean.peak_bytes
-        self.options = self.options.offloading(offload)
-        self.task = replace(self.task, options=self.options)
         return request, answer, self.task.stored.offload if self.task.stored else offload
 
     def _limits(self, request: _C.JobRequest) -> Limits:
@@ -339,7 +234,7 @@ class Planning:
         return Limits(freed, allowed, self.search, min(self.task.cluster.network[0].ranks, 8))
 
     def limits(self) -> Limits:
-        """Returns what finds the job's limits, with its precision and offloads as they are."""
+        """Returns what finds the job's limits, with the precision and offloads that were given."""
         return self._limits(self.request())
 
     def _what_would_fit(self, request: _C.JobRequest) -> str:
@@ -409,8 +304,10 @@ class Planning:
         recomputed |= {path for path in stage_modules if is_within(path, asked - recomputed)}
         recomputed |= {path for stage in stages for path in stage.recomputed}
         schedule = self.task.schedule
-        derives_split = best.degrees["tp"] > 1 and self._splitter() != _C.Splitter.annotations
-        plan = Plan(
+        derives_split = (
+            best.degrees["tp"] > 1 and self._requests.splitter() != _C.Splitter.annotations
+        )
+        return Plan(
             best.degrees,
             {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()},
             stored.layouts
@@ -439,18 +336,20 @@ class Planning:
             kernel_modules=self.info.kernel_modules,
             poor_splits=describe_poor_splits(answer.poor_splits()) if derives_split else (),
         )
-        plan = with_facts(plan, self.info, self.task)
-        return replace(plan, micro_batch=plan.micro_batch or self._chosen_micro_batch(best))
 
     def run(self) -> tuple[Planned, _C.Answer]:
         request, answer, offload = self._answer()
-        task, captured = self.task, self.captured
+        task = replace(self.task, options=self.options.offloading(offload))
+        captured = self.captured
         forecasts = [Forecast(**summary) for summary in answer.summaries()]
         if forecasts[0].peak_bytes <= request.memory_limit:
             # The limit has been lifted to the leanest plan.
             forecasts[0] = replace(forecasts[0], excess_bytes=0)
         best, stages, split = forecasts[0], answer.stages(), None
-        plan = replace(self._plan_from(answer, best, stages, request.recomputed), offload=offload)
+        plan = self._plan_from(answer, best, stages, request.recomputed)
+        plan = with_facts(plan, self.info, task)
+        micro_batch = plan.micro_batch or self._chosen_micro_batch(best)
+        plan = replace(plan, micro_batch=micro_batch, offload=offload)
         if (
             task.stored
             and task.stored.stages
@@ -460,7 +359,7 @@ class Planning:
             raise ValueError(
                 "the plan is for another model: this one calls its modules in another order"
             )
-        is_sharded = self.options.is_sharded(best.degrees)
+        is_sharded = task.options.is_sharded(best.degrees)
         if plan.stages:
             limit = self.options.memory_limit or math.inf
             split, sites = describe_split(

@@ -38,6 +38,10 @@ class Task:
         return self.options.schedule or (stages.schedule if stages else "auto")
 
     @property
+    def is_semi_automatic(self) -> bool:
+        return bool(self.settings["parallel_mode"] == "semi_auto_parallel")
+
+    @property
     def accumulates(self) -> bool:
         """Whether the user has asked for micro-batches. A stored plan has chosen its own."""
         return bool(self.options.micro_batch) or isinstance(self.schedule, PipelineSchedule)
