@@ -99,7 +99,7 @@ gpu-check: setup
 	$(VENV)/bin/python tools/gpu_check.py --build build/runtime $(GPU_CHECK_OPTIONS)
 endif
 
-lint: cpp build/core/build.ninja build/device/build.ninja
+lint: cpp .venv/docs build/core/build.ninja build/device/build.ninja
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .

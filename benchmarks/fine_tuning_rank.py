@@ -57,7 +57,7 @@ def run_rival() -> None:
 
     tokens = [0]
 
-    class Counting(trl.SFTTrainer):  # type: ignore[misc]
+    class Counting(trl.SFTTrainer):
         def get_batch_samples(self, *arguments: Any) -> Any:
             batches, count = super().get_batch_samples(*arguments)
             tokens[0] = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)

@@ -27,6 +27,17 @@ void add_messages(std::vector<Traffic>& all, const Traffic& traffic) {
   all.push_back(traffic);
 }
 
+Shape tokens_by_place(const Shape& bounds, const ContextSplit& split, bool is_zigzag) {
+  Shape tokens(split.ring_size());
+  for (int other = 0; !is_zigzag && other < split.size; ++other)
+    tokens[other / split.head_ways] += bounds[other + 1] - bounds[other];
+  for (int place = 0; is_zigzag && place < split.ring_size(); ++place) {
+    for (const Range run : zigzag_runs(bounds.back(), split.ring_size(), place))
+      tokens[place] += run.size();
+  }
+  return tokens;
+}
+
 }  // namespace
 
 Effort& Effort::operator+=(const Effort& other) {
@@ -176,14 +187,7 @@ void Spreading::add_attention_traffic(std::vector<Traffic>& all, int node, doubl
   const int way = attention.position % split.head_ways;
   const Shape bounds = bounds_of_tokens(own.call.shape(0)[2], arrangement_);
   const bool is_zigzag = own.call.flag("is_causal") || own.operands.size() > 3;
-  // By place on the ring.
-  Shape tokens(ring_size);
-  for (int other = 0; other < split.size; ++other)
-    tokens[other / split.head_ways] += is_zigzag ? 0 : bounds[other + 1] - bounds[other];
-  for (int other = 0; is_zigzag && other < ring_size; ++other) {
-    for (const Range run : zigzag_runs(bounds.back(), ring_size, other))
-      tokens[other] += run.size();
-  }
+  const Shape tokens = tokens_by_place(bounds, split, is_zigzag);
   const auto add_regrouping = [&](const std::vector<Heads>& round, Range Heads::* kind,
                                   double bytes) {
     if (cluster_.software.keeps_ring_order && split.head_ways == 1) return;

@@ -50,7 +50,8 @@ bool is_narrow(const Shape& shape, int dim) {
   return shape.size() == 2 && shape[dim] * kLeastRatio <= shape[1 - dim];
 }
 
-std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
+// The classes that weights can be split by, each with the size of those weights.
+std::map<int, Candidate> classes_of_weights(const Graph& graph, const Ties& ties) {
   std::map<int, Candidate> by_member;
   std::set<int> wide;
   for (int value = 0; value < std::ssize(graph.values); ++value) {
@@ -64,6 +65,11 @@ std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
   }
   // The rank of a low-rank pair saves too little for the two reductions that it costs.
   std::erase_if(by_member, [&](const auto& entry) { return !wide.contains(entry.first); });
+  return by_member;
+}
+
+std::vector<Candidate> find_candidates(const Graph& graph, const Ties& ties) {
+  std::map<int, Candidate> by_member = classes_of_weights(graph, ties);
   const std::vector<int> base = bases_of_views(graph);
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     const Graph::Node& node = graph.nodes[index];

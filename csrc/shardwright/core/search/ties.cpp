@@ -79,15 +79,19 @@ void Ties::add_value(int value) {
     products_[value].push_back({classes_.add(extent)});
 }
 
+std::vector<int> Ties::add_factors(const Graph::Node& node) {
+  std::vector<int> members;
+  if (!node.signature) return members;
+  for (const auto& factor : node.signature->factors) {
+    members.push_back(classes_.add(factor.extent));
+    if (factor.splitting == Splitting::kNever) classes_.keep_whole({members.back()});
+  }
+  return members;
+}
+
 void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
   classes_.blame(static_cast<int>(&node - graph_.nodes.data()));
-  std::vector<int> members;
-  if (node.signature) {
-    for (const auto& factor : node.signature->factors) {
-      members.push_back(classes_.add(factor.extent));
-      if (factor.splitting == Splitting::kNever) classes_.keep_whole({members.back()});
-    }
-  }
+  const std::vector<int> members = add_factors(node);
   const int cut = pieces_of(node) != nullptr ? pieces_of(node)->dim : -1;
   // A factory such as new_zeros gathers nothing, and what it makes whole can be sliced for free.
   const bool is_factory = node.signature && std::ranges::none_of(node.signature->operands,
@@ -95,20 +99,23 @@ void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
   const auto stays_whole = [&](int factor) {
     return node.signature->factors[factor].splitting == Splitting::kNever;
   };
+  const auto product_of = [&](const FactorDims* factors, int dim) {
+    Product product;
+    if (factors == nullptr) return product;
+    for (const int factor : (*factors)[dim]) product.push_back(members[factor]);
+    return product;
+  };
+  const auto is_tied = [&](int dim) { return dim == cut ? cut_dim : other_dims; };
   const auto tie = [&](int value, const FactorDims* factors) {
     for (int dim = 0; dim < std::ssize(products_[value]); ++dim) {
-      if (!(dim == cut ? cut_dim : other_dims)) continue;
+      if (!is_tied(dim)) continue;
       if (is_factory && std::ranges::any_of((*factors)[dim], stays_whole)) continue;
-      Product product;
-      if (factors != nullptr) {
-        for (const int factor : (*factors)[dim]) product.push_back(members[factor]);
-      }
-      classes_.unify(products_[value][dim], product);
+      classes_.unify(products_[value][dim], product_of(factors, dim));
     }
   };
   for (size_t index = 0; index < node.operands.size(); ++index) {
-    if (!has_classes(node.operands[index])) continue;
-    tie(node.operands[index], node.signature ? &node.signature->operands[index].dims : nullptr);
+    const FactorDims* factors = node.signature ? &node.signature->operands[index].dims : nullptr;
+    if (has_classes(node.operands[index])) tie(node.operands[index], factors);
   }
   for (size_t index = 0; index < node.results.size(); ++index) {
     const int value = node.results[index];

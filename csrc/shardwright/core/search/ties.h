@@ -46,6 +46,7 @@ class Ties {
   };
 
   void add_value(int value);
+  std::vector<int> add_factors(const Graph::Node& node);
   void tie_node(const Graph::Node& node, bool cut_dim, bool other_dims);
   void fuse(const Nodes& unequal_cuts);
   bool line_up_pieces(Fusion& fusion, int64_t extent);
