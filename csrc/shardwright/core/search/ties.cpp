@@ -35,6 +35,12 @@ std::set<const Graph::Node*> find_unequal_cuts(const Graph& graph) {
   return unequal;
 }
 
+// A factory such as new_zeros gathers nothing, and what it makes whole can be sliced for free.
+bool is_factory(const Graph::Node& node) {
+  return node.signature &&
+         std::ranges::none_of(node.signature->operands, &Signature::Operand::is_read);
+}
+
 }  // namespace
 
 Ties::Ties(const Graph& graph)
@@ -93,9 +99,6 @@ void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
   classes_.blame(static_cast<int>(&node - graph_.nodes.data()));
   const std::vector<int> members = add_factors(node);
   const int cut = pieces_of(node) != nullptr ? pieces_of(node)->dim : -1;
-  // A factory such as new_zeros gathers nothing, and what it makes whole can be sliced for free.
-  const bool is_factory = node.signature && std::ranges::none_of(node.signature->operands,
-                                                                 &Signature::Operand::is_read);
   const auto stays_whole = [&](int factor) {
     return node.signature->factors[factor].splitting == Splitting::kNever;
   };
@@ -109,7 +112,7 @@ void Ties::tie_node(const Graph::Node& node, bool cut_dim, bool other_dims) {
   const auto tie = [&](int value, const FactorDims* factors) {
     for (int dim = 0; dim < std::ssize(products_[value]); ++dim) {
       if (!is_tied(dim)) continue;
-      if (is_factory && std::ranges::any_of((*factors)[dim], stays_whole)) continue;
+      if (is_factory(node) && std::ranges::any_of((*factors)[dim], stays_whole)) continue;
       classes_.unify(products_[value][dim], product_of(factors, dim));
     }
   };
