@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -38,7 +39,9 @@ def _token_bar() -> Iterator[Callable[[int], object]]:
 
 
 @contextmanager
-def _step_bar(first_steps: FirstSteps, done: int, total: int) -> Iterator[Callable[[Record], None]]:
+def _step_bar(
+    first_steps: FirstSteps, has_begun: threading.Event, done: int, total: int
+) -> Iterator[Callable[[Record], None]]:
     def show(record: Record) -> None:
         if "eval_loss" in record and is_first_rank():
             bar.write(f"step {record['step']}: evaluation loss {record['eval_loss']:.4f}")
@@ -47,6 +50,7 @@ def _step_bar(first_steps: FirstSteps, done: int, total: int) -> Iterator[Callab
         bar.update()
         first_steps.note_step()
 
+    has_begun.set()
     with tqdm(initial=done, total=total, unit="step", disable=not is_first_rank()) as bar:
         yield show
 
@@ -75,9 +79,11 @@ def _run_trainer_command(arguments: Namespace, words: list[str]) -> int:
         verify(options, inputs, arguments.tolerance, say)
     else:
         run = replace(run, stored=with_found_defaults(run.stored, inputs))
-        first_steps = FirstSteps(inputs.device_type)
-        with first_steps.watching() if has_next_plan(options.plan) else nullcontext():
-            train(options, run, inputs, say, functools.partial(_step_bar, first_steps))
+        # Only from the first step on does the run's folder tell a restart what is this job's.
+        first_steps, has_begun = FirstSteps(inputs.device_type), threading.Event()
+        watching = first_steps.watching(has_begun.is_set)
+        with watching if has_next_plan(options.plan) else nullcontext():
+            train(options, run, inputs, say, functools.partial(_step_bar, first_steps, has_begun))
     return 0
 
 

@@ -74,11 +74,6 @@ def turn_checkpointing_off(model: nn.Module) -> bool:
     return bool(modules)
 
 
-def _searches(request: Request) -> bool:
-    is_open = isinstance(request.parallel, str) and modes.is_automatic(request.parallel)
-    return is_open or request.options.get("memory_limit") is not None
-
-
 def _largest_call(trainer: Any, example: Batch) -> tuple[Batch, bool]:
     """Returns an example of a training call's size, and whether none can need more memory."""
     args, config = trainer.args, getattr(trainer.model, "config", None)
@@ -98,9 +93,8 @@ def split_trained(
     trainer: Any, request: Request, example: Batch, frozen: Sequence[nn.Module]
 ) -> None:
     model, args, options = trainer.model, trainer.args, dict(request.options)
-    example, is_largest = (
-        _largest_call(trainer, example) if _searches(request) else (example, False)
-    )
+    searches = modes.asks_for_search(request.parallel, options.get("memory_limit"))
+    example, is_largest = _largest_call(trainer, example) if searches else (example, False)
     if any(True for _ in find_blocks(model)):
         is_asked = getattr(args, "activation_checkpointing", args.gradient_checkpointing)
         is_asked = turn_checkpointing_off(model) or is_asked

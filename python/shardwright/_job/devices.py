@@ -79,3 +79,14 @@ def computes_in_bf16(device_type: str) -> bool:
         return device_type != "cpu"
     index = launched_number("LOCAL_RANK", 0) % torch.cuda.device_count()
     return torch.cuda.get_device_capability(index)[0] >= 8
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """PyTorch has a class of errors for accelerators, but only a text for the CPU's allocator."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or (isinstance(error, RuntimeError) and str(error).startswith("[enforce fail at alloc_cpu"))
+        or is_out_of_memory(error.__cause__)
+    )

@@ -101,6 +101,11 @@ class Job:
             self._groups[key] = self._create_group(sorted(ranks), on_host)
         return self._groups[key]
 
+    def store_for(self, use: str) -> dist.Store:
+        """Gives a part of the ranks' store, which still works when their collectives do not."""
+        store = dist.HashStore() if self.world is None else self.world.get_group_store()
+        return dist.PrefixStore(f"shardwright/{use}", store)
+
     def is_on_accelerators(self) -> bool:
         is_alive = self.world is not None and self.world is dist.group.WORLD
         return is_alive and default_device_type() != "cpu"

@@ -10,13 +10,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
+from shardwright._job.devices import is_out_of_memory
 from shardwright._job.job import current_job
 from shardwright._job.local_ranks import FAILED_PLANS
 
@@ -26,22 +26,10 @@ _VERDICT, _FINE = "verdict", b"fine"
 # How long a rank that has failed waits to hear that another has run out of memory.
 _PATIENCE = timedelta(seconds=2)
 _ENDING_SECONDS = 30
-_CPU_ALLOCATOR = "[enforce fail at alloc_cpu"
 
 
 def failed_plan_count() -> int:
     return int(os.environ.get(FAILED_PLANS, "0"))
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch has a class of errors for accelerators, but only a text for the CPU's allocator."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, torch.OutOfMemoryError | MemoryError)
-        or (isinstance(error, RuntimeError) and str(error).startswith(_CPU_ALLOCATOR))
-        or is_out_of_memory(error.__cause__)
-    )
 
 
 class FirstSteps:
@@ -50,17 +38,11 @@ class FirstSteps:
     def __init__(self, device_type: str) -> None:
         self._job = job = current_job(device_type)
         self._environment, self._folder = dict(os.environ), os.getcwd()
-        store = dist.HashStore() if job.world is None else job.world.get_group_store()
-        self._store = dist.PrefixStore("shardwright/first-steps", store)
+        self._store = job.store_for("first-steps")
         self._watcher = threading.Thread(
             target=self._watch, args=[self._store.clone()], daemon=True
         )
         self._steps = 0
-
-    def begin(self) -> None:
-        if self._watcher.ident is None:
-            self._job.communicator.set_lingering(timedelta(seconds=_ENDING_SECONDS))
-            self._watcher.start()
 
     def note_step(self) -> None:
         self._steps += 1
@@ -74,21 +56,22 @@ class FirstSteps:
                 self._store.compare_set(_VERDICT, "", verdict.decode())
             self._watcher.join()
 
-    def conclude(self, error: BaseException | None) -> None:
-        """Takes how the rank's work has ended, and does not return if the job starts again."""
-        if is_out_of_memory(error):
-            self._conclude(b"%d" % self._job.rank)
-        elif isinstance(error, Exception) and self._job.rank_count > 1 and self._watcher.is_alive():
-            self._watcher.join(_PATIENCE.total_seconds())
-        self._conclude(_FINE)
-
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        self.begin()
+    def watching(self, is_training: Callable[[], bool]) -> Iterator[None]:
+        """It does not return if the job starts again. Until `is_training`, no plan is to blame."""
+        if self._watcher.ident is None:
+            self._job.communicator.set_lingering(timedelta(seconds=_ENDING_SECONDS))
+            self._watcher.start()
         try:
             yield
+        except Exception as error:
+            if is_out_of_memory(error) and is_training():
+                self._conclude(b"%d" % self._job.rank)
+            elif self._job.rank_count > 1:
+                self._watcher.join(_PATIENCE.total_seconds())
+            raise
         finally:
-            self.conclude(sys.exc_info()[1])
+            self._conclude(_FINE)
 
     def _watch(self, store: dist.Store) -> None:
         with contextlib.suppress(dist.DistError):
@@ -99,6 +82,9 @@ class FirstSteps:
 
     def _start_again(self, store: dist.Store, failed_rank: int) -> NoReturn:
         job, deadline = self._job, time.monotonic() + _ENDING_SECONDS
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
         store.add("heard", 1)
         if job.rank == 0:
             text = f"rank {failed_rank} has run out of memory. All ranks go on with the next plan."

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright import _C
 from shardwright._compat import dynamo
+from shardwright._job.devices import is_out_of_memory
 from shardwright._tensor.methods import ShardsInLossError
 
 # The methods that reach a tensor's memory or its history without an operator.
@@ -56,9 +57,9 @@ class _CallWatcher(TorchFunctionMode):
             raise NotFollowedError(*self.failure)
         try:
             return function(*arguments, **(keywords or {}))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             cause = str(error).partition("\n")[0].partition(". ")[0]
             self.failure = self.failure or (f"{name} fails on a micro-batch ({cause})", False)
             raise

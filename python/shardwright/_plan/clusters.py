@@ -112,6 +112,7 @@ class Cluster:
             ]
 
         lines = [f"version = {VERSION}", f"name = {json.dumps(self.name, ensure_ascii=False)}"]
+        lines += [f'preset = "{self.preset_name}"'] if self.preset_name in preset_names() else []
         lines += [f"ranks = {self.rank_count}"] if self.rank_count else []
         lines += section("[device]", self.device, DEVICE)
         lines += ["", "# From the fastest links to the slowest. Each level joins blocks of `ranks`"]

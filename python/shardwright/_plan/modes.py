@@ -98,6 +98,10 @@ def is_automatic(parallel: str) -> bool:
     return names(parallel, "auto")
 
 
+def asks_for_search(parallel: object, memory_limit: float | None) -> bool:
+    return memory_limit is not None or (isinstance(parallel, str) and is_automatic(parallel))
+
+
 def _with_settings(degrees: Degrees, parallel: str, settings: _C.Settings) -> Degrees:
     mode, stages = settings["parallel_mode"], settings["pipeline_stages"]
     if stages not in (None, degrees["pp"]):

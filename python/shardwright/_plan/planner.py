@@ -92,8 +92,7 @@ class Planning:
         self.searches = task.always_searches or (
             not stored
             and (
-                modes.is_automatic(task.parallel)
-                or options.memory_limit is not None
+                modes.asks_for_search(task.parallel, options.memory_limit)
                 or bool(self.annotated)
                 or settings.is_set("auto_parallel_search_mode")
             )

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import torch.distributed as dist
-
 from shardwright._hf.unread_models import FROM_PRETRAINED, LOADER, load_unread, without_device_map
 from shardwright._job.job import current_job
 from shardwright._job.next_plan import FirstSteps
@@ -51,10 +49,12 @@ class _Hosting:
         self.has_trainer = True
         usual(*arguments, **keywords)
 
-    def _train(self, usual: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def _train(self, usual: Any, trainer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        from shardwright._parallel.state import find_state
+
         assert self._first_steps is not None
-        with self._first_steps.watching():
-            return usual(*arguments, **keywords)
+        with self._first_steps.watching(lambda: find_state(trainer.model) is not None):
+            return usual(trainer, *arguments, **keywords)
 
     def _end_step(self, usual: Any, /, *arguments: Any, **keywords: Any) -> Any:
         assert self._first_steps is not None
@@ -72,8 +72,7 @@ class _Hosting:
 
 def _join_peers(device_type: str) -> Peers:
     job = current_job(device_type)
-    store = dist.HashStore() if job.world is None else job.world.get_group_store()
-    return Peers(dist.PrefixStore("shardwright/script", store), job.rank, job.rank_count)
+    return Peers(job.store_for("script"), job.rank, job.rank_count)
 
 
 def run_script(

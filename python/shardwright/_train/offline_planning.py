@@ -14,7 +14,7 @@ from shardwright._hf import causal_lm
 from shardwright._hf.attention_choice import choose_attention
 from shardwright._hf.empty_model import build_without_weights
 from shardwright._hf.scan_work import assuming_kernel_libraries
-from shardwright._job.devices import device_name_and_memory
+from shardwright._job.devices import device_name_and_memory, is_out_of_memory
 from shardwright._job.errors import RunError, UsageError
 from shardwright._job.launcher import is_in_job
 from shardwright._model.initialize import parameters_on_meta
@@ -188,6 +188,8 @@ class OfflinePlan:
                     rank: rehearse_rank(rank, build, plan, task, self._job.seq_len)
                     for rank in forecasts
                 }
-            except torch.OutOfMemoryError as error:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise RunError(f"the rehearsal has run out of memory on {name}: {error}") from error
         return Rehearsal(name, forecasts, measured)

@@ -9,7 +9,7 @@ import shardwright as sw
 from shardwright import _C
 from shardwright._job.errors import UsageError
 from shardwright._plan.clusters import chosen_cluster
-from shardwright._plan.modes import is_automatic
+from shardwright._plan.modes import asks_for_search, is_automatic
 from shardwright._train.options import ParallelOptions
 
 
@@ -63,7 +63,7 @@ def gathers_in_compute_dtype(options: ParallelOptions, rank_count: int) -> bool:
     parallel = given_plan(options)
     if isinstance(parallel, sw.Plan):
         return bool(parallel.gathered_by)
-    is_searched = is_automatic(parallel) or options.memory_limit is not None
+    is_searched = asks_for_search(parallel, options.memory_limit)
     return is_searched or _allowed_degrees(options, rank_count)[0]["fsdp"] > 1
 
 

@@ -1,7 +1,6 @@
 """Weights & Biases and MLflow, through accelerate's trackers, on the first rank."""
 
 import json
-import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,38 +12,12 @@ from shardwright._job.errors import UsageError
 from shardwright._train import run_files
 from shardwright._train.options import StoredOptions
 
-_PROJECT = "shardwright"
-
 
 def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         for package in (name, "accelerate")[: 1 + (name != "tensorboard")]:
             if find_spec(package) is None:
                 raise UsageError(f"reporting to {name} needs {package}: pip install {package}")
-
-
-def _start(kind: str, name: str, known_id: str | None) -> tuple[Any, str]:
-    """Returns a tracker and its run's id. The libraries' own variables win over these names."""
-    from accelerate import tracking
-
-    if kind == "wandb":
-        settings = {"id": known_id, "resume": "allow"} if known_id else {}
-        project, name = (
-            os.environ.get("WANDB_PROJECT", _PROJECT),
-            os.environ.get("WANDB_NAME", name),
-        )
-        tracker = tracking.WandBTracker(project, name=name, **settings)
-    else:
-        tracker = tracking.MLflowTracker(_PROJECT, run_id=known_id, run_name=name)
-    try:
-        tracker.start()
-    except Exception:
-        if known_id is None:
-            raise
-        # That run may have been deleted, or be on another server.
-        return _start(kind, name, None)
-    run = tracker.tracker
-    return tracker, run.id if kind == "wandb" else run.info.run_id
 
 
 class Trackers:
@@ -59,15 +32,11 @@ class Trackers:
         # An address's query may be a secret.
         shown = json.loads(re.sub(r'(https?://[^"?]*)\?[^"]*', r"\1", json.dumps(options)))
         for kind in sorted(set(kinds) - {"tensorboard"}):
-            from accelerate import PartialState
+            from shardwright._hosting.trackers import start_tracker
 
-            from shardwright._hosting.one_process import see_one_process
-
-            see_one_process()
-            PartialState(cpu=True)
             try:
                 known_id = ids.get(kind)
-                self._trackers[kind], ids[kind] = _start(kind, name, known_id)
+                self._trackers[kind], ids[kind] = start_tracker(kind, name, known_id)
                 # MLflow refuses to change a parameter.
                 if ids[kind] != known_id or kind == "wandb":
                     self._trackers[kind].store_init_configuration(shown)

@@ -80,7 +80,7 @@ TEST(Degrees, ExpertsNeverStraddleTheOtherDegrees) {
     for (const int block : {degrees.cp, degrees.shard_count(), 72})
       EXPECT_TRUE(without(simplified({{0, block, 1}}), experts)) << to_string(degrees);
   }
-  EXPECT_EQ(to_string(parse_degrees("auto,dp=2,ep=4", 8)), "dp=2,fsdp=4,ep=4");
+  EXPECT_EQ(to_string(degrees_matching("auto,dp=2,ep=4", 8)[0]), "dp=2,fsdp=4,ep=4");
 }
 
 }  // namespace

@@ -54,10 +54,10 @@ TEST(SampleMixing, OnlyAlongTheBatch) {
 }
 
 TEST(Degrees, Parse) {
-  EXPECT_EQ(parse_degrees("tp=2, dp=3", 6), (Degrees{3, 2}));
-  EXPECT_EQ(parse_degrees("auto,tp=2,pp=1", 8), (Degrees{4, 2}));
-  EXPECT_EQ(parse_degrees("auto,dp=2", 8), (Degrees{2, 4}));
-  EXPECT_EQ(to_string(parse_degrees("auto,pp=4", 8)), "pp=4,dp=2");
+  EXPECT_EQ(degrees_matching("tp=2, dp=3", 6)[0], (Degrees{3, 2}));
+  EXPECT_EQ(degrees_matching("auto,tp=2,pp=1", 8)[0], (Degrees{4, 2}));
+  EXPECT_EQ(degrees_matching("auto,dp=2", 8)[0], (Degrees{2, 4}));
+  EXPECT_EQ(to_string(degrees_matching("auto,pp=4", 8)[0]), "pp=4,dp=2");
   // Twelve is 2 x 2 x 3, and each factor goes to one of four degrees.
   EXPECT_EQ(degrees_matching("auto", 12).size(), 10 * 4);
   EXPECT_EQ(degrees_matching("auto,tp=6,dp=1", 12),
@@ -65,7 +65,7 @@ TEST(Degrees, Parse) {
   EXPECT_EQ(degrees_matching("tp=6,dp=2", 12).size(), 1);
   for (const char* wrong : {"", "tp", "tp=", "tp=0", "tp=4x", "xp=4", "tp=2,tp=2", "tp=2", "ep=4",
                             "tp=4,ep=2", "auto,tp=3", "tp=99999999999"}) {
-    EXPECT_THROW(parse_degrees(wrong, 4), Error) << wrong;
+    EXPECT_THROW(degrees_matching(wrong, 4), Error) << wrong;
   }
 }
 

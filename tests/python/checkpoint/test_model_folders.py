@@ -12,6 +12,7 @@ from test_pretrained import (
     EXAMPLE,
     assert_identical,
     assert_same_weights,
+    loaded_in_shards,
     saved,
     shrunk,
     tensors_in,
@@ -25,6 +26,7 @@ from ranks import on_ranks
 from shardwright._hf.causal_lm import byte_tokenizer
 from shardwright._job.errors import UsageError
 from shardwright._train.model_source import find_model
+from shardwright._train.options import LoraOptions
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -49,8 +51,8 @@ def assert_refused(folder, message):
 def assert_loaded(folder, reference):
     assert_same_weights(sw.from_pretrained(folder, EXAMPLE), reference)
     source = find_model(str(folder), "bytes")
-    assert_same_weights(source.load(), reference)
-    assert_same_weights(model := source.load_in_shards(EXAMPLE, "auto"), reference)
+    assert_same_weights(source.load(LoraOptions()), reference)
+    assert_same_weights(model := loaded_in_shards(source, "auto"), reference)
     return model
 
 

@@ -19,7 +19,10 @@ from models import build, make_batch
 from ranks import on_ranks
 from shardwright._checkpoint import slabs, weight_files
 from shardwright._hf.boxes import BoxTracer
+from shardwright._parallel.parallelize import parallelize_and_fill
+from shardwright._plan.options import Options
 from shardwright._train.model_source import example_for, find_model
+from shardwright._train.options import LoraOptions
 
 TEXT = {
     "vocab_size": 260,
@@ -93,6 +96,13 @@ def saved(model, folder, change=None):
     if dist.is_initialized():
         dist.barrier()
     return folder
+
+
+def loaded_in_shards(source, parallel):
+    """As `train` loads it."""
+    model, fill = source.unsplit(LoraOptions(), print)
+    parallelize_and_fill(model, EXAMPLE, parallel, Options("cpu"), fill)
+    return model
 
 
 def tensors_in(folder):
@@ -395,7 +405,7 @@ def test_a_checkpoint_remembers_the_stored_names_and_the_vision_tower(tmp_path):
     from shardwright._cli import arguments, checkpoints
 
     source = saved(shrunk("qwen3.5-moe-vision"), tmp_path / "source")
-    model = find_model(str(source), "bytes").load_in_shards(EXAMPLE, "fsdp=2")
+    model = loaded_in_shards(find_model(str(source), "bytes"), "fsdp=2")
     sw.save({"model": model}, tmp_path / "saved")
     sw.load({"model": model}, tmp_path / "saved")
     sw.save_pretrained(model, tmp_path / "direct", dtype="source")
@@ -414,5 +424,5 @@ def test_pickled_weights_keep_their_names_and_dtype(tmp_path):
         path.unlink()
     torch.save(stored, source / "pytorch_model.bin")
     found = find_model(str(source), "bytes")
-    sw.save_pretrained(found.load_in_shards(EXAMPLE, "auto"), tmp_path / "out", dtype="source")
+    sw.save_pretrained(loaded_in_shards(found, "auto"), tmp_path / "out", dtype="source")
     assert_identical(tensors_in(tmp_path / "out"), stored)

@@ -67,7 +67,7 @@ def test_packages_that_are_missing_or_too_old(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "metadata", lambda _: metadata)
     assert [(each.level, each.remedy.partition(": ")[2]) for each in check_packages()] == [
         ("fault", "pip install 'needed'"),
-        ("fault", "pip install 'pytest>=999'"),
+        ("warning", "pip install 'pytest>=999'"),
         ("note", "pip install 'absent>=2'"),
     ]
 

@@ -2,8 +2,10 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 
 import pytest
+import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
@@ -42,7 +44,7 @@ def test_a_drawn_architecture_is_right(group, name, kind):
 def test_current_architectures_split_well(name):
     outcome = reference_for("text", name).check("tp=2")
     assert outcome.splits_well, outcome
-    assert not outcome.reason
+    assert not outcome.reason, outcome.reason
 
 
 @on_ranks(2)
@@ -71,7 +73,8 @@ def test_the_plan_names_a_module_that_splits_badly():
     model, batch = build("llama"), make_batch()
     for block in model.model.layers:
         block.mlp.act_fn = _Sorting()
-    with pytest.warns(UserWarning, match=r"layers\.\*\.mlp\.gate_proj splits badly.* sort in"):
+    warns = pytest.warns(UserWarning, match=r"layers\.\*\.mlp\.gate_proj splits badly.* sort in")
+    with warns if dist.get_rank() == 0 else nullcontext():
         sw.parallelize(model, batch, "tp=2")
     assert "sort in model.layers.*.mlp.act_fn needs those features whole" in str(sw.plan_of(model))
     with warnings.catch_warnings():

@@ -84,10 +84,12 @@ def test_the_best_plan_fits_and_keeps_what_is_given(plan):
 
 
 def test_when_nothing_fits(plan):
-    answer = plan("a100-40gb:4")
+    answer = plan("a100-40gb:2")
     assert not answer["fits"]
     assert "GiB too many. It fits on 8 ranks" in answer["advice"]
-    assert plan("a100-40gb:8")["fits"]
+    assert plan("a100-40gb:4")["offload"] == ["parameters"]
+    assert (answer := plan("a100-40gb:8"))["fits"]
+    assert not answer["offload"]
 
 
 def test_a_saved_plan_gets_the_same_figures(plan):

@@ -53,8 +53,9 @@ def test_the_search_makes_room_for_a_frozen_model():
     limit = 1.01 * sw.explain(planned("dp=4")).peak_memory_bytes
     assert sw.explain(planned("dp=4", memory_limit=limit)).fits
     options = {"memory_limit": limit, "frozen_bytes": WEIGHT_BYTES}
-    assert not sw.explain(planned("dp=4", **options)).fits
-    assert sw.explain(planned("auto", **options)).fits
+    assert sw.plan_of(planned("dp=4", **options)).offload
+    assert sw.explain(model := planned("auto", **options)).fits
+    assert not sw.plan_of(model).offload
 
 
 def test_generating_reuses_the_memory_of_activations():

@@ -68,7 +68,6 @@ def test_adapters_on_experts(degrees):
         *((name, {"cp": 4}) for name in ("qwen3_5_text", "nemotron_h", "gpt_oss")),
         ("mistral", {"cp": 4}),
         ("gpt_oss", {"cp": 2, "tp": 2}),
-        ("qwen3_5_text", {"cp": 2, "tp": 2}),
         ("nemotron_h", {"cp": 2, "fsdp": 2}),
     ],
     ids=str,

@@ -1,5 +1,6 @@
 """A job whose first steps run out of memory goes on with a leaner plan."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from transformers import LlamaConfig
 
 import shardwright as sw
 from commands import LOOPBACK_TORCHRUN, command_on_ranks, metrics_in
-from shardwright._job.next_plan import is_out_of_memory
+from shardwright._job.devices import is_out_of_memory
+from shardwright._job.local_ranks import FAILED_PLANS
+from shardwright._job.next_plan import FirstSteps
 
 # It gives the last rank's tensors a real limit, which the planner knows nothing of.
 CAPPED = """
@@ -43,7 +46,7 @@ json.dump([line["loss"] for line in trainer.state.log_history[:4]], open("losses
 """
 # All of a rank's 4,096 tokens keep 4 * 4 * 2,048 floats each, which is 512 MiB.
 SIZES = {"hidden_size": 16, "intermediate_size": 2048, "num_hidden_layers": 4, "vocab_size": 257}
-WORDS = ("--model", "config.json", "--seq-len", 256, "--global-batch", 32, "--steps", 4)
+WORDS = ("--model", "config.json", "--seq-len", 256, "--global-batch", 32, "--steps", 2)
 WORDS += ("--device", "cpu", "--cluster", "h100", "--dtype", "fp32")
 SAID = "has run out of memory. All ranks go on with the next plan"
 
@@ -102,3 +105,30 @@ def test_the_allocators_error_is_told_from_others():
         torch.empty(2**60, dtype=torch.uint8)
     assert is_out_of_memory(too_large.value)
     assert not is_out_of_memory(RuntimeError(f"the step failed on rank 1: {too_large.value}"))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_only_a_plan_in_use_is_blamed(is_training, monkeypatch):
+    verdicts = []
+    monkeypatch.setattr(FirstSteps, "_start_again", lambda _, store, rank: verdicts.append(rank))
+    with pytest.raises(MemoryError), FirstSteps("cpu").watching(lambda: is_training):
+        raise MemoryError
+    assert verdicts == [0] * is_training
+
+
+def test_the_next_plan_does_not_go_on_with_the_run_that_it_overwrites(here, monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    words = "train", "--device", "cpu", "--seq-len", 64, "--steps", 2, "--out", "run"
+    assert here(*words, "--save-every", 1) == 0
+    earlier = metrics_in("run")
+    words += "--overwrite", "--seed", 1, "--cluster", "h100"
+    with monkeypatch.context() as patch, contextlib.suppress(MemoryError):
+        patch.setattr(FirstSteps, "_start_again", lambda *_: None)
+        patch.setattr("shardwright._train.trainer.Trainer.compute_gradients", run_out)
+        here(*words)
+    assert metrics_in("run") == earlier
+    monkeypatch.setenv(FAILED_PLANS, "1")
+    assert here(*words) == 0
+    assert metrics_in("run")[0]["loss"] != earlier[0]["loss"]

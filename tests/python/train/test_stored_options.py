@@ -182,13 +182,15 @@ def test_a_damaged_manifest_gives_no_options(train):
 def test_every_option_is_stored_and_read_back(here):
     arguments = parse_arguments(["train", "--config", str(STORED / "options-version-1.toml")])
     for key, action in options_by_key(train_parser()).items():
-        if getattr(arguments, action.dest) is None:
+        # The file has steps, which rule epochs out.
+        if getattr(arguments, action.dest) is None and key != "epochs":
             Path(key).touch()
             value = action.choices[0] if action.choices else key if action.type is None else "3"
-            setattr(arguments, action.dest, action.nargs == 0 or (action.type or str)(value))
+            value = action.nargs == 0 or (action.type or str)(value)
+            setattr(arguments, action.dest, [value] if action.nargs == "+" else value)
     stored = options_to_store(arguments)
     left_out = set(options_by_key(train_parser())) - set(stored)
-    assert left_out == {"out", "overwrite", "resume", "new-data"}
+    assert left_out == {"out", "overwrite", "resume", "new-data", "epochs"}
     assert stored["tokenizer"] == str(Path.cwd() / "tokenizer")
     assert options_to_store(parse_arguments(["train", "--out=run"], stored)) == stored
 

@@ -2,11 +2,30 @@
 
 #include <algorithm>
 
+#include "shardwright/core/context/exchanges.h"
 #include "shardwright/core/layout/constraint.h"
 #include "shardwright/core/rules/loss_statistics.h"
 
 namespace shardwright {
 namespace {
+
+// Between the marks of an exchange each rank of cp does a share of the work, as if it had a share
+// of the rows. So the marks move the split there and back for free, and `Spreading` has the
+// traffic.
+Strategy across_marks(const Graph::Node& node, Strategy strategy, const Parts& context) {
+  const bool opens = node.name == exchange::kDealOutHeads || node.name == exchange::kFetchEdge;
+  if (!opens && node.name != exchange::kCollectHeads && node.name != exchange::kDropEdge)
+    return strategy;
+  const int64_t tokens = required(node.call.integer("tokens"));
+  std::vector<DimLayout> dims = strategy.results[0]->dims();
+  DimLayout& from = dims[opens ? tokens : 0];
+  DimLayout& to = dims[opens ? 0 : tokens];
+  if (!overlap(parts_of(from), context)) return strategy;
+  from = split_before(from, context);
+  to = split_further(to, context);
+  strategy.results[0] = Layout::make(std::move(dims), strategy.results[0]->pending());
+  return strategy;
+}
 
 class ForwardTrace {
  public:
@@ -109,7 +128,7 @@ class ForwardTrace {
     const Parts context = simplified({plan_.mesh.whole_axis(0)});
     if (usage_.nodes[index].derivative.family != Derivative::Family::kAttention ||
         node.call.dim_count(0) != 4 || !overlap(parts_of(layouts[0]->dims()[2]), context))
-      return strategy_for(graph_, node, layouts, moves_);
+      return across_marks(node, strategy_for(graph_, node, layouts, moves_), context);
     const auto split_tokens = [](LayoutRef& layout, const Parts& parts) {
       std::vector<DimLayout> dims = layout->dims();
       dims[2] = {whole_factor(layout->shape()[2])};

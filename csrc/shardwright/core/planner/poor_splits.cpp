@@ -139,8 +139,11 @@ class PoorSplitFinder {
     size_t total = 0;
     std::map<std::string, size_t> by_module;
     for (auto node = static_cast<int>(block.nodes.begin); node < block.nodes.end; ++node) {
-      total += split_.trace.nodes[node].collectives.size();
-      by_module[module_of(node)] += split_.trace.nodes[node].collectives.size();
+      size_t count = split_.trace.nodes[node].collectives.size();
+      // A scan moves its operands together, once in each pass.
+      if (graph_.nodes[node].inner_work) count = std::min<size_t>(count, 2);
+      total += count;
+      by_module[module_of(node)] += count;
     }
     if (total <= kMostCollectives) return;
     const auto most = std::ranges::max_element(by_module, {}, [](auto& own) { return own.second; });

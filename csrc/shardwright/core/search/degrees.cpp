@@ -92,10 +92,6 @@ Parts Degrees::expert_parts() const {
   return simplified({{0, ep / of_cp / of_fsdp, shard_count()}, {0, of_fsdp, cp}, {0, of_cp, 1}});
 }
 
-Degrees parse_degrees(const std::string& text, int rank_count) {
-  return degrees_matching(text, rank_count)[0];
-}
-
 std::vector<int64_t> divisors_of(int64_t number) {
   std::vector<int64_t> divisors;
   for (int64_t divisor = 1; divisor * divisor <= number; ++divisor) {

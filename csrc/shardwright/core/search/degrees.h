@@ -36,12 +36,10 @@ struct OpenDegrees {
 };
 
 // All that "dp=2,tp=2" or "auto,tp=2" allows for a job of `rank_count` ranks; at least one. Degrees
-// that "auto" leaves open stay within 64 for tp and 256 for pp, if they can.
+// that "auto" leaves open stay within 64 for tp and 256 for pp, if they can. In the first, the
+// ranks that are left go to the first of dp, tp, fsdp and pp that is open.
 std::vector<Degrees> degrees_matching(const std::string& text, int rank_count,
                                       const OpenDegrees& open = {});
-
-// The first of those: the ranks that are left go to the first of dp, tp, fsdp and pp that is open.
-Degrees parse_degrees(const std::string& text, int rank_count);
 
 std::vector<int64_t> divisors_of(int64_t number);
 

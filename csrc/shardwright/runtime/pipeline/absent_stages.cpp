@@ -2,7 +2,7 @@
 
 #include <ATen/Functions.h>
 
-#include "shardwright/runtime/step/stage_graph.h"
+#include "shardwright/runtime/pipeline/stage_graph.h"
 
 namespace shardwright {
 

@@ -10,7 +10,7 @@
 #include "shardwright/runtime/head/head_weights.h"
 #include "shardwright/runtime/kernels/random.h"
 #include "shardwright/runtime/parallel/gradient_reducer.h"
-#include "shardwright/runtime/step/stage_graph.h"
+#include "shardwright/runtime/pipeline/stage_graph.h"
 
 namespace shardwright {
 namespace {

@@ -43,7 +43,8 @@ def _check_group(title: str, requirements: list[Requirement], extra: str) -> Ite
             found.append(f"{name} {version}")
         else:
             remedy = f"Upgrade it: pip install '{name}{requirement.specifier}'"
-            yield Finding("fault", f"{title}: {name} {version} is too old.", remedy)
+            is_needed, text = extra in ("", "train"), f"{title}: {name} {version} is too old."
+            yield Finding("fault" if is_needed else "warning", text, remedy)
     if found:
         yield Finding("ok", f"{title}: {', '.join(found)}")
     if missing:

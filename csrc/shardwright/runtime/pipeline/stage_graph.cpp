@@ -1,4 +1,4 @@
-#include "shardwright/runtime/step/stage_graph.h"
+#include "shardwright/runtime/pipeline/stage_graph.h"
 
 #include <ATen/Functions.h>
 #include <torch/csrc/autograd/engine.h>
