@@ -44,7 +44,8 @@ def test_a_drawn_architecture_is_right(group, name, kind):
 def test_current_architectures_split_well(name):
     outcome = reference_for("text", name).check("tp=2")
     assert outcome.splits_well, outcome
-    assert not outcome.reason, outcome.reason
+    # Only its blocks of attention make up for the norms of its Mamba blocks.
+    assert bool(outcome.reason) == (name == "bamba"), outcome.reason
 
 
 @on_ranks(2)

@@ -135,13 +135,15 @@ class PoorSplitFinder {
 
   void note_many_collectives(const ModuleCall& block) {
     // Twice those of a plain transformer block.
-    constexpr size_t kMostCollectives = 8;
-    size_t total = 0;
-    std::map<std::string, size_t> by_module;
+    constexpr int64_t kMostCollectives = 8;
+    int64_t total = 0;
+    std::map<std::string, int64_t> by_module;
     for (auto node = static_cast<int>(block.nodes.begin); node < block.nodes.end; ++node) {
-      size_t count = split_.trace.nodes[node].collectives.size();
-      // A scan moves its operands together, once in each pass.
-      if (graph_.nodes[node].inner_work) count = std::min<size_t>(count, 2);
+      const std::vector<Collective>& own = split_.trace.nodes[node].collectives;
+      auto count = std::ssize(own);
+      // A scan gathers its operands as one, and so also scatters their gradients as one.
+      const auto gathers = std::ranges::count(own, StepKind::kAllGather, &Collective::kind);
+      if (graph_.nodes[node].inner_work && gathers > 1) count -= 2 * (gathers - 1);
       total += count;
       by_module[module_of(node)] += count;
     }
