@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardwright._plan.forecast import Forecast, counted
 
-# About twice the mean errors in docs/performance.md, which are those of fitted figures.
+# A judgement: above the mean errors in docs/performance.md, which are those of fitted figures.
 _DENSE_ERROR, _EXPERTS_ERROR = 0.15, 0.3
 
 

@@ -162,7 +162,7 @@ class Plan(PlanFields):
                 self.offload,
                 f"Nothing else fits, so {' and '.join(self.offload)} wait in the host's memory.",
             ),
-            (self.recomputed, f"{len(self.recomputed)} modules are recomputed {kind}."),
+            (self.recomputed, f"It recomputes {len(self.recomputed)} of its modules {kind}."),
             (
                 shard_count(self) > 1 and self.gathered_by,
                 f"ZeRO stage {self.zero_stage}; {units} modules gather their parameters.",
