@@ -36,8 +36,6 @@ from shardwright._tensor.layout import from_shaped
 # After a plan has run out of memory, the next one's tensors take this share of its own. If none
 # does, the leanest is taken, provided that it is below the second share.
 _NEXT_PLANS_SHARE, _LEAST_GAIN = 0.8, 0.98
-# The full search may find a plan that is leaner than the quick search's by this share.
-_LEAN_DOUBT = 0.1
 # Servers have at least about this many times their devices' memory.
 _MOST_OFFLOADED = 2
 
@@ -179,7 +177,7 @@ class Planning:
             request.memory_limit = limit or request.memory_limit
             # A quick search tells whether a full one is worth its time.
             lean = self._limits(request).leanest(task.rank_count) if offloads else None
-            if lean and lean.excess_bytes > (0 if offload else _LEAN_DOUBT * request.memory_limit):
+            if lean and lean.excess_bytes > 0:
                 continue
             answer = self.search(request, candidates)
             if self._best(answer).excess_bytes == 0:

@@ -13,6 +13,7 @@ namespace {
 
 constexpr double kLargestTable = 2e5;
 constexpr size_t kLongestFrontier = 256;
+constexpr size_t kMostSums = 1'000'000;
 constexpr double kNoByteLimit = std::numeric_limits<double>::infinity();
 
 // The nodes in the order of their elimination, and the options that each may take.
@@ -112,10 +113,11 @@ class Elimination {
     for (const Choices::Edge& edge : choices.edges) add_edge(edge);
   }
 
-  // Nothing if all was pruned.
+  // Nothing if all was pruned, or if frontiers have taken too much work.
   std::optional<Picks> run() && {
     for (size_t index = 0; index < place_.size(); ++index) {
       if (!buckets_[index].empty()) file(without_first(sum_of(std::move(buckets_[index]))));
+      if (pruning_.slack > 0 && sum_count_ > kMostSums) return std::nullopt;
     }
     const Frontier last = sum_of(std::move(buckets_.back())).frontiers[0];
     if (last.empty()) return std::nullopt;
@@ -213,6 +215,7 @@ class Elimination {
   }
 
   Frontier all_sums(const Frontier& first, const Frontier& second) {
+    sum_count_ += first.size() * second.size();
     Frontier points;
     points.reserve(first.size() * second.size());
     for (const Point& point : first) {
@@ -279,6 +282,7 @@ class Elimination {
   // By place, the tables in which it comes first. Those without a scope come last.
   std::vector<std::vector<Table>> buckets_;
   std::vector<Origin> origins_;
+  size_t sum_count_ = 0;
 };
 
 Picks solve(const Choices& choices, const Ordering& ordering, double byte_price) {

@@ -7,7 +7,8 @@
 // stars.
 //
 // Both are exact, unless a table would pass 200,000 entries or a frontier 256 points. A node is
-// then fixed to its greedy choice, or the frontier is thinned.
+// then fixed to its greedy choice, or the frontier is thinned. If the frontiers take more than a
+// million sums, the best corner of their convex hull stands.
 
 namespace shardwright {
 
