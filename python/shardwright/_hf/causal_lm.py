@@ -125,7 +125,8 @@ def stored_dtype(config: Any) -> torch.dtype:
 
 
 def position_limit(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
 
 def takes_positions(config: Any) -> bool:

@@ -138,6 +138,7 @@ class _Tracer:
     # Says how the loss depends on the rows.
     probe: Callable[[Tracing, RowFacts], LossFacts]
     reader: MediaReader
+    casts_buffers: bool = False
 
     def few_rows_of(self, arguments: Batch) -> Batch:
         """Takes the first rows, but those at least that show how its images and videos vary."""
@@ -171,6 +172,7 @@ class _Tracer:
         tracing = Tracing(
             model, self.mesh, self.adapted, self.dtype, self.trains, with_weights, kernels
         )
+        tracing = replace(tracing, casts_buffers=self.casts_buffers)
         samples = find_samples(arguments, shared=known.shared_inputs)
         media = self.reader.find(model, arguments)
         pixels = media.pixels_in(arguments) if media else {}
@@ -276,6 +278,9 @@ class _Tracer:
         Kernels really run, so they get few rows. Many take only half precision, which a step may
         get from autocast.
         """
+        # An estimate may be of a model that is far too large for that.
+        if self.only_estimates:
+            return None
         arguments = self.few_rows_of(arguments)
         kernels.blames_values = False
         for casts in (False, True):
@@ -300,9 +305,10 @@ class _Tracer:
         try:
             return self._run(arguments, False, kernels)
         except Exception as error:
-            # Looking for kernels computes, and an estimate may be of a model too large for that.
-            if self.only_estimates and isinstance(error, TypeError):
-                raise
+            # A buffer may bring fp32 into a product, which a step's autocast allows.
+            if self.dtype is not None and isinstance(error, RuntimeError):
+                with suppress(Exception):
+                    return replace(self, casts_buffers=True)._run(arguments, False, kernels)
             if captured := self._run_finding_kernels(arguments, False, kernels):
                 return captured
             if not isinstance(error, RuntimeError):

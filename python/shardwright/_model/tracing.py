@@ -81,6 +81,7 @@ class Tracing:
     """Whether it is put in training mode. Otherwise each module keeps its mode."""
     with_weights: bool
     kernels: FoundKernels
+    casts_buffers: bool = False
 
     def _tracing_state(self, capture: _C.Capture) -> dict[int, torch.Tensor]:
         state, device = {}, self.mesh.device
@@ -93,6 +94,7 @@ class Tracing:
             state[id(parameter)] = dressed_as(parameter, traced)
         for buffer in self.model.buffers():
             data = buffer if buffer.is_meta else buffer.to(device)
+            data = _as_type(data, self.dtype if self.casts_buffers else None)
             state[id(buffer)] = capture.tracing_tensor(data, _C.Role.OTHER, True)
         return state
 

@@ -120,6 +120,17 @@ def test_each_next_plan_needs_less_until_none_does():
         forecast_with(failed_plan_count=20)
 
 
+def test_a_buffer_in_fp32_leaves_a_model_priced_in_bf16(here, capsys):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+    transformers.MiniMaxConfig(vocab_size=64, **sizes).to_json_file("config.json")
+    words = "--model", "config.json", "--cluster", "h100:1", "--seq-len", 512, "--global-batch", 1
+    kept = {}
+    for dtype in ("bf16", "fp32"):
+        assert here("plan", *words, "--dtype", dtype, "--json") == 0
+        kept[dtype] = json.loads(capsys.readouterr().out)["memory_bytes"]["activations"]
+    assert kept["bf16"] < 0.75 * kept["fp32"]
+
+
 @pytest.mark.parametrize("name", ["qwen3_next", "mamba", "nemotron_h"])
 def test_a_scan_is_one_node_at_any_length(name):
     model = build_hybrid(name)
