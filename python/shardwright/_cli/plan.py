@@ -8,12 +8,12 @@ from typing import Any
 
 from shardwright._cli.printing import warn
 from shardwright._cli.typed_options import job_description
-from shardwright._job.errors import expect_writable
+from shardwright._job.errors import UsageError, expect_writable
 from shardwright._plan.budget import Budget
 from shardwright._plan.dry_run import DryRun
 from shardwright._plan.explanation import Explanation
 from shardwright._plan.forecast import Forecast
-from shardwright._train.offline_planning import OfflinePlan
+from shardwright._train.offline_planning import OfflinePlan, rehearsal_device
 from shardwright._train.rehearsal import Rehearsal
 
 
@@ -102,6 +102,9 @@ def _as_json(
 def run_plan_command(options: Namespace) -> None:
     for path in filter(None, (options.report, options.save)):
         expect_writable(path)
+    if options.report and options.save and options.report.resolve() == options.save.resolve():
+        raise UsageError("--report and --save name the same file.")
+    device_type = rehearsal_device(options.device) if options.rehearse else None
     planned = OfflinePlan(job_description(options), options.rank, warn)
     budget, dry_run = planned.budget(with_scaling=bool(options.report)), planned.dry_run()
     explanation = replace(planned.explanation, _budget=budget)
@@ -114,7 +117,7 @@ def run_plan_command(options: Namespace) -> None:
     if not options.json:
         shown = explanation._plan, explanation, explanation.fits and budget, dry_run
         print(*filter(None, shown), sep="\n\n", flush=True)
-    rehearsal = planned.rehearse(options.device) if options.rehearse else None
+    rehearsal = planned.rehearse(device_type) if device_type else None
     if options.json:
         print(_as_json(explanation, budget, dry_run, rehearsal))
     elif rehearsal:

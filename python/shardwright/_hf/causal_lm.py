@@ -126,7 +126,9 @@ def stored_dtype(config: Any) -> torch.dtype:
 
 def position_limit(config: Any) -> int | None:
     text = config.get_text_config()
-    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    # Some configs say by -1 that there is none.
+    return limit if limit and limit > 0 else None
 
 
 def takes_positions(config: Any) -> bool:

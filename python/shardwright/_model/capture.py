@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardwright import _C
 from shardwright._compat.modules import stored_buffers
 from shardwright._job.devices import local_device
+from shardwright._job.errors import UsageError
 from shardwright._model.batch import (
     Batch,
     choose_main_input,
@@ -49,6 +50,8 @@ from shardwright._tensor.tensor import whole
 # A larger example is captured on a few of its rows, and its costs are scaled.
 _LARGE_EXAMPLE = 1 << 18
 _FEW_ROWS = 3
+# A module that runs so many operators by itself loops over its tokens.
+_LONGEST_LOOP = 10_000
 
 
 def _example_arguments(model: nn.Module, batch: Batch, has_loss_fn: bool) -> Iterator[Batch]:
@@ -69,6 +72,22 @@ def _follow_nodes(module: nn.Module, capture: _C.Capture) -> list[range]:
     module.register_forward_pre_hook(lambda *_: starts.append(capture.node_count()), prepend=True)
     module.register_forward_hook(lambda *_: calls.append(range(starts.pop(), capture.node_count())))
     return calls
+
+
+def _refusing_loops(capture: _C.Capture) -> Callable[[object], None]:
+    """Returns a check for the end of each call. Following such loops would take many minutes."""
+    counts = [0]
+
+    def check(_: object) -> None:
+        counts.append(capture.node_count())
+        if (count := counts[-1] - counts[-2]) > _LONGEST_LOOP:
+            raise UsageError(
+                f"one module of this model runs {count:,} operators, as a loop over its tokens "
+                "does, and that is too many to plan for. For an estimate, give rows of 64 tokens, "
+                "and as many more of them."
+            )
+
+    return check
 
 
 def _read_only_within(
@@ -192,7 +211,8 @@ class _Tracer:
                 for path, module in model.named_modules()
                 if type(module) is nn.Linear
             }
-            calls = follow_calls(model, capture, lambda: run.kernels.is_apart)
+            check = _refusing_loops(capture) if self.only_estimates else lambda _: None
+            calls = follow_calls(model, capture, lambda: run.kernels.is_apart, check)
             values = {
                 name: capture.value_of(tensor)
                 for name, tensor in run.inputs.items()

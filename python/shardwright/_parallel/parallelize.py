@@ -181,7 +181,8 @@ class _Parallelization:
         self.planned = decision.decide(model, example, task, everyone._handle)
         self.plan = plan = self.planned.plan
         self.options = options = options.offloading(plan.offload)
-        if plan.poor_splits and job.rank == 0:
+        # A search that has chosen tp has priced those splits.
+        if plan.poor_splits and job.rank == 0 and modes.names(task.parallel, "tp"):
             warnings.warn(" ".join(plan.poor_splits), stacklevel=4)
         self.is_sharded = options.is_sharded(plan.degrees)
         self.pipeline: Pipeline | None = None

@@ -60,11 +60,20 @@ class Budget:
     fewest_ranks: int | None
     longest_row: int | None
     """In tokens, on the ranks that were given."""
+    is_without_offload: bool
+    positions: int | None
+    """How many the model has."""
     scaling: Sequence[Pace] = ()
     """The best plans on other numbers of ranks, and this one."""
 
+    def _row_in_words(self, length: int) -> str:
+        text = f"about {counted(length, 'token')}"
+        if self.positions and self.positions < length:
+            return f"{text} (the model has {self.positions:,} positions)"
+        return text
+
     def figures(self) -> dict[str, str]:
-        pace = self.pace
+        pace, how = self.pace, " without offload" * self.is_without_offload
 
         def spanned(number: float, unit: str = "") -> str:
             return f"{rounded(number)}{unit} ± {float(f'{number * pace.error:.1g}'):,.12g}"
@@ -74,9 +83,9 @@ class Budget:
             "MFU": spanned(100 * pace.mfu, "%"),
             "Days": pace.days is not None and spanned(pace.days),
             "Cost": pace.cost is not None and spanned(pace.cost),
-            "Fewest ranks that fit": self.fewest_ranks and f"{self.fewest_ranks:,}",
-            "Longest row that fits": self.longest_row
-            and f"about {counted(self.longest_row, 'token')}",
+            f"Fewest ranks that fit{how}": self.fewest_ranks and f"{self.fewest_ranks:,}",
+            f"Longest row that fits{how}": self.longest_row
+            and self._row_in_words(self.longest_row),
         }
         return {name: text for name, text in figures.items() if isinstance(text, str)}
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import nn
 
@@ -36,8 +37,8 @@ from shardwright._tensor.layout import from_shaped
 # After a plan has run out of memory, the next one's tensors take this share of its own. If none
 # does, the leanest is taken, provided that it is below the second share.
 _NEXT_PLANS_SHARE, _LEAST_GAIN = 0.8, 0.98
-# Servers have at least about this many times their devices' memory.
-_MOST_OFFLOADED = 2
+# Servers have at least about twice their devices' memory, so both together hold this multiple.
+_MOST_WITH_HOST = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,22 @@ class Planned:
     info: ModelInfo
     explanation: Explanation | None = None
     split: Split | None = None
+
+
+class _Found(NamedTuple):
+    request: _C.JobRequest
+    answer: _C.Answer
+    offload: tuple[str, ...] = ()
+    without_offload: Forecast | None = None
+
+
+def _why_it_offloads(offload: Sequence[str], plain: Forecast) -> str:
+    parts = {"parameters": ("weights", "gradients", "optimizer"), "activations": ("activations",)}
+    moved = sum(plain.peak_memory[part] for kind in offload for part in parts[kind])
+    return (
+        f"It offloads {' and '.join(offload)}, since a rank would otherwise need "
+        f"{in_bytes(plain.peak_bytes)}. Its host must hold {in_bytes(moved)} or more for it."
+    )
 
 
 def capture_for(model: nn.Module, example: Batch, task: Task) -> CapturedModel:
@@ -156,52 +173,53 @@ class Planning:
         return Forecast(**answer.summaries()[0])
 
     def _offloads_to_try(self) -> list[tuple[str, ...]]:
-        """Offload is slow, and so is left for when nothing else fits. The host's memory is not
-        known, so a job that needs several times its devices' memory is not sent there."""
+        """Offload is slow, and so is left for when nothing else fits."""
         if not (self.searches and self.task.cluster.is_accelerator) or self.task.stored:
             return []
-        state = sum(
-            own.numel() * (16 if own.requires_grad else 2) for own in self.model.parameters()
-        )
-        room = _MOST_OFFLOADED * self.task.cluster.device["memory_bytes"] * self.task.rank_count
-        kinds = [("activations",), ("parameters",), OFFLOADS][: 3 if state <= room else 1]
+        kinds = [("activations",), ("parameters",), OFFLOADS]
         return [own for own in kinds if self.options.offloading(own) != self.options]
 
-    def _fitting(self, limit: float | None) -> tuple[_C.JobRequest, _C.Answer, tuple[str, ...]]:
-        """Returns the best answer within a limit, and the offloads that it takes."""
-        task, offloads = self.task, self._offloads_to_try()
-        candidates = self.candidates(task.parallel, task.rank_count)
-        requests = {offload: self.request(offload) for offload in [(), *offloads]}
-        plain = None
-        for offload, request in requests.items():
-            request.memory_limit = limit or request.memory_limit
-            # A quick search tells whether a full one is worth its time.
-            lean = self._limits(request).leanest(task.rank_count) if offloads else None
-            if lean and lean.excess_bytes > 0:
-                continue
-            answer = self.search(request, candidates)
-            if self._best(answer).excess_bytes == 0:
-                return request, answer, offload
-            plain = plain if offload else answer
-        return requests[()], plain or self.search(requests[()], candidates), ()
+    def _leanest_with(self, offload: tuple[str, ...], limit: float) -> Forecast | None:
+        request = self.request(offload)
+        request.memory_limit = limit
+        return self._limits(request).leanest(self.task.rank_count)
 
-    def _answer(self) -> tuple[_C.JobRequest, _C.Answer, tuple[str, ...]]:
+    def _fitting(self, limit: float | None) -> _Found:
+        """Returns the best answer within a limit. Quick searches tell which full ones may fit."""
+        task, offloads, request = self.task, self._offloads_to_try(), self.request()
+        candidates = self.candidates(task.parallel, task.rank_count)
+        request.memory_limit = limit = limit or request.memory_limit
+        plain, answer = self._leanest_with((), limit) if offloads else None, None
+        if plain is None or plain.excess_bytes == 0:
+            plain = self._best(answer := self.search(request, candidates))
+        # The hosts' memory is not known, so a job that needs far more is not sent there.
+        is_modest = plain.peak_bytes <= _MOST_WITH_HOST * task.cluster.device["memory_bytes"]
+        for offload in offloads if plain.excess_bytes > 0 and is_modest else ():
+            if (lean := self._leanest_with(offload, limit)) and lean.excess_bytes > 0:
+                continue
+            offloading = self.request(offload)
+            offloading.memory_limit = limit
+            if self._best(own := self.search(offloading, candidates)).excess_bytes == 0:
+                return _Found(offloading, own, offload, plain)
+        return _Found(request, answer or self.search(request, candidates))
+
+    def _answer(self) -> _Found:
         """Searches, and passes over the plans that earlier attempts have found too large."""
-        request, answer, offload = self._fitting(None)
+        found = self._fitting(None)
         reserved = self.task.cluster.software["reserved_bytes"]
         for _ in range(self.options.failed_plan_count):
-            failed = self._best(answer)
+            failed = self._best(found.answer)
             size = failed.peak_bytes - reserved
-            request, answer, offload = self._fitting(reserved + _NEXT_PLANS_SHARE * size)
-            if (lean := self._best(answer)).excess_bytes == 0:
+            found = self._fitting(reserved + _NEXT_PLANS_SHARE * size)
+            if (lean := self._best(found.answer)).excess_bytes == 0:
                 continue
             if lean.peak_bytes - reserved > _LEAST_GAIN * size:
                 raise ValueError(
                     f"{failed.parallel} has run out of memory, and no plan needs clearly less than "
                     f"its {in_bytes(failed.peak_bytes)}. Use more ranks, or shorter rows"
                 )
-            request.memory_limit = lean.peak_bytes
-        return request, answer, self.task.stored.offload if self.task.stored else offload
+            found.request.memory_limit = lean.peak_bytes
+        return found._replace(offload=self.task.stored.offload) if self.task.stored else found
 
     def _limits(self, request: _C.JobRequest) -> Limits:
         freed = _C.JobRequest(request)
@@ -246,9 +264,20 @@ class Planning:
         precision = "" if self.options.mp_policy else "bf16, "
         return f"More ranks would not do; try {precision}loss_chunk, offload or shorter samples."
 
-    def _advice(self, request: _C.JobRequest, best: Forecast) -> str:
-        if best.excess_bytes == 0:
+    def _with_offload(self, limit: float) -> str:
+        lean = self._leanest_with(OFFLOADS, limit) if self._offloads_to_try() else None
+        if lean is None or lean.excess_bytes > 0:
             return ""
+        return (
+            " With its parameters and activations offloaded it can also fit as it is, if the hosts "
+            "have room for that excess."
+        )
+
+    def _advice(self, found: _Found, best: Forecast) -> str:
+        request = found.request
+        if best.excess_bytes == 0:
+            plain = found.without_offload
+            return _why_it_offloads(found.offload, plain) if plain else ""
         accumulation = (
             f" A replica's share is not cut, since {self.why_whole}. micro_batch= would cut it, "
             "but means gradient accumulation, whose result is not the whole batch's."
@@ -258,7 +287,8 @@ class Planning:
             f"a rank needs about "
             f"{math.ceil(best.peak_bytes)} bytes ({in_bytes(best.peak_bytes)}), "
             f"{in_bytes(best.excess_bytes)} too many. "
-            f"{self._what_would_fit(request)}{accumulation * request.keeps_share_whole}"
+            f"{self._what_would_fit(request)}{self._with_offload(request.memory_limit)}"
+            f"{accumulation * request.keeps_share_whole}"
         )
 
     def _chosen_micro_batch(self, best: Forecast) -> int | None:
@@ -335,7 +365,7 @@ class Planning:
         )
 
     def run(self) -> tuple[Planned, _C.Answer]:
-        request, answer, offload = self._answer()
+        request, answer, offload, _ = found = self._answer()
         task = replace(self.task, options=self.options.offloading(offload))
         captured = self.captured
         forecasts = [Forecast(**summary) for summary in answer.summaries()]
@@ -380,7 +410,7 @@ class Planning:
             request.row_count,
             request.memory_limit,
             answer.candidate_count,
-            self._advice(request, best),
+            self._advice(found, best),
             seconds,
             self.options.generation_bytes,
         )

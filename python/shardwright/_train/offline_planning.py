@@ -31,7 +31,7 @@ from shardwright._train.model_source import example_for
 from shardwright._train.options import LoraOptions, ParallelOptions, Precision
 from shardwright._train.parallel_options import given_plan, parallelize_arguments
 from shardwright._train.rank_options import check_ranks
-from shardwright._train.rehearsal import Rehearsal, forecasts_to_check, rehearse_rank
+from shardwright._train.rehearsal import Rehearsal, forecasts_to_check, has_rows, rehearse_rank
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,12 @@ def _as_usage_errors(job: JobDescription) -> Iterator[None]:
         raise UsageError(f"cannot build and run the model {job.model}: {error}") from error
 
 
+def rehearsal_device(device: str | None) -> str:
+    if is_in_job():
+        raise UsageError("--rehearse runs in one process alone. Start it without a launcher.")
+    return check_ranks(None, device)[1]
+
+
 class OfflinePlan:
     """The plan for a job, and the answers to further questions about it."""
 
@@ -94,6 +100,10 @@ class OfflinePlan:
             self._warn(f"note that the model has only {limit} positions.")
         if job.plan.float8 and cluster.device["fp8_speedup"] == 1:
             self._warn(f"note that {cluster.name} gains nothing from FP8: its fp8_speedup is 1.")
+        elif job.plan.float8 and not job.plan.compile:
+            self._warn("note that FP8 is slow without --compile, which fuses its scaling.")
+        if (job.plan.memory_limit or 0) * 2**30 > (memory := cluster.device["memory_bytes"]):
+            self._warn(f"note that --memory-limit is above a rank's {in_bytes(memory)}.")
 
     def _build(self, device_type: str) -> nn.Module:
         job, config = self._job, copy.deepcopy(self._config)
@@ -102,7 +112,7 @@ class OfflinePlan:
         if job.lora.lora_rank:
             with parameters_on_meta():
                 model = adapters.adapter_adder(job.lora)(model)
-            adapters.cast_frozen(model, lambda _: causal_lm.stored_dtype(config))
+            adapters.cast_frozen(model, lambda _: causal_lm.stored_dtype(self._config))
         if job.lora.quantize:
             adapters.quantize_layers(model)
         return cast(nn.Module, model)
@@ -154,20 +164,27 @@ class OfflinePlan:
         fewest = longest = None
         if not self._task.stored:
             limits, fits = planning.limits(), self.explanation.fits
+            fits = fits and not self._planned.plan.offload
             fewest = limits.fewest_ranks()
             fewest = min(fewest or count, count) if fits else fewest
             # Scores grow with the square of the length, which more rows do not imitate.
             if not planning.captured.graph.keeps_scores(job.seq_len):
                 longest = max(limits.most_stretch(count), fits) * job.seq_len or None
         scaling = self._scaling(workload, pace) if with_scaling else []
-        return Budget(workload, pace, fewest, longest, scaling)
+        spares_offload = self._cluster.is_accelerator and not job.plan.offload
+        positions = causal_lm.position_limit(self._config)
+        return Budget(workload, pace, fewest, longest, spares_offload, positions, scaling)
 
-    def rehearse(self, device: str | None) -> Rehearsal:
+    def rehearse(self, device_type: str) -> Rehearsal:
         """Runs the ranks that decide the plan's time and memory, or else the one that was named."""
-        if is_in_job():
-            raise UsageError("--rehearse runs in one process alone. Start it without a launcher.")
-        device_type, plan = check_ranks(None, device)[1], self._planned.plan
+        plan = self._planned.plan
         best = self.explanation._forecasts[0]
+        if self._rank is not None and not has_rows(plan, self._rank, self._job.global_batch):
+            raise UsageError(f"rank {self._rank} gets no rows, and so has nothing to rehearse.")
+        if device_type == "cpu" and (plan.offload or self._job.plan.offload):
+            self._warn(
+                "note that a CPU is its own host, so its rehearsal shows no gain from offload."
+            )
         forecasts = forecasts_to_check(plan, best, self._rank)
         plan = replace(plan, micro_batch=best.micro_batch)
         # The plan has its own of what these have decided.

@@ -53,6 +53,11 @@ class Rehearsal:
         return "\n".join([heading, *as_table(rows, right=range(5))])
 
 
+def has_rows(plan: Plan, rank: int, rows: int) -> bool:
+    replica = int((ranks_of(plan) == rank).nonzero()[0, 1]) // plan.degrees["cp"]
+    return replica * -(-rows // (plan.degrees["dp"] * plan.degrees["fsdp"])) < rows
+
+
 def forecasts_to_check(plan: Plan, best: Forecast, named: int | None) -> dict[int, RankFigures]:
     """Returns those of the rank that is named, or else of the busiest and of the fullest."""
     figures = {

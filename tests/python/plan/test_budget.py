@@ -70,6 +70,8 @@ def test_a_saved_plan_keeps_the_offload_that_it_needs(plan):
     first = plan("rtx4090:1", "--save", "plan.json")
     assert first["fits"]
     assert first["offload"] == list(sw.Plan.load("plan.json").offload) == ["parameters"]
+    assert "Its host must hold" in first["advice"]
+    assert (first["fewest_ranks"], first["longest_row"]) == (4, None)
     again = plan("rtx4090:1", "--parallel", "plan.json")
     assert again["peak_memory_bytes"] == pytest.approx(first["peak_memory_bytes"], rel=1e-3)
 
@@ -152,3 +154,28 @@ def test_presets_stay_below_their_data_sheets(name, peak, tmp_path):
     for cluster in (preset(name), find_cluster(tmp_path / "ours.toml")):
         assert cluster.peak_flops(True) == peak * 1e12
         assert 0.45 < cluster.device["bf16_flops_per_second"] / cluster.peak_flops(True) < 1
+
+
+def test_frozen_weights_are_priced_in_their_stored_precision(here, capsys):
+    config = transformers.LlamaConfig(num_hidden_layers=2, dtype=torch.bfloat16)
+    config.to_json_file("config.json")
+    words = "--model", "config.json", "--cluster", "cpu:1", "--seq-len", 8, "--global-batch", 1
+    assert here("plan", *words, "--lora-rank", 1, "--json") == 0
+    with torch.device("meta"):
+        count = transformers.LlamaForCausalLM(config).num_parameters()
+    weights = json.loads(capsys.readouterr().out)["memory_bytes"]["weights"]
+    assert weights == pytest.approx(2 * count, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--seq-len 1024 --model rwkv.json", "as a loop over its tokens does"),
+        ("--seq-len 8 --parallel dp=4 --rank 3 --rehearse --device cpu", "rank 3 gets no rows"),
+        ("--seq-len 8 --save same --report same", "name the same file"),
+    ],
+)
+def test_what_cannot_be_answered_is_refused(here, capsys, words, message):
+    transformers.RwkvConfig(hidden_size=16, num_hidden_layers=2).to_json_file("rwkv.json")
+    assert here("plan", "--cluster", "cpu:4", "--global-batch", 2, *words.split()) == 2
+    assert message in capsys.readouterr().err
