@@ -130,10 +130,16 @@ def _check_laptop_recipe(here, model, most_characters):
     assert after < metrics_in("first")[-1]["eval_loss"]
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("run/model", dtype=torch.float32)
     assert held_out_loss(adapted, tokenizer) == pytest.approx(after, rel=1e-4)
-    assert here("train", "--resume", "run", "--nproc", 1, "--merge", "--peak-flops", 1e11) == 0
-    merged = AutoModelForCausalLM.from_pretrained("run/model", dtype=torch.float32)
+    expected = adapted.merge_and_unload().state_dict()
+    merging = "train", "--resume", "run", "--nproc", 1, "--merge", "--peak-flops", 1e11
+    assert here(*merging) == 0
     # Its weights are rounded to bf16, as the base's are.
-    assert held_out_loss(merged, tokenizer) == pytest.approx(after, rel=1e-2)
+    for name, weight in AutoModelForCausalLM.from_pretrained("run/model").state_dict().items():
+        assert weight.dtype == torch.bfloat16
+        assert (weight == expected[name].bfloat16()).float().mean() > 0.999, name
+    assert here(*merging, "--export-dtype", "fp32") == 0
+    merged = AutoModelForCausalLM.from_pretrained("run/model")
+    assert held_out_loss(merged, tokenizer) == pytest.approx(after, rel=1e-4)
 
 
 def test_the_laptops_recipe_on_a_small_model(here):
