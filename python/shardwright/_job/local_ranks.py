@@ -7,8 +7,9 @@ import signal
 import sys
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 
-from shardwright._job.launcher import LOOPBACK, store_on_loopback
+from shardwright._job.launcher import LOOPBACK, is_in_job, store_on_loopback
 
 _RESTARTS = "SHARDWRIGHT_RESTART_COUNT"
 FAILED_PLANS = "SHARDWRIGHT_FAILED_PLANS"
@@ -48,8 +49,13 @@ def is_restart() -> bool:
 
 def job_name() -> str:
     """Returns a name that stays the same after a restart, and differs for the next job."""
-    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return f"started by process {os.getppid()}" if name == "none" else name
+    if (name := os.environ.get("TORCHELASTIC_RUN_ID", "none")) != "none":
+        return name
+    if is_in_job():
+        return f"started by process {os.getppid()}"
+    # A lone process restarts in place. Containers reuse its id, but not its time of start.
+    started = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]
+    return f"process {os.getpid()} of tick {started}"
 
 
 def launch(words: list[str], rank_count: int, restarts: int, warn: Callable[[str], None]) -> int:

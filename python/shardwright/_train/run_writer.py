@@ -16,6 +16,7 @@ from shardwright._checkpoint.ranks import checkpoint_ranks, run_on_all, run_on_f
 from shardwright._checkpoint.weight_files import remove_other_kind
 from shardwright._job.agreement import from_first
 from shardwright._job.job import current_job
+from shardwright._job.launcher import is_in_job
 from shardwright._job.local_ranks import job_name
 from shardwright._job.paths import with_addresses
 from shardwright._train import run_files, run_folder
@@ -135,8 +136,9 @@ class RunWriter:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             self._closing.callback(self._discard_new_run)
-            # A restart must not take the old run for its own, if both jobs have one name.
-            (out / OWNER).unlink(missing_ok=True)
+            if is_in_job():
+                # A restart must not take the old run for its own, if both jobs have one name.
+                (out / OWNER).unlink(missing_ok=True)
         run_files.write_whole(folder / run_files.OPTIONS, yaml.safe_dump(options, sort_keys=False))
         run_files.write_whole(folder / OWNER, job_name())
         run_files.write_whole(folder / METRICS, "".join(lines))

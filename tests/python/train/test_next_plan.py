@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -121,7 +122,10 @@ def test_the_next_plan_does_not_go_on_with_the_run_that_it_overwrites(here, monk
         raise MemoryError
 
     words = "train", "--device", "cpu", "--seq-len", 64, "--steps", 2, "--out", "run"
-    assert here(*words, "--save-every", 1) == 0
+    # Another process with the same parent, as in one shell.
+    monkeypatch.setattr(os, "getppid", os.getpid)
+    command = sys.executable, "-m", "shardwright", *map(str, words), "--save-every", "1"
+    subprocess.run(command, capture_output=True, check=True)
     earlier = metrics_in("run")
     words += "--overwrite", "--seed", 1, "--cluster", "h100"
     with monkeypatch.context() as patch, contextlib.suppress(MemoryError):
