@@ -155,10 +155,12 @@ class Planning:
             self._models[widths] = _C.PlannedModel(self.captured.graph, calls, pins, software)
         return self._models[widths]
 
-    def request(self, offload: tuple[str, ...] = ()) -> _C.JobRequest:
+    def request(self, offload: tuple[str, ...] = (), limit: float | None = None) -> _C.JobRequest:
         """Returns the request for the core's search, still without its degrees."""
         task = replace(self.task, options=self.options.offloading(offload))
-        return replace(self._requests, task=task).request()
+        request = replace(self._requests, task=task).request()
+        request.memory_limit = limit or request.memory_limit
+        return request
 
     def search(self, request: _C.JobRequest, candidates: Sequence[Degrees]) -> _C.Answer:
         request.set_degrees(list(map(dict, candidates)))
@@ -179,26 +181,22 @@ class Planning:
         kinds = [("activations",), ("parameters",), OFFLOADS]
         return [own for own in kinds if self.options.offloading(own) != self.options]
 
-    def _leanest_with(self, offload: tuple[str, ...], limit: float) -> Forecast | None:
-        request = self.request(offload)
-        request.memory_limit = limit
+    def _leanest(self, request: _C.JobRequest) -> Forecast | None:
         return self._limits(request).leanest(self.task.rank_count)
 
     def _fitting(self, limit: float | None) -> _Found:
         """Returns the best answer within a limit. Quick searches tell which full ones may fit."""
-        task, offloads, request = self.task, self._offloads_to_try(), self.request()
+        task, offloads, request = self.task, self._offloads_to_try(), self.request(limit=limit)
         candidates = self.candidates(task.parallel, task.rank_count)
-        request.memory_limit = limit = limit or request.memory_limit
-        plain, answer = self._leanest_with((), limit) if offloads else None, None
+        plain, answer = self._leanest(request) if offloads else None, None
         if plain is None or plain.excess_bytes == 0:
             plain = self._best(answer := self.search(request, candidates))
         # The hosts' memory is not known, so a job that needs far more is not sent there.
         is_modest = plain.peak_bytes <= _MOST_WITH_HOST * task.cluster.device["memory_bytes"]
         for offload in offloads if plain.excess_bytes > 0 and is_modest else ():
-            if (lean := self._leanest_with(offload, limit)) and lean.excess_bytes > 0:
+            offloading = self.request(offload, limit)
+            if (lean := self._leanest(offloading)) and lean.excess_bytes > 0:
                 continue
-            offloading = self.request(offload)
-            offloading.memory_limit = limit
             if self._best(own := self.search(offloading, candidates)).excess_bytes == 0:
                 return _Found(offloading, own, offload, plain)
         return _Found(request, answer or self.search(request, candidates))
@@ -265,7 +263,7 @@ class Planning:
         return f"More ranks would not do; try {precision}loss_chunk, offload or shorter samples."
 
     def _with_offload(self, limit: float) -> str:
-        lean = self._leanest_with(OFFLOADS, limit) if self._offloads_to_try() else None
+        lean = self._leanest(self.request(OFFLOADS, limit)) if self._offloads_to_try() else None
         if lean is None or lean.excess_bytes > 0:
             return ""
         return (
